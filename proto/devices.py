@@ -74,7 +74,9 @@ class Scale:
 #   ranges  the union of CPU lists
 #   json    the union of JSON objects
 #   sum     the total, with each device's value counted once for every ID granted
-Join = Literal["list", "exact", "ranges", "json", "sum"]
+#   same    the value that every device gives; where they differ or one gives none, it is not set.
+#           The kubelet replays a grant, so a holder whose value no longer holds is reported.
+Join = Literal["list", "exact", "ranges", "json", "sum", "same"]
 
 # Which IDs GetPreferredAllocation advises:
 #   spread   distinct devices, the least used first, on few NUMA nodes

@@ -58,6 +58,10 @@ class Listed:
     details: dict[str, str]
 
 
+# The topic of the keys of drained devices, whose workers let go of their drivers.
+DRAINED = "drained"
+
+
 def listed_topic(resource: str) -> str:
     return f"listed:{resource}"
 

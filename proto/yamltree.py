@@ -74,6 +74,12 @@ class Item:
     def flag(self) -> bool:
         return self.choice("false", "true", "no", "yes") in ("true", "yes")
 
+    def plain(self) -> object:
+        """The same as lists, dicts and text."""
+        if isinstance(self.value, dict):
+            return {name: item.plain() for name, item in self.value.items()}
+        return [item.plain() for item in self.value] if isinstance(self.value, list) else self.value
+
 
 class _Builder:
     def __init__(self, path: str, events: Iterator[Any]) -> None:
@@ -131,6 +137,11 @@ class _Builder:
             elif own.setdefault(item.name, item) is not item:
                 raise item.error(f"is given twice, first on line {own[item.name].line}")
         return merged | own
+
+
+def render(plain: object) -> str:
+    """Text that `parse` reads back as the same values."""
+    return yaml.safe_dump(plain, sort_keys=False)
 
 
 def parse(path: str, text: str) -> Item:

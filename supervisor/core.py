@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from devwarden.proto.devices import Offer
 from devwarden.proto.kinds import scanners
-from devwarden.proto.messages import Host, Listed, Report, Unit, listed_topic
+from devwarden.proto.messages import DRAINED, Host, Listed, Report, Unit, listed_topic
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.drains import Drains
 from devwarden.supervisor.fleet import Fleet
@@ -86,7 +86,7 @@ class Core:
             started,
         )
         self.problems.set("inventory", self.inventory.problems)
-        self.fleet.share_facts(dict(self._listed()))
+        self.fleet.share_facts({DRAINED: sorted(self.drains.by_key), **dict(self._listed())})
         self._refresh_at(min(due, self._refreshed()))
         # An RPC takes several turns of the loop, and must not meet a long refresh in each.
         ended = self._loop.time()

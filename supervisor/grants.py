@@ -21,7 +21,7 @@ def _join(how: Join, values: list[tuple[str, int]]) -> str:
             return str(sum(int(text) * count for text, count in values))
         case "exact":
             return "=" + ",".join(dict.fromkeys(texts))
-        case "list":
+        case "list" | "same":
             return ",".join(dict.fromkeys(texts))
 
 
@@ -41,7 +41,12 @@ def combine(view: View, picked: Mapping[str, int], extra: Grant | None = None) -
     for device in devices:
         for name, value in device.grant.env.items():
             values[name].append((value, picked[device.key]))
-    env = {name: _join(view.resource.joins.get(name, "list"), v) for name, v in values.items()}
+    joins = view.resource.joins
+    env = {
+        name: _join(joins.get(name, "list"), given)
+        for name, given in values.items()
+        if joins.get(name) != "same" or [t for t, _ in given] == [given[0][0]] * len(devices)
+    }
     grants = [*(device.grant for device in devices), extra]
     return Grant(
         nodes=tuple({node.path: node for grant in grants for node in grant.nodes}.values()),

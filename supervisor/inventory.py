@@ -97,7 +97,12 @@ class Inventory:
                 due = min(due, record.verdict.recovers_at or math.inf)
                 if record.gone_at is not None:
                     due = min(due, record.gone_at + health.forget_after)
-                self._note(shelf, record, self._entry(shelf.resource.name, record, drains))
+                name = shelf.resource.name
+                self._note(shelf, record, self._entry(name, record, drains))
+                for wrong in (
+                    () if record.fault else self._ledger.outdated_grants(name, record.device)
+                ):
+                    self.problems.append(f"{name}: {wrong}")
             self._publish(shelf, shelf.family not in unsettled)
         return due
 

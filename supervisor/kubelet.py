@@ -1,6 +1,7 @@
 """The kubelet's side of the daemon: an endpoint for each view, and a record of what was granted."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import replace
 
 import grpc
@@ -8,6 +9,7 @@ import grpc
 from devwarden.proto.devices import Grant
 from devwarden.proto.messages import Answer
 from devwarden.proto.status import ResourceStatus
+from devwarden.supervisor import grants
 from devwarden.supervisor.cdi import Specs
 from devwarden.supervisor.core import Core
 from devwarden.supervisor.endpoint import Endpoint
@@ -68,10 +70,18 @@ class KubeletSide:
         for endpoint in (*self.endpoints.values(), *(e for e, _ in self._leaving.values())):
             endpoint.unlink()
 
-    def granted(self, view: View, picked: dict[str, int]) -> None:
+    def granted(self, view: View, picked: dict[str, int], ids: Sequence[str]) -> None:
         if tracked(view):
             ledger, now = self._core.ledger, self._loop.time()
-            if sum(ledger.grant(view.resource.name, view.by_key[k].device, now) for k in picked):
+            name, joins = view.resource.name, view.resource.joins
+            changed = sum(ledger.grant(name, view.by_key[key].device, now) for key in picked)
+            if "same" in joins.values():
+                env = grants.combine(view, picked).env
+                env = {k: value for k, value in env.items() if joins.get(k) == "same"}
+                for device_id in ids:
+                    if entry := view.find(device_id):
+                        changed += ledger.note_variables(name, entry.device.key, device_id, env)
+            if changed:
                 self._holds_changed()
         self.pods.ask_soon()
 

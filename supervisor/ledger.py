@@ -5,8 +5,8 @@ without it, and only when no pod holds it any more.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from devwarden.proto.devices import Device
 from devwarden.supervisor.view import View
@@ -30,6 +30,8 @@ class Hold:
     numbered: bool
     claims: tuple[str, ...]
     pods: tuple[str, ...] = ()
+    # By ID: the variables of its last grant that can go wrong later.
+    variables: dict[str, dict[str, str]] = field(default_factory=dict)
 
 
 class Ledger:
@@ -39,6 +41,7 @@ class Ledger:
         self._owners: dict[str, str] = {}
         self._given_up: dict[str, float] = {}
         self._held: dict[str, list[Hold]] = {}
+        self._holders: Holders = {}
         self.doubt(now)
 
     def doubt(self, now: float) -> None:
@@ -53,14 +56,33 @@ class Ledger:
         if old and (old.id, old.claims) == (device.id, device.claims):
             return False
         claims = tuple(dict.fromkeys((*device.claims, *(old.claims if old else ()))))
-        self.holds[place] = Hold(
-            *place, device.id, device.units > 0, claims, old.pods if old else ()
-        )
+        kept = (old.pods, old.variables) if old else ((), {})
+        self.holds[place] = Hold(*place, device.id, device.units > 0, claims, *kept)
         return self.holds[place] != old
+
+    def note_variables(self, resource: str, key: str, device_id: str, env: dict[str, str]) -> bool:
+        """Record what an ID was just granted with. True if the holds have changed."""
+        old = self.holds[resource, key]
+        self.holds[resource, key] = replace(old, variables=old.variables | {device_id: env})
+        return self.holds[resource, key] != old
+
+    def outdated_grants(self, resource: str, device: Device) -> Iterator[str]:
+        """What the device's holders were told that is no longer so."""
+        if not (hold := self.holds.get((resource, device.key))):
+            return
+        for device_id, env in hold.variables.items():
+            pods = self._holders.get(resource, {}).get(device_id, ())
+            wrong = [name for name, value in env.items() if device.grant.env.get(name) != value]
+            if wrong and (pods or not self._holders.get(resource)):
+                holder = f"pod {', '.join(pods)}" if pods else f"the pod that holds {device_id}"
+                told = ", ".join(f"{name}={env[name]}" for name in wrong)
+                right = device.grant.env.get(wrong[0], "none")
+                yield f"{holder} was given {told}, but {device.name} now has {right}; re-create it"
 
     def confirm(self, holders: Holders, views: Iterable[View], in_use: set[str], at: float) -> bool:
         """Take in what PodResources said when asked at the time `at`. True if holds changed."""
-        before = dict(self.holds)
+        before = dict(self.holds), self._holders
+        self._holders = holders
         for view in views:
             name = view.resource.name
             for entry in view.entries if tracked(view) and name in holders else ():
@@ -75,7 +97,7 @@ class Ledger:
             elif at >= trusted_until and in_use.isdisjoint(hold.claims):
                 del self.holds[place]
                 self._trusted_until.pop(place, None)
-        return self.holds != before
+        return (self.holds, self._holders) != before
 
     def arbitrate(
         self, wanted: Mapping[str, list[str]], delivered: Callable[[str], bool], now: float

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from bisect import bisect_left
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol
 
 import grpc
@@ -27,7 +27,7 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class Backend(Protocol):
-    def granted(self, view: View, picked: dict[str, int]) -> None: ...
+    def granted(self, view: View, picked: dict[str, int], ids: Sequence[str]) -> None: ...
     def cdi_names(self, view: View, picked: dict[str, int]) -> dict[str, Grant]: ...
     async def ask(self, view: View, picked: dict[str, int]) -> Answer: ...
 
@@ -136,7 +136,7 @@ class Service:
 
     async def _allocate(self, request: bytes) -> bytes:
         response = b""
-        decided: list[tuple[View, dict[str, int]]] = []
+        decided: list[tuple[View, dict[str, int], Sequence[str]]] = []
         for container in api.AllocateRequest.FromString(request).containers:
             view = self.view
             if view.resource.delegate:
@@ -148,9 +148,9 @@ class Service:
             else:
                 picked = view.pick(container.ids)
                 response += self._encoded_grant(picked)
-            decided.append((view, picked))
-        for view, picked in decided:
-            self._backend.granted(view, picked)
+            decided.append((view, picked, container.ids))
+        for view, picked, ids in decided:
+            self._backend.granted(view, picked, ids)
         return response
 
     def _encoded_grant(self, picked: dict[str, int]) -> bytes:

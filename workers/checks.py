@@ -1,6 +1,5 @@
 """The checks of `devwarden check` that look at the node, and so might hang."""
 
-import importlib.util
 import os
 from collections.abc import Iterator
 
@@ -11,31 +10,11 @@ from devwarden.workers import sysfs
 from devwarden.workers.base import Worker
 from devwarden.workers.cpu.pinning import checks as pinning
 from devwarden.workers.cpu.source import PoolSource
-from devwarden.workers.rdma.hca import RDMA_CM
+from devwarden.workers.rdma import checks as rdma_checks
 from devwarden.workers.rdma.layout import CLASS
 
 # Each worker that watches a folder takes one instance; a large node has about this many.
 INOTIFY_WANTED = 32
-
-
-def _rdma(tree: sysfs.Tree) -> Iterator[Finding]:
-    modules = {
-        "ib_uverbs": (tree.path("/sys/class/infiniband_verbs"), "no HCA can be granted"),
-        "rdma_ucm": (tree.path(RDMA_CM), "pods get no rdma_cm, which most RDMA programs need"),
-    }
-    for module, (sign, consequence) in modules.items():
-        if os.path.exists(sign):
-            yield Finding("ok", "modules", f"{module} is loaded")
-        else:
-            missing = f"{module} is not loaded, so {consequence}"
-            yield Finding("warning", "modules", missing, f"modprobe {module}")
-    if not tree.real:
-        yield Finding("ok", "pyverbs", "not used under another host root; ports are read in sysfs")
-    elif importlib.util.find_spec("pyverbs"):
-        yield Finding("ok", "pyverbs", "installed, so port events arrive at once")
-    else:
-        fix = "apt install python3-pyverbs; a virtual environment needs --system-site-packages"
-        yield Finding("warning", "pyverbs", "missing, so ports are only polled, in sysfs", fix)
 
 
 def _inotify_instances_in_use() -> int:
@@ -71,7 +50,7 @@ class CheckWorker(Worker[CheckSpec]):
     def _findings(self) -> Iterator[Finding]:
         rdma, cpu = self.spec.rdma, self.spec.cpu
         if rdma and (rdma.configured or sysfs.names(self.tree.path(CLASS))):
-            yield from _rdma(self.tree)
+            yield from rdma_checks.findings(self.tree)
         if cpu:
             source = PoolSource(self)
             source.refresh(cpu.table.pool_files, cpu.node.labels)

@@ -2,6 +2,7 @@
 
 import errno
 import socket
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -11,17 +12,22 @@ from inotify_simple import INotify, flags
 from devwarden.workers.base import Worker
 
 _NETLINK_KOBJECT_UEVENT = 15
-# The kernel's own uevents, and the link changes of rtnetlink.
-_FIRST_GROUP = 1
+_KERNEL_UEVENTS = 1
+# rtnetlink's groups for links, IPv4 addresses and IPv6 addresses.
+_LINKS_AND_ADDRESSES = 0x1 | 0x10 | 0x100
+# In all three kinds of message: after the netlink header and four bytes.
+_IFINDEX = slice(20, 24)
 _CHANGES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.CLOSE_WRITE
 
 
-def _listen(worker: Worker[Any], protocol: int, matters: Callable[[bytes], bool]) -> None:
+def _listen(
+    worker: Worker[Any], protocol: int, groups: int, matters: Callable[[bytes], bool]
+) -> None:
     if not worker.tree.real:
         return
     try:
         link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
-        link.bind((0, _FIRST_GROUP))
+        link.bind((0, groups))
     except OSError:
         return
 
@@ -46,11 +52,16 @@ def parse_uevent(data: bytes) -> dict[str, str]:
 
 def on_uevent(worker: Worker[Any], matters: Callable[[dict[str, str]], bool]) -> None:
     """Probe after each uevent that `matters`, which sees ACTION, DEVPATH, SUBSYSTEM and so on."""
-    _listen(worker, _NETLINK_KOBJECT_UEVENT, lambda data: matters(parse_uevent(data)))
+    _listen(worker, _NETLINK_KOBJECT_UEVENT, _KERNEL_UEVENTS, lambda d: matters(parse_uevent(d)))
 
 
-def on_netdev_change(worker: Worker[Any]) -> None:
-    _listen(worker, socket.NETLINK_ROUTE, lambda _: True)
+def on_netdev_change(worker: Worker[Any], matters: Callable[[int], bool]) -> None:
+    """Probe when the link or an address changes on a netdev whose ifindex `matters`."""
+
+    def concerns(data: bytes) -> bool:
+        return matters(int.from_bytes(data[_IFINDEX], sys.byteorder))
+
+    _listen(worker, socket.NETLINK_ROUTE, _LINKS_AND_ADDRESSES, concerns)
 
 
 class FolderWatch:

@@ -44,6 +44,23 @@ def names(folder: str) -> list[str]:
         return []
 
 
+def entries(folder: str) -> list[tuple[str, int]]:
+    """Names with their inodes, which tell an entry from a later one of the same name."""
+    try:
+        with os.scandir(folder) as found:
+            return sorted((entry.name, entry.inode()) for entry in found)
+    except OSError:
+        return []
+
+
+def link_target(path: str) -> str:
+    """Where one link leads, or "". The folder that holds it must be a resolved one."""
+    try:
+        return os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+    except OSError:
+        return ""
+
+
 def link_name(path: str) -> str:
     """The last part of a link's target, such as a driver's name, or ""."""
     try:

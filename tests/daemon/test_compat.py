@@ -6,6 +6,7 @@ import pytest
 
 from tests.kit.host import put
 from tests.kit.kubelet import nodes
+from tests.rigs.waiting import wait_for
 
 PF = "0000:10:00.0"
 
@@ -126,14 +127,134 @@ def test_unsupported_keys_are_named(start, daemon, kubelet, host):
             "additionalInfo": {"*": {"k": "v"}},
             "selectors": {"isRdma": True, "pciAddresses": [PF]},
         },
-        {"resourceName": "b", "selectors": {"isRdma": True, "pKeys": ["0x1"]}},
+        {"resourceName": "b", "selectors": {"isRdma": True, "ddpProfiles": ["GTP"]}},
         {"resourceName": "c", "deviceType": "accelerator", "selectors": {}},
         {"resourceName": "d", "selectors": {"acpiIndexes": ["101"]}},
         {"resourceName": "e", "isRdma": True},
     ]
     start("sriov_config", {"resourceList": pools}, 'sriov_prefix = "a.io"')
     kubelet.expect("a.io/a", [PF])
-    for key in ("additionalInfo", "pKeys", "isRdma"):
+    for key in ("additionalInfo", "ddpProfiles", "isRdma"):
         daemon.wait_log("theirs.json:", key)
     daemon.wait_log("info", "c has deviceType accelerator", "without acpiIndexes")
     assert [resource["name"] for resource in daemon.status()["resources"]] == ["a.io/a"]
+
+
+def sriov(name, more=(), **selectors):
+    return {"resourceName": name, "selectors": {"isRdma": True, **selectors}, **dict(more)}
+
+
+def add_vfs(host, count):
+    host.add_hca("pf", PF, netdevs=["ib0"])
+    vfs = [f"0000:10:00.{n + 1}" for n in range(count)]
+    for number, pci in enumerate(vfs):
+        host.add_idle_vf(f"vf{number}", pci, PF, f"ib0v{number}", "InfiniBand")
+    return vfs
+
+
+def test_root_devices_never_selects_the_pf_itself(start, daemon, kubelet, host):
+    add_vfs(host, 0)
+    start("sriov_config", {"resourceList": [sriov("a", rootDevices=[PF])]})
+    assert "rootDevices" in daemon.wait_status("skipped", "pf")["reason"]
+    kubelet.expect("intel.com/a")
+
+
+@pytest.mark.parametrize(
+    ("bad", "words"),
+    [
+        (sriov("a", devices=["5e:00.1"]), "'5e:00.1' is not a PCI ID"),
+        (sriov("a", {"resourcePrefix": "my_corp.com"}), "lower-case DNS name"),
+        (sriov("a b"), "is not a resource name"),
+        (sriov("a", pKeys=["blue"]), "'blue' is not a partition key"),
+        ("words", "expected keys with values"),
+    ],
+    ids=["device", "prefix", "name", "pkey", "shape"],
+)
+def test_a_bad_entry_keeps_its_last_good_form_and_stops_no_other(
+    start, daemon, kubelet, host, bad, words
+):
+    vfs = add_vfs(host, 3)
+
+    def write(*entries):
+        put(file, '{"resourceList": [\n' + ",\n".join(map(json.dumps, entries)) + "]}")
+
+    file = start("sriov_config", {"resourceList": [bad, sriov("b", pfNames=["ib0#1"])]})
+    kubelet.expect("intel.com/b", [vfs[1]])
+    daemon.wait_log("theirs.json:", words, "not served")
+    write(sriov("a", pfNames=["ib0#0"]), sriov("b", pfNames=["ib0#1"]))
+    first = kubelet.expect("intel.com/a", [vfs[0]])
+    write(bad, sriov("b", pfNames=["ib0"]))
+    kubelet.expect("intel.com/b", vfs[1:])
+    daemon.wait_log("theirs.json:2:", words, "last good form")
+    assert len(first.lists) == 1 and not first.ended
+    daemon.stop()
+    kubelet.wait(lambda: first.ended, "the stream to end")
+    daemon.start()
+    kubelet.expect("intel.com/a", [vfs[0]])
+    write(sriov("b", pfNames=["ib0"]))
+    kubelet.expect("intel.com/b", vfs)
+
+
+def test_a_bad_shared_entry_stops_no_other(start, daemon, kubelet, host):
+    host.add_hca("mlx5_0", PF)
+    entries = [shared(resourceName="x", rdmaHcaMax="many"), shared(), shared(rdmaHcaMax=9)]
+    entries.append(shared(resourceName="y", selectors={}, devices=["5e:00.1"]))
+    start("rdma_shared_config", {"configList": entries})
+    kubelet.expect("rdma/hca", range(3))
+    for words in ("not 'many'", "rdma/hca is defined twice", "'5e:00.1' is not a netdev"):
+        daemon.wait_log("theirs.json:", words)
+
+
+def test_pkeys_select_by_the_first_partition_key(start, daemon, kubelet, host):
+    vfs = add_vfs(host, 3)
+    put(host.port("vf0") / "pkeys/0", "0x8001")
+    host.remove_hca("vf2", into_pod=True)
+    start("sriov_config", {"resourceList": [sriov("a", pKeys=["0x8001"]), sriov("rest")]})
+    kubelet.expect("intel.com/a", [vfs[0]])
+    kubelet.expect("intel.com/rest", [vfs[1]])
+    # A port that is down shows no key, and a pod's network may give its VF another.
+    put(host.port("vf0") / "pkeys/0", "0x0000")
+    put(host.port("vf1") / "pkeys/0", "0x8001")
+    kubelet.expect("intel.com/a", vfs[:2])
+    host.remove_netdev("ib0v0")
+    put(host.port("vf0") / "pkeys/0", "0x8002")
+    host.add_idle_vf("vf3", "0000:10:00.4", PF, "ib0v3", "InfiniBand")
+    kubelet.expect("intel.com/rest", ["0000:10:00.4"])
+
+
+def test_need_vhost_net(start, kubelet, host):
+    with_it, without = add_vfs(host, 2)
+    pool = sriov("a")
+    pool["selectors"] = [pool["selectors"] | {"needVhostNet": True, "pfNames": ["ib0#0"]}]
+    pool["selectors"].append({"isRdma": True})
+    put(host.root / "dev/net/tun", "")
+    start("sriov_config", {"resourceList": [pool]})
+    assert "modprobe vhost_net" in kubelet.refusal("intel.com/a", with_it)
+    put(host.root / "dev/vhost-net", "")
+    kubelet.expect("intel.com/a", [with_it, without])
+    grant = kubelet.allocate("intel.com/a", with_it)
+    assert {"/dev/net/tun", "/dev/vhost-net"} < set(nodes(grant))
+    info = json.loads(grant.envs["PCIDEVICE_INTEL_COM_A_INFO"])[with_it]
+    assert info["vhost"] == {"net-mount": "/dev/vhost-net", "tun-mount": "/dev/net/tun"}
+    assert "/dev/net/tun" not in nodes(kubelet.allocate("intel.com/a", without))
+
+
+def test_device_info_files_for_multus(start, daemon, kubelet, host):
+    vfs = add_vfs(host, 2)
+    folder = host.root / "var/run/k8s.cni.cncf.io/devinfo/dp"
+    first, second = (folder / f"intel.com-a-{vf}-device.json" for vf in vfs)
+    theirs = folder / "intel.com-dpdk-0000:20:00.1-device.json"
+    put(theirs, "{}")
+    file = start("sriov_config", {"resourceList": [sriov("a")]})
+    wait_for(lambda: first.exists() and second.exists(), "the files")
+    pci = {"pci-address": vfs[0], "rdma-device": "vf0"}
+    assert json.loads(first.read_text()) == {"type": "pci", "version": "1.1.0", "pci": pci}
+    first.unlink()  # As the SR-IOV plugin does when it stops.
+    wait_for(first.exists, "the file to be written again")
+    host.rename_hca("vf0", "ibp16s0v0")
+    wait_for(lambda: "ibp16s0v0" in first.read_text(), "the new name")
+    put(file, json.dumps({"resourceList": [sriov("a", pfNames=["ib0#0"])]}))
+    wait_for(lambda: set(folder.iterdir()) == {first, theirs}, "the second file to go")
+    daemon.stop()
+    first.unlink()
+    assert daemon.cli("discover").returncode == 0 and not first.exists()

@@ -22,6 +22,14 @@ def test_lintian_finds_no_error(guest: Guest, package: Path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_it_installs_beside_a_vendors_rdma_stack(guest: Guest, package: Path):
+    def field(name: str) -> str:
+        return subprocess.check_output(["dpkg-deb", "--field", package, name], text=True)
+
+    assert "verbs" not in field("Depends")
+    assert field("Recommends").split() == ["python3-pyverbs,", "ibverbs-providers"]
+
+
 def test_the_manual_and_the_completion_know_every_command(guest: Guest):
     (commands,) = (each.choices for each in build_parser()._actions if each.dest == "command")
     manual = guest.sh("zcat /usr/share/man/man1/devwarden.1.gz").replace("\\", "")

@@ -1,5 +1,6 @@
 """Builds a host tree: `sys/` and `dev/` laid out as the kernel lays them out."""
 
+import ipaddress
 import os
 import shutil
 from pathlib import Path
@@ -15,6 +16,9 @@ COUNTERS = (
     "port_xmit_data",
     "port_rcv_data",
 )
+# A new InfiniBand VF has the first. ib-sriov-cni leaves the second behind.
+NO_GUID, RELEASED_GUID = "0000:0000:0000:0000", "ffff:ffff:ffff:ffff"
+GUID = "a088:c203:00ab:cdef"
 
 
 def put(path, text):
@@ -70,10 +74,45 @@ class HostTree:
             link(self.function(pf) / f"virtfn{index}", folder)
         return folder
 
-    def add_netdev(self, name, device):
-        (device / "net" / name).mkdir(parents=True, exist_ok=True)
-        link(device / "net" / name / "device", device)
-        link(self.sys / "class/net" / name, device / "net" / name)
+    def netdev(self, name):
+        return self.sys / "class/net" / name
+
+    def add_netdev(self, name, device, up=True, **attributes):
+        folder = device / "net" / name
+        draft = device / f".{name}"
+        attributes = {"flags": "0x1003" if up else "0x1002", **attributes}
+        for attribute, value in {"operstate": "up" if up else "down", **attributes}.items():
+            put(draft / attribute, value)
+        (draft / "device").symlink_to(f"../../../{device.name}")
+        folder.parent.mkdir(exist_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+        link(self.netdev(name), folder)
+
+    def add_bond(self, name, *members):
+        self.add_netdev(name, self.sys / "devices/virtual")
+        (self.netdev(name) / "device").unlink()
+        put(self.netdev(name) / "bonding/slaves", " ".join(members))
+        for member in members:
+            link(self.netdev(member).resolve() / "master", self.netdev(name).resolve())
+
+    def set_netdev(self, hca, netdev, up):
+        """`ip link set`, which a RoCE port follows."""
+        put(self.netdev(netdev) / "flags", "0x1003" if up else "0x1002")
+        put(self.netdev(netdev) / "operstate", "up" if up else "down")
+        self.set_state(hca, "ACTIVE" if up else "DOWN")
+
+    def set_gids(self, hca, *addresses):
+        """Each is (netdev, IP address), and takes two entries: RoCE v1, then v2."""
+        entries = [(*each, kind) for each in addresses for kind in ("IB/RoCE v1", "RoCE v2")]
+        port = self.port(hca)
+        for index in range(8):
+            attributes = port / f"gid_attrs/ndevs/{index}", port / f"gid_attrs/types/{index}"
+            netdev, address, kind = entries[index] if index < len(entries) else ("", "::", "")
+            gid = ipaddress.IPv6Address(address if ":" in address else f"::ffff:{address}")
+            for attribute, value in zip(attributes, (netdev, kind), strict=True):
+                put(attribute, value)
+            put(port / f"gids/{index}", gid.packed.hex(":", 2))
 
     def add_hca(
         self,
@@ -87,6 +126,8 @@ class HostTree:
         uverbs=None,
         sf=None,
         parent=None,
+        guid=GUID,
+        up=True,
         **function,
     ):
         """With no `pci` it is virtual, on the netdev `parent`. Returns its uverbs node's path."""
@@ -97,12 +138,15 @@ class HostTree:
         elif pci:
             device = self.add_function(pci, **function)
         folder = device / "infiniband" / name
+        put(folder / "node_guid", guid)
+        put(folder / "node_type", "1: CA")
         for number, state in enumerate(states, 1):
             port = folder / f"ports/{number}"
             put(port / "state", STATES[state])
             put(port / "phys_state", "2: Polling" if state == "DOWN" else "5: LinkUp")
             put(port / "rate", "400 Gb/sec (4X NDR)")
             put(port / "link_layer", link_layer)
+            put(port / "pkeys/0", "0xffff")
             for counter in COUNTERS if pci and not function.get("pf") else ():
                 put(port / "counters" / counter, 0)
         if pci:
@@ -110,15 +154,31 @@ class HostTree:
         elif parent:
             put(folder / "parent", parent)
         for netdev in netdevs:
-            self.add_netdev(netdev, device)
+            self.add_netdev(netdev, device, up)
         node = self.add_nodes(name, device, mad, uverbs)
         link(self.sys / "class/infiniband" / name, folder)
         return node
 
-    def add_nodes(self, name, device, mad=(), number=None):
+    def add_idle_vf(self, name, pci, pf, netdev, link_layer="Ethernet", **more):
+        """A VF as `sriov_numvfs` leaves it, and as it waits for its first pod."""
+        guid = NO_GUID if link_layer == "InfiniBand" else GUID
+        idle = {"states": ["DOWN"], "netdevs": [netdev], "up": False, "guid": guid}
+        return self.add_hca(name, pci, pf=pf, device="101e", link_layer=link_layer, **idle | more)
+
+    def add_smi(self, name, pci):
+        """ConnectX-8's device for subnet management, which has no uverbs."""
+        device = self.function(pci)
+        folder = device / "infiniband" / name
+        for attribute, value in (("state", STATES["ACTIVE"]), ("link_layer", "InfiniBand")):
+            put(folder / "ports/1" / attribute, value)
+        link(folder / "device", device)
+        self.add_nodes(name, device, ("umad", "issm"), verbs=())
+        link(self.sys / "class/infiniband" / name, folder)
+
+    def add_nodes(self, name, device, mad=(), number=None, verbs=("uverbs",)):
         number = self._next_node if number is None else number
         self._next_node = max(self._next_node, number + 1)
-        for kind in ("uverbs", *mad):
+        for kind in (*verbs, *mad):
             group = "infiniband_verbs" if kind == "uverbs" else "infiniband_mad"
             put(device / group / f"{kind}{number}/ibdev", name)
             link(self.sys / "class" / group / f"{kind}{number}", device / group / f"{kind}{number}")
@@ -157,13 +217,14 @@ class HostTree:
         gone = folder.parent if not into_pod and len(os.listdir(folder.parent)) == 1 else folder
         self.hca(name).unlink()
         shutil.rmtree(gone)
-        for node in nodes:
+        # The classes of the nodes know no network namespaces, so a move leaves them in sight.
+        for node in () if into_pod else nodes:
             (self.sys / "class" / node.parent.name / node.name).unlink()
             shutil.rmtree(node)
-            if not into_pod:
-                (self.nodes / node.name).unlink()
+            (self.nodes / node.name).unlink()
 
     def remove_netdev(self, name):
+        """As moving it into a pod does: the function's `net` folder stays, and looks empty."""
         shutil.rmtree((self.sys / "class/net" / name).resolve())
         (self.sys / "class/net" / name).unlink()
 

@@ -71,15 +71,17 @@ class Guest(Node):
         folder = self.sh(f"dirname $(grep -lx {hca} /sys/class/infiniband_verbs/*/ibdev)")
         return f"/dev/infiniband/{Path(folder).name}"
 
-    def pingpong(self, server: str, client: str, hca: str) -> None:
-        """Pass RDMA traffic between two pods, or within one."""
+    def pingpong(self, server: str, client: str, hca: str, size: int = 4096) -> None:
+        """Pass RDMA traffic between two pods, or within one, through a buffer of this size."""
         # GID 1 is the IPv4 address. The two ends meet over TCP, on the host's loopback.
-        command = f": <>/dev/infiniband/rdma_cm && timeout 60 ibv_rc_pingpong -d {hca} -g 1 -e -n 5"
+        rounds = 5 if size < 1 << 20 else 1
+        command = f"ibv_rc_pingpong -d {hca} -g 1 -e -n {rounds} -s {size} -m 1024"
+        command = f": <>/dev/infiniband/rdma_cm && timeout 200 {command}"
         self.in_pod(server, f"({command}) >/dev/null 2>&1 &")
         listener = "ss --no-header --listening --tcp sport 18515"
         self.wait_for(lambda: self.sh(listener), "the server to listen", 60)
         result = self.in_pod(client, f"{command} 127.0.0.1")
-        assert result.returncode == 0 and "5 iters in" in result.stdout, result
+        assert result.returncode == 0 and f"{rounds} iters in" in result.stdout, result
 
     @contextmanager
     def drop_in(self, unit: str, text: str) -> Iterator[None]:

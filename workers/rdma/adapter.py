@@ -1,176 +1,287 @@
 """The worker of one physical adapter, with all of its functions."""
 
+import math
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
-from devwarden.proto.devices import Device, Offer, Skipped
-from devwarden.proto.messages import Host, Report, Sample
-from devwarden.proto.settings import Rdma
-from devwarden.workers import events
+from devwarden.proto.devices import Offer, Skipped
+from devwarden.proto.messages import DRAINED, Host, Report, Sample
+from devwarden.workers import events, sysfs
 from devwarden.workers.base import Worker, recall
-from devwarden.workers.rdma import offers
-from devwarden.workers.rdma.hca import NODES, Hca, Survey
+from devwarden.workers.rdma import nvlink, offers
+from devwarden.workers.rdma.condition import Condition, Standing, Uplink, behind, settle
+from devwarden.workers.rdma.hca import NODES, Hca
 from devwarden.workers.rdma.monitor import Monitor
-from devwarden.workers.rdma.offers import Condition
+from devwarden.workers.rdma.prober import Prober
 from devwarden.workers.rdma.quality import History
 from devwarden.workers.rdma.roster import Roster
+from devwarden.workers.rdma.rota import Rota
 from devwarden.workers.rdma.rules import Rule, assign
-from devwarden.workers.rdma.verbs import Verbs, VerbsError
+from devwarden.workers.rdma.verbs import Verbs
 
-# How many polls share one survey of what seldom changes, and one set of samples.
-SURVEY_POLLS = 4
-# A VF that is being moved into a pod loses its node for a moment.
-MOVE_TIME = 1.0
+# Every poll reads the PFs. A VF is read when an event names it, and otherwise in turn:
+# this many to a poll, or as many more as it takes to get round in that many polls.
+VFS_PER_POLL, VF_ROUND = 2, 30
+# The least and the most polls in which the facts of every HCA are read again, in turn.
+REVIEW_ROUND = 8, 120
+# How many polls share one set of samples.
+SAMPLE_POLLS = 4
+# Seconds that the kernel may need to turn a new address into a GID.
+GID_DELAY = 0.25
 _MOVED = Condition(details={"probe": "none", "moved": "into another network namespace"})
+_UNBOUND = Condition("it has no driver", has_node=False)
 
 
 @dataclass(frozen=True)
 class AdapterSpec:
+    """A card as the scanner saw it: its HCAs' names and its PFs' folders, and all the rules."""
+
     adapter: str
     names: tuple[str, ...]
+    functions: tuple[str, ...]
     rules: tuple[Rule, ...]
 
 
 @dataclass(frozen=True)
 class Memo:
+    """What the card's next worker must know. This is a stored format."""
+
     hcas: tuple[Hca, ...] = ()
     # By key and port.
     histories: dict[str, dict[str, History]] = field(default_factory=dict)
+    # By PCI address: whether the function manages NVLink switches.
+    nvlink_marks: dict[str, bool] = field(default_factory=dict)
 
 
 class AdapterWorker(Worker[AdapterSpec]):
+    """Decides which of a card's HCAs to look at when, and reports them all."""
+
     spec_type = AdapterSpec
 
     def __init__(self, host: Host, spec: AdapterSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         last = recall(memo, Memo) or Memo()
         self._roster = Roster(self.tree, last.hcas)
-        self._monitors = {key: Monitor(self.tree, ports) for key, ports in last.histories.items()}
-        self._served: list[tuple[Hca, list[Rule]]] = []
+        self._marks = last.nvlink_marks
         self._skipped: tuple[Skipped, ...] = ()
-        self._conditions: dict[str, Condition] = {}
-        self._node_lost: dict[str, float] = {}
-        self._survey_due = self._samples_due = 0.0
+        # These are by HCA key.
+        self._served: dict[str, tuple[Hca, list[Rule]]] = {}
+        self._standings: dict[str, Standing] = {}
+        # One served VF or SF for each PF and resource, and the state of its PF's link.
+        self._first_vfs: dict[tuple[str, str], tuple[Hca, Rule]] = {}
+        self._uplinks: dict[tuple[str, str], Uplink] = {}
+        # The HCAs to look at in every poll, in the next probe only, and in turn.
+        self._watched: set[str] = set()
+        self._touched: set[str] = set()
+        self._visits, self._reviews = Rota(), Rota()
+        # The HCAs whose facts an event has put in doubt, and when to read those again.
+        self._doubted: set[str] = set()
+        self._review_at = math.inf
+        self._keys_by_ifindex: dict[int, str] = {}
+        self._surveyed = self._selected = False
+        self._poll_at = self._samples_due = 0.0
         self._samples: tuple[Sample, ...] = ()
-        self._last: tuple[object, Report] = None, Report()
-        self._verbs: Verbs | None = None
-        self._note = "probing through sysfs"
-        self._nodes = events.FolderWatch(self)
-        events.on_uevent(self, self._concerns_us)
-        events.on_netdev_change(self)
+        self._report: Report | None = None
+        self._inputs: object = None
+        verbs, self._note = None, "probing through sysfs"
         if self.tree.real:
             self._note += ", with no port events: install python3-pyverbs for those"
             with suppress(ImportError):
-                self._verbs, self._note = Verbs(self), "probing through pyverbs"
+                verbs, self._note = Verbs(self, self._touch), "probing through pyverbs"
+        monitors = {key: Monitor(self.tree, ports) for key, ports in last.histories.items()}
+        self._prober = Prober(self.tree, verbs, monitors)
+        self._nodes = events.FolderWatch(self)
+        events.on_uevent(self, self._hear_uevent)
+        events.on_netdev_change(self, self._hear_netdev)
 
     def reconfigure(self, spec: AdapterSpec) -> None:
-        self.spec, self._survey_due = spec, 0.0
+        self.spec, self._surveyed = spec, False
 
     def preview(self) -> tuple[Offer, ...]:
         self._survey()
-        return self._offers({hca.key: Condition() for hca, _ in self._served})
+        self._select()
+        self._selected = False  # The VPD is still to be read.
+        unprobed = ((hca, rules, Condition()) for hca, rules in self._served.values())
+        return offers.offers(unprobed, ())
 
     def probe(self) -> Report:
         self._nodes.add([NODES] if self.tree.real else [])
         now = time.monotonic()
-        surveyed = now >= self._survey_due
-        if surveyed:
-            self._survey()
-        conditions = self._examine_all(now)
-        if not surveyed and any(c.unreachable for c in conditions.values()):
+        doubted = self._take_turns(now)
+        if doubted and self._surveyed and self._roster.outdated(doubted, self.spec.rules):
+            self._surveyed = False
+        fresh = not self._surveyed
+        if self._look(now) and not fresh:
             # It may only have been renamed, moved or renumbered.
-            self._survey()
-            conditions = self._examine_all(now)
-        self._conditions = conditions
-        histories = {key: dict(monitor.histories) for key, monitor in self._monitors.items()}
-        inputs = self._served, self._skipped, self._roster.known, conditions, histories
-        if inputs != self._last[0]:
-            memo = Memo(tuple(self._roster.known.values()), histories)
-            report = Report(self._offers(conditions), self._skipped, note=self._note, memo=memo)
-            self._last = inputs, report
-        return self._last[1]
+            self._surveyed = False
+            self._look(now)
+        ends = (self._standings[key].changing_until or math.inf for key in self._watched)
+        self.due = min(self.due, self._review_at, self._prober.next_change(), *ends)
+        return self._describe()
 
     def samples(self) -> tuple[Sample, ...]:
         now = time.monotonic()
         if now >= self._samples_due:
-            self._samples_due = now + (SURVEY_POLLS - 0.5) * self.host.interval
-            watched = (hca for hca in self._roster.present if hca.key in self._monitors)
-            self._samples = tuple(s for h in watched for s in self._monitors[h.key].samples(h, now))
+            self._samples_due = now + (SAMPLE_POLLS - 0.5) * self.host.interval
+            monitors, present = self._prober.monitors, self._roster.present
+            watched = (hca for key, hca in present.items() if key in monitors)
+            self._samples = tuple(s for h in watched for s in monitors[h.key].samples(h, now))
         return self._samples
 
-    def _concerns_us(self, event: dict[str, str]) -> bool:
+    def _hear_uevent(self, event: dict[str, str]) -> bool:
         subsystem, path = event.get("SUBSYSTEM", ""), event.get("DEVPATH", "")
-        real_netdev = subsystem == "net" and not path.startswith("/devices/virtual/")
-        if subsystem.startswith("infiniband") or path.endswith("/rdma_cm") or real_netdev:
-            self._survey_due = 0.0
-        return not self._survey_due
+        if subsystem not in ("net", "pci") and not subsystem.startswith("infiniband"):
+            return path.endswith("/rdma_cm")
+        functions = {*self.spec.functions, *(hca.device for hca in self._roster.known.values())}
+        if functions := set(filter(None, functions)):
+            ours = sysfs.pci_function(f"/sys{path}") in functions
+        else:
+            ours = path.startswith("/devices/virtual/infiniband")
+        self._surveyed &= not ours
+        return ours
+
+    def _hear_netdev(self, ifindex: int) -> bool:
+        if key := self._keys_by_ifindex.get(ifindex):
+            self._touch(key)
+        return bool(key)
+
+    def _touch(self, key: str) -> None:
+        self._touched.add(key)
+        self._doubted.add(key)
+        self._review_at = min(self._review_at, time.monotonic() + GID_DELAY)
+
+    def _take_turns(self, now: float) -> list[str]:
+        """Queue the VFs whose turn it is, and return the HCAs whose facts are to be read again."""
+        doubted: list[str] = []
+        if now >= self._poll_at:
+            self._poll_at = self.due
+            self._touched.update(self._visits.take())
+            doubted += self._reviews.take()
+        if now >= self._review_at:
+            doubted += self._doubted
+            self._doubted, self._review_at = set(), math.inf
+        return doubted
 
     def _survey(self) -> None:
         spec, roster = self.spec, self._roster
-        self._survey_due = time.monotonic() + (SURVEY_POLLS - 0.5) * self.host.interval
-        mad = any(rule.table.umad or rule.table.issm for rule in spec.rules)
-        routes = any(rule.style == "sriov" for rule in spec.rules)
-        roster.refresh(spec.adapter, spec.names, Survey(self.tree, mad=mad, routes=routes))
-        verdicts = [(hca, *assign(spec.rules, hca)) for hca in (*roster.present, *roster.moved)]
-        self._served = [(hca, rules) for hca, rules, _ in verdicts if rules]
-        self._skipped = tuple(
-            Skipped(h.name, h.key, why) for h, rules, why in verdicts if not rules
-        )
-        self._monitors = {key: m for key, m in self._monitors.items() if key in roster.known}
-        if self._verbs:
-            self._verbs.keep_only(
-                {h.name for h, _ in self._served} & {h.name for h in roster.present}
-            )
-
-    def _examine_all(self, now: float) -> dict[str, Condition]:
-        moved = {hca.key for hca in self._roster.moved}
-        return {
-            hca.key: _MOVED if hca.key in moved else self._examine(hca, rules[0].table, now)
-            for hca, rules in self._served
+        roster.refresh(spec.adapter, spec.names, spec.functions, spec.rules)
+        self._surveyed, self._selected = True, False
+        least, most = REVIEW_ROUND
+        self._reviews.set(roster.known, min(max(2 * len(roster.known), least), most))
+        self._keys_by_ifindex = {
+            int(ifindex): key
+            for key, hca in (roster.present.items() if self.tree.real else ())
+            for folder in (*hca.netdev_folders, *(f"/sys/class/net/{bond}" for bond in hca.bonds))
+            if (ifindex := sysfs.read(f"{folder}/ifindex"))
         }
 
-    def _examine(self, hca: Hca, table: Rdma, now: float) -> Condition:
-        verbs = self._verbs
-        details = {"probe": "pyverbs" if verbs else "sysfs"}
-        if not (hca.uverbs and self.tree.has_node(hca.uverbs)):
-            if verbs:
-                verbs.close(hca.name)  # Whoever is removing the HCA waits for this.
-            return self._without_node(hca, details, now)
-        self._node_lost.pop(hca.key, None)
-        monitor = self._monitors.get(hca.key) or Monitor(self.tree, {})
-        self._monitors[hca.key] = monitor
-        query, method = monitor.sysfs_query(hca), "sysfs"
-        if verbs and (verbs.is_open(hca.name) or time.monotonic() < now + self.host.deadline / 10):
-            query, method = partial(verbs.query, hca.name), "pyverbs"
-        elif verbs:
-            self.probe_within(0)  # Opening a hundred VFs in one probe would look like a hang.
-        try:
-            condition = monitor.probe(hca, table, query, method, now)
-        except VerbsError as error:
-            return Condition(str(error), details=details, unreachable=True)
-        except OSError as error:
-            fault = f"its port state cannot be read: {error.strerror}"
-            return Condition(fault, details=details, unreachable=True)
-        self.due = min(self.due, monitor.next_change())
-        return condition
+    def _select(self) -> None:
+        """Put each HCA to the rules, and have those that have changed looked at."""
+        roster, prober = self._roster, self._prober
+        last, self._served, skipped = self._served, {}, []
+        for key, hca in (roster.present | roster.moved | roster.unbound).items():
+            rules, why_not = assign(self.spec.rules, hca, any(self._marks.values()))
+            if rules:
+                self._served[key] = hca, rules
+            elif key not in roster.unbound:
+                skipped.append(Skipped(hca.name, key, why_not))
+        self._skipped, self._selected, self._report = tuple(skipped), True, None
+        self._standings = {k: s for k, s in self._standings.items() if k in self._served}
+        self._watched &= self._served.keys()
+        self._touched |= {
+            key
+            for key, served in self._served.items()
+            if served != last.get(key) or not self._is_current(key)
+        }
+        vfs = {key: (hca, rules[0]) for key, (hca, rules) in self._served.items() if hca.has_pf}
+        self._first_vfs = {
+            (vf.pf_pci, rule.table.resource): (vf, rule) for vf, rule in vfs.values()
+        }
+        self._visits.set(vfs, min(len(vfs) // VFS_PER_POLL, VF_ROUND))
+        prober.monitors = {key: m for key, m in prober.monitors.items() if key in roster.known}
 
-    def _without_node(self, hca: Hca, details: dict[str, str], now: float) -> Condition:
-        last, lost = self._conditions.get(hca.key), self._node_lost.setdefault(hca.key, now)
-        if last and self.tree.real and hca.role == "vf" and now < lost + MOVE_TIME:
-            self.probe_within(lost + MOVE_TIME - now)
-            return last
-        fault = f"its device node {hca.uverbs} does not exist"
-        if not hca.uverbs:
-            fault = "it has no uverbs device: is the ib_uverbs module loaded?"
-        return Condition(fault, details=details, has_node=False, unreachable=True)
+    def _is_current(self, key: str) -> bool:
+        """Whether the last look at a served HCA found it where the roster now has it."""
+        standing, moved = self._standings.get(key), key in self._roster.moved
+        if not standing or key in self._roster.unbound:
+            return False
+        return (standing.condition is _MOVED) == moved
 
-    def _offers(self, conditions: dict[str, Condition]) -> tuple[Offer, ...]:
-        by_name: dict[str, tuple[Rule, list[Device]]] = {}
-        for hca, rules in self._served:
-            for rule in rules:
-                _, devices = by_name.setdefault(rule.table.resource, (rule, []))
-                devices.append(offers.device(rule, hca, conditions[hca.key]))
-        return tuple(Offer(offers.resource(r), tuple(devices)) for r, devices in by_name.values())
+    def _look(self, now: float) -> bool:
+        """Look at whatever is due. True if an HCA has newly gone out of reach."""
+        if not self._surveyed:
+            self._survey()
+        if not self._selected:
+            self._marks = nvlink.read_marks(self.tree, self._roster.present.values(), self._marks)
+            self._select()
+        drained = set(self.facts.get(DRAINED, ()))
+        if verbs := self._prober.verbs:
+            verbs.keep_only(self._served.keys() & self._roster.present.keys() - drained)
+        due = (self._watched | self._touched) & self._served.keys()
+        self._touched = set()
+        pfs = {key for key in due if not self._served[key][0].has_pf}
+        lost = [self._visit(key, now, key in drained) for key in pfs]
+        uplinks = {
+            place: self._prober.uplink(vf, self._roster.present.get(vf.pf_pci), rule.table, now)
+            for place, (vf, rule) in self._first_vfs.items()
+        }
+        if uplinks != self._uplinks:
+            self._uplinks, self._report, due = uplinks, None, set(self._served)
+            lost += (uplink.unreachable for uplink in uplinks.values())
+        vfs = (key for key in due if self._served[key][0].has_pf)
+        lost += (self._visit(key, now, key in drained) for key in vfs)
+        return any(lost)
+
+    def _visit(self, key: str, now: float, drained: bool) -> bool:
+        """Bring one HCA's standing up to date. True if it has newly gone out of reach."""
+        hca, rules = self._served[key]
+        last, uplink = self._standings.get(key), self._uplink_of(hca, rules)
+        grace = 0.0 if uplink.fault else self.host.deadline
+        if key in self._roster.moved:
+            seen = _MOVED
+        elif key in self._roster.unbound:
+            seen, grace = _UNBOUND, grace if self._roster.may_return(hca) else 0.0
+        else:
+            seen = self._prober.examine(hca, rules[0], now, drained=drained)
+        standing = self._standings[key] = settle(last, Standing(hca, seen), now, grace)
+        if standing != last:
+            self._report = None
+        # While a PF's link is down, its VFs have nothing to add.
+        troubled = seen.fault and not uplink.fault and standing.condition is not _UNBOUND
+        if troubled or not hca.has_pf:
+            self._watched.add(key)
+        else:
+            self._watched.discard(key)
+        return seen.unreachable and standing != last
+
+    def _uplink_of(self, hca: Hca, rules: list[Rule]) -> Uplink:
+        place = hca.pf_pci, rules[0].table.resource
+        return self._uplinks[place] if hca.has_pf else Uplink()
+
+    def _describe(self) -> Report:
+        histories = self._prober.histories()
+        missing = offers.missing_nodes(self.tree, self.spec.rules)
+        if self._report and (histories, missing) == self._inputs:
+            return self._report
+        self._inputs = histories, missing
+        listed = [
+            (standing.hca, rules, behind(self._uplink_of(hca, rules), standing.condition))
+            for key, (hca, rules) in self._served.items()
+            if (standing := self._standings[key]).condition is not _UNBOUND
+        ]
+        # A PF that is not served has no other way to warn, and each of its VFs would be too many.
+        warnings = (
+            warning
+            for (pf, _), uplink in self._uplinks.items()
+            if pf not in self._served
+            for warning in uplink.warnings
+        )
+        self._report = Report(
+            offers.offers(listed, missing),
+            self._skipped,
+            note="; ".join((self._note, *dict.fromkeys(warnings))),
+            memo=Memo(tuple(self._roster.known.values()), histories, self._marks),
+        )
+        return self._report

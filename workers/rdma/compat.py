@@ -1,9 +1,11 @@
 """The config files of Mellanox's shared plugin and of the SR-IOV plugin, read as rules."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 from devwarden.proto import cpulist, yamltree
+from devwarden.proto.documents import BadFile
 from devwarden.proto.settings import Compat, Rdma, Selector, pci_id
 from devwarden.proto.yamltree import Item
 from devwarden.workers.rdma.rules import Parent, Rule
@@ -13,17 +15,21 @@ _BOTH = {"vendors": "vendors", "drivers": "drivers", "linkTypes": "link_layers"}
 _SHARED = _BOTH | {"deviceIDs": "device_ids", "ifNames": "netdevs"}
 _SRIOV = _BOTH | {"devices": "device_ids", "pciAddresses": "pci_addresses"}
 _NAMING = ("resourceName", "resourcePrefix", "selectors")
-_SRIOV_KEYS = (*_SRIOV, "isRdma", "pfNames", "rootDevices")
+_SRIOV_KEYS = (*_SRIOV, "isRdma", "pfNames", "rootDevices", "pKeys", "needVhostNet")
 _THEIRS = "and is left to the SR-IOV plugin"
 
 
 @dataclass(frozen=True)
 class Reading:
+    """What a file, or one entry of it, comes to."""
+
     rules: tuple[Rule, ...]
-    # The keys that we do not support, each with its consequence.
+    # Bad entries, and the keys that we do not support, each with its consequence.
     problems: tuple[str, ...]
     # The entries that have no rule, since they are not ours to serve.
     notes: tuple[str, ...] = ()
+    # A file that holds the entries in force, to fall back on.
+    last_good: str = field(default="", compare=False)
 
 
 def _used(table: Item, known: tuple[str, ...]) -> list[Item]:
@@ -61,42 +67,22 @@ def _table(entry: Item, default_prefix: str, select: Selector, compat: Compat) -
         raise name.error(str(error)) from None
 
 
-def _entries(document: Item, key: str, default_prefix: str) -> Iterator[Item]:
-    entries, seen = document.get(key), set()
-    if entries.value is None:
-        raise entries.error("missing; is this the other plugin's file?")
-    for entry in entries.items():
-        name = (
-            entry.get("resourcePrefix").text() or default_prefix,
-            entry.get("resourceName").text(),
-        )
-        if name in seen:
-            raise entry.get("resourceName").error(f"{'/'.join(name)} is defined twice")
-        seen.add(name)
-        yield entry
-
-
-def read_shared(path: str, text: str, compat: Compat) -> Reading:
-    document = yamltree.parse(path, text)
-    # Changes apply live here, so there is nothing for the update interval to do.
-    problems = _unsupported(document, ("configList", "periodicUpdateInterval"), "it has no effect")
-    rules = []
-    for entry in _entries(document, "configList", "rdma"):
-        problems += _unsupported(entry, (*_NAMING, "rdmaHcaMax", "devices"), "it has no effect")
-        unknown = _unsupported(entry.get("selectors"), (*_SHARED,), "its resource is not served")
-        problems += unknown
-        select, devices = _selector(entry.get("selectors"), _SHARED), entry.get("devices").texts()
-        if not unknown and (select == Selector()) == (not devices):
-            raise entry.error('each entry needs either "selectors" or "devices", and not both')
-        rule = Rule(
-            _table(entry, "rdma", Selector(netdevs=devices) if devices else select, compat),
-            "shared",
-            units=entry.get("rdmaHcaMax").number(),
-            needs_all=compat.rdma_shared_health == "all",
-            unserved="has a selector that is not supported" if unknown else "",
-        )
-        rules.append(rule)
-    return Reading(tuple(rules), tuple(problems))
+def _shared_entry(entry: Item, compat: Compat) -> Reading:
+    problems = _unsupported(entry, (*_NAMING, "rdmaHcaMax", "devices"), "it has no effect")
+    unknown = _unsupported(entry.get("selectors"), (*_SHARED,), "its resource is not served")
+    select, devices = _selector(entry.get("selectors"), _SHARED), entry.get("devices").texts()
+    if not unknown and (select == Selector()) == (not devices):
+        raise entry.error('each entry needs either "selectors" or "devices", and not both')
+    if devices and all(":" in name for name in devices):
+        raise entry.get("devices").error(f"{devices[0][:40]!r} is not a netdev, such as ib0")
+    rule = Rule(
+        _table(entry, "rdma", Selector(netdevs=devices) if devices else select, compat),
+        "shared",
+        units=entry.get("rdmaHcaMax").number(),
+        needs_all=compat.rdma_shared_health == "all",
+        unserved="has a selector that is not supported" if unknown else "",
+    )
+    return Reading((rule,), (*problems, *unknown))
 
 
 def _parents(item: Item) -> tuple[Parent, ...]:
@@ -112,35 +98,132 @@ def _parents(item: Item) -> tuple[Parent, ...]:
     return tuple(parents)
 
 
-def read_sriov(path: str, text: str, compat: Compat) -> Reading:
+def _pkeys(item: Item) -> tuple[int, ...]:
+    for text in item.texts():
+        if not re.fullmatch(r"(0x)?[0-9a-f]{1,4}", text.lower()):
+            raise item.error(f"{text[:40]!r} is not a partition key, such as 0x8001")
+    return tuple(int(text, 16) for text in item.texts())
+
+
+def _sriov_entry(entry: Item, compat: Compat) -> Reading:
+    if (kind := entry.get("deviceType").text()).lower() not in ("", "netdevice"):
+        note = f"{entry.get('resourceName').text()} has deviceType {kind}, {_THEIRS}"
+        return Reading((), (), (note,))
+    rules, problems = [], []
+    selectors = entry.get("selectors").items()
+    if not selectors or any(written.get("isRdma").flag() for written in selectors):
+        known = (*_NAMING, "deviceType", "excludeTopology")
+        problems += _unsupported(entry, known, "it has no effect")
+    for written in selectors:
+        unknown = _unsupported(written, _SRIOV_KEYS, "what it selects is not served")
+        if written.get("isRdma").flag():
+            unserved = "has a selector that is not supported" if unknown else ""
+            problems += unknown
+        else:
+            unserved = f"is not an isRdma pool, {_THEIRS}"
+            # Taking too little could offer a device that the other plugin offers too.
+            if keys := ", ".join(item.name for item in _used(written, _SRIOV_KEYS)):
+                unserved += f" with all that it would select without {keys} (not supported)"
+        rule = Rule(
+            _table(entry, compat.sriov_prefix, _selector(written, _SRIOV), compat),
+            "sriov",
+            pf_names=_parents(written.get("pfNames")),
+            root_devices=_parents(written.get("rootDevices")),
+            pkeys=_pkeys(written.get("pKeys")),
+            vhost=written.get("needVhostNet").flag(),
+            topology=not entry.get("excludeTopology").flag(),
+            unserved=unserved,
+        )
+        rules.append(rule)
+    return Reading(tuple(rules), tuple(problems))
+
+
+@dataclass(frozen=True)
+class _Format:
+    """How one plugin's file lists its entries, and how to read one."""
+
+    list_key: str
+    other_keys: tuple[str, ...]
+    default_prefix: str
+    read_entry: Callable[[Item], Reading]
+
+    def entries(self, document: Item) -> list[Item]:
+        entries = document.get(self.list_key)
+        if entries.value is None:
+            raise entries.error("missing; is this the other plugin's file?")
+        return entries.items()
+
+    def resource(self, entry: Item) -> tuple[str, str]:
+        """The prefix and the name, as far as the entry has them."""
+        try:
+            prefix = entry.get("resourcePrefix").text() or self.default_prefix
+            return prefix, entry.get("resourceName").text()
+        except BadFile:
+            return "", ""
+
+    def earlier_form(self, position: int, entries: list[Item], earlier: list[Item]) -> Item | None:
+        """The last good entry that a bad one stands for, even where its very name is the fault."""
+        prefix, name = self.resource(entries[position])
+        others = {self.resource(entry) for n, entry in enumerate(entries) if n != position}
+        orphans = [old for old in earlier if self.resource(old) not in others]
+        matches = [old for old in orphans if self.resource(old) == (prefix, name)]
+        matches += [old for old in orphans if self.resource(old)[1] == name]
+        if len(earlier) == len(entries):
+            matches += [old for old in orphans if old is earlier[position]]
+        return matches[0] if matches else None
+
+
+def _read(form: _Format, path: str, text: str, last_good: str) -> Reading:
+    """Raises BadFile only where no entry can be told from the next."""
     document = yamltree.parse(path, text)
-    problems = _unsupported(document, ("resourceList",), "it has no effect")
-    rules, notes = [], []
-    for entry in _entries(document, "resourceList", compat.sriov_prefix):
-        if (kind := entry.get("deviceType").text()).lower() not in ("", "netdevice"):
-            notes.append(f"{entry.get('resourceName').text()} has deviceType {kind}, {_THEIRS}")
-            continue
-        selectors = list(entry.get("selectors").items())
-        if not selectors or any(written.get("isRdma").flag() for written in selectors):
-            known = (*_NAMING, "deviceType", "excludeTopology")
-            problems += _unsupported(entry, known, "it has no effect")
-        for written in selectors:
-            unknown = _unsupported(written, _SRIOV_KEYS, "what it selects is not served")
-            if written.get("isRdma").flag():
-                unserved = "has a selector that is not supported" if unknown else ""
-                problems += unknown
-            else:
-                unserved = f"is not an isRdma pool, {_THEIRS}"
-                # Taking too little could offer a device that the other plugin offers too.
-                if keys := ", ".join(item.name for item in _used(written, _SRIOV_KEYS)):
-                    unserved += f" with all that it would select without {keys} (not supported)"
-            rule = Rule(
-                _table(entry, compat.sriov_prefix, _selector(written, _SRIOV), compat),
-                "sriov",
-                pf_names=_parents(written.get("pfNames")),
-                root_devices=_parents(written.get("rootDevices")),
-                topology=not entry.get("excludeTopology").flag(),
-                unserved=unserved,
-            )
-            rules.append(rule)
-    return Reading(tuple(rules), tuple(problems), tuple(notes))
+    entries = form.entries(document)
+    problems = _unsupported(document, (form.list_key, *form.other_keys), "it has no effect")
+    readings: list[Reading] = []
+    in_force: dict[tuple[str, str], Item] = {}
+    earlier: list[Item] | None = None
+    for position, entry in enumerate(entries):
+        try:
+            reading = form.read_entry(entry)
+            if form.resource(entry) in in_force:
+                name = "/".join(form.resource(entry))
+                raise entry.get("resourceName").error(f"{name} is defined twice")
+        except BadFile as error:
+            if earlier is None:
+                earlier = form.entries(yamltree.parse(path, last_good)) if last_good else []
+            old = form.earlier_form(position, entries, earlier)
+            if not old or form.resource(old) in in_force or not (kept := _reread(form, old)):
+                problems.append(f"{error}; this entry is not served")
+                continue
+            problems.append(f"{error}; this entry's last good form stays in force")
+            entry, reading = old, replace(kept, problems=())
+        in_force[form.resource(entry)] = entry
+        readings.append(reading)
+    if earlier is not None:
+        text = yamltree.render({form.list_key: [entry.plain() for entry in in_force.values()]})
+    return Reading(
+        tuple(rule for reading in readings for rule in reading.rules),
+        (*problems, *(problem for reading in readings for problem in reading.problems)),
+        tuple(note for reading in readings for note in reading.notes),
+        text,
+    )
+
+
+def _reread(form: _Format, entry: Item) -> Reading | None:
+    """None for an entry that only an earlier release, or other settings, found good."""
+    try:
+        return form.read_entry(entry)
+    except BadFile:
+        return None
+
+
+def read_shared(path: str, text: str, compat: Compat, last_good: str = "") -> Reading:
+    # Changes apply live here, so there is nothing for the update interval to do.
+    others = ("periodicUpdateInterval",)
+    form = _Format("configList", others, "rdma", lambda entry: _shared_entry(entry, compat))
+    return _read(form, path, text, last_good)
+
+
+def read_sriov(path: str, text: str, compat: Compat, last_good: str = "") -> Reading:
+    prefix = compat.sriov_prefix
+    form = _Format("resourceList", (), prefix, lambda entry: _sriov_entry(entry, compat))
+    return _read(form, path, text, last_good)

@@ -1,11 +1,13 @@
 """Where each HCA sits, found from names and links alone."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from devwarden.workers import sysfs
 
 CLASS = "/sys/class/infiniband"
+VERBS_CLASS = "/sys/class/infiniband_verbs"
 
 
 @dataclass(frozen=True)
@@ -20,16 +22,34 @@ class Place:
     # The card, which all of its functions share: "0000:3b:00". A virtual HCA is its own.
     adapter: str
 
+    @property
+    def key(self) -> str:
+        """What stays the same through renames and reboots, for a device on PCI."""
+        pci = os.path.basename(self.function)
+        sf = sysfs.read(f"{self.device}/sfnum") if self.device != self.function else ""
+        return f"{pci}-sf{sf}" if sf else pci
+
 
 def follow(link: str) -> str:
     return os.path.realpath(link) if os.path.exists(link) else ""
 
 
-def locate(tree: sysfs.Tree, name: str) -> Place:
-    device = follow(tree.path(f"{CLASS}/{name}/device"))
+def place_of(device: str, name: str = "") -> Place:
     function = sysfs.pci_function(device)
     physical = function and (follow(f"{function}/physfn") or function)
     return Place(device, function, physical, os.path.basename(physical).rpartition(".")[0] or name)
+
+
+def locate(tree: sysfs.Tree, name: str) -> Place:
+    return place_of(follow(tree.path(f"{CLASS}/{name}/device")), name)
+
+
+def hidden_places(tree: sysfs.Tree, visible: Iterable[Place]) -> list[Place]:
+    """Where HCAs in pods sit. Their uverbs devices belong to no network namespace."""
+    folder, seen = tree.path(VERBS_CLASS), {place.device for place in visible}
+    targets = (sysfs.link_target(f"{folder}/{node}") for node in sysfs.names(folder))
+    devices = {target.rpartition("/infiniband_verbs/")[0] for target in targets}
+    return [place for place in map(place_of, sorted(devices - seen)) if place.function]
 
 
 class Places:
@@ -40,11 +60,7 @@ class Places:
         self._known: dict[tuple[str, int], Place] = {}
 
     def scan(self) -> dict[str, Place]:
-        try:
-            with os.scandir(self._tree.path(CLASS)) as entries:
-                found = sorted((entry.name, entry.inode()) for entry in entries)
-        except FileNotFoundError:
-            found = []
+        found = sysfs.entries(self._tree.path(CLASS))
         places = {entry: self._known.get(entry) or locate(self._tree, entry[0]) for entry in found}
         # An HCA's `device` link appears just after the HCA does.
         self._known = {entry: place for entry, place in places.items() if place.device}

@@ -9,9 +9,9 @@ from devwarden.proto.messages import Sample
 from devwarden.proto.settings import Rdma
 from devwarden.workers import sysfs
 from devwarden.workers.rdma import quality
+from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS
-from devwarden.workers.rdma.offers import Condition
 from devwarden.workers.rdma.quality import ACTIVE, History, Port, Tally, Threshold
 
 # A port's number in, its state and physical state out.
@@ -36,15 +36,19 @@ def _leading_number(text: str) -> float:
 
 
 class Monitor:
+    """The last reading of one HCA's ports, and their history."""
+
     def __init__(self, tree: sysfs.Tree, histories: dict[str, History]) -> None:
         # By port number, as text because it is stored as JSON.
         self.histories = histories
+        self.read_at = -math.inf
         self._tree = tree
         self._ports: list[Port] = []
         self._tallies: dict[tuple[int, str], Tally] = {}
         # When to try again the counters that could not be read.
         self._unreadable: dict[tuple[int, str], float] = {}
-        self._last: tuple[object, Condition] = None, Condition()
+        # By resource: the last condition, and what it was judged from.
+        self._judged: dict[str, tuple[object, Condition]] = {}
 
     def sysfs_query(self, hca: Hca) -> Query:
         def query(port: int) -> tuple[int, int]:
@@ -55,16 +59,32 @@ class Monitor:
 
         return query
 
-    def probe(self, hca: Hca, table: Rdma, query: Query, method: str, now: float) -> Condition:
-        # Error counters belong to the physical link, and each read is a firmware command.
-        rules = quality.counter_rules(table.link) if hca.role in ("pf", "virtual") else {}
+    def read(self, hca: Hca, table: Rdma, query: Query, now: float) -> None:
+        """Read the ports, and add to their histories by this table's rules."""
+        # Flaps and error counters belong to the physical link, and each read is a firmware command.
+        rules = {} if hca.has_pf else quality.counter_rules(table.link)
         self._ports = [self._read_port(hca, n, query, rules, now) for n in hca.ports]
+        self.read_at = now
+        if hca.has_pf:
+            self.histories = {}
+            return
         for port in self._ports:
             self._remember(port, table, rules, now)
+
+    def judge(self, table: Rdma, method: str) -> Condition:
+        """What the last reading means under a table's rules."""
         inputs = self._ports, dict(self.histories), table, method
-        if inputs != self._last[0]:
-            self._last = inputs, self._judge(table, method)
-        return self._last[1]
+        last = self._judged.get(table.resource)
+        if not last or inputs != last[0]:
+            last = self._judged[table.resource] = inputs, self._judge(table, method)
+        return last[1]
+
+    @property
+    def all_down(self) -> bool:
+        return all(port.state != ACTIVE for port in self._ports)
+
+    def forget(self) -> None:
+        self.histories, self._tallies = {}, {}
 
     def next_change(self) -> float:
         """When the clock alone could change the condition."""
@@ -140,7 +160,8 @@ class Monitor:
     def _judge(self, table: Rdma, method: str) -> Condition:
         faults, warnings, good = [], [], []
         for port in self._ports:
-            found = list(quality.findings(port, self.histories[str(port.number)], table.link))
+            history = self.histories.get(str(port.number)) or History()
+            found = list(quality.findings(port, history, table.link))
             warnings += [text for action, text in found if action == "warn"]
             if failures := [text for action, text in found if action == "fail"]:
                 faults.append((port, failures[0]))

@@ -1,23 +1,40 @@
 """The resource, IDs, nodes and variables that a rule gives to an HCA."""
 
 import json
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
 
-from devwarden.proto.devices import Bundle, Device, Grant, Join, Node, Resource, Scale, env_name
+from devwarden.proto.devices import (
+    Bundle,
+    Device,
+    Grant,
+    Join,
+    Node,
+    Offer,
+    Resource,
+    Scale,
+    env_name,
+)
+from devwarden.workers import sysfs
+from devwarden.workers.rdma import gids
+from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import RDMA_CM, Hca
 from devwarden.workers.rdma.rules import Rule
 
+# As the SR-IOV plugin names them in its variable.
+_VHOST = {"net-mount": "/dev/vhost-net", "tun-mount": "/dev/net/tun"}
+_MODULES = {RDMA_CM: "rdma_ucm", "/dev/vhost-net": "vhost_net", "/dev/net/tun": "tun"}
+_GID_VARIABLES = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX")
+_UNNAMED = "it is in a pod, and its name cannot be read until it is back"
 
-@dataclass(frozen=True)
-class Condition:
-    fault: str = ""
-    warnings: tuple[str, ...] = ()
-    details: dict[str, str] = field(default_factory=dict)
-    # The ports that work.
-    ports: tuple[int, ...] = ()
-    has_node: bool = True
-    # Its ports could not be looked at.
-    unreachable: bool = False
+
+def _common_nodes(rule: Rule) -> tuple[str, ...]:
+    """The nodes that go with every HCA of a rule."""
+    return (RDMA_CM, *_VHOST.values()) if rule.vhost else (RDMA_CM,)
+
+
+def missing_nodes(tree: sysfs.Tree, rules: Iterable[Rule]) -> set[str]:
+    wanted = {node for rule in rules for node in _common_nodes(rule)}
+    return {node for node in wanted if not tree.has_node(node)}
 
 
 def _sriov_variable(rule: Rule) -> str:
@@ -31,8 +48,16 @@ def resource(rule: Rule) -> Resource:
         return Resource(name, "rdma", bundle=bundle, scale=Scale("rdmaHcaMax", rule.units))
     if rule.style == "sriov":
         return Resource(name, "rdma", "spread", {f"{_sriov_variable(rule)}_INFO": "json"})
-    joins: dict[str, Join] = {"NCCL_IB_HCA": "exact"}
+    joins: dict[str, Join] = {}
+    if rule.table.library_env:
+        joins = dict.fromkeys(_GID_VARIABLES, "same")
+        joins["NCCL_IB_HCA"] = "exact"
     return Resource(name, "rdma", "spread", joins, scale=Scale("slots", rule.table.slots))
+
+
+def _roce_netdevs(hca: Hca) -> tuple[str, ...]:
+    """Where a RoCE HCA's addresses are."""
+    return (hca.bonds or hca.netdevs) if hca.ethernet else ()
 
 
 def _env(
@@ -42,23 +67,62 @@ def _env(
         return {}
     if rule.style == "sriov":
         rdma = {kind: paths[-1] for kind, paths in nodes.items() if paths} | {"rdma_dev": hca.name}
-        info = {hca.pci: {"generic": {"deviceID": hca.pci}, "rdma": rdma}}
-        return {_sriov_variable(rule): hca.pci, f"{_sriov_variable(rule)}_INFO": json.dumps(info)}
-    env = {f"RDMA_HCAS_{env_name(rule.table.resource)}": hca.name}
+        info = {"generic": {"deviceID": hca.pci}, "rdma": rdma}
+        info |= {"vhost": _VHOST} if rule.vhost else {}
+        variable = _sriov_variable(rule)
+        return {variable: hca.pci, f"{variable}_INFO": json.dumps({hca.pci: info})}
+    suffix = env_name(rule.table.resource)
+    env = {f"RDMA_HCAS_{suffix}": hca.name}
+    if own := _roce_netdevs(hca):
+        env[f"RDMA_NETDEVS_{suffix}"] = ",".join(own)
     if rule.table.library_env:
         env["NCCL_IB_HCA"] = hca.name
         env["UCX_NET_DEVICES"] = ",".join(f"{hca.name}:{port}" for port in ports)
+        # A CNI moves a VF's netdev into the pod after Allocate, and the GIDs are made anew there.
+        index = None if hca.has_pf else gids.common_index(hca.gids or (), ports, own)
+        env |= {} if index is None else dict.fromkeys(_GID_VARIABLES, str(index))
     return env
 
 
-def device(rule: Rule, hca: Hca, condition: Condition) -> Device:
+def _roce_warnings(rule: Rule, hca: Hca, ports: tuple[int, ...]) -> list[str]:
+    if hca.gids is None or rule.style == "sriov":
+        return []  # A pod brings the address for a device of an SR-IOV pool.
+    fix = f"give {' or '.join(_roce_netdevs(hca))} an IP address"
+    routable = {gid.port for gid in hca.gids if gid.routable}
+    return [f"port {p} has no routable RoCE v2 GID: {fix}" for p in ports if p not in routable]
+
+
+def _roce_details(hca: Hca) -> dict[str, str]:
+    several = len(hca.ports) > 1
+    listed = (f"port {gid.port} index {gid}" if several else str(gid) for gid in hca.gids or ())
+    details = {"netdev": " ".join(_roce_netdevs(hca)), "roce_v2_gids": ", ".join(listed)}
+    return {name: text for name, text in details.items() if text}
+
+
+def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]) -> Device:
     table = rule.table
     nodes = {
         "uverbs": (hca.uverbs,) if hca.uverbs and condition.has_node else (),
         "umad": hca.umads if table.umad else (),
         "issm": hca.issms if table.issm else (),
-        "rdma_cm": (RDMA_CM,) if hca.rdma_cm else (),
+        "rdma_cm": () if RDMA_CM in missing else (RDMA_CM,),
     }
+    paths = [path for paths in nodes.values() for path in paths]
+    paths += [path for path in _VHOST.values() if rule.vhost and path not in missing]
+    lacks = [
+        f"{node} does not exist: modprobe {_MODULES[node]}"
+        for node in _common_nodes(rule)
+        if node in missing
+    ]
+    faults = [condition.fault]
+    warnings = [*condition.warnings, *_roce_warnings(rule, hca, condition.ports)]
+    if rule.style == "own":
+        # Its name is its ID, and a pod holds it under the true one.
+        faults += [_UNNAMED] if hca.unnamed else []
+        warnings += lacks
+    else:
+        # The other plugins' pods count on these nodes, and a grant is replayed for a pod's life.
+        faults += lacks
     permissions = "rwm" if rule.style == "shared" else "rw"
     device_id = hca.pci if rule.style == "sriov" else hca.name
     return Device(
@@ -66,13 +130,25 @@ def device(rule: Rule, hca: Hca, condition: Condition) -> Device:
         key=hca.key,
         id=f"{device_id}::" if table.slots > 1 else device_id,
         units=table.slots if table.slots > 1 else 0,
-        fault=condition.fault,
-        warnings=condition.warnings,
+        fault=next(filter(None, faults), ""),
+        warnings=tuple(warnings),
         numa=hca.numa if rule.topology else None,
         claims=() if rule.style == "shared" else (hca.key,),
         grant=Grant(
-            nodes=tuple(Node(path, permissions) for paths in nodes.values() for path in paths),
+            nodes=tuple(Node(path, permissions) for path in paths),
             env=_env(rule, hca, nodes, condition.ports or hca.ports),
         ),
-        details=condition.details,
+        details=condition.details | _roce_details(hca),
     )
+
+
+def offers(
+    served: Iterable[tuple[Hca, Sequence[Rule], Condition]], missing: Collection[str]
+) -> tuple[Offer, ...]:
+    """`missing` is what `missing_nodes` found."""
+    by_name: dict[str, tuple[Rule, list[Device]]] = {}
+    for hca, rules, condition in served:
+        for rule in rules:
+            _, devices = by_name.setdefault(rule.table.resource, (rule, []))
+            devices.append(_device(rule, hca, condition, missing))
+    return tuple(Offer(resource(rule), tuple(devices)) for rule, devices in by_name.values())

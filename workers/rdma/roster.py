@@ -1,67 +1,145 @@
-"""The HCAs of one adapter, including those that have moved into a pod's network namespace."""
+"""The HCAs of one adapter, including those that are in a pod or between two drivers."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from devwarden.workers import sysfs
-from devwarden.workers.rdma.hca import Hca, Survey
-from devwarden.workers.rdma.layout import CLASS, Places, locate
+from devwarden.workers.rdma import netdevs
+from devwarden.workers.rdma.hca import Hca
+from devwarden.workers.rdma.layout import CLASS, VERBS_CLASS, Place, Places, locate, place_of
+from devwarden.workers.rdma.rules import Rule
+from devwarden.workers.rdma.survey import Survey
 
 
 class Roster:
+    """Keeps track of which HCAs a card has, and where each is. All its tables are by key."""
+
     def __init__(self, tree: sysfs.Tree, remembered: Iterable[Hca]) -> None:
-        # By key: every HCA seen in this boot whose PCI function is still there.
+        # Every HCA seen in this boot whose PCI function is still there.
         self.known = {hca.key: hca for hca in remembered}
-        self.present: list[Hca] = []
-        self.moved: list[Hca] = []
+        self.present: dict[str, Hca] = {}
+        # In another network namespace.
+        self.moved: dict[str, Hca] = {}
+        # VFs and SFs that have no HCA just now, and that no other driver has taken.
+        self.unbound: dict[str, Hca] = {}
         self._tree = tree
-        self._places = Places(tree)
+        self._all_places = Places(tree)
+        self._lister = netdevs.Lister()
+        # Of the present ones: the place, and the names of the SMIs beside it.
+        self._found_at: dict[str, tuple[Place, list[str]]] = {}
 
-    def refresh(self, adapter: str, names: Sequence[str], survey: Survey) -> None:
-        tree = self._tree
-        places = {n: locate(tree, n) for n in names if os.path.exists(tree.path(f"{CLASS}/{n}"))}
-        mine = {name: place for name, place in places.items() if place.adapter == adapter}
-        if len(mine) < len(names):
-            # Ahead of the scanner, so that a rename never looks like a removal.
-            mine = {
-                n: place for n, place in self._places.scan().items() if place.adapter == adapter
-            }
-        found: dict[str, Hca] = {}
-        for name, place in mine.items():
-            hca = survey.describe(name, place)
-            if hca.key in found:
-                hca = replace(hca, key=f"{hca.key}-{name}")
-            if last := self.known.get(hca.key):
-                # A netdev that has gone is in a pod, and still this HCA's.
-                netdevs, pf_netdevs = hca.netdevs or last.netdevs, hca.pf_netdevs or last.pf_netdevs
-                if (netdevs, pf_netdevs) != (hca.netdevs, hca.pf_netdevs):
-                    hca = replace(hca, netdevs=netdevs, pf_netdevs=pf_netdevs)
-            if os.path.exists(tree.path(f"{CLASS}/{name}")):
-                found[hca.key] = hca
-        absent = [
-            hca
+    def refresh(
+        self, adapter: str, names: Sequence[str], functions: Sequence[str], rules: Sequence[Rule]
+    ) -> None:
+        """`names` and `functions` are the HCAs and the PF folders that the scanner has seen."""
+        survey = Survey(self._tree, rules, self._lister)
+        self._find_present(self._places(adapter, names), survey)
+        self.moved = {}
+        absent = {
+            key: hca
             for key, hca in self.known.items()
-            if key not in found and hca.device and os.path.exists(tree.path(hca.device))
-        ]
-        self.present = list(found.values())
-        self.moved = [hca for hca in absent if self._has_moved(hca)]
-        self.known = found | {hca.key: hca for hca in absent}
+            if key not in self.present and hca.device and self._exists(hca.device)
+        }
+        devices = {self._tree.path(hca.device) for hca in absent.values()}
+        devices.update(self._unaccounted(functions, survey))
+        for place in map(place_of, sorted(devices)):
+            last = absent.get(place.key)
+            name = self._hidden_name(place)
+            if place.key not in self.present and (name or self._looks_moved(place, last)):
+                pf = self.present.get(os.path.basename(place.physical))
+                self.moved[place.key] = survey.describe_moved(name, place, last, pf)
+        self.unbound = {
+            key: hca
+            for key, hca in absent.items()
+            if key not in self.moved and self.may_return(hca)
+        }
+        self.known = absent | self.moved | self.present
 
-    def _has_moved(self, hca: Hca) -> bool:
-        device = self._tree.path(hca.device)
-        if sysfs.link_name(f"{sysfs.pci_function(device)}/driver") != hca.driver:
+    def outdated(self, keys: Iterable[str], rules: Sequence[Rule]) -> bool:
+        """Whether a refresh would find any of these HCAs changed. It looks at no other."""
+        survey = Survey(self._tree, rules, self._lister)
+        for key in keys:
+            if hca := self.present.get(key):
+                place, smis = self._found_at[key]
+                if replace(survey.describe(hca.name, place, hca, smis), key=key) != hca:
+                    return True
+            elif hca := self.known.get(key):
+                place = place_of(self._tree.path(hca.device))
+                moved = bool(self._hidden_name(place) or self._looks_moved(place, hca))
+                if moved != (key in self.moved) or not self._exists(hca.device):
+                    return True
+        return False
+
+    def may_return(self, hca: Hca) -> bool:
+        """Whether a VF or SF without an HCA may only be in the middle of a rebind."""
+        function = sysfs.pci_function(self._tree.path(hca.device))
+        ours = sysfs.link_name(f"{function}/driver") in ("", hca.driver)
+        return hca.has_pf and ours and self._exists(hca.device) and not self._reused(hca)
+
+    def _places(self, adapter: str, names: Sequence[str]) -> dict[str, Place]:
+        places = {name: locate(self._tree, name) for name in names if self._in_sight(name)}
+        if sum(place.adapter == adapter for place in places.values()) < len(names):
+            # Ahead of the scanner, so that a rename never looks like a removal.
+            places = self._all_places.scan()
+        return {name: place for name, place in places.items() if place.adapter == adapter}
+
+    def _find_present(self, places: dict[str, Place], survey: Survey) -> None:
+        smis: dict[str, list[str]] = {}
+        by_device: dict[str, list[str]] = {}
+        for name, place in places.items():
+            by_device.setdefault(place.device, []).append(name)
+        for device, names in by_device.items():
+            # An SMI manages its card's ports. It has no uverbs, so no job can use it by itself.
+            if device and (len(names) > 1 or names[0].startswith("smi")):
+                bare = [n for n in names if not survey.nodes(n, places[n], "infiniband_verbs")]
+                smis[device] = [n for n in bare if bare != names or n.startswith("smi")]
+        self.present, self._found_at = {}, {}
+        for name, place in places.items():
+            beside = smis.get(place.device, [])
+            if name in beside:
+                continue
+            key = place.key
+            if key in self.present:
+                key = f"{key}-{name}"
+            hca = survey.describe(name, place, self.known.get(key), beside)
+            hca = replace(hca, key=key) if place.function else hca
+            if self._in_sight(name):
+                self.present[hca.key], self._found_at[hca.key] = hca, (place, beside)
+
+    def _unaccounted(self, functions: Sequence[str], survey: Survey) -> Iterator[str]:
+        """The folders of the card's PFs, VFs and SFs that have no HCA in sight."""
+        seen = {place.device for place, _ in self._found_at.values()}
+        for pf in map(self._tree.path, functions):
+            vfs = (f"{os.path.dirname(pf)}/{address}" for address in survey.vfs(pf))
+            sfs = (f"{pf}/{name}" for name in sysfs.names(pf) if ".sf." in name)
+            yield from (device for device in (pf, *vfs, *sfs) if device not in seen)
+
+    def _hidden_name(self, place: Place) -> str:
+        """The name that a uverbs device gives its HCA, if that HCA is out of sight."""
+        folder = f"{place.device}/infiniband_verbs"
+        names = (sysfs.read(f"{folder}/{node}/ibdev") for node in sysfs.names(folder))
+        return next((name for name in names if name and not self._in_sight(name)), "")
+
+    def _looks_moved(self, place: Place, last: Hca | None) -> bool:
+        """For the moment of a move, in which the HCA has no uverbs device."""
+        # The kernel removes this folder with its last entry, but only hides a moved entry.
+        folder = f"{place.device}/infiniband"
+        if not os.path.isdir(folder) or sysfs.names(folder):
             return False
-        signs = (
-            # The kernel removes this folder with its last entry, but only hides a moved entry.
-            os.path.isdir(f"{device}/infiniband") and not sysfs.names(f"{device}/infiniband"),
-            bool(hca.uverbs) and self._tree.has_node(hca.uverbs) and not self._reused(hca.uverbs),
-        )
+        if place.device != place.physical:
+            return True
         # VFs are moved all the time. A PF seldom is, so there it takes more to believe it.
-        return all(signs) if hca.role == "pf" else any(signs)
+        return bool(last and last.uverbs and self._exists(last.uverbs) and not self._reused(last))
 
-    def _reused(self, node: str) -> bool:
-        """Whether the node now belongs to an HCA that is in sight, on any adapter."""
-        folder = self._tree.path(f"/sys/class/infiniband_verbs/{os.path.basename(node)}")
-        owner = sysfs.read(f"{folder}/ibdev")
-        return bool(owner) and os.path.exists(self._tree.path(f"{CLASS}/{owner}"))
+    def _reused(self, hca: Hca) -> bool:
+        """Whether its uverbs node now belongs to another device, on any adapter."""
+        node = self._tree.path(f"{VERBS_CLASS}/{os.path.basename(hca.uverbs)}")
+        target = sysfs.link_target(node) if hca.uverbs else ""
+        return bool(target) and not target.startswith(f"{self._tree.path(hca.device)}/")
+
+    def _in_sight(self, name: str) -> bool:
+        return self._exists(f"{CLASS}/{name}")
+
+    def _exists(self, host_path: str) -> bool:
+        return os.path.exists(self._tree.path(host_path))

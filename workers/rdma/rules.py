@@ -6,7 +6,13 @@ from fnmatch import fnmatchcase
 from typing import Literal
 
 from devwarden.proto.settings import Rdma, Selector
+from devwarden.workers.rdma import nvlink
 from devwarden.workers.rdma.hca import Hca
+
+_MANAGES_NVLINK = (
+    f"its slot manages NVLink switches ({nvlink.MARK} in its VPD) and reaches no other node; "
+    "to serve it all the same, select it by its exact name, netdev or PCI address"
+)
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,8 @@ class Parent:
 
 @dataclass(frozen=True)
 class Rule:
+    """One way into a resource: a table of ours, or one selector of another plugin's entry."""
+
     table: Rdma
     # Whose IDs, nodes and variables to give.
     style: Literal["own", "shared", "sriov"] = "own"
@@ -28,6 +36,8 @@ class Rule:
     # sriov
     pf_names: tuple[Parent, ...] = ()
     root_devices: tuple[Parent, ...] = ()
+    pkeys: tuple[int, ...] = ()
+    vhost: bool = False
     topology: bool = True
     # Why it is not served. It still takes its HCAs, as it does in the plugin that serves it.
     unserved: str = ""
@@ -49,7 +59,7 @@ def _mismatches(selector: Selector, hca: Hca) -> dict[str, bool]:
     """For each key that the selector gives, whether the HCA fails it."""
     facts: dict[str, Iterable[str]] = {
         "names": [hca.name],
-        "netdevs": hca.netdevs,
+        "netdevs": (*hca.netdevs, *hca.bonds),
         "vendors": [hca.vendor],
         "device_ids": [hca.device_id],
         "drivers": [hca.driver],
@@ -68,7 +78,7 @@ def _mismatches(selector: Selector, hca: Hca) -> dict[str, bool]:
 
 
 def _is_under(parents: Sequence[Parent], names: Iterable[str], hca: Hca) -> bool:
-    lowered = {name.lower() for name in names}
+    lowered = {name.lower() for name in names if hca.role == "vf"}
     return not parents or any(
         parent.name.lower() in lowered and (not parent.indexes or hca.vf_index in parent.indexes)
         for parent in parents
@@ -80,12 +90,35 @@ def _is_vf_of(master: str, hca: Hca) -> bool:
     return named and hca.vf_index is not None
 
 
+def _names(rule: Rule, hca: Hca) -> bool:
+    """Whether a rule that takes the HCA picks it, or its PF, out by name and with no glob."""
+    select = rule.table.select
+    addresses = {_spelling("pci_addresses", text) for text in select.pci_addresses}
+    by_pf = rule.table.master or rule.pf_names or rule.root_devices
+    by_netdev = not set(hca.netdevs).isdisjoint(select.netdevs)
+    return bool(by_pf or by_netdev or hca.name in select.names or hca.pci in addresses)
+
+
+def _unknown_keys(rule: Rule, hca: Hca) -> list[str]:
+    """The rule's keys that cannot be decided, because the HCA has been in a pod all along."""
+    select, hidden = rule.table.select, hca.netdev_in_pod
+    unknown = {
+        "names": select.names and hca.unnamed,
+        "netdevs": select.netdevs and hidden and not hca.netdevs,
+        "link_layers": select.link_layers and hidden and not hca.link_layers,
+        "pKeys": rule.pkeys and hidden and hca.pkey is None and not hca.ethernet,
+    }
+    return [key for key, applies in unknown.items() if applies]
+
+
 def objection(rule: Rule, hca: Hca) -> str:
-    """Why the rule does not take the HCA, or ""."""
-    table = rule.table
+    """Why the rule does not take the HCA, or "". Keys that cannot be decided do not object."""
+    table, unknown = rule.table, _unknown_keys(rule, hca)
     if table.master and not _is_vf_of(table.master, hca):
         return f"not a VF of {table.master}"
-    if failed := [key for key, fails in _mismatches(table.select, hca).items() if fails]:
+    mismatches = _mismatches(table.select, hca)
+    mismatches["pKeys"] = bool(rule.pkeys) and hca.pkey not in rule.pkeys
+    if failed := [key for key, fails in mismatches.items() if fails and key not in unknown]:
         return f"not selected by {', '.join(failed)}"
     if (excluded := _mismatches(table.exclude, hca)) and not any(excluded.values()):
         return "excluded"
@@ -101,7 +134,7 @@ def objection(rule: Rule, hca: Hca) -> str:
     return next((text for text, applies in objections.items() if applies), "")
 
 
-def assign(rules: Sequence[Rule], hca: Hca) -> tuple[list[Rule], str]:
+def assign(rules: Sequence[Rule], hca: Hca, manages_nvlink: bool) -> tuple[list[Rule], str]:
     """The rules that serve the HCA, and why none does.
 
     The first of our own tables takes it outright. Otherwise the two plugins' files apply side by
@@ -109,10 +142,16 @@ def assign(rules: Sequence[Rule], hca: Hca) -> tuple[list[Rule], str]:
     """
     objections = [objection(rule, hca) for rule in rules]
     takers = [rule for rule, why in zip(rules, objections, strict=True) if not why]
+    if manages_nvlink and not (takers := [rule for rule in takers if _names(rule, hca)]):
+        return [], _MANAGES_NVLINK
     own, sriov, shared = ([r for r in takers if r.style == s] for s in ("own", "sriov", "shared"))
     chosen = own[:1] or sriov[:1] + shared
-    if served := [rule for rule in chosen if not rule.unserved]:
+    if served := [r for r in chosen if not r.unserved and not _unknown_keys(r, hca)]:
         return served, ""
+    if chosen and (unknown := ", ".join(_unknown_keys(chosen[0], hca))):
+        # A later rule must not take it: its pod may hold it through this one.
+        resource = chosen[0].table.resource
+        return [], f"it is in a pod, and {resource} selects by {unknown}, which a pod hides"
     if chosen:
         return [], f"it belongs to {chosen[0].table.resource}, which {chosen[0].unserved}"
     reasons = (f"{r.table.resource}: {why}" for r, why in zip(rules, objections, strict=True))

@@ -7,19 +7,19 @@ from typing import Any
 from devwarden.proto.devices import Offer
 from devwarden.proto.documents import BadFile
 from devwarden.proto.kinds import RdmaSpec
-from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.messages import DRAINED, Host, Report, Unit
 from devwarden.workers import events
 from devwarden.workers.base import Scanner, recall
 from devwarden.workers.files import EditedFiles
-from devwarden.workers.rdma import compat, offers
+from devwarden.workers.rdma import compat, devinfo, offers
 from devwarden.workers.rdma.adapter import AdapterSpec
-from devwarden.workers.rdma.layout import Place, Places
+from devwarden.workers.rdma.layout import Place, Places, hidden_places
 from devwarden.workers.rdma.rules import Rule
 
 
 @dataclass(frozen=True)
 class Memo:
-    # The last good text of each [compat] file, by key.
+    # By [compat] key: the file's last text, with each bad entry in its last good form.
     texts: dict[str, str] = field(default_factory=dict)
     # The PCI functions of each adapter seen in this boot: all its HCAs may be in pods.
     boot_id: str = ""
@@ -61,21 +61,31 @@ class RdmaScanner(Scanner[RdmaSpec]):
         reading = self._rules()
         rules = reading.rules
         self._functions = {adapter: folders for adapter, folders in functions.items() if folders}
-        names: dict[str, list[str]] = {adapter: [] for adapter in self._functions}
-        for name, place in places.items():
-            names.setdefault(place.adapter, []).append(name)
+        hidden = hidden_places(self.tree, places.values())
+        for place in (*places.values(), *hidden):
             if folder := place.physical.removeprefix(self.tree.prefix):
                 folders = {folder, *self._functions.get(place.adapter, ())}
                 self._functions[place.adapter] = tuple(sorted(folders))
+        names: dict[str, list[str]] = {adapter: [] for adapter in self._functions}
+        for name, place in places.items():
+            names.setdefault(place.adapter, []).append(name)
         worker = "devwarden.workers.rdma.adapter:AdapterWorker"
+        units = [
+            Unit(
+                f"rdma/{adapter}",
+                worker,
+                AdapterSpec(adapter, tuple(hcas), self._functions.get(adapter, ()), rules),
+                needs=(DRAINED,),
+            )
+            for adapter, hcas in sorted(names.items())
+        ]
         served = [rule for rule in rules if not rule.unserved and self.spec.configured]
+        if pools := {rule.table.resource for rule in served if rule.style == "sriov"}:
+            units.append(devinfo.unit(tuple(sorted(pools))))
         left = (f"{rule.table.resource} {rule.unserved}" for rule in rules if rule.unserved)
         return Report(
             offers=tuple(Offer(offers.resource(rule)) for rule in served),
-            units=tuple(
-                Unit(f"rdma/{adapter}", worker, AdapterSpec(adapter, tuple(hcas), rules))
-                for adapter, hcas in sorted(names.items())
-            ),
+            units=tuple(units),
             problems=reading.problems,
             note="; ".join(dict.fromkeys((*left, *reading.notes))),
             memo=Memo(dict(self._texts), self.host.boot_id, dict(self._functions)),
@@ -101,17 +111,15 @@ class RdmaScanner(Scanner[RdmaSpec]):
             self._texts.pop(key, None)
             return compat.Reading((), ())
         read = compat.read_sriov if key == "sriov_config" else compat.read_shared
-        text, problem = self._edited.texts.get(path, ""), ""
+        text, last_good = self._edited.texts.get(path, ""), self._texts.get(key, "")
         try:
             if isinstance(text, BadFile):
                 raise text
-            reading = read(path, text, table)
+            reading = read(path, text, table, last_good)
         except BadFile as error:
-            problem = str(error)
-        else:
-            self._texts[key] = text
-            return reading
-        if key not in self._texts:
-            return compat.Reading((), (problem,))
-        rules = read(path, self._texts[key], table).rules
-        return compat.Reading(rules, (f"{problem}; its last good content stays in force",))
+            if not last_good:
+                return compat.Reading((), (str(error),))
+            rules = read(path, last_good, table).rules
+            return compat.Reading(rules, (f"{error}; its last good content stays in force",))
+        self._texts[key] = reading.last_good
+        return reading

@@ -1,17 +1,33 @@
 """Port state through pyverbs, whose async events wake the worker the moment a port changes."""
 
 import os
+import time
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from devwarden.workers import sysfs
 from devwarden.workers.base import Worker
+from devwarden.workers.rdma.hca import Hca
+from devwarden.workers.rdma.layout import CLASS
 
 _EVENT_FILE = "anon_inode:[infinibandevent]"
+# Seconds before libibverbs is asked again about an HCA that it left out.
+_ASK_AGAIN = 60.0
 
 
 class VerbsError(Exception):
-    pass
+    """A verbs call failed, as a pod's would."""
+
+
+@dataclass(frozen=True)
+class _Open:
+    """A verbs context, the node that it was opened on, and the descriptor of its events."""
+
+    context: Any
+    node: str
+    events: int | None
 
 
 def _number(value: Any) -> int:
@@ -19,63 +35,94 @@ def _number(value: Any) -> int:
     return int(getattr(value, "value", value))
 
 
-class Verbs:
-    """An open context can block the HCA's removal, so it is closed at any sign of trouble."""
+def cached_name(listed: list[tuple[str, int]], name: str, guid: int) -> str | None:
+    """The name under which libibverbs will open this HCA, given the names and GUIDs that it lists.
 
-    def __init__(self, worker: Worker[Any]) -> None:
-        """Raises ImportError without pyverbs."""
+    It keeps the name that an HCA had when it first saw it, and opens the first of a name.
+    """
+    candidates = [each for each, its in listed if its == guid and (guid or each == name)]
+    for candidate in sorted(candidates, key=lambda each: each != name):
+        if next(its for each, its in listed if each == candidate) == guid:
+            return candidate
+    return None
+
+
+class Verbs:
+    """The open contexts, by HCA key. One can block its HCA's removal, so trouble closes it."""
+
+    def __init__(self, worker: Worker[Any], on_event: Callable[[str], None]) -> None:
+        """Raises ImportError without pyverbs. `on_event` is given the HCA's key."""
         # Or closing a context fails once its device is gone.
         os.environ["RDMAV_ALLOW_DISASSOC_DESTROY"] = "1"
-        from pyverbs.device import Context
+        from pyverbs import device
         from pyverbs.pyverbs_error import PyverbsError
 
-        self._context_type, self._error_type = Context, PyverbsError
+        self._library, self._error_type = device, PyverbsError
         self._worker = worker
-        # By HCA name: the context, and its event descriptor.
-        self._open: dict[str, tuple[Any, int | None]] = {}
+        self._on_event = on_event
+        self._open: dict[str, _Open] = {}
+        # For each HCA that libibverbs left out: when to ask again.
+        self._unlisted: dict[Hca, float] = {}
 
-    def is_open(self, name: str) -> bool:
-        return name in self._open
-
-    def query(self, name: str, port: int) -> tuple[int, int]:
-        """The port's state and physical state."""
-        step = "query"
+    def open(self, hca: Hca) -> bool:
+        """False where libibverbs leaves the HCA out, as it does when it has no provider for it."""
+        if hca.key in self._open and self._open[hca.key].node == hca.uverbs:
+            return True
+        self.close(hca.key)
+        now = time.monotonic()
+        self._unlisted = {each: at for each, at in self._unlisted.items() if at > now}
+        if hca in self._unlisted:
+            return False
+        guid = sysfs.read_strictly(f"{CLASS}/{hca.name}/node_guid").replace(":", "")
         try:
-            if name not in self._open:
-                step = "open"
-                self._open[name] = self._context_type(name=name), self._watch_events(name)
-                step = "query"
-            attributes = self._open[name][0].query_port(port)
+            listed = [(os.fsdecode(d.name), d.guid) for d in self._library.get_device_list()]
+            if not (name := cached_name(listed, hca.name, int(guid, 16))):
+                self._unlisted[hca] = now + _ASK_AGAIN
+                return False
+            context = self._library.Context(name=name)
         except self._error_type as error:
-            self.close(name)
-            raise VerbsError(f"verbs {step} failed: {error}; try ibv_devinfo -d {name}") from None
+            raise _failed("open", hca, error) from None
+        self._open[hca.key] = _Open(context, hca.uverbs, self._watch_events(hca.key))
+        return True
+
+    def query(self, hca: Hca, port: int) -> tuple[int, int]:
+        """The state and the physical state of a port of an open HCA."""
+        try:
+            attributes = self._open[hca.key].context.query_port(port)
+        except self._error_type as error:
+            self.close(hca.key)
+            raise _failed("query", hca, error) from None
         return _number(attributes.state), _number(attributes.phys_state)
 
-    def keep_only(self, names: set[str]) -> None:
-        for name in self._open.keys() - names:
-            self.close(name)
+    def keep_only(self, keys: set[str]) -> None:
+        for key in self._open.keys() - keys:
+            self.close(key)
 
-    def close(self, name: str) -> None:
-        context, events = self._open.pop(name, (None, None))
-        if events is not None:
-            self._worker.unwatch(events)
-        if context is not None:
+    def close(self, key: str) -> None:
+        if opened := self._open.pop(key, None):
+            if opened.events is not None:
+                self._worker.unwatch(opened.events)
             with suppress(self._error_type):
-                context.close()
+                opened.context.close()
 
-    def _watch_events(self, name: str) -> int | None:
+    def _watch_events(self, key: str) -> int | None:
         """pyverbs does not give the descriptor away; it is the one that has just appeared."""
-        watched = {events for _, events in self._open.values()}
+        watched = {opened.events for opened in self._open.values()}
         for fd in set(map(int, sysfs.names("/proc/self/fd"))) - watched:
             if sysfs.link_name(f"/proc/self/fd/{fd}") == _EVENT_FILE:
                 os.set_blocking(fd, False)  # pyverbs would block with the GIL held.
-                self._worker.watch(fd, lambda: self._consume(name))
+                self._worker.watch(fd, lambda: self._consume(key))
                 return fd
         return None
 
-    def _consume(self, name: str) -> bool:
+    def _consume(self, key: str) -> bool:
         try:
-            self._open[name][0].get_async_event().ack()
+            self._open[key].context.get_async_event().ack()
         except self._error_type:
-            self.close(name)
+            self.close(key)
+        self._on_event(key)
         return True
+
+
+def _failed(step: str, hca: Hca, error: Exception) -> VerbsError:
+    return VerbsError(f"verbs {step} failed: {error}; try ibv_devinfo -d {hca.name}")

@@ -1,0 +1,48 @@
+"""An SR-IOV node on the SR-IOV plugin's own config file, with a real kubelet."""
+
+from tests.kit.host import HostTree
+from tests.rigs.jail import Jail
+from tests.rigs.node import pod
+
+POOL = "mellanox.com/roce"
+PF = "0000:3b:00.0"
+VFS = ["0000:3b:00.2", "0000:3b:00.3"]
+CONFIG_JSON = """{
+    "resourceList": [{
+        "resourceName": "roce",
+        "resourcePrefix": "mellanox.com",
+        "selectors": {"vendors": ["15b3"], "pfNames": ["ens1f0"], "isRdma": true}
+    }]
+}"""
+
+
+def test_a_pod_starts_on_an_idle_vf_and_the_pool_goes_with_the_pfs_link(jail: Jail):
+    host = HostTree(jail.dir / "host")
+    host.add_hca("mlx5_0", PF, netdevs=["ens1f0"], link_layer="Ethernet")
+    for number, pci in enumerate(VFS):
+        host.add_idle_vf(f"mlx5_{number + 2}", pci, PF, f"ens1f0v{number}")
+    # The runtime wants true device nodes, and the jail can only borrow one.
+    names = " ".join(node.name for node in host.nodes.iterdir())
+    jail.sh(f"""
+        mkdir /run/dev; mount -n --rbind /dev /run/dev; mount -n -t tmpfs -o mode=755 jail /dev
+        cd /dev; for node in $(ls /run/dev); do ln -s /run/dev/$node .; done
+        for node in null zero full random urandom tty; do
+            rm $node; touch $node; mount -n --bind /run/dev/$node $node
+        done
+        mkdir infiniband; cd infiniband
+        for node in {names}; do touch $node; mount -n --bind /dev/null $node; done
+    """)
+    jail.write("/run/pcidp/config.json", CONFIG_JSON)
+    config = '[health]\nrecover_after = 0\n[compat]\nsriov_config = "/run/pcidp/config.json"\n'
+    jail.devwarden(config, "--host-root", host.root)
+    jail.wait_healthy(POOL, VFS)
+
+    jail.publish(pod("job", "env; ls /dev/infiniband; exec sleep 1d", {POOL: 1}))
+    log = jail.wait_for_log("job", "\nuverbs")
+    assert f"PCIDEVICE_MELLANOX_COM_ROCE={VFS[0]}\n" in log and "\nuverbs1\n" in log
+
+    host.set_state("mlx5_0", "DOWN")
+    jail.wait_healthy(POOL, [])
+    host.set_state("mlx5_0", "ACTIVE")
+    jail.wait_healthy(POOL, VFS)
+    jail.wait_running("job")

@@ -1,0 +1,55 @@
+"""What `devwarden check` says about RDMA: modules, pyverbs and the limit on locked memory."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Iterator
+
+from devwarden.proto.status import Finding
+from devwarden.workers import sysfs
+from devwarden.workers.rdma.hca import RDMA_CM
+from devwarden.workers.rdma.layout import VERBS_CLASS
+
+_RUNTIMES = ("containerd", "crio")
+
+
+def findings(tree: sysfs.Tree) -> Iterator[Finding]:
+    modules = {
+        "ib_uverbs": (VERBS_CLASS, "no HCA can be granted"),
+        "rdma_ucm": (RDMA_CM, "pods get no rdma_cm, which most RDMA programs need"),
+    }
+    for module, (sign, consequence) in modules.items():
+        if os.path.exists(tree.path(sign)):
+            yield Finding("ok", "modules", f"{module} is loaded")
+        else:
+            missing = f"{module} is not loaded, so {consequence}"
+            yield Finding("warning", "modules", missing, f"modprobe {module}")
+    if not tree.real:
+        yield Finding("ok", "pyverbs", "not used under another host root; ports are read in sysfs")
+    elif importlib.util.find_spec("pyverbs"):
+        yield Finding("ok", "pyverbs", "installed, so port events arrive at once")
+    else:
+        fix = "apt install python3-pyverbs; a virtual environment needs --system-site-packages"
+        yield Finding("warning", "pyverbs", "missing, so ports are only polled, in sysfs", fix)
+    for pid in filter(str.isdigit, sysfs.names(tree.path("/proc"))):
+        process = tree.path(f"/proc/{pid}")
+        if (runtime := sysfs.read(f"{process}/comm")) in _RUNTIMES:
+            yield from _memlock(runtime, process)
+
+
+def _memlock(runtime: str, process: str) -> Iterator[Finding]:
+    """Containers inherit the runtime's limit, and registered memory counts against it."""
+    limit = re.search(r"^Max locked memory +(\w+)", sysfs.read(f"{process}/limits"), re.M)
+    if limit and not limit[1].isdigit():
+        yield Finding("ok", "memlock", f"{runtime} lets containers register any amount of memory")
+    elif limit:
+        units = re.findall(r"/([^/\n]+\.service)", sysfs.read(f"{process}/cgroup"))
+        unit = units[-1] if units else f"{runtime}.service"
+        yield Finding(
+            "warning",
+            "memlock",
+            f"{runtime} lets a container lock {int(limit[1]) / 2**20:g} MiB, "
+            "so registering more memory with an HCA fails",
+            f"systemctl edit {unit}, set LimitMEMLOCK=infinity under [Service], restart it and "
+            "re-create the pods; or give each container that runs as root the capability IPC_LOCK",
+        )

@@ -1,0 +1,67 @@
+"""The condition of an HCA, and how a VF's follows from its own, its PF's and the clock."""
+
+from dataclasses import dataclass, field, replace
+
+from devwarden.workers.rdma.hca import Hca
+
+
+@dataclass(frozen=True)
+class Condition:
+    """What one look at an HCA found."""
+
+    fault: str = ""
+    warnings: tuple[str, ...] = ()
+    details: dict[str, str] = field(default_factory=dict)
+    # The ports that work.
+    ports: tuple[int, ...] = ()
+    has_node: bool = True
+    # Its ports could not be looked at.
+    unreachable: bool = False
+    # No port is up, and none should be until a CNI has set it up for a pod.
+    idle: bool = False
+
+
+@dataclass(frozen=True)
+class Uplink:
+    """A PF's link, as it bears on the PF's VFs and SFs."""
+
+    fault: str = ""
+    warnings: tuple[str, ...] = ()
+    # The PF's netdev is down on purpose, which says nothing of the cable.
+    switched_off: bool = False
+    unreachable: bool = False
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What is reported of an HCA. While it is being set up or torn down, that is its last good."""
+
+    hca: Hca
+    condition: Condition
+    # Until when a fault that has been seen is taken for part of such a change.
+    changing_until: float | None = None
+
+
+def settle(last: Standing | None, seen: Standing, now: float, grace: float) -> Standing:
+    """A CNI takes a VF through states that look like faults: no link yet, no node, no driver.
+
+    So a VF that was good, or any HCA that was idle, has `grace` seconds to become good again.
+    """
+    if not seen.condition.fault or not last or last.condition.fault:
+        return seen
+    if not (last.hca.has_pf or last.condition.idle):
+        return seen
+    until = now + grace if last.changing_until is None else last.changing_until
+    if now >= until or not grace:
+        return seen
+    details = {"probe": last.condition.details["probe"], "link": "changing"}
+    return Standing(last.hca, replace(last.condition, details=details), until)
+
+
+def behind(uplink: Uplink, own: Condition) -> Condition:
+    """A VF reaches no other node without its PF's link."""
+    # With some drivers a VF works on while its PF's netdev is down, and then its port says so.
+    if not uplink.fault or (uplink.switched_off and own.ports):
+        return own
+    details = {name: text for name, text in own.details.items() if name not in ("link", "idle")}
+    return replace(own, fault=uplink.fault, details=details)

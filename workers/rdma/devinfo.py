@@ -1,0 +1,82 @@
+"""Writes the device-info files from which Multus tells a pod about its VF.
+
+They are written ahead of any Allocate, which the kubelet does not repeat after a reboot.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from devwarden.proto.messages import Host, Listed, Report, Unit, listed_topic
+from devwarden.workers import sysfs
+from devwarden.workers.base import Worker, recall
+
+FOLDER = "/var/run/k8s.cni.cncf.io/devinfo/dp"
+
+
+def unit(resources: tuple[str, ...]) -> Unit:
+    worker = "devwarden.workers.rdma.devinfo:DeviceInfoWorker"
+    return Unit("rdma/devinfo", worker, resources, tuple(map(listed_topic, resources)), acts=True)
+
+
+class DeviceInfoWorker(Worker[tuple[str, ...]]):
+    """Keeps one file for each listed device of the SR-IOV pools that its spec names."""
+
+    spec_type = tuple[str, ...]
+    # Multus and the SR-IOV plugin make these folders with no permissions at all.
+    capabilities = ("DAC_OVERRIDE",)
+    niceness = 0  # A pod's network is set up just after its Allocate.
+
+    def __init__(self, host: Host, spec: tuple[str, ...], memo: Any) -> None:
+        super().__init__(host, spec, memo)
+        self._folder = self.tree.path(FOLDER)
+        # The names of the files that are ours to remove, by resource.
+        self._owned = recall(memo, dict[str, list[str]]) or {}
+        self._written: dict[str, str] = {}
+        self._wanted: dict[str, dict[str, str]] = {}
+        self._inputs: object = None
+
+    def probe(self) -> Report:
+        if (self.spec, self.facts) != self._inputs:
+            self._inputs = self.spec, self.facts
+            listed = (name for name in self.spec if listed_topic(name) in self.facts)
+            self._wanted = {name: dict(self._files(name)) for name in listed}
+        try:
+            self._synchronize()
+        except OSError as error:
+            problem = (
+                f"device-info files for Multus cannot be written to {FOLDER}: {error.strerror}"
+            )
+            return Report(problems=(problem,), memo=dict(self._owned))
+        return Report(memo=dict(self._owned))
+
+    def _files(self, resource: str) -> Iterator[tuple[str, str]]:
+        for device in msgspec.convert(self.facts[listed_topic(resource)], list[Listed]):
+            pci = {"pci-address": device.key, "rdma-device": device.name}
+            content = json.dumps({"type": "pci", "version": "1.1.0", "pci": pci})
+            yield f"{resource.replace('/', '-')}-{device.key}-device.json", content
+
+    def _synchronize(self) -> None:
+        # A pool that is not listed yet keeps its files: its pods may be starting.
+        for resource in [r for r in self._owned if r in self._wanted or r not in self.spec]:
+            for name in set(self._owned.pop(resource)).difference(self._wanted.get(resource, ())):
+                with suppress(FileNotFoundError):
+                    os.unlink(f"{self._folder}/{name}")
+        self._owned |= {resource: list(files) for resource, files in self._wanted.items()}
+        there = set(sysfs.names(self._folder))
+        for files in self._wanted.values():
+            for name, content in files.items():
+                if name not in there or self._written.get(name) != content:
+                    self._write(name, content)
+
+    def _write(self, name: str, content: str) -> None:
+        os.makedirs(self._folder, exist_ok=True)
+        draft = f"{self._folder}/.devwarden.tmp"
+        with open(draft, "w") as file:
+            file.write(content)
+        os.replace(draft, f"{self._folder}/{name}")
+        self._written[name] = content

@@ -1,0 +1,59 @@
+"""RoCE v2 GIDs: the addresses of a port, which the kernel derives from its netdevs' addresses."""
+
+import os
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from socket import AF_INET, AF_INET6, inet_ntop
+
+from devwarden.workers import sysfs
+from devwarden.workers.rdma import netdevs
+
+_IPV4_MAPPED = bytes(10) + b"\xff\xff"
+
+
+@dataclass(frozen=True)
+class Gid:
+    """One entry of a port's GID table."""
+
+    port: int
+    index: int
+    address: str
+    netdev: str
+
+    @property
+    def routable(self) -> bool:
+        return not self.address.startswith(("fe80:", "169.254."))
+
+    def __str__(self) -> str:
+        return f"{self.index}: {self.address} on {self.netdev}"
+
+
+def read(tree: sysfs.Tree, folder: str, port: int, indexes: Iterable[int]) -> Iterator[Gid]:
+    """The v2 entries whose netdev is on the host. The kernel answers these from memory."""
+    for index in indexes:
+        digits = sysfs.read(f"{folder}/gids/{index}").replace(":", "")
+        if len(digits) != 32 or not digits.strip("0"):
+            continue
+        if sysfs.read(f"{folder}/gid_attrs/types/{index}") != "RoCE v2":
+            continue
+        netdev = sysfs.read(f"{folder}/gid_attrs/ndevs/{index}")
+        if netdev and os.path.exists(tree.path(f"{netdevs.CLASS}/{netdev}")):
+            raw = bytes.fromhex(digits)
+            mapped = raw.startswith(_IPV4_MAPPED)
+            address = inet_ntop(AF_INET, raw[12:]) if mapped else inet_ntop(AF_INET6, raw)
+            yield Gid(port, index, address, netdev)
+
+
+def common_index(gids: Collection[Gid], ports: Iterable[int], own: Collection[str]) -> int | None:
+    """The index that a job should use, if it is the same on all these ports.
+
+    An address on one of the HCA's `own` netdevs comes before a VLAN's, and IPv4 before IPv6.
+    """
+
+    def best(port: int) -> int | None:
+        usable = [gid for gid in gids if gid.port == port and gid.routable]
+        usable.sort(key=lambda gid: (gid.netdev not in own, ":" in gid.address, gid.index))
+        return usable[0].index if usable else None
+
+    indexes = set(map(best, ports))
+    return indexes.pop() if len(indexes) == 1 else None

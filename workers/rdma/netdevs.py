@@ -1,0 +1,58 @@
+"""The netdevs of RDMA devices, as sysfs shows them in the host's network namespace."""
+
+import os
+import re
+
+from devwarden.workers import sysfs
+
+CLASS = "/sys/class/net"
+_IFF_UP = 1
+# The `phys_port_name` of a port of a card's own switch: pf0vf3, c1pf0sf8. Its uplink's is p0.
+_REPRESENTOR = re.compile(r"(c\d+)?pf\d+((vf|sf)\d+)?")
+
+
+class Lister:
+    """Lists netdevs. It remembers the representors, since asking takes the kernel's RTNL lock."""
+
+    def __init__(self) -> None:
+        # By folder, then by name and inode.
+        self._is_representor: dict[str, dict[tuple[str, int], bool]] = {}
+
+    def of(self, device: str) -> tuple[str, ...]:
+        """The device's own netdevs, without representors."""
+        return tuple(name for (name, _), other in self._scan(device).items() if not other)
+
+    def has_representors(self, device: str) -> bool:
+        return any(self._scan(device).values())
+
+    def _scan(self, device: str) -> dict[tuple[str, int], bool]:
+        folder = f"{device}/net"
+        entries = sysfs.entries(folder) if device else []
+        if len(entries) < 2:
+            return dict.fromkeys(entries, False)
+        last = self._is_representor.get(folder, {})
+        self._is_representor[folder] = found = {
+            entry: last[entry] if entry in last else _is_representor(f"{folder}/{entry[0]}")
+            for entry in entries
+        }
+        return found
+
+
+def _is_representor(netdev: str) -> bool:
+    return bool(_REPRESENTOR.fullmatch(sysfs.read(f"{netdev}/phys_port_name")))
+
+
+def bond_of(netdev: str) -> str:
+    """The bond that the netdev in this folder belongs to, or "". A bridge is no bond."""
+    name = sysfs.link_name(f"{netdev}/master")
+    return "" if name == "ovs-system" or os.path.isdir(f"{netdev}/master/bridge") else name
+
+
+def is_up(netdev: str) -> bool:
+    """Whether it is in sight, and switched on as by `ip link set up`."""
+    flags = sysfs.read(f"{netdev}/flags")
+    return bool(int(flags, 16) & _IFF_UP) if flags else os.path.isdir(netdev)
+
+
+def has_no_link(netdev: str) -> bool:
+    return sysfs.read(f"{netdev}/operstate") in ("down", "lowerlayerdown")

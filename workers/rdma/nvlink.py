@@ -1,0 +1,36 @@
+"""Finds the ConnectX slots that manage a node's NVLink switches, and so reach no other node."""
+
+import os
+from collections.abc import Iterable
+
+from devwarden.workers import sysfs
+from devwarden.workers.rdma.hca import Hca
+
+MARK = "SMDL=SW_MNG"
+_MELLANOX = "15b3"
+
+
+def read_marks(tree: sysfs.Tree, hcas: Iterable[Hca], known: dict[str, bool]) -> dict[str, bool]:
+    """For each function of the slot, whether its VPD has the mark. Not all functions carry it.
+
+    Reading VPD enters the firmware and is slow, so no function in `known` is read again.
+    """
+    marks = dict(known)
+    for hca in hcas:
+        if hca.role == "pf" and hca.vendor == _MELLANOX and not hca.ethernet:
+            slot = tree.path(hca.device).rpartition(".")[0]
+            for function in (f"{slot}.{number}" for number in range(8)):
+                address = os.path.basename(function)
+                if address in marks or any(marks.values()) or os.path.lexists(f"{function}/physfn"):
+                    continue
+                if os.path.isdir(function):
+                    marks[address] = _marked(function)
+    return marks
+
+
+def _marked(function: str) -> bool:
+    try:
+        with open(f"{function}/vpd", "rb") as vpd:
+            return MARK.encode() in vpd.read(1 << 15)
+    except OSError:
+        return False

@@ -1,0 +1,137 @@
+"""Looks at the nodes and ports of one card's HCAs, and tells an idle HCA from a failed one."""
+
+import math
+import os
+from dataclasses import dataclass, replace
+from functools import partial
+
+from devwarden.proto.settings import Rdma
+from devwarden.workers import sysfs
+from devwarden.workers.rdma import netdevs
+from devwarden.workers.rdma.condition import Condition, Uplink
+from devwarden.workers.rdma.hca import Hca
+from devwarden.workers.rdma.layout import CLASS
+from devwarden.workers.rdma.monitor import Monitor
+from devwarden.workers.rdma.quality import History
+from devwarden.workers.rdma.rules import Rule
+from devwarden.workers.rdma.verbs import Verbs, VerbsError
+
+# A new InfiniBand VF's GUID is all zeros. ib-sriov-cni sets it to all ones when a pod ends.
+_UNASSIGNED_GUIDS = ("0000:0000:0000:0000", "ffff:ffff:ffff:ffff")
+_NO_PROVIDER = (
+    "the host's libibverbs has no provider for it, so it is probed through sysfs; "
+    "a pod that brings its own library can use it"
+)
+
+
+@dataclass
+class Prober:
+    """Owns a monitor for each HCA, and the verbs contexts where pyverbs is installed."""
+
+    tree: sysfs.Tree
+    verbs: Verbs | None
+    monitors: dict[str, Monitor]
+
+    def examine(self, hca: Hca, rule: Rule, now: float, *, drained: bool) -> Condition:
+        """The HCA's own condition, whatever its PF's link does."""
+        # A context on a VF would stand in the way of the CNI, which rebinds and moves it.
+        verbs = None if hca.has_pf or drained else self.verbs
+        method = "pyverbs" if verbs else "sysfs"
+        if fault := self._node_fault(hca):
+            if verbs:
+                verbs.close(hca.key)  # Whoever is removing the HCA waits for this.
+            return Condition(fault, details={"probe": method}, has_node=False, unreachable=True)
+        monitor, warnings = self._monitor(hca), []
+        try:
+            query = monitor.sysfs_query(hca)
+            if verbs and verbs.open(hca):
+                query = partial(verbs.query, hca)
+            elif verbs:
+                method, warnings = "sysfs", [_NO_PROVIDER]
+            monitor.read(hca, rule.table, query, now)
+        except VerbsError as error:
+            return Condition(str(error), details={"probe": method}, unreachable=True)
+        except OSError as error:
+            return Condition(_unreadable(error), details={"probe": method}, unreachable=True)
+        condition = monitor.judge(rule.table, method)
+        if monitor.all_down and (why := self._why_idle(hca, rule)):
+            monitor.forget()  # Going idle is no flap.
+            return Condition(details={"probe": method, "link": "idle", "idle": why}, idle=True)
+        if warnings:
+            return replace(condition, warnings=(*condition.warnings, *warnings))
+        return condition
+
+    def uplink(self, vf: Hca, pf: Hca | None, table: Rdma, now: float) -> Uplink:
+        """The link that a VF or SF sends through, by the link rules of its own table."""
+        folders = [self.tree.path(f"{netdevs.CLASS}/{name}") for name in vf.pf_netdevs]
+        if not pf:
+            return self._netdev_uplink(vf, folders)
+        monitor = self._monitor(pf)
+        try:
+            if monitor.read_at != now:
+                monitor.read(pf, table, monitor.sysfs_query(pf), now)
+        except OSError as error:
+            return Uplink(f"its PF {pf.name}: {_unreadable(error)}", unreachable=True)
+        condition = monitor.judge(table, "sysfs")
+        if pf.ethernet and monitor.all_down and not pf.bonds and _switched_off(folders):
+            return _switched_off_uplink(vf)
+        warnings = tuple(f"{pf.name} {text}" for text in condition.warnings)
+        return Uplink(condition.fault and f"its PF {pf.name}: {condition.fault}", warnings)
+
+    def histories(self) -> dict[str, dict[str, History]]:
+        return {key: dict(m.histories) for key, m in self.monitors.items() if m.histories}
+
+    def next_change(self) -> float:
+        """When the clock alone could change a condition."""
+        changes = (m.next_change() for m in self.monitors.values() if m.histories)
+        return min(changes, default=math.inf)
+
+    def _monitor(self, hca: Hca) -> Monitor:
+        if hca.key not in self.monitors:
+            self.monitors[hca.key] = Monitor(self.tree, {})
+        return self.monitors[hca.key]
+
+    def _node_fault(self, hca: Hca) -> str:
+        if not hca.uverbs:
+            return "it has no uverbs device: is the ib_uverbs module loaded?"
+        missing = not self.tree.has_node(hca.uverbs)
+        return f"its device node {hca.uverbs} does not exist" if missing else ""
+
+    def _why_idle(self, hca: Hca, rule: Rule) -> str:
+        """Why it is normal that no port is up, or "". A CNI brings the port up after Allocate."""
+        if not (hca.has_pf or rule.style == "sriov"):
+            return ""
+        if not hca.ethernet:
+            guid = sysfs.read(self.tree.path(f"{CLASS}/{hca.name}/node_guid"))
+            unassigned = hca.has_pf and guid in _UNASSIGNED_GUIDS
+            return "it has no GUID until a CNI gives it one" if unassigned else ""
+        folders = [self.tree.path(folder) for folder in hca.netdev_folders]
+        if _switched_off(folders):
+            return "its netdev is down until a CNI raises it"
+        in_pod = (folders or hca.netdev_in_pod) and not any(map(os.path.isdir, folders))
+        return "its netdev is in a pod, and down" if in_pod else ""
+
+    def _netdev_uplink(self, vf: Hca, folders: list[str]) -> Uplink:
+        """For a PF with no HCA of its own, such as the second member of a bond."""
+        # While the PF's netdev is in a pod, another one can have its name.
+        folders = [f for f in folders if sysfs.link_name(f"{f}/device") == vf.pf_pci]
+        links = [f"{f}/master" if netdevs.bond_of(f) else f for f in folders]
+        if not links or not all(map(netdevs.has_no_link, links)):
+            return Uplink()
+        if links == folders and _switched_off(folders):
+            return _switched_off_uplink(vf)
+        name = netdevs.bond_of(folders[0]) or os.path.basename(folders[0])
+        return Uplink(f"its PF's netdev {name} has no link: check the cable and the switch port")
+
+
+def _switched_off(folders: list[str]) -> bool:
+    visible = list(filter(os.path.isdir, folders))
+    return bool(visible) and not any(map(netdevs.is_up, visible))
+
+
+def _switched_off_uplink(vf: Hca) -> Uplink:
+    return Uplink(f"its PF's netdev is down: ip link set {vf.pf_netdevs[0]} up", switched_off=True)
+
+
+def _unreadable(error: OSError) -> str:
+    return f"its port state cannot be read: {error.strerror}"

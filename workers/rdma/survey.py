@@ -1,0 +1,189 @@
+"""Reads from sysfs what an HCA is."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+
+from devwarden.workers import sysfs
+from devwarden.workers.rdma import gids, netdevs
+from devwarden.workers.rdma.hca import NODES, Hca
+from devwarden.workers.rdma.layout import CLASS, Place, follow
+from devwarden.workers.rdma.rules import Rule
+
+# A VF has few addresses, and a node can have a thousand VFs with 255 entries each.
+_VF_GIDS = 16
+# A netdev's `type`.
+_LINK_LAYERS = {"1": "Ethernet", "32": "InfiniBand"}
+
+
+class Survey:
+    """One look at some HCAs. What they have in common is read once, and only if a rule needs it."""
+
+    def __init__(self, tree: sysfs.Tree, rules: Sequence[Rule], lister: netdevs.Lister) -> None:
+        self._tree = tree
+        self._rules = rules
+        self._lister = lister
+        self._netdevs = cache(lister.of)
+        self._class_owners = cache(_owners)
+        self.vfs = cache(_vfs)
+
+    def describe(self, name: str, place: Place, last: Hca | None, smis: Sequence[str] = ()) -> Hca:
+        """`last` supplies what sysfs hides at present. `smis` add their nodes to the HCA's."""
+        folder = self._tree.path(f"{CLASS}/{name}")
+        hca = self._on_pci(name, place, last) if place.function else self._virtual(name, place)
+        ports = sorted(int(port) for port in sysfs.names(f"{folder}/ports") if port.isdigit())
+        if self._is_switch(hca, place, len(ports)):
+            ports = ports[:1]
+        layers = tuple(sysfs.read(f"{folder}/ports/{port}/link_layer") for port in ports)
+        hca = replace(hca, ports=tuple(ports), link_layers=layers)
+        hca = self._with_nodes(hca, place, smis)
+        if hca.ethernet:
+            hca = replace(hca, bonds=self._bonds(hca, folder), gids=self._gids(hca, folder))
+        elif ports and any(rule.pkeys for rule in self._rules):
+            hca = replace(hca, pkey=_pkey(f"{folder}/ports/{ports[0]}"))
+        return _completed(hca, last)
+
+    def describe_moved(self, name: str, place: Place, last: Hca | None, pf: Hca | None) -> Hca:
+        """An HCA in a pod's network namespace, whose PCI function and nodes stay in sight."""
+        if last and not last.unnamed:
+            # A move makes the nodes anew, possibly under other numbers.
+            return self._with_nodes(replace(last, name=name), place) if name else last
+        hca = self._on_pci(name, place, last)
+        types = (sysfs.read(f"{place.physical}/net/{each}/type") for each in hca.pf_netdevs)
+        layer = pf.link_layers[:1] if pf else tuple(filter(None, map(_LINK_LAYERS.get, types)))[:1]
+        hca = replace(hca, name=name or hca.key, ports=(1,), link_layers=layer, netdev_in_pod=True)
+        return self._with_nodes(hca, place)
+
+    def nodes(self, name: str, place: Place, kind: str) -> list[str]:
+        """Beside the device where they can be: the class is long on a node with a thousand VFs."""
+        beside = f"{place.device}/{kind}"
+        if place.device and os.path.isdir(beside):
+            return _owners(beside).get(name, [])
+        return self._class_owners(self._tree.path(f"/sys/class/{kind}")).get(name, [])
+
+    def _virtual(self, name: str, place: Place) -> Hca:
+        hca = Hca(name, name, "virtual")
+        if not (parent := sysfs.read(self._tree.path(f"{CLASS}/{name}/parent"))):
+            return replace(hca, netdevs=self._netdevs(place.device))
+        function = sysfs.pci_function(follow(self._tree.path(f"{netdevs.CLASS}/{parent}/device")))
+        hca = replace(hca, key=f"on-{parent}", netdevs=(parent,))
+        pf = function and follow(f"{function}/physfn")
+        return self._under(hca, function, pf, None) if pf else hca
+
+    def _on_pci(self, name: str, place: Place, last: Hca | None) -> Hca:
+        function, pci = place.function, os.path.basename(place.function)
+        sf = place.key != pci
+        holder = place.device if sf or self._netdevs(place.device) else function
+        own = self._netdevs(holder)
+        hca = Hca(
+            name,
+            place.key,
+            "sf" if sf else "pf" if place.physical == function else "vf",
+            device=holder.removeprefix(self._tree.prefix),
+            pci=pci,
+            vendor=sysfs.hex_id(f"{function}/vendor"),
+            device_id=sysfs.hex_id(f"{function}/device"),
+            driver=sysfs.link_name(f"{function}/driver"),
+            numa=sysfs.numa_node(function),
+            netdevs=own,
+            # The kernel removes this folder with its last entry, but only hides a moved entry.
+            netdev_in_pod=not own and os.path.isdir(f"{holder}/net"),
+            pf_pci=pci,
+            pf_netdevs=self._netdevs(function),
+            # Not `sriov_numvfs`, which blocks for as long as VFs are being made.
+            has_vfs=os.path.lexists(f"{function}/virtfn0"),
+            default_route=bool(own) and not self._routed.isdisjoint(own),
+        )
+        return self._under(hca, function, place.physical, last) if hca.role == "vf" else hca
+
+    def _under(self, hca: Hca, function: str, pf: str, last: Hca | None) -> Hca:
+        pci, index = os.path.basename(function), last.vf_index if last else None
+        if index is None or sysfs.link_name(f"{pf}/virtfn{index}") != pci:
+            index = self.vfs(pf).get(pci, -1)
+        return replace(
+            hca, pf_pci=os.path.basename(pf), pf_netdevs=self._netdevs(pf), vf_index=index
+        )
+
+    def _is_switch(self, hca: Hca, place: Place, ports: int) -> bool:
+        """In switchdev mode an mlx5 PF has a port for each VF and SF. Only port 1 is the uplink."""
+        if ports < 2 or not hca.driver.startswith("mlx5"):
+            return False
+        return ports > 2 or self._lister.has_representors(place.function)
+
+    def _with_nodes(self, hca: Hca, place: Place, smis: Sequence[str] = ()) -> Hca:
+        wanted = any(rule.table.umad or rule.table.issm for rule in self._rules)
+        owners = (*smis, hca.name) if wanted else ()
+        mads = [node for owner in owners for node in self.nodes(owner, place, "infiniband_mad")]
+        mads = [node for node in mads if self._tree.has_node(node)]
+        return replace(
+            hca,
+            uverbs=next(iter(self.nodes(hca.name, place, "infiniband_verbs")), ""),
+            umads=tuple(node for node in mads if "umad" in node),
+            issms=tuple(node for node in mads if "issm" in node),
+        )
+
+    def _bonds(self, hca: Hca, folder: str) -> tuple[str, ...]:
+        found = [netdevs.bond_of(self._tree.path(each)) for each in hca.netdev_folders]
+        # A bonded HCA's first GID is the bond's.
+        first = sysfs.read(f"{folder}/ports/1/gid_attrs/ndevs/0") if hca.netdevs else ""
+        if hca.role == "pf" and first not in hca.netdevs:
+            found.append(first)
+        return tuple(dict.fromkeys(filter(None, found)))
+
+    def _gids(self, hca: Hca, folder: str) -> tuple[gids.Gid, ...] | None:
+        if not any(netdevs.is_up(self._tree.path(each)) for each in hca.netdev_folders):
+            return None
+        if "RNIC" in sysfs.read(f"{folder}/node_type"):
+            return None  # iWARP.
+        found: list[gids.Gid] = []
+        for port in hca.ports:
+            size = len(sysfs.names(f"{folder}/ports/{port}/gids"))
+            if not size:
+                return None  # RoCE is switched off, as on a switchdev PF.
+            indexes = range(min(size, _VF_GIDS) if hca.has_pf else size)
+            found += gids.read(self._tree, f"{folder}/ports/{port}", port, indexes)
+        return tuple(found)
+
+    @cached_property
+    def _routed(self) -> set[str]:
+        """The netdevs that carry a default route."""
+        if not any(rule.style == "sriov" for rule in self._rules):
+            return set()
+        rows = [line.split() for line in sysfs.read(self._tree.path("/proc/net/route")).split("\n")]
+        return {row[0] for row in rows if len(row) > 7 and row[1] == row[7] == "00000000"}
+
+
+def _completed(hca: Hca, last: Hca | None) -> Hca:
+    """A netdev that has gone is in a pod, and still this HCA's."""
+    if not last:
+        return hca
+    if last.netdevs and not hca.netdevs:
+        hca = replace(hca, netdevs=last.netdevs, bonds=last.bonds)
+    # A port that is down shows no key, and a pod's own must not move its VF to another pool.
+    keeps_pkey = hca.pkey is None or (hca.netdev_in_pod and last.pkey is not None)
+    return replace(
+        hca,
+        pf_netdevs=hca.pf_netdevs or last.pf_netdevs,
+        pkey=last.pkey if keeps_pkey else hca.pkey,
+    )
+
+
+def _pkey(port: str) -> int | None:
+    text = sysfs.read(f"{port}/pkeys/0")
+    return int(text, 16) or None if re.fullmatch(r"0x[0-9a-f]+", text) else None
+
+
+def _owners(folder: str) -> dict[str, list[str]]:
+    """Node paths by HCA name. Their numbers need not match the HCA's."""
+    nodes: dict[str, list[str]] = {}
+    for node in sysfs.names(folder):
+        nodes.setdefault(sysfs.read(f"{folder}/{node}/ibdev"), []).append(f"{NODES}/{node}")
+    return nodes
+
+
+def _vfs(pf: str) -> dict[str, int]:
+    """The index of each VF, by PCI address."""
+    links = (name for name in sysfs.names(pf) if name.startswith("virtfn"))
+    return {sysfs.link_name(f"{pf}/{link}"): int(link.removeprefix("virtfn")) for link in links}
