@@ -74,10 +74,10 @@ def scanners(s: Settings) -> list[Unit]:
         spec = CpuSpec(cpu, s.node, s.paths.plugin_dir, configured)
         units.append(Unit("cpu", worker, spec, needs=(NODE_LABELS,), durable=True))
     if intel:
-        worker = "devwarden.workers.gpu.intel_scanner:IntelScanner"
+        worker = "devwarden.workers.gpu.intel.scanner:IntelScanner"
         units.append(Unit("intel", worker, IntelSpec(intel, configured)))
     if s.nvidia:
-        worker = "devwarden.workers.gpu.nvidia_scanner:NvidiaScanner"
+        worker = "devwarden.workers.gpu.nvidia.scanner:NvidiaScanner"
         units.append(Unit("nvidia", worker, NvidiaSpec(s.nvidia, s.node)))
     return units
 

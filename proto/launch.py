@@ -3,8 +3,8 @@
 from importlib import import_module
 from typing import Any
 
-PRELOAD = "devwarden.workers.preload"
+PRELOAD = "devwarden.workers.runtime.preload"
 
 
 def enter(*arguments: Any) -> None:
-    import_module("devwarden.workers.loop").main(*arguments)
+    import_module("devwarden.workers.runtime.loop").main(*arguments)

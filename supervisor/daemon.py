@@ -14,18 +14,18 @@ from devwarden.proto.devices import Device
 from devwarden.proto.kinds import helpers
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
-from devwarden.supervisor import vital
-from devwarden.supervisor.affinity import Affinity
-from devwarden.supervisor.boot import BootHold
-from devwarden.supervisor.config import ConfigError
-from devwarden.supervisor.control import ControlServer
-from devwarden.supervisor.core import Core
-from devwarden.supervisor.describe import describe
-from devwarden.supervisor.drains import resolve
-from devwarden.supervisor.kubelet import KubeletSide
-from devwarden.supervisor.log import log
-from devwarden.supervisor.notify import Notifier
-from devwarden.supervisor.spawner import START_LIMIT, Spawner
+from devwarden.supervisor.config.load import ConfigError
+from devwarden.supervisor.inventory.drains import resolve
+from devwarden.supervisor.kubelet.deviceplugin.front_end import KubeletSide
+from devwarden.supervisor.processes.spawner import START_LIMIT, Spawner
+from devwarden.supervisor.reconciler import Core
+from devwarden.supervisor.status import describe
+from devwarden.supervisor.system import tasks as vital
+from devwarden.supervisor.system.affinity import Affinity
+from devwarden.supervisor.system.boot_hold import BootHold
+from devwarden.supervisor.system.control_socket import ControlServer
+from devwarden.supervisor.system.log import log
+from devwarden.supervisor.system.sd_notify import Notifier
 
 FLUSH_LIMIT = 0.7
 

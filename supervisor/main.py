@@ -2,6 +2,6 @@
 
 
 def main() -> int:
-    from devwarden.supervisor.cli import run
+    from devwarden.supervisor.cli.parser import run
 
     return run()

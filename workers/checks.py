@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from devwarden.proto.kinds import FINDINGS, CheckSpec
 from devwarden.proto.messages import Report
 from devwarden.proto.status import Finding
-from devwarden.workers import sysfs
-from devwarden.workers.base import Worker
 from devwarden.workers.cpu.pinning import checks as pinning
 from devwarden.workers.cpu.source import PoolSource
+from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import checks as rdma_checks
 from devwarden.workers.rdma.layout import CLASS
+from devwarden.workers.runtime.base import Worker
 
 # Each worker that watches a folder takes one instance; a large node has about this many.
 INOTIFY_WANTED = 32

@@ -20,7 +20,7 @@ from devwarden.proto import control
 from devwarden.proto.kinds import MetricsSpec
 from devwarden.proto.messages import Host, Report, Sample
 from devwarden.proto.status import LATENCY_BOUNDS, Status
-from devwarden.workers.base import Worker
+from devwarden.workers.runtime.base import Worker
 
 # Seconds that a scraper may keep a connection silent.
 SCRAPER_LIMIT = 30

@@ -16,7 +16,7 @@ from string import Template
 import shtab
 from argparse_manpage.manpage import Manpage
 
-from devwarden.supervisor.cli import build_parser
+from devwarden.supervisor.cli.parser import build_parser
 
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]

@@ -13,7 +13,7 @@ from statistics import median, quantiles
 
 from devwarden.proto import control
 from devwarden.proto.stubs import deviceplugin_pb2 as api
-from devwarden.supervisor.standin import Plugin
+from devwarden.supervisor.cli.fake_kubelet import Plugin
 from tests.bench.nodes import EXCLUSIVE, RDMA, SHARED, node
 from tests.kit.host import block, put
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 
 from devwarden.proto.stubs import deviceplugin_pb2 as api
-from devwarden.supervisor.supervised import MAX_BACKOFF
+from devwarden.supervisor.processes.worker import MAX_BACKOFF
 from tests.chaos.world import HEALTH, SHARED, STEADY
 from tests.kit.daemon import descendants
 

@@ -22,7 +22,9 @@ time.time_ns = lambda: int(_stepped_time() * 1e9)
 
 
 def sabotage(how):
-    from devwarden.supervisor import channel, inventory, ledger
+    from devwarden.supervisor.inventory import allocations as ledger
+    from devwarden.supervisor.inventory import inventory
+    from devwarden.supervisor.processes import pipes as channel
 
     close, judge, kept = channel.Channel.close, inventory.judge, []
     if how == "waits for its workers":

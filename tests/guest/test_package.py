@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from devwarden.supervisor.cli import build_parser
+from devwarden.supervisor.cli.parser import build_parser
 from tests.rigs.cache import CHECKOUT
 from tests.rigs.guest import CONFIG, PACKAGE, RDMA, SLOW, Guest
 from tests.rigs.node import pod

@@ -7,7 +7,7 @@ import grpc
 
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.proto.stubs import podresources_pb2
-from devwarden.supervisor.standin import StandIn
+from devwarden.supervisor.cli.fake_kubelet import StandIn
 
 LIMIT = 30
 

@@ -7,11 +7,11 @@ from devwarden.proto import cpulist
 from devwarden.proto.devices import Bundle, Device, Grant, Offer, Resource, Scale, Skipped, env_name
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import Cpu
-from devwarden.workers.base import Worker
 from devwarden.workers.cpu.choice import Accepted
 from devwarden.workers.cpu.poolfile import Pool
 from devwarden.workers.cpu.source import PoolSource
 from devwarden.workers.cpu.topology import CpuInfo, Topology
+from devwarden.workers.runtime.base import Worker
 
 
 @dataclass(frozen=True)

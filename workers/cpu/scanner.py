@@ -8,12 +8,12 @@ from devwarden.proto import cpulist
 from devwarden.proto.devices import Skipped
 from devwarden.proto.kinds import NODE_LABELS, CpuSpec
 from devwarden.proto.messages import Host, Report, Unit
-from devwarden.workers.base import Scanner, recall
 from devwarden.workers.cpu.choice import Accepted, reach
 from devwarden.workers.cpu.pinning.spec import PinningSpec, pinning_units
 from devwarden.workers.cpu.pool import PoolSpec, resource_name
 from devwarden.workers.cpu.source import PoolSource
 from devwarden.workers.cpu.topology import CpuInfo
+from devwarden.workers.runtime.base import Scanner, recall
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class CpuScanner(Scanner[CpuSpec]):
             units += pinning_units(PinningSpec(spec, next(shared, ""), *sets), self.tree.real)
         found = bool(source.accepted or source.problems)
         if spec.node.kubeconfig and found:
-            worker = "devwarden.workers.cpu.labels:LabelWorker"
+            worker = "devwarden.workers.kube.labels:LabelWorker"
             units.append(Unit("cpu/labels", worker, spec.node, durable=True, patience=30))
         problems = list(source.problems)
         if spec.configured and not found:

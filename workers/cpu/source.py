@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from devwarden.proto.documents import BadFile, find_files
-from devwarden.workers import events
-from devwarden.workers.base import Worker
 from devwarden.workers.cpu import choice, poolfile
 from devwarden.workers.cpu.choice import Accepted
 from devwarden.workers.cpu.poolfile import Pool, PoolFile
 from devwarden.workers.cpu.topology import CpuInfo, Topology
-from devwarden.workers.files import EditedFiles
+from devwarden.workers.host import events
+from devwarden.workers.host.files import EditedFiles
+from devwarden.workers.runtime.base import Worker
 
 
 def _parse(path: str, text: str | BadFile) -> PoolFile | BadFile:

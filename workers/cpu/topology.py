@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from devwarden.proto import cpulist
-from devwarden.workers import sysfs
+from devwarden.workers.host import sysfs
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from typing import Any
 
 from devwarden.proto.devices import Offer, Skipped
 from devwarden.proto.messages import DRAINED, Host, Report, Sample
-from devwarden.workers import events, sysfs
-from devwarden.workers.base import Worker, recall
+from devwarden.workers.host import events, sysfs
 from devwarden.workers.rdma import nvlink, offers
 from devwarden.workers.rdma.condition import Condition, Standing, Uplink, behind, settle
 from devwarden.workers.rdma.hca import NODES, Hca
@@ -17,9 +16,10 @@ from devwarden.workers.rdma.monitor import Monitor
 from devwarden.workers.rdma.prober import Prober
 from devwarden.workers.rdma.quality import History
 from devwarden.workers.rdma.roster import Roster
-from devwarden.workers.rdma.rota import Rota
+from devwarden.workers.rdma.round_robin import Rota
 from devwarden.workers.rdma.rules import Rule, assign
 from devwarden.workers.rdma.verbs import Verbs
+from devwarden.workers.runtime.base import Worker, recall
 
 # Every poll reads the PFs. A VF is read when an event names it, and otherwise in turn:
 # this many to a poll, or as many more as it takes to get round in that many polls.

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from devwarden.proto.messages import Host, Listed, Report, Unit, listed_topic
-from devwarden.workers import sysfs
-from devwarden.workers.base import Worker, recall
+from devwarden.workers.host import sysfs
+from devwarden.workers.runtime.base import Worker, recall
 
 FOLDER = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from socket import AF_INET, AF_INET6, inet_ntop
 
-from devwarden.workers import sysfs
+from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import netdevs
 
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"

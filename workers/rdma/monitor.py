@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from devwarden.proto.messages import Sample
 from devwarden.proto.settings import Rdma
-from devwarden.workers import sysfs
+from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import quality
 from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import Hca

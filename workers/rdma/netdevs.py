@@ -3,7 +3,7 @@
 import os
 import re
 
-from devwarden.workers import sysfs
+from devwarden.workers.host import sysfs
 
 CLASS = "/sys/class/net"
 _IFF_UP = 1

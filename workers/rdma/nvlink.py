@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 
-from devwarden.workers import sysfs
+from devwarden.workers.host import sysfs
 from devwarden.workers.rdma.hca import Hca
 
 MARK = "SMDL=SW_MNG"

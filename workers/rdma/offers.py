@@ -14,7 +14,7 @@ from devwarden.proto.devices import (
     Scale,
     env_name,
 )
-from devwarden.workers import sysfs
+from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import gids
 from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import RDMA_CM, Hca

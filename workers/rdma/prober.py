@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from devwarden.proto.settings import Rdma
-from devwarden.workers import sysfs
+from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import netdevs
 from devwarden.workers.rdma.condition import Condition, Uplink
 from devwarden.workers.rdma.hca import Hca

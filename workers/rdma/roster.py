@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from devwarden.workers import sysfs
+from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import netdevs
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS, VERBS_CLASS, Place, Places, locate, place_of

@@ -8,13 +8,13 @@ from devwarden.proto.devices import Offer
 from devwarden.proto.documents import BadFile
 from devwarden.proto.kinds import RdmaSpec
 from devwarden.proto.messages import DRAINED, Host, Report, Unit
-from devwarden.workers import events
-from devwarden.workers.base import Scanner, recall
-from devwarden.workers.files import EditedFiles
+from devwarden.workers.host import events
+from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.rdma import compat, devinfo, offers
 from devwarden.workers.rdma.adapter import AdapterSpec
 from devwarden.workers.rdma.layout import Place, Places, hidden_places
 from devwarden.workers.rdma.rules import Rule
+from devwarden.workers.runtime.base import Scanner, recall
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 
-from devwarden.workers import sysfs
+from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import gids, netdevs
 from devwarden.workers.rdma.hca import NODES, Hca
 from devwarden.workers.rdma.layout import CLASS, Place, follow

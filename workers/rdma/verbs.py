@@ -7,10 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from devwarden.workers import sysfs
-from devwarden.workers.base import Worker
+from devwarden.workers.host import sysfs
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS
+from devwarden.workers.runtime.base import Worker
 
 _EVENT_FILE = "anon_inode:[infinibandevent]"
 # Seconds before libibverbs is asked again about an HCA that it left out.

@@ -13,10 +13,10 @@ from typing import Any
 
 from devwarden.proto import cpulist
 from devwarden.proto.stubs import nri_pb2 as pb
-from devwarden.workers.base import Worker
 from devwarden.workers.cpu.pinning.endpoints import dial
 from devwarden.workers.cpu.pinning.nri_link import Link
 from devwarden.workers.cpu.pinning.plan import Container, Limits, applied
+from devwarden.workers.runtime.base import Worker
 
 _EVENTS = {
     "CreateContainer": pb.CREATE,

@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 
 from devwarden.proto.stubs import nri_pb2
 from devwarden.proto.stubs.ttrpc_pb2 import Request, Response
-from devwarden.workers.base import Worker
 from devwarden.workers.cpu.pinning import ttrpc
+from devwarden.workers.runtime.base import Worker
 
 _PACKAGE = "nri.pkg.api.v1alpha1"
 _UNIMPLEMENTED = 12

@@ -5,10 +5,10 @@ import time
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
-from devwarden.workers.base import Worker
 from devwarden.workers.cpu.pinning.endpoints import Endpoints, first_listening
 from devwarden.workers.cpu.pinning.nri import Nri
 from devwarden.workers.cpu.pinning.plan import Container, Limits
+from devwarden.workers.runtime.base import Worker
 
 if TYPE_CHECKING:
     from devwarden.workers.cpu.pinning.cri import Cri

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from devwarden.proto import cpulist
 from devwarden.proto.messages import Host, Report
-from devwarden.workers import sysfs
-from devwarden.workers.base import Worker, recall
 from devwarden.workers.cpu.pinning import cpu_manager
 from devwarden.workers.cpu.pinning.endpoints import endpoints
 from devwarden.workers.cpu.pinning.grants import Checkpoint
@@ -17,7 +15,9 @@ from devwarden.workers.cpu.pinning.plan import Container, Plan, plan
 from devwarden.workers.cpu.pinning.retries import Retries
 from devwarden.workers.cpu.pinning.runtime import Runtime
 from devwarden.workers.cpu.pinning.spec import PinningSpec
-from devwarden.workers.events import FolderWatch, on_uevent
+from devwarden.workers.host import sysfs
+from devwarden.workers.host.events import FolderWatch, on_uevent
+from devwarden.workers.runtime.base import Worker, recall
 
 if TYPE_CHECKING:
     from devwarden.workers.cpu.pinning.cri import Cri

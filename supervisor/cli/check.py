@@ -1,0 +1,103 @@
+"""`devwarden check`: the config, the pool files and the node, with a fix for each finding."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from devwarden.proto.kinds import FINDINGS, checker
+from devwarden.proto.settings import Settings
+from devwarden.proto.status import Finding, Status
+from devwarden.supervisor.cli.client import print_json
+from devwarden.supervisor.cli.parser import CRITICAL, OK
+from devwarden.supervisor.cli.screen import Screen
+from devwarden.supervisor.cli.survey import survey
+from devwarden.supervisor.config import load as config
+from devwarden.supervisor.kubelet.deviceplugin import encoding as listing
+from devwarden.supervisor.kubelet.plugin_dir import (
+    KUBELET_SOCKET,
+    POD_RESOURCES_SOCKET,
+    listens,
+    socket_name,
+)
+from devwarden.supervisor.system.control_socket import group_id
+
+
+def _served(status: Status) -> Iterator[Finding]:
+    for problem in status.problems:
+        yield Finding("error", "config", problem, "correct this, then check again")
+    why = "`devwarden discover` gives the reason for each device"
+    if not status.resources:
+        yield Finding("warning", "resources", "nothing would be served", why)
+    for resource in status.resources:
+        counts = f"{resource.healthy} of {resource.total} Healthy"
+        if resource.list_bytes > listing.LIMIT:
+            continue  # It is among the problems.
+        if 0 < resource.healthy == resource.total:
+            size = (
+                f"its list takes {resource.list_bytes / listing.LIMIT:.1%} of the kubelet's limit"
+            )
+            yield Finding("ok", resource.name, f"{counts}; {size}")
+        else:
+            yield Finding("warning", resource.name, counts, why)
+
+
+def _sockets(settings: Settings) -> Iterator[Finding]:
+    folder = settings.paths.plugin_dir
+    try:
+        socket_name(folder, "")
+    except OSError as error:
+        yield Finding("error", "kubelet", str(error.strerror), "use the kubelet's own folder")
+    if os.path.isdir(folder) and not os.access(folder, os.W_OK):
+        yield Finding("warning", "kubelet", f"this user may not write to {folder}", "run as root")
+        return
+    sockets = {"kubelet": (f"{folder}/{KUBELET_SOCKET}", "start the kubelet, or set --plugin-dir")}
+    if root := settings.node.kubelet_root:
+        fix = "start the kubelet, or set [node] kubelet_root to its --root-dir"
+        sockets["PodResources"] = f"{root}/{POD_RESOURCES_SOCKET}", fix
+    for subject, (path, fix) in sockets.items():
+        if os.path.exists(path) and listens(path):
+            yield Finding("ok", subject, f"listens on {path}")
+        else:
+            yield Finding("warning", subject, f"nothing listens on {path}", fix)
+
+
+def _group(name: str) -> Iterator[Finding]:
+    try:
+        if name:
+            group_id(name)
+    except KeyError:
+        yield Finding(
+            "error", "control", f"there is no group {name!r}", f"groupadd --system {name}"
+        )
+
+
+def _findings(flags: dict[str, Any]) -> list[Finding]:
+    try:
+        settings = config.load(flags)
+    except config.ConfigError as error:
+        return [Finding("error", "config", str(error), "correct this, then check again")]
+    status, facts = survey(settings, [checker(settings)])
+    return [
+        *([] if status.problems else [Finding("ok", "config", "all files are valid")]),
+        *_served(status),
+        *_group(settings.control.group),
+        *_sockets(settings),
+        *msgspec.convert(facts.get(FINDINGS, []), list[Finding]),
+    ]
+
+
+def main(flags: dict[str, Any]) -> int:
+    findings = _findings(flags)
+    if flags["json"]:
+        print_json({"findings": findings})
+    else:
+        screen = Screen()
+        for finding in findings:
+            style = {"ok": "", "warning": "yellow", "error": "red"}[finding.level]
+            screen.line(f"{finding.level:8}{finding.subject}: {finding.message}", style, wrap=False)
+            if finding.fix:
+                screen.line(f"fix: {finding.fix}", indent=8, wrap=False)
+    # A warning is about the node as it is just now, and must not stop a script that installs it.
+    return CRITICAL if any(finding.level == "error" for finding in findings) else OK

@@ -1,0 +1,117 @@
+"""The command line. Each command's module is imported only when it runs."""
+
+import argparse
+import gc
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, NoReturn
+
+from devwarden.supervisor.config.flags import OLD_RDMA, PATHS, VOLCANO
+
+# As monitoring plugins have them.
+OK, WARNING, CRITICAL, UNKNOWN = range(4)
+
+
+class CommandError(Exception):
+    """Printed as one line. The command could not do its job."""
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
+        from importlib.metadata import version
+
+        print("devwarden", version("devwarden"))
+        parser.exit()
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name in names:
+        metavar, text = (PATHS | OLD_RDMA | VOLCANO)[name]
+        flag = "--" + name.replace("_", "-")
+        spellings = (flag, flag[1:]) if name in OLD_RDMA else (flag,)
+        parser.add_argument(*spellings, metavar=metavar, help=text)
+
+
+def _seconds(text: str) -> float:
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="devwarden",
+        description="Offers a node's RDMA adapters, CPU pools and GPUs to the kubelet.",
+        epilog="A flag that sets a path or a setting has a variable: --run-dir, DEVWARDEN_RUN_DIR.",
+    )
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, entry: str, text: str, settings: Iterable[str]) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        command.set_defaults(entry=entry)
+        _add_settings(command, settings)
+        return command
+
+    everything, client = (*PATHS, *OLD_RDMA, *VOLCANO), ("run_dir", "config")
+    device = "a device's name, ID or PCI address, such as mlx5_0, cpu4 or card1"
+    add("run", "run:main", "run the daemon", everything)
+    add("try", "trial:main", "show the daemon at work, beside a stand-in kubelet", ("host_root",))
+    discover = add("discover", "discover:main", "show what this config would serve", everything)
+    check = add("check", "check:main", "check the config, the pool files and the node", everything)
+    status = add("status", "status:main", "show resources and devices, and why any fail", client)
+    status.add_argument("device", nargs="?", metavar="DEVICE", help=f"{device}, to show in full")
+    status.add_argument("--watch", action="store_true", help="keep showing changes")
+    status.add_argument("--all", action="store_true", help="give every device a row of its own")
+    for command in (discover, check, status):
+        command.add_argument("--json", action="store_true", help="print JSON")
+    drain = add("drain", "drain:drain", "take a device out of scheduling", client)
+    drain.add_argument("--reason", default="", metavar="TEXT", help="shown by status")
+    for command in (drain, add("undrain", "drain:undrain", "return a drained device", client)):
+        command.add_argument("device", metavar="DEVICE", help=device)
+    wait = add("wait", "wait:main", "wait until resources are registered and usable", client)
+    wait.add_argument("resources", nargs="*", metavar="RESOURCE", help="none: all, in any health")
+    wait.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="give up after this long")
+    wait.add_argument("--any-health", action="store_true", help="do not wait for a Healthy device")
+    return parser
+
+
+def run() -> NoReturn:
+    flags = vars(build_parser().parse_args())
+    module, _, function = flags["entry"].partition(":")
+    # Read by gRPC when it loads: no chatter, and no fork handlers, since nothing forks under it.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+    gc.disable()  # Loading code makes no garbage worth looking for.
+    if flags["command"] in ("run", "discover", "check"):
+        from devwarden.supervisor.processes import forkserver
+
+        with suppress(OSError):  # The first worker tries again, and says what is wrong.
+            forkserver.ensure_running()
+    from devwarden.proto.control import ControlError
+    from devwarden.supervisor.config.load import ConfigError
+    from devwarden.supervisor.system.log import printable
+
+    try:
+        command = getattr(import_module(f"devwarden.supervisor.cli.{module}"), function)
+        gc.freeze()
+        gc.enable()
+        code = command(flags)
+        sys.stdout.flush()
+    except (CommandError, ConfigError, ControlError) as error:
+        print(f"devwarden: {printable(str(error))}", file=sys.stderr, flush=True)
+        code = UNKNOWN if flags["command"] == "status" else CRITICAL
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    except BrokenPipeError:
+        code = 128 + signal.SIGPIPE
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        code = UNKNOWN
+    # An orderly exit would wait for every worker, and one in state D never ends.
+    os._exit(code)

@@ -1,0 +1,53 @@
+"""Terminal output. Whatever is printed through this is text: no markup, no control characters."""
+
+import shutil
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from devwarden.proto import cpulist
+from devwarden.supervisor.system.log import printable
+
+WIDTH = 100
+_COLOURS = {"Healthy": "green", "ok": "green", "Unhealthy": "red", "error": "red"}
+_COLOURS |= {"Drained": "yellow", "warning": "yellow"}
+
+
+class Screen:
+    def __init__(self) -> None:
+        self.terminal = sys.stdout.isatty()
+        width = min(shutil.get_terminal_size().columns, WIDTH) if self.terminal else WIDTH
+        self.console = Console(width=width, force_terminal=self.terminal, highlight=False)
+
+    def line(self, text: str = "", style: str = "", indent: int = 0, wrap: bool = True) -> None:
+        whole = Text(printable(text), style)
+        for part in whole.wrap(self.console, self.console.width - indent) if wrap else [whole]:
+            part.rstrip()
+            self.console.print(" " * indent, part, sep="", soft_wrap=True)
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim", show_header=any(header))
+        for title in header:
+            table.add_column(title, overflow="fold")
+        for row in rows:
+            table.add_row(*(Text(printable(cell) or "-", _COLOURS.get(cell, "")) for cell in row))
+        for segments in self.console.render_lines(table, pad=False):
+            text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+            text.rstrip()
+            self.console.print(text)
+
+
+def fold(rows: Iterable[Sequence[str]]) -> list[Sequence[str]]:
+    """Join the rows that differ only in the number that ends their first cell: cpu4-7."""
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for name, *rest in rows:
+        stem = name.rstrip("0123456789")
+        digits = name[len(stem) :]
+        if digits and digits == str(int(digits)):
+            groups.setdefault((stem, *rest), []).append(int(digits))
+        else:
+            groups[name, *rest] = []
+    return [(stem + cpulist.render(numbers), *rest) for (stem, *rest), numbers in groups.items()]

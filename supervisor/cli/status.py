@@ -1,0 +1,183 @@
+"""`devwarden status`: what is served, how it is doing, and why."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from devwarden.proto import control
+from devwarden.proto.status import DeviceStatus, ResourceStatus, Status, WorkerStatus
+from devwarden.supervisor.cli.client import print_json, run_dir
+from devwarden.supervisor.cli.parser import CRITICAL, OK, WARNING
+from devwarden.supervisor.cli.screen import Screen, fold
+
+# A resource with more devices has its like rows folded.
+MANY = 16
+_HEADER = ("DEVICE", "HEALTH", "SINCE", "NUMA", "LINK", "PROBE", "PID", "RESTARTS", "PODS")
+
+
+def exit_code(status: Status) -> int:
+    """A drain is on purpose, and alarms nobody."""
+    failed = {d.resource for d in status.devices if not d.healthy and not d.drained}
+    for resource in status.resources:
+        if not resource.registered or (resource.name in failed and not resource.healthy):
+            return CRITICAL
+    empty = not status.resources or any(not resource.total for resource in status.resources)
+    return WARNING if failed or empty or status.problems else OK
+
+
+def health_word(device: DeviceStatus) -> str:
+    return "Healthy" if device.healthy else "Drained" if device.drained else "Unhealthy"
+
+
+def show_reasons(screen: Screen, devices: Sequence[DeviceStatus], *, folded: bool) -> None:
+    notes = [(d.name, text) for d in devices for text in (d.reason, *d.warnings) if text]
+    for name, text in fold(notes) if folded else notes:
+        screen.line(f"{name}: {text}", "yellow", indent=2)
+
+
+def show_problems(screen: Screen, status: Status) -> None:
+    if status.problems:
+        screen.line("Problems", "bold red")
+    for problem in status.problems:
+        screen.line(problem, indent=2)
+
+
+def _age(since: float) -> str:
+    seconds = max(time.time() - since, 0)
+    for length, unit in ((86400, "d"), (3600, "h"), (60, "m")):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f}{unit}"
+    return f"{seconds:.0f}s"
+
+
+def _numa(device: DeviceStatus) -> str:
+    return "" if device.numa is None else str(device.numa)
+
+
+def _row(device: DeviceStatus, worker: WorkerStatus | None) -> tuple[str, ...]:
+    more = f" +{len(device.pods) - 2}" if len(device.pods) > 2 else ""
+    return (
+        device.name,
+        f" x{device.units}" if device.units else "",
+        health_word(device),
+        _age(device.since),
+        _numa(device),
+        device.details.get("link", ""),
+        device.details.get("probe", ""),
+        str(worker.pid or worker.state) if worker else "",
+        str(worker.restarts) if worker else "",
+        " ".join(device.pods[:2]) + more,
+    )
+
+
+def _heading(resource: ResourceStatus) -> str:
+    state = "registered" if resource.registered else "not registered"
+    why = f": {resource.reason}" if resource.reason else ""
+    return f"{resource.name}: {resource.healthy} of {resource.total} Healthy, {state}{why}"
+
+
+def show(screen: Screen, status: Status, *, unfolded: bool = False) -> None:
+    workers = {worker.name: worker for worker in status.workers}
+    for resource in status.resources:
+        screen.line(_heading(resource), "bold" if resource.registered else "bold red")
+        devices = [device for device in status.devices if device.resource == resource.name]
+        folded = not unfolded and (len(devices) > MANY or resource.bundled)
+        rows = [_row(device, workers.get(device.worker)) for device in devices]
+        if rows:
+            shown = fold(rows) if folded else rows
+            screen.table(_HEADER, [(name + units, *rest) for name, units, *rest in shown])
+        else:
+            screen.line("no device is offered; `devwarden discover` says why", indent=2)
+        show_reasons(screen, devices, folded=folded)
+        if resource.pods and not any(device.pods for device in devices):
+            screen.line(f"held by {', '.join(resource.pods)}", indent=2)
+        screen.line()
+    if not status.resources:
+        screen.line("No resources are served; `devwarden discover` says why.")
+    listed = {device.key for device in status.devices}
+    for drain in status.drains:
+        if drain.key not in listed:
+            screen.line(f"{drain.name} ({drain.key}) is drained, and not listed: {drain.reason}")
+    serving = {device.worker for device in status.devices}
+    for worker in status.workers:
+        if worker.name not in serving and worker.note and worker.note not in status.problems:
+            screen.line(f"{worker.name}: {worker.note}")
+    if not status.ready:
+        screen.line("Still starting, or waiting for devices that were Healthy before the reboot.")
+    show_problems(screen, status)
+
+
+def _show_device(screen: Screen, status: Status) -> None:
+    for device in status.devices:
+        screen.line(f"{device.name} in {device.resource}: {health_word(device)}", "bold")
+        worker = next((w for w in status.workers if w.name == device.worker), None)
+        facts = [("reason", device.reason), *(("warning", text) for text in device.warnings)]
+        facts += [("identity", device.key), ("NUMA node", _numa(device))]
+        facts += [*device.details.items(), ("pods", " ".join(device.pods))]
+        if worker:
+            process = f"{worker.state}, PID {worker.pid or '-'}, {worker.restarts} restarts"
+            facts.append(("worker", f"{worker.name}, {process}, {worker.hangs} hangs"))
+        if device.grant:
+            facts.append(("nodes", " ".join(node.path for node in device.grant.nodes)))
+            facts += [("env", f"{name}={value}") for name, value in device.grant.env.items()]
+        screen.table(("", ""), [fact for fact in facts if fact[1]])
+        screen.line("Recent changes", "bold")
+        changes = [
+            (
+                time.strftime("%F %T", time.localtime(c.time)),
+                "Healthy" if c.healthy else "Unhealthy",
+                c.reason,
+            )
+            for c in device.history
+        ]
+        screen.table(("TIME", "HEALTH", "REASON"), changes)
+
+
+def _print(screen: Screen, status: Status, flags: dict[str, Any]) -> None:
+    if flags["json"]:
+        print_json(status, one_line=flags["watch"])
+    elif flags["device"]:
+        _show_device(screen, status)
+    else:
+        show(screen, status, unfolded=flags["all"])
+
+
+def _watch(screen: Screen, folder: str, request: control.Request, flags: dict[str, Any]) -> int:
+    """A terminal is redrawn each second; a pipe gets each change. A restart is sat out."""
+    last: Status | str | None = None
+    redraw = screen.terminal and not flags["json"]
+    while True:
+        current: Status | str
+        try:
+            status = control.ask(folder, request)
+            workers = tuple(replace(worker, probe_seconds=0) for worker in status.workers)
+            current = replace(status, workers=workers)
+        except control.ControlError as error:
+            if last is None:
+                raise
+            current = str(error)
+        if redraw or current != last:
+            with screen.console:
+                if redraw:
+                    screen.console.clear()
+                if not isinstance(current, str):
+                    _print(screen, status, flags)
+                elif flags["json"]:
+                    print_json({"error": current}, one_line=True)
+                else:
+                    screen.line(current)
+        last = current
+        time.sleep(1)
+
+
+def main(flags: dict[str, Any]) -> int:
+    screen, folder = Screen(), run_dir(flags)
+    request = control.Request("status", flags["device"] or "")
+    if flags["watch"]:
+        return _watch(screen, folder, request, flags)
+    status = control.ask(folder, request)
+    _print(screen, status, flags)
+    if flags["device"]:
+        return OK if all(d.healthy or d.drained for d in status.devices) else CRITICAL
+    return exit_code(status)

@@ -1,0 +1,1 @@
+"""What devices there are, how healthy they are and who holds them. It knows no kubelet API."""

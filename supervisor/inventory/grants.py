@@ -1,0 +1,55 @@
+"""Joins the grants of several devices into what one container receives."""
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+
+from devwarden.proto import cpulist
+from devwarden.proto.devices import Grant, Join, natural
+from devwarden.supervisor.inventory.snapshot import Refusal, View
+
+
+def _join(how: Join, values: list[tuple[str, int]]) -> str:
+    texts = [text for text, _ in values]
+    match how:
+        case "ranges":
+            return cpulist.render(cpulist.parse(",".join(texts)))
+        case "json":
+            merged = {key: value for text in texts for key, value in json.loads(text).items()}
+            return json.dumps(merged, sort_keys=True, separators=(",", ":"))
+        case "sum":
+            return str(sum(int(text) * count for text, count in values))
+        case "exact":
+            return "=" + ",".join(dict.fromkeys(texts))
+        case "list" | "same":
+            return ",".join(dict.fromkeys(texts))
+
+
+def combine(view: View, picked: Mapping[str, int], extra: Grant | None = None) -> Grant:
+    """`picked` counts the IDs by device key. The variables of `extra` win."""
+    devices = [view.by_key[key].device for key in picked]
+    if len(devices) > 1:
+        devices.sort(key=lambda device: natural(device.name))
+        if view.resource.placement == "single":
+            spans = ", ".join(f"{picked[device.key]} on {device.name}" for device in devices)
+            raise Refusal(
+                f"{view.resource.name}: the request for {sum(picked.values())} would span devices"
+                f" ({spans}), and must fit on one: ask for less, or wait for one to have room"
+            )
+    extra = extra or Grant()
+    values: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    for device in devices:
+        for name, value in device.grant.env.items():
+            values[name].append((value, picked[device.key]))
+    joins = view.resource.joins
+    env = {
+        name: _join(joins.get(name, "list"), given)
+        for name, given in values.items()
+        if joins.get(name) != "same" or [t for t, _ in given] == [given[0][0]] * len(devices)
+    }
+    grants = [*(device.grant for device in devices), extra]
+    return Grant(
+        nodes=tuple({node.path: node for grant in grants for node in grant.nodes}.values()),
+        mounts=tuple(dict.fromkeys(mount for grant in grants for mount in grant.mounts)),
+        env=env | extra.env,
+    )

@@ -1,0 +1,1 @@
+"""All talk with the kubelet: the front ends, and what they share."""

@@ -1,0 +1,204 @@
+"""The device plugin API for one resource, answered from its view."""
+
+import asyncio
+import time
+from bisect import bisect_left
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from devwarden.proto.devices import Grant
+from devwarden.proto.messages import Answer
+from devwarden.proto.status import LATENCY_BOUNDS, Latency
+from devwarden.proto.stubs import deviceplugin_pb2 as api
+from devwarden.supervisor.inventory import grants
+from devwarden.supervisor.inventory.snapshot import Refusal, View
+from devwarden.supervisor.placement import policies as placement
+from devwarden.supervisor.system.log import log
+
+# Every list rewrites the kubelet's checkpoint, so changes that follow one closely go out together.
+LIST_GAP = 0.05
+# A request of more bytes is worked on in a thread, which lets the event loop take turns.
+LARGE_REQUEST = 1 << 16
+KEPT_GRANTS = 256
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+
+
+class Backend(Protocol):
+    def granted(self, view: View, picked: dict[str, int], ids: Sequence[str]) -> None: ...
+    def cdi_names(self, view: View, picked: dict[str, int]) -> dict[str, Grant]: ...
+    async def ask(self, view: View, picked: dict[str, int]) -> Answer: ...
+
+
+class Service:
+    def __init__(self, view: View, backend: Backend, on_stream: Callable[[], None]) -> None:
+        self.view = view
+        self.lists_sent = 0
+        self.streams_opened = 0
+        self.latencies: list[Latency] = []
+        self._backend = backend
+        self._on_stream = on_stream
+        self._version = 0
+        # The present view's, encoded, by the devices that they are made of.
+        self._grants: dict[tuple[object, ...], bytes] = {}
+        # The version of the list that each open stream was last sent.
+        self._streams: dict[asyncio.Event, int] = {}
+        unary = grpc.unary_unary_rpc_method_handler
+        self.handler = grpc.method_handlers_generic_handler(
+            "v1beta1.DevicePlugin",
+            {
+                "GetDevicePluginOptions": unary(self._options),
+                "ListAndWatch": grpc.unary_stream_rpc_method_handler(self._list_and_watch),
+                "Allocate": unary(self._timed("Allocate", self._allocate)),
+                "GetPreferredAllocation": unary(
+                    self._timed("GetPreferredAllocation", self._prefer)
+                ),
+                "PreStartContainer": unary(self._pre_start),
+            },
+        )
+
+    @property
+    def watched(self) -> bool:
+        return bool(self._streams)
+
+    @property
+    def delivered(self) -> bool:
+        return all(version == self._version for version in self._streams.values())
+
+    def options(self) -> api.DevicePluginOptions:
+        advises = self.view.resource.placement != "none"
+        return api.DevicePluginOptions(get_preferred_allocation_available=advises)
+
+    def show(self, view: View) -> None:
+        last, self.view = self.view, view
+        if view is last:
+            return
+        self._grants.clear()
+        if view.runs != last.runs:
+            self._version += 1
+            for wake in self._streams:
+                wake.set()
+
+    async def _options(self, _request: bytes, _context: Context) -> bytes:
+        return self.options().SerializeToString()
+
+    async def _pre_start(self, _request: bytes, _context: Context) -> bytes:
+        return b""
+
+    async def _list_and_watch(self, _request: bytes, context: Context) -> None:
+        wake, sent = asyncio.Event(), None
+        self._streams[wake] = -1
+        self.streams_opened += 1
+        self._on_stream()
+        try:
+            while True:
+                wake.clear()
+                version, message = self._version, self.view.encoded
+                if message != sent:
+                    await context.write(message)
+                    self.lists_sent += 1
+                self._streams[wake], sent = version, message
+                await asyncio.sleep(LIST_GAP)
+                await wake.wait()
+        except grpc.aio.BaseError:
+            pass  # The kubelet left in the middle of a write.
+        finally:
+            del self._streams[wake]
+            self._on_stream()
+
+    def _timed(
+        self, method: str, answer: Callable[[bytes], Awaitable[bytes]]
+    ) -> Callable[[bytes, Context], Awaitable[bytes]]:
+        latency = Latency(self.view.resource.name, method)
+        self.latencies.append(latency)
+
+        async def handle(request: bytes, context: Context) -> bytes:
+            started = time.perf_counter()
+            try:
+                return await answer(request)
+            except (Refusal, DecodeError) as refusal:
+                latency.refusals += 1
+                log.warning("refused %s: %s", method, refusal)
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal)[:1000])
+            finally:
+                seconds = time.perf_counter() - started
+                latency.seconds += seconds
+                latency.buckets[bisect_left(LATENCY_BOUNDS, seconds)] += 1
+
+        return handle
+
+    async def _prefer(self, request: bytes) -> bytes:
+        if len(request) > LARGE_REQUEST:
+            return await asyncio.to_thread(_preferences, self.view, request)
+        return _preferences(self.view, request)
+
+    async def _allocate(self, request: bytes) -> bytes:
+        response = b""
+        decided: list[tuple[View, dict[str, int], Sequence[str]]] = []
+        for container in api.AllocateRequest.FromString(request).containers:
+            view = self.view
+            if view.resource.delegate:
+                answer = await self._backend.ask(view, view.pick(container.ids, check_health=False))
+                view = self.view
+                picked = _accept(view, answer)
+                grant = grants.combine(view, picked, answer.grant)
+                response += _encode(grant, self._backend.cdi_names(view, picked))
+            else:
+                picked = view.pick(container.ids)
+                response += self._encoded_grant(picked)
+            decided.append((view, picked, container.ids))
+        for view, picked, ids in decided:
+            self._backend.granted(view, picked, ids)
+        return response
+
+    def _encoded_grant(self, picked: dict[str, int]) -> bytes:
+        cdi = self._backend.cdi_names(self.view, picked)
+        key = (*picked.items(), *cdi)
+        if key not in self._grants:
+            if len(self._grants) >= KEPT_GRANTS:
+                self._grants.clear()
+            self._grants[key] = _encode(grants.combine(self.view, picked), cdi)
+        return self._grants[key]
+
+
+def _preferences(view: View, request: bytes) -> bytes:
+    response = api.PreferredAllocationResponse()
+    for wish in api.PreferredAllocationRequest.FromString(request).containers:
+        response.containers.add(
+            ids=placement.prefer(view, wish.available, wish.must_include, wish.size)
+        )
+    return response.SerializeToString()
+
+
+def _accept(view: View, answer: Answer) -> dict[str, int]:
+    if answer.refusal:
+        raise Refusal(f"{view.resource.name}: {answer.refusal}")
+    for key in answer.keys:
+        entry = view.by_key.get(key)
+        if not entry or entry.reason:
+            raise view.unhealthy(key, entry.reason if entry else "it is not listed")
+    return dict.fromkeys(answer.keys, 1)
+
+
+def _encode(grant: Grant, cdi: dict[str, Grant]) -> bytes:
+    """A response for one container. Joined, several make the response for all of them."""
+    response = api.AllocateResponse()
+    container = response.containers.add()
+    # What the CDI names stand for is left out: its paths may be stale when this is replayed.
+    nodes = {node for named in cdi.values() for node in named.nodes}
+    mounts = {mount for named in cdi.values() for mount in named.mounts}
+    for name, value in grant.env.items():
+        container.envs[name] = value
+    for name in cdi:
+        container.cdi_devices.add(name=name)
+    for node in grant.nodes:
+        if node not in nodes:
+            path = node.path
+            container.devices.add(container_path=path, host_path=path, permissions=node.permissions)
+    for path in grant.mounts:
+        if path not in mounts:
+            container.mounts.add(container_path=path, host_path=path, read_only=True)
+    return response.SerializeToString()

@@ -1,0 +1,1 @@
+"""Which of the free devices a container had best get."""

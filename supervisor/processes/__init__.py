@@ -1,0 +1,1 @@
+"""The worker processes: which should exist, and starting, hearing and replacing them."""

@@ -1,0 +1,248 @@
+"""Keeps one unit supplied with a worker: the deadline, the kill and the back-off."""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
+from typing import Any, Literal
+
+from devwarden.proto.devices import Offer
+from devwarden.proto.framing import FrameError
+from devwarden.proto.messages import (
+    Answer,
+    Ask,
+    Assign,
+    Beat,
+    Crash,
+    Facts,
+    Hello,
+    Host,
+    Message,
+    Preview,
+    Report,
+    Sample,
+    Samples,
+    Unit,
+)
+from devwarden.proto.status import WorkerStatus
+from devwarden.supervisor.processes.pipes import Channel
+from devwarden.supervisor.processes.spawner import SEATS, START_LIMIT, Child, NoSeat, Spawner
+from devwarden.supervisor.system.log import log
+
+FIRST_BACKOFF = 0.05
+MAX_BACKOFF = 10.0
+# A worker that keeps reporting for this long has its failures forgiven.
+STABLE_AFTER = 10.0
+# How long a first list waits for a worker that has started to probe.
+FIRST_REPORT = 0.9
+
+# starting -> running -> (hang, crash) -> waiting -> starting, or -> stuck while no seat is free.
+State = Literal["starting", "running", "waiting", "stuck", "stopped"]
+
+
+class Supervised:
+    def __init__(
+        self,
+        unit: Unit,
+        assignment: Assign,
+        spawner: Spawner,
+        changed: Callable[["Supervised"], None],
+    ) -> None:
+        self.unit = unit
+        self.report: Report | None = None
+        self.preview: tuple[Offer, ...] = ()
+        self.samples: tuple[Sample, ...] = ()
+        # Why its last report can no longer be believed.
+        self.fault = ""
+        # It has reported on its present assignment, or has been waited for long enough.
+        self.settled = False
+        # It has been waited for in vain, so its preview has to do.
+        self.overdue = False
+        self._assignment = assignment
+        self._spawner = spawner
+        self._changed = changed
+        self._loop = asyncio.get_running_loop()
+        self._state: State = "starting"
+        self._channel: Channel | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._asks: dict[int, asyncio.Future[Answer]] = {}
+        self._serials = count()
+        self._unacknowledged = 0
+        self._backoff = FIRST_BACKOFF
+        self._last_end = ""
+        self._restarts = self._hangs = 0
+        self._probe_seconds = self._started = 0.0
+        # When to stop waiting for it, to doubt its devices, to kill it, and to start the next.
+        self._settle_at = self._fault_at = self._loop.time() + START_LIMIT + unit.patience
+        self._kill_at = self._start_at = math.inf
+        self._start()
+        self._arm()
+
+    @property
+    def pid(self) -> int | None:
+        return self._channel.pid if self._channel else None
+
+    def status(self) -> WorkerStatus:
+        note = self.fault or (self.report.note if self.report else "")
+        counts = (self._restarts, self._hangs, self._probe_seconds)
+        return WorkerStatus(self.unit.name, self._state, self.pid, *counts, note)
+
+    def assign(self, unit: Unit, host: Host) -> None:
+        if (unit, host) == (self.unit, self._assignment.host):
+            return
+        self.unit = unit
+        self._assignment = replace(self._assignment, host=host, spec=unit.spec)
+        self.settled = False
+        self._settle_at = self._loop.time() + FIRST_REPORT
+        if self._channel:
+            self._unacknowledged += 1
+            self._channel.send(self._assignment)
+        self._arm()
+
+    def tell(self, facts: dict[str, Any]) -> None:
+        if facts != self._assignment.facts:
+            self._assignment = replace(self._assignment, facts=facts)
+            if self._channel:
+                self._channel.send(Facts(facts))
+
+    async def ask(self, picked: dict[str, int]) -> Answer:
+        """A worker that is away or late gives a refusal, never a wait without end."""
+        serial, limit = next(self._serials), self._deadline()
+        self._asks[serial] = self._loop.create_future()
+        try:
+            async with asyncio.timeout(limit) as timeout:
+                # A replacement is usually moments away, and a refusal fails the pod for good.
+                while not (self._channel and self._state == "running"):
+                    await asyncio.sleep(FIRST_BACKOFF)
+                self._channel.send(Ask(serial, picked, timeout.when() or 0.0))
+                return await self._asks[serial]
+        except TimeoutError:
+            return Answer(serial, refusal=f"worker {self.unit.name} did not answer in {limit:g} s")
+        finally:
+            del self._asks[serial]
+
+    def stop(self) -> None:
+        self._state = "stopped"
+        self._drop_channel()
+        if self._timer:
+            self._timer.cancel()
+
+    def _deadline(self) -> float:
+        return self._assignment.host.deadline + self.unit.patience
+
+    def _silence(self) -> float:
+        """The deadline, stretched where the poll interval would use up most of it."""
+        host = self._assignment.host
+        return max(host.deadline, host.interval + host.deadline / 2) + self.unit.patience
+
+    def _start(self) -> None:
+        self._start_at, self._tried = math.inf, self._loop.time()
+        self._spawner.spawn(self.unit).add_done_callback(self._spawned)
+
+    def _spawned(self, result: asyncio.Future[Child]) -> None:
+        error = result.exception()
+        if not error:
+            self._channel = Channel(result.result(), self._receive, self._end)
+        if self._state == "stopped":
+            self._drop_channel()
+        elif self._channel:
+            self._restarts += self._started > 0
+            self._state, self._started = "starting", self._loop.time()
+            self._kill_at = self._started + START_LIMIT + self.unit.patience
+            self._unacknowledged = 1
+            self._channel.send(self._assignment)
+            self._arm()
+        elif isinstance(error, NoSeat):
+            self._end(f"cannot start while {SEATS} earlier ones are stuck in the kernel", "stuck")
+        else:
+            self._end(f"could not be started: {error}")
+
+    def _receive(self, message: Message) -> None:
+        now = self._loop.time()
+        match message:
+            case Beat():
+                self._probe_seconds = message.seconds
+                self._alive(now)
+            case Hello():
+                self._unacknowledged -= 1
+                self._kill_at = now + self._deadline()
+                if not self.report:
+                    self._fault_at = min(self._fault_at, self._kill_at)
+                self._settle_at = min(self._settle_at, now + FIRST_REPORT)
+                self._arm()
+            case Report():
+                self.report = message
+                self._assignment = replace(self._assignment, memo=message.memo)
+                self._state, self.fault = "running", ""
+                self.settled |= not self._unacknowledged
+                self._alive(now)
+                self._arm()
+                self._changed(self)
+            case Preview():
+                self.preview = message.offers
+                self._changed(self)
+            case Samples():
+                self.samples = message.samples
+            case Answer():
+                if (future := self._asks.get(message.serial)) and not future.done():
+                    future.set_result(message)
+            case Crash():
+                self._end(f"crashed: {message.reason}")
+            case _:
+                raise FrameError(f"only the supervisor sends {type(message).__name__}")
+
+    def _alive(self, now: float) -> None:
+        # The timer is left to fire early and set itself again: cheaper than moving it each beat.
+        self._kill_at = self._fault_at = now + self._silence()
+        if now - self._started > STABLE_AFTER:
+            self._backoff, self._last_end = FIRST_BACKOFF, ""
+
+    def _end(self, how: str, state: State = "waiting") -> None:
+        now = self._loop.time()
+        self._drop_channel()
+        if how != self._last_end:
+            log.warning("worker %s %s; replacing it", self.unit.name, how)
+        self._state, self._last_end, self._kill_at = state, how, math.inf
+        self._fault_at = min(self._fault_at, now + self._deadline())
+        self._settle_at = min(self._settle_at, now + FIRST_REPORT)
+        # Counted between starts: a worker that ran or hung for a while has served its wait.
+        self._start_at = max(now + FIRST_BACKOFF, self._tried + self._backoff)
+        self._backoff = min(self._backoff * 2, MAX_BACKOFF)
+        if self.fault:
+            self._blame()
+        self._arm()
+
+    def _blame(self) -> None:
+        self.fault = f"worker {self.unit.name} {self._last_end or 'has not reported in time'}"
+        self._changed(self)
+
+    def _drop_channel(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel, self.samples = None, ()
+
+    def _arm(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        due = min(
+            self._kill_at,
+            self._start_at,
+            math.inf if self.fault else self._fault_at,
+            math.inf if self.settled else self._settle_at,
+        )
+        self._timer = self._loop.call_at(due, self._tick) if due < math.inf else None
+
+    def _tick(self) -> None:
+        now = self._loop.time()
+        if now >= self._kill_at:
+            self._hangs += 1
+            self._end(f"hung: no report within the {self._deadline():g} s deadline")
+        if now >= self._fault_at and not self.fault:
+            self._blame()
+        if now >= self._settle_at and not self.settled:
+            self.settled = self.overdue = True
+            self._changed(self)
+        if now >= self._start_at:
+            self._start()
+        self._arm()

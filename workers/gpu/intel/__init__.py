@@ -1,0 +1,1 @@
+"""Intel GPUs, and any other DRM card."""

@@ -1,0 +1,107 @@
+"""The worker of one Intel GPU."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Any
+
+from devwarden.proto.devices import Device, Offer, Placement, Resource, Scale, Skipped
+from devwarden.proto.messages import Host, Report
+from devwarden.proto.settings import IntelGpu
+from devwarden.workers.gpu.intel import drm
+from devwarden.workers.host import events, sysfs
+from devwarden.workers.runtime.base import Worker, recall
+
+SURVIVABILITY = "in survivability mode; flash its firmware"
+_PLACEMENTS: dict[str, Placement] = {"balanced": "spread", "packed": "pack", "none": "none"}
+
+
+@dataclass(frozen=True)
+class CardSpec:
+    table: IntelGpu
+    card: drm.Card
+
+
+@dataclass(frozen=True)
+class Wedge:
+    """The kernel says it once and shows it nowhere, so it is kept until the driver binds anew."""
+
+    recovery: str
+    binding: int
+
+
+def resource(table: IntelGpu, driver: str) -> Resource:
+    return Resource(
+        table.resource.replace("{driver}", driver),
+        "intel_gpu",
+        _PLACEMENTS[table.placement],
+        scale=Scale("[[intel_gpu]] slots", table.slots),
+    )
+
+
+class IntelCardWorker(Worker[CardSpec]):
+    spec_type = CardSpec
+
+    def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
+        super().__init__(host, spec, memo)
+        self._wedge = recall(memo, Wedge)
+        events.on_uevent(self, self._hear)
+
+    def _hear(self, event: dict[str, str]) -> bool:
+        function = self.spec.card.function
+        if not f"/sys{event.get('DEVPATH')}/".startswith(f"{function}/"):
+            return False
+        # "none" announces a reset from which the driver has recovered by itself.
+        if event.get("WEDGED", "none") != "none":
+            self._wedge = Wedge(event["WEDGED"], drm.binding(function))
+        return True
+
+    def preview(self) -> tuple[Offer, ...]:
+        return (self._offer(self._device()),)
+
+    def probe(self) -> Report:
+        card = self.spec.card
+        if self._wedge and self._wedge.binding != drm.binding(card.function):
+            self._wedge = None
+        if sysfs.read(f"{card.function}/sriov_numvfs") not in ("", "0"):
+            skipped = Skipped(card.name, card.key, "it has VFs, which are offered in its place")
+            return Report(skipped=(skipped,), memo=self._wedge)
+        device = self._device()
+        return Report((self._offer(replace(device, fault=self._fault(device))),), memo=self._wedge)
+
+    def _offer(self, device: Device) -> Offer:
+        return Offer(resource(self.spec.table, self.spec.card.driver), (device,))
+
+    def _device(self) -> Device:
+        card, slots = self.spec.card, self.spec.table.slots
+        return Device(
+            name=card.name,
+            key=card.key,
+            id=f"{card.name}-" if slots > 1 else card.name,
+            units=slots if slots > 1 else 0,
+            numa=sysfs.numa_node(card.function),
+            claims=(card.key,),
+            grant=drm.grant(self.tree, card),
+            details={"probe": "sysfs", "driver": card.driver, "device_id": card.device_id},
+        )
+
+    def _fault(self, device: Device) -> str:
+        card = self.spec.card
+        if not os.path.isdir(card.function):
+            return "gone from the PCI bus"
+        if drm.in_survivability_mode(card.function):
+            return SURVIVABILITY
+        if not sysfs.link_name(f"{card.device}/driver"):
+            return "unbound from its driver"
+        if not os.path.exists(self.tree.path(f"/sys/class/drm/{card.name}")):
+            return "its driver shows no DRM card; see the kernel log"
+        if self._wedge:
+            return f"wedged (recovery: {self._wedge.recovery}); rebind its driver"
+        granted = {node.path for node in device.grant.nodes}
+        # Compute needs the render node, so the card's own is not enough where there should be both.
+        names = [name for name in sysfs.names(f"{card.device}/drm") if name.startswith("renderD")]
+        for name in names or [card.name]:
+            if f"/dev/dri/{name}" not in granted:
+                return f"/dev/dri/{name} is missing"
+        if not drm.asleep(card.function) and drm.off_the_bus(card.function):
+            return "it does not answer on the PCI bus"
+        return ""

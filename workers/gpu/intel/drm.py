@@ -1,0 +1,101 @@
+"""DRM cards in sysfs. Nothing here opens a device node, which would wake a sleeping card."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from devwarden.proto.devices import Grant, Node, natural
+from devwarden.workers.host import sysfs
+from devwarden.workers.host.sysfs import Tree
+
+_CARD = re.compile(r"card[0-9]+")
+_BY_PATH = "/dev/dri/by-path"
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    # The PCI address, or the name of a card that is not on PCI.
+    key: str
+    # The resolved folders of the card's parent, and of the PCI function that this is or lies under.
+    device: str
+    function: str
+    driver: str
+    vendor: str
+    device_id: str
+
+
+def cards(tree: Tree) -> list[Card]:
+    """The PCI core answers `vendor` and `device` from memory, so this enters no driver."""
+    folder = tree.path("/sys/class/drm")
+    names = sorted(filter(_CARD.fullmatch, sysfs.names(folder)), key=natural)
+    return [card for name in names if (card := _card(name, f"{folder}/{name}/device"))]
+
+
+def _card(name: str, link: str) -> Card | None:
+    """None for a card that comes or goes while it is read: half of one would pass for another."""
+    try:
+        device = os.path.realpath(link, strict=True)
+    except OSError:
+        return None
+    on_pci = sysfs.pci_function(device)
+    # A firmware framebuffer or a USB display also lies under a PCI function, and is not that card.
+    if not re.fullmatch(r"(/virtio[0-9]+)?", device.removeprefix(on_pci)):
+        on_pci = ""
+    function = on_pci or device
+    card = Card(
+        name=name,
+        key=os.path.basename(on_pci) or name,
+        device=device,
+        function=function,
+        driver=sysfs.link_name(f"{device}/driver"),
+        vendor=sysfs.hex_id(f"{function}/vendor"),
+        device_id=sysfs.hex_id(f"{function}/device"),
+    )
+    return card if os.path.exists(link) else None
+
+
+def grant(tree: Tree, card: Card) -> Grant:
+    names = [name for name in sysfs.names(f"{card.device}/drm") if not name.startswith("controlD")]
+    nodes = [path for name in names if tree.has_node(path := f"/dev/dri/{name}")]
+    # A link's name proves nothing: a stale one would bring another card's node into the container.
+    links = [
+        path
+        for name in sysfs.names(tree.path(_BY_PATH))
+        if _target(tree, path := f"{_BY_PATH}/{name}") in nodes
+    ]
+    return Grant(tuple(map(Node, nodes)), tuple(links))
+
+
+def _target(tree: Tree, link: str) -> str:
+    try:
+        return os.path.normpath(os.path.join(_BY_PATH, os.readlink(tree.path(link))))
+    except OSError:
+        return ""
+
+
+def binding(function: str) -> int:
+    """A number that changes whenever a driver binds the PCI function anew. 0: none is bound."""
+    try:
+        return os.lstat(f"{function}/driver").st_ino
+    except OSError:
+        return 0
+
+
+def in_survivability_mode(function: str) -> bool:
+    return os.path.exists(f"{function}/survivability_mode")
+
+
+def asleep(function: str) -> bool:
+    return sysfs.read(f"{function}/power/runtime_status") in ("suspended", "suspending", "resuming")
+
+
+def off_the_bus(function: str) -> bool:
+    """Reading `config` wakes the card's bridge and may wake the card: ask `asleep` first."""
+    # A sound VF reads all ones in its first four bytes.
+    size = 16
+    try:
+        with open(f"{function}/config", "rb", buffering=0) as config:
+            return config.read(size) == b"\xff" * size
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""The handshake with Volcano's scheduler."""

@@ -1,0 +1,1 @@
+"""How workers read the host: sysfs, PCI, kernel events and the files that people edit."""

@@ -1,0 +1,81 @@
+"""Kernel events that call for a probe. Where a source is not to be had, the poll covers for it."""
+
+import errno
+import socket
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from inotify_simple import INotify, flags
+
+from devwarden.workers.runtime.base import Worker
+
+_NETLINK_KOBJECT_UEVENT = 15
+_KERNEL_UEVENTS = 1
+# rtnetlink's groups for links, IPv4 addresses and IPv6 addresses.
+_LINKS_AND_ADDRESSES = 0x1 | 0x10 | 0x100
+# In all three kinds of message: after the netlink header and four bytes.
+_IFINDEX = slice(20, 24)
+_CHANGES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.CLOSE_WRITE
+
+
+def _listen(
+    worker: Worker[Any], protocol: int, groups: int, matters: Callable[[bytes], bool]
+) -> None:
+    if not worker.tree.real:
+        return
+    try:
+        link = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
+        link.bind((0, groups))
+    except OSError:
+        return
+
+    def drain() -> bool:
+        wanted = False
+        for _ in range(1024):  # A storm must not starve the heartbeat.
+            try:
+                data, (sender, _groups) = link.recvfrom(1 << 16)
+            except OSError as error:
+                # After an overflow, any event may have been lost.
+                return wanted or error.errno == errno.ENOBUFS
+            wanted |= sender == 0 and matters(data)
+        return wanted
+
+    worker.watch(link.fileno(), drain)
+
+
+def parse_uevent(data: bytes) -> dict[str, str]:
+    pairs = (line.partition("=") for line in data.decode(errors="replace").split("\0"))
+    return {key: value for key, equals, value in pairs if equals}
+
+
+def on_uevent(worker: Worker[Any], matters: Callable[[dict[str, str]], bool]) -> None:
+    """Probe after each uevent that `matters`, which sees ACTION, DEVPATH, SUBSYSTEM and so on."""
+    _listen(worker, _NETLINK_KOBJECT_UEVENT, _KERNEL_UEVENTS, lambda d: matters(parse_uevent(d)))
+
+
+def on_netdev_change(worker: Worker[Any], matters: Callable[[int], bool]) -> None:
+    """Probe when the link or an address changes on a netdev whose ifindex `matters`."""
+
+    def concerns(data: bytes) -> bool:
+        return matters(int.from_bytes(data[_IFINDEX], sys.byteorder))
+
+    _listen(worker, socket.NETLINK_ROUTE, _LINKS_AND_ADDRESSES, concerns)
+
+
+class FolderWatch:
+    """Probes when a file in one of the folders is created, replaced, removed or closed."""
+
+    def __init__(self, worker: Worker[Any]) -> None:
+        self._worker = worker
+        self._inotify: INotify | None = None
+
+    def add(self, folders: Iterable[str]) -> None:
+        """Call it on every probe: a folder may have appeared, or been replaced, since the last."""
+        for folder in folders:
+            with suppress(OSError):
+                if self._inotify is None:
+                    self._inotify = inotify = INotify()
+                    self._worker.watch(inotify.fileno(), lambda: bool(inotify.read(timeout=0)))  # noqa: B023
+                self._inotify.add_watch(folder, _CHANGES)

@@ -1,0 +1,85 @@
+"""Follows files that people edit in place, and hands over only what they have finished writing."""
+
+import fcntl
+import os
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from devwarden.proto.documents import BadFile, read_text
+from devwarden.workers.host.events import FolderWatch
+from devwarden.workers.runtime.base import Worker
+
+# Long enough for an editor to move the old file away and write the new one.
+SETTLE = 0.25
+# A writer that has been idle this long is taken to be done. NFS refuses leases with no writer.
+WRITER_LIMIT = 60.0
+
+
+def _signature(path: str) -> tuple[object, ...]:
+    try:
+        info = os.stat(path)
+    except OSError as error:
+        return path, error.errno
+    return path, info.st_ino, info.st_size, info.st_ctime_ns
+
+
+def _being_written(path: str) -> bool:
+    """The kernel refuses a read lease on a file that anyone has open for writing."""
+    try:
+        with open(path, "rb") as file:
+            if time.time() - os.fstat(file.fileno()).st_mtime < WRITER_LIMIT:
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def _read(path: str) -> str | BadFile:
+    try:
+        text = read_text(path)
+    except BadFile as error:
+        return error
+    if _being_written(path):
+        return BadFile(path, "is still open for writing, and ends here", text.count("\n") + 1)
+    return text
+
+
+class EditedFiles:
+    """A worker that uses this needs the LEASE capability, for files that root does not own."""
+
+    def __init__(self, worker: Worker[Any]) -> None:
+        self.texts: dict[str, str | BadFile] = {}
+        self._worker = worker
+        self._watch = FolderWatch(worker)
+        self._read: list[tuple[object, ...]] | None = None
+        self._seen: list[tuple[object, ...]] | None = None
+        self._settles_at = 0.0
+
+    @property
+    def changing(self) -> bool:
+        return self._seen != self._read
+
+    def refresh(self, paths: Sequence[str], folders: Sequence[str]) -> bool:
+        """Bring `texts` up to date, unless the files are changing. True if they were read."""
+        self._watch.add(folders)
+        signatures = [_signature(path) for path in paths]
+        if signatures != self._seen and self._seen is not None:
+            self._settles_at, self._read = time.monotonic() + SETTLE, None
+        self._seen = signatures
+        if (left := self._settles_at - time.monotonic()) > 0:
+            self._worker.probe_within(left)
+            return False
+        if signatures == self._read and all(isinstance(t, str) for t in self.texts.values()):
+            return False
+        texts = {path: _read(path) for path in paths}
+        if [_signature(path) for path in paths] != signatures:
+            self._worker.probe_within(0)
+            return False
+        self._read, self.texts = signatures, texts
+        return True
+
+    def forget(self) -> None:
+        """Have the next refresh read the files at once."""
+        self._read = self._seen = None
+        self._settles_at = 0.0

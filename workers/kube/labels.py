@@ -1,0 +1,63 @@
+"""Fetches the Node's labels for the pool files' `nodeSelector`, and remembers them."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from devwarden.proto.kinds import NODE_LABELS
+from devwarden.proto.messages import Host, Report
+from devwarden.proto.settings import NodeInfo
+from devwarden.workers.kube import apiserver
+from devwarden.workers.runtime.base import Worker, recall
+
+# In polls, which come every second by default.
+_REFRESH = 30
+_RETRY = 5
+
+
+@dataclass(frozen=True)
+class Cache:
+    node: str
+    labels: dict[str, str]
+
+
+class LabelWorker(Worker[NodeInfo]):
+    spec_type = NodeInfo
+
+    def __init__(self, host: Host, spec: NodeInfo, memo: Any) -> None:
+        super().__init__(host, spec, memo)
+        self._cache = recall(memo, Cache)
+        self._trouble = ""
+        self._fetch_at = 0.0
+        self._started = False
+
+    def reconfigure(self, spec: NodeInfo) -> None:
+        super().reconfigure(spec)
+        self._fetch_at = 0.0
+
+    def probe(self) -> Report:
+        if self._cache and self._cache.node != self.spec.name:
+            self._cache = None
+        if self._cache and not self._started:
+            # At boot the API server may be away, or even wait for this node's pods.
+            self.probe_within(0)
+        elif time.monotonic() >= self._fetch_at:
+            self._fetch()
+        self._started = True
+        using = "the last known ones are used" if self._cache else "none are known yet"
+        problem = f"cannot fetch the labels of node {self.spec.name}, so {using}: {self._trouble}"
+        return Report(
+            problems=(problem,) if self._trouble else (),
+            facts={NODE_LABELS: self._cache.labels} if self._cache else {},
+            memo=self._cache,
+        )
+
+    def _fetch(self) -> None:
+        try:
+            with apiserver.connect(self.spec) as api:
+                self._cache = Cache(self.spec.name, api.node()["metadata"].get("labels", {}))
+            self._trouble = ""
+        except apiserver.ApiTrouble as trouble:
+            self._trouble = str(trouble)
+        polls = _RETRY if self._trouble else _REFRESH
+        self._fetch_at = time.monotonic() + polls * self.host.interval

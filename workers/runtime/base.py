@@ -1,0 +1,97 @@
+"""What every worker is: a `probe` that returns a snapshot, and the events that call for one."""
+
+import select
+import time
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from devwarden.proto.devices import Offer
+from devwarden.proto.messages import Answer, Ask, Host, Report, Sample
+from devwarden.workers.host.sysfs import Tree
+
+Spec = TypeVar("Spec")
+T = TypeVar("T")
+
+
+class Worker(Generic[Spec]):
+    """Blocking is allowed anywhere but in `__init__`, which may import and must touch no device."""
+
+    spec_type: type[Spec]
+    # Names from process.CAPABILITIES. All others are dropped.
+    capabilities: ClassVar[tuple[str, ...]] = ()
+    # All workers poll at the same moment, and the supervisor must not queue behind them.
+    niceness: ClassVar[int] = 10
+
+    def __init__(self, host: Host, spec: Spec, memo: Any) -> None:
+        self.host = host
+        self.spec = spec
+        self.tree = Tree(host.root)
+        self.facts: dict[str, Any] = {}
+        # When the next probe is due, on the monotonic clock.
+        self.due = 0.0
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[], bool]] = {}
+
+    def probe(self) -> Report:
+        raise NotImplementedError
+
+    def preview(self) -> tuple[Offer, ...]:
+        """The devices that `probe` will report, found without any call that is likely to hang."""
+        return ()
+
+    def reconfigure(self, spec: Spec) -> None:
+        """The unit's spec has changed. A probe follows."""
+        self.spec = spec
+
+    def samples(self) -> tuple[Sample, ...]:
+        """Called after each probe while metrics are on."""
+        return ()
+
+    def answer(self, ask: Ask) -> Answer:
+        """Decide an Allocate for a resource that names this unit as its delegate."""
+        raise NotImplementedError
+
+    def period(self) -> float:
+        """Seconds between polls. Longer than the interval, it needs `Unit.patience` to match."""
+        return self.host.interval
+
+    def probe_within(self, seconds: float) -> None:
+        self.due = min(self.due, time.monotonic() + seconds)
+
+    def watch(self, fd: int, handler: Callable[[], bool]) -> None:
+        """Call `handler` when `fd` is readable. It consumes the data, and returns True to probe."""
+        self._handlers[fd] = handler
+        self._poll.register(fd, select.POLLIN)
+
+    def unwatch(self, fd: int) -> None:
+        del self._handlers[fd]
+        self._poll.unregister(fd)
+
+    def handle(self, seconds: float) -> bool:
+        """Handle the events that come first within this time. True if they call for a probe."""
+        ready = self._poll.poll(min(max(0.0, seconds), 3600) * 1000)
+        wanted = [self._handlers[fd]() for fd, _ in ready if fd in self._handlers]
+        return any(wanted)
+
+    def wait(self) -> None:
+        """Handle events until a probe is called for or due."""
+        while not self.handle(self.due - time.monotonic()) and time.monotonic() < self.due:
+            pass
+
+
+class Scanner(Worker[Spec]):
+    """Says which units should exist. It reads only names and links, so it should never hang."""
+
+    def period(self) -> float:
+        # New devices must show within seconds even where no event announces them.
+        return min(self.host.interval * 2, self.host.deadline / 2, 2.0)
+
+
+def recall(memo: Any, kind: type[T]) -> T | None:
+    """The memo that the unit's last worker left, if it is of this kind."""
+    try:
+        return msgspec.convert(memo, kind)
+    except msgspec.ValidationError:
+        return None

@@ -1,0 +1,120 @@
+"""The life of a worker process: take the assignment, then probe and report until told to stop."""
+
+import os
+import time
+import traceback
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any
+
+import msgspec
+
+from devwarden.proto import framing
+from devwarden.proto.messages import (
+    Ask,
+    Assign,
+    Beat,
+    Crash,
+    Facts,
+    Hello,
+    Message,
+    Preview,
+    Report,
+    Samples,
+)
+from devwarden.workers.runtime import process
+from devwarden.workers.runtime.base import Worker
+
+
+class Link:
+    """The worker's end of the pipes. It may block: only this worker waits."""
+
+    def __init__(self, inbound: int, outbound: int) -> None:
+        self.inbound = inbound
+        self._outbound = outbound
+        self._decoder = framing.Decoder()
+
+    def receive(self) -> list[Message]:
+        data = os.read(self.inbound, 1 << 16)
+        if not data:
+            raise SystemExit
+        return list(self._decoder.feed(data))
+
+    def send(self, *messages: Message) -> None:
+        data = memoryview(b"".join(map(framing.encode, messages)))
+        while data:
+            data = data[os.write(self._outbound, data) :]
+
+
+class Loop:
+    def __init__(self, link: Link, kind: type[Worker[Any]], first: Assign) -> None:
+        self._link = link
+        self._worker = kind(first.host, msgspec.convert(first.spec, kind.spec_type), first.memo)
+        self._worker.facts = first.facts
+        self._worker.watch(link.inbound, lambda: self._obey(link.receive()))
+        self._report: Report | None = None
+        self._samples = Samples(())
+
+    def run(self, backlog: list[Message]) -> None:
+        self._link.send(Hello())
+        if offers := self._worker.preview():
+            self._link.send(Preview(offers))
+        self._obey(backlog)
+        while True:
+            self._probe()
+            self._worker.wait()
+
+    def _obey(self, messages: list[Message]) -> bool:
+        worker = self._worker
+        for message in messages:
+            if isinstance(message, Assign):
+                self._link.send(Hello())
+                self._report = None
+                worker.host, worker.facts = message.host, message.facts
+                worker.reconfigure(msgspec.convert(message.spec, worker.spec_type))
+            elif isinstance(message, Facts):
+                worker.facts = message.facts
+            elif isinstance(message, Ask):
+                self._link.send(worker.answer(message))
+        return bool(messages)
+
+    def _probe(self) -> None:
+        worker = self._worker
+        started, period = time.monotonic(), worker.period()
+        # Polls fall on multiples of the period, so that all workers wake the supervisor together.
+        worker.due = (started // period + 1) * period
+        report = worker.probe()
+        news: list[Message] = []
+        if report != self._report:
+            self._report = report
+            news.append(report)
+        self._link.send(*news, Beat(time.monotonic() - started))
+        samples = Samples(worker.samples() if worker.host.sampling else ())
+        if samples != self._samples:
+            self._samples = samples
+            self._link.send(samples)
+
+
+def main(name: str, worker: str, inbound: Connection, outbound: Connection, _: Connection) -> None:
+    """The last argument is the unit's seat: a lock that is held for as long as this process is."""
+    process.become_worker(name)
+    link = Link(inbound.fileno(), outbound.fileno())
+    try:
+        module, _colon, class_name = worker.partition(":")
+        kind = getattr(import_module(module), class_name)
+        process.keep_capabilities(kind.capabilities)
+        os.nice(kind.niceness)
+        while not (messages := link.receive()):
+            pass
+        first, *backlog = messages
+        assert isinstance(first, Assign)
+        Loop(link, kind, first).run(backlog)
+    except Exception as error:
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{os.path.basename(where.filename)}:{where.lineno}"
+        with suppress(OSError):
+            link.send(Crash(f"{type(error).__name__}: {error} ({place})"))
+    finally:
+        # An orderly exit would wait for threads and call into drivers.
+        os._exit(1)
