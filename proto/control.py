@@ -4,10 +4,10 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Literal
 
 import msgspec
+from msgspec import Struct
 
 from devwarden.proto.status import Status
 
@@ -18,15 +18,17 @@ class ControlError(Exception):
     """The daemon could not be asked, or refused."""
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Struct, frozen=True):
+    """What a command asks of the daemon."""
+
     command: Literal["status", "metrics", "drain", "undrain"]
     device: str = ""
     reason: str = ""
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(Struct, frozen=True):
+    """The status once the request has been carried out, or why it was not."""
+
     status: Status | None = None
     error: str = ""
 

@@ -1,30 +1,58 @@
 """Devices as plain data: all that the supervisor knows about any kind of hardware."""
 
 import re
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Literal
 
+from msgspec import Struct
 
-@dataclass(frozen=True)
-class Node:
+
+class DeviceNode(Struct, frozen=True):
     """A device node, at the same path on the host and in the container."""
 
     path: str
     permissions: str = "rw"
 
 
-@dataclass(frozen=True)
-class Grant:
+class Grant(Struct, frozen=True):
     """What a container receives. Mounts are read-only and keep their host path."""
 
-    nodes: tuple[Node, ...] = ()
+    nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[str, ...] = ()
-    env: dict[str, str] = field(default_factory=dict)
+    env: dict[str, str] = {}
 
 
-@dataclass(frozen=True)
-class Device:
+class Location(Struct, frozen=True, omit_defaults=True):
+    """Where a device sits in the machine."""
+
+    numa: int | None = None
+    # The root complex, each bridge beneath it, and the PCI function. A VF has its PF's.
+    pcie_path: tuple[str, ...] = ()
+    # The key of the device that this is a part of, as a VF is of its PF.
+    parent: str = ""
+    # CPUs with equal numbers share a last-level cache, or a core.
+    cache: int | None = None
+    core: int | None = None
+
+
+class Attributes(Struct, frozen=True, omit_defaults=True):
+    """What a device is, for programs to go by. Each kind fills in what it has."""
+
+    pci_address: str = ""
+    # Four lower-case hex digits.
+    vendor: str = ""
+    device_id: str = ""
+    driver: str = ""
+    model: str = ""
+    link_layer: str = ""
+    # Its number among its kind, as its driver or a scheduler counts.
+    index: int | None = None
+    memory_mib: int | None = None
+
+
+class Device(Struct, frozen=True):
+    """One piece of hardware, as one resource offers it."""
+
     # What an operator calls it: "mlx5_0", "cpu4", "card1".
     name: str
     # What stays the same through renames and reboots: a PCI address, a UUID.
@@ -36,19 +64,16 @@ class Device:
     # Why it cannot be used. Empty when it is good.
     fault: str = ""
     warnings: tuple[str, ...] = ()
-    numa: int | None = None
-    # Devices with equal numbers share a last-level cache, or a core.
-    cache: int | None = None
-    core: int | None = None
-    # The keys of the hardware that it occupies. A claim is Healthy in one resource at a time.
-    claims: tuple[str, ...] = ()
+    location: Location = Location()
+    attributes: Attributes = Attributes()
+    # The keys of the hardware that it occupies, each of which is Healthy in one resource at a time.
+    hardware: tuple[str, ...] = ()
     grant: Grant = Grant()
-    # Shown by `status`, which gives "link" and "probe" columns of their own.
-    details: dict[str, str] = field(default_factory=dict)
+    # For people only. `status` shows them, and gives "link" and "probe" columns of their own.
+    details: dict[str, str] = {}
 
 
-@dataclass(frozen=True)
-class Bundle:
+class Bundle(Struct, frozen=True):
     """Makes a resource's IDs plain numbers, each of which grants all of its devices."""
 
     units: int
@@ -58,8 +83,7 @@ class Bundle:
     needs_all: bool = False
 
 
-@dataclass(frozen=True)
-class Scale:
+class Scale(Struct, frozen=True):
     """The setting that decides how many IDs there are, to name when a list is too large."""
 
     setting: str
@@ -86,13 +110,14 @@ Join = Literal["list", "exact", "ranges", "json", "sum", "same"]
 Placement = Literal["none", "spread", "pack", "compact", "single"]
 
 
-@dataclass(frozen=True)
-class Resource:
+class Resource(Struct, frozen=True):
+    """A name that pods ask for, and how its IDs are counted, placed and joined into a grant."""
+
     name: str
     # A label for people and metrics.
     kind: str
     placement: Placement = "none"
-    joins: dict[str, Join] = field(default_factory=dict)
+    joins: dict[str, Join] = {}
     bundle: Bundle | None = None
     scale: Scale | None = None
     # A device that goes missing, and is not reported as skipped, has failed and stays listed.
@@ -101,16 +126,14 @@ class Resource:
     delegate: str = ""
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(Struct, frozen=True):
     """One worker's share of a resource. With no devices it says only that the resource exists."""
 
     resource: Resource
     devices: tuple[Device, ...] = ()
 
 
-@dataclass(frozen=True)
-class Skipped:
+class Skipped(Struct, frozen=True):
     """A device that was found and is deliberately not offered."""
 
     name: str

@@ -1,9 +1,9 @@
 """Reading the files that people write, however their editor saved them."""
 
-import codecs
 import difflib
 import fnmatch
 import glob
+import json
 import os
 import re
 import stat
@@ -22,9 +22,14 @@ class BadFile(Exception):
         super().__init__(f"{path}:{line}: {wrong}" if line else f"{path}: {wrong}")
 
 
+def _without_waiting(path: str, flags: int) -> int:
+    """Opening a FIFO would wait for a writer."""
+    return os.open(path, flags | os.O_NONBLOCK)
+
+
 def read_text(path: str) -> str:
     try:
-        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+        with open(path, "rb", opener=_without_waiting) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise BadFile(path, "is not a regular file")
             data = file.read(MAX_BYTES + 1)
@@ -32,9 +37,8 @@ def read_text(path: str) -> str:
         raise BadFile(path, f"cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise BadFile(path, f"is over the limit of {MAX_BYTES >> 20} MiB; is it the right file?")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadFile(path, "is not UTF-8 text; save it as UTF-8", line) from None

@@ -1,7 +1,8 @@
 """Which scanner each config table starts, and what that scanner is told."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
+from devwarden.proto.facts import NodeLabels
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import (
     Compat,
@@ -13,49 +14,51 @@ from devwarden.proto.settings import (
     Rdma,
     Settings,
 )
-
-# The topic of the Node's labels, as the API server has them.
-NODE_LABELS = "node-labels"
-# The topic of what the checker finds.
-FINDINGS = "findings"
+from devwarden.proto.worker_classes import WorkerClass
 
 
-@dataclass(frozen=True)
-class RdmaSpec:
+class RdmaSpec(Struct, frozen=True):
+    """What the RDMA scanner is told."""
+
     tables: tuple[Rdma, ...]
     compat: Compat | None
     # The config asks for this kind, so finding none of it is worth showing.
     configured: bool
 
 
-@dataclass(frozen=True)
-class CpuSpec:
+class CpuSpec(Struct, frozen=True):
+    """What the CPU scanner is told."""
+
     table: Cpu
     node: NodeInfo
     plugin_dir: str
     configured: bool
 
 
-@dataclass(frozen=True)
-class IntelSpec:
+class IntelSpec(Struct, frozen=True):
+    """What the scanner of Intel GPUs is told."""
+
     tables: tuple[IntelGpu, ...]
     configured: bool
 
 
-@dataclass(frozen=True)
-class NvidiaSpec:
+class NvidiaSpec(Struct, frozen=True):
+    """What the scanner of NVIDIA GPUs is told."""
+
     table: Nvidia
     node: NodeInfo
 
 
-@dataclass(frozen=True)
-class MetricsSpec:
+class MetricsSpec(Struct, frozen=True):
+    """What the metrics worker is told."""
+
     table: Metrics
     run_dir: str
 
 
-@dataclass(frozen=True)
-class CheckSpec:
+class CheckSpec(Struct, frozen=True):
+    """The kinds of device that `devwarden check` looks at the node for."""
+
     rdma: RdmaSpec | None
     cpu: CpuSpec | None
 
@@ -67,18 +70,20 @@ def scanners(s: Settings) -> list[Unit]:
     )
     units = []
     if rdma or s.compat:
-        worker = "devwarden.workers.rdma.scanner:RdmaScanner"
-        units.append(Unit("rdma", worker, RdmaSpec(rdma, s.compat, configured), durable=True))
+        units.append(
+            Unit(
+                "rdma", WorkerClass.RDMA_SCANNER, RdmaSpec(rdma, s.compat, configured), durable=True
+            )
+        )
     if cpu:
-        worker = "devwarden.workers.cpu.scanner:CpuScanner"
         spec = CpuSpec(cpu, s.node, s.paths.plugin_dir, configured)
-        units.append(Unit("cpu", worker, spec, needs=(NODE_LABELS,), durable=True))
+        units.append(
+            Unit("cpu", WorkerClass.CPU_SCANNER, spec, needs=(NodeLabels.topic_of(),), durable=True)
+        )
     if intel:
-        worker = "devwarden.workers.gpu.intel.scanner:IntelScanner"
-        units.append(Unit("intel", worker, IntelSpec(intel, configured)))
+        units.append(Unit("intel", WorkerClass.INTEL_SCANNER, IntelSpec(intel, configured)))
     if s.nvidia:
-        worker = "devwarden.workers.gpu.nvidia.scanner:NvidiaScanner"
-        units.append(Unit("nvidia", worker, NvidiaSpec(s.nvidia, s.node)))
+        units.append(Unit("nvidia", WorkerClass.NVIDIA_SCANNER, NvidiaSpec(s.nvidia, s.node)))
     return units
 
 
@@ -87,10 +92,10 @@ def helpers(s: Settings) -> list[Unit]:
     if not (s.metrics.listen or s.metrics.textfile):
         return []
     spec = MetricsSpec(s.metrics, s.paths.run_dir)
-    return [Unit("metrics", "devwarden.workers.metrics:MetricsWorker", spec, acts=True)]
+    return [Unit("metrics", WorkerClass.METRICS, spec, acts=True)]
 
 
 def checker(s: Settings) -> Unit:
     specs = {unit.name: unit.spec for unit in scanners(s)}
     spec = CheckSpec(specs.get("rdma"), specs.get("cpu"))
-    return Unit("check", "devwarden.workers.checks:CheckWorker", spec, patience=10)
+    return Unit("check", WorkerClass.CHECK, spec, patience=10)

@@ -1,19 +1,20 @@
 """What the supervisor and a worker say to each other."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from devwarden.proto.devices import Grant, Offer, Skipped
+from devwarden.proto.facts import Fact
+from devwarden.proto.worker_classes import WorkerClass
 
 
-@dataclass(frozen=True)
-class Unit:
+class Unit(Struct, frozen=True):
     """A job that should always have one worker. Units form trees: any report can ask for more."""
 
     # Unique and readable, such as "rdma/0000:3b:00".
     name: str
-    # "module:Class". A string, so that the supervisor never imports a worker.
-    worker: str
+    worker: WorkerClass
     # The worker's own settings. When they change, the running worker is told.
     spec: Any = None
     # The topics of the facts that it is sent.
@@ -26,8 +27,7 @@ class Unit:
     acts: bool = False
 
 
-@dataclass(frozen=True)
-class Host:
+class Host(Struct, frozen=True):
     """What every worker is told."""
 
     root: str
@@ -38,8 +38,7 @@ class Host:
     sampling: bool = False
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(Struct, frozen=True):
     """A measurement for the metrics. A name that ends in "_total" is a counter."""
 
     name: str
@@ -48,44 +47,25 @@ class Sample:
     value: float
 
 
-@dataclass(frozen=True)
-class Listed:
-    """A device as the kubelet is told of it. The facts of `listed_topic` are lists of these."""
-
-    name: str
-    key: str
-    healthy: bool
-    details: dict[str, str]
-
-
-# The topic of the keys of drained devices, whose workers let go of their drivers.
-DRAINED = "drained"
-
-
-def listed_topic(resource: str) -> str:
-    return f"listed:{resource}"
-
-
 # From the supervisor.
 
 
-@dataclass(frozen=True)
-class Assign:
+class Assign(Struct, frozen=True):
     """The first message, sent again when settings change."""
 
     host: Host
     spec: Any
     memo: Any
-    facts: dict[str, Any]
+    facts: tuple[Fact, ...]
 
 
-@dataclass(frozen=True)
-class Facts:
-    facts: dict[str, Any]
+class Facts(Struct, frozen=True):
+    """All the facts that the unit needs, sent when any of them changes."""
+
+    facts: tuple[Fact, ...]
 
 
-@dataclass(frozen=True)
-class Ask:
+class Ask(Struct, frozen=True):
     """An Allocate for one container, for the resource's delegate to decide."""
 
     serial: int
@@ -98,13 +78,11 @@ class Ask:
 # From a worker.
 
 
-@dataclass(frozen=True)
-class Hello:
+class Hello(Struct, frozen=True):
     """An Assign has arrived and the worker's code is loaded. Hardware comes next."""
 
 
-@dataclass(frozen=True)
-class Report:
+class Report(Struct, frozen=True):
     """A whole snapshot, which replaces the unit's last one."""
 
     offers: tuple[Offer, ...] = ()
@@ -115,48 +93,47 @@ class Report:
     problems: tuple[str, ...] = ()
     # One line on what the worker does at present, logged when it changes.
     note: str = ""
-    # By topic, for the units that need them.
-    facts: dict[str, Any] = field(default_factory=dict)
+    # For the units that need them.
+    facts: tuple[Fact, ...] = ()
     # Handed to this unit's next worker, also after a restart. It is written to the state folder
     # on every change, so it is a stored format: JSON data, with new fields optional.
     memo: Any = None
-    # Claims that running containers still occupy, whatever PodResources says.
+    # The keys of hardware that running containers still occupy, whatever PodResources says.
     in_use: tuple[str, ...] = ()
     # CPUs that devwarden's own processes must keep off.
     reserved_cpus: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
-class Preview:
+class Preview(Struct, frozen=True):
     """The devices that the first probe is about to look at, to list if it never returns."""
 
     offers: tuple[Offer, ...]
 
 
-@dataclass(frozen=True)
-class Beat:
+class Beat(Struct, frozen=True):
     """A probe has finished. A Report precedes it when anything changed."""
 
     seconds: float
 
 
-@dataclass(frozen=True)
-class Samples:
+class Samples(Struct, frozen=True):
+    """The worker's measurements, sent when they change and only while metrics are on."""
+
     samples: tuple[Sample, ...]
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(Struct, frozen=True):
+    """A delegate's decision on an Ask."""
+
     serial: int
     # The keys of the devices to grant. They must be Healthy.
     keys: tuple[str, ...] = ()
     # Added to the devices' own grants, over whose variables it wins.
-    grant: Grant = field(default_factory=Grant)
+    grant: Grant = Grant()
     refusal: str = ""
 
 
-@dataclass(frozen=True)
-class Crash:
+class Crash(Struct, frozen=True):
     """Last words, so that a crash loop costs one log line and not a traceback a time."""
 
     reason: str

@@ -1,11 +1,10 @@
-"""The configuration: one dataclass for each table, one field for each key."""
+"""The configuration: one class for each table, one field for each key."""
 
 import re
-from dataclasses import dataclass, field
 from itertools import filterfalse
 from typing import Annotated, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from devwarden.proto.devices import check_resource_name
 
@@ -27,16 +26,22 @@ def pci_id(text: str) -> str:
     return digits.zfill(4)
 
 
-@dataclass(frozen=True)
-class Paths:
+class Table(Struct, frozen=True, forbid_unknown_fields=True):
+    """A table of the config file. A key that it does not have is an error."""
+
+
+class Paths(Table, frozen=True):
+    """[paths]: the folders that the daemon works in."""
+
     plugin_dir: PathName = "/var/lib/kubelet/device-plugins"
     run_dir: PathName = "/run/devwarden"
     state_dir: PathName = "/var/lib/devwarden"
     host_root: PathName = "/"
 
 
-@dataclass(frozen=True)
-class Health:
+class Health(Table, frozen=True):
+    """[health]: how often devices are probed, and how long faults and silence count."""
+
     interval: Period = 1.0
     deadline: Period = 5.0
     recover_after: Seconds = 5.0
@@ -44,8 +49,7 @@ class Health:
     boot_hold: Seconds = 60.0
 
 
-@dataclass(frozen=True)
-class Selector:
+class Selector(Table, frozen=True):
     """Globs. Any value of a key may match, and every key that is given must."""
 
     names: tuple[str, ...] = ()
@@ -66,8 +70,9 @@ class Selector:
                 )
 
 
-@dataclass(frozen=True)
-class FlapRule:
+class FlapRule(Table, frozen=True):
+    """How many drops make a port a flapping one, and how long it is then held back."""
+
     count: Count = 3
     window: Period = 60.0
     hold: Period = 30.0
@@ -75,27 +80,30 @@ class FlapRule:
     action: Action = "fail"
 
 
-@dataclass(frozen=True)
-class CounterRule:
+class CounterRule(Table, frozen=True):
+    """By how much, and within what time, an error counter must rise to matter."""
+
     # None: this counter's default.
     rise: Count | None = None
     window: Period | None = None
     action: Action = "warn"
 
 
-@dataclass(frozen=True)
-class RateRule:
+class RateRule(Table, frozen=True):
+    """The rate that a port should run at."""
+
     # Gb/s. 0 expects nothing.
     expected: Annotated[float, Meta(ge=0)] = 0.0
     action: Action = "fail"
 
 
-@dataclass(frozen=True)
-class LinkRules:
+class LinkRules(Table, frozen=True):
+    """What makes a link that is up a bad one."""
+
     flaps: FlapRule = FlapRule()
     rate: RateRule = RateRule()
     # By counter file name, laid over the default rules.
-    counters: dict[str, CounterRule] = field(default_factory=dict)
+    counters: dict[str, CounterRule] = {}
 
     def __post_init__(self) -> None:
         for name in self.counters:
@@ -103,8 +111,9 @@ class LinkRules:
                 raise ValueError(f"counters: {name!r} is not the name of a counter file")
 
 
-@dataclass(frozen=True)
-class Rdma:
+class Rdma(Table, frozen=True):
+    """[[rdma]]: one resource of HCAs."""
+
     resource: str = "tencent.com/rdma"
     slots: Count = 1
     master: str = ""
@@ -120,8 +129,9 @@ class Rdma:
         check_resource_name(self.resource)
 
 
-@dataclass(frozen=True)
-class Compat:
+class Compat(Table, frozen=True):
+    """[compat]: the config files of the RDMA plugins that devwarden replaces."""
+
     rdma_shared_config: PathName = ""
     rdma_shared_health: Literal["any", "all"] = "any"
     sriov_config: PathName = ""
@@ -132,8 +142,9 @@ class Compat:
         check_resource_name(f"{self.sriov_prefix}/pool")
 
 
-@dataclass(frozen=True)
-class Cpu:
+class Cpu(Table, frozen=True):
+    """[cpu]: the CPU pools, and how containers are pinned to them."""
+
     pool_files: tuple[PathName, ...] = ("/etc/cpusets-pool/*.yaml",)
     resource_prefix: str = "cmss.cn"
     units_per_cpu: Count = 1000
@@ -146,8 +157,9 @@ class Cpu:
         check_resource_name(f"{self.resource_prefix}/pool")
 
 
-@dataclass(frozen=True)
-class IntelGpu:
+class IntelGpu(Table, frozen=True):
+    """[[intel_gpu]]: one resource of DRM cards, or one for each driver."""
+
     resource: str = "intel.com/gpu"
     slots: Count = 1
     placement: Literal["balanced", "packed", "none"] = "balanced"
@@ -159,8 +171,9 @@ class IntelGpu:
         check_resource_name(self.resource.replace("{driver}", "i915"))
 
 
-@dataclass(frozen=True)
-class Nvidia:
+class Nvidia(Table, frozen=True):
+    """[nvidia]: how NVIDIA GPUs are served and judged."""
+
     strategy: Literal["whole", "share", "number"] = "whole"
     resource: str = "nvidia.com/gpu"
     slots: Count = 1
@@ -189,24 +202,27 @@ class Nvidia:
         return any(word in words for word in self._disabled())
 
 
-@dataclass(frozen=True)
-class NodeInfo:
+class NodeInfo(Table, frozen=True):
+    """[node]: this machine, as the kubelet and the API server know it."""
+
     # Empty: the host name.
     name: str = ""
-    labels: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = {}
     kubeconfig: PathName = ""
     # The kubelet's --root-dir. Empty: the plugin folder's parent, and none under another host root.
     kubelet_root: PathName = ""
 
 
-@dataclass(frozen=True)
-class Cdi:
+class Cdi(Table, frozen=True):
+    """[cdi]: granting devices by CDI name."""
+
     enabled: bool = False
     dir: PathName = "/run/cdi"
 
 
-@dataclass(frozen=True)
-class Metrics:
+class Metrics(Table, frozen=True):
+    """[metrics]: where Prometheus metrics go."""
+
     listen: str = ""
     textfile: PathName = ""
     textfile_interval: Period = 15.0
@@ -217,13 +233,15 @@ class Metrics:
             raise ValueError(f'listen: {self.listen!r} is not an address like "127.0.0.1:9410"')
 
 
-@dataclass(frozen=True)
-class Control:
+class Control(Table, frozen=True):
+    """[control]: who besides root may use the control socket."""
+
     group: str = ""
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(Table, frozen=True):
+    """The whole configuration, with flags and variables applied."""
+
     paths: Paths = Paths()
     health: Health = Health()
     rdma: tuple[Rdma, ...] = ()

@@ -1,25 +1,26 @@
 """What the commands and the metrics are told. The field names are those of the `--json` output."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from msgspec import Struct, field
 
-from devwarden.proto.devices import Grant, Skipped
+from devwarden.proto.devices import Attributes, Grant, Skipped
 from devwarden.proto.messages import Sample
 
 # The upper bounds, in seconds, of all but the last of `Latency.buckets`.
 LATENCY_BOUNDS = (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0)
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(Struct, frozen=True):
+    """One change of a device's health."""
+
     # Unix time, like every time here.
     time: float
     healthy: bool
     reason: str
 
 
-@dataclass(frozen=True)
-class DeviceStatus:
+class DeviceStatus(Struct, frozen=True):
+    """One device in one resource."""
+
     name: str
     key: str
     resource: str
@@ -36,14 +37,18 @@ class DeviceStatus:
     details: dict[str, str]
     worker: str
     pods: tuple[str, ...]
+    pcie_path: tuple[str, ...]
+    parent: str
+    attributes: Attributes
     # Only when the request names the device.
     history: tuple[Change, ...] = ()
     # Likewise, and in `discover`.
     grant: Grant | None = None
 
 
-@dataclass(frozen=True)
-class ResourceStatus:
+class ResourceStatus(Struct, frozen=True):
+    """One resource, and how its front end is serving it."""
+
     name: str
     kind: str
     registered: bool
@@ -62,8 +67,9 @@ class ResourceStatus:
     pods: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class WorkerStatus:
+class WorkerStatus(Struct, frozen=True):
+    """One unit, and its present worker."""
+
     name: str
     state: str
     pid: int | None
@@ -73,8 +79,9 @@ class WorkerStatus:
     note: str
 
 
-@dataclass
-class Latency:
+class Latency(Struct):
+    """How long one RPC of one resource has taken, as a histogram."""
+
     resource: str
     method: str
     buckets: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
@@ -82,16 +89,18 @@ class Latency:
     refusals: int = 0
 
 
-@dataclass(frozen=True)
-class Drain:
+class Drain(Struct, frozen=True):
+    """An operator's drain of one piece of hardware. This is a stored format."""
+
     key: str
     name: str
     reason: str
     time: float
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(Struct, frozen=True):
+    """All that the daemon knows, at one moment."""
+
     resources: tuple[ResourceStatus, ...]
     devices: tuple[DeviceStatus, ...]
     skipped: tuple[Skipped, ...]
@@ -105,11 +114,3 @@ class Status:
     # Only when the request asks for metrics.
     latencies: tuple[Latency, ...] = ()
     samples: tuple[Sample, ...] = ()
-
-
-@dataclass(frozen=True)
-class Finding:
-    level: Literal["ok", "warning", "error"]
-    subject: str
-    message: str
-    fix: str = ""

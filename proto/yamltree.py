@@ -3,26 +3,48 @@
 A loader's own guessing would read the CPU list 010 as 8 and the PCI ID 1e10 as a float.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import yaml
+from yaml.composer import Composer
 
 from devwarden.proto.documents import BadFile, did_you_mean
 
 MAX_VALUES = 50_000
 MAX_DEPTH = 20
-_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-@dataclass(frozen=True)
 class Item:
-    path: str
-    line: int
-    # Its key, or that of the list that it is in.
-    name: str
-    value: "str | list[Item] | dict[str, Item] | None"
+    """A view of one YAML node, whose errors name the file, the line and the key."""
+
+    def __init__(self, path: str, line: int, name: str, node: yaml.Node | None) -> None:
+        self.path = path
+        self.line = line
+        # Its key, or that of the list that it is in.
+        self.name = name
+        self._node = node
+
+    @cached_property
+    def value(self) -> "str | list[Item] | dict[str, Item] | None":
+        node = self._node
+        if isinstance(node, yaml.SequenceNode):
+            return [Item(self.path, _line(each), self.name, each) for each in node.value]
+        if isinstance(node, yaml.MappingNode):
+            own: dict[str, Item] = {}
+            merged: dict[str, Item] = {}
+            for key, value in node.value:
+                name = Item(self.path, _line(key), "", key).text()
+                item = own[name] = Item(self.path, _line(key), name, value)
+                for source in item.items() if name == "<<" else ():
+                    merged = source.table() | merged
+            own.pop("<<", None)
+            return merged | own
+        if not isinstance(node, yaml.ScalarNode):
+            return None
+        text: str = node.value
+        return None if not node.style and text.lower() in ("", "~", "null") else text
 
     def error(self, wrong: str) -> BadFile:
         return BadFile(self.path, f"{self.name}: {wrong}" if self.name else wrong, self.line)
@@ -81,62 +103,57 @@ class Item:
         return [item.plain() for item in self.value] if isinstance(self.value, list) else self.value
 
 
-class _Builder:
-    def __init__(self, path: str, events: Iterator[Any]) -> None:
+def _line(place: Any) -> int:
+    """Of a node or an event."""
+    return int(place.start_mark.line) + 1
+
+
+class _Loader(Composer, yaml.CBaseLoader):
+    """PyYAML's own composer on libyaml's parser, with limits.
+
+    libyaml's composer has none, and deep nesting overflows its stack.
+    """
+
+    def __init__(self, text: str, path: str) -> None:
+        Composer.__init__(self)
+        yaml.CBaseLoader.__init__(self, text)
         self._path = path
-        self._events = events
-        self._anchors: dict[str, tuple[Item, int]] = {}
-        self._count = 0
+        self._depth = self._count = 0
+        # How many values each anchored node expands to, by the node's identity.
+        self._sizes: dict[int, int] = {}
 
-    def documents(self) -> Iterator[Item]:
-        for event in self._events:
-            if isinstance(event, yaml.NodeEvent):
-                yield self._item(event, "", 0)
-
-    def _until(self, end: type[yaml.Event]) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), end):
-            yield event
-
-    def _item(self, event: Any, name: str, depth: int, line: int = 0) -> Item:
-        line = line or event.start_mark.line + 1
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
+        event: Any = self.peek_event()
         before = self._count
-        self._count += 1
-        value: str | list[Item] | dict[str, Item] | None
-        if depth > MAX_DEPTH:
-            raise BadFile(self._path, f"is nested more than {MAX_DEPTH} deep", line)
+        if self._depth > MAX_DEPTH:
+            raise BadFile(self._path, f"is nested more than {MAX_DEPTH} deep", _line(event))
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise BadFile(self._path, f"the alias *{event.anchor} is not defined above", line)
-            target, size = self._anchors[event.anchor]
-            value = target.value
+            if (size := self._sizes.get(id(self.anchors.get(event.anchor)))) is None:
+                wrong = f"the alias *{event.anchor} is not defined above"
+                raise BadFile(self._path, wrong, _line(event))
             self._count += size
-        elif isinstance(event, yaml.ScalarEvent):
-            null = not event.style and event.value.lower() in ("", "~", "null")
-            value = None if null else event.value
-        elif isinstance(event, yaml.SequenceStartEvent):
-            value = [self._item(e, name, depth + 1) for e in self._until(yaml.SequenceEndEvent)]
         else:
-            value = self._mapping(depth + 1)
+            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again.
+        self._count += 1
         if self._count > MAX_VALUES:
             wrong = f"holds over {MAX_VALUES} values once its aliases are expanded"
-            raise BadFile(self._path, wrong, line)
-        item = Item(self._path, line, name, value)
+            raise BadFile(self._path, wrong, _line(event))
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
         if event.anchor and not isinstance(event, yaml.AliasEvent):
-            self._anchors[event.anchor] = item, self._count - before
-        return item
+            self._sizes[id(node)] = self._count - before
+        return node
 
-    def _mapping(self, depth: int) -> dict[str, Item]:
-        merged: dict[str, Item] = {}
-        own: dict[str, Item] = {}
-        for event in self._until(yaml.MappingEndEvent):
-            key = self._item(event, "", depth)
-            item = self._item(next(self._events), key.text(), depth, key.line)
-            if item.name == "<<":
-                for source in item.items():
-                    merged = source.table() | merged
-            elif own.setdefault(item.name, item) is not item:
-                raise item.error(f"is given twice, first on line {own[item.name].line}")
-        return merged | own
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        first: dict[str, yaml.Node] = {}
+        for key, _ in node.value:
+            name = Item(self._path, _line(key), "", key).text()
+            if name != "<<" and first.setdefault(name, key) is not key:
+                wrong = f"{name}: is given twice, first on line {_line(first[name])}"
+                raise BadFile(self._path, wrong, _line(key))
+        return node
 
 
 def render(plain: object) -> str:
@@ -149,8 +166,9 @@ def parse(path: str, text: str) -> Item:
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids.
     try:
-        events = iter(yaml.parse(text, Loader=_Loader))
-        found = [item for item in _Builder(path, events).documents() if item.value is not None]
+        loader: Any = partial(_Loader, path=path)
+        documents = (Item(path, _line(node), "", node) for node in yaml.compose_all(text, loader))
+        found = [item for item in documents if item.value is not None]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
         began = error.context_mark

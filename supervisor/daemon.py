@@ -1,83 +1,128 @@
-"""The daemon's life: start, readiness, reload, the operator's requests, stop."""
+"""The daemon's life, and the one place that wires its parts together."""
 
 import asyncio
 import os
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
-from devwarden.proto.control import ControlError, Request
-from devwarden.proto.devices import Device
+from msgspec.structs import replace
+
+from devwarden.proto.control import Request
 from devwarden.proto.kinds import helpers
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.supervisor.config.load import ConfigError
 from devwarden.supervisor.inventory.drains import resolve
-from devwarden.supervisor.kubelet.deviceplugin.front_end import KubeletSide
+from devwarden.supervisor.kubelet.cdi import CdiSpecs
+from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
+from devwarden.supervisor.kubelet.holders import HolderTracker
+from devwarden.supervisor.kubelet.plugin_dir import PluginDir
+from devwarden.supervisor.parts import assemble
+from devwarden.supervisor.processes.forkserver import Forkserver
 from devwarden.supervisor.processes.spawner import START_LIMIT, Spawner
-from devwarden.supervisor.reconciler import Core
-from devwarden.supervisor.status import describe
-from devwarden.supervisor.system import tasks as vital
+from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.affinity import Affinity
 from devwarden.supervisor.system.boot_hold import BootHold
 from devwarden.supervisor.system.control_socket import ControlServer
-from devwarden.supervisor.system.log import log
+from devwarden.supervisor.system.log import Writer, log
 from devwarden.supervisor.system.sd_notify import Notifier
 
+# Seconds that a stop waits for the state files.
 FLUSH_LIMIT = 0.7
 
 
+def serve(settings: Settings, load: Callable[[], Settings], forkserver: Forkserver) -> None:
+    """Run until told to stop. `load` reads the settings anew."""
+
+    async def run() -> None:
+        await Daemon(settings, load, Spawner(settings.paths.run_dir, forkserver)).run()
+
+    writer = Writer()
+    # Not asyncio.run, whose clean-up would wait for threads that a slow disk may hold.
+    asyncio.new_event_loop().run_until_complete(run())
+    writer.finish()
+
+
 class Daemon:
+    """Starts, reloads and stops; tells systemd how it is doing; answers the control socket."""
+
     def __init__(self, settings: Settings, load: Callable[[], Settings], spawner: Spawner) -> None:
+        self._settings = settings
         self._load = load
-        self._systemd = Notifier()
         self._loop = asyncio.get_running_loop()
         self._ready = False
-        self._affinity = Affinity()
-        self._core = core = Core(
-            settings, spawner, self._refreshed, lambda r: self._kubelet.delivered(r), may_act=True
+        parts = assemble(settings, spawner, may_act=True)
+        self._problems, self._boot_id, self._status = parts.problems, parts.boot_id, parts.status
+        self._inventory, self._drains, self._units = parts.inventory, parts.drains, parts.units
+        self._reconciler = reconciler = parts.reconciler
+        self._holders = HolderTracker(
+            parts.allocations,
+            parts.allocations_file,
+            settings.node.kubelet_root,
+            parts.inventory.snapshots,
+            lambda: (key for report in parts.units.reports() for key in report.in_use),
+            reconciler.refresh_soon,
         )
-        self._kubelet: KubeletSide = KubeletSide(core)
-        self._control = ControlServer(settings.paths.run_dir, self._answer)
+        self._specs = CdiSpecs(parts.allocations, parts.problems, reconciler.refresh_soon)
+        self._front_end = DevicePluginFrontEnd(
+            parts.lists,
+            PluginDir(settings.paths.plugin_dir),
+            self._specs,
+            self._holders,
+            parts.units.ask,
+            reconciler.refresh_soon,
+        )
+        reconciler.front_ends.append(self._front_end)
+        reconciler.after_refresh = self._refreshed
         until = self._loop.time() + settings.health.boot_hold
-        self._hold = BootHold(settings.paths.state_dir, core.boot_id, core.problems, until)
+        self._hold = BootHold(settings.paths.state_dir, parts.boot_id, parts.problems, until)
+        self._files = parts.memos.file, parts.allocations_file, self._hold.file
+        self._systemd = Notifier()
+        self._affinity = Affinity()
+        self._control = ControlServer(settings.paths.run_dir, self._answer)
 
     async def run(self) -> None:
         stop, reload = asyncio.Event(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             self._loop.add_signal_handler(number, stop.set)
         self._loop.add_signal_handler(signal.SIGHUP, reload.set)
-        self._loop.set_exception_handler(self._mishap)
-        longest_start = self._core.settings.health.boot_hold + 4 * START_LIMIT
+        self._loop.set_exception_handler(self._unhandled)
+        longest_start = self._settings.health.boot_hold + 4 * START_LIMIT
         self._systemd.send(EXTEND_TIMEOUT_USEC=int(longest_start * 1e6))
         self._systemd.feed_watchdog()
         await self._control.start()
-        await self._apply(self._core.settings)
-        reloads = vital.start(self._reload_on(reload))
+        await self._apply(self._settings)
+        reloads = tasks.start_essential(self._reload_on(reload))
         await stop.wait()
         reloads.cancel()
         self._systemd.send(STOPPING=1)
-        self._core.fleet.stop()
-        files = (self._core.memos.file, self._core.holds_file, self._hold.file)
-        await asyncio.wait([asyncio.create_task(f.flushed()) for f in files], timeout=FLUSH_LIMIT)
+        self._units.stop()
+        flushes = [asyncio.create_task(file.flushed()) for file in self._files]
+        await asyncio.wait(flushes, timeout=FLUSH_LIMIT)
         self._control.unlink()
-        self._kubelet.unlink()
+        self._front_end.remove_sockets()
 
-    def _mishap(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        # Out of descriptors, asyncio reports every connection that it cannot accept, at length.
-        if "socket" in context and isinstance(error := context.get("exception"), OSError):
-            self._core.problems.set("accept", [f"the control socket is failing: {error.strerror}"])
+    def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if "socket" in context and isinstance(error, OSError):
+            # Out of descriptors, asyncio reports every connection that it cannot accept, at length.
+            self._problems.set("accept", [f"the control socket is failing: {error.strerror}"])
+        elif "handle" in context and error:
+            # A timer or a reader has failed, and whatever it kept up to date would stay stale.
+            tasks.exit_after(error)
         else:
             loop.default_exception_handler(context)
 
     async def _apply(self, settings: Settings) -> None:
-        self._core.configure(settings, helpers(settings))
+        self._settings = settings
+        self._specs.configure(settings.cdi)
+        self._holders.pods.kubelet_root = settings.node.kubelet_root
+        self._reconciler.configure(settings, self._boot_id, helpers(settings))
         # Looking a group up can mean asking a directory server.
         problems = await asyncio.to_thread(self._control.share_with, settings.control.group)
-        self._core.problems.set("control", problems)
+        self._problems.set("control", problems)
 
     async def _reload_on(self, wanted: asyncio.Event) -> None:
         while await wanted.wait():
@@ -85,87 +130,66 @@ class Daemon:
             announce = self._ready
             if announce:
                 self._systemd.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
-            self._core.problems.set("config")
+            self._problems.set("config")
             try:
                 settings = await asyncio.to_thread(self._load)
-                if settings.paths != self._core.settings.paths:
+                if settings.paths != self._settings.paths:
                     raise ConfigError("[paths] changes only with a restart")
             except ConfigError as error:
-                self._core.problems.set("config", [f"reload refused, nothing changed: {error}"])
-                self._core.refresh_soon()
+                self._problems.set("config", [f"reload refused, nothing changed: {error}"])
+                self._reconciler.refresh_soon()
             else:
-                log.info("reloaded%s", ": no change" if settings == self._core.settings else "")
+                log.info("reloaded%s", ": no change" if settings == self._settings else "")
                 await self._apply(settings)
             if announce:
                 self._systemd.send(READY=1)
 
     def _refreshed(self) -> float:
-        core = self._core
-        self._kubelet.publish()
-        reserved = {cpu for report in core.reports() for cpu in report.reserved_cpus}
-        self._affinity.avoid(reserved, core.fleet.pids())
-        views = core.views()
-        healthy = {
-            (v.resource.name, e.device.key) for v in views for e in v.entries if not e.reason
-        }
-        due = self._hold.update(healthy, set(core.drains.by_key), self._loop.time())
+        """Bring what depends on the inventory up to date. Return when to be called again."""
+        self._holders.pods.set_urgent(self._inventory.contended)
+        reserved = {cpu for report in self._units.reports() for cpu in report.reserved_cpus}
+        self._affinity.avoid(reserved, self._units.pids())
+        snapshots = self._inventory.snapshots()
+        healthy = {name: snapshot.healthy_keys for name, snapshot in snapshots.items()}
+        due = self._hold.update(healthy, self._drains.by_key, self._loop.time())
         if self._hold.awaited:
             self._systemd.status(f"waiting for {self._hold.describe()}")
             return due
-        registered = sum(not endpoint.why_not for endpoint in self._kubelet.endpoints.values())
-        devices = sum(len(view.entries) for view in views)
+        devices = sum(len(snapshot.entries) for snapshot in snapshots.values())
         self._systemd.status(
-            f"{registered} of {len(core.inventory.shelves)} resources registered, "
-            f"{len(healthy)} of {devices} devices Healthy, {len(core.problems.all())} problems"
+            f"{self._front_end.registered} of {len(self._inventory.resources)} resources "
+            f"registered, {sum(map(len, healthy.values()))} of {devices} devices Healthy, "
+            f"{len(self._problems.all())} problems"
         )
         # Never wait for registration: the kubelet is waiting for us.
-        if not self._ready and not core.fleet.unsettled_families():
+        if not self._ready and self._reconciler.settled:
             self._ready = True
             self._systemd.send(READY=1)
-            if not core.inventory.shelves:
+            if not self._inventory.resources:
                 log.warning("nothing to serve yet; `devwarden discover` says why")
         return due
 
     async def _answer(self, request: Request) -> Status:
-        core, keys = self._core, set()
-        core.problems.set("accept")
+        self._problems.set("accept")
+        keys: set[str] = set()
         if request.command == "drain":
-            device = self._find(request.device)[0]
-            await core.drains.add(device, request.reason)
-            keys = {device.key}
+            keys = await self._drains.add(request.device, self._inventory.devices(), request.reason)
         elif request.command == "undrain":
-            keys = self._drained_as(request.device)
-            await core.drains.remove(keys)
+            keys = await self._drains.remove(request.device, self._inventory.devices())
         elif request.device:
-            keys = {self._find(request.device)[0].key}
+            keys = {resolve(request.device, self._inventory.devices()).key}
         if request.command in ("drain", "undrain"):
-            core.refresh()
+            self._reconciler.refresh()
+        pods = self._holders.pods
         if request.command != "metrics":
-            await self._kubelet.pods.freshen()
-        status = describe(core, self._kubelet.pods.holders, keys.__contains__)
-        resources = tuple(map(self._kubelet.annotate, status.resources))
-        status = replace(status, resources=resources, pods_known=self._kubelet.pods.known)
+            await pods.freshen()
+        status = self._status.build(pods.holders, keys.__contains__)
+        resources = tuple(map(self._front_end.with_registration, status.resources))
+        status = replace(status, resources=resources, pods_known=pods.known)
         status = replace(status, pid=os.getpid(), ready=self._ready)
         if request.command == "metrics":
-            services = (endpoint.service for endpoint in self._kubelet.endpoints.values())
-            latencies = tuple(latency for service in services for latency in service.latencies)
-            samples = tuple(s for worker in core.fleet.units.values() for s in worker.samples)
-            return replace(status, latencies=latencies, samples=samples)
+            samples = tuple(s for worker in self._units.workers.values() for s in worker.samples)
+            return replace(status, latencies=self._front_end.latencies(), samples=samples)
         if request.device:
             return replace(status, devices=tuple(d for d in status.devices if d.key in keys))
         return status
-
-    def _find(self, word: str) -> list[Device]:
-        shelves = self._core.inventory.shelves.values()
-        records = (record for shelf in shelves for record in shelf.records.values())
-        return resolve(word, (record.entry.device for record in records if record.entry))
-
-    def _drained_as(self, word: str) -> set[str]:
-        """The keys to lift. A drained device may have been removed since."""
-        drains = self._core.drains.by_key
-        with suppress(ControlError):
-            keys = {key for device in self._find(word) for key in (device.key, *device.claims)}
-            if keys & drains.keys():
-                return keys
-        absent = {key for key, drain in drains.items() if word in (key, drain.name)}
-        return absent or {self._find(word)[0].key}

@@ -1,96 +1,87 @@
-"""Workers in, views out: all that the daemon and `discover` have in common."""
+"""Reports in, snapshots out: takes the workers' news to the inventory, and its news onwards."""
 
 import asyncio
 import math
 from collections.abc import Callable, Iterable, Iterator
 
 from devwarden.proto.devices import Offer
+from devwarden.proto.facts import Drained, Fact, Listed, Listing
 from devwarden.proto.kinds import scanners
-from devwarden.proto.messages import DRAINED, Host, Listed, Report, Unit, listed_topic
+from devwarden.proto.messages import Host, Unit
 from devwarden.proto.settings import Settings
-from devwarden.supervisor.inventory.allocations import Hold, Ledger
 from devwarden.supervisor.inventory.drains import Drains
-from devwarden.supervisor.inventory.inventory import Inventory, Source
-from devwarden.supervisor.inventory.snapshot import View
-from devwarden.supervisor.processes.memos import Memos, boot_id
-from devwarden.supervisor.processes.spawner import Spawner
-from devwarden.supervisor.processes.unit_tree import Fleet
-from devwarden.supervisor.processes.worker import Supervised
+from devwarden.supervisor.inventory.inventory import Inventory, UnitDevices
+from devwarden.supervisor.inventory.snapshot import FrontEnd, Snapshot
+from devwarden.supervisor.processes.unit_tree import UnitTree
+from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.log import Problems
-from devwarden.supervisor.system.state_files import StateFile
 
-# Reports that arrive together are taken in together.
+# Seconds within which reports are taken in together.
 GATHER = 0.002
-LONGEST_REST = 0.05
+# Once a refresh has taken in this many devices, further reports wait, so that RPCs get a turn.
+DEVICES_PER_REFRESH = 200
 
 
-class Core:
+class Reconciler:
+    """Decides when the inventory is refreshed, and tells the front ends and the workers."""
+
     def __init__(
-        self,
-        settings: Settings,
-        spawner: Spawner,
-        refreshed: Callable[[], float],
-        delivered: Callable[[str], bool],
-        *,
-        may_act: bool,
+        self, inventory: Inventory, units: UnitTree, drains: Drains, problems: Problems
     ) -> None:
-        """`refreshed` is called after each refresh, and returns when it wants another."""
-        self.settings = settings
-        self.problems = problems = Problems()
-        self.boot_id = boot_id(settings.paths.host_root)
+        self.front_ends: list[FrontEnd] = []
+        # Called after each refresh. It returns when it wants another.
+        self.after_refresh: Callable[[], float] = lambda: math.inf
+        self._inventory = inventory
+        self._units = units
+        self._drains = drains
+        self._problems = problems
         self._loop = asyncio.get_running_loop()
-        state = settings.paths.state_dir
-        self.drains = Drains(state, problems)
-        self.memos = Memos(state, self.boot_id, problems)
-        self.holds_file = StateFile(state, "holds.json", list[Hold], problems)
-        self.ledger = Ledger(self.holds_file.load() or (), self._loop.time())
-        self.inventory = Inventory(self.ledger, delivered)
-        self.fleet = Fleet(spawner, self.memos, problems, self.refresh_soon, may_act=may_act)
-        self._refreshed = refreshed
         self._timer: asyncio.TimerHandle | None = None
-        self._rested_at = 0.0
+        # The units with news that the inventory has yet to hear, in order of arrival.
+        self._changed_units: dict[str, None] = {}
+        self._listings: dict[str, tuple[Snapshot, Listing]] = {}
+        units.on_change = self._unit_changed
 
-    def configure(self, settings: Settings, helpers: Iterable[Unit] = ()) -> None:
-        self.settings, health = settings, settings.health
-        roots = [*scanners(settings), *helpers]
+    @property
+    def settled(self) -> bool:
+        """True while the inventory has heard from every worker, or has waited long enough."""
+        return not self._unsettled_roots()
+
+    def configure(self, settings: Settings, boot_id: str, helpers: Iterable[Unit] = ()) -> None:
+        roots, health = [*scanners(settings), *helpers], settings.health
         for root in roots:
-            if root.name in self.fleet.units and self.fleet.units[root.name].unit != root:
-                self.inventory.forget_missing(root.name)
+            if (running := self._units.workers.get(root.name)) and running.unit != root:
+                self._inventory.forget_missing(root.name)
+        self._inventory.set_health(health)
         sampling = bool(settings.metrics.listen or settings.metrics.textfile)
-        host = Host(
-            settings.paths.host_root, self.boot_id, health.interval, health.deadline, sampling
-        )
-        self.fleet.configure(host, roots)
-
-    def views(self) -> list[View]:
-        """Those that may be shown to the kubelet."""
-        shelves = self.inventory.shelves.values()
-        return [s.view for s in shelves if s.view and s.complete and not s.view.oversize]
-
-    def reports(self) -> Iterator[Report]:
-        return (worker.report for worker in self.fleet.units.values() if worker.report)
+        host = Host(settings.paths.host_root, boot_id, health.interval, health.deadline, sampling)
+        self._units.share_facts(self._own_facts())
+        self._units.configure(host, roots)
+        self.refresh_soon()
 
     def refresh_soon(self) -> None:
-        self._refresh_at(max(self._loop.time() + GATHER, self._rested_at))
+        self._refresh_at(self._loop.time() + GATHER)
 
     def refresh(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer, started = None, self._loop.time()
-        sources = [self._source(worker) for worker in self.fleet.units.values()]
-        due = self.inventory.refresh(
-            sources,
-            self.fleet.unsettled_families(),
-            self.drains.by_key,
-            self.settings.health,
-            started,
-        )
-        self.problems.set("inventory", self.inventory.problems)
-        self.fleet.share_facts({DRAINED: sorted(self.drains.by_key), **dict(self._listed())})
-        self._refresh_at(min(due, self._refreshed()))
-        # An RPC takes several turns of the loop, and must not meet a long refresh in each.
-        ended = self._loop.time()
-        self._rested_at = ended + min(ended - started, LONGEST_REST)
+        self._timer = None
+        with tasks.exit_on_error():
+            now, inventory = self._loop.time(), self._inventory
+            self._take_reports(now)
+            inventory.set_drains(self._drains.by_key)
+            due = inventory.refresh(now, self._unsettled_roots(), self._in_effect)
+            self._problems.set("inventory", inventory.problems())
+            for front_end in self.front_ends:
+                front_end.publish(inventory.snapshots())
+            self._units.share_facts(self._own_facts())
+            self._refresh_at(min(due, self.after_refresh()))
+            if self._changed_units:
+                self.refresh_soon()
+
+    def _unit_changed(self, name: str) -> None:
+        self._changed_units[name] = None
+        self.refresh_soon()
 
     def _refresh_at(self, when: float) -> None:
         if when < (self._timer.when() if self._timer else math.inf):
@@ -98,18 +89,48 @@ class Core:
                 self._timer.cancel()
             self._timer = self._loop.call_at(when, self.refresh)
 
-    def _source(self, worker: Supervised) -> Source:
-        name, family = worker.unit.name, self.fleet.family(worker.unit.name)
+    def _take_reports(self, now: float) -> None:
+        taken = 0
+        while self._changed_units and taken < DEVICES_PER_REFRESH:
+            name = next(iter(self._changed_units))
+            del self._changed_units[name]
+            if name in self._units.workers:
+                devices = self._devices_of(name)
+                self._inventory.set_unit(name, devices, now)
+                taken += sum(len(offer.devices) for offer in devices.offers)
+            else:
+                self._inventory.remove_unit(name, now)
+
+    def _devices_of(self, name: str) -> UnitDevices:
+        worker, root = self._units.workers[name], self._units.root_of(name)
         if report := worker.report:
-            return Source(name, family, report.offers, report.skipped, worker.fault)
+            return UnitDevices(root, report.offers, report.skipped, worker.fault)
         # Until its time is up, a worker that is merely new shows nothing rather than a fault.
         offers = [o if worker.overdue else Offer(o.resource) for o in worker.preview]
         fault = worker.fault or f"worker {name} has not finished its first probe"
-        return Source(name, family, tuple(offers), (), fault)
+        return UnitDevices(root, tuple(offers), (), fault)
 
-    def _listed(self) -> Iterator[tuple[str, list[Listed]]]:
-        topics = self.fleet.topics()
-        for view in self.views():
-            if (topic := listed_topic(view.resource.name)) in topics:
-                devices = ((entry.device, not entry.reason) for entry in view.entries)
-                yield topic, [Listed(d.name, d.key, healthy, d.details) for d, healthy in devices]
+    def _unsettled_roots(self) -> set[str]:
+        workers = self._units.workers
+        waiting = (
+            n for n, worker in workers.items() if not worker.settled or n in self._changed_units
+        )
+        return set(map(self._units.root_of, waiting))
+
+    def _in_effect(self, resource: str) -> bool:
+        return all(front_end.in_effect(resource) for front_end in self.front_ends)
+
+    def _own_facts(self) -> Iterator[Fact]:
+        yield Drained(tuple(sorted(self._drains.by_key)))
+        topics, last, self._listings = self._units.needed_topics(), self._listings, {}
+        for name, snapshot in self._inventory.snapshots().items():
+            if Listing.topic_of(name) in topics:
+                known = name in last and last[name][0] is snapshot
+                self._listings[name] = last[name] if known else (snapshot, _listing(snapshot))
+                yield self._listings[name][1]
+
+
+def _listing(snapshot: Snapshot) -> Listing:
+    devices = ((entry.device, not entry.reason) for entry in snapshot.entries)
+    listed = (Listed(d.name, d.key, healthy, d.attributes) for d, healthy in devices)
+    return Listing(snapshot.resource.name, tuple(listed))

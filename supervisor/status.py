@@ -1,65 +1,85 @@
 """Builds the status that commands and metrics are given, from memory."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from devwarden.proto.devices import natural
 from devwarden.proto.status import DeviceStatus, ResourceStatus, Status
 from devwarden.supervisor.inventory import grants
-from devwarden.supervisor.inventory.allocations import Holders, tracked
-from devwarden.supervisor.inventory.inventory import Record, Shelf
-from devwarden.supervisor.reconciler import Core
+from devwarden.supervisor.inventory.allocations import Holders
+from devwarden.supervisor.inventory.drains import Drains
+from devwarden.supervisor.inventory.inventory import Inventory
+from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
+from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
+from devwarden.supervisor.processes.unit_tree import UnitTree
+from devwarden.supervisor.system.log import Problems
 
 
-def describe(core: Core, holders: Holders, in_full: Callable[[str], bool]) -> Status:
-    """Devices whose key is `in_full` come with their history and their grant."""
-    resources, devices = [], []
-    for name, shelf in sorted(core.inventory.shelves.items()):
-        pods = holders.get(name, {})
-        resources.append(_resource(shelf, pods.get("", ())))
-        for record in sorted(shelf.records.values(), key=lambda r: natural(r.device.name)):
-            devices.append(_device(shelf, record, pods, in_full(record.device.key)))
-    workers = [core.fleet.units[name].status() for name in sorted(core.fleet.units, key=natural)]
-    faults = [worker.fault for worker in core.fleet.units.values() if worker.fault]
-    skipped = [skipped for report in core.reports() for skipped in report.skipped]
-    return Status(
-        resources=tuple(resources),
-        devices=tuple(devices),
-        skipped=tuple(sorted(skipped, key=lambda s: natural(s.name))),
-        workers=tuple(workers),
-        problems=(*core.problems.all(), *faults),
-        drains=tuple(core.drains.by_key.values()),
-    )
+class StatusBuilder:
+    """Reads the parts that `status` and `discover` have in common."""
 
+    def __init__(
+        self,
+        inventory: Inventory,
+        lists: DeviceLists,
+        units: UnitTree,
+        drains: Drains,
+        problems: Problems,
+    ) -> None:
+        self._inventory = inventory
+        self._lists = lists
+        self._units = units
+        self._drains = drains
+        self._problems = problems
 
-def _resource(shelf: Shelf, pods: tuple[str, ...]) -> ResourceStatus:
-    assert shelf.view
-    view = shelf.view
-    return ResourceStatus(
-        name=view.resource.name,
-        kind=view.resource.kind,
-        registered=False,
-        reason=shelf.refusal
-        or ("" if shelf.complete else "waiting for its workers' first reports"),
-        healthy=0 if view.oversize else view.healthy,
-        total=view.total,
-        bundled=view.resource.bundle is not None,
-        tracked=tracked(view),
-        list_bytes=view.worst_size,
-        pods=pods,
-    )
+    def build(self, holders: Holders, in_full: Callable[[str], bool]) -> Status:
+        """Devices whose key is `in_full` come with their history and their grant."""
+        resources, devices = [], []
+        for name, resource in sorted(self._inventory.resources.items()):
+            pods = holders.get(name, {})
+            resources.append(self._resource(resource, pods.get("", ())))
+            for record in sorted(resource.devices.values(), key=lambda r: natural(r.device.name)):
+                devices.append(_device(resource.snapshot, record, pods, in_full(record.device.key)))
+        workers = self._units.workers
+        faults = [worker.fault for worker in workers.values() if worker.fault]
+        skipped = [skipped for report in self._units.reports() for skipped in report.skipped]
+        return Status(
+            resources=tuple(resources),
+            devices=tuple(devices),
+            skipped=tuple(sorted(skipped, key=lambda s: natural(s.name))),
+            workers=tuple(workers[name].status() for name in sorted(workers, key=natural)),
+            problems=(*self._problems.all(), *faults),
+            drains=tuple(self._drains.by_key.values()),
+        )
+
+    def _resource(self, record: ResourceRecord, pods: tuple[str, ...]) -> ResourceStatus:
+        listed, refusal = self._lists.describe(record.snapshot)
+        return ResourceStatus(
+            name=listed.resource.name,
+            kind=listed.resource.kind,
+            registered=False,
+            reason=refusal if record.complete else "waiting for its workers' first reports",
+            healthy=0 if listed.oversize else listed.healthy,
+            total=listed.total,
+            bundled=listed.resource.bundle is not None,
+            tracked=listed.snapshot.ids_name_devices,
+            list_bytes=listed.worst_size,
+            pods=pods,
+        )
 
 
 def _device(
-    shelf: Shelf, record: Record, pods: Mapping[str, tuple[str, ...]], in_full: bool
+    snapshot: Snapshot, record: DeviceRecord, pods: Mapping[str, tuple[str, ...]], in_full: bool
 ) -> DeviceStatus:
-    assert shelf.view and record.entry
-    view, device = shelf.view, record.entry.device
-    bundled = view.resource.bundle is not None
+    assert record.entry
+    device, bundled = record.entry.device, snapshot.resource.bundle is not None
+    known = bundled or snapshot.ids_name_devices
     status = DeviceStatus(
         name=device.name,
         key=device.key,
-        resource=view.resource.name,
+        resource=snapshot.resource.name,
         id="" if bundled else device.id,
         units=device.units,
         healthy=not record.entry.reason,
@@ -68,12 +88,15 @@ def _device(
         transitions=record.transitions,
         drained=record.drain is not None,
         warnings=device.warnings,
-        numa=device.numa,
+        numa=device.location.numa,
         details=device.details,
         worker=record.unit,
-        pods=pods.get("" if bundled else device.id, ()) if bundled or tracked(view) else (),
+        pods=pods.get("" if bundled else device.id, ()) if known else (),
+        pcie_path=device.location.pcie_path,
+        parent=device.location.parent,
+        attributes=device.attributes,
     )
-    if not in_full or device.key not in view.by_key:
+    if not in_full or device.key not in snapshot.by_key:
         return status
-    keys = view.members() if bundled else {device.key: 1}
-    return replace(status, history=tuple(record.history), grant=grants.combine(view, keys))
+    keys = snapshot.members() if bundled else {device.key: 1}
+    return replace(status, history=tuple(record.history), grant=grants.combine(snapshot, keys))

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Iterator
 
-from devwarden.proto.kinds import FINDINGS, CheckSpec
+from devwarden.proto.facts import Finding, Findings
+from devwarden.proto.kinds import CheckSpec
 from devwarden.proto.messages import Report
-from devwarden.proto.status import Finding
 from devwarden.workers.cpu.pinning import checks as pinning
 from devwarden.workers.cpu.source import PoolSource
 from devwarden.workers.host import sysfs
@@ -40,11 +40,13 @@ def _inotify() -> Finding:
 
 
 class CheckWorker(Worker[CheckSpec]):
+    """Looks at the node once, and publishes what it finds."""
+
     spec_type = CheckSpec
     _report: Report | None = None
 
     def probe(self) -> Report:
-        self._report = self._report or Report(facts={FINDINGS: list(self._findings())})
+        self._report = self._report or Report(facts=(Findings(tuple(self._findings())),))
         return self._report
 
     def _findings(self) -> Iterator[Finding]:

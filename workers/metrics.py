@@ -57,6 +57,8 @@ def _samples(status: Status) -> Iterator[Sample]:
 
 
 class StatusCollector(Collector):
+    """Turns the daemon's status into metrics, at each scrape."""
+
     def __init__(self, run_dir: str) -> None:
         self._run_dir = run_dir
 
@@ -81,6 +83,8 @@ class StatusCollector(Collector):
 
 
 class MetricsWorker(Worker[MetricsSpec]):
+    """Serves the metrics over HTTP, or writes them to a textfile."""
+
     spec_type = MetricsSpec
     # The textfile folder belongs to the node exporter's user.
     capabilities = ("DAC_OVERRIDE", "NET_BIND_SERVICE")

@@ -4,17 +4,16 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
-
-from devwarden.proto.kinds import FINDINGS, checker
+from devwarden.proto.facts import Finding, Findings
+from devwarden.proto.kinds import checker
 from devwarden.proto.settings import Settings
-from devwarden.proto.status import Finding, Status
+from devwarden.proto.status import Status
 from devwarden.supervisor.cli.client import print_json
 from devwarden.supervisor.cli.parser import CRITICAL, OK
 from devwarden.supervisor.cli.screen import Screen
 from devwarden.supervisor.cli.survey import survey
-from devwarden.supervisor.config import load as config
-from devwarden.supervisor.kubelet.deviceplugin import encoding as listing
+from devwarden.supervisor.config.load import ConfigError, load
+from devwarden.supervisor.kubelet.deviceplugin import encoding
 from devwarden.supervisor.kubelet.plugin_dir import (
     KUBELET_SOCKET,
     POD_RESOURCES_SOCKET,
@@ -32,11 +31,11 @@ def _served(status: Status) -> Iterator[Finding]:
         yield Finding("warning", "resources", "nothing would be served", why)
     for resource in status.resources:
         counts = f"{resource.healthy} of {resource.total} Healthy"
-        if resource.list_bytes > listing.LIMIT:
+        if resource.list_bytes > encoding.LIMIT:
             continue  # It is among the problems.
         if 0 < resource.healthy == resource.total:
             size = (
-                f"its list takes {resource.list_bytes / listing.LIMIT:.1%} of the kubelet's limit"
+                f"its list takes {resource.list_bytes / encoding.LIMIT:.1%} of the kubelet's limit"
             )
             yield Finding("ok", resource.name, f"{counts}; {size}")
         else:
@@ -75,8 +74,8 @@ def _group(name: str) -> Iterator[Finding]:
 
 def _findings(flags: dict[str, Any]) -> list[Finding]:
     try:
-        settings = config.load(flags)
-    except config.ConfigError as error:
+        settings = load(flags)
+    except ConfigError as error:
         return [Finding("error", "config", str(error), "correct this, then check again")]
     status, facts = survey(settings, [checker(settings)])
     return [
@@ -84,7 +83,7 @@ def _findings(flags: dict[str, Any]) -> list[Finding]:
         *_served(status),
         *_group(settings.control.group),
         *_sockets(settings),
-        *msgspec.convert(facts.get(FINDINGS, []), list[Finding]),
+        *(each for fact in facts if isinstance(fact, Findings) for each in fact.findings),
     ]
 
 

@@ -1,5 +1,6 @@
 """What the commands that talk to a running daemon share."""
 
+import json
 import os
 import sys
 from typing import Any
@@ -7,16 +8,17 @@ from typing import Any
 import msgspec
 
 from devwarden.proto.settings import Paths
-from devwarden.supervisor.config import load as config
-from devwarden.supervisor.system.log import printable
+from devwarden.supervisor.config.load import ConfigError, load
+from devwarden.supervisor.config.overrides import given
+from devwarden.supervisor.system.text import printable
 
 
 def run_dir(flags: dict[str, Any]) -> str:
-    if given := config.given(flags, "run_dir"):
-        return given.value
+    if flag := given(flags, "run_dir"):
+        return flag.value
     try:
-        return config.load(flags).paths.run_dir
-    except config.ConfigError as error:
+        return load(flags).paths.run_dir
+    except ConfigError as error:
         # A broken config is just when one wants to ask the daemon, which keeps its last good one.
         usual = Paths().run_dir
         if not os.path.isdir(usual):
@@ -25,5 +27,7 @@ def run_dir(flags: dict[str, Any]) -> str:
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:
-    text = msgspec.json.encode(value).decode()
-    print(text if one_line else msgspec.json.format(text), flush=True)
+    """In ASCII, which every locale can print."""
+    plain = msgspec.to_builtins(value)
+    text = json.dumps(plain, separators=(",", ":")) if one_line else json.dumps(plain, indent=2)
+    print(text, flush=True)

@@ -8,7 +8,7 @@ from devwarden.supervisor.cli.parser import OK, WARNING
 from devwarden.supervisor.cli.screen import Screen, fold
 from devwarden.supervisor.cli.status import health_word, show_problems, show_reasons
 from devwarden.supervisor.cli.survey import survey
-from devwarden.supervisor.config import load as config
+from devwarden.supervisor.config.load import load
 
 
 def _row(device: DeviceStatus) -> tuple[str, ...]:
@@ -21,7 +21,7 @@ def _row(device: DeviceStatus) -> tuple[str, ...]:
 
 
 def main(flags: dict[str, Any]) -> int:
-    status, _ = survey(config.load(flags))
+    status, _ = survey(load(flags))
     if flags["json"]:
         fields = ("resources", "devices", "skipped", "problems")
         print_json({name: getattr(status, name) for name in fields})

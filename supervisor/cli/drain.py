@@ -5,7 +5,7 @@ from typing import Any
 from devwarden.proto import control
 from devwarden.supervisor.cli.client import run_dir
 from devwarden.supervisor.cli.parser import OK
-from devwarden.supervisor.system.log import printable
+from devwarden.supervisor.system.text import printable
 
 
 def drain(flags: dict[str, Any]) -> int:

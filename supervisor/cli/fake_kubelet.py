@@ -53,7 +53,9 @@ class Plugin:
             self._changed.notify_all()
 
 
-class StandIn:
+class FakeKubelet:
+    """Takes registrations on a kubelet's socket, and watches each plugin's list."""
+
     def __init__(self, folder: str) -> None:
         self.folder = folder
         # By resource. The newest registration wins.

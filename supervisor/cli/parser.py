@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any, NoReturn
 
-from devwarden.supervisor.config.flags import OLD_RDMA, PATHS, VOLCANO
+from devwarden.proto.flags import FLAGS
 
 # As monitoring plugins have them.
 OK, WARNING, CRITICAL, UNKNOWN = range(4)
@@ -21,6 +21,8 @@ class CommandError(Exception):
 
 
 class _Version(argparse.Action):
+    """Looks the version up only when it is asked for."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
         from importlib.metadata import version
 
@@ -30,10 +32,9 @@ class _Version(argparse.Action):
 
 def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     for name in names:
-        metavar, text = (PATHS | OLD_RDMA | VOLCANO)[name]
-        flag = "--" + name.replace("_", "-")
-        spellings = (flag, flag[1:]) if name in OLD_RDMA else (flag,)
-        parser.add_argument(*spellings, metavar=metavar, help=text)
+        flag, spelling = FLAGS[name], "--" + name.replace("_", "-")
+        spellings = (spelling, spelling[1:]) if flag.one_dash else (spelling,)
+        parser.add_argument(*spellings, metavar=flag.metavar, help=flag.help)
 
 
 def _seconds(text: str) -> float:
@@ -58,7 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
         _add_settings(command, settings)
         return command
 
-    everything, client = (*PATHS, *OLD_RDMA, *VOLCANO), ("run_dir", "config")
+    everything, client = FLAGS, ("run_dir", "config")
     device = "a device's name, ID or PCI address, such as mlx5_0, cpu4 or card1"
     add("run", "run:main", "run the daemon", everything)
     add("try", "trial:main", "show the daemon at work, beside a stand-in kubelet", ("host_root",))
@@ -81,6 +82,14 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _keep_stdout_for_ourselves() -> None:
+    """What a library prints, here or in a worker, goes to stderr and cannot spoil our output."""
+    if sys.stdout and sys.stderr:
+        ours, encoding = os.dup(1), sys.stdout.encoding
+        os.dup2(2, 1)
+        sys.stdout = open(ours, "w", encoding=encoding, errors="backslashreplace")  # noqa: SIM115
+
+
 def run() -> NoReturn:
     flags = vars(build_parser().parse_args())
     module, _, function = flags["entry"].partition(":")
@@ -88,14 +97,10 @@ def run() -> NoReturn:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     gc.disable()  # Loading code makes no garbage worth looking for.
-    if flags["command"] in ("run", "discover", "check"):
-        from devwarden.supervisor.processes import forkserver
-
-        with suppress(OSError):  # The first worker tries again, and says what is wrong.
-            forkserver.ensure_running()
+    _keep_stdout_for_ourselves()
     from devwarden.proto.control import ControlError
     from devwarden.supervisor.config.load import ConfigError
-    from devwarden.supervisor.system.log import printable
+    from devwarden.supervisor.system.text import printable
 
     try:
         command = getattr(import_module(f"devwarden.supervisor.cli.{module}"), function)

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from devwarden.proto import cpulist
-from devwarden.supervisor.system.log import printable
+from devwarden.supervisor.system.text import printable
 
 WIDTH = 100
 _COLOURS = {"Healthy": "green", "ok": "green", "Unhealthy": "red", "error": "red"}
@@ -17,6 +17,8 @@ _COLOURS |= {"Drained": "yellow", "warning": "yellow"}
 
 
 class Screen:
+    """Prints lines and tables within 100 columns, in colour only on a terminal."""
+
     def __init__(self) -> None:
         self.terminal = sys.stdout.isatty()
         width = min(shutil.get_terminal_size().columns, WIDTH) if self.terminal else WIDTH

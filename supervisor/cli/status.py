@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from devwarden.proto import control
 from devwarden.proto.status import DeviceStatus, ResourceStatus, Status, WorkerStatus
@@ -114,6 +115,7 @@ def _show_device(screen: Screen, status: Status) -> None:
         worker = next((w for w in status.workers if w.name == device.worker), None)
         facts = [("reason", device.reason), *(("warning", text) for text in device.warnings)]
         facts += [("identity", device.key), ("NUMA node", _numa(device))]
+        facts += [("PCIe path", " ".join(device.pcie_path)), ("part of", device.parent)]
         facts += [*device.details.items(), ("pods", " ".join(device.pods))]
         if worker:
             process = f"{worker.state}, PID {worker.pid or '-'}, {worker.restarts} restarts"

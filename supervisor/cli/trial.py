@@ -14,11 +14,11 @@ from devwarden.proto import control, cpulist
 from devwarden.proto.documents import find_files
 from devwarden.proto.settings import Cpu
 from devwarden.proto.status import DeviceStatus, Status
-from devwarden.supervisor.cli.fake_kubelet import StandIn
+from devwarden.supervisor.cli.fake_kubelet import FakeKubelet
 from devwarden.supervisor.cli.parser import OK, CommandError
 from devwarden.supervisor.cli.screen import Screen
 from devwarden.supervisor.cli.status import show
-from devwarden.supervisor.config import load as config
+from devwarden.supervisor.config.overrides import given
 
 DEADLINE = 2
 PATIENCE = 60
@@ -49,7 +49,9 @@ def _write_config(folder: str, root: str, own_pools: bool) -> None:
 
 
 class Trial:
-    def __init__(self, folder: str, kubelet: StandIn, daemon: subprocess.Popen[bytes]) -> None:
+    """The steps that `devwarden try` shows, on a daemon that is running."""
+
+    def __init__(self, folder: str, kubelet: FakeKubelet, daemon: subprocess.Popen[bytes]) -> None:
         self._folder = folder
         self._kubelet = kubelet
         self._daemon = daemon
@@ -122,7 +124,7 @@ def _attempt(root: str, own_pools: bool) -> bool:
     """False if this machine's own pool files give no pool to show."""
     with tempfile.TemporaryDirectory(prefix="dw-") as folder:
         _write_config(folder, root, own_pools)
-        kubelet = StandIn(f"{folder}/plugins")
+        kubelet = FakeKubelet(f"{folder}/plugins")
         kubelet.start()
         places = {"config": f"{folder}/devwarden.toml", "plugin-dir": kubelet.folder}
         places |= {"run-dir": folder, "state-dir": folder, "host-root": root}
@@ -147,8 +149,8 @@ def _attempt(root: str, own_pools: bool) -> bool:
 
 
 def main(flags: dict[str, Any]) -> int:
-    given = config.given(flags, "host_root")
-    root = os.path.abspath(given.value) if given else "/"
+    flag = given(flags, "host_root")
+    root = os.path.abspath(flag.value) if flag else "/"
     try:
         if not (find_files(Cpu().pool_files[0]) and _attempt(root, own_pools=True)):
             _attempt(root, own_pools=False)

@@ -9,7 +9,7 @@ from devwarden.proto import control
 from devwarden.proto.status import Status
 from devwarden.supervisor.cli.client import run_dir
 from devwarden.supervisor.cli.parser import OK, WARNING
-from devwarden.supervisor.system.log import printable
+from devwarden.supervisor.system.text import printable
 
 POLL = 0.2
 

@@ -1,81 +1,126 @@
-"""Turns parsed TOML into the settings' dataclasses, with errors that name the key."""
+"""Turns parsed TOML into settings with `msgspec.convert`, and its errors into plain words."""
 
-import dataclasses
 import os
-from contextlib import suppress
+import re
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
 from devwarden.proto.documents import did_you_mean
-from devwarden.proto.settings import PathName, PciId, pci_id
+from devwarden.proto.settings import PathName, PciId, Table, pci_id
+from devwarden.supervisor.config.toml_file import Hex
 
+T = TypeVar("T", bound=Table)
 _WANTED = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
+_ONE_TABLE = "expected one table, written [like.this] or { like = this }"
 
 
 class BadKey(Exception):
+    """Its text names the key, and what is wrong with it."""
+
     def __init__(self, key: str, wrong: str) -> None:
         super().__init__(f"{key}: {wrong}" if key else wrong)
 
 
-def build(kind: Any, value: Any, key: str = "", folder: str = ".") -> Any:
+def field_types(table: type[Table]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(table)}
+
+
+def changed(table: T, **values: Any) -> T:
+    """A copy with other values. It is made anew, so that the table's own checks see them."""
+    return type(table)(**msgspec.structs.asdict(table) | values)
+
+
+def convert(kind: Any, value: Any, key: str = "", folder: str = ".") -> Any:
     """`value` as a `kind`. Relative paths start from `folder`."""
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        return build(arguments[0], value, key, folder)
-    if origin is tuple:
-        values = value if isinstance(value, list) else [value]
-        keys = [f"{key}[{n + 1}]" for n in range(len(values))] if len(values) > 1 else [key]
-        return tuple(build(arguments[0], v, k, folder) for v, k in zip(values, keys, strict=False))
-    if origin is dict or dataclasses.is_dataclass(kind):
-        if not isinstance(value, dict):
-            raise BadKey(key, "expected one table, written [like.this] or { like = this }")
-        if origin is dict:
-            return {k: build(arguments[1], v, f"{key}.{k}", folder) for k, v in value.items()}
-        return _table(kind, value, key, folder)
+    speller = _Speller(folder)
     try:
-        return _scalar(kind, value, folder)
-    except ValueError as error:
-        raise BadKey(key, str(error)) from None
+        return msgspec.convert(speller.respell(kind, value, key, "$"), kind, strict=False)
+    except msgspec.ValidationError as error:
+        message, path = re.findall(r"^(.*?)(?: - at `(\$[^`]*)`)?$", str(error), re.S)[0]
+        key, kind, value = speller.written[path or "$"]
+        raise _explained(key, kind, value, message) from None
 
 
-def _table(kind: Any, table: dict[str, Any], key: str, folder: str) -> Any:
-    kinds = {field.name: field.type for field in dataclasses.fields(kind)}
-    built = {}
-    for name, value in table.items():
-        path = f"{key}.{name}" if key else name
-        if name not in kinds:
-            raise BadKey(path, f"unknown key; {did_you_mean(name, kinds)}")
-        built[name] = build(kinds[name], value, path, folder)
-    try:
-        return kind(**built)
-    except ValueError as error:
-        raise BadKey(key, str(error)) from None
+class _Speller:
+    """Brings the loose spellings that people use into the one that msgspec takes."""
 
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        # By msgspec's path: the key as the user knows it, its type, and what was written.
+        self.written: dict[str, tuple[str, Any, Any]] = {}
 
-def _scalar(kind: Any, value: Any, folder: str) -> Any:
-    if get_origin(kind) is Literal:
-        word = str(value).strip().lower()
-        if word not in get_args(kind):
-            raise ValueError(f"{value!r} is unknown; {did_you_mean(word, get_args(kind))}")
-        return word
-    plain, *limits = get_args(kind) if get_origin(kind) is Annotated else (kind,)
-    if plain is str and isinstance(value, int):
-        value = str(value).lower()  # A label or an ID written bare.
-    elif isinstance(value, str):
+    def respell(self, kind: Any, value: Any, key: str, path: str) -> Any:
+        if get_origin(kind) in (Union, UnionType):
+            kind = get_args(kind)[0]
+        self.written[path] = key, kind, value
+        origin, arguments = get_origin(kind), get_args(kind)
+        if origin is tuple:
+            values = value if isinstance(value, list) else [value]
+            keys = [f"{key}[{n + 1}]" if len(values) > 1 else key for n in range(len(values))]
+            return [
+                self.respell(arguments[0], each, keys[n], f"{path}[{n}]")
+                for n, each in enumerate(values)
+            ]
+        if isinstance(value, dict) and origin is dict:
+            # One by one, since msgspec's errors do not name a dict's keys.
+            return {
+                k: convert(arguments[1], v, f"{key}.{k}", self._folder) for k, v in value.items()
+            }
+        if isinstance(value, dict) and _is_table(kind):
+            kinds = field_types(kind)
+            return value | {
+                name: self.respell(kinds[name], value[name], _child(key, name), f"{path}.{name}")
+                for name in value
+                if name in kinds
+            }
+        try:
+            return self._scalar(kind, value)
+        except ValueError as error:
+            raise BadKey(key, str(error)) from None
+
+    def _scalar(self, kind: Any, value: Any) -> Any:
+        if get_origin(kind) is Literal:
+            return str(value).strip().lower()
+        if _plain(kind) is str and isinstance(value, int):
+            # A label or an ID written bare.
+            value = value.written if isinstance(value, Hex) else str(value).lower()
+        if not isinstance(value, str):
+            return int(value) if isinstance(value, Hex) else value
         value = value.strip()
-    with suppress(msgspec.ValidationError):
-        value = msgspec.convert(value, kind, strict=False)
-        if kind == PciId:
-            return pci_id(value)
+        if kind == PathName and "\0" in value:
+            raise ValueError("a path cannot hold a NUL character")
         if kind == PathName and value:
-            if "\0" in value:
-                raise ValueError("a path cannot hold a NUL character")
-            return os.path.abspath(os.path.join(folder, value))
-        return value
-    wanted = _WANTED[plain]
-    for limit in limits:
-        wanted += f" from {limit.ge}" if limit.ge is not None else ""
-        wanted += f" to {limit.le}" if limit.le is not None else ""
-    raise ValueError(f"expected {wanted}, not {str(value)[:60]!r}")
+            return os.path.abspath(os.path.join(self._folder, value))
+        return pci_id(value) if kind == PciId else value
+
+
+def _explained(key: str, kind: Any, value: Any, message: str) -> BadKey:
+    if get_origin(kind) is Literal:
+        guess = did_you_mean(str(value).strip(), get_args(kind))
+        return BadKey(key, f"{value!r} is unknown; {guess}")
+    if _plain(kind) in _WANTED:
+        wanted = _WANTED[_plain(kind)]
+        for limit in get_args(kind)[1:]:
+            wanted += f" from {limit.ge}" if limit.ge is not None else ""
+            wanted += f" to {limit.le}" if limit.le is not None else ""
+        return BadKey(key, f"expected {wanted}, not {str(value)[:60]!r}")
+    if not isinstance(value, dict):
+        return BadKey(key, _ONE_TABLE)
+    kinds = field_types(kind)
+    if unknown := [name for name in value if name not in kinds]:
+        return BadKey(_child(key, unknown[0]), f"unknown key; {did_you_mean(unknown[0], kinds)}")
+    return BadKey(key, message)  # From the table's own `__post_init__`.
+
+
+def _plain(kind: Any) -> Any:
+    return get_args(kind)[0] if get_origin(kind) is Annotated else kind
+
+
+def _is_table(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Table)
+
+
+def _child(key: str, name: str) -> str:
+    return f"{key}.{name}" if key else name

@@ -1,27 +1,22 @@
-"""Who has what: keeps one piece of hardware from being Healthy under two names at once.
-
-A claim passes from one resource to another only after the kubelet has had the first one's list
-without it, and only when no pod holds it any more.
-"""
+"""Who has what: hardware that a pod holds is offered under no other name."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto.devices import Device
-from devwarden.supervisor.inventory.snapshot import View
+from devwarden.supervisor.inventory.snapshot import Snapshot
 
 # Pod names, by resource and by ID or stem of numbered IDs.
 Holders = Mapping[str, Mapping[str, tuple[str, ...]]]
 
 # How long PodResources may be silent about a pod after a grant, or after the kubelet starts.
 GRACE = 10.0
-# The head start that the list which gives a claim up has on the list which takes it.
-HANDOVER = 0.1
 
 
-@dataclass(frozen=True)
-class Hold:
+class Hold(Struct, frozen=True):
     """A device as it was when it was granted. This is a stored format."""
 
     resource: str
@@ -31,20 +26,22 @@ class Hold:
     claims: tuple[str, ...]
     pods: tuple[str, ...] = ()
     # By ID: the variables of its last grant that can go wrong later.
-    variables: dict[str, dict[str, str]] = field(default_factory=dict)
+    variables: dict[str, dict[str, str]] = {}
 
 
 class Ledger:
+    """The devices that have been granted, and not yet seen released."""
+
     def __init__(self, holds: Iterable[Hold], now: float) -> None:
         self.holds = {(hold.resource, hold.key): hold for hold in holds}
         self._trusted_until: dict[tuple[str, str], float] = {}
-        self._owners: dict[str, str] = {}
-        self._given_up: dict[str, float] = {}
+        self._published: dict[tuple[str, str], Hold] = {}
+        self._published_holders: Holders = {}
         self._held: dict[str, list[Hold]] = {}
         self._holders: Holders = {}
-        self.doubt(now)
+        self.distrust_silence(now)
 
-    def doubt(self, now: float) -> None:
+    def distrust_silence(self, now: float) -> None:
         """A kubelet that has just started lists no pods for a while, though they run."""
         self._trusted_until = dict.fromkeys(self.holds, now + GRACE)
 
@@ -53,9 +50,9 @@ class Ledger:
         place = resource, device.key
         self._trusted_until[place] = now + GRACE
         old = self.holds.get(place)
-        if old and (old.id, old.claims) == (device.id, device.claims):
+        if old and (old.id, old.claims) == (device.id, device.hardware):
             return False
-        claims = tuple(dict.fromkeys((*device.claims, *(old.claims if old else ()))))
+        claims = tuple(dict.fromkeys((*device.hardware, *(old.claims if old else ()))))
         kept = (old.pods, old.variables) if old else ((), {})
         self.holds[place] = Hold(*place, device.id, device.units > 0, claims, *kept)
         return self.holds[place] != old
@@ -79,13 +76,15 @@ class Ledger:
                 right = device.grant.env.get(wrong[0], "none")
                 yield f"{holder} was given {told}, but {device.name} now has {right}; re-create it"
 
-    def confirm(self, holders: Holders, views: Iterable[View], in_use: set[str], at: float) -> bool:
+    def confirm(
+        self, holders: Holders, snapshots: Iterable[Snapshot], in_use: set[str], at: float
+    ) -> bool:
         """Take in what PodResources said when asked at the time `at`. True if holds changed."""
         before = dict(self.holds), self._holders
-        self._holders = holders
-        for view in views:
-            name = view.resource.name
-            for entry in view.entries if tracked(view) and name in holders else ():
+        self._holders = self._holders if holders == self._holders else holders
+        for snapshot in snapshots:
+            name = snapshot.resource.name
+            for entry in snapshot.entries if snapshot.ids_name_devices and name in holders else ():
                 if entry.device.id in holders[name] and (name, entry.device.key) not in self.holds:
                     self.grant(name, entry.device, -math.inf)
         for place, hold in list(self.holds.items()):
@@ -99,27 +98,17 @@ class Ledger:
                 self._trusted_until.pop(place, None)
         return (self.holds, self._holders) != before
 
-    def arbitrate(
-        self, wanted: Mapping[str, list[str]], delivered: Callable[[str], bool], now: float
-    ) -> float:
-        """Settle who owns each claim; `wanted` lists resources by claim. Return when to look again.
-
-        `delivered` says whether the kubelet has been sent a resource's present list.
-        """
-        for claim, owner in list(self._owners.items()):
-            if owner in wanted.get(claim, ()):
-                self._given_up.pop(claim, None)
-            elif claim not in self._given_up or not delivered(owner):
-                self._given_up[claim] = now
-            elif now >= self._given_up[claim] + HANDOVER:
-                del self._owners[claim], self._given_up[claim]
-        for claim, resources in wanted.items():
-            self._owners.setdefault(claim, resources[0])
+    def take_changes(self) -> list[Hold]:
+        """The holds that have begun, changed or ended since the last call."""
+        last, self._published = self._published, dict(self.holds)
+        if self._holders is self._published_holders and last == self.holds:
+            return []
+        self._published_holders = self._holders
         self._held = {}
         for hold in self.holds.values():
             for claim in hold.claims:
                 self._held.setdefault(claim, []).append(hold)
-        return min(self._given_up.values(), default=math.inf) + HANDOVER
+        return [*last.values(), *self.holds.values()]
 
     def served_id(self, resource: str, device: Device) -> str:
         """A device that was renamed under a pod keeps the ID by which the kubelet knows it."""
@@ -128,17 +117,10 @@ class Ledger:
 
     def obstacle(self, resource: str, device: Device) -> str:
         """Why the device cannot be offered yet, or ""."""
-        for claim in device.claims:
+        for claim in device.hardware:
             for hold in self._held.get(claim, ()):
                 same = (hold.resource, hold.key) == (resource, device.key)
                 if not same or (hold.pods and hold.id != device.id):
                     holder = f"pod {', '.join(hold.pods)}" if hold.pods else "a recent grant"
                     return f"{claim} is still held by {holder}, through {hold.resource}"
-            if self._owners[claim] != resource:
-                return f"{claim} is still offered by {self._owners[claim]}"
         return ""
-
-
-def tracked(view: View) -> bool:
-    """Whether an ID says which device a pod has. In a bundle, or with a delegate, it does not."""
-    return not (view.resource.bundle or view.resource.delegate)

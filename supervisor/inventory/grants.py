@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Grant, Join, natural
-from devwarden.supervisor.inventory.snapshot import Refusal, View
+from devwarden.supervisor.inventory.snapshot import Snapshot
 
 
 def _join(how: Join, values: list[tuple[str, int]]) -> str:
@@ -25,23 +25,16 @@ def _join(how: Join, values: list[tuple[str, int]]) -> str:
             return ",".join(dict.fromkeys(texts))
 
 
-def combine(view: View, picked: Mapping[str, int], extra: Grant | None = None) -> Grant:
+def combine(snapshot: Snapshot, picked: Mapping[str, int], extra: Grant | None = None) -> Grant:
     """`picked` counts the IDs by device key. The variables of `extra` win."""
-    devices = [view.by_key[key].device for key in picked]
-    if len(devices) > 1:
-        devices.sort(key=lambda device: natural(device.name))
-        if view.resource.placement == "single":
-            spans = ", ".join(f"{picked[device.key]} on {device.name}" for device in devices)
-            raise Refusal(
-                f"{view.resource.name}: the request for {sum(picked.values())} would span devices"
-                f" ({spans}), and must fit on one: ask for less, or wait for one to have room"
-            )
+    devices = [snapshot.by_key[key].device for key in picked]
+    devices.sort(key=lambda device: natural(device.name))
     extra = extra or Grant()
     values: dict[str, list[tuple[str, int]]] = defaultdict(list)
     for device in devices:
         for name, value in device.grant.env.items():
             values[name].append((value, picked[device.key]))
-    joins = view.resource.joins
+    joins = snapshot.resource.joins
     env = {
         name: _join(joins.get(name, "list"), given)
         for name, given in values.items()

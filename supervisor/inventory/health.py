@@ -1,10 +1,11 @@
 """The health policy: fail at once, recover only after staying good."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(Struct, frozen=True):
+    """What the policy has made of a device's reports so far."""
+
     # The fault that keeps it Unhealthy, which may have passed already. Empty: Healthy.
     fault: str = ""
     # It has been Healthy before. A device that is only coming up has nothing to prove.

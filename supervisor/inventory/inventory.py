@@ -1,224 +1,272 @@
-"""Turns the workers' snapshots, the drains and the ledger into one view of each resource."""
+"""Turns the workers' reports, the drains and the allocations into a snapshot of each resource.
+
+A refresh looks only at the devices that something has happened to.
+"""
 
 import math
-import time
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
-from devwarden.proto.devices import Device, Grant, Offer, Resource, Skipped, natural
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto.devices import Device, Grant, Offer, Skipped
 from devwarden.proto.settings import Health
-from devwarden.proto.status import Change, Drain
+from devwarden.proto.status import Drain
 from devwarden.supervisor.inventory.allocations import Ledger
-from devwarden.supervisor.inventory.health import Verdict, judge
-from devwarden.supervisor.inventory.snapshot import Entry, View
+from devwarden.supervisor.inventory.health import judge
+from devwarden.supervisor.inventory.ownership import Ownership, Ref
+from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
+from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.system.log import log
 
-HISTORY = 20
 GONE = "gone from the node: removed, or its driver is unloaded"
 
 
-@dataclass(frozen=True)
-class Source:
-    """What one unit has to say."""
+class UnitDevices(Struct, frozen=True):
+    """What one unit has to say of its devices."""
 
-    unit: str
-    family: str
-    offers: tuple[Offer, ...]
+    # The scanner at the top of its tree of units.
+    root: str
+    offers: tuple[Offer, ...] = ()
     skipped: tuple[Skipped, ...] = ()
     # Overrides the health of all its devices.
     fault: str = ""
 
-
-@dataclass
-class Record:
-    """One device in one resource, over time."""
-
-    device: Device
-    unit: str
-    fault: str = ""
-    gone_at: float | None = None
-    verdict: Verdict = field(default_factory=Verdict)
-    drain: Drain | None = None
-    entry: Entry | None = None
-    since: float = 0.0
-    transitions: int = 0
-    history: deque[Change] = field(default_factory=lambda: deque(maxlen=HISTORY))
-
-
-@dataclass
-class Shelf:
-    """One resource, over time."""
-
-    resource: Resource
-    family: str
-    records: dict[str, Record] = field(default_factory=dict)
-    view: View | None = None
-    # Why it is not served, or not served whole.
-    refusal: str = ""
-    # Its family's workers have had their say, so its list is true and may be sent.
-    complete: bool = False
+    def keys(self) -> Iterator[str]:
+        yield from (device.key for offer in self.offers for device in offer.devices)
+        yield from (skipped.key for skipped in self.skipped)
 
 
 class Inventory:
-    def __init__(self, ledger: Ledger, delivered: Callable[[str], bool]) -> None:
-        self.shelves: dict[str, Shelf] = {}
-        self.problems: list[str] = []
-        # Something waits for a pod to let go of a device.
-        self.contended = False
-        self._ledger = ledger
-        self._delivered = delivered
+    """Every resource and device. It does no I/O and has no clock: the time is handed in."""
 
-    def forget_missing(self, family: str) -> None:
-        for shelf in self.shelves.values():
-            if shelf.family == family:
-                shelf.records = {k: r for k, r in shelf.records.items() if r.gone_at is None}
+    def __init__(self, allocations: Ledger, health: Health) -> None:
+        self.resources: dict[str, ResourceRecord] = {}
+        self.health = health
+        self._allocations = allocations
+        self._ownership = Ownership()
+        self._units: dict[str, UnitDevices] = {}
+        self._drains: Mapping[str, Drain] = {}
+        # How many units offer or skip each key. A device that one of them names has not failed.
+        self._accounted_for: Counter[str] = Counter()
+        # By unit: the resource names that it offers and another kind of device has.
+        self._name_clashes: dict[str, dict[str, str]] = {}
+        # What the next refresh must look at.
+        self._changed_devices: set[Ref] = set()
+        self._changed_resources: set[str] = set()
+        self._gone: set[Ref] = set()
+        self._recovering: dict[Ref, float] = {}
+        self._waiting: set[Ref] = set()
+        self._outdated_grants: dict[Ref, list[str]] = {}
+
+    @property
+    def contended(self) -> bool:
+        """Whether anything waits for a pod to let go of a device."""
+        return bool(self._waiting)
+
+    def snapshots(self) -> dict[str, Snapshot]:
+        """Those that may be shown to the kubelet."""
+        return {name: record.snapshot for name, record in self.resources.items() if record.complete}
+
+    def devices(self) -> list[Device]:
+        """As each resource lists them, so one piece of hardware can come more than once."""
+        records = (r for resource in self.resources.values() for r in resource.devices.values())
+        return [record.entry.device for record in records if record.entry]
+
+    def problems(self) -> Iterator[str]:
+        for clashes in self._name_clashes.values():
+            yield from clashes.values()
+        for record in self.resources.values():
+            yield from record.id_clashes
+        for (name, _), texts in self._outdated_grants.items():
+            yield from (f"{name}: {text}" for text in texts)
+
+    def set_unit(self, unit: str, new: UnitDevices, now: float) -> None:
+        old = self._units.get(unit) or UnitDevices(new.root)
+        if unit in self._units and new == old:
+            return
+        self._units[unit] = new
+        self._accounted_for.update(new.keys())
+        self._accounted_for.subtract(old.keys())
+        offers = {offer.resource.name: offer for offer in new.offers}
+        self._name_clashes.pop(unit, None)
+        for name in dict.fromkeys((*(offer.resource.name for offer in old.offers), *offers)):
+            self._set_offer(unit, name, offers.get(name), now)
+
+    def remove_unit(self, unit: str, now: float) -> None:
+        if old := self._units.get(unit):
+            self.set_unit(unit, UnitDevices(old.root), now)
+            del self._units[unit]
+            if unit == old.root:
+                self.forget_missing(unit)
+
+    def forget_missing(self, root: str) -> None:
+        """After a change of settings, a device that is missing may simply be wanted no more."""
+        for name, key in [ref for ref in self._gone if self.resources[ref[0]].root == root]:
+            self._drop(name, key)
+
+    def set_drains(self, drains: Mapping[str, Drain]) -> None:
+        if drains != self._drains:
+            keys = {
+                key for key in {*drains, *self._drains} if drains.get(key) != self._drains.get(key)
+            }
+            self._drains = drains
+            self._changed_devices |= self._ownership.devices_on(keys)
+            self._changed_devices.update((name, key) for name in self.resources for key in keys)
+
+    def set_health(self, health: Health) -> None:
+        self.health = health
+        self._changed_devices.update(self._recovering)
 
     def refresh(
-        self,
-        sources: Sequence[Source],
-        unsettled: set[str],
-        drains: Mapping[str, Drain],
-        health: Health,
-        now: float,
+        self, now: float, unsettled: Collection[str], in_effect: Callable[[str], bool]
     ) -> float:
-        """Bring every view up to date. Return when the clock alone will change one."""
-        self.problems, self.contended = [], False
-        self._take_stock(sources, health, now)
-        wanted: dict[str, list[str]] = {}
-        for name, shelf in self.shelves.items():
-            for record in shelf.records.values():
-                for claim in record.device.claims if record.gone_at is None else ():
-                    wanted.setdefault(claim, []).append(name)
-        due = self._ledger.arbitrate(wanted, self._delivered, now)
-        for shelf in self.shelves.values():
-            for record in shelf.records.values():
-                record.verdict = judge(record.verdict, record.fault, now, health.recover_after)
-                due = min(due, record.verdict.recovers_at or math.inf)
-                if record.gone_at is not None:
-                    due = min(due, record.gone_at + health.forget_after)
-                name = shelf.resource.name
-                self._note(shelf, record, self._entry(name, record, drains))
-                for wrong in (
-                    () if record.fault else self._ledger.outdated_grants(name, record.device)
-                ):
-                    self.problems.append(f"{name}: {wrong}")
-            self._publish(shelf, shelf.family not in unsettled)
+        """Bring the snapshots up to date. Return when the clock alone will change one.
+
+        `unsettled` has the roots beneath which a worker has yet to report.
+        """
+        due = self._forget_gone(now)
+        changed = self._changed_devices
+        changed |= self._ownership.settle(in_effect, now)
+        changed.update(ref for ref, at in self._recovering.items() if now >= at)
+        for hold in self._allocations.take_changes():
+            changed |= {(hold.resource, hold.key), *self._ownership.devices_on(hold.claims)}
+        self._changed_devices = set()
+        for name, key in sorted(changed):
+            if name in self.resources and key in self.resources[name].devices:
+                self._judge(self.resources[name], key, now)
+        for name in self._changed_resources & self.resources.keys():
+            held = {key for resource, key in self._allocations.holds if resource == name}
+            self.resources[name].take_snapshot(held)
+        self._changed_resources.clear()
+        for record in self.resources.values():
+            if not record.complete and record.root not in unsettled:
+                record.mark_complete()
+        return min(due, self._ownership.next_change(), *self._recovering.values())
+
+    def _set_offer(self, unit: str, name: str, offer: Offer | None, now: float) -> None:
+        source = self._units[unit]
+        if offer and name not in self.resources:
+            self.resources[name] = ResourceRecord(offer.resource, source.root)
+        if not (resource := self.resources.get(name)):
+            return
+        if resource.root != source.root:
+            if offer:
+                both = f"both {resource.root} and {source.root} devices have this name"
+                self._name_clashes.setdefault(unit, {})[name] = f"{name}: {both}; rename one"
+            return
+        old = resource.offers.get(unit)
+        resource.set_offer(unit, offer)
+        self._changed_resources.add(name)
+        missing = {device.key for device in old.devices} if old else set()
+        for device in offer.devices if offer else ():
+            missing.discard(device.key)
+            self._take_device(resource, unit, device)
+        for key in missing:
+            if resource.devices[key].unit == unit:
+                self._lose_device(resource, key, now)
+
+    def _take_device(self, resource: ResourceRecord, unit: str, device: Device) -> None:
+        ref, fault = (resource.resource.name, device.key), self._units[unit].fault or device.fault
+        if not (record := resource.devices.get(device.key)):
+            record = resource.devices[device.key] = DeviceRecord(device, unit)
+        elif (record.device, record.unit, record.fault) == (device, unit, fault):
+            return
+        record.device, record.unit, record.fault, record.gone_at = device, unit, fault, None
+        self._gone.discard(ref)
+        self._ownership.want(ref, device.hardware)
+        self._changed_devices.add(ref)
+
+    def _lose_device(self, resource: ResourceRecord, key: str, now: float) -> None:
+        # Two workers can have one card for a moment, when its unit changes its name.
+        for unit, offer in resource.offers.items():
+            if unit != resource.devices[key].unit and self._accounted_for[key]:
+                for device in (each for each in offer.devices if each.key == key):
+                    return self._take_device(resource, unit, device)
+        ref, record = (resource.resource.name, key), resource.devices[key]
+        record.gone_at, record.fault = now, GONE
+        self._gone.add(ref)
+        self._ownership.want(ref, ())
+        self._changed_devices.add(ref)
+
+    def _forget_gone(self, now: float) -> float:
+        """Unlist what has been gone long enough, or has not failed. Return when to look again."""
+        due = math.inf
+        ids: dict[str, set[str]] = {}
+        for name, key in list(self._gone):
+            resource = self.resources[name]
+            record = resource.devices[key]
+            if name not in ids:
+                ids[name] = {d.id for offer in resource.offers.values() for d in offer.devices}
+            until = (record.gone_at or 0) + self.health.forget_after
+            failed = not (self._accounted_for[key] or record.device.id in ids[name])
+            if failed and resource.resource.hotplug and now < until:
+                due = min(due, until)
+                continue
+            if resource.complete and resource.offers:
+                log.info("%s: %s is no longer listed", name, record.device.name)
+            self._drop(name, key)
+        for name in self._changed_resources & self.resources.keys():
+            if not (self.resources[name].offers or self.resources[name].devices):
+                del self.resources[name]
+                self._retry_name(name, now)
         return due
 
-    def _take_stock(self, sources: Sequence[Source], health: Health, now: float) -> None:
-        offered: dict[str, set[str]] = {}
-        families = {source.family for source in sources}
-        self.shelves = {name: s for name, s in self.shelves.items() if s.family in families}
-        for source in sources:
-            for offer in source.offers:
-                self._stock(source, offer, offered)
-        explained = {skipped.key for source in sources for skipped in source.skipped}
-        explained.update(*offered.values())
-        for name, shelf in list(self.shelves.items()):
-            keys = offered.get(name, set())
-            ids = {shelf.records[key].device.id for key in keys}
-            for key in shelf.records.keys() - keys:
-                record = shelf.records[key]
-                if record.gone_at is None:
-                    record.gone_at, record.fault = now, GONE
-                lingers = shelf.resource.hotplug and now < record.gone_at + health.forget_after
-                if not lingers or key in explained or record.device.id in ids:
-                    del shelf.records[key]
-                    if shelf.complete and name in offered:
-                        log.info("%s: %s is no longer listed", name, record.device.name)
-            if name not in offered and not shelf.records:
-                del self.shelves[name]
+    def _drop(self, name: str, key: str) -> None:
+        ref, resource = (name, key), self.resources[name]
+        del resource.devices[key]
+        resource.reorder()
+        self._changed_resources.add(name)
+        self._gone.discard(ref)
+        self._waiting.discard(ref)
+        self._recovering.pop(ref, None)
+        self._outdated_grants.pop(ref, None)
 
-    def _stock(self, source: Source, offer: Offer, offered: dict[str, set[str]]) -> None:
-        name = offer.resource.name
-        shelf = self.shelves.get(name) or Shelf(offer.resource, source.family)
-        self.shelves[name] = shelf
-        if shelf.family != source.family:
-            both = f"{shelf.family} and {source.family}"
-            self.problems.append(f"{name}: both {both} devices have this name; rename one")
-            return
-        # A scanner's word counts only until a worker with devices has spoken.
-        if name not in offered or offer.devices:
-            shelf.resource = offer.resource
-        keys = offered.setdefault(name, set())
-        for device in offer.devices:
-            keys.add(device.key)
-            if device.key not in shelf.records:
-                shelf.records[device.key] = Record(device, source.unit)
-            record = shelf.records[device.key]
-            record.device, record.unit, record.gone_at = device, source.unit, None
-            record.fault = source.fault or device.fault
+    def _retry_name(self, name: str, now: float) -> None:
+        """A resource name has come free, and another kind of device may have wanted it."""
+        for unit, clashes in list(self._name_clashes.items()):
+            if clashes.pop(name, None):
+                offers = self._units[unit].offers
+                self._set_offer(unit, name, next(o for o in offers if o.resource.name == name), now)
 
-    def _entry(self, resource: str, record: Record, drains: Mapping[str, Drain]) -> Entry:
-        device = record.device
-        served_id = self._ledger.served_id(resource, device)
+    def _judge(self, resource: ResourceRecord, key: str, now: float) -> None:
+        name, record = resource.resource.name, resource.devices[key]
+        ref = name, key
+        record.verdict = judge(record.verdict, record.fault, now, self.health.recover_after)
+        self._recovering.pop(ref, None)
+        if record.verdict.recovers_at is not None:
+            self._recovering[ref] = record.verdict.recovers_at
+        self._outdated_grants.pop(ref, None)
+        if not record.fault and (
+            wrong := [*self._allocations.outdated_grants(name, record.device)]
+        ):
+            self._outdated_grants[ref] = wrong
+        entry = self._entry(name, record)
+        if not record.entry or record.entry.device.id != entry.device.id:
+            resource.reorder()
+        record.advance(entry, name, log_health=resource.complete)
+        self._changed_resources.add(name)
+
+    def _entry(self, resource: str, record: DeviceRecord) -> Entry:
+        device, ref = record.device, (resource, record.device.key)
+        self._waiting.discard(ref)
+        served_id = self._allocations.served_id(resource, device)
         if served_id != device.id:
-            device, self.contended = replace(device, id=served_id), True
-        record.drain = next((drains[k] for k in (device.key, *device.claims) if k in drains), None)
+            device = replace(device, id=served_id)
+            self._waiting.add(ref)
+        record.drain = self._drain_of((device.key, *device.hardware))
         if record.gone_at is not None:
             # Its nodes may be another card's by now.
             return Entry(replace(device, grant=Grant()), GONE, withheld=True)
         if record.drain:
             why = f"drained: {record.drain.reason}" if record.drain.reason else "drained"
             return Entry(device, why, withheld=True)
-        if obstacle := self._ledger.obstacle(resource, device):
-            self.contended = True
+        held = self._allocations.obstacle(resource, device)
+        if obstacle := held or self._ownership.obstacle(resource, device.hardware):
+            self._waiting.add(ref)
             return Entry(device, obstacle, withheld=True)
         return Entry(device, record.verdict.reason)
 
-    def _note(self, shelf: Shelf, record: Record, entry: Entry) -> None:
-        """Keep the history, and log one line for each change."""
-        last, record.entry = record.entry, entry
-        name, device = shelf.resource.name, entry.device
-        if last and last.device.name != device.name:
-            log.info("%s: %s was renamed to %s", name, last.device.name, device.name)
-        for warning in device.warnings:
-            if not last or warning not in last.device.warnings:
-                log.warning("%s: %s: %s", name, device.name, warning)
-        cause = entry.reason if entry.withheld else record.verdict.fault
-        if record.history and record.history[-1].reason == cause:
-            return
-        record.history.append(Change(time.time(), not cause, cause))
-        if not last or bool(last.reason) != bool(cause):
-            record.since = time.time()
-            record.transitions += last is not None
-        if shelf.complete:
-            _log_health(name, entry)
-
-    def _publish(self, shelf: Shelf, settled: bool) -> None:
-        name = shelf.resource.name
-        entries: dict[str, Entry] = {}
-        for record in shelf.records.values():
-            assert record.entry
-            device = record.entry.device
-            rival = entries.setdefault(device.id, record.entry).device
-            if rival is not device:
-                self.problems.append(
-                    f"{name}: {rival.key} and {device.key} share the ID {device.id}"
-                )
-                if (name, device.key) in self._ledger.holds:
-                    entries[device.id] = record.entry
-        ordered = sorted(entries.values(), key=lambda entry: natural(entry.device.id))
-        view = View(shelf.resource, tuple(ordered))
-        if view == shelf.view:
-            view = shelf.view  # It may have its list encoded already.
-        shelf.refusal = view.oversize
-        if shelf.refusal:
-            if shelf.complete and shelf.view and shelf.view.total and not shelf.view.oversize:
-                view = view.shaped_like(shelf.view)
-                shelf.refusal += "; the earlier IDs are still served"
-            self.problems += [f"{name}: {shelf.refusal}"] if settled or shelf.complete else []
-        shelf.view = view
-        if settled and not shelf.complete:
-            shelf.complete = True
-            for entry in view.entries:
-                if entry.reason:
-                    _log_health(name, entry)
-
-
-def _log_health(resource: str, entry: Entry) -> None:
-    if entry.reason:
-        log.warning("%s: %s is Unhealthy: %s", resource, entry.device.name, entry.reason)
-    else:
-        log.info("%s: %s is Healthy", resource, entry.device.name)
+    def _drain_of(self, keys: Iterable[str]) -> Drain | None:
+        return next(filter(None, map(self._drains.get, keys)), None) if self._drains else None

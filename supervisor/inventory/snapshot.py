@@ -1,22 +1,19 @@
-"""One resource as the kubelet should see it: an immutable snapshot that answers every RPC."""
+"""What the inventory publishes of one resource, and what it needs of whoever serves that."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from functools import cached_property
+from typing import Protocol
+
+from msgspec import Struct
 
 from devwarden.proto.devices import Device, Resource
-from devwarden.supervisor.kubelet.deviceplugin import encoding as listing
-from devwarden.supervisor.kubelet.deviceplugin.encoding import Run
 
 DIGITS = "0123456789"
 
 
-class Refusal(Exception):
-    """Its text goes to the kubelet, and from there into the pod's events."""
+class Entry(Struct, frozen=True):
+    """One device of a snapshot, with the inventory's verdict on it."""
 
-
-@dataclass(frozen=True)
-class Entry:
     device: Device
     # Why it is Unhealthy. Empty: Healthy.
     reason: str = ""
@@ -24,71 +21,29 @@ class Entry:
     withheld: bool = False
 
 
-@dataclass(frozen=True)
-class View:
+class Snapshot(Struct, frozen=True, dict=True):
+    """One resource at one moment. While nothing changes, the very same object is published."""
+
     resource: Resource
+    # In the natural order of their IDs.
     entries: tuple[Entry, ...]
-
-    @cached_property
-    def runs(self) -> tuple[Run, ...]:
-        bundle = self.resource.bundle
-        if not bundle:
-            return tuple(
-                Run(d.id, range(d.units) if d.units else None, d.numa, not entry.reason)
-                for entry in self.entries
-                for d in [entry.device]
-            )
-        good, members = sum(not entry.reason for entry in self.entries), len(self.entries)
-        if not bundle.per_device:
-            good, members = good > 0 and (good == members or not bundle.needs_all), members > 0
-        healthy, total = good * bundle.units, members * bundle.units
-        return Run("", range(healthy), None, True), Run("", range(healthy, total), None, False)
-
-    @cached_property
-    def total(self) -> int:
-        return sum(run.size for run in self.runs)
-
-    @cached_property
-    def healthy(self) -> int:
-        return sum(run.size for run in self.runs if run.healthy)
-
-    @cached_property
-    def worst_size(self) -> int:
-        return listing.worst_size(self.runs)
-
-    @cached_property
-    def encoded(self) -> bytes:
-        return listing.encode(self.runs)
-
-    @cached_property
-    def oversize(self) -> str:
-        """Why the kubelet could not take this list, or ""."""
-        if self.worst_size <= listing.LIMIT:
-            return ""
-        scale, fix = self.resource.scale, "serve fewer devices"
-        runs = [Run("", range(self.total), None, False)] if self.resource.bundle else self.runs
-        if scale and (value := listing.value_that_fits(runs, scale)):
-            fix = f"set {scale.setting} to {value} or {'more' if scale.divides else 'less'}"
-        size = f"{self.total} IDs need {self.worst_size} bytes"
-        return f"{size}, over the kubelet's limit of 4 MiB: {fix}"
-
-    def shaped_like(self, last: "View") -> "View":
-        """Today's health on the IDs of an earlier view, for when today's IDs are too many."""
-        earlier = {entry.device.key: entry.device for entry in last.entries}
-        entries = tuple(
-            replace(entry, device=replace(entry.device, id=was.id, units=was.units))
-            for entry in self.entries
-            if (was := earlier.get(entry.device.key))
-        )
-        return View(last.resource, entries)
 
     @cached_property
     def by_key(self) -> dict[str, Entry]:
         return {entry.device.key: entry for entry in self.entries}
 
     @cached_property
+    def healthy_keys(self) -> frozenset[str]:
+        return frozenset(entry.device.key for entry in self.entries if not entry.reason)
+
+    @cached_property
     def _by_id(self) -> dict[str, Entry]:
         return {entry.device.id: entry for entry in self.entries}
+
+    @property
+    def ids_name_devices(self) -> bool:
+        """Whether an ID says which device a pod has. In a bundle or under a delegate, no."""
+        return not (self.resource.bundle or self.resource.delegate)
 
     def find(self, device_id: str) -> Entry | None:
         """The device behind an ID, outside a bundle."""
@@ -96,46 +51,27 @@ class View:
             return entry
         stem = device_id.rstrip(DIGITS)
         entry = self._by_id.get(stem)
-        return entry if entry and _below(device_id[len(stem) :], entry.device.units) else None
-
-    def pick(self, ids: Iterable[str], *, check_health: bool = True) -> dict[str, int]:
-        """How many of the IDs fall on each device, by key. Raises Refusal."""
-        if self.resource.bundle:
-            self._check_bundled(ids)
-            return self.members()
-        picked: dict[str, int] = {}
-        for device_id in dict.fromkeys(ids):
-            entry = self.find(device_id)
-            if not entry:
-                raise self._unknown(device_id)
-            if entry.reason and check_health:
-                raise self.unhealthy(device_id, entry.reason)
-            picked[entry.device.key] = picked.get(entry.device.key, 0) + 1
-        return picked
+        number = number_in(device_id[len(stem) :])
+        return entry if entry and number is not None and number < entry.device.units else None
 
     def members(self) -> dict[str, int]:
-        """The devices that any ID of a bundle grants."""
+        """The devices that any ID of a bundle grants, by key, each once."""
         healthy_only = self.resource.bundle and self.resource.bundle.per_device
         usable = (e for e in self.entries if not (e.reason if healthy_only else e.withheld))
         return {entry.device.key: 1 for entry in usable}
 
-    def unhealthy(self, device_id: str, reason: str) -> Refusal:
-        return Refusal(f"{self.resource.name}: device {device_id} is Unhealthy: {reason}")
 
-    def _unknown(self, device_id: str) -> Refusal:
-        return Refusal(f"{self.resource.name}: unknown device {device_id[:100]!r}")
-
-    def _check_bundled(self, ids: Iterable[str]) -> None:
-        healthy = self.healthy
-        for device_id in ids:
-            if not _below(device_id, healthy):
-                if not _below(device_id, self.total):
-                    raise self._unknown(device_id)
-                bad = [f"{e.device.name}: {e.reason}" for e in self.entries if e.reason]
-                raise self.unhealthy(device_id, "; ".join(bad[:4]))
-
-
-def _below(digits: str, limit: int) -> bool:
-    """Whether the text is a number under the limit, spelt exactly as the list spells it."""
+def number_in(digits: str) -> int | None:
+    """The number that ends an ID, if it is spelt exactly as we spell numbers."""
     plain = digits.isascii() and digits.isdigit() and len(digits) < 20
-    return plain and (digits[0] != "0" or digits == "0") and int(digits) < limit
+    return int(digits) if plain and (digits[0] != "0" or digits == "0") else None
+
+
+class FrontEnd(Protocol):
+    """Serves snapshots to the kubelet through one of its APIs, and owns that API's limits."""
+
+    def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
+        """Serve these resources, by name, and withdraw all others."""
+
+    def in_effect(self, resource: str) -> bool:
+        """True once the kubelet has been told all that was last published of the resource."""

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterable
 
 from devwarden.proto.devices import Grant
 from devwarden.proto.settings import Cdi
-from devwarden.supervisor.inventory.snapshot import View
-from devwarden.supervisor.system import state_files as store
+from devwarden.supervisor.inventory.allocations import Ledger
+from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.system import state_files
 from devwarden.supervisor.system.log import Problems
 
 VENDOR = "devwarden.local"
@@ -27,11 +28,11 @@ def _name(key: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.:-]", "_", key)
 
 
-def edits(view: View) -> dict[str, Grant]:
+def edits(snapshot: Snapshot) -> dict[str, Grant]:
     """By CDI device name. A device with neither nodes nor mounts has nothing that can go stale."""
-    named = {_name(entry.device.key): entry.device.grant for entry in view.entries}
-    if view.resource.bundle:
-        members = [entry.device.grant for entry in view.entries if not entry.withheld]
+    named = {_name(entry.device.key): entry.device.grant for entry in snapshot.entries}
+    if snapshot.resource.bundle:
+        members = [entry.device.grant for entry in snapshot.entries if not entry.withheld]
         nodes = tuple(dict.fromkeys(node for grant in members for node in grant.nodes))
         mounts = tuple(dict.fromkeys(mount for grant in members for mount in grant.mounts))
         named = {_BUNDLE: Grant(nodes, mounts)}
@@ -53,12 +54,17 @@ def _render(resource: str, named: dict[str, Grant]) -> bytes:
     return json.dumps(spec).encode() + b"\n"
 
 
-class Specs:
-    def __init__(self, problems: Problems, changed: Callable[[], None]) -> None:
+class CdiSpecs:
+    """Keeps the spec files in step with the snapshots, and says which names may be granted."""
+
+    def __init__(
+        self, allocations: Ledger, problems: Problems, changed: Callable[[], None]
+    ) -> None:
+        self._allocations = allocations
         self._problems = problems
         self._changed = changed
         self._settings = Cdi()
-        self._views: dict[str, View] = {}
+        self._snapshots: dict[str, Snapshot] = {}
         # By resource.
         self._listed: dict[str, dict[str, Grant]] = {}
         self._wanted: dict[str, dict[str, Grant]] = {}
@@ -66,19 +72,23 @@ class Specs:
         self._failed = False
         self._task: asyncio.Task[None] | None = None
 
-    def update(self, settings: Cdi, views: Iterable[View], held: Iterable[tuple[str, str]]) -> None:
-        """`held` has the resource and key of each device that a pod may have."""
+    def configure(self, settings: Cdi) -> None:
         if settings != self._settings:
             # Files in an earlier folder stay: running pods may need them to restart.
-            self._settings, self._views, self._wanted, self._written = settings, {}, {}, {}
-        if not settings.enabled:
+            self._settings, self._snapshots, self._wanted, self._written = settings, {}, {}, {}
+
+    def update(self, snapshots: Iterable[Snapshot]) -> None:
+        if not self._settings.enabled:
             return
-        last, self._views = self._views, {view.resource.name: view for view in views}
+        last, self._snapshots = (
+            self._snapshots,
+            {snapshot.resource.name: snapshot for snapshot in snapshots},
+        )
         self._listed = {
-            name: self._listed[name] if last.get(name) is view else edits(view)
-            for name, view in self._views.items()
+            name: self._listed[name] if last.get(name) is snapshot else edits(snapshot)
+            for name, snapshot in self._snapshots.items()
         }
-        self._wanted = self._with_held(held)
+        self._wanted = self._with_held(self._allocations.holds)
         if self._wanted != self._written and (not self._task or self._task.done()):
             self._task = asyncio.create_task(self._write())
 
@@ -86,8 +96,8 @@ class Specs:
         """A device that has left its resource keeps its name there: its container may restart."""
         wanted = dict(self._listed)
         for resource, key in held:
-            view = self._views.get(resource)
-            if not (view and key in view.by_key):
+            snapshot = self._snapshots.get(resource)
+            if not (snapshot and key in snapshot.by_key):
                 name = _name(key)
                 places = (*self._listed.values(), self._wanted.get(resource, {}))
                 if grant := next((named[name] for named in places if name in named), None):
@@ -98,13 +108,13 @@ class Specs:
         """Its spec is on disk, or cannot be written, in which case grants carry plain nodes."""
         return self._failed or self._wanted.get(resource) == self._written.get(resource)
 
-    def names(self, view: View, keys: Iterable[str]) -> dict[str, Grant]:
+    def names(self, snapshot: Snapshot, keys: Iterable[str]) -> dict[str, Grant]:
         """The qualified names to grant, and what each stands for."""
-        resource = view.resource.name
+        resource = snapshot.resource.name
         written, wanted = self._written.get(resource), self._wanted.get(resource, {})
         if not written:
             return {}
-        names = [_BUNDLE] if view.resource.bundle else map(_name, keys)
+        names = [_BUNDLE] if snapshot.resource.bundle else map(_name, keys)
         return {
             f"{VENDOR}/{_class(resource)}={name}": written[name]
             for name in names
@@ -118,13 +128,13 @@ class Specs:
             named = wanted.get(resource)
             path = os.path.join(self._settings.dir, f"{VENDOR}-{_class(resource)}.json")
             try:
-                await store.write(path, _render(resource, named) if named else None, 0o644)
+                await state_files.write(path, _render(resource, named) if named else None, 0o644)
             except OSError as error:
                 wrong = f"CDI specs cannot be written to {self._settings.dir}: {error.strerror}"
                 self._problems.set("cdi", [f"{wrong}; grants carry plain device nodes meanwhile"])
                 self._failed = True
                 self._changed()
-                await asyncio.sleep(store.RETRY)
+                await asyncio.sleep(state_files.RETRY)
                 continue
             if named is None:
                 del written[resource]

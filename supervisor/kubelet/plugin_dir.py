@@ -41,6 +41,8 @@ def socket_name(folder: str, resource: str) -> str:
 
 
 class PluginDir:
+    """Wakes its `watchers` when a socket comes or goes, and tells one kubelet from the next."""
+
     def __init__(self, path: str) -> None:
         self.path = path
         self.kubelet_socket = os.path.join(path, KUBELET_SOCKET)

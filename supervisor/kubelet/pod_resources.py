@@ -13,9 +13,9 @@ from google.protobuf.message import DecodeError
 from devwarden.proto.stubs import podresources_pb2 as api
 from devwarden.supervisor.inventory.allocations import Holders
 from devwarden.supervisor.inventory.snapshot import DIGITS
-from devwarden.supervisor.kubelet.deviceplugin.registration import dial
+from devwarden.supervisor.kubelet.channels import dial
 from devwarden.supervisor.kubelet.plugin_dir import POD_RESOURCES_SOCKET
-from devwarden.supervisor.system import tasks as vital
+from devwarden.supervisor.system import tasks
 
 # The API has no watch. Poll slowly, unless a device waits for a pod to let go.
 SLOW = 10.0
@@ -40,20 +40,27 @@ def _holders(answer: bytes) -> Holders:
     return {resource: dict(tokens) for resource, tokens in found.items()}
 
 
-class Pods:
+class PodResources:
+    """Polls the API, and keeps its last answer."""
+
     def __init__(self, kubelet_root: str, heard: Callable[[Holders | None, float], None]) -> None:
         """`heard` gets each answer, or None for a failure, and the time of the question."""
         self.kubelet_root = kubelet_root
         self.holders: Holders = {}
         self.known = False
-        self.urgent = False
+        self._urgent = False
         self._heard = heard
         self._wanted = asyncio.Event()
         self._answered = asyncio.Event()
-        self._task = vital.start(self._run())
+        self._task = tasks.start_essential(self._run())
 
     def ask_soon(self) -> None:
         self._wanted.set()
+
+    def set_urgent(self, urgent: bool) -> None:
+        self._urgent = urgent
+        if urgent:
+            self.ask_soon()
 
     async def freshen(self) -> None:
         """Wait for a new answer, but not so long that a hung kubelet would hang the caller."""
@@ -73,7 +80,7 @@ class Pods:
             self._answered.set()
             await asyncio.sleep(GAP)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), URGENT if self.urgent else SLOW)
+                await asyncio.wait_for(self._wanted.wait(), URGENT if self._urgent else SLOW)
             self._wanted.clear()
 
     async def _list(self) -> Holders | None:

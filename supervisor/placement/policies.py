@@ -1,16 +1,17 @@
-"""GetPreferredAllocation: which of the free IDs a container had best get."""
+"""The placement policies. Each score is a named tuple, and the lowest wins."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain, groupby, islice
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from devwarden.proto.devices import Device
-from devwarden.supervisor.inventory.snapshot import DIGITS, View
+from devwarden.supervisor.inventory.snapshot import DIGITS, Snapshot
 
 
-@dataclass
-class Stock:
+class Candidate(Struct):
     """One device's part in a request."""
 
     device: Device
@@ -24,12 +25,16 @@ class Stock:
         return (self.device.units or 1) - len(self.free) - self.taken
 
     @property
+    def numa(self) -> int | None:
+        return self.device.location.numa
+
+    @property
     def cache(self) -> tuple[int | None, int | None]:
-        return self.device.numa, self.device.cache
+        return self.device.location.numa, self.device.location.cache
 
     @property
     def core(self) -> int | str:
-        return self.device.key if self.device.core is None else self.device.core
+        return self.device.key if self.device.location.core is None else self.device.location.core
 
     def take(self, most: int) -> list[str]:
         ids, self.free = self.free[:most], self.free[most:]
@@ -37,119 +42,177 @@ class Stock:
         return ids
 
 
-def prefer(view: View, available: Sequence[str], must: Sequence[str], size: int) -> list[str]:
+def prefer(
+    snapshot: Snapshot, available: Sequence[str], must: Sequence[str], size: int
+) -> list[str]:
     chosen = dict.fromkeys(must)
     need = max(size - len(chosen), 0)
-    if view.resource.placement != "none" and need:
-        stocks = _stocks(view, available, chosen)
-        chosen |= dict.fromkeys(_POLICIES[view.resource.placement](stocks, need))
-    # The kubelet's list can be ahead of ours, or behind it.
+    if snapshot.resource.placement != "none" and need:
+        candidates = _candidates(snapshot, available, chosen)
+        chosen |= dict.fromkeys(_POLICIES[snapshot.resource.placement](candidates, need))
+    # The kubelet'c list can be ahead of ours, or behind it.
     rest = (device_id for device_id in available if device_id not in chosen)
     return [*chosen, *islice(rest, max(size - len(chosen), 0))]
 
 
-def _stocks(view: View, available: Sequence[str], must: dict[str, None]) -> list[Stock]:
+def _candidates(
+    snapshot: Snapshot, available: Sequence[str], must: dict[str, None]
+) -> list[Candidate]:
     free = set(available).difference(must)
     by_stem: dict[str, list[str]] = defaultdict(list)
     for device_id in free:
         by_stem[device_id.rstrip(DIGITS)].append(device_id)
-    taken = Counter(entry.device.key for entry in map(view.find, must) if entry)
-    stocks = []
-    for entry in view.entries:
+    taken = Counter(entry.device.key for entry in map(snapshot.find, must) if entry)
+    candidates = []
+    for entry in snapshot.entries:
         device = entry.device
         ids = by_stem[device.id] if device.units else list(free & {device.id})
         if len(ids) < 1000:  # Among many units, order is not worth the time.
             ids.sort(key=lambda device_id: (len(device_id), device_id))
-        stocks.append(Stock(device, [] if entry.reason else ids, taken[device.key]))
-    return stocks
+        candidates.append(Candidate(device, [] if entry.reason else ids, taken[device.key]))
+    return candidates
 
 
-def _fill(stocks: Sequence[Stock], need: int) -> Iterator[str]:
-    for stock in stocks:
-        ids = stock.take(need)
+def _fill(candidates: Sequence[Candidate], need: int) -> Iterator[str]:
+    for candidate in candidates:
+        ids = candidate.take(need)
         need -= len(ids)
         yield from ids
 
 
-def _pack(stocks: list[Stock], need: int) -> Iterator[str]:
-    return _fill(sorted(stocks, key=lambda s: (not s.taken, -s.used)), need)
+class Packing(NamedTuple):
+    """The score of a device under `pack`."""
+
+    new_to_this_container: bool
+    minus_ids_in_use: int
 
 
-def _single(stocks: list[Stock], need: int) -> Iterator[str]:
-    def fit(stock: Stock) -> tuple[bool, bool, int]:
-        short = len(stock.free) < need
-        return not stock.taken, short, -len(stock.free) if short else len(stock.free)
+class Fit(NamedTuple):
+    """The score of a device under `single`."""
 
-    return _fill(sorted(stocks, key=fit), need)
+    new_to_this_container: bool
+    too_small: bool
+    # The IDs that would be left over, or that it lacks.
+    misfit: int
 
 
-def _spread(stocks: list[Stock], need: int) -> Iterator[str]:
-    def load(stock: Stock) -> tuple[int, int]:
-        return stock.taken, stock.used
+class Load(NamedTuple):
+    """The score of a device under `spread`."""
 
-    while need and (left := sorted((s for s in stocks if s.free), key=load)):
+    ids_for_this_container: int
+    ids_in_use: int
+
+
+class Span(NamedTuple):
+    """The score of a set of devices: how far it spreads, and what it spoils for later requests."""
+
+    cores: int
+    crosses_caches: bool
+    numa_nodes: int
+    caches: int
+    # Free threads that are left on the cores that it breaks into.
+    stranded_threads: int
+    # The smallest area that will do keeps the large ones for large requests.
+    area_size: int
+
+
+class CoreRank(NamedTuple):
+    """The score of a free core: whole ones first, then near what is held, then where room is."""
+
+    minus_threads: int
+    on_other_node: bool
+    minus_room_on_node: int
+    node: int
+    in_other_cache: bool
+    minus_room_in_cache: int
+    cache: int
+
+
+class PartRank(NamedTuple):
+    """The score of a core to take a part of: one close by, and a broken one before a whole one."""
+
+    on_other_node: bool
+    in_other_cache: bool
+    free_threads: int
+
+
+def _pack(candidates: list[Candidate], need: int) -> Iterator[str]:
+    return _fill(sorted(candidates, key=lambda c: Packing(not c.taken, -c.used)), need)
+
+
+def _single(candidates: list[Candidate], need: int) -> Iterator[str]:
+    def fit(candidate: Candidate) -> Fit:
+        free = len(candidate.free)
+        return Fit(not candidate.taken, too_small=free < need, misfit=abs(free - need))
+
+    return _fill(sorted(candidates, key=fit), need)
+
+
+def _spread(candidates: list[Candidate], need: int) -> Iterator[str]:
+    def load(candidate: Candidate) -> Load:
+        return Load(candidate.taken, candidate.used)
+
+    while need and (left := sorted((c for c in candidates if c.free), key=load)):
         # One round: a further ID from each of the devices that have given the fewest.
         tiers = [list(tier) for _, tier in groupby(left, load)]
         for tier in [tier for tier in tiers if tier[0].taken == left[0].taken]:
             if len(tier) > need:
-                tier = _nearest(tier, need, [s for s in stocks if s.taken])
+                tier = _nearest(tier, need, [c for c in candidates if c.taken])
             need -= len(tier)
-            yield from chain.from_iterable(stock.take(1) for stock in tier)
+            yield from chain.from_iterable(candidate.take(1) for candidate in tier)
             if not need:
                 return
 
 
-def _compact(stocks: list[Stock], need: int) -> Iterator[str]:
-    free = [stock for stock in stocks if stock.free]
-    return _fill(_nearest(free, need, [s for s in stocks if s.taken]), need)
+def _compact(candidates: list[Candidate], need: int) -> Iterator[str]:
+    free = [candidate for candidate in candidates if candidate.free]
+    return _fill(_nearest(free, need, [c for c in candidates if c.taken]), need)
 
 
-def _nearest(free: list[Stock], need: int, held: list[Stock]) -> list[Stock]:
+def _nearest(free: list[Candidate], need: int, held: list[Candidate]) -> list[Candidate]:
     """Try each cache, each NUMA node and the whole machine; keep the tightest result."""
-    areas: dict[object, list[Stock]] = defaultdict(list)
-    near = {stock.device.numa for stock in held}
-    for stock in free:
-        areas[stock.cache].append(stock)
-        areas[stock.device.numa].append(stock)
-        if stock.device.numa in near:
-            areas["near"].append(stock)
+    areas: dict[object, list[Candidate]] = defaultdict(list)
+    near = {candidate.numa for candidate in held}
+    for candidate in free:
+        areas[candidate.cache].append(candidate)
+        areas[candidate.numa].append(candidate)
+        if candidate.numa in near:
+            areas["near"].append(candidate)
 
-    def spans(option: tuple[list[Stock], list[Stock]]) -> tuple[int, ...]:
+    def spans(option: tuple[list[Candidate], list[Candidate]]) -> Span:
         picked, area = option
-        cores = {stock.core for stock in picked + held}
-        caches = len({stock.cache for stock in picked + held})
-        nodes = len({stock.device.numa for stock in picked + held})
-        stranded = sum(stock.core in cores for stock in area) - len(picked)
-        # Last, the smallest area that will do, to keep the large ones for large requests.
-        return len(cores), caches > 1, nodes, caches, stranded, len(area)
+        cores = {candidate.core for candidate in picked + held}
+        caches = len({candidate.cache for candidate in picked + held})
+        nodes = len({candidate.numa for candidate in picked + held})
+        stranded = sum(candidate.core in cores for candidate in area) - len(picked)
+        return Span(len(cores), caches > 1, nodes, caches, stranded, len(area))
 
     enough = [area for area in areas.values() if len(area) >= need]
     return min(((_whole_cores(area, need, held), area) for area in [*enough, free]), key=spans)[0]
 
 
-def _whole_cores(area: list[Stock], need: int, held: list[Stock]) -> list[Stock]:
-    by_core: dict[int | str, list[Stock]] = defaultdict(list)
-    for stock in area:
-        by_core[stock.core].append(stock)
-    picked = [s for core in dict.fromkeys(s.core for s in held) for s in by_core.pop(core, [])]
-    room = Counter(place for stock in area for place in (stock.cache, stock.device.numa))
+def _whole_cores(area: list[Candidate], need: int, held: list[Candidate]) -> list[Candidate]:
+    by_core: dict[int | str, list[Candidate]] = defaultdict(list)
+    for candidate in area:
+        by_core[candidate.core].append(candidate)
+    picked = [c for core in dict.fromkeys(c.core for c in held) for c in by_core.pop(core, [])]
+    room = Counter(place for candidate in area for place in (candidate.cache, candidate.numa))
 
-    caches, nodes = {s.cache for s in held}, {s.device.numa for s in held}
+    caches, nodes = {c.cache for c in held}, {c.numa for c in held}
 
-    def order(core: list[Stock]) -> tuple[int, ...]:
-        numa, cache = core[0].device.numa, core[0].cache
+    def order(core: list[Candidate]) -> CoreRank:
+        numa, cache = core[0].numa, core[0].cache
         by_node = numa not in nodes, -room[numa], numa or 0
-        return -len(core), *by_node, cache not in caches, -room[cache], cache[1] or 0
+        return CoreRank(-len(core), *by_node, cache not in caches, -room[cache], cache[1] or 0)
 
     cores = sorted(by_core.values(), key=order)
     while cores and len(cores[0]) <= need - len(picked):
         picked += cores.pop(0)
     if cores and (short := need - len(picked)) > 0:
-        # Part of a core: one close by, and one that is broken already before a whole one.
-        caches, nodes = {s.cache for s in picked + held}, {s.device.numa for s in picked + held}
+        caches, nodes = {c.cache for c in picked + held}, {c.numa for c in picked + held}
         picked += min(
             (core for core in cores if len(core) >= short),
-            key=lambda c: (c[0].device.numa not in nodes, c[0].cache not in caches, len(c)),
+            key=lambda c: PartRank(c[0].numa not in nodes, c[0].cache not in caches, len(c)),
         )
     return picked[:need]
 

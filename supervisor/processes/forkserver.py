@@ -1,47 +1,56 @@
 """multiprocessing's forkserver, a fresh interpreter from which workers inherit no gRPC.
 
-All use of multiprocessing's private names is here. This imports little, so that the forkserver can
-be started first and load its code while the supervisor loads its own.
+This imports little, so that the forkserver can load its code while the supervisor loads its own.
 """
 
 import multiprocessing
 import os
+import shutil
+import signal
 import tempfile
-from contextlib import ExitStack
-from multiprocessing import forkserver, resource_tracker
-from typing import Any
+from contextlib import suppress
+from multiprocessing import forkserver
 
 from devwarden.proto import launch
 
-_server: Any = vars(forkserver)["_forkserver"]
-# Holds the place of the descriptor through which the forkserver's socket is reached.
-_socket = os.open(os.devnull, os.O_PATH)
-# There is no shared memory to track, so save the process that would track it.
-vars(resource_tracker)["_resource_tracker"]._fd = os.open(os.devnull, os.O_WRONLY)
-
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["devwarden.supervisor.main", launch.PRELOAD])
 
 
-def ensure_running(scratch: str | None = None) -> None:
-    """Its socket is made beneath `scratch`, and is gone from there when this returns."""
-    # Python would otherwise import from the current folder, as root.
-    os.environ["PYTHONSAFEPATH"] = "1"
-    own, last = vars(multiprocessing.current_process())["_config"], pid()
-    with ExitStack() as stack:
-        # Through descriptors, no path is too long, nothing is left behind and no cleaner of
-        # temporary files can take the socket away.
-        folder = os.open(stack.enter_context(tempfile.TemporaryDirectory(dir=scratch)), os.O_PATH)
-        stack.callback(os.close, folder)
-        own["tempdir"] = f"/proc/self/fd/{folder}"
-        stack.callback(own.update, tempdir=os.devnull)  # So that no other call can start one.
-        _server.ensure_running()
-        if pid() != last:
-            socket = os.open(_server._forkserver_address, os.O_PATH)
-            stack.callback(os.close, socket)
-            _server._forkserver_address = f"/proc/self/fd/{os.dup2(socket, _socket, False)}"
+class Forkserver:
+    """The one process that forks all workers. multiprocessing starts it again when it has died."""
+
+    def __init__(self, run_dir: str) -> None:
+        """Its socket goes beneath `run_dir`, where no cleaner of /tmp can take it away."""
+        folder = os.path.join(run_dir, "forkserver")
+        shutil.rmtree(folder, ignore_errors=True)
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        # Through a descriptor, the socket's path is short however deep the folder lies.
+        tempfile.tempdir = f"/proc/self/fd/{os.open(folder, os.O_PATH)}"
+        # Python would otherwise import from the current folder, as root.
+        os.environ["PYTHONSAFEPATH"] = "1"
+        context.set_forkserver_preload(["devwarden.supervisor.main", launch.PRELOAD])
+        # With multiprocessing's resource tracker, the supervisor's only own children.
+        self.pids: tuple[int, ...] = ()
+        with suppress(OSError):  # The first worker tries again, and says what is wrong.
+            forkserver.ensure_running()
+
+    def ensure_running(self) -> None:
+        """It may block."""
+        forkserver.ensure_running()
+        if len(self.pids) < 2 or any(_parent(pid) != os.getpid() for pid in self.pids):
+            pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+            self.pids = tuple(pid for pid in pids if _parent(pid) == os.getpid())
+
+    def kill(self) -> None:
+        for pid in self.pids:
+            with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
+                if b"forkserver" in command.read():
+                    os.kill(pid, signal.SIGKILL)
 
 
-def pid() -> int | None:
-    found: int | None = _server._forkserver_pid
-    return found
+def _parent(pid: int) -> int | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as stat:
+            return int(stat.read().rpartition(b")")[2].split()[1])
+    except (OSError, IndexError):
+        return None

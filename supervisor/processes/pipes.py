@@ -13,7 +13,9 @@ from devwarden.supervisor.processes.spawner import Child
 _FORKSERVER_GONE = 255
 
 
-class Channel:
+class Pipes:
+    """Sends messages to one worker, hands on those that it sends, and says when it has ended."""
+
     def __init__(
         self, child: Child, received: Callable[[Message], None], ended: Callable[[str], None]
     ) -> None:

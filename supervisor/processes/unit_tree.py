@@ -1,103 +1,112 @@
 """The tree of units: starts and stops them as their parents ask, and passes facts among them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
-from devwarden.proto.messages import Assign, Host, Unit
-from devwarden.supervisor.processes import forkserver
+from devwarden.proto.facts import Fact
+from devwarden.proto.messages import Answer, Assign, Host, Report, Unit
 from devwarden.supervisor.processes.memos import Memos
 from devwarden.supervisor.processes.spawner import Spawner
-from devwarden.supervisor.processes.worker import Supervised
+from devwarden.supervisor.processes.worker import SupervisedWorker
 from devwarden.supervisor.system.log import Problems, log
 
 
-class Fleet:
+class UnitTree:
+    """Every unit that should exist, each with its worker."""
+
     def __init__(
-        self,
-        spawner: Spawner,
-        memos: Memos,
-        problems: Problems,
-        changed: Callable[[], None],
-        *,
-        may_act: bool,
+        self, spawner: Spawner, memos: Memos, problems: Problems, *, may_act: bool
     ) -> None:
-        self.units: dict[str, Supervised] = {}
+        # By unit name.
+        self.workers: dict[str, SupervisedWorker] = {}
+        # Called with the name of a unit that has news, or has been removed.
+        self.on_change: Callable[[str], None] = lambda _: None
         self._spawner = spawner
         self._memos = memos
         self._problems = problems
-        self._changed = changed
         self._may_act = may_act
         self._host: Host
-        # By unit. A root's parent is "".
+        # By unit name. The parent of a root is "".
         self._parents: dict[str, str] = {}
-        self._notes: dict[str, str] = {}
-        self._facts: dict[str, Any] = {}
+        self._last_reports: dict[str, Report] = {}
+        # By topic.
+        self._facts: dict[str, Fact] = {}
 
     def configure(self, host: Host, roots: Iterable[Unit]) -> None:
         self._host = host
-        self._adopt("", roots)
-        for worker in self.units.values():
+        self._set_children("", roots)
+        for worker in self.workers.values():
             worker.assign(worker.unit, host)
-        self._changed()
 
-    def family(self, name: str) -> str:
-        """The root above a unit."""
+    def root_of(self, name: str) -> str:
         while parent := self._parents[name]:
             name = parent
         return name
 
-    def unsettled_families(self) -> set[str]:
-        return {self.family(name) for name, worker in self.units.items() if not worker.settled}
+    def reports(self) -> Iterator[Report]:
+        return (worker.report for worker in self.workers.values() if worker.report)
 
-    def topics(self) -> set[str]:
-        return {topic for worker in self.units.values() for topic in worker.unit.needs}
+    def needed_topics(self) -> set[str]:
+        return {topic for worker in self.workers.values() for topic in worker.unit.needs}
 
-    def share_facts(self, own: dict[str, Any]) -> None:
-        self._facts = dict(own)
-        for worker in self.units.values():
-            self._facts |= worker.report.facts if worker.report else {}
-        for worker in self.units.values():
-            worker.tell(self._facts_for(worker.unit))
+    def share_facts(self, supervisors: Iterable[Fact]) -> None:
+        """Send each worker what it needs of these facts, and of those that workers publish."""
+        published = (fact for report in self.reports() for fact in report.facts)
+        self._facts = {fact.topic: fact for fact in (*supervisors, *published)}
+        for worker in self.workers.values():
+            if worker.unit.needs:
+                worker.tell(self._facts_for(worker.unit))
+
+    async def ask(self, name: str, picked: dict[str, int]) -> Answer:
+        """Have a delegate decide an Allocate."""
+        if name not in self.workers:
+            return Answer(0, refusal=f"worker {name} is not running")
+        return await self.workers[name].ask(picked)
 
     def pids(self) -> Iterator[int]:
-        pids = (forkserver.pid(), *(worker.pid for worker in self.units.values()))
-        return filter(None, pids)
+        """Of every process beneath the supervisor."""
+        yield from self._spawner.helper_pids
+        yield from filter(None, (worker.pid for worker in self.workers.values()))
 
     def stop(self) -> None:
-        for worker in self.units.values():
+        for worker in self.workers.values():
             worker.stop()
 
-    def _facts_for(self, unit: Unit) -> dict[str, Any]:
-        return {topic: self._facts[topic] for topic in unit.needs if topic in self._facts}
+    def _facts_for(self, unit: Unit) -> tuple[Fact, ...]:
+        return tuple(self._facts[topic] for topic in unit.needs if topic in self._facts)
 
-    def _adopt(self, parent: str, units: Iterable[Unit]) -> None:
+    def _set_children(self, parent: str, units: Iterable[Unit]) -> None:
         wanted = {unit.name: unit for unit in units if self._may_act or not unit.acts}
         for name in [name for name, its in self._parents.items() if its == parent]:
-            if name not in wanted or wanted[name].worker != self.units[name].unit.worker:
+            if name not in wanted or wanted[name].worker != self.workers[name].unit.worker:
                 self._remove(name)
         for name, unit in wanted.items():
-            if name not in self.units:
+            if name not in self.workers:
                 memo = self._memos.get(name)
                 assignment = Assign(self._host, unit.spec, memo, self._facts_for(unit))
                 self._parents[name] = parent
-                self.units[name] = Supervised(unit, assignment, self._spawner, self._heard)
+                self.workers[name] = SupervisedWorker(
+                    unit, assignment, self._spawner.spawn, self._heard
+                )
             elif self._parents[name] == parent:
-                self.units[name].assign(unit, self._host)
+                self.workers[name].assign(unit, self._host)
 
     def _remove(self, name: str) -> None:
-        self._adopt(name, ())
-        self.units.pop(name).stop()
+        self._set_children(name, ())
+        self.workers.pop(name).stop()
         del self._parents[name]
-        self._notes.pop(name, None)
+        self._last_reports.pop(name, None)
         self._problems.set(name)
+        self.on_change(name)
 
-    def _heard(self, worker: Supervised) -> None:
+    def _heard(self, worker: SupervisedWorker) -> None:
         name, report = worker.unit.name, worker.report
-        if report:
-            self._adopt(name, report.units)
+        last = self._last_reports.get(name, Report())
+        if report and report is not last:
+            self._last_reports[name] = report
+            if report.units != last.units:
+                self._set_children(name, report.units)
             self._memos.set(worker.unit, report.memo)
             self._problems.set(name, report.problems)
-            if report.note and report.note != self._notes.get(name):
+            if report.note and report.note != last.note:
                 log.info("%s: %s", name, report.note)
-            self._notes[name] = report.note
-        self._changed()
+        self.on_change(name)

@@ -3,11 +3,13 @@
 import asyncio
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import count
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from devwarden.proto.devices import Offer
+from devwarden.proto.facts import Fact
 from devwarden.proto.framing import FrameError
 from devwarden.proto.messages import (
     Answer,
@@ -26,8 +28,12 @@ from devwarden.proto.messages import (
     Unit,
 )
 from devwarden.proto.status import WorkerStatus
-from devwarden.supervisor.processes.pipes import Channel
-from devwarden.supervisor.processes.spawner import SEATS, START_LIMIT, Child, NoSeat, Spawner
+from devwarden.supervisor.processes.pipes import Pipes
+from devwarden.supervisor.processes.spawner import (
+    MAX_PROCESSES,
+    START_LIMIT,
+    TooManyProcesses,
+)
 from devwarden.supervisor.system.log import log
 
 FIRST_BACKOFF = 0.05
@@ -37,18 +43,23 @@ STABLE_AFTER = 10.0
 # How long a first list waits for a worker that has started to probe.
 FIRST_REPORT = 0.9
 
-# starting -> running -> (hang, crash) -> waiting -> starting, or -> stuck while no seat is free.
+# starting -> running -> (hang, crash) -> waiting -> starting, or -> stuck while two old ones live.
 State = Literal["starting", "running", "waiting", "stuck", "stopped"]
+Connect = Callable[[Any, Callable[[Message], None], Callable[[str], None]], Pipes]
 
 
-class Supervised:
+class SupervisedWorker:
+    """One unit's present worker process, its last report, and whether that can be believed."""
+
     def __init__(
         self,
         unit: Unit,
         assignment: Assign,
-        spawner: Spawner,
-        changed: Callable[["Supervised"], None],
+        spawn: Callable[[Unit], asyncio.Future[Any]],
+        changed: Callable[["SupervisedWorker"], None],
+        connect: Connect = Pipes,
     ) -> None:
+        """`spawn` starts a process, and `connect` opens the pipes to what it returns."""
         self.unit = unit
         self.report: Report | None = None
         self.preview: tuple[Offer, ...] = ()
@@ -60,11 +71,12 @@ class Supervised:
         # It has been waited for in vain, so its preview has to do.
         self.overdue = False
         self._assignment = assignment
-        self._spawner = spawner
+        self._spawn = spawn
+        self._connect = connect
         self._changed = changed
         self._loop = asyncio.get_running_loop()
         self._state: State = "starting"
-        self._channel: Channel | None = None
+        self._pipes: Pipes | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._asks: dict[int, asyncio.Future[Answer]] = {}
         self._serials = count()
@@ -72,8 +84,8 @@ class Supervised:
         self._backoff = FIRST_BACKOFF
         self._last_end = ""
         self._restarts = self._hangs = 0
-        self._probe_seconds = self._started = 0.0
-        # When to stop waiting for it, to doubt its devices, to kill it, and to start the next.
+        self._probe_seconds = self._started = self._tried = 0.0
+        # When to stop waiting for it, to fail its devices, to kill it, and to start the next.
         self._settle_at = self._fault_at = self._loop.time() + START_LIMIT + unit.patience
         self._kill_at = self._start_at = math.inf
         self._start()
@@ -81,7 +93,7 @@ class Supervised:
 
     @property
     def pid(self) -> int | None:
-        return self._channel.pid if self._channel else None
+        return self._pipes.pid if self._pipes else None
 
     def status(self) -> WorkerStatus:
         note = self.fault or (self.report.note if self.report else "")
@@ -95,16 +107,16 @@ class Supervised:
         self._assignment = replace(self._assignment, host=host, spec=unit.spec)
         self.settled = False
         self._settle_at = self._loop.time() + FIRST_REPORT
-        if self._channel:
+        if self._pipes:
             self._unacknowledged += 1
-            self._channel.send(self._assignment)
+            self._pipes.send(self._assignment)
         self._arm()
 
-    def tell(self, facts: dict[str, Any]) -> None:
+    def tell(self, facts: tuple[Fact, ...]) -> None:
         if facts != self._assignment.facts:
             self._assignment = replace(self._assignment, facts=facts)
-            if self._channel:
-                self._channel.send(Facts(facts))
+            if self._pipes:
+                self._pipes.send(Facts(facts))
 
     async def ask(self, picked: dict[str, int]) -> Answer:
         """A worker that is away or late gives a refusal, never a wait without end."""
@@ -113,9 +125,9 @@ class Supervised:
         try:
             async with asyncio.timeout(limit) as timeout:
                 # A replacement is usually moments away, and a refusal fails the pod for good.
-                while not (self._channel and self._state == "running"):
+                while not (self._pipes and self._state == "running"):
                     await asyncio.sleep(FIRST_BACKOFF)
-                self._channel.send(Ask(serial, picked, timeout.when() or 0.0))
+                self._pipes.send(Ask(serial, picked, timeout.when() or 0.0))
                 return await self._asks[serial]
         except TimeoutError:
             return Answer(serial, refusal=f"worker {self.unit.name} did not answer in {limit:g} s")
@@ -124,7 +136,7 @@ class Supervised:
 
     def stop(self) -> None:
         self._state = "stopped"
-        self._drop_channel()
+        self._drop_pipes()
         if self._timer:
             self._timer.cancel()
 
@@ -138,23 +150,25 @@ class Supervised:
 
     def _start(self) -> None:
         self._start_at, self._tried = math.inf, self._loop.time()
-        self._spawner.spawn(self.unit).add_done_callback(self._spawned)
+        self._spawn(self.unit).add_done_callback(self._spawned)
 
-    def _spawned(self, result: asyncio.Future[Child]) -> None:
+    def _spawned(self, result: asyncio.Future[Any]) -> None:
         error = result.exception()
         if not error:
-            self._channel = Channel(result.result(), self._receive, self._end)
+            self._pipes = self._connect(result.result(), self._receive, self._end)
         if self._state == "stopped":
-            self._drop_channel()
-        elif self._channel:
+            self._drop_pipes()
+        elif self._pipes:
             self._restarts += self._started > 0
             self._state, self._started = "starting", self._loop.time()
             self._kill_at = self._started + START_LIMIT + self.unit.patience
             self._unacknowledged = 1
-            self._channel.send(self._assignment)
+            self._pipes.send(self._assignment)
             self._arm()
-        elif isinstance(error, NoSeat):
-            self._end(f"cannot start while {SEATS} earlier ones are stuck in the kernel", "stuck")
+        elif isinstance(error, TooManyProcesses):
+            self._end(
+                f"cannot start while {MAX_PROCESSES} earlier ones are stuck in the kernel", "stuck"
+            )
         else:
             self._end(f"could not be started: {error}")
 
@@ -200,7 +214,7 @@ class Supervised:
 
     def _end(self, how: str, state: State = "waiting") -> None:
         now = self._loop.time()
-        self._drop_channel()
+        self._drop_pipes()
         if how != self._last_end:
             log.warning("worker %s %s; replacing it", self.unit.name, how)
         self._state, self._last_end, self._kill_at = state, how, math.inf
@@ -210,17 +224,17 @@ class Supervised:
         self._start_at = max(now + FIRST_BACKOFF, self._tried + self._backoff)
         self._backoff = min(self._backoff * 2, MAX_BACKOFF)
         if self.fault:
-            self._blame()
+            self._set_fault()
         self._arm()
 
-    def _blame(self) -> None:
+    def _set_fault(self) -> None:
         self.fault = f"worker {self.unit.name} {self._last_end or 'has not reported in time'}"
         self._changed(self)
 
-    def _drop_channel(self) -> None:
-        if self._channel:
-            self._channel.close()
-        self._channel, self.samples = None, ()
+    def _drop_pipes(self) -> None:
+        if self._pipes:
+            self._pipes.close()
+        self._pipes, self.samples = None, ()
 
     def _arm(self) -> None:
         if self._timer:
@@ -239,7 +253,7 @@ class Supervised:
             self._hangs += 1
             self._end(f"hung: no report within the {self._deadline():g} s deadline")
         if now >= self._fault_at and not self.fault:
-            self._blame()
+            self._set_fault()
         if now >= self._settle_at and not self.settled:
             self.settled = self.overdue = True
             self._changed(self)

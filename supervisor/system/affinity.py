@@ -6,6 +6,8 @@ from contextlib import suppress
 
 
 class Affinity:
+    """Moves the supervisor and its children when the set of exclusive CPUs changes."""
+
     def __init__(self) -> None:
         # What systemd's CPUAffinity= or isolcpus left us.
         self._allowed = os.sched_getaffinity(0)

@@ -4,7 +4,9 @@ The kubelet starts after us, and fails for good every pod whose device is not He
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
 
 from devwarden.supervisor.system.log import Problems, log
 from devwarden.supervisor.system.state_files import StateFile
@@ -13,9 +15,8 @@ from devwarden.supervisor.system.state_files import StateFile
 SHUTDOWN = 120.0
 
 
-@dataclass(frozen=True)
-class Roll:
-    """A stored format."""
+class HealthyDevices(Struct, frozen=True):
+    """What was Healthy in one boot. This is a stored format."""
 
     boot_id: str
     # Resource and device key.
@@ -23,37 +24,52 @@ class Roll:
 
 
 class BootHold:
+    """Remembers what is Healthy, and after a reboot says what is still `awaited`."""
+
     def __init__(self, state_dir: str, boot_id: str, problems: Problems, until: float) -> None:
-        self.file = StateFile(state_dir, "healthy.json", Roll, problems)
-        self._roll = self.file.load() or Roll(boot_id, ())
+        self.file = StateFile(state_dir, "healthy.json", HealthyDevices, problems)
+        self._stored = self.file.load() or HealthyDevices(boot_id, ())
         self._boot_id = boot_id
         self._until = until
+        self._healthy: Mapping[str, frozenset[str]] | None = None
+        self._due = math.inf
         # When each device stopped being Healthy.
-        self._lapsed: dict[tuple[str, str], float] = {}
-        self.awaited = set(self._roll.healthy) if self._roll.boot_id != boot_id else set()
+        self._failed_at: dict[tuple[str, str], float] = {}
+        self.awaited = set(self._stored.healthy) if self._stored.boot_id != boot_id else set()
         if self.awaited:
             log.info(
                 "waiting for %d devices that were Healthy before the reboot", len(self.awaited)
             )
 
-    def update(self, healthy: set[tuple[str, str]], drained: set[str], now: float) -> float:
-        """Return when to call again."""
+    def update(
+        self, healthy: Mapping[str, frozenset[str]], drained: Collection[str], now: float
+    ) -> float:
+        """`healthy` has the device keys of each resource. Return when to call again."""
         if self.awaited:
-            expected = self._roll.healthy
-            self.awaited = {d for d in expected if d not in healthy and d[1] not in drained}
+            self.awaited = {
+                (resource, key)
+                for resource, key in self._stored.healthy
+                if key not in healthy.get(resource, ()) and key not in drained
+            }
             if self.awaited and now < self._until:
                 return self._until
             if self.awaited:
                 log.warning("no longer waiting for %s: boot_hold has passed", self.describe())
                 self.awaited = set()
-        failed = set(self._roll.healthy) - healthy
-        lapsed = {device: self._lapsed.get(device, now) for device in failed}
-        self._lapsed = {device: at for device, at in lapsed.items() if now < at + SHUTDOWN}
-        roll = Roll(self._boot_id, tuple(sorted(healthy.union(self._lapsed))))
-        if roll != self._roll:
-            self._roll = roll
-            self.file.save_soon(roll)
-        return min(self._lapsed.values(), default=math.inf) + SHUTDOWN
+        if healthy != self._healthy or now >= self._due:
+            self._healthy = healthy
+            self._store({(name, key) for name, keys in healthy.items() for key in keys}, now)
+        return self._due
+
+    def _store(self, healthy: set[tuple[str, str]], now: float) -> None:
+        stored = set(self._stored.healthy)
+        failed_at = {device: self._failed_at.get(device, now) for device in stored - healthy}
+        self._failed_at = {device: at for device, at in failed_at.items() if now < at + SHUTDOWN}
+        self._due = min(self._failed_at.values(), default=math.inf) + SHUTDOWN
+        counted = healthy.union(self._failed_at)
+        if counted != stored or self._stored.boot_id != self._boot_id:
+            self._stored = HealthyDevices(self._boot_id, tuple(sorted(counted)))
+            self.file.save_soon(self._stored)
 
     def describe(self) -> str:
         names = [f"{key} of {resource}" for resource, key in sorted(self.awaited)]

@@ -24,6 +24,8 @@ def group_id(group: str) -> int:
 
 
 class ControlServer:
+    """Takes one request from each client, checks who may make it, and sends the reply."""
+
     def __init__(self, run_dir: str, handle: Callable[[Request], Awaitable[Status]]) -> None:
         self._path = os.path.join(run_dir, SOCKET)
         self._handle = handle

@@ -9,15 +9,10 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from devwarden.supervisor.system.text import printable
+
 log = logging.getLogger("devwarden")
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
-
-
-def printable(text: str) -> str:
-    """Spell out control characters, so that text from users or devices stays text."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _to_journal() -> bool:
@@ -26,6 +21,8 @@ def _to_journal() -> bool:
 
 
 class Writer(logging.Handler):
+    """A log handler that queues lines for its thread, and drops them when the queue is full."""
+
     def __init__(self) -> None:
         super().__init__()
         self._journal = _to_journal()

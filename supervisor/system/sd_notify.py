@@ -5,10 +5,12 @@ import os
 import socket
 from contextlib import suppress
 
-from devwarden.supervisor.system.log import printable
+from devwarden.supervisor.system.text import printable
 
 
 class Notifier:
+    """The sd_notify protocol: readiness, a status line and the watchdog."""
+
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address

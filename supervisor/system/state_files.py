@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
@@ -46,7 +47,16 @@ async def write(path: str, data: bytes | None, mode: int = 0o600) -> None:
 class StateFile(Generic[T]):
     """`{"version": N, "data": ...}` in the state folder."""
 
-    def __init__(self, folder: str, name: str, kind: type[T], problems: Problems) -> None:
+    def __init__(
+        self,
+        folder: str,
+        name: str,
+        kind: type[T],
+        problems: Problems,
+        encodable: Callable[[T], object] = lambda value: value,
+    ) -> None:
+        """Values are encoded on another thread, through `encodable`, so they must never change."""
+        self._encodable = encodable
         self.path = os.path.join(folder, name)
         self._kind = kind
         self._problems = problems
@@ -74,7 +84,7 @@ class StateFile(Generic[T]):
         """Return once the value is on disk, or raise OSError."""
         if self._blocked:
             raise OSError(0, self._blocked)
-        await write(self.path, msgspec.json.encode({"version": VERSION, "data": value}) + b"\n")
+        await asyncio.get_running_loop().run_in_executor(_disk, self._write, value)
 
     def save_soon(self, value: T) -> None:
         """Write in the background, the newest value only, and keep trying."""
@@ -85,6 +95,10 @@ class StateFile(Generic[T]):
     async def flushed(self) -> None:
         if self._task:
             await self._task
+
+    def _write(self, value: T) -> None:
+        stored = {"version": VERSION, "data": self._encodable(value)}
+        _replace(self.path, msgspec.json.encode(stored) + b"\n", 0o600)
 
     async def _flush(self) -> None:
         while (value := self._pending) is not None:

@@ -1,14 +1,32 @@
-"""Tasks that the daemon is of no use without."""
+"""Work that the daemon is of no use without. If it fails, systemd must start a sound daemon.
+
+asyncio would log the error at most, and leave the kubelet with stale health for good.
+"""
 
 import asyncio
 import os
 import traceback
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
 
 
-def start(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-    """If it fails, the process ends and systemd starts a sound one. asyncio would say nothing."""
+def exit_after(error: BaseException) -> NoReturn:
+    try:
+        traceback.print_exception(error)
+    finally:
+        os._exit(1)
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        exit_after(error)
+
+
+def start_essential(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
     task = asyncio.create_task(job)
     task.add_done_callback(_ended)
     return task
@@ -16,7 +34,4 @@ def start(job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
 
 def _ended(task: asyncio.Task[None]) -> None:
     if not task.cancelled() and (error := task.exception()):
-        try:
-            traceback.print_exception(error)
-        finally:
-            os._exit(1)
+        exit_after(error)

@@ -14,11 +14,13 @@ from statistics import median, quantiles
 from devwarden.proto import control
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.cli.fake_kubelet import Plugin
-from tests.bench.nodes import EXCLUSIVE, RDMA, SHARED, node
+from tests.bench.nodes import EXCLUSIVE, RDMA, SHARED, baseline_env, node
 from tests.kit.host import block, put
 
 CALLS = 4000
-IDLE = 30
+IDLE = int(os.environ.get("IDLE", 30))
+# A ratio to the baseline within which two runs of the same code lie.
+NO_WORSE = 1.02
 
 
 @contextmanager
@@ -48,20 +50,20 @@ def allocate_method(plugin):
 
 
 def allocate():
-    with node() as n:
+    with node() as n, node() as old:
         n.start()
-        ours, requests = (
-            allocate_method(n.kubelet.plugin(RDMA)),
-            [request_for(f"mlx5_{i}") for i in range(8)],
-        )
+        old.start(env=baseline_env())
+        ours, theirs = (allocate_method(each.kubelet.plugin(RDMA)) for each in (n, old))
+        requests = [request_for(f"mlx5_{i}") for i in range(8)]
         with helper("floor.py", n.folder / "floor", ours(requests[0]).hex()):
             floor = allocate_method(Plugin(n.folder / "floor", None))
-            times = {ours: [], floor: []}
-            for _ in range(CALLS // 100):  # In turns, so that both meet the same noise.
+            times = {ours: [], theirs: [], floor: []}
+            for _ in range(CALLS // 100):  # In turns, so that all meet the same noise.
                 for call, taken in times.items():
                     taken += [timed(call, requests[i % 8]) for i in range(100)]
-        a, b = median(times[ours]), median(times[floor])
-        yield f"Allocate, median, x the floor ({a:.3f} / {b:.3f} ms)", a / b, 1.3
+        a, b, c = map(median, times.values())
+        yield f"Allocate, median, x the floor ({a:.3f} / {c:.3f} ms)", a / c, 1.3
+        yield f"Allocate, median, x the baseline ({a:.3f} / {b:.3f} ms)", a / b, NO_WORSE
 
 
 def allocate_under_faults():
@@ -98,16 +100,22 @@ def allocate_under_faults():
 
 def start():
     with node() as n:
-        ours, floor = [], []
-        for _ in range(9):
+        ours, theirs, floor = [], [], []
+        for _ in range(15):
             started = time.monotonic()
             with helper("floor.py", n.folder / "floor", ""):
                 Plugin(n.folder / "floor", None).call("Allocate")
                 floor.append(time.monotonic() - started)
             ours.append(n.start())
+            theirs.append(n.start(env=baseline_env()))
             n.daemon.stop()
-        a, b = median(ours) * 1000, median(floor) * 1000
-        yield f"Start to every resource listed, x the floor ({a:.0f} / {b:.0f} ms)", a / b, 3
+        a, b, c = (median(times) * 1000 for times in (ours, theirs, floor))
+        yield f"Start to every resource listed, x the floor ({a:.0f} / {c:.0f} ms)", a / c, 3
+        yield (
+            f"Start to every resource listed, x the baseline ({a:.0f} / {b:.0f} ms)",
+            a / b,
+            NO_WORSE,
+        )
 
 
 def kubelet_restart():
@@ -169,12 +177,16 @@ def footprint():
         n.start()
         cpu, lists, lines = n.idle(IDLE)
         memory, processes = n.pss_mib(), len(n.processes())
+        n.start(env=baseline_env())
+        old_cpu, old_memory = n.idle(IDLE)[0], n.pss_mib()
     yield f"Memory, PSS of all {processes} processes, MiB", memory, 120
+    yield f"Memory, x the baseline ({old_memory:.0f} MiB)", memory / old_memory, NO_WORSE
     with node(adapters=24) as n:
         n.start()
         time.sleep(IDLE / 3)
         yield "Memory for each further worker, MiB", (n.pss_mib() - memory) / 16, 5
     yield "Idle CPU, % of one core", cpu, 1
+    yield f"Idle CPU, x the baseline ({old_cpu:.2f}%)", cpu / old_cpu, 0.7
     yield "Lists sent and lines logged while idle", lists + lines, 0
 
 
@@ -191,7 +203,7 @@ def _preferences(n):
 def _stir(n):
     """Everything that makes the supervisor work: faults, a resized pool, status, a reload."""
     for card in range(16):
-        n.host.set_state(f"vf{card}_0", "DOWN")
+        n.host.set_state(f"mlx5_{card}" if card % 4 else f"vf{card}_0", "DOWN")
     n.host.set_online(280, False)
     n.kubelet.wait(lambda: len(n.kubelet.plugin(SHARED).lists) > 1, "a smaller shared pool")
     for _ in range(3):
@@ -205,18 +217,25 @@ def scale():
     def costs(n):
         return n.start(), n.idle(10)[0], n.pss_mib()
 
+    def idle_beside_baseline(n, vfs, ours):
+        n.start(env=baseline_env())
+        old = n.idle(10)[0]
+        return f"Idle CPU with {vfs} VFs, x the baseline ({ours:.1f} / {old:.1f}%)", ours / old, 0.2
+
     with node(adapters=8, vfs=512, cpus=256, shared=100, exclusive=100) as n:
         half = costs(n)
+        yield idle_beside_baseline(n, 512, half[1])
     with node(adapters=16, vfs=1024, cpus=512, shared=200, exclusive=200) as n:
+        whole = costs(n)
+        yield idle_beside_baseline(n, 1024, whole[1])
         for name, small, large in zip(
-            ("start, s", "idle CPU, %", "memory, MiB"), half, costs(n), strict=True
+            ("start, s", "idle CPU, %", "memory, MiB"), half, whole, strict=True
         ):
             yield (
                 f"Large node, x one of half its size: {name} ({large:.1f} / {small:.1f})",
                 large / small,
                 2,
             )
-        n.daemon.stop()
         turns, stopwatch = n.folder / "turns", Path(__file__).with_name("stopwatch.py")
         n.start(prefix=[sys.executable, stopwatch], env={"TURNS": str(turns)})
         turns.write_text("")
@@ -226,7 +245,7 @@ def scale():
             waited = float(pinger.communicate()[0]) * 1000
         yield "Large node: GetPreferredAllocation, worst, ms", slowest, 100
         held = max(map(float, turns.read_text().split()))
-        yield "Large node: longest turn of the event loop, ms", held, 50
+        yield "Large node: longest turn of the event loop, ms", held, 25
         yield "Large node: slowest small RPC meanwhile, ms", waited, 1000
 
 

@@ -1,8 +1,12 @@
 """The nodes that are measured, and how a process tree is weighed."""
 
+import compileall
+import os
+import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from tests.kit.daemon import Daemon, descendants
@@ -10,6 +14,20 @@ from tests.kit.host import HostTree, put
 from tests.kit.kubelet import Kubelet
 
 RDMA, EXCLUSIVE, SHARED = "tencent.com/rdma", "cmss.cn/exclusive", "cmss.cn/shared"
+CHECKOUT = Path(__file__).parents[2]
+# The release that costs are compared with.
+BASELINE = os.environ.get("BASELINE", "14faa58")
+
+
+@cache
+def baseline_env():
+    """Makes the `devwarden` command run the baseline's code, compiled as this checkout's is."""
+    folder = CHECKOUT / f"build/baseline-{BASELINE}/devwarden"
+    folder.mkdir(parents=True, exist_ok=True)
+    archive = ["git", "-C", CHECKOUT, "archive", BASELINE, "proto", "supervisor", "workers"]
+    subprocess.run(["tar", "-xC", folder], input=subprocess.check_output(archive), check=True)
+    compileall.compile_dir(folder, quiet=1)
+    return {"PYTHONPATH": str(folder.parent)}
 
 
 class Node:
@@ -43,6 +61,7 @@ class Node:
 
     def start(self, **how):
         """Return the seconds until every resource is listed."""
+        self.daemon.close()
         self.kubelet.stop()
         self.kubelet.start()
         started = time.monotonic()

@@ -14,6 +14,7 @@ os.environ["GRPC_VERBOSITY"] = "NONE"
 
 from tests.chaos import checks, faults
 from tests.chaos.world import World
+from tests.rigs.crashes import crashes
 
 TICK = 0.25
 # A daemon with this built in must, under this fault, fail the check that says this.
@@ -65,8 +66,8 @@ def run(world, seed, seconds, kinds):
     if watchman.broken or not watchman.calls:
         raise checks.Broken(watchman.broken or "no RPC was made")
     growth = checks.no_growth(world, before)
-    if "Traceback" in world.daemon.log:
-        raise checks.Broken("the daemon logged a traceback")
+    if crashed := world.daemon.unexpected_crashes():
+        raise checks.Broken(f"the daemon logged a crash: {crashed[0]}")
     return (
         f"{tally.total()} faults of {len(tally)} kinds; the slowest of {watchman.calls} RPCs took "
         f"{watchman.slowest * 1000:.0f} ms; true after {took:.1f} s; growth {growth}"
@@ -78,7 +79,7 @@ def keep_log(world, seed):
     kept.parent.mkdir(exist_ok=True)
     kept.write_text(log := world.daemon.log)
     lines = [line for line in log.splitlines() if "refused Allocate" not in line]
-    first = next((n for n, line in enumerate(lines) if "Traceback" in line), len(lines) - 40)
+    first = next((n for n, line in enumerate(lines) if crashes(line)), len(lines) - 40)
     return "\n".join([*lines[max(first, 0) :][:40], f"The whole log is in {kept}."])
 
 

@@ -22,19 +22,18 @@ time.time_ns = lambda: int(_stepped_time() * 1e9)
 
 
 def sabotage(how):
-    from devwarden.supervisor.inventory import allocations as ledger
-    from devwarden.supervisor.inventory import inventory
-    from devwarden.supervisor.processes import pipes as channel
+    from devwarden.supervisor.inventory import inventory, ownership
+    from devwarden.supervisor.processes import pipes
 
-    close, judge, kept = channel.Channel.close, inventory.judge, []
+    close, judge, kept = pipes.Pipes.close, inventory.judge, []
     if how == "waits for its workers":
-        channel.Channel.close = lambda self: (close(self), time.sleep(1.5))
+        pipes.Pipes.close = lambda self: (close(self), time.sleep(1.5))
     elif how == "books twice":
-        ledger.Ledger.obstacle = lambda *_: ""
+        ownership.Ownership.obstacle = lambda *_: ""
     elif how == "never recovers":
         inventory.judge = lambda last, *rest: last if last.fault else judge(last, *rest)
     elif how == "leaks":
-        channel.Channel.close = lambda self: (close(self), kept.append(os.pipe()))
+        pipes.Pipes.close = lambda self: (close(self), kept.append(os.pipe()))
 
 
 if __name__ == "__main__":

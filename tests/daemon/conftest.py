@@ -32,10 +32,9 @@ def kubelet(folder):
 
 @pytest.fixture
 def daemon(folder, host, kubelet):
-    """Not started yet. Its log is shown when a test fails, and must hold no traceback."""
+    """Not started yet. Its log is shown when a test fails, and any crash in it fails the test."""
     daemon = Daemon(folder, host.root, kubelet.folder)
     yield daemon
     daemon.close()
-    if daemon.process:
-        print(daemon.log)
-        assert "Traceback" not in daemon.log
+    print(daemon.whole_log)
+    assert not daemon.unexpected_crashes()

@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from devwarden.proto.stubs import deviceplugin_pb2 as api
 from tests.kit.gpu import DrmCard
 from tests.kit.host import block
 from tests.kit.kubelet import nodes
+from tests.rigs.waiting import wait_for
 
 GPU = "intel.com/gpu"
 TABLE = "[[intel_gpu]]\n"
@@ -136,3 +138,17 @@ def test_a_firmware_framebuffer_is_not_a_gpu(daemon, host):
     daemon.configure(TABLE)
     found = json.loads(daemon.cli("discover", "--json").stdout)
     assert not found["devices"] and [row["name"] for row in found["skipped"]] == ["card0"]
+
+
+def test_a_reload_from_no_placement_reaches_the_kubelet(daemon, host, kubelet):
+    DrmCard(host.root, 0)
+    DrmCard(host.root, 1)
+    daemon.start(f'{TABLE}slots = 2\nplacement = "none"')
+    free = ["card0-0", "card0-1", "card1-1"]
+    assert kubelet.prefer(GPU, 1, free) == ["card0-0"]
+    daemon.reload(f'{TABLE}slots = 2\nplacement = "packed"')
+    wait_for(lambda: kubelet.prefer(GPU, 1, free) == ["card1-1"], "the new advice")
+    # The kubelet asks for advice only if the plugin's options, which it read once, offer it.
+    options = api.DevicePluginOptions.FromString(kubelet.plugin(GPU).call("GetDevicePluginOptions"))
+    assert [each.options for each in kubelet.registrations] == [options]
+    assert options.get_preferred_allocation_available

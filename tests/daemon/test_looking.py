@@ -101,3 +101,30 @@ def test_try_shows_a_hang_and_a_recovery(host):
     ]
     places = [result.stdout.index(words) for words in story]
     assert places == sorted(places)
+
+
+def test_output_survives_a_chatty_library_and_an_ascii_locale(daemon, host, folder):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    host.add_cpus()
+    put(folder / "p.yaml", "pools: {größe: {cpus: 1}}")
+    daemon.configure(f'[[rdma]]\n[cpu]\npool_files = "{folder}/p.yaml"')
+    chatter = "import os; os.register_at_fork(after_in_child=lambda: os.write(1, b'banner'))"
+    put(folder / "site/sitecustomize.py", chatter)
+    env = {"PYTHONPATH": str(folder / "site"), "LC_ALL": "C", "PYTHONUTF8": "0"}
+    result = daemon.cli("discover", "--json", env=env)
+    assert "pool größe" in str(json.loads(result.stdout)["skipped"]) and "banner" in result.stderr
+    assert "pool gr\\xf6\\xdfe" in daemon.cli("discover", env=env).stdout
+
+
+def test_a_device_has_attributes_and_a_place(daemon, host):
+    pf, vf = "0000:00:01.0/0000:0e:00.0/0000:10:00.0", "0000:00:01.0/0000:0e:00.0/0000:10:00.2"
+    host.add_hca("mlx5_0", pf, numa=1)
+    host.add_hca("mlx5_1", vf, pf=pf, numa=1, device="101e")
+    daemon.configure()
+    first, second = json.loads(daemon.cli("discover", "--json").stdout)["devices"]
+    assert first["pcie_path"] == second["pcie_path"] == ["pci0000:00", *pf.split("/")]
+    assert (first["parent"], second["parent"]) == ("", "0000:10:00.0")
+    assert second["attributes"] == {
+        **{"pci_address": "0000:10:00.2", "vendor": "15b3", "device_id": "101e"},
+        **{"driver": "mlx5_core", "link_layer": "InfiniBand"},
+    }

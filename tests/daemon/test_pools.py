@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -76,13 +77,40 @@ def test_pools_are_added_edited_and_removed_live(start, kubelet, file):
     kubelet.wait(lambda: shared.ended, "the last pool to go")
 
 
-def test_a_pools_worker_watches_the_file_itself(start, daemon, kubelet, file):
+def test_only_the_scanner_reads_the_pool_files(start, daemon, kubelet, file):
+    def watches_files(name):
+        links = Path(f"/proc/{daemon.worker_pid(name)}/fd").iterdir()
+        return any("inotify" in os.path.realpath(link) for link in links)
+
     start(pools(exclusive_a=2))
     kubelet.expect(A, [2])
-    os.kill(daemon.worker_pid("cpu"), signal.SIGSTOP)
     put(file, pools(exclusive_a=3))
     kubelet.expect(A, [3])
-    assert daemon.wait_status("workers", "cpu")["restarts"] == 0
+    assert watches_files("cpu") and not watches_files("cpu/exclusive_a")
+
+
+def test_300_pools_are_served(start, kubelet, host):
+    host.add_cpus(512)
+    start(pools(**{f"exclusive_{n}": n + 100 for n in range(300)}))
+    for n in range(300):
+        kubelet.expect(f"cmss.cn/exclusive_{n}", [n + 100])
+
+
+def test_a_folder_in_place_of_a_pool_file_leaks_nothing(daemon, file, host):
+    def descriptors():
+        return len(os.listdir(f"/proc/{pid}/fd"))
+
+    def polled():
+        seconds.add(daemon.wait_status("workers", "cpu")["probe_seconds"])
+        return len(seconds) > 20
+
+    file.mkdir(parents=True)
+    daemon.start(f'[cpu]\npool_files = "{file}"')
+    daemon.wait_log("node.yaml", "Is a directory")
+    pid, seconds = daemon.worker_pid("cpu"), set()
+    before = descriptors()
+    wait_for(polled, "twenty polls")
+    assert descriptors() < before + 5
 
 
 def test_a_cpu_waits_for_a_frozen_pool_to_give_it_up(start, daemon, kubelet, file):

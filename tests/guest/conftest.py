@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.rigs.crashes import crashes
 from tests.rigs.guest import Guest, build_package, installed
 
 
@@ -20,9 +21,12 @@ def package() -> Path:
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _clean_start(guest: Guest) -> None:
+def _clean_start_and_no_crash(guest: Guest) -> Iterator[None]:
     """A file's tests must not pay for an earlier file, or an earlier run, that failed half-way."""
     guest.reset()
+    since = guest.sh("date +%s")
+    yield
+    assert not crashes(guest.sh(f"journalctl --unit devwarden --since @{since} --output cat"))
 
 
 @pytest.hookimpl(wrapper=True)

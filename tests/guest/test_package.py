@@ -53,7 +53,7 @@ def test_the_manual_and_the_completion_know_every_command(guest: Guest):
 
 def test_every_dependency_loads_from_bytecode_on_the_system_python(guest: Guest):
     modules = "grpc, msgpack._cmsgpack, msgspec, yaml._yaml, setproctitle, google._upb._message, "
-    modules += "inotify_simple, lightkube, prometheus_client, pynvml, rich.table"
+    modules += "inotify_simple, lightkube, prometheus_client, pynvml, rich.table, tomlkit"
     trace = guest.sh(f"PYTHONPATH=/usr/lib/devwarden python3 -Bv -c 'import {modules}' 2>&1")
     assert "code object from '/usr/lib/devwarden/grpc/__pycache__" in trace
     assert re.findall(r"code object from (/usr/lib/devwarden/\S+\.py)$", trace, re.M) == []

@@ -15,7 +15,7 @@ from tests.rigs.node import CHECKPOINT, pod
 from tests.rigs.pod_image import IMAGE
 
 # Nothing that these tests wait for may be left to the poll.
-POLL = 600
+POLL = 86400
 EVENTS_ONLY = f"[health]\ninterval = {POLL}\ndeadline = 60\nrecover_after = 0\n"
 SHARED = "example.com/shared"
 CONFIG = f"""{EVENTS_ONLY}
@@ -99,6 +99,26 @@ def test_our_open_context_never_blocks_a_removal(guest: Guest, removal: str):
         guest.wait_healthy(RDMA, ["rxe0"])
     finally:
         guest.run("ip link delete net3")
+
+
+def test_a_veth_makes_no_adapter_probe(guest: Guest):
+    def last_probes() -> dict[str, float]:
+        workers = json.loads(guest.run("devwarden status --json").stdout)["workers"]
+        return {each["name"]: each["probe_seconds"] for each in workers if "/rxe" in each["name"]}
+
+    def touch_rxe0(address: str) -> None:
+        before = last_probes()["rdma/rxe0"]
+        guest.sh(f"ip address {address} 10.8.0.1/24 dev net0")
+        guest.wait_for(lambda: last_probes()["rdma/rxe0"] != before, "a probe of rxe0")
+
+    touch_rxe0("add")
+    before = last_probes()["rdma/rxe1"]
+    guest.sh("""
+        ip link add pod0 type veth peer name pod1; ip link set pod0 up; ip link set pod1 up
+        ip address add 10.7.0.1/24 dev pod0; ip link delete pod0
+    """)
+    touch_rxe0("delete")  # Both workers got the veth's events before this one.
+    assert last_probes()["rdma/rxe1"] == before
 
 
 def test_a_drain_closes_our_verbs_context(guest: Guest):

@@ -12,6 +12,7 @@ import msgspec
 
 from devwarden.proto import control
 from tests.kit.host import put
+from tests.rigs.crashes import crashes
 from tests.rigs.waiting import wait_for
 
 COMMAND = str(Path(sys.executable).with_name("devwarden"))
@@ -49,6 +50,10 @@ class Daemon:
         self.run_dir, self.state_dir = folder / "run", folder / "state"
         self.log_file = folder / "daemon.log"
         self.process = None
+        # Words of the crashes that a test brings about on purpose.
+        self.expected_crashes = []
+        self._log_start = 0
+        self._command_output = []
         self.flags = [
             *("--config", str(self.config), "--run-dir", str(self.run_dir)),
             *("--state-dir", str(self.state_dir), "--plugin-dir", str(plugin_dir)),
@@ -64,7 +69,8 @@ class Daemon:
         """With no `toml`, the config stays as it is."""
         if toml is not None or not self.config.exists():
             self.configure(toml or "", **health)
-        with open(self.log_file, "w") as log:
+        with open(self.log_file, "a") as log:
+            self._log_start = log.tell()
             self.process = subprocess.Popen(
                 [*prefix, COMMAND, "run", *self.flags, *flags],
                 stdin=subprocess.DEVNULL,
@@ -93,17 +99,28 @@ class Daemon:
     def cli(self, command, *arguments, env=None):
         own = command in ("run", "discover", "check")
         flags = self.flags if own else self.flags[:4]
-        return subprocess.run(
+        result = subprocess.run(
             [COMMAND, command, *flags, *arguments],
             capture_output=True,
             text=True,
             timeout=90,
             env=environment(env),
         )
+        self._command_output += [result.stdout, result.stderr]
+        return result
 
     @property
     def log(self):
-        return self.log_file.read_text()
+        """Since the last start."""
+        return self.log_file.read_bytes()[self._log_start :].decode()
+
+    @property
+    def whole_log(self):
+        return self.log_file.read_text() if self.log_file.exists() else ""
+
+    def unexpected_crashes(self):
+        lines = crashes("\n".join([self.whole_log, *self._command_output]))
+        return [x for x in lines if not any(words in x for words in self.expected_crashes)]
 
     def wait_log(self, *words):
         """The first line that holds all the words."""

@@ -7,12 +7,12 @@ import grpc
 
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.proto.stubs import podresources_pb2
-from devwarden.supervisor.cli.fake_kubelet import StandIn
+from devwarden.supervisor.cli.fake_kubelet import FakeKubelet
 
 LIMIT = 30
 
 
-class Kubelet(StandIn):
+class Kubelet(FakeKubelet):
     def __init__(self, root):
         super().__init__(str(root / "plugins"))
         self.root = root

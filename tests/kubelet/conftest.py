@@ -3,6 +3,7 @@ from collections.abc import Iterator
 
 import pytest
 
+from tests.rigs.crashes import crashes
 from tests.rigs.jail import Jail
 
 # The jail's user must be able to read the host trees that tests make.
@@ -13,6 +14,8 @@ def _jail(**options: bool) -> Iterator[Jail]:
     with Jail(**options) as jail:
         yield jail
         print(jail.report())  # pytest shows it only when the test has failed.
+        ours = (each.log for each in jail.processes if "devwarden" in each.log_file.name)
+        assert not crashes("\n".join(ours))
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 """Which pool file is in force, and which of its pools can be served."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from itertools import combinations
+
+from msgspec import Struct
 
 from devwarden.proto import cpulist
 from devwarden.proto.devices import check_resource_name
@@ -11,8 +11,9 @@ from devwarden.workers.cpu.poolfile import Pool, PoolFile
 from devwarden.workers.cpu.topology import Topology
 
 
-@dataclass(frozen=True)
-class Accepted:
+class Accepted(Struct, frozen=True):
+    """The pool file that is in force. It is stored in the scanner's memo."""
+
     file: PoolFile
     # The node's labels when it was chosen.
     labels: dict[str, str]
@@ -44,13 +45,22 @@ def faults(file: PoolFile, topology: Topology) -> dict[str, str]:
                 blame(
                     f"pool {pool.name} cannot name a resource: {str(error).split(': ')[-1]}", pool
                 )
-    for a, b in combinations(file.pools, 2):
-        if both := cpulist.render(set(a.cpus) & set(b.cpus)):
-            blame(f"pools {a.name} and {b.name} overlap on CPUs {both}; keep each in one", a, b)
-        for one, other in ((a, b), (b, a)):
-            if siblings := cpulist.render(reach(one, topology).intersection(other.cpus)):
-                wrong = f"pool {one.name} is multiThreaded, but its siblings, CPUs {siblings},"
-                blame(f"{wrong} are in pool {other.name}; take them out of that pool", one)
+    # Each CPU is looked up once, so that many pools cost no more than their CPUs.
+    first_with: dict[int, Pool] = {}
+    for pool in file.pools:
+        earlier = [first_with.setdefault(cpu, pool) for cpu in pool.cpus]
+        for other in {each.name: each for each in earlier if each is not pool}.values():
+            if not {other.name, pool.name} <= found.keys():
+                both = cpulist.render(set(other.cpus).intersection(pool.cpus))
+                wrong = f"pools {other.name} and {pool.name} overlap on CPUs {both}"
+                blame(f"{wrong}; keep each in one", other, pool)
+    for pool in file.pools:
+        added = reach(pool, topology).difference(pool.cpus)
+        if taken := sorted(first_with.keys() & added):
+            other = first_with[taken[0]]
+            siblings = cpulist.render(added.intersection(other.cpus))
+            wrong = f"pool {pool.name} is multiThreaded, but its siblings, CPUs {siblings},"
+            blame(f"{wrong} are in pool {other.name}; take them out of that pool", pool)
     shared = [pool for pool in file.pools if pool.role == "shared"]
     for pool in shared[1:]:
         wrong = f"pool {pool.name} (CPUs {cpulist.render(pool.cpus)}) is a second shared pool"

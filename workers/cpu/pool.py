@@ -1,26 +1,35 @@
 """The worker of one exclusive or shared pool."""
 
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
+
 from devwarden.proto import cpulist
-from devwarden.proto.devices import Bundle, Device, Grant, Offer, Resource, Scale, Skipped, env_name
+from devwarden.proto.devices import (
+    Bundle,
+    Device,
+    Grant,
+    Location,
+    Offer,
+    Resource,
+    Scale,
+    Skipped,
+    env_name,
+)
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import Cpu
-from devwarden.workers.cpu.choice import Accepted
 from devwarden.workers.cpu.poolfile import Pool
-from devwarden.workers.cpu.source import PoolSource
 from devwarden.workers.cpu.topology import CpuInfo, Topology
+from devwarden.workers.host import events
 from devwarden.workers.runtime.base import Worker
 
 
-@dataclass(frozen=True)
-class PoolSpec:
-    name: str
+class PoolSpec(Struct, frozen=True):
+    """One pool, as the scanner read it."""
+
     table: Cpu
-    labels: dict[str, str]
-    # What the scanner knows, for a worker that starts while the file is broken or a CPU offline.
-    accepted: Accepted | None
+    pool: Pool
+    # What is known of its CPUs, since sysfs forgets that while one is offline.
     cpus: tuple[CpuInfo, ...]
 
 
@@ -34,10 +43,8 @@ def _device(cpu: CpuInfo, threads: tuple[int, ...], names: list[str], fault: str
         key=f"cpu{cpu.number}",
         id=str(cpu.number),
         fault=fault,
-        numa=cpu.numa,
-        cache=cpu.cache,
-        core=cpu.siblings[0],
-        claims=tuple(f"cpu{thread}" for thread in threads),
+        location=Location(cpu.numa, cache=cpu.cache, core=cpu.siblings[0]),
+        hardware=tuple(f"cpu{thread}" for thread in threads),
         grant=Grant(env=dict.fromkeys(names, cpulist.render(threads))),
         details={"probe": "sysfs"},
     )
@@ -86,28 +93,24 @@ def shared(table: Cpu, pool: Pool, topology: Topology) -> Report:
 
 
 class PoolWorker(Worker[PoolSpec]):
+    """Follows which of one pool's CPUs are online."""
+
     spec_type = PoolSpec
-    capabilities = ("LEASE",)
 
     def __init__(self, host: Host, spec: PoolSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        self._source = PoolSource(self)
-        self._report = Report()
+        self._topology = Topology(self.tree)
         self.reconfigure(spec)
+        events.on_uevent(self, lambda event: event.get("SUBSYSTEM") == "cpu")
 
     def reconfigure(self, spec: PoolSpec) -> None:
         self.spec = spec
-        self._source.seed(spec.accepted, spec.cpus)
+        self._topology.learn(spec.cpus)
+        self._report: Report | None = None
 
     def probe(self) -> Report:
-        source, spec = self._source, self.spec
-        if source.refresh(spec.table.pool_files, spec.labels):
-            # The scanner reports what is wrong with the file, and retires a pool that has left it.
-            for pool in source.pools:
-                if pool.name == spec.name:
-                    build = exclusive if pool.role == "exclusive" else shared
-                    self._report = build(spec.table, pool, source.topology)
-                    break
-            else:
-                self._report = Report()
+        table, pool = self.spec.table, self.spec.pool
+        if self._topology.refresh(pool.cpus) or not self._report:
+            build = exclusive if pool.role == "exclusive" else shared
+            self._report = build(table, pool, self._topology)
         return self._report

@@ -1,16 +1,18 @@
 """The pool file format of CPU-Pooler and cpusets-controller."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from devwarden.proto import cpulist, yamltree
 from devwarden.proto.documents import BadFile, closest
 from devwarden.proto.yamltree import Item
 
 
-@dataclass(frozen=True)
-class Pool:
+class Pool(Struct, frozen=True):
+    """One entry under `pools`."""
+
     name: str
     line: int
     cpus: tuple[int, ...] = ()
@@ -26,8 +28,9 @@ class Pool:
         return "other"
 
 
-@dataclass(frozen=True)
-class PoolFile:
+class PoolFile(Struct, frozen=True):
+    """One file's pools, and the labels of the nodes that it is for."""
+
     path: str
     selector: dict[str, str]
     pools: tuple[Pool, ...]

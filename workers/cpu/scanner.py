@@ -1,13 +1,16 @@
 """Says which pools exist, and reports what is wrong with the pool files."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Skipped
-from devwarden.proto.kinds import NODE_LABELS, CpuSpec
+from devwarden.proto.facts import NodeLabels
+from devwarden.proto.kinds import CpuSpec
 from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.cpu.choice import Accepted, reach
 from devwarden.workers.cpu.pinning.spec import PinningSpec, pinning_units
 from devwarden.workers.cpu.pool import PoolSpec, resource_name
@@ -16,8 +19,9 @@ from devwarden.workers.cpu.topology import CpuInfo
 from devwarden.workers.runtime.base import Scanner, recall
 
 
-@dataclass(frozen=True)
-class Memo:
+class Memo(Struct, frozen=True):
+    """The last good pools, and the CPUs' topology. This is a stored format."""
+
     accepted: Accepted | None
     # The CPUs are only good for this boot.
     boot_id: str
@@ -25,6 +29,8 @@ class Memo:
 
 
 class CpuScanner(Scanner[CpuSpec]):
+    """Reads the pool files, and asks for a worker for each pool and one for pinning."""
+
     spec_type = CpuSpec
     capabilities = ("LEASE",)
 
@@ -41,24 +47,24 @@ class CpuScanner(Scanner[CpuSpec]):
     def probe(self) -> Report:
         labels = self._labels()
         if self._source.refresh(self.spec.table.pool_files, labels) or not self._report:
-            self._report = self._describe(labels)
+            self._report = self._describe()
         return self._report
 
     def _labels(self) -> dict[str, str]:
         node, last = self.spec.node, self._source.accepted
-        if node.kubeconfig and NODE_LABELS not in self.facts and last:
+        fetched = self.fact(NodeLabels)
+        if node.kubeconfig and not fetched and last:
             return last.labels | node.labels  # The real ones are on their way.
-        fetched: dict[str, str] = self.facts.get(NODE_LABELS, {})
-        return fetched | node.labels
+        return (fetched.labels if fetched else {}) | node.labels
 
-    def _describe(self, labels: dict[str, str]) -> Report:
+    def _describe(self) -> Report:
         source, spec = self._source, self.spec
         cpus = source.topology.known()
         units = [
             Unit(
                 f"cpu/{pool.name}",
-                "devwarden.workers.cpu.pool:PoolWorker",
-                PoolSpec(pool.name, spec.table, labels, source.accepted, cpus),
+                WorkerClass.CPU_POOL,
+                PoolSpec(spec.table, pool, source.topology.known(reach(pool, source.topology))),
             )
             for pool in source.pools
             if pool.role in ("exclusive", "shared")
@@ -69,8 +75,9 @@ class CpuScanner(Scanner[CpuSpec]):
             units += pinning_units(PinningSpec(spec, next(shared, ""), *sets), self.tree.real)
         found = bool(source.accepted or source.problems)
         if spec.node.kubeconfig and found:
-            worker = "devwarden.workers.kube.labels:LabelWorker"
-            units.append(Unit("cpu/labels", worker, spec.node, durable=True, patience=30))
+            units.append(
+                Unit("cpu/labels", WorkerClass.NODE_LABELS, spec.node, durable=True, patience=30)
+            )
         problems = list(source.problems)
         if spec.configured and not found:
             patterns = ", ".join(spec.table.pool_files)
@@ -89,10 +96,10 @@ class CpuScanner(Scanner[CpuSpec]):
 
     def _skipped(self) -> Iterator[Skipped]:
         source = self._source
-        rest = set(source.topology.present)
+        rest, servable = set(source.topology.present), {pool.name for pool in source.pools}
         for pool in source.accepted.file.pools if source.accepted else ():
             rest -= reach(pool, source.topology)
-            if pool not in source.pools:
+            if pool.name not in servable:
                 reason = f"pool {pool.name} has an error"
             elif pool.role == "default":
                 reason = f"pool {pool.name} is where containers run that ask for no pool"

@@ -1,4 +1,4 @@
-"""Follows the pool files and the CPUs. The scanner and each pool's worker have one of these."""
+"""Follows the pool files and the CPUs."""
 
 import os
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ def _parse(path: str, text: str | BadFile) -> PoolFile | BadFile:
 
 
 class PoolSource:
+    """The pools in force, and what is wrong with the files that they come from."""
+
     def __init__(self, worker: Worker[Any]) -> None:
         self.topology = Topology(worker.tree)
         self.accepted: Accepted | None = None
@@ -51,7 +53,7 @@ class PoolSource:
                 self._files = {path: _parse(path, t) for path, t in self._edited.texts.items()}
                 changed = True
         if changed:
-            # While an edit settles, the text in hand may be older than the seed.
+            # While an edit settles, the text in hand is no longer the file's.
             if self._files is not None and not self._edited.changing:
                 chosen = choice.choose(self._files, labels, self.topology, self.accepted)
                 self.accepted, self.problems = chosen

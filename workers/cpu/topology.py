@@ -1,13 +1,17 @@
 """The machine's CPUs. An offline CPU loses its topology in sysfs, so what was seen is kept."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto import cpulist
 from devwarden.workers.host import sysfs
 
 
-@dataclass(frozen=True)
-class CpuInfo:
+class CpuInfo(Struct, frozen=True):
+    """Where one CPU sits."""
+
     number: int
     numa: int | None
     # The lowest CPU that shares its last-level cache.
@@ -17,6 +21,8 @@ class CpuInfo:
 
 
 class Topology:
+    """Which CPUs are present and online, and where each sits."""
+
     def __init__(self, tree: sysfs.Tree) -> None:
         self.present: frozenset[int] = frozenset()
         self.online: frozenset[int] = frozenset()
@@ -24,8 +30,9 @@ class Topology:
         self._cpus: dict[int, CpuInfo] = {}
         self._online_text: str | None = None
 
-    def known(self) -> tuple[CpuInfo, ...]:
-        return tuple(self._cpus[number] for number in sorted(self._cpus))
+    def known(self, among: Iterable[int] | None = None) -> tuple[CpuInfo, ...]:
+        numbers = self._cpus.keys() if among is None else self._cpus.keys() & among
+        return tuple(self._cpus[number] for number in sorted(numbers))
 
     def learn(self, cpus: tuple[CpuInfo, ...]) -> None:
         self._cpus |= {cpu.number: cpu for cpu in cpus}
@@ -33,8 +40,8 @@ class Topology:
     def info(self, number: int) -> CpuInfo:
         return self._cpus.get(number) or CpuInfo(number, None, None, (number,))
 
-    def refresh(self) -> bool:
-        """True if anything changed."""
+    def refresh(self, among: Iterable[int] | None = None) -> bool:
+        """True if anything changed. With `among`, only those CPUs' topology is read."""
         text = sysfs.read(f"{self._system}/cpu/online")
         # An empty read is a failed one: some CPU is running this.
         changed = bool(text) and text != self._online_text
@@ -42,7 +49,8 @@ class Topology:
             self._online_text, self.online = text, cpulist.parse(text)
             self.present = self.online | self._list("cpu/present")
         # A CPU is online a moment before its topology shows.
-        unknown = sorted(self.online - self._cpus.keys())
+        wanted = self.online if among is None else self.online.intersection(among)
+        unknown = sorted(wanted.difference(self._cpus))
         nodes = self._nodes() if unknown else {}
         return sum(self._read_cpu(number, nodes.get(number)) for number in unknown) > 0 or changed
 

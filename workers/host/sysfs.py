@@ -3,7 +3,10 @@
 import os
 import re
 
+from devwarden.proto.devices import Location
+
 PCI_ADDRESS = re.compile(r"[0-9a-f]{4,5}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+_ROOT_COMPLEX = re.compile(r"pci[0-9a-f]{4,5}:[0-9a-f]{2}")
 
 
 class Tree:
@@ -74,6 +77,19 @@ def pci_function(device: str) -> str:
     while device not in ("", "/") and not PCI_ADDRESS.fullmatch(os.path.basename(device)):
         device = os.path.dirname(device)
     return device.rstrip("/")
+
+
+def pcie_path(function: str) -> tuple[str, ...]:
+    """The root complex, the bridges and the function itself, from a function's resolved folder."""
+    parts = function.split("/")
+    roots = [n for n, part in enumerate(parts) if _ROOT_COMPLEX.fullmatch(part)]
+    return tuple(parts[roots[0] :]) if roots else ()
+
+
+def location(function: str) -> Location:
+    """Where a PCI function sits. A VF takes its PF's place."""
+    pf = link_target(f"{function}/physfn")
+    return Location(numa_node(function), pcie_path(pf or function), os.path.basename(pf))
 
 
 def hex_id(path: str) -> str:

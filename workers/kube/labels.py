@@ -1,10 +1,11 @@
 """Fetches the Node's labels for the pool files' `nodeSelector`, and remembers them."""
 
 import time
-from dataclasses import dataclass
 from typing import Any
 
-from devwarden.proto.kinds import NODE_LABELS
+from msgspec import Struct
+
+from devwarden.proto.facts import NodeLabels
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import NodeInfo
 from devwarden.workers.kube import apiserver
@@ -15,13 +16,16 @@ _REFRESH = 30
 _RETRY = 5
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(Struct, frozen=True):
+    """The labels last fetched. This is a stored format."""
+
     node: str
     labels: dict[str, str]
 
 
 class LabelWorker(Worker[NodeInfo]):
+    """Publishes the Node's labels, from its cache while the API server is away."""
+
     spec_type = NodeInfo
 
     def __init__(self, host: Host, spec: NodeInfo, memo: Any) -> None:
@@ -48,7 +52,7 @@ class LabelWorker(Worker[NodeInfo]):
         problem = f"cannot fetch the labels of node {self.spec.name}, so {using}: {self._trouble}"
         return Report(
             problems=(problem,) if self._trouble else (),
-            facts={NODE_LABELS: self._cache.labels} if self._cache else {},
+            facts=(NodeLabels(self._cache.labels),) if self._cache else (),
             memo=self._cache,
         )
 

@@ -3,11 +3,13 @@
 import math
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import Struct
+
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.messages import DRAINED, Host, Report, Sample
+from devwarden.proto.facts import Drained
+from devwarden.proto.messages import Host, Report, Sample
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.rdma import nvlink, offers
 from devwarden.workers.rdma.condition import Condition, Standing, Uplink, behind, settle
@@ -16,7 +18,7 @@ from devwarden.workers.rdma.monitor import Monitor
 from devwarden.workers.rdma.prober import Prober
 from devwarden.workers.rdma.quality import History
 from devwarden.workers.rdma.roster import Roster
-from devwarden.workers.rdma.round_robin import Rota
+from devwarden.workers.rdma.round_robin import RoundRobin
 from devwarden.workers.rdma.rules import Rule, assign
 from devwarden.workers.rdma.verbs import Verbs
 from devwarden.workers.runtime.base import Worker, recall
@@ -34,8 +36,7 @@ _MOVED = Condition(details={"probe": "none", "moved": "into another network name
 _UNBOUND = Condition("it has no driver", has_node=False)
 
 
-@dataclass(frozen=True)
-class AdapterSpec:
+class AdapterSpec(Struct, frozen=True):
     """A card as the scanner saw it: its HCAs' names and its PFs' folders, and all the rules."""
 
     adapter: str
@@ -44,15 +45,14 @@ class AdapterSpec:
     rules: tuple[Rule, ...]
 
 
-@dataclass(frozen=True)
-class Memo:
+class Memo(Struct, frozen=True):
     """What the card's next worker must know. This is a stored format."""
 
     hcas: tuple[Hca, ...] = ()
     # By key and port.
-    histories: dict[str, dict[str, History]] = field(default_factory=dict)
+    histories: dict[str, dict[str, History]] = {}
     # By PCI address: whether the function manages NVLink switches.
-    nvlink_marks: dict[str, bool] = field(default_factory=dict)
+    nvlink_marks: dict[str, bool] = {}
 
 
 class AdapterWorker(Worker[AdapterSpec]):
@@ -75,9 +75,9 @@ class AdapterWorker(Worker[AdapterSpec]):
         # The HCAs to look at in every poll, in the next probe only, and in turn.
         self._watched: set[str] = set()
         self._touched: set[str] = set()
-        self._visits, self._reviews = Rota(), Rota()
-        # The HCAs whose facts an event has put in doubt, and when to read those again.
-        self._doubted: set[str] = set()
+        self._visits, self._reviews = RoundRobin(), RoundRobin()
+        # The HCAs whose facts an event may have changed, and when to read those again.
+        self._to_review: set[str] = set()
         self._review_at = math.inf
         self._keys_by_ifindex: dict[int, str] = {}
         self._surveyed = self._selected = False
@@ -109,8 +109,8 @@ class AdapterWorker(Worker[AdapterSpec]):
     def probe(self) -> Report:
         self._nodes.add([NODES] if self.tree.real else [])
         now = time.monotonic()
-        doubted = self._take_turns(now)
-        if doubted and self._surveyed and self._roster.outdated(doubted, self.spec.rules):
+        to_review = self._take_turns(now)
+        if to_review and self._surveyed and self._roster.outdated(to_review, self.spec.rules):
             self._surveyed = False
         fresh = not self._surveyed
         if self._look(now) and not fresh:
@@ -149,20 +149,20 @@ class AdapterWorker(Worker[AdapterSpec]):
 
     def _touch(self, key: str) -> None:
         self._touched.add(key)
-        self._doubted.add(key)
+        self._to_review.add(key)
         self._review_at = min(self._review_at, time.monotonic() + GID_DELAY)
 
     def _take_turns(self, now: float) -> list[str]:
         """Queue the VFs whose turn it is, and return the HCAs whose facts are to be read again."""
-        doubted: list[str] = []
+        to_review: list[str] = []
         if now >= self._poll_at:
             self._poll_at = self.due
             self._touched.update(self._visits.take())
-            doubted += self._reviews.take()
+            to_review += self._reviews.take()
         if now >= self._review_at:
-            doubted += self._doubted
-            self._doubted, self._review_at = set(), math.inf
-        return doubted
+            to_review += self._to_review
+            self._to_review, self._review_at = set(), math.inf
+        return to_review
 
     def _survey(self) -> None:
         spec, roster = self.spec, self._roster
@@ -216,7 +216,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         if not self._selected:
             self._marks = nvlink.read_marks(self.tree, self._roster.present.values(), self._marks)
             self._select()
-        drained = set(self.facts.get(DRAINED, ()))
+        drained = set((self.fact(Drained) or Drained(())).keys)
         if verbs := self._prober.verbs:
             verbs.keep_only(self._served.keys() & self._roster.present.keys() - drained)
         due = (self._watched | self._touched) & self._served.keys()

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from devwarden.proto.status import Finding
+from devwarden.proto.facts import Finding
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma.hca import RDMA_CM
 from devwarden.workers.rdma.layout import VERBS_CLASS

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto import cpulist, yamltree
 from devwarden.proto.documents import BadFile
@@ -19,8 +21,7 @@ _SRIOV_KEYS = (*_SRIOV, "isRdma", "pfNames", "rootDevices", "pKeys", "needVhostN
 _THEIRS = "and is left to the SR-IOV plugin"
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(Struct, frozen=True):
     """What a file, or one entry of it, comes to."""
 
     rules: tuple[Rule, ...]
@@ -29,7 +30,7 @@ class Reading:
     # The entries that have no rule, since they are not ours to serve.
     notes: tuple[str, ...] = ()
     # A file that holds the entries in force, to fall back on.
-    last_good: str = field(default="", compare=False)
+    last_good: str = ""
 
 
 def _used(table: Item, known: tuple[str, ...]) -> list[Item]:
@@ -138,8 +139,7 @@ def _sriov_entry(entry: Item, compat: Compat) -> Reading:
     return Reading(tuple(rules), tuple(problems))
 
 
-@dataclass(frozen=True)
-class _Format:
+class _Format(Struct, frozen=True):
     """How one plugin's file lists its entries, and how to read one."""
 
     list_key: str

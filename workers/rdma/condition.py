@@ -1,17 +1,17 @@
 """The condition of an HCA, and how a VF's follows from its own, its PF's and the clock."""
 
-from dataclasses import dataclass, field, replace
+from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.workers.rdma.hca import Hca
 
 
-@dataclass(frozen=True)
-class Condition:
+class Condition(Struct, frozen=True):
     """What one look at an HCA found."""
 
     fault: str = ""
     warnings: tuple[str, ...] = ()
-    details: dict[str, str] = field(default_factory=dict)
+    details: dict[str, str] = {}
     # The ports that work.
     ports: tuple[int, ...] = ()
     has_node: bool = True
@@ -21,8 +21,7 @@ class Condition:
     idle: bool = False
 
 
-@dataclass(frozen=True)
-class Uplink:
+class Uplink(Struct, frozen=True):
     """A PF's link, as it bears on the PF's VFs and SFs."""
 
     fault: str = ""
@@ -32,8 +31,7 @@ class Uplink:
     unreachable: bool = False
 
 
-@dataclass(frozen=True)
-class Standing:
+class Standing(Struct, frozen=True):
     """What is reported of an HCA. While it is being set up or torn down, that is its last good."""
 
     hca: Hca

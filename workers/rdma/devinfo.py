@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-
-from devwarden.proto.messages import Host, Listed, Report, Unit, listed_topic
+from devwarden.proto.facts import Listing
+from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall
 
@@ -19,8 +19,13 @@ FOLDER = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 
 
 def unit(resources: tuple[str, ...]) -> Unit:
-    worker = "devwarden.workers.rdma.devinfo:DeviceInfoWorker"
-    return Unit("rdma/devinfo", worker, resources, tuple(map(listed_topic, resources)), acts=True)
+    return Unit(
+        "rdma/devinfo",
+        WorkerClass.RDMA_DEVICE_INFO,
+        resources,
+        tuple(map(Listing.topic_of, resources)),
+        acts=True,
+    )
 
 
 class DeviceInfoWorker(Worker[tuple[str, ...]]):
@@ -43,8 +48,8 @@ class DeviceInfoWorker(Worker[tuple[str, ...]]):
     def probe(self) -> Report:
         if (self.spec, self.facts) != self._inputs:
             self._inputs = self.spec, self.facts
-            listed = (name for name in self.spec if listed_topic(name) in self.facts)
-            self._wanted = {name: dict(self._files(name)) for name in listed}
+            listings = filter(None, (self.fact(Listing, name) for name in self.spec))
+            self._wanted = {listing.subject: dict(self._files(listing)) for listing in listings}
         try:
             self._synchronize()
         except OSError as error:
@@ -54,11 +59,12 @@ class DeviceInfoWorker(Worker[tuple[str, ...]]):
             return Report(problems=(problem,), memo=dict(self._owned))
         return Report(memo=dict(self._owned))
 
-    def _files(self, resource: str) -> Iterator[tuple[str, str]]:
-        for device in msgspec.convert(self.facts[listed_topic(resource)], list[Listed]):
-            pci = {"pci-address": device.key, "rdma-device": device.name}
+    def _files(self, listing: Listing) -> Iterator[tuple[str, str]]:
+        for device in listing.devices:
+            address = device.attributes.pci_address
+            pci = {"pci-address": address, "rdma-device": device.name}
             content = json.dumps({"type": "pci", "version": "1.1.0", "pci": pci})
-            yield f"{resource.replace('/', '-')}-{device.key}-device.json", content
+            yield f"{listing.subject.replace('/', '-')}-{address}-device.json", content
 
     def _synchronize(self) -> None:
         # A pool that is not listed yet keeps its files: its pods may be starting.

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
 from socket import AF_INET, AF_INET6, inet_ntop
+
+from msgspec import Struct
 
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import netdevs
@@ -11,8 +12,7 @@ from devwarden.workers.rdma import netdevs
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"
 
 
-@dataclass(frozen=True)
-class Gid:
+class Gid(Struct, frozen=True):
     """One entry of a port's GID table."""
 
     port: int

@@ -1,7 +1,8 @@
 """What an HCA is: the facts that select it and make up its grant, and seldom change."""
 
-from dataclasses import dataclass
 from typing import Literal
+
+from msgspec import Struct
 
 from devwarden.workers.rdma.gids import Gid
 
@@ -9,8 +10,7 @@ NODES = "/dev/infiniband"
 RDMA_CM = f"{NODES}/rdma_cm"
 
 
-@dataclass(frozen=True)
-class Hca:
+class Hca(Struct, frozen=True):
     """One RDMA device. It is stored in the adapter's memo, since sysfs hides it while in a pod."""
 
     name: str

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from devwarden.workers.host import sysfs
 
@@ -10,8 +11,7 @@ CLASS = "/sys/class/infiniband"
 VERBS_CLASS = "/sys/class/infiniband_verbs"
 
 
-@dataclass(frozen=True)
-class Place:
+class Place(Struct, frozen=True):
     """Resolved folders. Each is "" where there is none."""
 
     # What the `device` link leads to: a PCI function, or an SF beneath one.

@@ -3,7 +3,8 @@
 import errno
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from devwarden.proto.messages import Sample
 from devwarden.proto.settings import Rdma

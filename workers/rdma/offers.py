@@ -4,11 +4,13 @@ import json
 from collections.abc import Collection, Iterable, Sequence
 
 from devwarden.proto.devices import (
+    Attributes,
     Bundle,
     Device,
+    DeviceNode,
     Grant,
     Join,
-    Node,
+    Location,
     Offer,
     Resource,
     Scale,
@@ -99,6 +101,12 @@ def _roce_details(hca: Hca) -> dict[str, str]:
     return {name: text for name, text in details.items() if text}
 
 
+def _location(hca: Hca, with_numa: bool) -> Location:
+    path = sysfs.pcie_path(sysfs.pci_function(hca.device))
+    parent = hca.pf_pci if hca.has_pf else ""
+    return Location(hca.numa if with_numa else None, path and (*path[:-1], hca.pf_pci), parent)
+
+
 def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]) -> Device:
     table = rule.table
     nodes = {
@@ -132,10 +140,13 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         units=table.slots if table.slots > 1 else 0,
         fault=next(filter(None, faults), ""),
         warnings=tuple(warnings),
-        numa=hca.numa if rule.topology else None,
-        claims=() if rule.style == "shared" else (hca.key,),
+        location=_location(hca, rule.topology),
+        attributes=Attributes(
+            hca.pci, hca.vendor, hca.device_id, hca.driver, link_layer="".join(hca.link_layers[:1])
+        ),
+        hardware=() if rule.style == "shared" else (hca.key,),
         grant=Grant(
-            nodes=tuple(Node(path, permissions) for path in paths),
+            nodes=tuple(DeviceNode(path, permissions) for path in paths),
             env=_env(rule, hca, nodes, condition.ports or hca.ports),
         ),
         details=condition.details | _roce_details(hca),

@@ -2,8 +2,10 @@
 
 import math
 import os
-from dataclasses import dataclass, replace
 from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto.settings import Rdma
 from devwarden.workers.host import sysfs
@@ -24,8 +26,7 @@ _NO_PROVIDER = (
 )
 
 
-@dataclass
-class Prober:
+class Prober(Struct):
     """Owns a monitor for each HCA, and the verbs contexts where pyverbs is installed."""
 
     tree: sysfs.Tree

@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto.settings import Action, FlapRule, LinkRules
 
 ACTIVE = 4
 
 
-@dataclass(frozen=True)
-class Threshold:
+class Threshold(Struct, frozen=True):
+    """A counter's rule, with its defaults filled in."""
+
     rise: int = 1
     window: float = 600.0
     # A counter says that a link needs looking at, not that jobs cannot run on it.
@@ -42,18 +45,18 @@ _PHYSICAL_HINTS = {
 }
 
 
-@dataclass(frozen=True)
-class Port:
+class Port(Struct, frozen=True):
+    """One reading of one port."""
+
     number: int
     state: int
     physical: int = 0
     # Gb/s; 0 when unknown.
     rate: float = 0.0
-    counters: dict[str, int] = field(default_factory=dict)
+    counters: dict[str, int] = {}
 
 
-@dataclass(frozen=True)
-class History:
+class History(Struct, frozen=True):
     """What outlives the worker. Times are on the monotonic clock, which spans one boot."""
 
     active: bool = False
@@ -63,11 +66,10 @@ class History:
     hold: float = 0.0
     steady_since: float = 0.0
     # Until when each counter's rule applies.
-    tripped: dict[str, float] = field(default_factory=dict)
+    tripped: dict[str, float] = {}
 
 
-@dataclass(frozen=True)
-class Tally:
+class Tally(Struct, frozen=True):
     """A counter's last value and its recent rises. It changes too often to be stored."""
 
     value: int

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import netdevs

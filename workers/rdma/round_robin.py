@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 
 
-class Rota:
+class RoundRobin:
     """Hands out keys in turn, so that each comes up once in a given number of polls."""
 
     def __init__(self) -> None:

@@ -1,9 +1,10 @@
 """Which resources an HCA goes to. Our own tables and the other plugins' files all become rules."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Literal
+
+from msgspec import Struct
 
 from devwarden.proto.settings import Rdma, Selector
 from devwarden.workers.rdma import nvlink
@@ -15,16 +16,14 @@ _MANAGES_NVLINK = (
 )
 
 
-@dataclass(frozen=True)
-class Parent:
+class Parent(Struct, frozen=True):
     """The SR-IOV plugin's "name#0,2-7": a PF, and which of its VFs. No indexes means all."""
 
     name: str
     indexes: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     """One way into a resource: a table of ours, or one selector of another plugin's entry."""
 
     table: Rdma

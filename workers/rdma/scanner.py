@@ -1,13 +1,16 @@
 """Says which adapters exist, and by which rules they are served."""
 
 import os
-from dataclasses import dataclass, field
 from typing import Any
+
+from msgspec import Struct
 
 from devwarden.proto.devices import Offer
 from devwarden.proto.documents import BadFile
+from devwarden.proto.facts import Drained
 from devwarden.proto.kinds import RdmaSpec
-from devwarden.proto.messages import DRAINED, Host, Report, Unit
+from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import events
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.rdma import compat, devinfo, offers
@@ -17,16 +20,19 @@ from devwarden.workers.rdma.rules import Rule
 from devwarden.workers.runtime.base import Scanner, recall
 
 
-@dataclass(frozen=True)
-class Memo:
+class Memo(Struct, frozen=True):
+    """What the next scanner must know. This is a stored format."""
+
     # By [compat] key: the file's last text, with each bad entry in its last good form.
-    texts: dict[str, str] = field(default_factory=dict)
+    texts: dict[str, str] = {}
     # The PCI functions of each adapter seen in this boot: all its HCAs may be in pods.
     boot_id: str = ""
-    functions: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    functions: dict[str, tuple[str, ...]] = {}
 
 
 class RdmaScanner(Scanner[RdmaSpec]):
+    """Asks for a worker for each card, and reads the [compat] files."""
+
     spec_type = RdmaSpec
     capabilities = ("LEASE",)
 
@@ -69,13 +75,12 @@ class RdmaScanner(Scanner[RdmaSpec]):
         names: dict[str, list[str]] = {adapter: [] for adapter in self._functions}
         for name, place in places.items():
             names.setdefault(place.adapter, []).append(name)
-        worker = "devwarden.workers.rdma.adapter:AdapterWorker"
         units = [
             Unit(
                 f"rdma/{adapter}",
-                worker,
+                WorkerClass.RDMA_ADAPTER,
                 AdapterSpec(adapter, tuple(hcas), self._functions.get(adapter, ()), rules),
-                needs=(DRAINED,),
+                needs=(Drained.topic_of(),),
             )
             for adapter, hcas in sorted(names.items())
         ]

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cache, cached_property
+
+from msgspec.structs import replace
 
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import gids, netdevs

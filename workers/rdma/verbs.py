@@ -4,8 +4,9 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma.hca import Hca
@@ -21,8 +22,7 @@ class VerbsError(Exception):
     """A verbs call failed, as a pod's would."""
 
 
-@dataclass(frozen=True)
-class _Open:
+class _Open(Struct, frozen=True):
     """A verbs context, the node that it was opened on, and the descriptor of its events."""
 
     context: Any

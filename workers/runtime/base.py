@@ -8,11 +8,13 @@ from typing import Any, ClassVar, Generic, TypeVar
 import msgspec
 
 from devwarden.proto.devices import Offer
+from devwarden.proto.facts import BaseFact, Fact
 from devwarden.proto.messages import Answer, Ask, Host, Report, Sample
 from devwarden.workers.host.sysfs import Tree
 
 Spec = TypeVar("Spec")
 T = TypeVar("T")
+F = TypeVar("F", bound=BaseFact)
 
 
 class Worker(Generic[Spec]):
@@ -28,7 +30,7 @@ class Worker(Generic[Spec]):
         self.host = host
         self.spec = spec
         self.tree = Tree(host.root)
-        self.facts: dict[str, Any] = {}
+        self.facts: tuple[Fact, ...] = ()
         # When the next probe is due, on the monotonic clock.
         self.due = 0.0
         self._poll = select.poll()
@@ -52,6 +54,11 @@ class Worker(Generic[Spec]):
     def answer(self, ask: Ask) -> Answer:
         """Decide an Allocate for a resource that names this unit as its delegate."""
         raise NotImplementedError
+
+    def fact(self, kind: type[F], subject: str = "") -> F | None:
+        """None until somebody has published it."""
+        topic = kind.topic_of(subject)
+        return next((f for f in self.facts if isinstance(f, kind) and f.topic == topic), None)
 
     def period(self) -> float:
         """Seconds between polls. Longer than the interval, it needs `Unit.patience` to match."""

@@ -48,6 +48,8 @@ class Link:
 
 
 class Loop:
+    """Probes when one is due or called for, and tells the supervisor what has changed."""
+
     def __init__(self, link: Link, kind: type[Worker[Any]], first: Assign) -> None:
         self._link = link
         self._worker = kind(first.host, msgspec.convert(first.spec, kind.spec_type), first.memo)
@@ -97,12 +99,12 @@ class Loop:
 
 
 def main(name: str, worker: str, inbound: Connection, outbound: Connection, _: Connection) -> None:
-    """The last argument is the unit's seat: a lock that is held for as long as this process is."""
+    """The last argument is one of the unit's process locks, held until this process ends."""
     process.become_worker(name)
     link = Link(inbound.fileno(), outbound.fileno())
     try:
         module, _colon, class_name = worker.partition(":")
-        kind = getattr(import_module(module), class_name)
+        kind = getattr(import_module(f"devwarden.workers.{module}"), class_name)
         process.keep_capabilities(kind.capabilities)
         os.nice(kind.niceness)
         while not (messages := link.receive()):

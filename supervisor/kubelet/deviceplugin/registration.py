@@ -5,15 +5,16 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote
 
 import grpc
 
 from devwarden.proto.stubs import deviceplugin_pb2 as api
-from devwarden.supervisor.inventory.snapshot import View
-from devwarden.supervisor.kubelet.deviceplugin.service import LIST_GAP, Backend, Service
+from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.kubelet.channels import RECEIVE_LIMIT, dial
+from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList
+from devwarden.supervisor.kubelet.deviceplugin.service import LIST_GAP, OPTIONS, Backend, Service
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir, listens, socket_name
-from devwarden.supervisor.system import tasks as vital
+from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.log import log
 
 # The kubelet allows itself 10 s to dial back inside Register.
@@ -21,37 +22,26 @@ REGISTER_LIMIT = 12.0
 STREAM_LIMIT = 5.0
 FIRST_RETRY = 0.005
 MAX_RETRY = 2.0
-# Requests and PodResources answers can name every ID.
-_RECEIVE = ("grpc.max_receive_message_length", 64 << 20)
-
-
-def dial(path: str) -> grpc.aio.Channel:
-    options = [
-        _RECEIVE,
-        # Or a new channel would inherit an old one's back-off.
-        ("grpc.use_local_subchannel_pool", 1),
-        ("grpc.default_authority", "localhost"),
-        ("grpc.enable_http_proxy", 0),
-    ]
-    return grpc.aio.insecure_channel(f"unix:{quote(path)}", options)
 
 
 class Endpoint:
+    """One resource's socket and gRPC server, made anew for each registration."""
+
     def __init__(
-        self, view: View, folder: PluginDir, backend: Backend, changed: Callable[[], None]
+        self, listed: DeviceList, folder: PluginDir, backend: Backend, changed: Callable[[], None]
     ) -> None:
         self._wake = asyncio.Event()
-        self.service = Service(view, backend, self._wake.set)
+        self.service = Service(listed, backend, self._wake.set)
         self.registrations = 0
         # Why it is not registered. Empty: it is.
         self.why_not = "registering"
-        self._name = view.resource.name
+        self._name = listed.resource.name
         self._folder = folder
         self._changed = changed
         self._socket = ""
         self._withdrawn = False
         folder.watchers.add(self._wake)
-        self._task = vital.start(self._run())
+        self._task = tasks.start_essential(self._run())
 
     def unlink(self) -> None:
         with suppress(OSError):
@@ -59,7 +49,7 @@ class Endpoint:
 
     async def withdraw(self) -> None:
         """End with an empty list, or the kubelet would count the devices for five more minutes."""
-        self.service.show(View(self.service.view.resource, ()))
+        self.service.show(DeviceList(Snapshot(self.service.listed.resource, ())))
         for _ in range(20):
             await asyncio.sleep(LIST_GAP)
             if self.service.delivered:
@@ -96,7 +86,7 @@ class Endpoint:
                 return "the kubelet restarted"
             return "" if os.path.exists(self._socket) else "its socket was deleted"
 
-        server = grpc.aio.server(handlers=[self.service.handler], options=[_RECEIVE])
+        server = grpc.aio.server(handlers=[self.service.handler], options=[RECEIVE_LIMIT])
         try:
             name = socket_name(self._folder.path, self._name)
             self._socket = os.path.join(self._folder.path, name)
@@ -114,7 +104,7 @@ class Endpoint:
     async def _serve(self, name: str, broken: Callable[[], str]) -> str:
         service, opened = self.service, self.service.streams_opened
         request = api.RegisterRequest(
-            version="v1beta1", endpoint=name, resource_name=self._name, options=service.options()
+            version="v1beta1", endpoint=name, resource_name=self._name, options=OPTIONS
         )
         async with dial(self._folder.kubelet_socket) as channel:
             register: Any = channel.unary_unary("/v1beta1.Registration/Register")
@@ -147,9 +137,9 @@ class Endpoint:
     def _set(self, why_not: str) -> None:
         if why_not == self.why_not or self._withdrawn:
             return
-        self.why_not, view = why_not, self.service.view
+        self.why_not, listed = why_not, self.service.listed
         if why_not:
             log.warning("%s: not registered: %s", self._name, why_not)
         else:
-            log.info("%s: registered, %d of %d Healthy", self._name, view.healthy, view.total)
+            log.info("%s: registered, %d of %d Healthy", self._name, listed.healthy, listed.total)
         self._changed()

@@ -1,4 +1,4 @@
-"""The device plugin API for one resource, answered from its view."""
+"""The device plugin API for one resource, answered from its device list."""
 
 import asyncio
 import time
@@ -14,8 +14,9 @@ from devwarden.proto.messages import Answer
 from devwarden.proto.status import LATENCY_BOUNDS, Latency
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.inventory import grants
-from devwarden.supervisor.inventory.snapshot import Refusal, View
-from devwarden.supervisor.placement import policies as placement
+from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList, Refusal
+from devwarden.supervisor.placement import policies
 from devwarden.supervisor.system.log import log
 
 # Every list rewrites the kubelet's checkpoint, so changes that follow one closely go out together.
@@ -23,26 +24,34 @@ LIST_GAP = 0.05
 # A request of more bytes is worked on in a thread, which lets the event loop take turns.
 LARGE_REQUEST = 1 << 16
 KEPT_GRANTS = 256
+# The kubelet reads these once. With advice always on, a reload can change it without registering.
+OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class Backend(Protocol):
-    def granted(self, view: View, picked: dict[str, int], ids: Sequence[str]) -> None: ...
-    def cdi_names(self, view: View, picked: dict[str, int]) -> dict[str, Grant]: ...
-    async def ask(self, view: View, picked: dict[str, int]) -> Answer: ...
+    """What the RPCs need of their front end. `picked` counts IDs by device key."""
+
+    # Has the named unit decide an Allocate.
+    ask: Callable[[str, dict[str, int]], Awaitable[Answer]]
+
+    def granted(self, snapshot: Snapshot, picked: dict[str, int], ids: Sequence[str]) -> None: ...
+    def cdi_names(self, snapshot: Snapshot, picked: dict[str, int]) -> dict[str, Grant]: ...
 
 
 class Service:
-    def __init__(self, view: View, backend: Backend, on_stream: Callable[[], None]) -> None:
-        self.view = view
+    """The five RPCs, and the streams on which the kubelet watches the list."""
+
+    def __init__(self, listed: DeviceList, backend: Backend, on_stream: Callable[[], None]) -> None:
+        self.listed = listed
         self.lists_sent = 0
         self.streams_opened = 0
         self.latencies: list[Latency] = []
         self._backend = backend
         self._on_stream = on_stream
         self._version = 0
-        # The present view's, encoded, by the devices that they are made of.
+        # The present list's, encoded, by the devices that they are made of.
         self._grants: dict[tuple[object, ...], bytes] = {}
         # The version of the list that each open stream was last sent.
         self._streams: dict[asyncio.Event, int] = {}
@@ -68,22 +77,18 @@ class Service:
     def delivered(self) -> bool:
         return all(version == self._version for version in self._streams.values())
 
-    def options(self) -> api.DevicePluginOptions:
-        advises = self.view.resource.placement != "none"
-        return api.DevicePluginOptions(get_preferred_allocation_available=advises)
-
-    def show(self, view: View) -> None:
-        last, self.view = self.view, view
-        if view is last:
+    def show(self, listed: DeviceList) -> None:
+        last, self.listed = self.listed, listed
+        if listed is last:
             return
         self._grants.clear()
-        if view.runs != last.runs:
+        if listed.runs != last.runs:
             self._version += 1
             for wake in self._streams:
                 wake.set()
 
     async def _options(self, _request: bytes, _context: Context) -> bytes:
-        return self.options().SerializeToString()
+        return OPTIONS.SerializeToString()
 
     async def _pre_start(self, _request: bytes, _context: Context) -> bytes:
         return b""
@@ -96,7 +101,7 @@ class Service:
         try:
             while True:
                 wake.clear()
-                version, message = self._version, self.view.encoded
+                version, message = self._version, self.listed.encoded
                 if message != sent:
                     await context.write(message)
                     self.lists_sent += 1
@@ -112,7 +117,7 @@ class Service:
     def _timed(
         self, method: str, answer: Callable[[bytes], Awaitable[bytes]]
     ) -> Callable[[bytes, Context], Awaitable[bytes]]:
-        latency = Latency(self.view.resource.name, method)
+        latency = Latency(self.listed.resource.name, method)
         self.latencies.append(latency)
 
         async def handle(request: bytes, context: Context) -> bytes:
@@ -132,54 +137,56 @@ class Service:
 
     async def _prefer(self, request: bytes) -> bytes:
         if len(request) > LARGE_REQUEST:
-            return await asyncio.to_thread(_preferences, self.view, request)
-        return _preferences(self.view, request)
+            return await asyncio.to_thread(_preferences, self.listed, request)
+        return _preferences(self.listed, request)
 
     async def _allocate(self, request: bytes) -> bytes:
         response = b""
-        decided: list[tuple[View, dict[str, int], Sequence[str]]] = []
+        decided: list[tuple[DeviceList, dict[str, int], Sequence[str]]] = []
         for container in api.AllocateRequest.FromString(request).containers:
-            view = self.view
-            if view.resource.delegate:
-                answer = await self._backend.ask(view, view.pick(container.ids, check_health=False))
-                view = self.view
-                picked = _accept(view, answer)
-                grant = grants.combine(view, picked, answer.grant)
-                response += _encode(grant, self._backend.cdi_names(view, picked))
+            listed = self.listed
+            if listed.resource.delegate:
+                answer = await self._backend.ask(
+                    listed.resource.delegate, listed.pick(container.ids, check_health=False)
+                )
+                listed = self.listed
+                picked = _accept(listed, answer)
+                grant = grants.combine(listed.snapshot, picked, answer.grant)
+                response += _encode(grant, self._backend.cdi_names(listed.snapshot, picked))
             else:
-                picked = view.pick(container.ids)
+                picked = listed.pick(container.ids)
                 response += self._encoded_grant(picked)
-            decided.append((view, picked, container.ids))
-        for view, picked, ids in decided:
-            self._backend.granted(view, picked, ids)
+            decided.append((listed, picked, container.ids))
+        for listed, picked, ids in decided:
+            self._backend.granted(listed.snapshot, picked, ids)
         return response
 
     def _encoded_grant(self, picked: dict[str, int]) -> bytes:
-        cdi = self._backend.cdi_names(self.view, picked)
+        cdi = self._backend.cdi_names(self.listed.snapshot, picked)
         key = (*picked.items(), *cdi)
         if key not in self._grants:
             if len(self._grants) >= KEPT_GRANTS:
                 self._grants.clear()
-            self._grants[key] = _encode(grants.combine(self.view, picked), cdi)
+            self._grants[key] = _encode(grants.combine(self.listed.snapshot, picked), cdi)
         return self._grants[key]
 
 
-def _preferences(view: View, request: bytes) -> bytes:
+def _preferences(listed: DeviceList, request: bytes) -> bytes:
     response = api.PreferredAllocationResponse()
     for wish in api.PreferredAllocationRequest.FromString(request).containers:
         response.containers.add(
-            ids=placement.prefer(view, wish.available, wish.must_include, wish.size)
+            ids=policies.prefer(listed.snapshot, wish.available, wish.must_include, wish.size)
         )
     return response.SerializeToString()
 
 
-def _accept(view: View, answer: Answer) -> dict[str, int]:
+def _accept(listed: DeviceList, answer: Answer) -> dict[str, int]:
     if answer.refusal:
-        raise Refusal(f"{view.resource.name}: {answer.refusal}")
+        raise Refusal(f"{listed.resource.name}: {answer.refusal}")
     for key in answer.keys:
-        entry = view.by_key.get(key)
+        entry = listed.snapshot.by_key.get(key)
         if not entry or entry.reason:
-            raise view.unhealthy(key, entry.reason if entry else "it is not listed")
+            raise listed.unhealthy(key, entry.reason if entry else "it is not listed")
     return dict.fromkeys(answer.keys, 1)
 
 

@@ -1,7 +1,7 @@
 """What `devwarden check` says about pinning. It registers nothing and changes nothing."""
 
+from devwarden.proto.facts import Finding
 from devwarden.proto.kinds import CpuSpec
-from devwarden.proto.status import Finding
 from devwarden.workers.cpu.pinning import cpu_manager
 from devwarden.workers.cpu.pinning.endpoints import (
     ENABLE_NRI,

@@ -6,9 +6,9 @@ the kubelet. This is the only module here that loads gRPC.
 
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 
 import grpc
+from msgspec.structs import replace
 
 from devwarden.proto import cpulist
 from devwarden.proto.stubs import cri_pb2 as pb
@@ -27,6 +27,8 @@ _State = pb.ListContainersResponse
 
 
 class Cri:
+    """A connection to the runtime's CRI socket, and the containers that it has listed."""
+
     def __init__(self, path: str, reread_every: float) -> None:
         self._path = path
         self._reread_every = reread_every

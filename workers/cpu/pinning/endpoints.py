@@ -1,7 +1,8 @@
 """Where the container runtime listens."""
 
 import socket
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from devwarden.proto.settings import Cpu
 
@@ -18,8 +19,7 @@ ENABLE_NRI = (
 )
 
 
-@dataclass(frozen=True)
-class Endpoints:
+class Endpoints(Struct, frozen=True):
     """The sockets that the settings allow, in the order to try them."""
 
     nri: str

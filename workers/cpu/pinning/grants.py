@@ -5,10 +5,10 @@ container's variables and annotations, nothing in it comes from the pod's author
 """
 
 import os
-from dataclasses import dataclass
 
 import msgspec
 from google.protobuf.message import DecodeError
+from msgspec import Struct
 
 from devwarden.proto import cpulist
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
@@ -16,8 +16,9 @@ from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 CHECKPOINT = "kubelet_internal_checkpoint"
 
 
-@dataclass(frozen=True)
-class Entitlement:
+class Entitlement(Struct, frozen=True):
+    """What one container was granted of the CPU pools."""
+
     exclusive: frozenset[int] = frozenset()
     shared_units: int = 0
 
@@ -27,6 +28,8 @@ Grants = dict[tuple[str, str], Entitlement]
 
 
 class _Entry(msgspec.Struct):
+    """One container's share of one resource, under the kubelet's own field names."""
+
     PodUID: str
     ContainerName: str
     ResourceName: str
@@ -36,10 +39,14 @@ class _Entry(msgspec.Struct):
 
 
 class _Data(msgspec.Struct):
+    """The part of the checkpoint that its checksum covers."""
+
     PodDeviceEntries: list[_Entry] | None
 
 
 class _File(msgspec.Struct):
+    """The whole checkpoint."""
+
     Data: _Data
 
 

@@ -8,8 +8,9 @@ in the opposite order to every container event, and can so stop the runtime for 
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from devwarden.proto import cpulist
 from devwarden.proto.stubs import nri_pb2 as pb
@@ -35,6 +36,8 @@ _OVERLAP = 10.0
 
 
 class Nri:
+    """devwarden as an NRI plugin: it pins each container as the runtime creates it."""
+
     def __init__(
         self,
         worker: Worker[Any],

@@ -1,7 +1,8 @@
 """Where each container belongs: pure functions of the pools, the grants and what is running."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from devwarden.proto import cpulist
 from devwarden.workers.cpu.pinning.grants import Entitlement, Grants
@@ -12,8 +13,7 @@ DEFAULT_PERIOD = 100_000
 MIN_QUOTA = 1_000
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Struct, frozen=True):
     """No CPUs means all of them, and a quota or period that is not positive is not set."""
 
     cpus: frozenset[int] = frozenset()
@@ -21,8 +21,7 @@ class Limits:
     period: int = 0
 
 
-@dataclass(frozen=True)
-class Container:
+class Container(Struct, frozen=True):
     """One that has been created and has not ended."""
 
     id: str
@@ -40,8 +39,9 @@ class Container:
         return f"{self.pod}/{self.name}"
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
+    """What must change for every container to be where it belongs."""
+
     # By container ID, for those that are not yet where they belong: the limits to set.
     # The CPUs are always given; the quota and period only when they must change.
     changes: dict[str, Limits]

@@ -1,7 +1,8 @@
 """When to ask the runtime again for a change that has not happened."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from devwarden.workers.cpu.pinning.plan import Limits
 
@@ -10,14 +11,17 @@ _MAX_DELAY = 30.0
 _TRIES_BEFORE_TELLING = 3
 
 
-@dataclass(frozen=True)
-class _Tried:
+class _Tried(Struct, frozen=True):
+    """A change that was sent, how often, and when it may be sent again."""
+
     change: Limits
     count: int
     again_at: float
 
 
 class Retries:
+    """Spaces out the changes that the runtime keeps refusing."""
+
     def __init__(self, first_delay: float) -> None:
         self._first_delay = first_delay
         self._tried: dict[str, _Tried] = {}

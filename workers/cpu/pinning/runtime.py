@@ -20,6 +20,8 @@ _REREAD_EVERY = 60
 
 
 class Runtime:
+    """Keeps the best method of pinning connected: NRI, or else CRI."""
+
     def __init__(
         self,
         worker: Worker[Any],

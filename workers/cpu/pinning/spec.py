@@ -1,14 +1,16 @@
 """What the pinning worker is told. The scanner imports this, so it stays light."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from devwarden.proto.kinds import CpuSpec
 from devwarden.proto.messages import Unit
+from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.cpu.pinning.endpoints import endpoints
 
 
-@dataclass(frozen=True)
-class PinningSpec:
+class PinningSpec(Struct, frozen=True):
+    """The settings, and the CPUs of each kind of pool."""
+
     config: CpuSpec
     # The pools in force. A pool that the file lacks has no name and no CPUs.
     shared_resource: str
@@ -21,5 +23,4 @@ def pinning_units(spec: PinningSpec, real_root: bool) -> tuple[Unit, ...]:
     allowed = endpoints(spec.config.table, real_root)
     if not (allowed.nri or allowed.cri):
         return ()
-    worker = "devwarden.workers.cpu.pinning.worker:PinningWorker"
-    return (Unit("cpu/pinning", worker, spec, acts=True),)
+    return (Unit("cpu/pinning", WorkerClass.CPU_PINNING, spec, acts=True),)

@@ -2,7 +2,8 @@
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 # The streams, named after the side that serves the calls.
 PLUGIN, RUNTIME = 1, 2
@@ -19,8 +20,9 @@ class WireError(Exception):
     """The connection is broken, and nothing after this point can be trusted."""
 
 
-@dataclass(frozen=True)
-class Message:
+class Message(Struct, frozen=True):
+    """One ttrpc request or response, on one of NRI's two multiplexed connections."""
+
     connection: int
     # ttrpc's stream ID: odd, and the same in a request and its response.
     call: int

@@ -31,6 +31,8 @@ _RUNTIME_GRACE = 6
 
 
 class PinningWorker(Worker[PinningSpec]):
+    """Keeps every container on the CPUs that it was granted, or on the default pool."""
+
     spec_type = PinningSpec
     niceness = 0  # Containers wait for it.
 

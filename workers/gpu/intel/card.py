@@ -1,10 +1,12 @@
 """The worker of one Intel GPU."""
 
 import os
-from dataclasses import dataclass, replace
 from typing import Any
 
-from devwarden.proto.devices import Device, Offer, Placement, Resource, Scale, Skipped
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto.devices import Attributes, Device, Offer, Placement, Resource, Scale, Skipped
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import IntelGpu
 from devwarden.workers.gpu.intel import drm
@@ -15,14 +17,14 @@ SURVIVABILITY = "in survivability mode; flash its firmware"
 _PLACEMENTS: dict[str, Placement] = {"balanced": "spread", "packed": "pack", "none": "none"}
 
 
-@dataclass(frozen=True)
-class CardSpec:
+class CardSpec(Struct, frozen=True):
+    """One card, and the table that selected it."""
+
     table: IntelGpu
     card: drm.Card
 
 
-@dataclass(frozen=True)
-class Wedge:
+class Wedge(Struct, frozen=True):
     """The kernel says it once and shows it nowhere, so it is kept until the driver binds anew."""
 
     recovery: str
@@ -39,6 +41,8 @@ def resource(table: IntelGpu, driver: str) -> Resource:
 
 
 class IntelCardWorker(Worker[CardSpec]):
+    """Judges one card by sysfs and uevents, without waking it."""
+
     spec_type = CardSpec
 
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
@@ -78,8 +82,14 @@ class IntelCardWorker(Worker[CardSpec]):
             key=card.key,
             id=f"{card.name}-" if slots > 1 else card.name,
             units=slots if slots > 1 else 0,
-            numa=sysfs.numa_node(card.function),
-            claims=(card.key,),
+            location=sysfs.location(card.function),
+            attributes=Attributes(
+                card.key if sysfs.PCI_ADDRESS.fullmatch(card.key) else "",
+                card.vendor,
+                card.device_id,
+                card.driver,
+            ),
+            hardware=(card.key,),
             grant=drm.grant(self.tree, card),
             details={"probe": "sysfs", "driver": card.driver, "device_id": card.device_id},
         )

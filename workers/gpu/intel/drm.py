@@ -2,9 +2,10 @@
 
 import os
 import re
-from dataclasses import dataclass
 
-from devwarden.proto.devices import Grant, Node, natural
+from msgspec import Struct
+
+from devwarden.proto.devices import DeviceNode, Grant, natural
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.sysfs import Tree
 
@@ -12,8 +13,9 @@ _CARD = re.compile(r"card[0-9]+")
 _BY_PATH = "/dev/dri/by-path"
 
 
-@dataclass(frozen=True)
-class Card:
+class Card(Struct, frozen=True):
+    """One DRM card. It is stored in the scanner's memo."""
+
     name: str
     # The PCI address, or the name of a card that is not on PCI.
     key: str
@@ -64,7 +66,7 @@ def grant(tree: Tree, card: Card) -> Grant:
         for name in sysfs.names(tree.path(_BY_PATH))
         if _target(tree, path := f"{_BY_PATH}/{name}") in nodes
     ]
-    return Grant(tuple(map(Node, nodes)), tuple(links))
+    return Grant(tuple(map(DeviceNode, nodes)), tuple(links))
 
 
 def _target(tree: Tree, link: str) -> str:

@@ -1,19 +1,19 @@
 """Finds the DRM cards that the [[intel_gpu]] tables select, and asks for a worker for each."""
 
 import os
-from dataclasses import replace
 from typing import Any
+
+from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
 from devwarden.proto.kinds import IntelSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.settings import IntelGpu
+from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.gpu.intel import drm
 from devwarden.workers.gpu.intel.card import SURVIVABILITY, CardSpec, resource
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.runtime.base import Scanner, recall
-
-_WORKER = "devwarden.workers.gpu.intel.card:IntelCardWorker"
 
 
 def objection(table: IntelGpu, card: drm.Card) -> str:
@@ -30,6 +30,8 @@ def objection(table: IntelGpu, card: drm.Card) -> str:
 
 
 class IntelScanner(Scanner[IntelSpec]):
+    """Asks for a worker for each selected card, also while the card has no driver."""
+
     spec_type = IntelSpec
 
     def __init__(self, host: Host, spec: IntelSpec, memo: Any) -> None:
@@ -48,7 +50,7 @@ class IntelScanner(Scanner[IntelSpec]):
                 skipped.append(Skipped(card.name, card.key, "; ".join(dict.fromkeys(objections))))
                 continue
             table = self.spec.tables[objections.index("")]
-            units.append(Unit(f"intel/{card.key}", _WORKER, CardSpec(table, card)))
+            units.append(Unit(f"intel/{card.key}", WorkerClass.INTEL_CARD, CardSpec(table, card)))
             self._known[card.key] = card
         declared = [
             Offer(resource(table, ""))

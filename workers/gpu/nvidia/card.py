@@ -1,17 +1,20 @@
 """The worker of one NVIDIA GPU."""
 
+import os
 import re
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from typing import Any
 
-from devwarden.proto.devices import Device, Node, Offer, Skipped
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto.devices import Device, DeviceNode, Offer, Skipped
+from devwarden.proto.facts import GpuIndex
 from devwarden.proto.kinds import NvidiaSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.workers.gpu.intel import drm
-from devwarden.workers.gpu.nvidia import offers as nvidia_offer
-from devwarden.workers.gpu.nvidia import xids
+from devwarden.workers.gpu.nvidia import offers, xids
 from devwarden.workers.gpu.nvidia.nvml import Identity, NvmlError, Reading, Session
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall
@@ -25,20 +28,17 @@ _MIG = "in MIG mode, which devwarden does not serve"
 _LONGEST_PAUSE = 30
 
 
-def index_topic(place: str | int) -> str:
-    """Its fact is the card's index, and since when it has had it."""
-    return f"nvidia-index:{place}"
+class CardSpec(Struct, frozen=True):
+    """The settings, and where to find one card."""
 
-
-@dataclass(frozen=True)
-class CardSpec:
     nvidia: NvidiaSpec
     # Its PCI address, or its NVML index where the driver lists no addresses.
     place: str | int
 
 
-@dataclass(frozen=True)
-class Memo:
+class Memo(Struct, frozen=True):
+    """What the card's next worker must know. This is a stored format."""
+
     card: Identity | None = None
     strikes: tuple[xids.Strike, ...] = ()
     # The driver's binding that the strikes happened under.
@@ -48,6 +48,8 @@ class Memo:
 
 
 class NvidiaCardWorker(Worker[CardSpec]):
+    """Judges one card through NVML, and listens for its XIDs."""
+
     spec_type = CardSpec
 
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
@@ -71,7 +73,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
 
     def preview(self) -> tuple[Offer, ...]:
         card = self._card or self._named_by_driver()
-        if not card or nvidia_offer.objection(self.spec.nvidia, card):
+        if not card or offers.objection(self.spec.nvidia, card):
             # Only NVML knows enough. If it hangs already here, there was nothing to list anyway.
             with suppress(NvmlError):
                 self._open()
@@ -100,15 +102,15 @@ class NvidiaCardWorker(Worker[CardSpec]):
             faults = ("", "")
         report = self._report(card, replace(reading, fault="; ".join(filter(None, faults))))
         memo = Memo(self._card, self._strikes, self._binding, self._indexed_at)
-        facts = {index_topic(self.spec.place): [card.index, self._indexed_at]}
-        return replace(report, memo=memo, facts=facts)
+        index = GpuIndex(str(self.spec.place), card.index, self._indexed_at)
+        return replace(report, memo=memo, facts=(index,))
 
     def _yield_index(self) -> None:
         """NVML gives a card that comes late an index which an earlier card has kept."""
-        own, card = index_topic(self.spec.place), self._card
-        others = [fact for topic, fact in self.facts.items() if topic != own]
-        if card and any(index == card.index and at < self._indexed_at for index, at in others):
-            free = set(range(len(others) + 1)) - {index for index, _ in others}
+        own, card = str(self.spec.place), self._card
+        others = [f for f in self.facts if isinstance(f, GpuIndex) and f.subject != own]
+        if card and any(f.index == card.index and f.since < self._indexed_at for f in others):
+            free = set(range(len(others) + 1)) - {fact.index for fact in others}
             self._card, self._indexed_at = replace(card, index=min(free)), time.monotonic()
 
     def wait(self) -> None:
@@ -209,13 +211,13 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return self.tree.path(f"/sys/bus/pci/devices/{card.address}")
 
     def _skip(self, card: Identity | None, reason: str) -> Report:
-        name, key = (nvidia_offer.name(card), card.uuid) if card else (self._where(),) * 2
+        name, key = (offers.name(card), card.uuid) if card else (self._where(),) * 2
         return Report(skipped=(Skipped(name, key, reason),))
 
     def _report(self, card: Identity, reading: Reading) -> Report:
         spec = self.spec.nvidia
-        scheduled = nvidia_offer.scheduled(spec)
-        objection = nvidia_offer.objection(spec, card)
+        scheduled = offers.scheduled(spec)
+        objection = offers.objection(spec, card)
         # The scheduler numbers cards by counting them, so there a MIG card stays, as Unhealthy.
         if self._in_mig_mode and (objection or not scheduled):
             return self._skip(card, _MIG)
@@ -223,16 +225,17 @@ class NvidiaCardWorker(Worker[CardSpec]):
             reason = reading.fault or objection
             problem = f"cannot offer the NVIDIA GPU at {self._where()}: {reason}"
             return replace(self._skip(card, reason), problems=(problem,))
+        location = sysfs.location(os.path.realpath(self._function(card)))
         device = replace(
-            nvidia_offer.device(spec, card),
+            offers.device(spec, card),
             fault=_MIG if self._in_mig_mode else reading.fault,
             warnings=reading.warnings,
             # A hint would describe the kubelet's pick, which the scheduler's replaces.
-            numa=None if scheduled else sysfs.numa_node(self._function(card)),
+            location=replace(location, numa=None) if scheduled else location,
         )
         if spec.table.device_nodes:
             device = self._with_nodes(device, card)
-        return Report((Offer(nvidia_offer.resource(spec), (device,)),))
+        return Report((Offer(offers.resource(spec), (device,)),))
 
     def _with_nodes(self, device: Device, card: Identity) -> Device:
         own = f"/dev/nvidia{card.minor}"
@@ -244,5 +247,5 @@ class NvidiaCardWorker(Worker[CardSpec]):
             device,
             fault=device.fault or fault,
             warnings=device.warnings + (() if _UVM in present else (no_uvm,)),
-            grant=replace(device.grant, nodes=tuple(map(Node, present))),
+            grant=replace(device.grant, nodes=tuple(map(DeviceNode, present))),
         )

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any
 
 import pynvml
+from msgspec import Struct
 
 # NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings lack, and its values that stop work.
 _RECOVERY_FIELD = 230
@@ -29,14 +29,15 @@ _EXPLANATIONS = {
 
 
 class NvmlError(Exception):
+    """A call into NVML failed. Its text says what that means for the card."""
+
     def __init__(self, code: int, text: str) -> None:
         super().__init__(_EXPLANATIONS.get(code, f"NVML says: {text}"))
         self.hidden = code in _HIDDEN
         self.needs_reset = code in _NEEDS_RESET
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(Struct, frozen=True):
     """Index, minor number and UUID are three different things. Only the UUID lasts."""
 
     uuid: str
@@ -48,8 +49,9 @@ class Identity:
     memory: int = 0
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(Struct, frozen=True):
+    """What one look at a card found."""
+
     fault: str = ""
     # Only a reset ends this fault, so its end proves one.
     needs_reset: bool = False

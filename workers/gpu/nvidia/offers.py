@@ -1,8 +1,8 @@
 """What each strategy makes of an NVIDIA card: its resource, IDs and variables."""
 
-from dataclasses import replace
+from msgspec.structs import replace
 
-from devwarden.proto.devices import Device, Grant, Resource, Scale
+from devwarden.proto.devices import Attributes, Device, Grant, Resource, Scale
 from devwarden.proto.kinds import NvidiaSpec
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.volcano import names as volcano
@@ -66,7 +66,10 @@ def device(spec: NvidiaSpec, card: Identity) -> Device:
         key=card.uuid,
         id=stem,
         units=units,
-        claims=(card.uuid,),
+        attributes=Attributes(
+            card.address, model=card.model, index=card.index, memory_mib=card.memory or None
+        ),
+        hardware=(card.uuid,),
         grant=Grant(env=env),
         details={key: value for key, value in details.items() if value},
     )

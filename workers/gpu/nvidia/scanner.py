@@ -5,17 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from devwarden.proto.devices import Offer
+from devwarden.proto.facts import GpuIndex, Listing
 from devwarden.proto.kinds import NvidiaSpec
-from devwarden.proto.messages import Host, Report, Unit, listed_topic
-from devwarden.workers.gpu.nvidia import nvml
-from devwarden.workers.gpu.nvidia import offers as nvidia_offer
-from devwarden.workers.gpu.nvidia.card import DRIVER_CARDS, CardSpec, index_topic
+from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.worker_classes import WorkerClass
+from devwarden.workers.gpu.nvidia import nvml, offers
+from devwarden.workers.gpu.nvidia.card import DRIVER_CARDS, CardSpec
 from devwarden.workers.gpu.volcano import names as volcano
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Scanner
 
-_CARD_WORKER = "devwarden.workers.gpu.nvidia.card:NvidiaCardWorker"
-_VOLCANO_WORKER = "devwarden.workers.gpu.volcano.worker:VolcanoWorker"
 # Polls between two counts by NVML.
 _RECOUNT = 10
 
@@ -32,25 +31,31 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         self._count_at = 0.0
 
     def preview(self) -> tuple[Offer, ...]:
-        return (Offer(nvidia_offer.resource(self.spec)),)
+        return (Offer(offers.resource(self.spec)),)
 
     def probe(self) -> Report:
         places = self._places()
         # Without persistence mode, opening a card takes seconds.
         patience = 2 * self.host.deadline
-        indices = tuple(map(index_topic, places))
+        indices = tuple(GpuIndex.topic_of(str(place)) for place in places)
         units = [
-            Unit(f"nvidia/{place}", _CARD_WORKER, CardSpec(self.spec, place), indices, patience)
+            Unit(
+                f"nvidia/{place}",
+                WorkerClass.NVIDIA_CARD,
+                CardSpec(self.spec, place),
+                indices,
+                patience,
+            )
             for place in places
         ]
-        resource = nvidia_offer.resource(self.spec)
+        resource = offers.resource(self.spec)
         if resource.delegate:
             units.append(
                 Unit(
                     resource.delegate,
-                    _VOLCANO_WORKER,
+                    WorkerClass.VOLCANO,
                     self.spec,
-                    needs=(listed_topic(resource.name),),
+                    needs=(Listing.topic_of(resource.name),),
                     patience=volcano.PATIENCE,
                     acts=True,
                 )

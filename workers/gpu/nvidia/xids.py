@@ -1,14 +1,17 @@
 """How long an XID keeps a card out of use. An XID is an event: no probe shows it afterwards."""
 
 import math
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia.nvml import Reading
 
 
-@dataclass(frozen=True)
-class Strike:
+class Strike(Struct, frozen=True):
+    """An XID that keeps its card out of service. It is stored in the card's memo."""
+
     xid: int
     # On the monotonic clock, which lasts as long as a memo does: for one boot.
     at: float

@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from lightkube.utils.quantity import parse_quantity
+from msgspec import Struct
 
-from devwarden.proto.messages import Listed
+from devwarden.proto.facts import Listed
 from devwarden.workers.gpu.volcano.names import (
     ASSIGNED,
     INDEX,
@@ -22,11 +22,10 @@ from devwarden.workers.gpu.volcano.names import (
 
 
 class Refusal(Exception):
-    pass
+    """Why an Allocate cannot be served. Its text goes into the pod's events."""
 
 
-@dataclass(frozen=True)
-class Need:
+class Need(Struct, frozen=True):
     """One container's limit."""
 
     count: int
@@ -34,8 +33,7 @@ class Need:
     keeps: bool
 
 
-@dataclass(frozen=True)
-class Waiting:
+class Waiting(Struct, frozen=True):
     """A pod with a GPU container that the kubelet has yet to ask about."""
 
     namespace: str
@@ -103,7 +101,7 @@ def choose(pods: Iterable[Waiting], count: int) -> Waiting | None:
 
 
 def by_index(cards: Iterable[Listed]) -> dict[int, Listed]:
-    return {int(card.details["index"]): card for card in cards if "index" in card.details}
+    return {card.attributes.index: card for card in cards if card.attributes.index is not None}
 
 
 def cards_for(pod: Waiting, resource: str, cards: Sequence[Listed], factor: int) -> list[Listed]:
@@ -126,7 +124,7 @@ def cards_for(pod: Waiting, resource: str, cards: Sequence[Listed], factor: int)
         given = given[kept:total]
     elif len(given) > 1:
         raise Refusal(f"{said}, but {MEMORY} comes from one GPU")
-    elif total * factor > (size := int(given[0].details["memory_mib"])):
+    elif total * factor > (size := given[0].attributes.memory_mib or 0):
         raise Refusal(f"{said} and needs {total * factor} MiB, but that GPU has {size} MiB")
     for card in given:
         if not card.healthy:

@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import msgspec
-
 from devwarden.proto.devices import Grant
+from devwarden.proto.facts import Listed, Listing
 from devwarden.proto.kinds import NvidiaSpec
-from devwarden.proto.messages import Answer, Ask, Host, Listed, Report, listed_topic
+from devwarden.proto.messages import Answer, Ask, Host, Report
 from devwarden.workers.gpu.volcano import handshake
 from devwarden.workers.gpu.volcano import names as volcano
 from devwarden.workers.gpu.volcano.handshake import Refusal
@@ -22,6 +21,8 @@ _RETRY = 3
 
 
 class VolcanoWorker(Worker[NvidiaSpec]):
+    """Tells the scheduler of the cards, and decides each Allocate by the scheduler's choice."""
+
     spec_type = NvidiaSpec
     niceness = 0  # Allocate waits for it.
 
@@ -44,7 +45,8 @@ class VolcanoWorker(Worker[NvidiaSpec]):
         return volcano.MEMORY if self.spec.table.strategy == "share" else volcano.NUMBER
 
     def _cards(self) -> list[Listed]:
-        return msgspec.convert(self.facts.get(listed_topic(self._resource), []), list[Listed])
+        listing = self.fact(Listing, self._resource)
+        return list(listing.devices) if listing else []
 
     def probe(self) -> Report:
         cards = self._cards()
@@ -52,12 +54,12 @@ class VolcanoWorker(Worker[NvidiaSpec]):
             # The kubelet starts once every worker has reported, and may host the API server.
             self._started = True
             self.probe_within(0)
-        elif listed_topic(self._resource) not in self.facts:
+        elif not self.fact(Listing, self._resource):
             pass  # The cards are not known yet, which is not to say that there are none.
         elif cards != self._published or time.monotonic() >= self._publish_at:
             self._publish(cards)
         problems = [f"cannot tell Volcano of the GPUs: {self._trouble}"] if self._trouble else []
-        sizes = {card.details.get("memory_mib") for card in cards}
+        sizes = {card.attributes.memory_mib for card in cards}
         if self._resource == volcano.MEMORY and len(sizes) > 1:
             problems.append(
                 "the GPUs differ in memory, but Volcano's scheduler takes each to have the mean: "

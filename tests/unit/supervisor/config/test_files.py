@@ -56,6 +56,22 @@ def test_toml_spellings(load):
     assert load(loose) == load(tidy)
 
 
+def test_hex_is_a_number_where_one_is_wanted_and_its_digits_where_text_is(load):
+    settings = load("""
+        [[intel_gpu]]
+        slots = 0x10
+        allow_ids = [0x1021, 4129, 0X56C0, 0XA]
+        [node]
+        name = '''
+        0x1f'''
+        labels = { rack = 0x0A, row = 10, "0X" = "0Xa" }
+    """)
+    assert settings.intel_gpu[0].slots == 16
+    assert settings.intel_gpu[0].allow_ids == ("1021", "4129", "56c0", "000a")
+    assert settings.node.name == "0x1f"
+    assert settings.node.labels == {"rack": "0x0A", "row": "10", "0X": "0Xa"}
+
+
 def test_a_flag_beats_a_variable_beats_the_file(load, monkeypatch, tmp_path):
     text = '[paths]\nplugin_dir = "file"\nrun_dir = "file"\nstate_dir = "file"'
     monkeypatch.setenv("DEVWARDEN_PLUGIN_DIR", "/variable")
@@ -90,6 +106,9 @@ def test_drop_ins_add_tables_and_replace_keys(load, tmp_path):
         ("[[rdma]]\n[[rdma]]", "two tables serve tencent.com/rdma"),
         ("[[rdma]]\nselect.vendors = ['mellanox']", "not a PCI ID"),
         ("[[rdma]]\nselect.link_layers = 'ib'", "not a link layer"),
+        ("[[rdma]]\n[[rdma]]\nlink.counters.a.rise = 0", "rdma[2].link.counters.a.rise: expected"),
+        ("[node]\nlabels = 3", "node.labels: expected one table"),
+        ("[node]\nlabels.a = []", "node.labels.a: expected text"),
         ("[[cpu]]", "cpu: expected one table"),
         ("[metrics]\nlisten = 'localhost'", "not an address"),
         ("a = \n", "line 1"),
@@ -147,6 +166,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         (BOMB, "aliases are expanded"),
         ("a: &a [*a]", "not defined above"),
         ("[" * 100, "nested more than 20 deep"),
+        ("- " * 400_000, "nested more than 20 deep"),
         ("pools:\n  a: {cpus: 1}\n  a: {cpus: 2}", "p:3: a: is given twice, first on line 2"),
         ("pools: {}\n---\npools: {}", "p:3: a second document"),
         ("pools: {}\nnodeSelecter: {a: b}", "did you mean 'nodeSelector'"),
@@ -163,6 +183,7 @@ def test_bad_yaml(text, words):
 
 def test_anchors_and_merges_work():
     text = "x: &m {hyperThreadingPolicy: multiThreaded}\npools: {exclusive: {<<: *m, cpus: 1}}"
+    assert poolfile.parse("p", f"y: &m 1\n{text}").pools[0].multi_threaded
     assert poolfile.parse("p", text).pools[0].multi_threaded
 
 
@@ -171,7 +192,8 @@ def test_compat_json_and_yaml_agree():
         "selectors": {"vendors": ["15b3"], "deviceIDs": ["1e10", "0101"]}}]}"""
     as_yaml = """configlist:
     - {resourceName: a, rdmaHcaMax: "63", selectors: {vendors: 0x15B3, deviceIDs: [1e10, 0101]}}"""
-    assert compat.read_shared("c", as_yaml, Compat()) == compat.read_shared("c", as_json, Compat())
+    one, other = (compat.read_shared("c", text, Compat()) for text in (as_yaml, as_json))
+    assert (one.rules, one.problems) == (other.rules, other.problems)
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devwarden.proto.devices import Device, Resource
+from devwarden.proto.devices import Device, Location, Resource
 from devwarden.proto.settings import Cpu
-from devwarden.supervisor.inventory.snapshot import Entry, View
+from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.placement.policies import prefer
 from devwarden.workers.cpu.pool import exclusive
 from devwarden.workers.cpu.poolfile import Pool
@@ -19,9 +19,10 @@ from tests.kit.captures import unpack
 
 def cards(placement, numas, slots=4):
     devices = (
-        Device(f"d{n}", f"d{n}", f"d{n}::", slots, numa=numa) for n, numa in enumerate(numas)
+        Device(f"d{n}", f"d{n}", f"d{n}::", slots, location=Location(numa))
+        for n, numa in enumerate(numas)
     )
-    return View(Resource("a.io/b", "test", placement), tuple(map(Entry, devices)))
+    return Snapshot(Resource("a.io/b", "test", placement), tuple(map(Entry, devices)))
 
 
 def free(*counts):
@@ -90,12 +91,12 @@ def machine(request, tmp_path_factory):
     (offer,) = exclusive(
         Cpu(), Pool("exclusive", 1, tuple(sorted(topology.online))), topology
     ).offers
-    return MACHINES[request.param], View(offer.resource, tuple(map(Entry, offer.devices)))
+    return MACHINES[request.param], Snapshot(offer.resource, tuple(map(Entry, offer.devices)))
 
 
 def test_the_captured_topologies(machine):
     expected, view = machine
-    cpus = [entry.device for entry in view.entries]
+    cpus = [entry.device.location for entry in view.entries]
     cores, caches, numas = ({getattr(d, key) for d in cpus} for key in ("core", "cache", "numa"))
     assert (len(cpus), len(cores), len(caches), sorted(numas)) == expected
 
@@ -105,7 +106,7 @@ def test_compact_uses_the_fewest_cores_and_nodes_on_the_captured_machines(machin
     ids, dice = [entry.device.id for entry in view.entries], random.Random(1)
 
     def groups(cpus, key):
-        return Counter(getattr(view.find(cpu).device, key) for cpu in cpus)
+        return Counter(getattr(view.find(cpu).device.location, key) for cpu in cpus)
 
     def fewest(cpus, key, size):
         sizes = sorted(groups(cpus, key).values(), reverse=True)
@@ -122,15 +123,17 @@ def test_compact_uses_the_fewest_cores_and_nodes_on_the_captured_machines(machin
         pair = prefer(view, ids, [must], 2)
         assert must in pair and len(groups(pair, "cache")) == 1
         assert (
-            len(groups(pair, "core")) == 1 or groups(ids, "core")[view.find(must).device.core] == 1
+            len(groups(pair, "core")) == 1
+            or groups(ids, "core")[view.find(must).device.location.core] == 1
         )
 
 
 def test_compact_keeps_whole_cores_and_caches_for_later():
     devices = (
-        Device(f"c{n}", f"c{n}", str(n), numa=n // 8, cache=n // 4, core=n // 2) for n in range(16)
+        Device(f"c{n}", f"c{n}", str(n), location=Location(n // 8, cache=n // 4, core=n // 2))
+        for n in range(16)
     )
-    view = View(Resource("a.io/b", "cpu", "compact"), tuple(map(Entry, devices)))
+    view = Snapshot(Resource("a.io/b", "cpu", "compact"), tuple(map(Entry, devices)))
 
     def pick(size, *taken, must=()):
         available = [str(n) for n in range(16) if n not in taken]

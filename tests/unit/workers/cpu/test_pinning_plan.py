@@ -1,8 +1,7 @@
-from dataclasses import replace
-
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from devwarden.proto.cpulist import parse, render
 from devwarden.proto.kinds import CpuSpec

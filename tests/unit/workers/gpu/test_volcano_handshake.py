@@ -2,7 +2,8 @@
 
 import pytest
 
-from devwarden.proto.messages import Listed
+from devwarden.proto.devices import Attributes
+from devwarden.proto.facts import Listed
 from devwarden.workers.gpu.volcano import handshake
 from devwarden.workers.gpu.volcano.handshake import Refusal
 
@@ -11,8 +12,7 @@ UNHEALTHY = "volcano.sh/gpu-unhealthy-ids"
 
 
 def card(index, healthy=True, mib=4096):
-    details = {"index": str(index), "memory_mib": str(mib)}
-    return Listed(f"gpu{index}", f"GPU-{index}", healthy, details)
+    return Listed(f"gpu{index}", f"GPU-{index}", healthy, Attributes(index=index, memory_mib=mib))
 
 
 CARDS = [card(index) for index in range(4)]

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from devwarden.workers.rdma.round_robin import Rota
+from devwarden.workers.rdma.round_robin import RoundRobin
 from devwarden.workers.rdma.verbs import cached_name
 
 
@@ -27,10 +27,10 @@ def test_libibverbs_is_never_asked_to_open_another_card(listed, name, guid, foun
 
 
 @pytest.mark.parametrize(("count", "polls"), [(1, 8), (3, 1), (64, 30), (1000, 30)])
-def test_a_rota_gets_round_evenly_also_while_it_is_set_again(count, polls):
-    rota, keys, turns = Rota(), [str(n) for n in range(count)], []
+def test_a_round_robin_gets_round_evenly_also_while_it_is_set_again(count, polls):
+    queue, keys, turns = RoundRobin(), [str(n) for n in range(count)], []
     for _ in range(polls):
-        rota.set(keys, polls)
-        turns.append(rota.take())
+        queue.set(keys, polls)
+        turns.append(queue.take())
     assert Counter(key for turn in turns for key in turn) == Counter(keys)
     assert max(map(len, turns)) <= count // polls + 1

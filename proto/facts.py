@@ -1,0 +1,74 @@
+"""What workers tell each other, and the supervisor tells them, on named topics."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from devwarden.proto.devices import Attributes
+
+
+class BaseFact(Struct, frozen=True, tag=True):
+    """A unit is sent the facts whose topics it `needs`. A newer one replaces the last."""
+
+    @classmethod
+    def topic_of(cls, subject: str = "") -> str:
+        """Some kinds of fact have one topic for each subject, such as a resource."""
+        return f"{cls.__name__}:{subject}"
+
+    @property
+    def topic(self) -> str:
+        return self.topic_of(getattr(self, "subject", ""))
+
+
+class NodeLabels(BaseFact, frozen=True):
+    """The Node's labels, as the API server has them."""
+
+    labels: dict[str, str]
+
+
+class Drained(BaseFact, frozen=True):
+    """The keys of the drained devices, whose workers let go of their drivers."""
+
+    keys: tuple[str, ...]
+
+
+class GpuIndex(BaseFact, frozen=True):
+    """The index of the card at one place, and since when it has had it, on the monotonic clock."""
+
+    subject: str
+    index: int | None
+    since: float
+
+
+class Listed(Struct, frozen=True):
+    """A device as the inventory publishes it."""
+
+    name: str
+    key: str
+    healthy: bool
+    attributes: Attributes
+
+
+class Listing(BaseFact, frozen=True):
+    """The devices of one resource, once all its workers have reported."""
+
+    subject: str
+    devices: tuple[Listed, ...]
+
+
+class Finding(Struct, frozen=True):
+    """One line of `devwarden check`."""
+
+    level: Literal["ok", "warning", "error"]
+    subject: str
+    message: str
+    fix: str = ""
+
+
+class Findings(BaseFact, frozen=True):
+    """What the worker of `devwarden check` has found on the node."""
+
+    findings: tuple[Finding, ...]
+
+
+Fact = NodeLabels | Drained | GpuIndex | Listing | Findings

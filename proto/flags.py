@@ -1,0 +1,79 @@
+"""The flags that feed the settings, and the variables that stand in for them."""
+
+from typing import NamedTuple
+
+DEFAULT_CONFIG = "/etc/devwarden/devwarden.toml"
+
+
+class Flag(NamedTuple):
+    """One flag, and the config key that it overrides."""
+
+    metavar: str
+    help: str
+    # "table.key". Of a [[table]] that may repeat, it is the first one's.
+    key: str = ""
+    # The plugin that it comes from takes it with one dash, or reads a variable of the same name.
+    one_dash: bool = False
+    bare_variable: bool = False
+
+
+class FlagFile(NamedTuple):
+    """A flag's file, which has a `version` and, under `flags`, more settings for one table."""
+
+    table: str
+    versions: tuple[str, ...]
+    # Their keys, and ours.
+    keys: dict[str, str]
+
+
+FLAGS = {
+    "config": Flag(
+        "FILE", f"the config file, read with conf.d/*.toml beside it ({DEFAULT_CONFIG})"
+    ),
+    "plugin_dir": Flag(
+        "DIR", "the kubelet's plugin folder (/var/lib/kubelet/device-plugins)", "paths.plugin_dir"
+    ),
+    "run_dir": Flag("DIR", "the folder of the control socket (/run/devwarden)", "paths.run_dir"),
+    "state_dir": Flag(
+        "DIR", "the folder for drains and other state (/var/lib/devwarden)", "paths.state_dir"
+    ),
+    "host_root": Flag("DIR", "where sys/ and dev/ are read (/)", "paths.host_root"),
+    "master": Flag("NETDEV", "serve only the VFs of this PF", "rdma.master", one_dash=True),
+    "resource_name": Flag(
+        "NAME", "the RDMA resource's name (tencent.com/rdma)", "rdma.resource", one_dash=True
+    ),
+    "gpu_strategy": Flag(
+        "NAME",
+        "how to serve NVIDIA GPUs: whole, share or number",
+        "nvidia.strategy",
+        bare_variable=True,
+    ),
+    "gpu_memory_factor": Flag(
+        "MIB", "MiB of GPU memory in one unit (1)", "nvidia.memory_factor", bare_variable=True
+    ),
+    "config_file": Flag("FILE", "the config file of Volcano's device plugin", bare_variable=True),
+    "kubeconfig": Flag(
+        "FILE", "how to reach the API server (none)", "node.kubeconfig", bare_variable=True
+    ),
+    "node_name": Flag(
+        "NAME",
+        "this node's name in the API server (the host name)",
+        "node.name",
+        bare_variable=True,
+    ),
+}
+FLAG_FILES = {
+    "config_file": FlagFile(
+        "nvidia", ("v1beta1", "v1"), {"GPUStrategy": "strategy", "GPUMemoryFactor": "memory_factor"}
+    )
+}
+# Variables that have no flag. They change their table, but never call one into being.
+VARIABLES = {"dp_disable_healthchecks": "nvidia.disable_healthchecks"}
+# What a table starts from when only flags ask for it, where that is not the table's own default.
+FLAG_DEFAULTS = {"nvidia": {"strategy": "share"}}
+
+
+def variables_of(name: str) -> tuple[str, ...]:
+    """Ours first, then the one that the replaced plugin reads."""
+    ours = f"DEVWARDEN_{name.upper()}"
+    return (ours, name.upper()) if name in VARIABLES or FLAGS[name].bare_variable else (ours,)

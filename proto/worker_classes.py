@@ -1,0 +1,22 @@
+"""Every kind of worker, named as text so that the supervisor never imports one."""
+
+from enum import StrEnum
+
+
+class WorkerClass(StrEnum):
+    """Each value is "module:Class", beneath `devwarden.workers`."""
+
+    RDMA_SCANNER = "rdma.scanner:RdmaScanner"
+    RDMA_ADAPTER = "rdma.adapter:AdapterWorker"
+    RDMA_DEVICE_INFO = "rdma.devinfo:DeviceInfoWorker"
+    CPU_SCANNER = "cpu.scanner:CpuScanner"
+    CPU_POOL = "cpu.pool:PoolWorker"
+    CPU_PINNING = "cpu.pinning.worker:PinningWorker"
+    INTEL_SCANNER = "gpu.intel.scanner:IntelScanner"
+    INTEL_CARD = "gpu.intel.card:IntelCardWorker"
+    NVIDIA_SCANNER = "gpu.nvidia.scanner:NvidiaScanner"
+    NVIDIA_CARD = "gpu.nvidia.card:NvidiaCardWorker"
+    VOLCANO = "gpu.volcano.worker:VolcanoWorker"
+    NODE_LABELS = "kube.labels:LabelWorker"
+    METRICS = "metrics:MetricsWorker"
+    CHECK = "checks:CheckWorker"

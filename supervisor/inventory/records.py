@@ -1,0 +1,116 @@
+"""What the inventory remembers of each device and each resource, and the log lines of a change."""
+
+import time
+from collections import deque
+
+from devwarden.proto.devices import Device, Offer, Resource, natural
+from devwarden.proto.status import Change, Drain
+from devwarden.supervisor.inventory.health import Verdict
+from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
+from devwarden.supervisor.system.log import log
+
+HISTORY = 20
+
+
+class DeviceRecord:
+    """One device in one resource, over time."""
+
+    def __init__(self, device: Device, unit: str) -> None:
+        # As last reported, by which unit, and with which fault of its own or its worker's.
+        self.device = device
+        self.unit = unit
+        self.fault = ""
+        # Since when no worker has reported it, on the monotonic clock.
+        self.gone_at: float | None = None
+        self.verdict = Verdict()
+        self.drain: Drain | None = None
+        # As last published.
+        self.entry: Entry | None = None
+        # Unix time of its last change between Healthy and Unhealthy, and how many there have been.
+        self.since = 0.0
+        self.transitions = 0
+        self.history: deque[Change] = deque(maxlen=HISTORY)
+
+    def advance(self, entry: Entry, resource: str, *, log_health: bool) -> None:
+        """Make this the present entry: keep the history, and log one line for each change."""
+        last, self.entry, device = self.entry, entry, entry.device
+        if last and last.device.name != device.name:
+            log.info("%s: %s was renamed to %s", resource, last.device.name, device.name)
+        for warning in device.warnings:
+            if not last or warning not in last.device.warnings:
+                log.warning("%s: %s: %s", resource, device.name, warning)
+        cause = entry.reason if entry.withheld else self.verdict.fault
+        if self.history and self.history[-1].reason == cause:
+            return
+        self.history.append(Change(time.time(), not cause, cause))
+        if not last or bool(last.reason) != bool(cause):
+            self.since = time.time()
+            self.transitions += last is not None
+        if log_health:
+            _log_health(resource, entry)
+
+
+class ResourceRecord:
+    """One resource, over time."""
+
+    def __init__(self, resource: Resource, root: str) -> None:
+        self.resource = resource
+        # The scanner beneath which its workers run. Two kinds of device cannot share a name.
+        self.root = root
+        # By unit, the latest last.
+        self.offers: dict[str, Offer] = {}
+        # By key.
+        self.devices: dict[str, DeviceRecord] = {}
+        self.snapshot = Snapshot(resource, ())
+        # True once every worker beneath its root has reported, so that it may be published.
+        self.complete = False
+        # Pairs of devices that have the same ID. Only one of each is listed.
+        self.id_clashes: list[str] = []
+        # The devices that are listed, in order. None when an ID has come, gone or changed.
+        self._listed: list[DeviceRecord] | None = None
+
+    def set_offer(self, unit: str, offer: Offer | None) -> None:
+        self.offers.pop(unit, None)
+        if offer:
+            self.offers[unit] = offer
+        if self.offers:
+            # A scanner's word counts only until a worker with devices has spoken.
+            latest = max(reversed(self.offers.values()), key=lambda each: bool(each.devices))
+            self.resource = latest.resource
+
+    def reorder(self) -> None:
+        self._listed = None
+
+    def take_snapshot(self, held: set[str]) -> None:
+        """Of two devices with one ID, the one whose key is `held` is listed."""
+        if self._listed is None or self.id_clashes:
+            self._listed, self.id_clashes = self._in_order(held)
+        entries = tuple(record.entry for record in self._listed if record.entry)
+        if (self.resource, entries) != (self.snapshot.resource, self.snapshot.entries):
+            self.snapshot = Snapshot(self.resource, entries)
+
+    def mark_complete(self) -> None:
+        self.complete = True
+        for entry in self.snapshot.entries:
+            if entry.reason:
+                _log_health(self.resource.name, entry)
+
+    def _in_order(self, held: set[str]) -> tuple[list[DeviceRecord], list[str]]:
+        by_id: dict[str, DeviceRecord] = {}
+        clashes = []
+        for key, record in self.devices.items():
+            device_id = record.entry.device.id if record.entry else record.device.id
+            first = by_id.setdefault(device_id, record)
+            if first is not record:
+                both = f"{first.device.key} and {key}"
+                clashes.append(f"{self.resource.name}: {both} share the ID {device_id}")
+                if key in held:
+                    by_id[device_id] = record
+        return [by_id[device_id] for device_id in sorted(by_id, key=natural)], clashes
+
+
+def _log_health(resource: str, entry: Entry) -> None:
+    if entry.reason:
+        log.warning("%s: %s is Unhealthy: %s", resource, entry.device.name, entry.reason)
+    else:
+        log.info("%s: %s is Healthy", resource, entry.device.name)

@@ -1,0 +1,153 @@
+"""One resource as the device plugin API lists it: IDs with their health, within 4 MiB."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from devwarden.supervisor.inventory.snapshot import Snapshot, number_in
+from devwarden.supervisor.kubelet.deviceplugin import encoding
+from devwarden.supervisor.kubelet.deviceplugin.encoding import Run
+from devwarden.supervisor.system.log import Problems
+
+
+class Refusal(Exception):
+    """Its text goes to the kubelet, and from there into the pod's events."""
+
+
+class DeviceList:
+    """The IDs of one snapshot. It never changes, and answers every RPC."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.resource = snapshot.resource
+
+    @cached_property
+    def runs(self) -> tuple[Run, ...]:
+        bundle, entries = self.resource.bundle, self.snapshot.entries
+        if not bundle:
+            return tuple(
+                Run(d.id, range(d.units) if d.units else None, d.location.numa, not entry.reason)
+                for entry in entries
+                for d in [entry.device]
+            )
+        good, members = len(self.snapshot.healthy_keys), len(entries)
+        if not bundle.per_device:
+            good, members = good > 0 and (good == members or not bundle.needs_all), members > 0
+        healthy, total = good * bundle.units, members * bundle.units
+        return Run("", range(healthy), None, True), Run("", range(healthy, total), None, False)
+
+    @cached_property
+    def total(self) -> int:
+        return sum(run.size for run in self.runs)
+
+    @cached_property
+    def healthy(self) -> int:
+        return sum(run.size for run in self.runs if run.healthy)
+
+    @cached_property
+    def worst_size(self) -> int:
+        return encoding.worst_size(self.runs)
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return encoding.encode(self.runs)
+
+    @cached_property
+    def oversize(self) -> str:
+        """Why the kubelet could not take this list, or ""."""
+        if self.worst_size <= encoding.LIMIT:
+            return ""
+        scale, fix = self.resource.scale, "serve fewer devices"
+        runs = [Run("", range(self.total), None, False)] if self.resource.bundle else self.runs
+        if scale and (value := encoding.value_that_fits(runs, scale)):
+            fix = f"set {scale.setting} to {value} or {'more' if scale.divides else 'less'}"
+        size = f"{self.total} IDs need {self.worst_size} bytes"
+        return f"{size}, over the kubelet's limit of 4 MiB: {fix}"
+
+    def shaped_like(self, last: "DeviceList") -> "DeviceList":
+        """Today's health on the IDs of an earlier list, for when today's IDs are too many."""
+        earlier = last.snapshot.by_key
+        entries = tuple(
+            replace(entry, device=replace(entry.device, id=was.device.id, units=was.device.units))
+            for entry in self.snapshot.entries
+            if (was := earlier.get(entry.device.key))
+        )
+        return DeviceList(Snapshot(last.resource, entries))
+
+    def pick(self, ids: Iterable[str], *, check_health: bool = True) -> dict[str, int]:
+        """How many of the IDs fall on each device, by key. Raises Refusal."""
+        if self.resource.bundle:
+            self._check_bundled(ids)
+            return self.snapshot.members()
+        picked: dict[str, int] = {}
+        for device_id in dict.fromkeys(ids):
+            entry = self.snapshot.find(device_id)
+            if not entry:
+                raise self._unknown(device_id)
+            if entry.reason and check_health:
+                raise self.unhealthy(device_id, entry.reason)
+            picked[entry.device.key] = picked.get(entry.device.key, 0) + 1
+        if self.resource.placement == "single" and len(picked) > 1 and check_health:
+            raise self._spanning(picked)
+        return picked
+
+    def unhealthy(self, device_id: str, reason: str) -> Refusal:
+        return Refusal(f"{self.resource.name}: device {device_id} is Unhealthy: {reason}")
+
+    def _unknown(self, device_id: str) -> Refusal:
+        return Refusal(f"{self.resource.name}: unknown device {device_id[:100]!r}")
+
+    def _spanning(self, picked: Mapping[str, int]) -> Refusal:
+        devices = (e.device for e in self.snapshot.entries if e.device.key in picked)
+        spans = ", ".join(f"{picked[device.key]} on {device.name}" for device in devices)
+        return Refusal(
+            f"{self.resource.name}: the request for {sum(picked.values())} would span devices"
+            f" ({spans}), and must fit on one: ask for less, or wait for one to have room"
+        )
+
+    def _check_bundled(self, ids: Iterable[str]) -> None:
+        for device_id in ids:
+            number = number_in(device_id)
+            if number is None or number >= self.total:
+                raise self._unknown(device_id)
+            if number >= self.healthy:
+                bad = [f"{e.device.name}: {e.reason}" for e in self.snapshot.entries if e.reason]
+                raise self.unhealthy(device_id, "; ".join(bad[:4]))
+
+
+class DeviceLists:
+    """The list of each published resource. One that is too large is refused alone."""
+
+    def __init__(self, problems: Problems) -> None:
+        # By resource name: what the kubelet may be sent.
+        self.servable: dict[str, DeviceList] = {}
+        self._problems = problems
+        self._latest: dict[str, DeviceList] = {}
+        self._refusals: dict[str, str] = {}
+
+    def update(self, snapshots: Mapping[str, Snapshot]) -> None:
+        for name in self._latest.keys() - snapshots.keys():
+            for table in (self._latest, self.servable, self._refusals):
+                table.pop(name, None)
+        for name, snapshot in snapshots.items():
+            if name not in self._latest or self._latest[name].snapshot is not snapshot:
+                self._take(name, DeviceList(snapshot))
+        self._problems.set("lists", (f"{name}: {why}" for name, why in self._refusals.items()))
+
+    def describe(self, snapshot: Snapshot) -> tuple[DeviceList, str]:
+        """The list that stands for a resource, and why it is not served whole."""
+        name = snapshot.resource.name
+        listed = self.servable.get(name) or self._latest.get(name) or DeviceList(snapshot)
+        return listed, self._refusals.get(name, "")
+
+    def _take(self, name: str, new: DeviceList) -> None:
+        self._latest[name], last = new, self.servable.pop(name, None)
+        self._refusals.pop(name, None)
+        if not new.oversize:
+            self.servable[name] = new
+        elif last and last.total:
+            self.servable[name] = new.shaped_like(last)
+            self._refusals[name] = f"{new.oversize}; the earlier IDs are still served"
+        else:
+            self._refusals[name] = new.oversize

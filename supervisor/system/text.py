@@ -1,0 +1,8 @@
+"""Text that is safe to show."""
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text from users or devices stays text."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
