@@ -7,14 +7,14 @@ from typing import Literal
 from msgspec import Struct
 
 
-class DeviceNode(Struct, frozen=True):
+class DeviceNode(Struct, frozen=True, gc=False):
     """A device node, at the same path on the host and in the container."""
 
     path: str
     permissions: str = "rw"
 
 
-class Grant(Struct, frozen=True):
+class Grant(Struct, frozen=True, gc=False):
     """What a container receives. Mounts are read-only and keep their host path."""
 
     nodes: tuple[DeviceNode, ...] = ()
@@ -22,7 +22,7 @@ class Grant(Struct, frozen=True):
     env: dict[str, str] = {}
 
 
-class Location(Struct, frozen=True, omit_defaults=True):
+class Location(Struct, frozen=True, gc=False, omit_defaults=True):
     """Where a device sits in the machine."""
 
     numa: int | None = None
@@ -35,7 +35,7 @@ class Location(Struct, frozen=True, omit_defaults=True):
     core: int | None = None
 
 
-class Attributes(Struct, frozen=True, omit_defaults=True):
+class Attributes(Struct, frozen=True, gc=False, omit_defaults=True):
     """What a device is, for programs to go by. Each kind fills in what it has."""
 
     pci_address: str = ""
@@ -50,7 +50,7 @@ class Attributes(Struct, frozen=True, omit_defaults=True):
     memory_mib: int | None = None
 
 
-class Device(Struct, frozen=True):
+class Device(Struct, frozen=True, gc=False):
     """One piece of hardware, as one resource offers it."""
 
     # What an operator calls it: "mlx5_0", "cpu4", "card1".

@@ -1,6 +1,5 @@
 """Reading the files that people write, however their editor saved them."""
 
-import difflib
 import fnmatch
 import glob
 import json
@@ -65,6 +64,8 @@ def find_files(pattern: str) -> list[str]:
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    import difflib
+
     by_lower = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
     return by_lower[matches[0]] if matches else ""

@@ -11,6 +11,7 @@ from devwarden.proto.messages import Message
 MAX_FRAME = 8 << 20
 _HEADER = 4
 _TYPES = {kind.__name__: kind for kind in get_args(Message)}
+_ENVELOPE = msgspec.msgpack.Decoder(tuple[str, msgspec.Raw])
 
 
 class FrameError(Exception):
@@ -32,9 +33,9 @@ def _check_size(size: int) -> None:
 
 def _decode(body: bytes) -> Message:
     try:
-        name, fields = msgpack.unpackb(body)
-        message: Message = msgspec.convert(fields, _TYPES[name])
-    except (ValueError, TypeError, KeyError, msgpack.UnpackException, msgspec.MsgspecError) as e:
+        name, fields = _ENVELOPE.decode(body)
+        message: Message = msgspec.msgpack.decode(fields, type=_TYPES[name])
+    except (ValueError, KeyError, RecursionError, msgspec.MsgspecError) as e:
         raise FrameError(f"a message is garbled ({type(e).__name__}: {str(e)[:100]})") from e
     return message
 

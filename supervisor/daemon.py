@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +40,8 @@ def serve(settings: Settings, load: Callable[[], Settings], forkserver: Forkserv
     async def run() -> None:
         await Daemon(settings, load, Spawner(settings.paths.run_dir, forkserver)).run()
 
+    # While a thread computes, each system call of the event loop costs it this long.
+    sys.setswitchinterval(0.0005)
     writer = Writer()
     # Not asyncio.run, whose clean-up would wait for threads that a slow disk may hold.
     asyncio.new_event_loop().run_until_complete(run())

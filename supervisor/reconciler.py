@@ -19,7 +19,7 @@ from devwarden.supervisor.system.log import Problems
 # Seconds within which reports are taken in together.
 GATHER = 0.002
 # Once a refresh has taken in this many devices, further reports wait, so that RPCs get a turn.
-DEVICES_PER_REFRESH = 200
+DEVICES_PER_REFRESH = 64
 
 
 class Reconciler:

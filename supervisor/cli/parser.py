@@ -98,6 +98,12 @@ def run() -> NoReturn:
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     gc.disable()  # Loading code makes no garbage worth looking for.
     _keep_stdout_for_ourselves()
+    if flags["command"] == "run":
+        from multiprocessing import resource_tracker
+
+        # The forkserver would start it later, when no core is idle.
+        with suppress(OSError):
+            resource_tracker.ensure_running()
     from devwarden.proto.control import ControlError
     from devwarden.supervisor.config.load import ConfigError
     from devwarden.supervisor.system.text import printable

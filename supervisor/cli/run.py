@@ -4,6 +4,7 @@ import fcntl
 import gc
 import os
 import signal
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -42,6 +43,8 @@ def main(flags: dict[str, Any]) -> int:
         os.makedirs(paths.state_dir, exist_ok=True)
     # Only now, so that the forkserver loads its code while this process loads its own.
     gc.disable()
+    # asyncio does without ssl, and so can a process that has no network: that saves megabytes.
+    sys.modules["ssl"] = None  # type: ignore[assignment]
     from devwarden.supervisor.daemon import serve
 
     gc.freeze()

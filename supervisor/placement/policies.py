@@ -1,9 +1,8 @@
-"""The placement policies. Each score is a named tuple, and the lowest wins."""
+"""The placement policies. Scores compare field by field, and the lowest wins."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby, islice
-from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -80,14 +79,14 @@ def _fill(candidates: Sequence[Candidate], need: int) -> Iterator[str]:
         yield from ids
 
 
-class Packing(NamedTuple):
+class Packing(Struct, order=True):
     """The score of a device under `pack`."""
 
     new_to_this_container: bool
     minus_ids_in_use: int
 
 
-class Fit(NamedTuple):
+class Fit(Struct, order=True):
     """The score of a device under `single`."""
 
     new_to_this_container: bool
@@ -96,14 +95,14 @@ class Fit(NamedTuple):
     misfit: int
 
 
-class Load(NamedTuple):
+class Load(Struct, order=True):
     """The score of a device under `spread`."""
 
     ids_for_this_container: int
     ids_in_use: int
 
 
-class Span(NamedTuple):
+class Span(Struct, order=True):
     """The score of a set of devices: how far it spreads, and what it spoils for later requests."""
 
     cores: int
@@ -116,7 +115,7 @@ class Span(NamedTuple):
     area_size: int
 
 
-class CoreRank(NamedTuple):
+class CoreRank(Struct, order=True):
     """The score of a free core: whole ones first, then near what is held, then where room is."""
 
     minus_threads: int
@@ -128,7 +127,7 @@ class CoreRank(NamedTuple):
     cache: int
 
 
-class PartRank(NamedTuple):
+class PartRank(Struct, order=True):
     """The score of a core to take a part of: one close by, and a broken one before a whole one."""
 
     on_other_node: bool

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import select
 import signal
 from collections.abc import Callable
 
@@ -11,15 +12,71 @@ from devwarden.supervisor.processes.spawner import Child
 
 # The exit code that multiprocessing gives when it cannot learn the real one.
 _FORKSERVER_GONE = 255
+# Bytes after which the other workers wait for the event loop's next turn.
+BYTES_PER_TURN = 1 << 14
+# A read of no more bytes is a heartbeat. After heartbeats alone, the inbox rests for some seconds.
+HEARTBEAT_BYTES, REST = 32, 0.008
+_ONCE = select.EPOLLIN | select.EPOLLONESHOT
+
+
+class Inbox:
+    """Watches the pipes from all workers, which all poll, and so speak, at the same moment.
+
+    Their heartbeats then cost the supervisor few wake-ups, and their reports never hold up an RPC
+    for longer than one of them takes.
+    """
+
+    def __init__(self) -> None:
+        self._epoll = select.epoll()
+        # By descriptor. Each reads once, and returns how many bytes it got.
+        self._readers: dict[int, Callable[[], int]] = {}
+        self._loop = asyncio.get_running_loop()
+        # Wakes the event loop when any pipe has data, and then not again until it is told to.
+        self._bell = select.epoll()
+        self._bell.register(self._epoll, _ONCE)
+        self._loop.add_reader(self._bell, self._woken)
+
+    def add(self, fd: int, read: Callable[[], int]) -> None:
+        self._readers[fd] = read
+        self._epoll.register(fd, select.EPOLLIN)
+
+    def remove(self, fd: int) -> None:
+        if self._readers.pop(fd, None):
+            self._epoll.unregister(fd)
+
+    def _woken(self) -> None:
+        if not self._bell.poll(0):
+            return
+        if self._read_all() <= HEARTBEAT_BYTES:
+            self._loop.call_later(REST, self._end_rest)
+        else:
+            self._bell.modify(self._epoll, _ONCE)
+
+    def _end_rest(self) -> None:
+        self._read_all()
+        self._bell.modify(self._epoll, _ONCE)
+
+    def _read_all(self) -> int:
+        """Return the size of the largest read."""
+        sizes: list[int] = []
+        for fd, _ in self._epoll.poll(0):
+            if fd in self._readers and sum(sizes) < BYTES_PER_TURN:
+                sizes.append(self._readers[fd]())
+        return max(sizes, default=0)
 
 
 class Pipes:
     """Sends messages to one worker, hands on those that it sends, and says when it has ended."""
 
     def __init__(
-        self, child: Child, received: Callable[[Message], None], ended: Callable[[str], None]
+        self,
+        inbox: Inbox,
+        child: Child,
+        received: Callable[[Message], None],
+        ended: Callable[[str], None],
     ) -> None:
         self.pid = child.process.pid
+        self._inbox = inbox
         self._child = child
         self._received = received
         self._ended = ended
@@ -28,7 +85,7 @@ class Pipes:
         self._loop = asyncio.get_running_loop()
         for end in (child.inbound, child.outbound):
             os.set_blocking(end.fileno(), False)
-        self._loop.add_reader(child.inbound.fileno(), self._read)
+        inbox.add(child.inbound.fileno(), self._read)
 
     def send(self, message: Message) -> None:
         self._unsent += framing.encode(message)
@@ -37,7 +94,7 @@ class Pipes:
     def close(self) -> None:
         """Kill the process without waiting for it: in state D it may never go."""
         self._loop.remove_reader(self._child.process.sentinel)
-        self._loop.remove_reader(self._child.inbound.fileno())
+        self._inbox.remove(self._child.inbound.fileno())
         self._loop.remove_writer(self._child.outbound.fileno())
         self._child.process.kill()
         self._child.inbound.close()
@@ -56,22 +113,23 @@ class Pipes:
         else:
             self._loop.remove_writer(fd)
 
-    def _read(self) -> None:
+    def _read(self) -> int:
         inbound = self._child.inbound
         try:
             data = os.read(inbound.fileno(), 1 << 16)
         except BlockingIOError:
-            return
+            return 0
         if not data:
-            self._loop.remove_reader(inbound.fileno())
+            self._inbox.remove(inbound.fileno())
             self._loop.add_reader(self._child.process.sentinel, self._exited)
         try:
             for message in self._decoder.feed(data):
                 self._received(message)
                 if inbound.closed:
-                    return
+                    break
         except framing.FrameError as error:
             self._ended(f"broke its pipe: {error}")
+        return len(data)
 
     def _exited(self) -> None:
         code = self._child.process.exitcode or 0

@@ -1,10 +1,12 @@
 """The tree of units: starts and stops them as their parents ask, and passes facts among them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from devwarden.proto.facts import Fact
 from devwarden.proto.messages import Answer, Assign, Host, Report, Unit
 from devwarden.supervisor.processes.memos import Memos
+from devwarden.supervisor.processes.pipes import Inbox, Pipes
 from devwarden.supervisor.processes.spawner import Spawner
 from devwarden.supervisor.processes.worker import SupervisedWorker
 from devwarden.supervisor.system.log import Problems, log
@@ -21,6 +23,7 @@ class UnitTree:
         # Called with the name of a unit that has news, or has been removed.
         self.on_change: Callable[[str], None] = lambda _: None
         self._spawner = spawner
+        self._connect = partial(Pipes, Inbox())
         self._memos = memos
         self._problems = problems
         self._may_act = may_act
@@ -85,7 +88,7 @@ class UnitTree:
                 assignment = Assign(self._host, unit.spec, memo, self._facts_for(unit))
                 self._parents[name] = parent
                 self.workers[name] = SupervisedWorker(
-                    unit, assignment, self._spawner.spawn, self._heard
+                    unit, assignment, self._spawner.spawn, self._connect, self._heard
                 )
             elif self._parents[name] == parent:
                 self.workers[name].assign(unit, self._host)

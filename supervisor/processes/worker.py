@@ -56,8 +56,8 @@ class SupervisedWorker:
         unit: Unit,
         assignment: Assign,
         spawn: Callable[[Unit], asyncio.Future[Any]],
+        connect: Connect,
         changed: Callable[["SupervisedWorker"], None],
-        connect: Connect = Pipes,
     ) -> None:
         """`spawn` starts a process, and `connect` opens the pipes to what it returns."""
         self.unit = unit

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import median, quantiles
@@ -173,14 +174,16 @@ def faults():
 
 
 def footprint():
-    with node() as n:
+    with node() as n, node() as old, ThreadPoolExecutor() as threads:
+        # Side by side, since the machine's speed drifts. Both then share the same libraries.
         n.start()
-        cpu, lists, lines = n.idle(IDLE)
+        old.start(env=baseline_env())
+        (cpu, lists, lines), (old_cpu, _, _) = threads.map(lambda each: each.idle(IDLE), (n, old))
+        ratio = n.pss_mib() / old.pss_mib()
+        old.daemon.stop()
         memory, processes = n.pss_mib(), len(n.processes())
-        n.start(env=baseline_env())
-        old_cpu, old_memory = n.idle(IDLE)[0], n.pss_mib()
     yield f"Memory, PSS of all {processes} processes, MiB", memory, 120
-    yield f"Memory, x the baseline ({old_memory:.0f} MiB)", memory / old_memory, NO_WORSE
+    yield "Memory, x the baseline", ratio, NO_WORSE
     with node(adapters=24) as n:
         n.start()
         time.sleep(IDLE / 3)

@@ -108,6 +108,9 @@ class PoolWorker(Worker[PoolSpec]):
         self._topology.learn(spec.cpus)
         self._report: Report | None = None
 
+    def period(self) -> float:
+        return self.slow_period()
+
     def probe(self) -> Report:
         table, pool = self.spec.table, self.spec.pool
         if self._topology.refresh(pool.cpus) or not self._report:

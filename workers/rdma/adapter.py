@@ -23,13 +23,13 @@ from devwarden.workers.rdma.rules import Rule, assign
 from devwarden.workers.rdma.verbs import Verbs
 from devwarden.workers.runtime.base import Worker, recall
 
-# Every poll reads the PFs. A VF is read when an event names it, and otherwise in turn:
-# this many to a poll, or as many more as it takes to get round in that many polls.
-VFS_PER_POLL, VF_ROUND = 2, 30
-# The least and the most polls in which the facts of every HCA are read again, in turn.
-REVIEW_ROUND = 8, 120
-# How many polls share one set of samples.
-SAMPLE_POLLS = 4
+# Every poll reads the state of the PFs' ports. One in this many, and any event, looks further.
+POLLS_PER_LOOK = 4
+# A VF is read when an event names it, and otherwise in turn:
+# this many to a look, or as many more as it takes to get round in that many looks.
+VFS_PER_LOOK, VF_ROUND = 8, 8
+# The least and the most looks in which the facts of every HCA are read again, in turn.
+REVIEW_ROUND = 4, 30
 # Seconds that the kernel may need to turn a new address into a GID.
 GID_DELAY = 0.25
 _MOVED = Condition(details={"probe": "none", "moved": "into another network namespace"})
@@ -72,7 +72,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         # One served VF or SF for each PF and resource, and the state of its PF's link.
         self._first_vfs: dict[tuple[str, str], tuple[Hca, Rule]] = {}
         self._uplinks: dict[tuple[str, str], Uplink] = {}
-        # The HCAs to look at in every poll, in the next probe only, and in turn.
+        # The HCAs that every look reads, that only the next one does, and that are read in turn.
         self._watched: set[str] = set()
         self._touched: set[str] = set()
         self._visits, self._reviews = RoundRobin(), RoundRobin()
@@ -81,7 +81,10 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._review_at = math.inf
         self._keys_by_ifindex: dict[int, str] = {}
         self._surveyed = self._selected = False
-        self._poll_at = self._samples_due = 0.0
+        self._poll_at = self._turn_at = self._look_at = self._samples_due = 0.0
+        # The PFs that the last look read, if reading their states again can stand in for a look.
+        self._steady_pfs: list[Hca] | None = None
+        self._facts_seen = self.facts
         self._samples: tuple[Sample, ...] = ()
         self._report: Report | None = None
         self._inputs: object = None
@@ -107,8 +110,12 @@ class AdapterWorker(Worker[AdapterSpec]):
         return offers.offers(unprobed, ())
 
     def probe(self) -> Report:
-        self._nodes.add([NODES] if self.tree.real else [])
         now = time.monotonic()
+        polled, self._poll_at = now >= self._poll_at, self.due
+        if polled and self._report and self._nothing_new(now):
+            self.due = min(self.due, self._look_at)
+            return self._report
+        self._nodes.add([NODES] if self.tree.real else [])
         to_review = self._take_turns(now)
         if to_review and self._surveyed and self._roster.outdated(to_review, self.spec.rules):
             self._surveyed = False
@@ -118,13 +125,15 @@ class AdapterWorker(Worker[AdapterSpec]):
             self._surveyed = False
             self._look(now)
         ends = (self._standings[key].changing_until or math.inf for key in self._watched)
-        self.due = min(self.due, self._review_at, self._prober.next_change(), *ends)
+        self._look_at = min(self._review_at, self._prober.next_change(), *ends)
+        self.due = min(self.due, self._look_at)
+        self._steady_pfs, self._facts_seen = self._find_steady_pfs(now), self.facts
         return self._describe()
 
     def samples(self) -> tuple[Sample, ...]:
         now = time.monotonic()
         if now >= self._samples_due:
-            self._samples_due = now + (SAMPLE_POLLS - 0.5) * self.host.interval
+            self._samples_due = now + (POLLS_PER_LOOK - 0.5) * self.host.interval
             monitors, present = self._prober.monitors, self._roster.present
             watched = (hca for key, hca in present.items() if key in monitors)
             self._samples = tuple(s for h in watched for s in monitors[h.key].samples(h, now))
@@ -152,11 +161,25 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._to_review.add(key)
         self._review_at = min(self._review_at, time.monotonic() + GID_DELAY)
 
+    def _nothing_new(self, now: float) -> bool:
+        if self._touched or not self._surveyed or self.facts is not self._facts_seen:
+            return False
+        if self._steady_pfs is None or now >= min(self._turn_at, self._look_at):
+            return False
+        return self._prober.unchanged(self._steady_pfs)
+
+    def _find_steady_pfs(self, now: float) -> list[Hca] | None:
+        """None while anything that must be watched is not a PF whose ports could be read."""
+        present, monitors = self._roster.present, self._prober.monitors
+        pfs = [present.get(key) for key in self._watched.union(pf for pf, _ in self._first_vfs)]
+        read = [pf for pf in pfs if pf and pf.key in monitors and monitors[pf.key].read_at == now]
+        return read if len(read) == len(pfs) and not any(pf.has_pf for pf in read) else None
+
     def _take_turns(self, now: float) -> list[str]:
         """Queue the VFs whose turn it is, and return the HCAs whose facts are to be read again."""
         to_review: list[str] = []
-        if now >= self._poll_at:
-            self._poll_at = self.due
+        if now >= self._turn_at:
+            self._turn_at = now + (POLLS_PER_LOOK - 0.5) * self.host.interval
             self._touched.update(self._visits.take())
             to_review += self._reviews.take()
         if now >= self._review_at:
@@ -169,7 +192,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         roster.refresh(spec.adapter, spec.names, spec.functions, spec.rules)
         self._surveyed, self._selected = True, False
         least, most = REVIEW_ROUND
-        self._reviews.set(roster.known, min(max(2 * len(roster.known), least), most))
+        self._reviews.set(roster.known, min(max(len(roster.known) // 2, least), most))
         self._keys_by_ifindex = {
             int(ifindex): key
             for key, hca in (roster.present.items() if self.tree.real else ())
@@ -199,7 +222,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._first_vfs = {
             (vf.pf_pci, rule.table.resource): (vf, rule) for vf, rule in vfs.values()
         }
-        self._visits.set(vfs, min(len(vfs) // VFS_PER_POLL, VF_ROUND))
+        self._visits.set(vfs, min(len(vfs) // VFS_PER_LOOK, VF_ROUND))
         prober.monitors = {key: m for key, m in prober.monitors.items() if key in roster.known}
 
     def _is_current(self, key: str) -> bool:

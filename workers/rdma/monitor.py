@@ -44,6 +44,7 @@ class Monitor:
         self.histories = histories
         self.read_at = -math.inf
         self._tree = tree
+        self._query: Query
         self._ports: list[Port] = []
         self._tallies: dict[tuple[int, str], Tally] = {}
         # When to try again the counters that could not be read.
@@ -65,12 +66,16 @@ class Monitor:
         # Flaps and error counters belong to the physical link, and each read is a firmware command.
         rules = {} if hca.has_pf else quality.counter_rules(table.link)
         self._ports = [self._read_port(hca, n, query, rules, now) for n in hca.ports]
-        self.read_at = now
+        self.read_at, self._query = now, query
         if hca.has_pf:
             self.histories = {}
             return
         for port in self._ports:
             self._remember(port, table, rules, now)
+
+    def same_states(self) -> bool:
+        """Whether each port is in the state of the last reading. It raises what the query does."""
+        return all(self._query(port.number)[0] == port.state for port in self._ports)
 
     def judge(self, table: Rdma, method: str) -> Condition:
         """What the last reading means under a table's rules."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from functools import partial
 
 from msgspec import Struct
@@ -78,6 +79,16 @@ class Prober(Struct):
             return _switched_off_uplink(vf)
         warnings = tuple(f"{pf.name} {text}" for text in condition.warnings)
         return Uplink(condition.fault and f"its PF {pf.name}: {condition.fault}", warnings)
+
+    def unchanged(self, hcas: Iterable[Hca]) -> bool:
+        """A quick look, at the nodes and the port states alone, of HCAs that were just read."""
+        try:
+            return all(
+                self.monitors[hca.key].same_states() and self.tree.has_node(hca.uverbs)
+                for hca in hcas
+            )
+        except (OSError, VerbsError):
+            return False
 
     def histories(self) -> dict[str, dict[str, History]]:
         return {key: dict(m.histories) for key, m in self.monitors.items() if m.histories}

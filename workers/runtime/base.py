@@ -64,6 +64,10 @@ class Worker(Generic[Spec]):
         """Seconds between polls. Longer than the interval, it needs `Unit.patience` to match."""
         return self.host.interval
 
+    def slow_period(self) -> float:
+        """For what the kernel announces. It must still show within seconds where no event comes."""
+        return min(self.host.interval * 2, self.host.deadline / 2, 2.0)
+
     def probe_within(self, seconds: float) -> None:
         self.due = min(self.due, time.monotonic() + seconds)
 
@@ -92,8 +96,7 @@ class Scanner(Worker[Spec]):
     """Says which units should exist. It reads only names and links, so it should never hang."""
 
     def period(self) -> float:
-        # New devices must show within seconds even where no event announces them.
-        return min(self.host.interval * 2, self.host.deadline / 2, 2.0)
+        return self.slow_period()
 
 
 def recall(memo: Any, kind: type[T]) -> T | None:

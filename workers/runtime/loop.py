@@ -21,6 +21,7 @@ from devwarden.proto.messages import (
     Message,
     Preview,
     Report,
+    Sample,
     Samples,
 )
 from devwarden.workers.runtime import process
@@ -56,7 +57,7 @@ class Loop:
         self._worker.facts = first.facts
         self._worker.watch(link.inbound, lambda: self._obey(link.receive()))
         self._report: Report | None = None
-        self._samples = Samples(())
+        self._samples: tuple[Sample, ...] = ()
 
     def run(self, backlog: list[Message]) -> None:
         self._link.send(Hello())
@@ -92,10 +93,10 @@ class Loop:
             self._report = report
             news.append(report)
         self._link.send(*news, Beat(time.monotonic() - started))
-        samples = Samples(worker.samples() if worker.host.sampling else ())
+        samples = worker.samples() if worker.host.sampling else ()
         if samples != self._samples:
             self._samples = samples
-            self._link.send(samples)
+            self._link.send(Samples(samples))
 
 
 def main(name: str, worker: str, inbound: Connection, outbound: Connection, _: Connection) -> None:

@@ -14,7 +14,7 @@ signal.signal(signal.SIGHUP, signal.SIG_IGN)
 def _load() -> None:
     import msgspec
 
-    from devwarden.proto.messages import Assign
+    from devwarden.proto.messages import Assign, Facts
     from devwarden.workers.cpu.pool import PoolSpec
     from devwarden.workers.rdma.adapter import AdapterSpec, Memo
     from devwarden.workers.runtime import process
@@ -26,7 +26,7 @@ def _load() -> None:
     for name in ("multiprocessing.popen_forkserver", "pkgutil"):
         import_module(name)
     # msgspec studies a type when it first meets it, and keeps what it learns.
-    for kind in (Assign, PoolSpec, AdapterSpec, Memo):
+    for kind in (Assign, Facts, PoolSpec, AdapterSpec, Memo):
         msgspec.msgpack.Decoder(kind)
 
 

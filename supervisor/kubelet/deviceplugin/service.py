@@ -21,8 +21,8 @@ from devwarden.supervisor.system.log import log
 
 # Every list rewrites the kubelet's checkpoint, so changes that follow one closely go out together.
 LIST_GAP = 0.05
-# A request of more bytes is worked on in a thread, which lets the event loop take turns.
-LARGE_REQUEST = 1 << 16
+# More bytes, or more devices, are worked on in a thread, which lets the event loop take turns.
+MANY_BYTES, MANY_DEVICES = 1 << 16, 64
 KEPT_GRANTS = 256
 # The kubelet reads these once. With advice always on, a reload can change it without registering.
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
@@ -101,7 +101,10 @@ class Service:
         try:
             while True:
                 wake.clear()
-                version, message = self._version, self.listed.encoded
+                version, listed = self._version, self.listed
+                if listed.worst_size > MANY_BYTES:
+                    await asyncio.to_thread(getattr, listed, "encoded")
+                message = listed.encoded
                 if message != sent:
                     await context.write(message)
                     self.lists_sent += 1
@@ -136,7 +139,7 @@ class Service:
         return handle
 
     async def _prefer(self, request: bytes) -> bytes:
-        if len(request) > LARGE_REQUEST:
+        if len(request) > MANY_BYTES or len(self.listed.snapshot.entries) > MANY_DEVICES:
             return await asyncio.to_thread(_preferences, self.listed, request)
         return _preferences(self.listed, request)
 

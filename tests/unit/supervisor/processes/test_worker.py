@@ -54,7 +54,7 @@ class Life:
             self.processes.append(FakePipes(received, ended, self.loop.now))
             return self.processes[-1]
 
-        return SupervisedWorker(UNIT, Assign(HOST, None, None, ()), spawn, lambda _: None, connect)
+        return SupervisedWorker(UNIT, Assign(HOST, None, None, ()), spawn, connect, lambda _: None)
 
     def wait(self, seconds):
         for _ in range(round(seconds * 100)):
