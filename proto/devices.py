@@ -50,6 +50,29 @@ class Attributes(Struct, frozen=True, gc=False, omit_defaults=True):
     memory_mib: int | None = None
 
 
+# Which other resources may offer a device's hardware beside it, from the strictest:
+#   never         none
+#   with_bundles  only bundles
+#   bundle        it is itself a member of a bundle that any number of pods use at once
+Sharing = Literal["never", "with_bundles", "bundle"]
+
+
+def may_overlap(one: Sharing, other: Sharing) -> bool:
+    return "bundle" in (one, other) and "never" not in (one, other)
+
+
+class Sign(Struct, frozen=True, gc=False, array_like=True):
+    """What shows that a grant, made by another plugin or an earlier release, includes hardware.
+
+    The text is "<node> <permissions>", "=<a value of any variable, or a CDI device's name>", or
+    "<variable>=<a number in its list>".
+    """
+
+    text: str
+    hardware: str
+    sharing: Sharing = "never"
+
+
 class Device(Struct, frozen=True, gc=False):
     """One piece of hardware, as one resource offers it."""
 
@@ -61,6 +84,8 @@ class Device(Struct, frozen=True, gc=False):
     # so it must not end in a digit then.
     id: str
     units: int = 0
+    # How much one of those IDs stands for, in any measure that stays the same: slots, or MiB.
+    unit_size: float = 1.0
     # Why it cannot be used. Empty when it is good.
     fault: str = ""
     warnings: tuple[str, ...] = ()
@@ -68,6 +93,8 @@ class Device(Struct, frozen=True, gc=False):
     attributes: Attributes = Attributes()
     # The keys of the hardware that it occupies, each of which is Healthy in one resource at a time.
     hardware: tuple[str, ...] = ()
+    sharing: Sharing = "never"
+    signs: tuple[Sign, ...] = ()
     grant: Grant = Grant()
     # For people only. `status` shows them, and gives "link" and "probe" columns of their own.
     details: dict[str, str] = {}
@@ -81,6 +108,11 @@ class Bundle(Struct, frozen=True):
     per_device: bool = False
     # Fixed units are Healthy while any device is; with this, only while all are.
     needs_all: bool = False
+
+    @property
+    def unit_size(self) -> float:
+        """How much one ID stands for: a part of a device, or one pod's use of them all."""
+        return 1 / self.units if self.per_device else 1.0
 
 
 class Scale(Struct, frozen=True):
@@ -124,6 +156,11 @@ class Resource(Struct, frozen=True):
     hotplug: bool = True
     # The unit whose worker decides Allocate. Empty: it is answered from memory.
     delegate: str = ""
+
+    @property
+    def ids_name_devices(self) -> bool:
+        """Whether an ID says which device a pod has. In a bundle or under a delegate, no."""
+        return not (self.bundle or self.delegate)
 
 
 class Offer(Struct, frozen=True):

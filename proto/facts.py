@@ -56,6 +56,29 @@ class Listing(BaseFact, frozen=True):
     devices: tuple[Listed, ...]
 
 
+class Holding(Struct, frozen=True):
+    """One allocation, as far as a worker needs it. The holder is empty until it is known."""
+
+    pod_uid: str
+    container: str
+    resource: str
+    # Empty for a resource that has never been ours.
+    kind: str
+    # Of IDs, and how much each stood for when it was granted; 0 where that is not known.
+    count: int
+    unit_size: float
+    env: dict[str, str]
+
+
+class Granted(BaseFact, frozen=True):
+    """The record of allocations."""
+
+    # Of the kubelet's checkpoint, when the record last took it in.
+    stamp: tuple[int, ...]
+    # None while there is a checkpoint and it has never been readable.
+    holdings: tuple[Holding, ...] | None
+
+
 class Finding(Struct, frozen=True):
     """One line of `devwarden check`."""
 
@@ -71,4 +94,4 @@ class Findings(BaseFact, frozen=True):
     findings: tuple[Finding, ...]
 
 
-Fact = NodeLabels | Drained | GpuIndex | Listing | Findings
+Fact = NodeLabels | Drained | GpuIndex | Listing | Granted | Findings

@@ -65,6 +65,8 @@ class ResourceStatus(Struct, frozen=True):
     registrations: int = 0
     lists_sent: int = 0
     pods: tuple[str, ...] = ()
+    # What is listed only because a pod holds it, in words.
+    retired: tuple[str, ...] = ()
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -98,6 +100,18 @@ class Drain(Struct, frozen=True):
     time: float
 
 
+class AllocationStatus(Struct, frozen=True):
+    """What one container holds of one resource. The holder is empty as far as it is not known."""
+
+    resource: str
+    pod: str
+    pod_uid: str
+    container: str
+    id_count: int
+    # The keys of what no other resource may offer meanwhile.
+    hardware: tuple[str, ...]
+
+
 class Status(Struct, frozen=True):
     """All that the daemon knows, at one moment."""
 
@@ -107,6 +121,7 @@ class Status(Struct, frozen=True):
     workers: tuple[WorkerStatus, ...]
     problems: tuple[str, ...]
     drains: tuple[Drain, ...] = ()
+    allocations: tuple[AllocationStatus, ...] = ()
     pid: int = 0
     ready: bool = True
     # PodResources answers, so a device with no pods really has none.

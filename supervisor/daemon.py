@@ -11,6 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from devwarden.proto.control import Request
+from devwarden.proto.facts import Granted
 from devwarden.proto.kinds import helpers
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
@@ -60,24 +61,27 @@ class Daemon:
         self._problems, self._boot_id, self._status = parts.problems, parts.boot_id, parts.status
         self._inventory, self._drains, self._units = parts.inventory, parts.drains, parts.units
         self._reconciler = reconciler = parts.reconciler
+        folder = PluginDir(settings.paths.plugin_dir)
         self._holders = HolderTracker(
             parts.allocations,
             parts.allocations_file,
-            settings.node.kubelet_root,
-            parts.inventory.snapshots,
-            lambda: (key for report in parts.units.reports() for key in report.in_use),
+            folder,
+            parts.problems,
+            reconciler.refresh,
             reconciler.refresh_soon,
         )
         self._specs = CdiSpecs(parts.allocations, parts.problems, reconciler.refresh_soon)
         self._front_end = DevicePluginFrontEnd(
             parts.lists,
-            PluginDir(settings.paths.plugin_dir),
+            folder,
             self._specs,
             self._holders,
             parts.units.ask,
             reconciler.refresh_soon,
         )
         reconciler.front_ends.append(self._front_end)
+        reconciler.fact_sources[Granted.topic_of()] = self._holders.fact
+        self._holders.cause_rewrite = self._front_end.cause_checkpoint
         reconciler.after_refresh = self._refreshed
         until = self._loop.time() + settings.health.boot_hold
         self._hold = BootHold(settings.paths.state_dir, parts.boot_id, parts.problems, until)
@@ -121,7 +125,7 @@ class Daemon:
     async def _apply(self, settings: Settings) -> None:
         self._settings = settings
         self._specs.configure(settings.cdi)
-        self._holders.pods.kubelet_root = settings.node.kubelet_root
+        self._holders.set_kubelet_root(settings.node.kubelet_root)
         self._reconciler.configure(settings, self._boot_id, helpers(settings))
         # Looking a group up can mean asking a directory server.
         problems = await asyncio.to_thread(self._control.share_with, settings.control.group)
@@ -149,7 +153,9 @@ class Daemon:
 
     def _refreshed(self) -> float:
         """Bring what depends on the inventory up to date. Return when to be called again."""
-        self._holders.pods.set_urgent(self._inventory.contended)
+        self._holders.refreshed(
+            contended=self._inventory.contended, sparing=self._front_end.sparing
+        )
         reserved = {cpu for report in self._units.reports() for cpu in report.reserved_cpus}
         self._affinity.avoid(reserved, self._units.pids())
         snapshots = self._inventory.snapshots()
@@ -183,12 +189,11 @@ class Daemon:
             keys = {resolve(request.device, self._inventory.devices()).key}
         if request.command in ("drain", "undrain"):
             self._reconciler.refresh()
-        pods = self._holders.pods
         if request.command != "metrics":
-            await pods.freshen()
-        status = self._status.build(pods.holders, keys.__contains__)
+            await self._holders.freshen()
+        status = self._status.build(keys.__contains__)
         resources = tuple(map(self._front_end.with_registration, status.resources))
-        status = replace(status, resources=resources, pods_known=pods.known)
+        status = replace(status, resources=resources, pods_known=self._holders.pods_known)
         status = replace(status, pid=os.getpid(), ready=self._ready)
         if request.command == "metrics":
             samples = tuple(s for worker in self._units.workers.values() for s in worker.samples)

@@ -4,7 +4,8 @@ import asyncio
 from typing import NamedTuple
 
 from devwarden.proto.settings import Settings
-from devwarden.supervisor.inventory.allocations import Hold, Ledger
+from devwarden.supervisor.inventory.allocation import Allocation, from_version_1
+from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
@@ -24,8 +25,8 @@ class Parts(NamedTuple):
     problems: Problems
     drains: Drains
     memos: Memos
-    allocations: Ledger
-    allocations_file: StateFile[list[Hold]]
+    allocations: Allocations
+    allocations_file: StateFile[list[Allocation]]
     inventory: Inventory
     lists: DeviceLists
     units: UnitTree
@@ -38,12 +39,12 @@ def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Parts:
     folder, problems = settings.paths.state_dir, Problems()
     boot_id = read_boot_id(settings.paths.host_root)
     drains, memos = Drains(folder, problems), Memos(folder, boot_id, problems)
-    file = StateFile(folder, "holds.json", list[Hold], problems)
-    allocations = Ledger(file.load() or (), asyncio.get_running_loop().time())
+    file = StateFile(folder, "holds.json", list[Allocation], problems, migrations=[from_version_1])
+    allocations = Allocations(file.load() or (), boot_id, asyncio.get_running_loop().time())
     inventory, lists = Inventory(allocations, settings.health), DeviceLists(problems)
     units = UnitTree(spawner, memos, problems, may_act=may_act)
     reconciler = Reconciler(inventory, units, drains, problems)
-    status = StatusBuilder(inventory, lists, units, drains, problems)
+    status = StatusBuilder(inventory, allocations, lists, units, drains, problems)
     return Parts(
         boot_id,
         problems,

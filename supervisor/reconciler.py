@@ -29,6 +29,8 @@ class Reconciler:
         self, inventory: Inventory, units: UnitTree, drains: Drains, problems: Problems
     ) -> None:
         self.front_ends: list[FrontEnd] = []
+        # More facts for the workers, by topic. Each is made only while a worker needs it.
+        self.fact_sources: dict[str, Callable[[], Fact]] = {}
         # Called after each refresh. It returns when it wants another.
         self.after_refresh: Callable[[], float] = lambda: math.inf
         self._inventory = inventory
@@ -70,7 +72,8 @@ class Reconciler:
             now, inventory = self._loop.time(), self._inventory
             self._take_reports(now)
             inventory.set_drains(self._drains.by_key)
-            due = inventory.refresh(now, self._unsettled_roots(), self._in_effect)
+            in_use = {key for report in self._units.reports() for key in report.in_use}
+            due = inventory.refresh(now, self._unsettled_roots(), self._in_effect, in_use)
             self._problems.set("inventory", inventory.problems())
             for front_end in self.front_ends:
                 front_end.publish(inventory.snapshots())
@@ -123,6 +126,7 @@ class Reconciler:
     def _own_facts(self) -> Iterator[Fact]:
         yield Drained(tuple(sorted(self._drains.by_key)))
         topics, last, self._listings = self._units.needed_topics(), self._listings, {}
+        yield from (make() for topic, make in self.fact_sources.items() if topic in topics)
         for name, snapshot in self._inventory.snapshots().items():
             if Listing.topic_of(name) in topics:
                 known = name in last and last[name][0] is snapshot

@@ -1,14 +1,15 @@
 """Builds the status that commands and metrics are given, from memory."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 
 from msgspec.structs import replace
 
 from devwarden.proto.devices import natural
-from devwarden.proto.status import DeviceStatus, ResourceStatus, Status
+from devwarden.proto.status import AllocationStatus, DeviceStatus, ResourceStatus, Status
 from devwarden.supervisor.inventory import grants
-from devwarden.supervisor.inventory.allocations import Holders
+from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.drains import Drains
+from devwarden.supervisor.inventory.ids import IdRun
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
 from devwarden.supervisor.inventory.snapshot import Snapshot
@@ -23,24 +24,28 @@ class StatusBuilder:
     def __init__(
         self,
         inventory: Inventory,
+        allocations: Allocations,
         lists: DeviceLists,
         units: UnitTree,
         drains: Drains,
         problems: Problems,
     ) -> None:
         self._inventory = inventory
+        self._allocations = allocations
         self._lists = lists
         self._units = units
         self._drains = drains
         self._problems = problems
 
-    def build(self, holders: Holders, in_full: Callable[[str], bool]) -> Status:
+    def build(self, in_full: Callable[[str], bool]) -> Status:
         """Devices whose key is `in_full` come with their history and their grant."""
-        resources, devices = [], []
+        resources, devices, holdings = [], [], self._inventory.holdings
         for name, resource in sorted(self._inventory.resources.items()):
-            pods = holders.get(name, {})
-            resources.append(self._resource(resource, pods.get("", ())))
+            all_pods = holdings.pods(name)
+            resources.append(self._resource(resource, all_pods))
             for record in sorted(resource.devices.values(), key=lambda r: natural(r.device.name)):
+                bundled = resource.resource.bundle
+                pods = all_pods if bundled else holdings.pods(name, record.device.key)
                 devices.append(_device(resource.snapshot, record, pods, in_full(record.device.key)))
         workers = self._units.workers
         faults = [worker.fault for worker in workers.values() if worker.fault]
@@ -52,6 +57,13 @@ class StatusBuilder:
             workers=tuple(workers[name].status() for name in sorted(workers, key=natural)),
             problems=(*self._problems.all(), *faults),
             drains=tuple(self._drains.by_key.values()),
+            allocations=tuple(
+                AllocationStatus(
+                    a.resource, a.pod, a.pod_uid, a.container, len(a.ids), tuple(sorted(a.hardware))
+                )
+                for a in self._allocations.by_key.values()
+                if a.kind or a.shares
+            ),
         )
 
     def _resource(self, record: ResourceRecord, pods: tuple[str, ...]) -> ResourceStatus:
@@ -64,18 +76,31 @@ class StatusBuilder:
             healthy=0 if listed.oversize else listed.healthy,
             total=listed.total,
             bundled=listed.resource.bundle is not None,
-            tracked=listed.snapshot.ids_name_devices,
+            tracked=listed.resource.ids_name_devices,
             list_bytes=listed.worst_size,
             pods=pods,
+            retired=_retired(listed.ids.runs),
         )
 
 
+def _retired(runs: Iterable[IdRun]) -> tuple[str, ...]:
+    by_reason: dict[str, list[IdRun]] = {}
+    for run in runs:
+        if run.retired:
+            by_reason.setdefault(run.reason, []).append(run)
+    lines = []
+    for reason, found in by_reason.items():
+        first, more = found[0], sum(run.size for run in found) - 1
+        name = f"{first.stem}{first.numbers.start if first.numbers else ''}"
+        lines.append(f"ID {name} and {more} more: {reason}" if more else f"ID {name}: {reason}")
+    return tuple(lines)
+
+
 def _device(
-    snapshot: Snapshot, record: DeviceRecord, pods: Mapping[str, tuple[str, ...]], in_full: bool
+    snapshot: Snapshot, record: DeviceRecord, pods: tuple[str, ...], in_full: bool
 ) -> DeviceStatus:
     assert record.entry
     device, bundled = record.entry.device, snapshot.resource.bundle is not None
-    known = bundled or snapshot.ids_name_devices
     status = DeviceStatus(
         name=device.name,
         key=device.key,
@@ -91,7 +116,7 @@ def _device(
         numa=device.location.numa,
         details=device.details,
         worker=record.unit,
-        pods=pods.get("" if bundled else device.id, ()) if known else (),
+        pods=pods,
         pcie_path=device.location.pcie_path,
         parent=device.location.parent,
         attributes=device.attributes,

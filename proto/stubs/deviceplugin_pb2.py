@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(devwarden/proto/stubs/deviceplugin.proto\x12\x07v1beta1\"\x07\n\x05\x45mpty\"]\n\x13\x44\x65vicePluginOptions\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\x12*\n\"get_preferred_allocation_available\x18\x02 \x01(\x08\"z\n\x0fRegisterRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\x12-\n\x07options\x18\x04 \x01(\x0b\x32\x1c.v1beta1.DevicePluginOptions\"\x88\x02\n\x14ListAndWatchResponse\x12\x35\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32$.v1beta1.ListAndWatchResponse.Device\x1a^\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12\x38\n\x08topology\x18\x03 \x01(\x0b\x32&.v1beta1.ListAndWatchResponse.Topology\x1a\x41\n\x08Topology\x12\x35\n\x05nodes\x18\x01 \x03(\x0b\x32&.v1beta1.ListAndWatchResponse.NumaNode\x1a\x16\n\x08NumaNode\x12\n\n\x02id\x18\x01 \x01(\x03\"\xa3\x01\n\x1aPreferredAllocationRequest\x12\x41\n\ncontainers\x18\x01 \x03(\x0b\x32-.v1beta1.PreferredAllocationRequest.Container\x1a\x42\n\tContainer\x12\x11\n\tavailable\x18\x01 \x03(\t\x12\x14\n\x0cmust_include\x18\x02 \x03(\t\x12\x0c\n\x04size\x18\x03 \x01(\x05\"\x18\n\tDeviceIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"E\n\x1bPreferredAllocationResponse\x12&\n\ncontainers\x18\x01 \x03(\x0b\x32\x12.v1beta1.DeviceIds\"9\n\x0f\x41llocateRequest\x12&\n\ncontainers\x18\x01 \x03(\x0b\x32\x12.v1beta1.DeviceIds\"\xae\x03\n\x0e\x43ontainerGrant\x12/\n\x04\x65nvs\x18\x01 \x03(\x0b\x32!.v1beta1.ContainerGrant.EnvsEntry\x12-\n\x06mounts\x18\x02 \x03(\x0b\x32\x1d.v1beta1.ContainerGrant.Mount\x12-\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x1c.v1beta1.ContainerGrant.Node\x12\x36\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32!.v1beta1.ContainerGrant.CdiDevice\x1a\x45\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\x1a\x46\n\x04Node\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\x1a\x19\n\tCdiDevice\x12\x0c\n\x04name\x18\x01 \x01(\t\x1a+\n\tEnvsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x10\x41llocateResponse\x12+\n\ncontainers\x18\x01 \x03(\x0b\x32\x17.v1beta1.ContainerGrantb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(devwarden/proto/stubs/deviceplugin.proto\x12\x07v1beta1\"\x07\n\x05\x45mpty\"]\n\x13\x44\x65vicePluginOptions\x12\x1a\n\x12pre_start_required\x18\x01 \x01(\x08\x12*\n\"get_preferred_allocation_available\x18\x02 \x01(\x08\"z\n\x0fRegisterRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x02 \x01(\t\x12\x15\n\rresource_name\x18\x03 \x01(\t\x12-\n\x07options\x18\x04 \x01(\x0b\x32\x1c.v1beta1.DevicePluginOptions\"\x88\x02\n\x14ListAndWatchResponse\x12\x35\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32$.v1beta1.ListAndWatchResponse.Device\x1a^\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06health\x18\x02 \x01(\t\x12\x38\n\x08topology\x18\x03 \x01(\x0b\x32&.v1beta1.ListAndWatchResponse.Topology\x1a\x41\n\x08Topology\x12\x35\n\x05nodes\x18\x01 \x03(\x0b\x32&.v1beta1.ListAndWatchResponse.NumaNode\x1a\x16\n\x08NumaNode\x12\n\n\x02id\x18\x01 \x01(\x03\"\xa3\x01\n\x1aPreferredAllocationRequest\x12\x41\n\ncontainers\x18\x01 \x03(\x0b\x32-.v1beta1.PreferredAllocationRequest.Container\x1a\x42\n\tContainer\x12\x11\n\tavailable\x18\x01 \x03(\t\x12\x14\n\x0cmust_include\x18\x02 \x03(\t\x12\x0c\n\x04size\x18\x03 \x01(\x05\"\x18\n\tDeviceIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\"E\n\x1bPreferredAllocationResponse\x12&\n\ncontainers\x18\x01 \x03(\x0b\x32\x12.v1beta1.DeviceIds\"9\n\x0f\x41llocateRequest\x12&\n\ncontainers\x18\x01 \x03(\x0b\x32\x12.v1beta1.DeviceIds\"\xa1\x04\n\x0e\x43ontainerGrant\x12/\n\x04\x65nvs\x18\x01 \x03(\x0b\x32!.v1beta1.ContainerGrant.EnvsEntry\x12-\n\x06mounts\x18\x02 \x03(\x0b\x32\x1d.v1beta1.ContainerGrant.Mount\x12-\n\x07\x64\x65vices\x18\x03 \x03(\x0b\x32\x1c.v1beta1.ContainerGrant.Node\x12=\n\x0b\x61nnotations\x18\x04 \x03(\x0b\x32(.v1beta1.ContainerGrant.AnnotationsEntry\x12\x36\n\x0b\x63\x64i_devices\x18\x05 \x03(\x0b\x32!.v1beta1.ContainerGrant.CdiDevice\x1a\x45\n\x05Mount\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x11\n\tread_only\x18\x03 \x01(\x08\x1a\x46\n\x04Node\x12\x16\n\x0e\x63ontainer_path\x18\x01 \x01(\t\x12\x11\n\thost_path\x18\x02 \x01(\t\x12\x13\n\x0bpermissions\x18\x03 \x01(\t\x1a\x19\n\tCdiDevice\x12\x0c\n\x04name\x18\x01 \x01(\t\x1a+\n\tEnvsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x10\x41llocateResponse\x12+\n\ncontainers\x18\x01 \x03(\x0b\x32\x17.v1beta1.ContainerGrantb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,6 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CONTAINERGRANT_ENVSENTRY']._loaded_options = None
   _globals['_CONTAINERGRANT_ENVSENTRY']._serialized_options = b'8\001'
+  _globals['_CONTAINERGRANT_ANNOTATIONSENTRY']._loaded_options = None
+  _globals['_CONTAINERGRANT_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_EMPTY']._serialized_start=53
   _globals['_EMPTY']._serialized_end=60
   _globals['_DEVICEPLUGINOPTIONS']._serialized_start=62
@@ -58,15 +60,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ALLOCATEREQUEST']._serialized_start=811
   _globals['_ALLOCATEREQUEST']._serialized_end=868
   _globals['_CONTAINERGRANT']._serialized_start=871
-  _globals['_CONTAINERGRANT']._serialized_end=1301
-  _globals['_CONTAINERGRANT_MOUNT']._serialized_start=1088
-  _globals['_CONTAINERGRANT_MOUNT']._serialized_end=1157
-  _globals['_CONTAINERGRANT_NODE']._serialized_start=1159
-  _globals['_CONTAINERGRANT_NODE']._serialized_end=1229
-  _globals['_CONTAINERGRANT_CDIDEVICE']._serialized_start=1231
-  _globals['_CONTAINERGRANT_CDIDEVICE']._serialized_end=1256
-  _globals['_CONTAINERGRANT_ENVSENTRY']._serialized_start=1258
-  _globals['_CONTAINERGRANT_ENVSENTRY']._serialized_end=1301
-  _globals['_ALLOCATERESPONSE']._serialized_start=1303
-  _globals['_ALLOCATERESPONSE']._serialized_end=1366
+  _globals['_CONTAINERGRANT']._serialized_end=1416
+  _globals['_CONTAINERGRANT_MOUNT']._serialized_start=1151
+  _globals['_CONTAINERGRANT_MOUNT']._serialized_end=1220
+  _globals['_CONTAINERGRANT_NODE']._serialized_start=1222
+  _globals['_CONTAINERGRANT_NODE']._serialized_end=1292
+  _globals['_CONTAINERGRANT_CDIDEVICE']._serialized_start=1294
+  _globals['_CONTAINERGRANT_CDIDEVICE']._serialized_end=1319
+  _globals['_CONTAINERGRANT_ENVSENTRY']._serialized_start=1321
+  _globals['_CONTAINERGRANT_ENVSENTRY']._serialized_end=1364
+  _globals['_CONTAINERGRANT_ANNOTATIONSENTRY']._serialized_start=1366
+  _globals['_CONTAINERGRANT_ANNOTATIONSENTRY']._serialized_end=1416
+  _globals['_ALLOCATERESPONSE']._serialized_start=1418
+  _globals['_ALLOCATERESPONSE']._serialized_end=1481
 # @@protoc_insertion_point(module_scope)

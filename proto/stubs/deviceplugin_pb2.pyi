@@ -89,7 +89,7 @@ class AllocateRequest(_message.Message):
     def __init__(self, containers: _Optional[_Iterable[_Union[DeviceIds, _Mapping]]] = ...) -> None: ...
 
 class ContainerGrant(_message.Message):
-    __slots__ = ("envs", "mounts", "devices", "cdi_devices")
+    __slots__ = ("envs", "mounts", "devices", "annotations", "cdi_devices")
     class Mount(_message.Message):
         __slots__ = ("container_path", "host_path", "read_only")
         CONTAINER_PATH_FIELD_NUMBER: _ClassVar[int]
@@ -120,15 +120,24 @@ class ContainerGrant(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class AnnotationsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ENVS_FIELD_NUMBER: _ClassVar[int]
     MOUNTS_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
+    ANNOTATIONS_FIELD_NUMBER: _ClassVar[int]
     CDI_DEVICES_FIELD_NUMBER: _ClassVar[int]
     envs: _containers.ScalarMap[str, str]
     mounts: _containers.RepeatedCompositeFieldContainer[ContainerGrant.Mount]
     devices: _containers.RepeatedCompositeFieldContainer[ContainerGrant.Node]
+    annotations: _containers.ScalarMap[str, str]
     cdi_devices: _containers.RepeatedCompositeFieldContainer[ContainerGrant.CdiDevice]
-    def __init__(self, envs: _Optional[_Mapping[str, str]] = ..., mounts: _Optional[_Iterable[_Union[ContainerGrant.Mount, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[ContainerGrant.Node, _Mapping]]] = ..., cdi_devices: _Optional[_Iterable[_Union[ContainerGrant.CdiDevice, _Mapping]]] = ...) -> None: ...
+    def __init__(self, envs: _Optional[_Mapping[str, str]] = ..., mounts: _Optional[_Iterable[_Union[ContainerGrant.Mount, _Mapping]]] = ..., devices: _Optional[_Iterable[_Union[ContainerGrant.Node, _Mapping]]] = ..., annotations: _Optional[_Mapping[str, str]] = ..., cdi_devices: _Optional[_Iterable[_Union[ContainerGrant.CdiDevice, _Mapping]]] = ...) -> None: ...
 
 class AllocateResponse(_message.Message):
     __slots__ = ("containers",)

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -39,7 +39,7 @@ class Plugin:
         request = api.AllocateRequest(containers=[api.DeviceIds(ids=ids)]).SerializeToString()
         return api.AllocateResponse.FromString(self.call("Allocate", request)).containers[0]
 
-    def watch(self) -> None:
+    def watch(self, got_list: Callable[[], None]) -> None:
         with suppress(grpc.RpcError, ValueError):  # The second means that the channel is closed.
             message: bytes
             for message in self.channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b""):
@@ -48,6 +48,7 @@ class Plugin:
                         (time.monotonic(), api.ListAndWatchResponse.FromString(message))
                     )
                     self._changed.notify_all()
+                got_list()
         with self._changed:
             self.ended = True
             self._changed.notify_all()
@@ -102,4 +103,7 @@ class FakeKubelet:
         return b""
 
     def watch(self, plugin: Plugin) -> None:
-        plugin.watch()
+        plugin.watch(self.got_list)
+
+    def got_list(self) -> None:
+        """Where the kubelet writes its checkpoint."""

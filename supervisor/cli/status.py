@@ -88,10 +88,12 @@ def show(screen: Screen, status: Status, *, unfolded: bool = False) -> None:
         if rows:
             shown = fold(rows) if folded else rows
             screen.table(_HEADER, [(name + units, *rest) for name, units, *rest in shown])
-        else:
+        elif not resource.retired:
             screen.line("no device is offered; `devwarden discover` says why", indent=2)
         show_reasons(screen, devices, folded=folded)
-        if resource.pods and not any(device.pods for device in devices):
+        for text in resource.retired:
+            screen.line(text, "yellow", indent=2)
+        if resource.pods and devices and not any(device.pods for device in devices):
             screen.line(f"held by {', '.join(resource.pods)}", indent=2)
         screen.line()
     if not status.resources:

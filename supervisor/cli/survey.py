@@ -50,7 +50,7 @@ async def _look(
             busy = loop.time()
     parts.lists.update(parts.inventory.snapshots())
     facts = [fact for report in units.reports() for fact in report.facts]
-    status = parts.status.build({}, lambda _: True)
+    status = parts.status.build(lambda _: True)
     units.stop()
     await asyncio.wait([asyncio.create_task(parts.memos.file.flushed())], timeout=1)
     return status, facts

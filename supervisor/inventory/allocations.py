@@ -1,126 +1,266 @@
-"""Who has what: hardware that a pod holds is offered under no other name."""
+"""The one record of who holds what. An allocation ends on evidence, never on silence.
+
+Three sources feed it: our own grants, the kubelet's checkpoint, and its PodResources API.
+
+- The checkpoint has every allocation, through any restart. It keeps an ended pod's until the
+  kubelet has noticed the end and then writes the file again.
+- PodResources is up to date, and has the pods' names. But it leaves out init containers, and a
+  kubelet that has restarted lists no pod of the API server's until it has reached that server.
+"""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Device
-from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.inventory.allocation import Allocation
 
-# Pod names, by resource and by ID or stem of numbered IDs.
-Holders = Mapping[str, Mapping[str, tuple[str, ...]]]
-
-# How long PodResources may be silent about a pod after a grant, or after the kubelet starts.
+# Seconds for which PodResources may say nothing of a grant that it has never listed.
 GRACE = 10.0
+# The same after a restart of a kubelet that shows no checkpoint to settle the matter.
+GRACE_WITHOUT_CHECKPOINT = 60.0
+# A starting kubelet lists a pod just before it admits it.
+ADMISSION_TIME = 2.0
+# How long a starting kubelet is taken to be admitting a pod while nothing can tell.
+READMISSION_LIMIT = 30.0
+
+# Resource, pod UID and container. Without a UID, the last part tells the IDs.
+Key = tuple[str, str, str]
 
 
-class Hold(Struct, frozen=True):
-    """A device as it was when it was granted. This is a stored format."""
+class PodList(Struct, frozen=True):
+    """One answer of PodResources. Pods go by "namespace/name"."""
 
-    resource: str
-    key: str
-    id: str
-    numbered: bool
-    claims: tuple[str, ...]
-    pods: tuple[str, ...] = ()
-    # By ID: the variables of its last grant that can go wrong later.
-    variables: dict[str, dict[str, str]] = {}
+    names: frozenset[str] = frozenset()
+    # By resource and ID.
+    holders: dict[str, dict[str, str]] = {}
 
 
-class Ledger:
-    """The devices that have been granted, and not yet seen released."""
+def _key(allocation: Allocation) -> Key:
+    if allocation.pod_uid:
+        return allocation.resource, allocation.pod_uid, allocation.container
+    ids = allocation.ids or (allocation.pod, *(share.key for share in allocation.shares))
+    return allocation.resource, "", ",".join(ids)
 
-    def __init__(self, holds: Iterable[Hold], now: float) -> None:
-        self.holds = {(hold.resource, hold.key): hold for hold in holds}
-        self._trusted_until: dict[tuple[str, str], float] = {}
-        self._published: dict[tuple[str, str], Hold] = {}
-        self._published_holders: Holders = {}
-        self._held: dict[str, list[Hold]] = {}
-        self._holders: Holders = {}
-        self.distrust_silence(now)
 
-    def distrust_silence(self, now: float) -> None:
-        """A kubelet that has just started lists no pods for a while, though they run."""
-        self._trusted_until = dict.fromkeys(self.holds, now + GRACE)
+class Allocations:
+    """Every allocation that may still be held. It does no I/O, and the time is handed in."""
 
-    def grant(self, resource: str, device: Device, now: float) -> bool:
-        """True if the holds have changed."""
-        place = resource, device.key
-        self._trusted_until[place] = now + GRACE
-        old = self.holds.get(place)
-        if old and (old.id, old.claims) == (device.id, device.hardware):
-            return False
-        claims = tuple(dict.fromkeys((*device.hardware, *(old.claims if old else ()))))
-        kept = (old.pods, old.variables) if old else ((), {})
-        self.holds[place] = Hold(*place, device.id, device.units > 0, claims, *kept)
-        return self.holds[place] != old
+    def __init__(self, stored: Iterable[Allocation], boot_id: str, now: float) -> None:
+        self.by_key = {_key(allocation): allocation for allocation in stored}
+        # Those that a kubelet which has restarted in this boot has yet to admit again.
+        self.readmitting: frozenset[Key] = frozenset()
+        # Rises with every change of those two.
+        self.version = 0
+        self.boot_id = boot_id
+        # What tells the running kubelet from any other, and since when it has run.
+        self._kubelet, self._kubelet_since = "", now
+        self._started, self._answered_at = now, -math.inf
+        # The keys in the checkpoint. None until one has been read.
+        self._checkpointed: set[Key] | None = None
+        self._granted_at: dict[Key, float] = {}
+        # When PodResources first showed the holder, under a kubelet that had not admitted it yet.
+        self._shown_at: dict[Key, float] = {}
+        # Those that PodResources left out of its last answer, and that only the checkpoint can end.
+        self._unlisted: set[Key] = set()
+        # Those whose holder has gone, but whose hardware a container still runs on.
+        self._ended: set[Key] = set()
+        # Those that have ended, and that the checkpoint still has.
+        self._released: dict[Key, Allocation] = {}
 
-    def note_variables(self, resource: str, key: str, device_id: str, env: dict[str, str]) -> bool:
-        """Record what an ID was just granted with. True if the holds have changed."""
-        old = self.holds[resource, key]
-        self.holds[resource, key] = replace(old, variables=old.variables | {device_id: env})
-        return self.holds[resource, key] != old
+    @property
+    def needs_fresh_checkpoint(self) -> bool:
+        return not self._unlisted.isdisjoint(self.by_key)
 
-    def outdated_grants(self, resource: str, device: Device) -> Iterator[str]:
-        """What the device's holders were told that is no longer so."""
-        if not (hold := self.holds.get((resource, device.key))):
+    def grant(self, allocation: Allocation, now: float) -> None:
+        """We have just answered an Allocate. Its IDs are sorted."""
+        new = replace(allocation, boot_id=self.boot_id, admitted_by=self._kubelet)
+        key = _key(new)
+        if self.by_key.get(key) != new:
+            ids = set(new.ids)
+            for other_key, other in self._sharing_ids(new.resource, ids):
+                if not other.pod_uid:
+                    self._set(other_key, other.without(ids))
+                else:
+                    # Its pod has ended, or is the new holder itself. The checkpoint will say which.
+                    self._set(other_key, replace(other, admitted_by=self._kubelet))
+                    self._granted_at[other_key] = now
+            self._set(key, new)
+        self._granted_at[key] = now
+        self._ended.discard(key)
+
+    def set_kubelet(self, identity: str, since: float) -> None:
+        if identity != self._kubelet:
+            self._kubelet, self._kubelet_since = identity, since
+            self._shown_at.clear()
+
+    def take_checkpoint(self, entries: Iterable[Allocation]) -> None:
+        """The checkpoint has been read. One that is missing or broken is no news at all."""
+        found = {_key(entry): entry for entry in entries}
+        self._checkpointed = set(found)
+        self._released = {key: old for key, old in self._released.items() if key in found}
+        self._ended.update(key for key in self.by_key if key[1] and key not in found)
+        for key, entry in found.items():
+            known = self.by_key.get(key) or self._released.get(key)
+            if not known or known.ids != entry.ids:
+                self._released.pop(key, None)
+                self._ended.discard(key)
+                self._set(key, self._adopt(key, entry))
+
+    def name_pods(self, names: Mapping[str, str]) -> None:
+        """`names` has "namespace/name" by pod UID."""
+        for key, allocation in list(self.by_key.items()):
+            if not allocation.pod and (name := names.get(allocation.pod_uid)):
+                self._set(key, replace(allocation, pod=name))
+
+    def take_pods(self, pods: PodList, asked: float) -> None:
+        """The present kubelet has answered a question that was put to it at the time `asked`."""
+        self._answered_at = asked
+        for key, old in list(self._released.items()):
+            if old.pod and self._listed_as(old, pods):
+                self._set(key, self._released.pop(key))
+        keys = [key for key in self.by_key if self._granted_at.get(key, -math.inf) <= asked]
+        listed = {key for key in keys if self._note_listing(key, pods)}
+        self.name_pods({a.pod_uid: a.pod for a in self.by_key.values() if a.pod_uid and a.pod})
+        self._unlisted = {key for key in keys if key[1] and key not in listed}
+        for key in keys:
+            allocation = self.by_key[key]
+            if key not in listed and self._has_gone(key, pods, asked):
+                self._ended.add(key)
+            shown = key in listed or (allocation.pod_uid and allocation.pod in pods.names)
+            if shown and allocation.admitted_by != self._kubelet:
+                self._shown_at.setdefault(key, asked)
+        self._add_unknown(pods)
+
+    def update(self, key: Key, allocation: Allocation) -> None:
+        """For whoever has worked out more of an allocation's shares."""
+        self._set(key, allocation)
+
+    def advance(self, in_use: Collection[str], now: float) -> float:
+        """End what has ended, and say who is being admitted again. Return when to call next.
+
+        `in_use` is the hardware that containers run on, whatever the kubelet says.
+        """
+        if self._ended:
+            self._remove_ended(in_use)
+        ends = {key: self._readmission_end(key, now) for key in list(self.by_key)}
+        readmitting = frozenset(key for key, end in ends.items() if now < end)
+        if readmitting != self.readmitting:
+            self.readmitting, self.version = readmitting, self.version + 1
+        return min((ends[key] for key in readmitting), default=math.inf)
+
+    def _readmission_end(self, key: Key, now: float) -> float:
+        allocation = self.by_key[key]
+        if allocation.admitted_by == self._kubelet or not self._kubelet:
+            return -math.inf
+        if key in self._shown_at:
+            if key in self.readmitting and now < self._shown_at[key] + ADMISSION_TIME:
+                return self._shown_at[key] + ADMISSION_TIME
+            del self._shown_at[key]
+            self._set(key, replace(allocation, admitted_by=self._kubelet, boot_id=self.boot_id))
+            return -math.inf
+        if allocation.boot_id != self.boot_id:
+            return -math.inf
+        # While PodResources answers without a pod that it would show, the kubelet still waits.
+        can_tell = allocation.pod and self._answered_at > self._kubelet_since
+        return (self._answered_at if can_tell else self._kubelet_since) + READMISSION_LIMIT
+
+    def _remove_ended(self, in_use: Collection[str]) -> None:
+        def unexplained(by: Iterable[Allocation]) -> set[str]:
+            return set(in_use).difference(*(each.hardware for each in by if each.pod_uid))
+
+        # Hardware in use keeps an allocation, unless it is that of another one's container.
+        by_live = unexplained(a for key, a in self.by_key.items() if key not in self._ended)
+        by_any = unexplained(self.by_key.values())
+        for key in list(self._ended):
+            if (by_live if key[1] else by_any).isdisjoint(self.by_key[key].hardware):
+                if key in (self._checkpointed or ()):
+                    self._released[key] = self.by_key[key]
+                self._set(key, None)
+
+    def _sharing_ids(self, resource: str, ids: Collection[str]) -> list[tuple[Key, Allocation]]:
+        return [(k, a) for k, a in self.by_key.items() if k[0] == resource and a.among(ids)]
+
+    def _adopt(self, key: Key, entry: Allocation) -> Allocation:
+        """A new entry of the checkpoint takes over from what we knew of its IDs without a UID."""
+        ids = set(entry.ids)
+        for old_key, old in self._sharing_ids(entry.resource, ids):
+            if old.pod_uid:
+                continue
+            if entry.inferred:
+                shares = (s for s in old.shares if not s.has_ids or any(map(s.covers, entry.ids)))
+                entry = replace(entry, shares=(*entry.shares, *shares), kind=old.kind)
+            entry = replace(
+                entry,
+                # Version 1 did not store which of a device's pods had which slot.
+                pod=old.pod if old.ids else "",
+                boot_id=old.boot_id or entry.boot_id,
+                admitted_by=old.admitted_by,
+            )
+            if old_key in self._granted_at:
+                self._granted_at[key] = self._granted_at[old_key]
+            self._set(old_key, old.without(ids))
+        return entry
+
+    def _listed_as(self, allocation: Allocation, pods: PodList) -> tuple[str, list[str]] | None:
+        """The pod under which PodResources has the allocation, and with which IDs."""
+        holders = pods.holders.get(allocation.resource, {})
+        ids = [i for i in allocation.among(holders) if allocation.pod in ("", holders[i])]
+        if not ids:
+            return None
+        return holders[ids[0]], [each for each in ids if holders[each] == holders[ids[0]]]
+
+    def _note_listing(self, key: Key, pods: PodList) -> bool:
+        allocation = self.by_key[key]
+        if found := self._listed_as(allocation, pods):
+            pod, ids = found
+            ids = list(allocation.ids) or sorted(ids)
+            self._set(key, replace(allocation, pod=pod, ids=tuple(ids), listed_by=self._kubelet))
+        return bool(found)
+
+    def _has_gone(self, key: Key, pods: PodList, asked: float) -> bool:
+        """Whether an answer that leaves the allocation out proves that its holder has gone."""
+        allocation = self.by_key[key]
+        if allocation.listed_by == self._kubelet:
+            return True
+        admitted = allocation.admitted_by == self._kubelet
+        waited = asked - self._granted_at.get(key, self._started)
+        if allocation.pod_uid and allocation.pod:
+            return admitted and allocation.pod not in pods.names
+        if allocation.pod_uid:
+            return admitted and not pods.names and waited >= GRACE
+        if admitted:
+            return waited >= GRACE
+        # The kubelet has restarted. It would have this in its checkpoint, if we could see one.
+        waited = min(waited, asked - self._kubelet_since)
+        return waited >= (GRACE_WITHOUT_CHECKPOINT if self._checkpointed is None else GRACE)
+
+    def _add_unknown(self, pods: PodList) -> None:
+        """What PodResources alone knows, as when the checkpoint cannot be read."""
+        known: dict[str, set[str]] = {}
+        for key, allocation in self.by_key.items():
+            if key not in self._ended:
+                known.setdefault(allocation.resource, set()).update(allocation.ids)
+        for resource, holders in pods.holders.items():
+            by_pod: dict[str, list[str]] = {}
+            for device_id in sorted(holders.keys() - known.get(resource, ())):
+                by_pod.setdefault(holders[device_id], []).append(device_id)
+            for pod, ids in by_pod.items():
+                new = Allocation(resource, tuple(ids), pod=pod, inferred=True, boot_id=self.boot_id)
+                self._ended.discard(_key(new))
+                self._set(
+                    _key(new), replace(new, admitted_by=self._kubelet, listed_by=self._kubelet)
+                )
+
+    def _set(self, key: Key, allocation: Allocation | None) -> None:
+        if allocation == self.by_key.get(key):
             return
-        for device_id, env in hold.variables.items():
-            pods = self._holders.get(resource, {}).get(device_id, ())
-            wrong = [name for name, value in env.items() if device.grant.env.get(name) != value]
-            if wrong and (pods or not self._holders.get(resource)):
-                holder = f"pod {', '.join(pods)}" if pods else f"the pod that holds {device_id}"
-                told = ", ".join(f"{name}={env[name]}" for name in wrong)
-                right = device.grant.env.get(wrong[0], "none")
-                yield f"{holder} was given {told}, but {device.name} now has {right}; re-create it"
-
-    def confirm(
-        self, holders: Holders, snapshots: Iterable[Snapshot], in_use: set[str], at: float
-    ) -> bool:
-        """Take in what PodResources said when asked at the time `at`. True if holds changed."""
-        before = dict(self.holds), self._holders
-        self._holders = self._holders if holders == self._holders else holders
-        for snapshot in snapshots:
-            name = snapshot.resource.name
-            for entry in snapshot.entries if snapshot.ids_name_devices and name in holders else ():
-                if entry.device.id in holders[name] and (name, entry.device.key) not in self.holds:
-                    self.grant(name, entry.device, -math.inf)
-        for place, hold in list(self.holds.items()):
-            trusted_until = self._trusted_until.get(place, -math.inf)
-            if pods := holders.get(hold.resource, {}).get(hold.id):
-                self.holds[place] = replace(hold, pods=pods)
-                if pods != hold.pods and trusted_until - GRACE < at:
-                    self._trusted_until.pop(place, None)
-            elif at >= trusted_until and in_use.isdisjoint(hold.claims):
-                del self.holds[place]
-                self._trusted_until.pop(place, None)
-        return (self.holds, self._holders) != before
-
-    def take_changes(self) -> list[Hold]:
-        """The holds that have begun, changed or ended since the last call."""
-        last, self._published = self._published, dict(self.holds)
-        if self._holders is self._published_holders and last == self.holds:
-            return []
-        self._published_holders = self._holders
-        self._held = {}
-        for hold in self.holds.values():
-            for claim in hold.claims:
-                self._held.setdefault(claim, []).append(hold)
-        return [*last.values(), *self.holds.values()]
-
-    def served_id(self, resource: str, device: Device) -> str:
-        """A device that was renamed under a pod keeps the ID by which the kubelet knows it."""
-        hold = self.holds.get((resource, device.key))
-        return hold.id if hold and hold.pods and hold.numbered == (device.units > 0) else device.id
-
-    def obstacle(self, resource: str, device: Device) -> str:
-        """Why the device cannot be offered yet, or ""."""
-        for claim in device.hardware:
-            for hold in self._held.get(claim, ()):
-                same = (hold.resource, hold.key) == (resource, device.key)
-                if not same or (hold.pods and hold.id != device.id):
-                    holder = f"pod {', '.join(hold.pods)}" if hold.pods else "a recent grant"
-                    return f"{claim} is still held by {holder}, through {hold.resource}"
-        return ""
+        self.version += 1
+        if allocation:
+            self.by_key[key] = allocation
+        else:
+            del self.by_key[key]
+            self._granted_at.pop(key, None)
+            self._shown_at.pop(key, None)
+            self._ended.discard(key)

@@ -10,7 +10,7 @@ from devwarden.proto.control import ControlError
 from devwarden.proto.devices import Device
 from devwarden.proto.documents import closest
 from devwarden.proto.status import Drain
-from devwarden.supervisor.inventory.snapshot import DIGITS
+from devwarden.supervisor.inventory.allocation import DIGITS
 from devwarden.supervisor.system.log import Problems, log
 from devwarden.supervisor.system.state_files import StateFile
 
@@ -52,7 +52,10 @@ class Drains:
         if len(reason) > MAX_REASON:
             raise ControlError(f"the reason is too long: keep it to {MAX_REASON} characters")
         async with self._lock:
-            drain = Drain(device.key, device.name, reason, time.time())
+            # A thread that is granted with its sibling today can be a device of its own tomorrow.
+            part = word != device.key and word in device.hardware
+            key, name = (word, word) if part else (device.key, device.name)
+            drain = Drain(key, name, reason, time.time())
             await self._commit(self.by_key | {drain.key: drain})
         return {device.key}
 

@@ -10,14 +10,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Device, Grant, Offer, Skipped
+from devwarden.proto.devices import Device, Grant, Offer, Resource, Skipped
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain
-from devwarden.supervisor.inventory.allocations import Ledger
+from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.health import judge
+from devwarden.supervisor.inventory.inference import index_signs, infer
 from devwarden.supervisor.inventory.ownership import Ownership, Ref
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
+from devwarden.supervisor.inventory.withholding import Holdings
 from devwarden.supervisor.system.log import log
 
 GONE = "gone from the node: removed, or its driver is unloaded"
@@ -41,10 +43,15 @@ class UnitDevices(Struct, frozen=True):
 class Inventory:
     """Every resource and device. It does no I/O and has no clock: the time is handed in."""
 
-    def __init__(self, allocations: Ledger, health: Health) -> None:
+    def __init__(self, allocations: Allocations, health: Health) -> None:
         self.resources: dict[str, ResourceRecord] = {}
         self.health = health
+        self.holdings = Holdings(Allocations((), "", 0))
         self._allocations = allocations
+        self._holdings_taken = False
+        # Counts the changes of devices that can tell more of an allocation, and its last value.
+        self._new_signs = 0
+        self._inferred_at: object = None
         self._ownership = Ownership()
         self._units: dict[str, UnitDevices] = {}
         self._drains: Mapping[str, Drain] = {}
@@ -62,7 +69,7 @@ class Inventory:
 
     @property
     def contended(self) -> bool:
-        """Whether anything waits for a pod to let go of a device."""
+        """Whether anything waits for a pod to let go of it."""
         return bool(self._waiting)
 
     def snapshots(self) -> dict[str, Snapshot]:
@@ -120,30 +127,71 @@ class Inventory:
         self._changed_devices.update(self._recovering)
 
     def refresh(
-        self, now: float, unsettled: Collection[str], in_effect: Callable[[str], bool]
+        self,
+        now: float,
+        unsettled: Collection[str],
+        in_effect: Callable[[str], bool],
+        in_use: Collection[str] = (),
     ) -> float:
         """Bring the snapshots up to date. Return when the clock alone will change one.
 
-        `unsettled` has the roots beneath which a worker has yet to report.
+        `unsettled` has the roots beneath which a worker has yet to report. `in_use` has the
+        hardware that containers run on.
         """
-        due = self._forget_gone(now)
+        self._infer()
+        due = self._allocations.advance(in_use, now)
+        self._take_allocations()
+        due = min(due, self._forget_gone(now))
         changed = self._changed_devices
         changed |= self._ownership.settle(in_effect, now)
         changed.update(ref for ref, at in self._recovering.items() if now >= at)
-        for hold in self._allocations.take_changes():
-            changed |= {(hold.resource, hold.key), *self._ownership.devices_on(hold.claims)}
         self._changed_devices = set()
         for name, key in sorted(changed):
             if name in self.resources and key in self.resources[name].devices:
                 self._judge(self.resources[name], key, now)
         for name in self._changed_resources & self.resources.keys():
-            held = {key for resource, key in self._allocations.holds if resource == name}
-            self.resources[name].take_snapshot(held)
+            self.resources[name].take_snapshot(tuple(self.holdings.held_ids.get(name, ())))
         self._changed_resources.clear()
         for record in self.resources.values():
-            if not record.complete and record.root not in unsettled:
+            # Any worker that is yet to report may still offer a resource that has no root.
+            if not record.complete and not (record.root in unsettled if record.root else unsettled):
                 record.mark_complete()
         return min(due, self._ownership.next_change(), *self._recovering.values())
+
+    def _infer(self) -> None:
+        """Once for each change of the allocations, or of what the devices are known by."""
+        if self._inferred_at == (self._allocations.version, self._new_signs):
+            return
+        if inferred := {k: a for k, a in self._allocations.by_key.items() if a.inferred}:
+            present = {
+                name: {r.device.id: r.device for r in record.devices.values() if r.gone_at is None}
+                for name, record in self.resources.items()
+                if record.offers
+            }
+            signs = index_signs(device for each in present.values() for device in each.values())
+            for key, allocation in inferred.items():
+                name = allocation.resource
+                resource = self.resources[name].resource if name in present else None
+                self._allocations.update(
+                    key, infer(allocation, resource, present.get(name, {}), signs)
+                )
+        self._inferred_at = self._allocations.version, self._new_signs
+
+    def _take_allocations(self) -> None:
+        if self.holdings.version == self._allocations.version and self._holdings_taken:
+            return
+        last, self.holdings, self._holdings_taken = self.holdings, Holdings(self._allocations), True
+        for name, kind in self.holdings.kinds.items():
+            if name not in self.resources:
+                self.resources[name] = ResourceRecord(Resource(name, kind), root="")
+        for allocation in self.holdings.changed_since(last):
+            name = allocation.resource
+            self._changed_resources.add(name)
+            self._changed_devices |= self._ownership.devices_on(allocation.hardware)
+            self._changed_devices.update((name, share.key) for share in allocation.shares)
+            if resource := self.resources.get(name):
+                entries = (resource.snapshot.by_id.get(h.share.id) for h in allocation.held_ids)
+                self._changed_devices.update((name, e.device.key) for e in entries if e)
 
     def _set_offer(self, unit: str, name: str, offer: Offer | None, now: float) -> None:
         source = self._units[unit]
@@ -151,14 +199,19 @@ class Inventory:
             self.resources[name] = ResourceRecord(offer.resource, source.root)
         if not (resource := self.resources.get(name)):
             return
+        if offer and not resource.root:
+            resource.root = source.root
         if resource.root != source.root:
             if offer:
                 both = f"both {resource.root} and {source.root} devices have this name"
                 self._name_clashes.setdefault(unit, {})[name] = f"{name}: {both}; rename one"
             return
-        old = resource.offers.get(unit)
+        old, was = resource.offers.get(unit), resource.resource
+        self._new_signs += not resource.offers
         resource.set_offer(unit, offer)
         self._changed_resources.add(name)
+        if resource.resource.ids_name_devices != was.ids_name_devices:
+            self._changed_devices.update((name, key) for key in resource.devices)
         missing = {device.key for device in old.devices} if old else set()
         for device in offer.devices if offer else ():
             missing.discard(device.key)
@@ -173,9 +226,11 @@ class Inventory:
             record = resource.devices[device.key] = DeviceRecord(device, unit)
         elif (record.device, record.unit, record.fault) == (device, unit, fault):
             return
+        known = record.entry and record.gone_at is None and record.device.id == device.id
+        self._new_signs += not known or record.device.signs != device.signs
         record.device, record.unit, record.fault, record.gone_at = device, unit, fault, None
         self._gone.discard(ref)
-        self._ownership.want(ref, device.hardware)
+        self._ownership.want(ref, device)
         self._changed_devices.add(ref)
 
     def _lose_device(self, resource: ResourceRecord, key: str, now: float) -> None:
@@ -187,7 +242,7 @@ class Inventory:
         ref, record = (resource.resource.name, key), resource.devices[key]
         record.gone_at, record.fault = now, GONE
         self._gone.add(ref)
-        self._ownership.want(ref, ())
+        self._ownership.want(ref, None)
         self._changed_devices.add(ref)
 
     def _forget_gone(self, now: float) -> float:
@@ -201,15 +256,19 @@ class Inventory:
                 ids[name] = {d.id for offer in resource.offers.values() for d in offer.devices}
             until = (record.gone_at or 0) + self.health.forget_after
             failed = not (self._accounted_for[key] or record.device.id in ids[name])
-            if failed and resource.resource.hotplug and now < until:
-                due = min(due, until)
-                continue
+            if failed and resource.resource.hotplug:
+                if now < until:
+                    due = min(due, until)
+                if now < until or self.holdings.holds(name, key):
+                    continue
             if resource.complete and resource.offers:
                 log.info("%s: %s is no longer listed", name, record.device.name)
             self._drop(name, key)
         for name in self._changed_resources & self.resources.keys():
             if not (self.resources[name].offers or self.resources[name].devices):
-                del self.resources[name]
+                self.resources[name].root = ""
+                if name not in self.holdings.kinds:
+                    del self.resources[name]
                 self._retry_name(name, now)
         return due
 
@@ -238,35 +297,41 @@ class Inventory:
         if record.verdict.recovers_at is not None:
             self._recovering[ref] = record.verdict.recovers_at
         self._outdated_grants.pop(ref, None)
-        if not record.fault and (
-            wrong := [*self._allocations.outdated_grants(name, record.device)]
-        ):
+        wrong = list(self.holdings.outdated_grants(resource.resource, record.device))
+        if wrong and not record.fault:
             self._outdated_grants[ref] = wrong
-        entry = self._entry(name, record)
+        entry = self._entry(resource.resource, record)
         if not record.entry or record.entry.device.id != entry.device.id:
             resource.reorder()
         record.advance(entry, name, log_health=resource.complete)
         self._changed_resources.add(name)
 
-    def _entry(self, resource: str, record: DeviceRecord) -> Entry:
-        device, ref = record.device, (resource, record.device.key)
-        self._waiting.discard(ref)
-        served_id = self._allocations.served_id(resource, device)
-        if served_id != device.id:
+    def _entry(self, resource: Resource, record: DeviceRecord) -> Entry:
+        name, holdings = resource.name, self.holdings
+        device, faulty = record.device, bool(record.verdict.fault)
+        if (served_id := holdings.served_id(name, device)) != device.id:
             device = replace(device, id=served_id)
-            self._waiting.add(ref)
         record.drain = self._drain_of((device.key, *device.hardware))
+        self._waiting.discard((name, device.key))
         if record.gone_at is not None:
             # Its nodes may be another card's by now.
-            return Entry(replace(device, grant=Grant()), GONE, withheld=True)
+            return Entry(replace(device, grant=Grant()), GONE, withheld=True, faulty=True)
         if record.drain:
             why = f"drained: {record.drain.reason}" if record.drain.reason else "drained"
-            return Entry(device, why, withheld=True)
-        held = self._allocations.obstacle(resource, device)
-        if obstacle := held or self._ownership.obstacle(resource, device.hardware):
-            self._waiting.add(ref)
-            return Entry(device, obstacle, withheld=True)
-        return Entry(device, record.verdict.reason)
+            return Entry(device, why, withheld=True, faulty=faulty)
+        room, holders = holdings.room(name, device)
+        shortage = holders and f"it is still held by {holders}, under IDs that it no longer has"
+        obstacle = holdings.obstacle(resource, device) or self._ownership.obstacle(name, device)
+        if obstacle or shortage or device is not record.device:
+            self._waiting.add((name, device.key))
+        if obstacle or (shortage and not room):
+            return Entry(device, obstacle or shortage, withheld=True, faulty=faulty)
+        if shortage:
+            warning = f"only {room} of its {device.units} IDs are offered, since {shortage}"
+            device = replace(device, warnings=(*device.warnings, warning))
+        return Entry(
+            device, record.verdict.reason, False, faulty, room if shortage else None, shortage
+        )
 
     def _drain_of(self, keys: Iterable[str]) -> Drain | None:
         return next(filter(None, map(self._drains.get, keys)), None) if self._drains else None

@@ -7,6 +7,8 @@ one no longer has it.
 import math
 from collections.abc import Callable, Iterable
 
+from devwarden.proto.devices import Device, Sharing, may_overlap
+
 # A device in a resource: the resource's name, and the device's key.
 Ref = tuple[str, str]
 
@@ -15,48 +17,54 @@ HEAD_START = 0.1
 
 
 class Ownership:
-    """Which devices want each piece of hardware, and which resource has it for now."""
+    """Which devices want each piece of hardware, and which resources have it for now."""
 
     def __init__(self) -> None:
-        self._wishes: dict[Ref, tuple[str, ...]] = {}
-        # These are by hardware key. The devices are in order of arrival.
-        self._wanted_by: dict[str, dict[Ref, None]] = {}
-        self._owners: dict[str, str] = {}
-        self._given_up_at: dict[str, float] = {}
+        self._wishes: dict[Ref, tuple[tuple[str, ...], Sharing]] = {}
+        # These are by hardware key. Devices are in order of arrival; owners are resource names.
+        self._wanted_by: dict[str, dict[Ref, Sharing]] = {}
+        self._owners: dict[str, dict[str, Sharing]] = {}
         self._changed: set[str] = set()
+        # By hardware key and owner.
+        self._given_up_at: dict[tuple[str, str], float] = {}
 
-    def want(self, device: Ref, hardware: tuple[str, ...]) -> None:
+    def want(self, ref: Ref, device: Device | None) -> None:
         """Say what a device occupies from now on: nothing, once it has gone."""
-        last = self._wishes.pop(device, ())
-        if hardware:
-            self._wishes[device] = hardware
-        if hardware == last:
+        last = self._wishes.pop(ref, ((), "never"))
+        wish = (device.hardware, device.sharing) if device else ((), "never")
+        if device:
+            self._wishes[ref] = device.hardware, device.sharing
+        if wish == last:
             return
-        for key in set(last).difference(hardware):
-            del self._wanted_by[key][device]
+        for key in set(last[0]).difference(wish[0]):
+            del self._wanted_by[key][ref]
             if not self._wanted_by[key]:
                 del self._wanted_by[key]
-        for key in hardware:
-            self._wanted_by.setdefault(key, {})[device] = None
-        self._changed.update(last, hardware)
+        for key in device.hardware if device else ():
+            self._wanted_by.setdefault(key, {})[ref] = self._wishes[ref][1]
+        self._changed.update(last[0], wish[0])
 
     def devices_on(self, hardware: Iterable[str]) -> set[Ref]:
-        return {device for key in hardware for device in self._wanted_by.get(key, ())}
+        return {ref for key in hardware for ref in self._wanted_by.get(key, ())}
 
     def settle(self, in_effect: Callable[[str], bool], now: float) -> set[Ref]:
         """Hand hardware over where that is safe. Return the devices that this concerns."""
         passed = []
-        for key in self._changed.union(self._given_up_at):
-            resources = [resource for resource, _ in self._wanted_by.get(key, ())]
-            owner = self._owners.get(key)
-            if owner is None or owner in resources:
-                self._given_up_at.pop(key, None)
-            elif key not in self._given_up_at or not in_effect(owner):
-                self._given_up_at[key] = now
-            elif now >= self._given_up_at[key] + HEAD_START:
-                del self._owners[key], self._given_up_at[key]
-            if resources and key not in self._owners:
-                self._owners[key] = resources[0]
+        for key in self._changed.union(key for key, _ in self._given_up_at):
+            wanted = {name: how for (name, _), how in self._wanted_by.get(key, {}).items()}
+            before = self._owners.pop(key, {})
+            owners = {
+                name: how
+                for name, how in before.items()
+                if self._still_owns(key, name, wanted.get(name) == how, in_effect, now)
+            }
+            for name, how in wanted.items():
+                if all(may_overlap(how, its) for other, its in owners.items() if other != name):
+                    owners[name] = how
+                    self._given_up_at.pop((key, name), None)
+            if owners:
+                self._owners[key] = owners
+            if owners != before:
                 passed.append(key)
         self._changed.clear()
         return self.devices_on(passed)
@@ -64,9 +72,21 @@ class Ownership:
     def next_change(self) -> float:
         return min(self._given_up_at.values(), default=math.inf) + HEAD_START
 
-    def obstacle(self, resource: str, hardware: Iterable[str]) -> str:
-        """Why the resource cannot offer this hardware yet, or ""."""
-        for key in hardware:
-            if self._owners[key] != resource:
-                return f"{key} is still offered by {self._owners[key]}"
+    def obstacle(self, resource: str, device: Device) -> str:
+        """Why the resource cannot offer the device yet, or ""."""
+        for key in device.hardware:
+            if self._owners[key].get(resource) != device.sharing:
+                others = ", ".join(name for name in self._owners[key] if name != resource)
+                return f"{key} is still offered by {others}"
         return ""
+
+    def _still_owns(
+        self, key: str, owner: str, wants: bool, in_effect: Callable[[str], bool], now: float
+    ) -> bool:
+        since = self._given_up_at.pop((key, owner), now)
+        if wants:
+            return True
+        since = since if in_effect(owner) else now
+        if now < since + HEAD_START:
+            self._given_up_at[key, owner] = since
+        return now < since + HEAD_START

@@ -5,6 +5,7 @@ from collections import deque
 
 from devwarden.proto.devices import Device, Offer, Resource, natural
 from devwarden.proto.status import Change, Drain
+from devwarden.supervisor.inventory.allocation import HeldIds
 from devwarden.supervisor.inventory.health import Verdict
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.system.log import log
@@ -56,6 +57,7 @@ class ResourceRecord:
     def __init__(self, resource: Resource, root: str) -> None:
         self.resource = resource
         # The scanner beneath which its workers run. Two kinds of device cannot share a name.
+        # Empty while no worker offers it, and it lives on only for the pods that hold it.
         self.root = root
         # By unit, the latest last.
         self.offers: dict[str, Offer] = {}
@@ -81,13 +83,12 @@ class ResourceRecord:
     def reorder(self) -> None:
         self._listed = None
 
-    def take_snapshot(self, held: set[str]) -> None:
-        """Of two devices with one ID, the one whose key is `held` is listed."""
+    def take_snapshot(self, held: tuple[HeldIds, ...]) -> None:
         if self._listed is None or self.id_clashes:
-            self._listed, self.id_clashes = self._in_order(held)
+            self._listed, self.id_clashes = self._in_order({each.share.key for each in held})
         entries = tuple(record.entry for record in self._listed if record.entry)
-        if (self.resource, entries) != (self.snapshot.resource, self.snapshot.entries):
-            self.snapshot = Snapshot(self.resource, entries)
+        if (new := Snapshot(self.resource, entries, held)) != self.snapshot:
+            self.snapshot = new
 
     def mark_complete(self) -> None:
         self.complete = True
@@ -96,6 +97,7 @@ class ResourceRecord:
                 _log_health(self.resource.name, entry)
 
     def _in_order(self, held: set[str]) -> tuple[list[DeviceRecord], list[str]]:
+        """Of two devices with one ID, the one whose key is `held` is listed."""
         by_id: dict[str, DeviceRecord] = {}
         clashes = []
         for key, record in self.devices.items():

@@ -7,8 +7,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from devwarden.proto.devices import Device, Resource
-
-DIGITS = "0123456789"
+from devwarden.supervisor.inventory.allocation import HeldIds, split_id
 
 
 class Entry(Struct, frozen=True):
@@ -19,6 +18,11 @@ class Entry(Struct, frozen=True):
     reason: str = ""
     # Not to be granted even as one of a bundle: it is gone, drained or another's.
     withheld: bool = False
+    # The hardware or its worker has failed, whatever else keeps it from being granted.
+    faulty: bool = False
+    # Where pods hold a part of it under IDs that it no longer has: how many IDs are left, and why.
+    room: int | None = None
+    shortage: str = ""
 
 
 class Snapshot(Struct, frozen=True, dict=True):
@@ -27,6 +31,8 @@ class Snapshot(Struct, frozen=True, dict=True):
     resource: Resource
     # In the natural order of their IDs.
     entries: tuple[Entry, ...]
+    # What pods hold of it, also under IDs that no entry has.
+    held: tuple[HeldIds, ...] = ()
 
     @cached_property
     def by_key(self) -> dict[str, Entry]:
@@ -37,21 +43,15 @@ class Snapshot(Struct, frozen=True, dict=True):
         return frozenset(entry.device.key for entry in self.entries if not entry.reason)
 
     @cached_property
-    def _by_id(self) -> dict[str, Entry]:
+    def by_id(self) -> dict[str, Entry]:
         return {entry.device.id: entry for entry in self.entries}
-
-    @property
-    def ids_name_devices(self) -> bool:
-        """Whether an ID says which device a pod has. In a bundle or under a delegate, no."""
-        return not (self.resource.bundle or self.resource.delegate)
 
     def find(self, device_id: str) -> Entry | None:
         """The device behind an ID, outside a bundle."""
-        if (entry := self._by_id.get(device_id)) and not entry.device.units:
+        if (entry := self.by_id.get(device_id)) and not entry.device.units:
             return entry
-        stem = device_id.rstrip(DIGITS)
-        entry = self._by_id.get(stem)
-        number = number_in(device_id[len(stem) :])
+        stem, number = split_id(device_id)
+        entry = self.by_id.get(stem)
         return entry if entry and number is not None and number < entry.device.units else None
 
     def members(self) -> dict[str, int]:
@@ -59,12 +59,6 @@ class Snapshot(Struct, frozen=True, dict=True):
         healthy_only = self.resource.bundle and self.resource.bundle.per_device
         usable = (e for e in self.entries if not (e.reason if healthy_only else e.withheld))
         return {entry.device.key: 1 for entry in usable}
-
-
-def number_in(digits: str) -> int | None:
-    """The number that ends an ID, if it is spelt exactly as we spell numbers."""
-    plain = digits.isascii() and digits.isdigit() and len(digits) < 20
-    return int(digits) if plain and (digits[0] != "0" or digits == "0") else None
 
 
 class FrontEnd(Protocol):

@@ -6,12 +6,14 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from glob import glob
 
-from devwarden.proto.devices import Grant
+from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import Cdi
-from devwarden.supervisor.inventory.allocations import Ledger
+from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
-from devwarden.supervisor.system import state_files
+from devwarden.supervisor.system import state_files, tasks
 from devwarden.supervisor.system.log import Problems
 
 VENDOR = "devwarden.local"
@@ -22,6 +24,10 @@ _BUNDLE = "all"
 def _class(resource: str) -> str:
     """The checksum keeps apart names that differ only in characters which CDI forbids."""
     return f"r-{re.sub(r'[^A-Za-z0-9_]', '-', resource)[-80:]}-{zlib.crc32(resource.encode()):08x}"
+
+
+def _file(resource: str) -> str:
+    return f"{VENDOR}-{_class(resource)}.json"
 
 
 def _name(key: str) -> str:
@@ -54,11 +60,34 @@ def _render(resource: str, named: dict[str, Grant]) -> bytes:
     return json.dumps(spec).encode() + b"\n"
 
 
+def _read_specs(folder: str) -> dict[str, dict[str, Grant]]:
+    """The reverse of `_render`, for each of our files that is whole."""
+    found = {}
+    for name in glob(f"{VENDOR}-*.json", root_dir=folder):
+        errors = OSError, ValueError, KeyError, TypeError
+        with suppress(*errors), open(os.path.join(folder, name), "rb") as file:
+            found[name] = {
+                device["name"]: Grant(
+                    tuple(DeviceNode(n["path"], n["permissions"]) for n in given["deviceNodes"]),
+                    tuple(mount["hostPath"] for mount in given["mounts"]),
+                )
+                for device in json.load(file)["devices"]
+                for given in [device["containerEdits"]]
+            }
+    return found
+
+
+def _has_failed(snapshot: Snapshot, name: str) -> bool:
+    """Its former nodes may be another card's by now."""
+    faulty = (entry.device.key for entry in snapshot.entries if entry.faulty)
+    return any(name in (_BUNDLE, _name(key)) for key in faulty)
+
+
 class CdiSpecs:
     """Keeps the spec files in step with the snapshots, and says which names may be granted."""
 
     def __init__(
-        self, allocations: Ledger, problems: Problems, changed: Callable[[], None]
+        self, allocations: Allocations, problems: Problems, changed: Callable[[], None]
     ) -> None:
         self._allocations = allocations
         self._problems = problems
@@ -69,6 +98,8 @@ class CdiSpecs:
         self._listed: dict[str, dict[str, Grant]] = {}
         self._wanted: dict[str, dict[str, Grant]] = {}
         self._written: dict[str, dict[str, Grant]] = {}
+        # By file name: the specs that were there before us. None until they have been read.
+        self._found: dict[str, dict[str, Grant]] | None = None
         self._failed = False
         self._task: asyncio.Task[None] | None = None
 
@@ -76,9 +107,12 @@ class CdiSpecs:
         if settings != self._settings:
             # Files in an earlier folder stay: running pods may need them to restart.
             self._settings, self._snapshots, self._wanted, self._written = settings, {}, {}, {}
+            self._found = None
+            if settings.enabled:
+                self._reading = tasks.start_essential(self._read_earlier_specs(settings.dir))
 
     def update(self, snapshots: Iterable[Snapshot]) -> None:
-        if not self._settings.enabled:
+        if not self._settings.enabled or self._found is None:
             return
         last, self._snapshots = (
             self._snapshots,
@@ -88,24 +122,39 @@ class CdiSpecs:
             name: self._listed[name] if last.get(name) is snapshot else edits(snapshot)
             for name, snapshot in self._snapshots.items()
         }
-        self._wanted = self._with_held(self._allocations.holds)
+        self._wanted = self._with_held()
         if self._wanted != self._written and (not self._task or self._task.done()):
             self._task = asyncio.create_task(self._write())
 
-    def _with_held(self, held: Iterable[tuple[str, str]]) -> dict[str, dict[str, Grant]]:
+    def _with_held(self) -> dict[str, dict[str, Grant]]:
         """A device that has left its resource keeps its name there: its container may restart."""
         wanted = dict(self._listed)
-        for resource, key in held:
-            snapshot = self._snapshots.get(resource)
-            if not (snapshot and key in snapshot.by_key):
-                name = _name(key)
-                places = (*self._listed.values(), self._wanted.get(resource, {}))
+        for allocation in self._allocations.by_key.values():
+            resource, snapshot = allocation.resource, self._snapshots.get(allocation.resource)
+            prefix = f"{VENDOR}/{_class(resource)}="
+            for name in (n.removeprefix(prefix) for n in allocation.cdi_names if prefix in n):
+                if name in wanted.get(resource, ()) or not snapshot or _has_failed(snapshot, name):
+                    continue
+                # A bundle's name is the same in every resource. A device's says which it is.
+                others = () if name == _BUNDLE else self._listed.values()
+                places = (*others, self._wanted.get(resource, {}), self._earlier(resource))
                 if grant := next((named[name] for named in places if name in named), None):
                     wanted[resource] = wanted.get(resource, {}) | {name: grant}
         return wanted
 
+    def _earlier(self, resource: str) -> dict[str, Grant]:
+        return (self._found or {}).get(_file(resource), {})
+
+    async def _read_earlier_specs(self, folder: str) -> None:
+        found = await asyncio.to_thread(_read_specs, folder)
+        if folder == self._settings.dir:
+            self._found = found
+            self._changed()
+
     def ready(self, resource: str) -> bool:
         """Its spec is on disk, or cannot be written, in which case grants carry plain nodes."""
+        if self._settings.enabled and self._found is None:
+            return False
         return self._failed or self._wanted.get(resource) == self._written.get(resource)
 
     def names(self, snapshot: Snapshot, keys: Iterable[str]) -> dict[str, Grant]:
@@ -126,7 +175,7 @@ class CdiSpecs:
             wanted, written = self._wanted, self._written
             resource = next(r for r in wanted | written if wanted.get(r) != written.get(r))
             named = wanted.get(resource)
-            path = os.path.join(self._settings.dir, f"{VENDOR}-{_class(resource)}.json")
+            path = os.path.join(self._settings.dir, _file(resource))
             try:
                 await state_files.write(path, _render(resource, named) if named else None, 0o644)
             except OSError as error:

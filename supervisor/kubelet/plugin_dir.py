@@ -8,12 +8,15 @@ from contextlib import suppress
 
 from inotify_simple import INotify, flags
 
+from devwarden.proto import checkpoint
+
 KUBELET_SOCKET = "kubelet.sock"
 # Beneath the kubelet's root, beside the plugin folder.
 POD_RESOURCES_SOCKET = "pod-resources/kubelet.sock"
 _MAX_PATH = 107
 _OURS = re.compile(r"devwarden-.*[0-9a-f]{8}\.sock")
 _EVENTS = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.MOVE_SELF
+_EVENTS |= flags.CLOSE_WRITE
 POLL_WITH_INOTIFY = 5.0
 POLL_WITHOUT = 0.2
 
@@ -47,6 +50,7 @@ class PluginDir:
         self.path = path
         self.kubelet_socket = os.path.join(path, KUBELET_SOCKET)
         self.watchers: set[asyncio.Event] = set()
+        self.checkpoint_watchers: set[asyncio.Event] = set()
         self._inotify: INotify | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._remove_dead_sockets()
@@ -71,7 +75,7 @@ class PluginDir:
             self._timer.cancel()
         delay = POLL_WITH_INOTIFY if self._watch() else POLL_WITHOUT
         self._timer = asyncio.get_running_loop().call_later(delay, self._look)
-        for watcher in self.watchers:
+        for watcher in self.watchers | self.checkpoint_watchers:
             watcher.set()
 
     def _watch(self) -> bool:
@@ -91,3 +95,6 @@ class PluginDir:
         # An event with no name is about the folder itself, or is an overflow.
         if any(not name or name.endswith(".sock") for name in names):
             self._look()
+        elif checkpoint.NAME in names:
+            for watcher in self.checkpoint_watchers:
+                watcher.set()

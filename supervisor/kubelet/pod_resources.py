@@ -1,96 +1,52 @@
-"""Asks the kubelet's PodResources API which pods hold which IDs."""
+"""Asks the kubelet which pods there are, and which IDs they hold."""
 
 import asyncio
 import os
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
 from devwarden.proto.stubs import podresources_pb2 as api
-from devwarden.supervisor.inventory.allocations import Holders
-from devwarden.supervisor.inventory.snapshot import DIGITS
+from devwarden.supervisor.inventory.allocations import PodList
 from devwarden.supervisor.kubelet.channels import dial
 from devwarden.supervisor.kubelet.plugin_dir import POD_RESOURCES_SOCKET
-from devwarden.supervisor.system import tasks
 
-# The API has no watch. Poll slowly, unless a device waits for a pod to let go.
-SLOW = 10.0
-URGENT = 1.0
-# Between any two questions.
-GAP = 0.5
+# Seconds that an answer may take.
 LIMIT = 3.0
+# It has a folder for each pod, called namespace_name_UID.
+POD_LOGS = "/var/log/pods"
 
 
-def _holders(answer: bytes) -> Holders:
-    found: dict[str, dict[str, tuple[str, ...]]] = defaultdict(lambda: defaultdict(tuple))
+async def list_pods(kubelet_root: str) -> PodList | None:
+    """None when there is no answer. Never call it while an Allocate may be in flight."""
+    try:
+        async with dial(os.path.join(kubelet_root, POD_RESOURCES_SOCKET)) as channel:
+            async with asyncio.timeout(LIMIT):
+                call: Any = channel.unary_unary("/v1.PodResourcesLister/List")
+                answer = await call(b"")
+        return await asyncio.to_thread(_parse, answer)
+    except (grpc.RpcError, DecodeError, OSError, RuntimeError):
+        return None
+
+
+def _parse(answer: bytes) -> PodList:
+    names = set()
+    holders: dict[str, dict[str, str]] = {}
     for pod in api.ListPodResourcesResponse.FromString(answer).pods:
-        ids: dict[str, set[str]] = defaultdict(set)
+        names.add(name := f"{pod.namespace}/{pod.name}")
         for container in pod.containers:
             for devices in container.devices:
-                ids[devices.resource_name].update(devices.ids)
-        name = f"{pod.namespace}/{pod.name}"
-        for resource, held in ids.items():
-            # The stem "" stands for any of the resource's IDs.
-            for token in {"", *held, *(device_id.rstrip(DIGITS) for device_id in held)}:
-                found[resource][token] = tuple(sorted((*found[resource][token], name)))
-    return {resource: dict(tokens) for resource, tokens in found.items()}
+                holders.setdefault(devices.resource_name, {}).update(
+                    dict.fromkeys(devices.ids, name)
+                )
+    return PodList(frozenset(names), holders)
 
 
-class PodResources:
-    """Polls the API, and keeps its last answer."""
-
-    def __init__(self, kubelet_root: str, heard: Callable[[Holders | None, float], None]) -> None:
-        """`heard` gets each answer, or None for a failure, and the time of the question."""
-        self.kubelet_root = kubelet_root
-        self.holders: Holders = {}
-        self.known = False
-        self._urgent = False
-        self._heard = heard
-        self._wanted = asyncio.Event()
-        self._answered = asyncio.Event()
-        self._task = tasks.start_essential(self._run())
-
-    def ask_soon(self) -> None:
-        self._wanted.set()
-
-    def set_urgent(self, urgent: bool) -> None:
-        self._urgent = urgent
-        if urgent:
-            self.ask_soon()
-
-    async def freshen(self) -> None:
-        """Wait for a new answer, but not so long that a hung kubelet would hang the caller."""
-        if self.kubelet_root:
-            self._answered.clear()
-            self.ask_soon()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._answered.wait(), GAP + 0.2)
-
-    async def _run(self) -> None:
-        while True:
-            asked = asyncio.get_running_loop().time()
-            holders = await self._list()
-            self.holders = self.holders if holders is None else holders
-            self.known = bool(self.kubelet_root) and holders is not None
-            self._heard(holders, asked)
-            self._answered.set()
-            await asyncio.sleep(GAP)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._wanted.wait(), URGENT if self._urgent else SLOW)
-            self._wanted.clear()
-
-    async def _list(self) -> Holders | None:
-        if not self.kubelet_root:
-            return {}  # A host tree with no kubelet of its own has no pods.
-        path = os.path.join(self.kubelet_root, POD_RESOURCES_SOCKET)
-        try:
-            async with dial(path) as channel, asyncio.timeout(LIMIT):
-                list_pods: Any = channel.unary_unary("/v1.PodResourcesLister/List")
-                answer = await list_pods(b"")
-            return await asyncio.to_thread(_holders, answer)
-        except (grpc.RpcError, DecodeError, OSError, RuntimeError):
-            return None
+def names_by_uid() -> dict[str, str]:
+    """The checkpoint has only UIDs, and PodResources only names. It may block."""
+    try:
+        folders = [folder.split("_") for folder in os.listdir(POD_LOGS)]
+    except OSError:
+        return {}
+    return {parts[2]: f"{parts[0]}/{parts[1]}" for parts in folders if len(parts) == 3}

@@ -7,7 +7,11 @@ from itertools import chain, groupby, islice
 from msgspec import Struct
 
 from devwarden.proto.devices import Device
-from devwarden.supervisor.inventory.snapshot import DIGITS, Snapshot
+from devwarden.supervisor.inventory.allocation import DIGITS
+from devwarden.supervisor.inventory.snapshot import Snapshot
+
+# No list that the kubelet takes has more IDs.
+_HIGHEST = 1 << 18
 
 
 class Candidate(Struct):
@@ -46,12 +50,19 @@ def prefer(
 ) -> list[str]:
     chosen = dict.fromkeys(must)
     need = max(size - len(chosen), 0)
-    if snapshot.resource.placement != "none" and need:
+    if snapshot.resource.bundle:
+        chosen |= dict.fromkeys(_lowest(set(available).difference(chosen), need))
+    elif snapshot.resource.placement != "none" and need:
         candidates = _candidates(snapshot, available, chosen)
         chosen |= dict.fromkeys(_POLICIES[snapshot.resource.placement](candidates, need))
     # The kubelet'c list can be ahead of ours, or behind it.
     rest = (device_id for device_id in available if device_id not in chosen)
     return [*chosen, *islice(rest, max(size - len(chosen), 0))]
+
+
+def _lowest(free: set[str], need: int) -> Iterator[str]:
+    """With the low numbers held, a bundle that shrinks seldom has to list any beyond its size."""
+    return islice(filter(free.__contains__, map(str, range(_HIGHEST))), min(need, len(free)))
 
 
 def _candidates(

@@ -78,7 +78,7 @@ class SupervisedWorker:
         self._state: State = "starting"
         self._pipes: Pipes | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._asks: dict[int, asyncio.Future[Answer]] = {}
+        self._asks: dict[int, tuple[Ask, asyncio.Future[Answer]]] = {}
         self._serials = count()
         self._unacknowledged = 0
         self._backoff = FIRST_BACKOFF
@@ -120,19 +120,23 @@ class SupervisedWorker:
 
     async def ask(self, picked: dict[str, int]) -> Answer:
         """A worker that is away or late gives a refusal, never a wait without end."""
-        serial, limit = next(self._serials), self._deadline()
-        self._asks[serial] = self._loop.create_future()
+        limit = self._deadline()
+        ask, answer = (
+            Ask(next(self._serials), picked, self._loop.time() + limit),
+            asyncio.Future[Answer](),
+        )
+        self._asks[ask.serial] = ask, answer
+        # A replacement is usually moments away, and gets every question that is still open.
+        if self._pipes and self._state == "running":
+            self._pipes.send(ask)
         try:
-            async with asyncio.timeout(limit) as timeout:
-                # A replacement is usually moments away, and a refusal fails the pod for good.
-                while not (self._pipes and self._state == "running"):
-                    await asyncio.sleep(FIRST_BACKOFF)
-                self._pipes.send(Ask(serial, picked, timeout.when() or 0.0))
-                return await self._asks[serial]
+            async with asyncio.timeout_at(ask.expires):
+                return await answer
         except TimeoutError:
-            return Answer(serial, refusal=f"worker {self.unit.name} did not answer in {limit:g} s")
+            refusal = f"worker {self.unit.name} did not answer in {limit:g} s"
+            return Answer(ask.serial, refusal=refusal)
         finally:
-            del self._asks[serial]
+            del self._asks[ask.serial]
 
     def stop(self) -> None:
         self._state = "stopped"
@@ -188,6 +192,9 @@ class SupervisedWorker:
             case Report():
                 self.report = message
                 self._assignment = replace(self._assignment, memo=message.memo)
+                if self._pipes and self._state != "running":
+                    for ask, _ in self._asks.values():
+                        self._pipes.send(ask)
                 self._state, self.fault = "running", ""
                 self.settled |= not self._unacknowledged
                 self._alive(now)
@@ -199,8 +206,8 @@ class SupervisedWorker:
             case Samples():
                 self.samples = message.samples
             case Answer():
-                if (future := self._asks.get(message.serial)) and not future.done():
-                    future.set_result(message)
+                if (asked := self._asks.get(message.serial)) and not asked[1].done():
+                    asked[1].set_result(message)
             case Crash():
                 self._end(f"crashed: {message.reason}")
             case _:

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -12,8 +13,6 @@ import msgspec
 from devwarden.supervisor.system.log import Problems
 
 T = TypeVar("T")
-# Raise it only together with a migration: every release must open what earlier ones stored.
-VERSION = 1
 RETRY = 5.0
 # Enough for every file, so that a state folder which hangs does not hold up the CDI specs.
 _disk = ThreadPoolExecutor(5, "disk")
@@ -54,11 +53,16 @@ class StateFile(Generic[T]):
         kind: type[T],
         problems: Problems,
         encodable: Callable[[T], object] = lambda value: value,
+        migrations: Sequence[Callable[[Any], T]] = (),
     ) -> None:
-        """Values are encoded on another thread, through `encodable`, so they must never change."""
+        """Values are encoded on another thread, through `encodable`, so they must never change.
+
+        Every release must open what earlier ones stored. `migrations` has a function for each
+        earlier version, from 1, which makes today's value of that version's data.
+        """
+        self._readers: list[Callable[[Any], T]] = [*migrations, partial(msgspec.convert, type=kind)]
         self._encodable = encodable
         self.path = os.path.join(folder, name)
-        self._kind = kind
         self._problems = problems
         # What is there could be neither read nor moved, so it must not be written over.
         self._blocked = ""
@@ -71,11 +75,10 @@ class StateFile(Generic[T]):
             try:
                 with open(self.path, "rb") as file:
                     stored = msgspec.json.decode(file.read(), type=dict[str, Any])
-                if stored.get("version") != VERSION:
-                    raise ValueError(
-                        f"its format version is {stored.get('version')}, not {VERSION}"
-                    )
-                value = msgspec.convert(stored.get("data"), self._kind)
+                version, newest = stored.get("version"), len(self._readers)
+                if not isinstance(version, int) or not 1 <= version <= newest:
+                    raise ValueError(f"its format version is {version}, not {newest}")
+                value = self._readers[version - 1](stored.get("data"))
             except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
                 self._set_aside(error)
         return value
@@ -97,7 +100,7 @@ class StateFile(Generic[T]):
             await self._task
 
     def _write(self, value: T) -> None:
-        stored = {"version": VERSION, "data": self._encodable(value)}
+        stored = {"version": len(self._readers), "data": self._encodable(value)}
         _replace(self.path, msgspec.json.encode(stored) + b"\n", 0o600)
 
     async def _flush(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from devwarden.workers.cpu.pinning.grants import CHECKPOINT
+from devwarden.proto.checkpoint import NAME as CHECKPOINT
 from tests.kit.host import put
 from tests.kit.runtime import Runtime, checkpoint
 from tests.rigs.waiting import wait_for
@@ -293,3 +293,14 @@ def test_a_reload_changes_the_method(node):
     node.wait_note("through CRI")
     assert node.runtime.run("app", "own").first_cpus == ""
     node.wait_cpus(own="4")
+
+
+def test_a_drained_shared_cpu_leaves_the_grant_and_the_cpuset_alike(node, kubelet):
+    node.start("nri")
+    node.runtime.run("app", "shared")
+    kubelet.plugin("cmss.cn/shared")
+    assert node.daemon.cli("drain", "cpu2").returncode == 0
+    assert kubelet.allocate("cmss.cn/shared", "9").envs == {"SHARED_CPUS": "3"}
+    node.wait_cpus(shared="3")
+    node.daemon.cli("undrain", "cpu2")
+    node.wait_cpus(shared="2-3")

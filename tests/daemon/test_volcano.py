@@ -1,11 +1,14 @@
 """Volcano's settings, and its handshake with a stand-in API server that can fail."""
 
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.kit.apiserver import ApiServer
+from tests.kit.daemon import alive
 from tests.kit.nvml import NvidiaDriver
 from tests.rigs.waiting import wait_for
 
@@ -125,3 +128,45 @@ def test_an_allocate_outlasts_a_short_outage(daemon, driver, api, kubelet):
         wait_for(lambda: api.requests.count("GET pods") > 1, "a second try")
         api.failure = 0
         assert asked.result().envs["NVIDIA_VISIBLE_DEVICES"] == card.uuid
+
+
+def test_the_schedulers_card_is_withheld_under_another_strategy(daemon, driver, api, kubelet):
+    picked, given = driver.add(), driver.add()
+    kubelet.serve_pod_resources()
+    node = f'{api.table}\nkubelet_root = "{kubelet.root}"'
+    daemon.start(f'[nvidia]\nstrategy = "number"\n{node}', env=driver.env)
+    api.schedule("job", NUMBER, [1], "1")
+    assert kubelet.admit("ml/job", NUMBER, picked.uuid).envs["NVIDIA_VISIBLE_DEVICES"] == given.uuid
+    daemon.wait_status("devices", "gpu1", lambda row: row["pods"] == ["ml/job"])
+    kubelet.expect(NUMBER, [picked.uuid, given.uuid])
+    daemon.reload(f"[nvidia]\n{node}")
+    kubelet.expect("nvidia.com/gpu", [picked.uuid], [given.uuid])
+    assert "held by pod ml/job" in kubelet.refusal("nvidia.com/gpu", given.uuid)
+    kubelet.expect(NUMBER, [], [picked.uuid])
+    kubelet.end("ml/job")
+    kubelet.expect("nvidia.com/gpu", [picked.uuid, given.uuid])
+
+
+def test_a_slow_allocate_meets_no_list_of_pods_and_outlives_its_worker(
+    daemon, driver, api, kubelet
+):
+    card = driver.add()
+    kubelet.serve_pod_resources()
+    node = f'{api.table}\nkubelet_root = "{kubelet.root}"'
+    daemon.start(f'[nvidia]\nstrategy = "number"\n{node}', env=driver.env)
+    kubelet.expect(NUMBER, [card.uuid])
+    pid = daemon.worker_pid("nvidia/volcano")
+    api.schedule("job", NUMBER, [1], "0")
+    api.failure = 503
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(kubelet.allocate, NUMBER, card.uuid)
+        wait_for(lambda: api.requests.count("GET pods") > 1, "a second try")
+        calls = kubelet.pod_resources_calls
+        for _ in range(2):
+            daemon.status()  # Each would have it asked.
+        assert kubelet.pod_resources_calls == calls
+        os.kill(pid, signal.SIGKILL)
+        wait_for(lambda: not alive(pid), "the worker to die")
+        api.failure = 0
+        assert asked.result().envs["NVIDIA_VISIBLE_DEVICES"] == card.uuid
+    kubelet.wait_asked(1)

@@ -1,13 +1,18 @@
 """The stand-in kubelet, with what tests need besides: waiting, advice and PodResources."""
 
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from devwarden.proto import checkpoint
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.proto.stubs import podresources_pb2
 from devwarden.supervisor.cli.fake_kubelet import FakeKubelet
+from tests.kit.device_manager import DeviceManager
+from tests.kit.host import put
+from tests.rigs.waiting import wait_for
 
 LIMIT = 30
 
@@ -19,18 +24,64 @@ class Kubelet(FakeKubelet):
         self.registrations = []
         # {"namespace/name": {resource: [ids]}}, as PodResources will tell it.
         self.pods = {}
+        # Pods that come through `admit` are kept as the real kubelet keeps them.
+        self.manager, self.books = DeviceManager(), threading.RLock()
+        self.pod_resources_calls, self.pod_resources_silent = 0, False
+        self._keeps_checkpoint = False
         self._pod_server = None
 
     def register(self, request, context):
         self.registrations.append(request)
         return super().register(request, context)
 
+    def got_list(self):
+        self.write_checkpoint()
+
+    def write_checkpoint(self):
+        with self.books:
+            if self._keeps_checkpoint:
+                put(checkpoint.path(self.folder), self.manager.checkpoint())
+
+    def free(self, resource):
+        healthy = (i for i, health in self.plugin(resource).health().items() if health == "Healthy")
+        with self.books:
+            return self.manager.free(resource, healthy)
+
+    def admit(self, pod, resource, *ids, container="main", grant=None):
+        """Give a container of "namespace/name" these IDs. `grant` is another plugin's answer."""
+        grant = self.allocate(resource, *ids) if grant is None else grant
+        with self.books:
+            self.manager.forget_ended()
+            self.manager.add(pod, container, resource, ids, grant.SerializeToString())
+            self._keeps_checkpoint = True
+            self.write_checkpoint()
+        return grant
+
+    def end(self, pod):
+        with self.books:
+            del self.manager.running[pod]
+
+    def restart(self, *, api_server_away=False):
+        self.stop()
+        self.manager.knows_its_pods = not api_server_away
+        self.start()
+
+    def wait_asked(self, times):
+        """Until PodResources has been asked so many more times."""
+        calls = self.pod_resources_calls + times
+        wait_for(lambda: self.pod_resources_calls >= calls, "calls of PodResources")
+
     def serve_pod_resources(self):
         """The daemon asks here once its config has `[node] kubelet_root` = `root`."""
 
-        def list_pods(_request, _context):
+        def list_pods(_request, context):
+            self.pod_resources_calls += 1
+            if self.pod_resources_silent:
+                context.abort(grpc.StatusCode.UNAVAILABLE, "silent")
+            with self.books:
+                pods = dict(self.pods) | self.manager.pod_resources()
             answer = podresources_pb2.ListPodResourcesResponse()
-            for pod, held in dict(self.pods).items():
+            for pod, held in pods.items():
                 namespace, name = pod.split("/")
                 container = answer.pods.add(name=name, namespace=namespace).containers.add()
                 for resource, ids in held.items():

@@ -21,17 +21,7 @@ def test_a_pod_starts_on_an_idle_vf_and_the_pool_goes_with_the_pfs_link(jail: Ja
     host.add_hca("mlx5_0", PF, netdevs=["ens1f0"], link_layer="Ethernet")
     for number, pci in enumerate(VFS):
         host.add_idle_vf(f"mlx5_{number + 2}", pci, PF, f"ens1f0v{number}")
-    # The runtime wants true device nodes, and the jail can only borrow one.
-    names = " ".join(node.name for node in host.nodes.iterdir())
-    jail.sh(f"""
-        mkdir /run/dev; mount -n --rbind /dev /run/dev; mount -n -t tmpfs -o mode=755 jail /dev
-        cd /dev; for node in $(ls /run/dev); do ln -s /run/dev/$node .; done
-        for node in null zero full random urandom tty; do
-            rm $node; touch $node; mount -n --bind /run/dev/$node $node
-        done
-        mkdir infiniband; cd infiniband
-        for node in {names}; do touch $node; mount -n --bind /dev/null $node; done
-    """)
+    jail.lend_nodes(host.nodes)
     jail.write("/run/pcidp/config.json", CONFIG_JSON)
     config = '[health]\nrecover_after = 0\n[compat]\nsriov_config = "/run/pcidp/config.json"\n'
     jail.devwarden(config, "--host-root", host.root)

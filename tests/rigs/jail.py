@@ -18,9 +18,11 @@ from tests.rigs import pod_image
 from tests.rigs.cache import CHECKOUT
 from tests.rigs.control_plane import ControlPlane
 from tests.rigs.node import CTR, KUBELET_CONFIG, NODE_IP, NODE_NAME, Node
-from tests.rigs.programs import kubernetes, require
+from tests.rigs.programs import KUBELETS, kubernetes, require
+from tests.rigs.programs import kubelet as kubelet_program
 
 ROOT_OUTSIDE = 200000
+KUBELET_VERSION = os.environ.get("KUBELET") or KUBELETS[0]
 
 # The second unshare runs once the first one's IDs are mapped. `cat` holds it all open, so the
 # jail ends with the test process however that ends; the shell above it reaps orphans.
@@ -171,9 +173,22 @@ class Jail(Node):
     def stop_kubelet(self) -> None:
         self.kubelet.stop()
 
-    def restart_kubelet(self) -> None:
+    def restart_kubelet(self, **settings: Any) -> None:
         self.stop_kubelet()
-        self.start_kubelet()
+        self.start_kubelet(**settings)
+
+    def lend_nodes(self, folder: Path) -> None:
+        """Make a host tree's RDMA nodes real in here, so that the runtime can pass them on."""
+        names = " ".join(node.name for node in folder.iterdir())
+        self.sh(f"""
+            mkdir /run/dev; mount -n --rbind /dev /run/dev; mount -n -t tmpfs -o mode=755 jail /dev
+            cd /dev; for node in $(ls /run/dev); do ln -s /run/dev/$node .; done
+            for node in null zero full random urandom tty; do
+                rm $node; touch $node; mount -n --bind /run/dev/$node $node
+            done
+            mkdir infiniband; cd infiniband
+            for node in {names}; do touch $node; mount -n --bind /dev/null $node; done
+        """)
 
     def report(self) -> str:
         """The end of every program's log."""
@@ -208,6 +223,7 @@ class Jail(Node):
         for package in ("proto", "supervisor", "workers"):
             shutil.copytree(CHECKOUT / package, python / "devwarden" / package)
         shutil.copytree(kubernetes(), self.dir / "bin")
+        shutil.copy(kubelet_program(KUBELET_VERSION), self.dir / "bin")
         (self.dir / "bin/devwarden").write_text(LAUNCHER)
         (self.dir / "bin/devwarden").chmod(0o755)
         pod_image.build(self.dir / "image.tar")

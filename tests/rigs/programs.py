@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tests.rigs.cache import CHECKOUT, cached, locked
 
+# The kubelets that the jail's tests run on. The API server is always the newest's.
+KUBELETS = ("1.34.3", "1.29.4")
 KUBERNETES = (
     "kubernetes-node=1.34.3",
     "kubernetes-server=1.34.3",
@@ -23,7 +25,17 @@ def require(*packages: str) -> None:
 
 def kubernetes() -> Path:
     """A folder with kubelet, kube-apiserver, kube-scheduler, kubectl and etcd."""
+    names = ("kubelet", "kube-apiserver", "kube-scheduler", "kubectl", "etcd")
+    return _from_conda_forge("kubernetes", KUBERNETES, names)
 
+
+def kubelet(version: str) -> Path:
+    if version == KUBELETS[0]:
+        return kubernetes() / "kubelet"
+    return _from_conda_forge("kubelet", (f"kubernetes-node={version}",), ("kubelet",)) / "kubelet"
+
+
+def _from_conda_forge(name: str, packages: tuple[str, ...], programs: tuple[str, ...]) -> Path:
     def build(folder: Path) -> None:
         if not shutil.which("micromamba"):
             raise RuntimeError("the rigs fetch Kubernetes with micromamba: put it on PATH")
@@ -31,9 +43,9 @@ def kubernetes() -> Path:
             prefix = Path(temporary, "env")
             channel = ["--override-channels", "--channel", "conda-forge"]
             create = ["micromamba", "create", "--quiet", "--yes", "--prefix", prefix, *channel]
-            subprocess.run([*create, *KUBERNETES], check=True)
-            for name in ("kubelet", "kube-apiserver", "kube-scheduler", "kubectl", "etcd"):
-                shutil.copy(prefix / "bin" / name, folder)
+            subprocess.run([*create, *packages], check=True)
+            for program in programs:
+                shutil.copy(prefix / "bin" / program, folder)
         os.chmod(folder, 0o755)
 
-    return cached("kubernetes", KUBERNETES, build)
+    return cached(name, packages, build)

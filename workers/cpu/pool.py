@@ -13,6 +13,7 @@ from devwarden.proto.devices import (
     Offer,
     Resource,
     Scale,
+    Sign,
     Skipped,
     env_name,
 )
@@ -45,6 +46,7 @@ def _device(cpu: CpuInfo, threads: tuple[int, ...], names: list[str], fault: str
         fault=fault,
         location=Location(cpu.numa, cache=cpu.cache, core=cpu.siblings[0]),
         hardware=tuple(f"cpu{thread}" for thread in threads),
+        signs=tuple(Sign(f"EXCLUSIVE_CPUS={thread}", f"cpu{thread}") for thread in threads),
         grant=Grant(env=dict.fromkeys(names, cpulist.render(threads))),
         details={"probe": "sysfs"},
     )

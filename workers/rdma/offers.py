@@ -14,6 +14,8 @@ from devwarden.proto.devices import (
     Offer,
     Resource,
     Scale,
+    Sharing,
+    Sign,
     env_name,
 )
 from devwarden.workers.host import sysfs
@@ -26,6 +28,8 @@ from devwarden.workers.rdma.rules import Rule
 _VHOST = {"net-mount": "/dev/vhost-net", "tun-mount": "/dev/net/tun"}
 _MODULES = {RDMA_CM: "rdma_ucm", "/dev/vhost-net": "vhost_net", "/dev/net/tun": "tun"}
 _GID_VARIABLES = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX")
+# The two plugins' files apply side by side, as the plugins would.
+_SHARING: dict[str, Sharing] = {"own": "never", "sriov": "with_bundles", "shared": "bundle"}
 _UNNAMED = "it is in a pod, and its name cannot be read until it is back"
 
 
@@ -101,6 +105,14 @@ def _roce_details(hca: Hca) -> dict[str, str]:
     return {name: text for name, text in details.items() if text}
 
 
+def _signs(hca: Hca) -> tuple[Sign, ...]:
+    """Only the shared plugin grants nodes as "rwm", and only our own tables give the name."""
+    texts: dict[str, Sharing] = {f"={hca.key}": "with_bundles", f"={hca.name}": "never"}
+    if hca.uverbs:
+        texts |= {f"{hca.uverbs} rw": "with_bundles", f"{hca.uverbs} rwm": "bundle"}
+    return tuple(Sign(text, hca.key, sharing) for text, sharing in texts.items())
+
+
 def _location(hca: Hca, with_numa: bool) -> Location:
     path = sysfs.pcie_path(sysfs.pci_function(hca.device))
     parent = hca.pf_pci if hca.has_pf else ""
@@ -144,7 +156,9 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         attributes=Attributes(
             hca.pci, hca.vendor, hca.device_id, hca.driver, link_layer="".join(hca.link_layers[:1])
         ),
-        hardware=() if rule.style == "shared" else (hca.key,),
+        hardware=(hca.key,),
+        sharing=_SHARING[rule.style],
+        signs=_signs(hca),
         grant=Grant(
             nodes=tuple(DeviceNode(path, permissions) for path in paths),
             env=_env(rule, hca, nodes, condition.ports or hca.ports),

@@ -31,6 +31,8 @@ class Worker(Generic[Spec]):
         self.spec = spec
         self.tree = Tree(host.root)
         self.facts: tuple[Fact, ...] = ()
+        # Waits up to so many seconds for newer facts, in the middle of a probe or a handler.
+        self.receive_facts: Callable[[float], None] = lambda _: None
         # When the next probe is due, on the monotonic clock.
         self.due = 0.0
         self._poll = select.poll()

@@ -1,6 +1,7 @@
 """The life of a worker process: take the assignment, then probe and report until told to stop."""
 
 import os
+import select
 import time
 import traceback
 from contextlib import suppress
@@ -36,7 +37,11 @@ class Link:
         self._outbound = outbound
         self._decoder = framing.Decoder()
 
-    def receive(self) -> list[Message]:
+    def receive(self, seconds: float | None = None) -> list[Message]:
+        poll = select.poll()
+        poll.register(self.inbound, select.POLLIN)
+        if not poll.poll(None if seconds is None else max(seconds, 0) * 1000):
+            return []
         data = os.read(self.inbound, 1 << 16)
         if not data:
             raise SystemExit
@@ -55,7 +60,10 @@ class Loop:
         self._link = link
         self._worker = kind(first.host, msgspec.convert(first.spec, kind.spec_type), first.memo)
         self._worker.facts = first.facts
-        self._worker.watch(link.inbound, lambda: self._obey(link.receive()))
+        self._worker.watch(link.inbound, lambda: self._obey(link.receive(0)))
+        self._worker.receive_facts = self._receive_facts
+        # Messages that came while the worker was busy.
+        self._backlog: list[Message] = []
         self._report: Report | None = None
         self._samples: tuple[Sample, ...] = ()
 
@@ -63,13 +71,23 @@ class Loop:
         self._link.send(Hello())
         if offers := self._worker.preview():
             self._link.send(Preview(offers))
-        self._obey(backlog)
+        self._backlog = backlog
         while True:
+            self._obey([])
             self._probe()
-            self._worker.wait()
+            if not self._backlog:
+                self._worker.wait()
+
+    def _receive_facts(self, seconds: float) -> None:
+        for message in self._link.receive(seconds):
+            if isinstance(message, Assign | Facts):
+                self._worker.facts = message.facts
+            self._backlog.append(message)
+            self._worker.probe_within(0)
 
     def _obey(self, messages: list[Message]) -> bool:
-        worker = self._worker
+        worker, messages = self._worker, [*self._backlog, *messages]
+        self._backlog = []
         for message in messages:
             if isinstance(message, Assign):
                 self._link.send(Hello())

@@ -5,7 +5,8 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from devwarden.supervisor.inventory.snapshot import Snapshot, number_in
+from devwarden.supervisor.inventory.ids import Ids
+from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.deviceplugin import encoding
 from devwarden.supervisor.kubelet.deviceplugin.encoding import Run
 from devwarden.supervisor.system.log import Problems
@@ -21,29 +22,25 @@ class DeviceList:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.resource = snapshot.resource
+        self.ids = Ids(snapshot)
 
     @cached_property
     def runs(self) -> tuple[Run, ...]:
-        bundle, entries = self.resource.bundle, self.snapshot.entries
-        if not bundle:
-            return tuple(
-                Run(d.id, range(d.units) if d.units else None, d.location.numa, not entry.reason)
-                for entry in entries
-                for d in [entry.device]
-            )
-        good, members = len(self.snapshot.healthy_keys), len(entries)
-        if not bundle.per_device:
-            good, members = good > 0 and (good == members or not bundle.needs_all), members > 0
-        healthy, total = good * bundle.units, members * bundle.units
-        return Run("", range(healthy), None, True), Run("", range(healthy, total), None, False)
+        return tuple(
+            Run(r.stem, r.numbers, r.numa, r.spared or not r.reason) for r in self.ids.runs
+        )
 
     @cached_property
     def total(self) -> int:
-        return sum(run.size for run in self.runs)
+        return sum(run.size for run in self.ids.runs)
 
     @cached_property
     def healthy(self) -> int:
-        return sum(run.size for run in self.runs if run.healthy)
+        return sum(run.size for run in self.ids.runs if not run.reason)
+
+    @cached_property
+    def spares_any(self) -> bool:
+        return any(run.spared and run.reason for run in self.ids.runs)
 
     @cached_property
     def worst_size(self) -> int:
@@ -67,27 +64,30 @@ class DeviceList:
 
     def shaped_like(self, last: "DeviceList") -> "DeviceList":
         """Today's health on the IDs of an earlier list, for when today's IDs are too many."""
-        earlier = last.snapshot.by_key
+        earlier = {key: entry.device for key, entry in last.snapshot.by_key.items()}
         entries = tuple(
-            replace(entry, device=replace(entry.device, id=was.device.id, units=was.device.units))
+            replace(
+                entry, device=replace(entry.device, id=d.id, units=d.units, unit_size=d.unit_size)
+            )
             for entry in self.snapshot.entries
-            if (was := earlier.get(entry.device.key))
+            if (d := earlier.get(entry.device.key))
         )
-        return DeviceList(Snapshot(last.resource, entries))
+        return DeviceList(Snapshot(last.resource, entries, self.snapshot.held))
 
     def pick(self, ids: Iterable[str], *, check_health: bool = True) -> dict[str, int]:
         """How many of the IDs fall on each device, by key. Raises Refusal."""
-        if self.resource.bundle:
-            self._check_bundled(ids)
-            return self.snapshot.members()
         picked: dict[str, int] = {}
         for device_id in dict.fromkeys(ids):
-            entry = self.snapshot.find(device_id)
-            if not entry:
+            run = self.ids.find(device_id)
+            if not run:
                 raise self._unknown(device_id)
-            if entry.reason and check_health:
-                raise self.unhealthy(device_id, entry.reason)
-            picked[entry.device.key] = picked.get(entry.device.key, 0) + 1
+            if run.reason and (check_health or run.retired):
+                raise self.unhealthy(device_id, run.reason)
+            if not self.resource.bundle:
+                key = self.snapshot.by_id[run.stem].device.key
+                picked[key] = picked.get(key, 0) + 1
+        if self.resource.bundle:
+            return self.snapshot.members()
         if self.resource.placement == "single" and len(picked) > 1 and check_health:
             raise self._spanning(picked)
         return picked
@@ -105,15 +105,6 @@ class DeviceList:
             f"{self.resource.name}: the request for {sum(picked.values())} would span devices"
             f" ({spans}), and must fit on one: ask for less, or wait for one to have room"
         )
-
-    def _check_bundled(self, ids: Iterable[str]) -> None:
-        for device_id in ids:
-            number = number_in(device_id)
-            if number is None or number >= self.total:
-                raise self._unknown(device_id)
-            if number >= self.healthy:
-                bad = [f"{e.device.name}: {e.reason}" for e in self.snapshot.entries if e.reason]
-                raise self.unhealthy(device_id, "; ".join(bad[:4]))
 
 
 class DeviceLists:
@@ -146,8 +137,10 @@ class DeviceLists:
         self._refusals.pop(name, None)
         if not new.oversize:
             self.servable[name] = new
-        elif last and last.total:
+        elif last and last.snapshot.entries:
             self.servable[name] = new.shaped_like(last)
             self._refusals[name] = f"{new.oversize}; the earlier IDs are still served"
         else:
             self._refusals[name] = new.oversize
+            if new.snapshot.held:
+                self.servable[name] = DeviceList(replace(new.snapshot, entries=()))

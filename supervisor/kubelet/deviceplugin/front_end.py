@@ -1,24 +1,20 @@
-"""Serves each snapshot on an endpoint of its own, and records what it grants."""
+"""Serves each snapshot on an endpoint of its own."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import grpc
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Grant
-from devwarden.proto.messages import Answer
 from devwarden.proto.status import Latency, ResourceStatus
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
 from devwarden.supervisor.kubelet.deviceplugin.registration import Endpoint
+from devwarden.supervisor.kubelet.deviceplugin.service import AskDelegate, Backend
 from devwarden.supervisor.kubelet.holders import HolderTracker
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.system.log import log
-
-# Has the named unit decide an Allocate, given how many IDs the kubelet picked of each device.
-AskDelegate = Callable[[str, dict[str, int]], Awaitable[Answer]]
 
 
 class DevicePluginFrontEnd:
@@ -37,11 +33,10 @@ class DevicePluginFrontEnd:
         # Never started. gRPC shuts down with its last object, and starting up again needs free
         # descriptors: a failure then is for good.
         self._anchor = grpc.aio.server()
-        self.ask = ask
+        self._backend = Backend(holders, specs, ask)
         self._lists = lists
         self._folder = folder
         self._specs = specs
-        self._holders = holders
         self._changed = changed
         self._endpoints: dict[str, Endpoint] = {}
         self._leaving: dict[str, tuple[Endpoint, asyncio.Task[None]]] = {}
@@ -49,6 +44,10 @@ class DevicePluginFrontEnd:
     @property
     def registered(self) -> int:
         return sum(not endpoint.why_not for endpoint in self._endpoints.values())
+
+    @property
+    def sparing(self) -> bool:
+        return any(listed.spares_any for listed in self._lists.servable.values())
 
     def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
         self._lists.update(snapshots)
@@ -63,7 +62,9 @@ class DevicePluginFrontEnd:
                 self._leaving[name] = endpoint, asyncio.create_task(self._withdraw(name, endpoint))
         for name in lists.keys() - self._endpoints.keys() - self._leaving.keys():
             if self._specs.ready(name):
-                self._endpoints[name] = Endpoint(lists[name], self._folder, self, self._registered)
+                self._endpoints[name] = Endpoint(
+                    lists[name], self._folder, self._backend, self._changed
+                )
 
     def in_effect(self, resource: str) -> bool:
         endpoint = self._endpoints.get(resource)
@@ -87,17 +88,12 @@ class DevicePluginFrontEnd:
         for endpoint in (*self._endpoints.values(), *(e for e, _ in self._leaving.values())):
             endpoint.unlink()
 
-    def granted(self, snapshot: Snapshot, picked: dict[str, int], ids: Sequence[str]) -> None:
-        self._holders.granted(snapshot, picked, ids)
-
-    def cdi_names(self, snapshot: Snapshot, picked: dict[str, int]) -> dict[str, Grant]:
-        return self._specs.names(snapshot, picked)
+    def cause_checkpoint(self) -> None:
+        """The kubelet writes its checkpoint on every list, so send the shortest once more."""
+        if services := [e.service for e in self._endpoints.values() if e.service.watched]:
+            min(services, key=lambda service: service.listed.total).send_again()
 
     async def _withdraw(self, name: str, endpoint: Endpoint) -> None:
         await endpoint.withdraw()
         del self._leaving[name]
-        self._changed()
-
-    def _registered(self) -> None:
-        self._holders.kubelet_may_have_restarted()
         self._changed()

@@ -37,6 +37,7 @@ class Endpoint:
         self.why_not = "registering"
         self._name = listed.resource.name
         self._folder = folder
+        self._holders = backend.holders
         self._changed = changed
         self._socket = ""
         self._withdrawn = False
@@ -86,6 +87,7 @@ class Endpoint:
                 return "the kubelet restarted"
             return "" if os.path.exists(self._socket) else "its socket was deleted"
 
+        self._holders.registering()
         server = grpc.aio.server(handlers=[self.service.handler], options=[RECEIVE_LIMIT])
         try:
             name = socket_name(self._folder.path, self._name)

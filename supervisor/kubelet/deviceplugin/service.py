@@ -4,18 +4,22 @@ import asyncio
 import time
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple
 
 import grpc
 from google.protobuf.message import DecodeError
+from msgspec.structs import replace
 
-from devwarden.proto.devices import Grant
+from devwarden.proto.devices import Device, Grant
 from devwarden.proto.messages import Answer
 from devwarden.proto.status import LATENCY_BOUNDS, Latency
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.inventory import grants
-from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.inventory.allocation import Allocation, shares_of
+from devwarden.supervisor.kubelet import checkpoint
+from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList, Refusal
+from devwarden.supervisor.kubelet.holders import HolderTracker
 from devwarden.supervisor.placement import policies
 from devwarden.supervisor.system.log import log
 
@@ -30,14 +34,23 @@ OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
-class Backend(Protocol):
-    """What the RPCs need of their front end. `picked` counts IDs by device key."""
+# Has the named unit decide an Allocate, given how many IDs the kubelet picked of each device.
+AskDelegate = Callable[[str, dict[str, int]], Awaitable[Answer]]
 
-    # Has the named unit decide an Allocate.
-    ask: Callable[[str, dict[str, int]], Awaitable[Answer]]
 
-    def granted(self, snapshot: Snapshot, picked: dict[str, int], ids: Sequence[str]) -> None: ...
-    def cdi_names(self, snapshot: Snapshot, picked: dict[str, int]) -> dict[str, Grant]: ...
+class Backend(NamedTuple):
+    """What every resource's RPCs need."""
+
+    holders: HolderTracker
+    specs: CdiSpecs
+    ask: AskDelegate
+
+
+class _Decision(NamedTuple):
+    """One container's response, and its allocation short of the IDs."""
+
+    response: bytes
+    allocation: Allocation
 
 
 class Service:
@@ -50,9 +63,9 @@ class Service:
         self.latencies: list[Latency] = []
         self._backend = backend
         self._on_stream = on_stream
-        self._version = 0
-        # The present list's, encoded, by the devices that they are made of.
-        self._grants: dict[tuple[object, ...], bytes] = {}
+        self._version = self._repeats = 0
+        # The present list's, by the devices that they are made of.
+        self._decisions: dict[tuple[object, ...], _Decision] = {}
         # The version of the list that each open stream was last sent.
         self._streams: dict[asyncio.Event, int] = {}
         unary = grpc.unary_unary_rpc_method_handler
@@ -81,11 +94,18 @@ class Service:
         last, self.listed = self.listed, listed
         if listed is last:
             return
-        self._grants.clear()
+        self._decisions.clear()
         if listed.runs != last.runs:
-            self._version += 1
-            for wake in self._streams:
-                wake.set()
+            self._wake_streams()
+
+    def send_again(self) -> None:
+        self._repeats += 1
+        self._wake_streams()
+
+    def _wake_streams(self) -> None:
+        self._version += 1
+        for wake in self._streams:
+            wake.set()
 
     async def _options(self, _request: bytes, _context: Context) -> bytes:
         return OPTIONS.SerializeToString()
@@ -104,9 +124,9 @@ class Service:
                 version, listed = self._version, self.listed
                 if listed.worst_size > MANY_BYTES:
                     await asyncio.to_thread(getattr, listed, "encoded")
-                message = listed.encoded
+                message = listed.encoded, self._repeats
                 if message != sent:
-                    await context.write(message)
+                    await context.write(listed.encoded)
                     self.lists_sent += 1
                 self._streams[wake], sent = version, message
                 await asyncio.sleep(LIST_GAP)
@@ -125,6 +145,7 @@ class Service:
 
         async def handle(request: bytes, context: Context) -> bytes:
             started = time.perf_counter()
+            self._backend.holders.call_began()
             try:
                 return await answer(request)
             except (Refusal, DecodeError) as refusal:
@@ -132,6 +153,7 @@ class Service:
                 log.warning("refused %s: %s", method, refusal)
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal)[:1000])
             finally:
+                self._backend.holders.call_ended()
                 seconds = time.perf_counter() - started
                 latency.seconds += seconds
                 latency.buckets[bisect_left(LATENCY_BOUNDS, seconds)] += 1
@@ -144,42 +166,51 @@ class Service:
         return _preferences(self.listed, request)
 
     async def _allocate(self, request: bytes) -> bytes:
-        response = b""
-        decided: list[tuple[DeviceList, dict[str, int], Sequence[str]]] = []
+        decided: list[tuple[_Decision, Sequence[str]]] = []
         for container in api.AllocateRequest.FromString(request).containers:
             listed = self.listed
-            if listed.resource.delegate:
-                answer = await self._backend.ask(
-                    listed.resource.delegate, listed.pick(container.ids, check_health=False)
-                )
-                listed = self.listed
-                picked = _accept(listed, answer)
-                grant = grants.combine(listed.snapshot, picked, answer.grant)
-                response += _encode(grant, self._backend.cdi_names(listed.snapshot, picked))
+            if delegate := listed.resource.delegate:
+                picked = listed.pick(container.ids, check_health=False)
+                devices = {key: listed.snapshot.by_key[key].device for key in picked}
+                answer = await self._backend.ask(delegate, picked)
+                decision = self._decide(_accept(self.listed, answer), devices, answer.grant)
             else:
-                picked = listed.pick(container.ids)
-                response += self._encoded_grant(picked)
-            decided.append((listed, picked, container.ids))
-        for listed, picked, ids in decided:
-            self._backend.granted(listed.snapshot, picked, ids)
-        return response
+                decision = self._cached_decision(listed.pick(container.ids))
+            decided.append((decision, container.ids))
+        for decision, ids in decided:
+            self._backend.holders.granted(replace(decision.allocation, ids=tuple(sorted(set(ids)))))
+        return b"".join(decision.response for decision, _ in decided)
 
-    def _encoded_grant(self, picked: dict[str, int]) -> bytes:
-        cdi = self._backend.cdi_names(self.listed.snapshot, picked)
-        key = (*picked.items(), *cdi)
-        if key not in self._grants:
-            if len(self._grants) >= KEPT_GRANTS:
-                self._grants.clear()
-            self._grants[key] = _encode(grants.combine(self.listed.snapshot, picked), cdi)
-        return self._grants[key]
+    def _cached_decision(self, granted: dict[str, int]) -> _Decision:
+        key = (*granted.items(), *self._backend.specs.names(self.listed.snapshot, granted))
+        if key not in self._decisions:
+            if len(self._decisions) >= KEPT_GRANTS:
+                self._decisions.clear()
+            self._decisions[key] = self._decide(granted, {}, None)
+        return self._decisions[key]
+
+    def _decide(
+        self, granted: dict[str, int], picked: dict[str, Device], extra: Grant | None
+    ) -> _Decision:
+        """`picked` are the devices of the kubelet's IDs, where a delegate has chosen others."""
+        snapshot, resource = self.listed.snapshot, self.listed.resource
+        grant = grants.combine(snapshot, granted, extra)
+        cdi = self._backend.specs.names(snapshot, granted)
+        shares = shares_of(resource, picked, {key: snapshot.by_key[key].device for key in granted})
+        note = checkpoint.annotation(resource.kind, self._backend.holders.boot_id, shares)
+        allocation = Allocation(resource.name, (), shares, grant, tuple(cdi), kind=resource.kind)
+        return _Decision(_encode(grant, cdi, note), allocation)
 
 
 def _preferences(listed: DeviceList, request: bytes) -> bytes:
     response = api.PreferredAllocationResponse()
     for wish in api.PreferredAllocationRequest.FromString(request).containers:
-        response.containers.add(
-            ids=policies.prefer(listed.snapshot, wish.available, wish.must_include, wish.size)
-        )
+        available: Sequence[str] = wish.available
+        if listed.spares_any:
+            # The kubelet takes these for Healthy, and Allocate would refuse them.
+            available = [i for i in available if not ((run := listed.ids.find(i)) and run.reason)]
+        ids = policies.prefer(listed.snapshot, available, wish.must_include, wish.size)
+        response.containers.add(ids=ids)
     return response.SerializeToString()
 
 
@@ -193,10 +224,11 @@ def _accept(listed: DeviceList, answer: Answer) -> dict[str, int]:
     return dict.fromkeys(answer.keys, 1)
 
 
-def _encode(grant: Grant, cdi: dict[str, Grant]) -> bytes:
+def _encode(grant: Grant, cdi: dict[str, Grant], annotation: str) -> bytes:
     """A response for one container. Joined, several make the response for all of them."""
     response = api.AllocateResponse()
     container = response.containers.add()
+    container.annotations[checkpoint.ANNOTATION] = annotation
     # What the CDI names stand for is left out: its paths may be stale when this is replayed.
     nodes = {node for named in cdi.values() for node in named.nodes}
     mounts = {mount for named in cdi.values() for mount in named.mounts}

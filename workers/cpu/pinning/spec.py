@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from devwarden.proto.facts import Drained, Granted
 from devwarden.proto.kinds import CpuSpec
 from devwarden.proto.messages import Unit
 from devwarden.proto.worker_classes import WorkerClass
@@ -23,4 +24,5 @@ def pinning_units(spec: PinningSpec, real_root: bool) -> tuple[Unit, ...]:
     allowed = endpoints(spec.config.table, real_root)
     if not (allowed.nri or allowed.cri):
         return ()
-    return (Unit("cpu/pinning", WorkerClass.CPU_PINNING, spec, acts=True),)
+    needs = Granted.topic_of(), Drained.topic_of()
+    return (Unit("cpu/pinning", WorkerClass.CPU_PINNING, spec, needs, acts=True),)

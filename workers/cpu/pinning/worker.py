@@ -5,11 +5,14 @@ import time
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from devwarden.proto import cpulist
+from msgspec.structs import replace
+
+from devwarden.proto import checkpoint, cpulist
+from devwarden.proto.facts import Drained, Granted
 from devwarden.proto.messages import Host, Report
 from devwarden.workers.cpu.pinning import cpu_manager
 from devwarden.workers.cpu.pinning.endpoints import endpoints
-from devwarden.workers.cpu.pinning.grants import Checkpoint
+from devwarden.workers.cpu.pinning.grants import entitlements
 from devwarden.workers.cpu.pinning.nri import Nri
 from devwarden.workers.cpu.pinning.plan import Container, Plan, plan
 from devwarden.workers.cpu.pinning.retries import Retries
@@ -28,6 +31,8 @@ _CONTAINER_LOGS = "/var/log/containers"
 _CRI_PERIOD = 0.5
 # In deadlines. devwarden starts before the runtime, so a short absence is no news.
 _RUNTIME_GRACE = 6
+# Seconds to wait for the record of allocations. The runtime waits two for an answer.
+_RECORD_DELAY = 1.0
 
 
 class PinningWorker(Worker[PinningSpec]):
@@ -41,13 +46,13 @@ class PinningWorker(Worker[PinningSpec]):
         # While the runtime cannot be asked, its containers still run on these.
         self._held = frozenset(recall(memo, tuple[int, ...]) or ())
         self._hurried = False
+        self._waited_in_vain_for: tuple[int, ...] | None = None
         self._logs = FolderWatch(self)
         self._set_up()
         on_uevent(self, lambda event: event.get("SUBSYSTEM") == "cpu")
 
     def _set_up(self) -> None:
         config = self.spec.config
-        self._checkpoint = Checkpoint(config.plugin_dir, config.table.resource_prefix)
         self._runtime = Runtime(
             self, endpoints(config.table, self.tree.real), lambda each: self._plan(each).changes
         )
@@ -102,17 +107,31 @@ class PinningWorker(Worker[PinningSpec]):
         return [*wanted.problems, *stuck]
 
     def _plan(self, containers: Collection[Container]) -> Plan:
-        """Reads afresh, because NRI asks between probes, about a pod that was admitted just now."""
-        grants = self._checkpoint.grants()
-        if grants is None:
-            return Plan({}, self._held, (self._checkpoint.problem,))
+        granted = self._catch_up()
+        if not granted or granted.holdings is None:
+            return Plan({}, self._held, ())
         path = self.tree.path("/sys/devices/system/cpu/online")
         if not (online := cpulist.parse(sysfs.read(path))):
             return Plan({}, self._held, (f"{path} cannot be read; mount sysfs there",))
-        wanted = plan(self.spec, online, grants, containers)
-        if self._checkpoint.problem:
-            return Plan(wanted.changes, wanted.held, (self._checkpoint.problem, *wanted.problems))
-        return wanted
+        grants = entitlements(granted.holdings, self.spec.config.table)
+        held = frozenset[int]().union(*(grant.exclusive for grant in grants.values()))
+        drained = (self.fact(Drained) or Drained(())).keys
+        # The CPUs that a new grant names. With none left, the pool's containers had better stay.
+        shared = tuple(c for c in self.spec.shared if c not in held and f"cpu{c}" not in drained)
+        return plan(
+            replace(self.spec, shared=shared or self.spec.shared), online, grants, containers
+        )
+
+    def _catch_up(self) -> Granted | None:
+        """NRI can ask about a pod that was admitted so lately that the record is still behind."""
+        until = time.monotonic() + _RECORD_DELAY
+        while True:
+            granted, stamp = self.fact(Granted), checkpoint.stamp(self.spec.config.plugin_dir)
+            if (granted and granted.stamp == stamp) or stamp == self._waited_in_vain_for:
+                return granted
+            if time.monotonic() >= until:
+                self._waited_in_vain_for = stamp  # The next facts call for a probe, which mends it.
+            self.receive_facts(until - time.monotonic())
 
     def _report(self, note: str, problems: list[str]) -> Report:
         held = tuple(sorted(self._held))

@@ -6,7 +6,16 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Attributes, Device, Offer, Placement, Resource, Scale, Skipped
+from devwarden.proto.devices import (
+    Attributes,
+    Device,
+    Offer,
+    Placement,
+    Resource,
+    Scale,
+    Sign,
+    Skipped,
+)
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import IntelGpu
 from devwarden.workers.gpu.intel import drm
@@ -77,6 +86,8 @@ class IntelCardWorker(Worker[CardSpec]):
 
     def _device(self) -> Device:
         card, slots = self.spec.card, self.spec.table.slots
+        grant = drm.grant(self.tree, card)
+        nodes = (f"{node.path} {node.permissions}" for node in grant.nodes)
         return Device(
             name=card.name,
             key=card.key,
@@ -90,7 +101,8 @@ class IntelCardWorker(Worker[CardSpec]):
                 card.driver,
             ),
             hardware=(card.key,),
-            grant=drm.grant(self.tree, card),
+            signs=tuple(Sign(text, card.key) for text in (f"={card.key}", *nodes)),
+            grant=grant,
             details={"probe": "sysfs", "driver": card.driver, "device_id": card.device_id},
         )
 

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Attributes, Device, Grant, Resource, Scale
+from devwarden.proto.devices import Attributes, Device, Grant, Resource, Scale, Sign
 from devwarden.proto.kinds import NvidiaSpec
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.volcano import names as volcano
@@ -66,10 +66,12 @@ def device(spec: NvidiaSpec, card: Identity) -> Device:
         key=card.uuid,
         id=stem,
         units=units,
+        unit_size=table.memory_factor if table.strategy == "share" else 1,
         attributes=Attributes(
             card.address, model=card.model, index=card.index, memory_mib=card.memory or None
         ),
         hardware=(card.uuid,),
+        signs=(Sign(f"={card.uuid}", card.uuid),),
         grant=Grant(env=env),
         details={key: value for key, value in details.items() if value},
     )

@@ -7,7 +7,7 @@ from devwarden.proto.devices import Device, Offer, Resource, Skipped
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain
 from devwarden.supervisor.inventory import inventory as module
-from devwarden.supervisor.inventory.allocations import Ledger
+from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.inventory import GONE, Inventory, UnitDevices
 
 A, B = "a.io/a", "a.io/b"
@@ -24,7 +24,7 @@ def offer(name, *devices):
 
 class Node:
     def __init__(self, **health):
-        self.inventory = Inventory(Ledger((), 0), Health(**health))
+        self.inventory = Inventory(Allocations((), "boot", 0), Health(**health))
         self.now, self.unsettled, self.undelivered = 0.0, set(), set()
 
     def report(self, unit, *offers, root="root", **more):

@@ -1,0 +1,18 @@
+"""Where the kubelet keeps its record of allocations, and how to tell that it has been rewritten."""
+
+import os
+
+NAME = "kubelet_internal_checkpoint"
+
+
+def path(plugin_dir: str) -> str:
+    return os.path.join(plugin_dir, NAME)
+
+
+def stamp(plugin_dir: str) -> tuple[int, ...]:
+    """Empty while there is no file."""
+    try:
+        info = os.stat(path(plugin_dir))
+    except OSError:
+        return ()
+    return info.st_ino, info.st_ctime_ns, info.st_size

@@ -1,0 +1,181 @@
+"""One allocation: who was given which IDs, and what they stood for when they were given."""
+
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+from msgspec import Struct, convert
+from msgspec.structs import replace
+
+from devwarden.proto.devices import Device, Grant, Resource, Sharing
+
+DIGITS = "0123456789"
+
+
+def split_id(device_id: str) -> tuple[str, int | None]:
+    """The stem and the number of an ID. It has a number only if that is spelt as we spell them."""
+    stem = device_id.rstrip(DIGITS)
+    digits = device_id[len(stem) :]
+    plain = 0 < len(digits) < 20 and (digits[0] != "0" or digits == "0")
+    return stem, int(digits) if plain else None
+
+
+class Share(Struct, frozen=True, omit_defaults=True):
+    """One device's part in an allocation: IDs, hardware, or both. This is a stored format.
+
+    In a bundle, and under a delegate, the IDs do not say which hardware a pod has. There the IDs
+    and the hardware are separate shares.
+    """
+
+    key: str = ""
+    # The ID; with `numbered`, what its IDs start with.
+    id: str = ""
+    numbered: bool = False
+    # The device's `unit_size` at the time. 0: it is not known.
+    size: float = 0.0
+    numa: int | None = None
+    # What no other resource may offer meanwhile, unless `sharing` allows it.
+    hardware: tuple[str, ...] = ()
+    sharing: Sharing = "never"
+
+    @property
+    def has_ids(self) -> bool:
+        return self.numbered or bool(self.id)
+
+    def covers(self, device_id: str) -> bool:
+        if not self.numbered:
+            return device_id == self.id
+        stem, number = split_id(device_id)
+        return stem == self.id and number is not None
+
+
+class HeldIds(Struct, frozen=True, dict=True):
+    """The IDs of one share, and who holds them."""
+
+    share: Share
+    ids: tuple[str, ...]
+    # As messages name it: "pod ml/train".
+    holder: str
+    # A kubelet that has restarted in this boot has yet to admit the holder again.
+    readmitting: bool = False
+
+    @cached_property
+    def numbers(self) -> frozenset[int]:
+        return frozenset(int(each[len(self.share.id) :]) for each in self.ids)
+
+    @cached_property
+    def highest(self) -> int:
+        return max(self.numbers, default=-1)
+
+
+class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
+    """What one container holds of one resource. This is a stored format."""
+
+    resource: str
+    ids: tuple[str, ...]
+    shares: tuple[Share, ...] = ()
+    # As it was given. The kubelet replays it for as long as the pod lasts.
+    grant: Grant = Grant()
+    cdi_names: tuple[str, ...] = ()
+    # From the kubelet's checkpoint. They are empty until that has the allocation.
+    pod_uid: str = ""
+    container: str = ""
+    # "namespace/name", once it is known.
+    pod: str = ""
+    # The front end that granted it.
+    api: str = "deviceplugin"
+    # The resource's kind, if the resource is or was one of ours. Otherwise another plugin's.
+    kind: str = ""
+    # Its grant did not carry its shares, so they are worked out from the devices that we see.
+    inferred: bool = False
+    # For those: the NUMA node that the kubelet has for each ID that has one.
+    numa_nodes: dict[str, int] = {}
+    # The last boot in which a kubelet admitted the holder, that kubelet, and the last kubelet
+    # whose PodResources API listed these IDs.
+    boot_id: str = ""
+    admitted_by: str = ""
+    listed_by: str = ""
+
+    @property
+    def holder(self) -> str:
+        if self.pod or self.pod_uid:
+            return f"pod {self.pod or self.pod_uid}"
+        return "a recent grant"
+
+    @property
+    def hardware(self) -> set[str]:
+        return {key for share in self.shares for key in share.hardware}
+
+    @cached_property
+    def held_ids(self) -> tuple[HeldIds, ...]:
+        """An ID that no share explains gets one that says only where the kubelet has it."""
+        found: dict[Share, list[str]] = {}
+        by_id = {(share.id, share.numbered): share for share in self.shares if share.has_ids}
+        for device_id in self.ids:
+            stem, number = split_id(device_id)
+            share = by_id.get((device_id, False)) or (
+                number is not None and by_id.get((stem, True))
+            )
+            share = share or Share(id=device_id, numa=self.numa_nodes.get(device_id))
+            found.setdefault(share, []).append(device_id)
+        return tuple(HeldIds(share, tuple(ids), self.holder) for share, ids in found.items())
+
+    def among(self, ids: Collection[str]) -> list[str]:
+        """Those of the IDs that are this allocation's. Version 1 stored only the stem of slots."""
+        if self.ids:
+            return [device_id for device_id in self.ids if device_id in ids]
+        return [each for each in ids if any(share.covers(each) for share in self.shares)]
+
+    def without(self, ids: Collection[str]) -> "Allocation | None":
+        """What is left once the kubelet has given these IDs out again."""
+        left = tuple(device_id for device_id in self.ids if device_id not in ids)
+        shares = (s for s in self.shares if not s.has_ids or any(map(s.covers, left)))
+        return replace(self, ids=left, shares=tuple(shares)) if left else None
+
+
+def id_share(device: Device, hardware: tuple[str, ...]) -> Share:
+    numbered, numa = device.units > 0, device.location.numa
+    return Share(device.key, device.id, numbered, device.unit_size, numa, hardware, device.sharing)
+
+
+def bundle_share(resource: Resource) -> Share:
+    assert resource.bundle
+    return Share(numbered=True, size=resource.bundle.unit_size)
+
+
+def shares_of(
+    resource: Resource, picked: Mapping[str, Device], granted: Mapping[str, Device]
+) -> tuple[Share, ...]:
+    """`picked` are the devices whose IDs the kubelet gave, `granted` those that the pod gets."""
+    if resource.ids_name_devices:
+        return tuple(id_share(device, device.hardware) for device in granted.values())
+    whole = (Share(d.key, hardware=d.hardware, sharing=d.sharing) for d in granted.values())
+    if not resource.bundle:
+        return (*(id_share(device, ()) for device in picked.values()), *whole)
+    # The holders of a pool's units are moved when the pool changes, and so pin no member.
+    return (bundle_share(resource), *(() if resource.bundle.per_device else whole))
+
+
+class HoldV1(Struct, frozen=True):
+    """An entry of `holds.json` in format version 1."""
+
+    resource: str
+    key: str
+    id: str
+    numbered: bool
+    claims: tuple[str, ...]
+    pods: tuple[str, ...] = ()
+
+
+def from_version_1(data: object) -> list[Allocation]:
+    return [
+        Allocation(
+            hold.resource,
+            () if hold.numbered else (hold.id,),
+            (Share(hold.key, hold.id, hold.numbered, hardware=hold.claims),),
+            pod=pod,
+            kind="unknown",
+            inferred=True,
+        )
+        for hold in convert(data, list[HoldV1])
+        for pod in hold.pods or ("",)
+    ]

@@ -1,0 +1,160 @@
+"""The IDs of a resource, with the health of each. An ID that a pod holds is always among them."""
+
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import count, groupby, islice
+
+from msgspec import Struct
+
+from devwarden.supervisor.inventory.allocation import HeldIds, split_id
+from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
+from devwarden.supervisor.inventory.withholding import retired_numbers, units_in
+
+
+class IdRun(Struct, frozen=True, gc=False):
+    """IDs that are alike: `stem` + each of `numbers`, or with None, `stem` alone."""
+
+    stem: str
+    numbers: range | None
+    numa: int | None
+    # Why they must not be granted. Empty: they may be.
+    reason: str = ""
+    # Nothing is wrong with the hardware, and a starting kubelet would kill their holder for
+    # `reason`. So that kubelet is told that they are Healthy, and they are granted to nobody.
+    spared: bool = False
+    # They are listed only because they are held.
+    retired: bool = False
+
+    @property
+    def size(self) -> int:
+        return 1 if self.numbers is None else len(self.numbers)
+
+
+class Ids:
+    """All IDs of one snapshot."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.runs: list[IdRun] = []
+        self._plain: dict[str, IdRun] = {}
+        # By stem, in the order of their numbers, and the first number of each.
+        self._numbered: dict[str, tuple[list[IdRun], list[int]]] = {}
+        held: dict[tuple[str, bool], list[HeldIds]] = {}
+        for each in snapshot.held:
+            held.setdefault((each.share.id, each.share.numbered), []).append(each)
+        if snapshot.resource.bundle:
+            self._add(_of_bundle(snapshot, held.pop(("", True), [])))
+        for entry in () if snapshot.resource.bundle else snapshot.entries:
+            self._add(_of_device(entry, held.pop((entry.device.id, entry.device.units > 0), [])))
+        for (stem, numbered), holders in held.items():
+            if numbered:
+                self._add(sorted(_retired(holders, 0, 0), key=_start))
+            elif not self.find(stem):
+                first, spared = holders[0], any(each.readmitting for each in holders)
+                self._add([IdRun(stem, None, first.share.numa, _kept(first), spared, True)])
+
+    def find(self, device_id: str) -> IdRun | None:
+        if run := self._plain.get(device_id):
+            return run
+        stem, number = split_id(device_id)
+        if number is None or stem not in self._numbered:
+            return None
+        runs, starts = self._numbered[stem]
+        run = runs[bisect_right(starts, number) - 1]
+        return run if number in (run.numbers or ()) else None
+
+    def _add(self, runs: Sequence[IdRun]) -> None:
+        """The runs of one stem."""
+        self.runs += runs
+        if runs and runs[0].numbers is None:
+            self._plain[runs[0].stem] = runs[0]
+        elif runs:
+            self._numbered[runs[0].stem] = list(runs), list(map(_start, runs))
+
+
+def _of_device(entry: Entry, held: list[HeldIds]) -> list[IdRun]:
+    device, numa = entry.device, entry.device.location.numa
+    numbers = range(device.units) if device.units else None
+    if not held or (entry.room is None and not entry.reason and not device.units):
+        return [IdRun(device.id, numbers, numa, entry.reason)]
+    if numbers is None:
+        spared = not entry.faulty and any(each.readmitting for each in held)
+        # Where other hardware now has the ID, the kubelet must still find its holder's NUMA node.
+        numa = numa if held[0].share.key == device.key else held[0].share.numa
+        return [IdRun(device.id, None, numa, entry.reason, spared)]
+    retired = list(_retired(held, device.units, device.unit_size, may_spare=not entry.faulty))
+    if not retired and not (entry.reason and any(each.readmitting for each in held)):
+        return [IdRun(device.id, numbers, numa, entry.reason)]
+    room = 0 if entry.reason else device.units if entry.room is None else entry.room
+    gone = {number for run in retired for number in run.numbers or ()}
+    kept = set().union(*(each.numbers for each in held)) - gone
+    free = (number for number in numbers if number not in kept and number not in gone)
+    pattern = IdRun(device.id, None, numa, entry.reason or entry.shortage, not entry.faulty)
+    return sorted([*retired, *_fill(pattern, held, kept, list(free), room)], key=_start)
+
+
+def _of_bundle(snapshot: Snapshot, held: list[HeldIds]) -> list[IdRun]:
+    """The numbers of a bundle mean nothing, so when it shrinks, those that are free go first."""
+    bundle, entries = snapshot.resource.bundle, snapshot.entries
+    assert bundle
+    good, members = len(snapshot.healthy_keys), len(entries)
+    if not bundle.per_device:
+        good, members = good > 0 and (good == members or not bundle.needs_all), members > 0
+    room, total = good * bundle.units, members * bundle.units
+    bad = "; ".join(islice((f"{e.device.name}: {e.reason}" for e in entries if e.reason), 4))
+    may_spare = bundle.per_device or not any(entry.faulty for entry in entries)
+    resized = [each for each in held if each.share.size not in (0, bundle.unit_size)]
+    if not resized and all(each.highest < room for each in held):
+        runs = IdRun("", range(room), None), IdRun("", range(room, total), None, bad)
+        return [run for run in runs if run.numbers]
+    retired = list(_retired(resized, 0, 0, may_spare=may_spare))
+    taken = units_in(sum(len(h.ids) * h.share.size for h in resized), bundle.unit_size)
+    gone = set().union(*(each.numbers for each in resized))
+    kept = set().union(*(each.numbers for each in held)) - gone
+    free = (number for number in count() if number not in kept and number not in gone)
+    pattern = IdRun("", None, None, bad or "pods hold more of it than there now is", may_spare)
+    runs_left = _fill(
+        pattern, held, kept, list(islice(free, max(total - len(kept), 0))), max(room - taken, 0)
+    )
+    return sorted([*retired, *runs_left], key=_start)
+
+
+def _fill(
+    bad: IdRun, held: list[HeldIds], kept: set[int], free: list[int], room: int
+) -> Iterator[IdRun]:
+    """`room` IDs are Healthy: held ones first, then the lowest free. The rest are like `bad`."""
+    ordered = [*sorted(kept), *free]
+    readmitting = set().union(*(each.numbers for each in held if each.readmitting and bad.spared))
+    spared = readmitting.intersection(ordered[room:])
+    for numbers in _ranges(ordered[:room]):
+        yield IdRun(bad.stem, numbers, bad.numa)
+    for numbers in _ranges(spared):
+        yield IdRun(bad.stem, numbers, bad.numa, bad.reason, spared=True)
+    for numbers in _ranges(set(ordered[room:]) - spared):
+        yield IdRun(bad.stem, numbers, bad.numa, bad.reason)
+
+
+def _retired(
+    held: Iterable[HeldIds], units: int, unit_size: float, *, may_spare: bool = True
+) -> Iterator[IdRun]:
+    # A pod's init container and its other containers can hold the same IDs.
+    seen: set[int] = set()
+    for each in held:
+        numbers = retired_numbers(each, units, unit_size) - seen
+        seen |= numbers
+        spared = may_spare and each.readmitting
+        for part in _ranges(numbers):
+            yield IdRun(each.share.id, part, each.share.numa, _kept(each), spared, retired=True)
+
+
+def _kept(held: HeldIds) -> str:
+    return f"it is no longer offered, and stays listed for {held.holder}"
+
+
+def _ranges(numbers: Collection[int]) -> Iterator[range]:
+    for _, pairs in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        yield range(run[0], run[-1] + 1)
+
+
+def _start(run: IdRun) -> int:
+    return run.numbers.start if run.numbers else 0

@@ -1,0 +1,127 @@
+"""What the allocations mean for a device: a change applies to what is free."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from devwarden.proto.devices import Device, Resource, may_overlap
+from devwarden.supervisor.inventory.allocation import Allocation, HeldIds, Share
+from devwarden.supervisor.inventory.allocations import Allocations, Key
+
+
+class Holdings:
+    """The allocations at one moment, indexed for the questions that the inventory has."""
+
+    def __init__(self, allocations: Allocations) -> None:
+        self.version = allocations.version
+        self._by_key = dict(allocations.by_key)
+        self._readmitting = allocations.readmitting
+        # By resource. They have only allocations of resources that are, or were, ours.
+        self.kinds: dict[str, str] = {}
+        self.held_ids: dict[str, list[HeldIds]] = {}
+        # By resource and ID or stem, by resource and device key, and by hardware key.
+        self._by_id: dict[tuple[str, str], list[HeldIds]] = {}
+        self._by_device: dict[tuple[str, str], list[tuple[Allocation, Share]]] = {}
+        self._by_hardware: dict[str, list[tuple[Allocation, Share]]] = {}
+        for key, allocation in self._by_key.items():
+            name = allocation.resource
+            for share in allocation.shares:
+                self._by_device.setdefault((name, share.key), []).append((allocation, share))
+                for hardware in share.hardware:
+                    self._by_hardware.setdefault(hardware, []).append((allocation, share))
+            if allocation.kind and allocation.ids:
+                self.kinds[name] = allocation.kind
+                for held in allocation.held_ids:
+                    held = replace(held, readmitting=True) if key in self._readmitting else held
+                    self.held_ids.setdefault(name, []).append(held)
+                    self._by_id.setdefault((name, held.share.id), []).append(held)
+
+    def changed_since(self, last: "Holdings") -> Iterator[Allocation]:
+        """Each allocation that differs, as it was and as it is."""
+        keys: set[Key] = {*self._by_key, *last._by_key}
+        readmitted = self._readmitting ^ last._readmitting
+        for key in keys:
+            old, new = last._by_key.get(key), self._by_key.get(key)
+            if old is not new or key in readmitted:
+                yield from filter(None, (old, new))
+
+    def holds(self, resource: str, key: str) -> bool:
+        return (resource, key) in self._by_device
+
+    def pods(self, resource: str, key: str | None = None) -> tuple[str, ...]:
+        """The pods that have a device of the resource, or this one. Nameless ones are left out."""
+        if key is None:
+            found = (a for a in self._by_key.values() if a.resource == resource)
+        else:
+            found = (a for a, share in self._by_device.get((resource, key), ()) if share.hardware)
+        return tuple(sorted({allocation.pod for allocation in found if allocation.pod}))
+
+    def served_id(self, resource: str, device: Device) -> str:
+        """A device that was renamed under a pod keeps the ID by which the kubelet knows it."""
+        for _, share in self._by_device.get((resource, device.key), ()):
+            if share.has_ids and share.numbered == (device.units > 0):
+                return share.id
+        return device.id
+
+    def obstacle(self, resource: Resource, device: Device) -> str:
+        """Why the device cannot be offered at all, or ""."""
+        for hardware in device.hardware:
+            sharers = self._by_hardware.get(hardware, ())
+            if found := [a for a, share in sharers if _in_the_way(a, share, resource, device)]:
+                holders = _names(allocation.holder for allocation in found)
+                return f"{hardware} is still held by {holders}, through {found[0].resource}"
+        if resource.bundle:
+            return ""
+        with_its_id = self._by_id.get((resource.name, device.id), ())
+        holders = _names(held.holder for held in with_its_id if held.share.key != device.key)
+        return holders and f"its ID is still held by {holders}, for other hardware"
+
+    def room(self, resource: str, device: Device) -> tuple[int, str]:
+        """How many IDs the device's former ones leave room for, and who holds those."""
+        taken, holders = 0.0, []
+        for held in self._by_id.get((resource, device.id), ()):
+            if count := len(retired_numbers(held, device.units, device.unit_size)):
+                taken += count * (held.share.size or device.unit_size)
+                holders.append(held.holder)
+        return max(device.units - units_in(taken, device.unit_size), 0), _names(holders)
+
+    def outdated_grants(self, resource: Resource, device: Device) -> Iterator[str]:
+        """What the device's holders were told that is no longer so."""
+        for allocation, _ in self._by_device.get((resource.name, device.key), ()):
+            env, now = allocation.grant.env, device.grant.env
+            wrong = [v for v in env if resource.joins.get(v) == "same" and now.get(v) != env[v]]
+            if wrong:
+                told = ", ".join(f"{variable}={env[variable]}" for variable in wrong)
+                right = f"{device.name} now has {now.get(wrong[0], 'none')}"
+                yield f"{allocation.holder} was given {told}, but {right}; re-create it"
+
+
+def retired_numbers(held: HeldIds, units: float, unit_size: float) -> frozenset[int]:
+    """The held IDs that are no longer among `units` IDs of this size."""
+    if not held.share.numbered:
+        return frozenset()
+    if held.share.size not in (0, unit_size):
+        return held.numbers
+    return (
+        frozenset(n for n in held.numbers if n >= units) if held.highest >= units else frozenset()
+    )
+
+
+def units_in(amount: float, unit_size: float) -> int:
+    """Rounded up, but not for an error in the last digits."""
+    return math.ceil(round(amount / unit_size, 6))
+
+
+def _in_the_way(allocation: Allocation, share: Share, resource: Resource, device: Device) -> bool:
+    if (allocation.resource, share.key) != (resource.name, device.key):
+        return not may_overlap(share.sharing, device.sharing)
+    # The same device in the same resource, where the kubelet counts for us if it counts alike.
+    if not resource.ids_name_devices:
+        return share.has_ids
+    return not share.has_ids or (share.id, share.numbered) != (device.id, device.units > 0)
+
+
+def _names(holders: Iterable[str]) -> str:
+    names = sorted(set(holders))
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,116 @@
+"""The kubelet's own record of allocations, and the annotation by which it keeps ours for us.
+
+The kubelet stores each grant whole. So a grant that says what its IDs stand for can be understood
+again after any change of the config, even if our state folder has been lost.
+"""
+
+from typing import NamedTuple
+
+import msgspec
+from google.protobuf.message import DecodeError
+from msgspec import Struct
+
+from devwarden.proto import checkpoint
+from devwarden.proto.devices import DeviceNode, Grant
+from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
+from devwarden.supervisor.inventory.allocation import Allocation, Share
+
+ANNOTATION = "devwarden.local/allocation"
+
+
+class _Annotation(Struct, frozen=True):
+    """The annotation's value. It is a stored format, and lasts for as long as a pod does."""
+
+    version: int
+    kind: str
+    boot_id: str
+    shares: tuple[Share, ...]
+
+
+class _Entry(Struct, frozen=True):
+    """One container's share of one resource, under the kubelet's own field names."""
+
+    PodUID: str
+    ContainerName: str
+    ResourceName: str
+    # By NUMA node, which is "-1" for none.
+    DeviceIDs: dict[int, list[str]]
+    AllocResp: bytes | None
+
+
+class _Data(Struct, frozen=True):
+    """The part of the checkpoint that its checksum covers."""
+
+    PodDeviceEntries: list[_Entry] | None
+
+
+class _File(Struct, frozen=True):
+    """The whole checkpoint."""
+
+    Data: _Data
+
+
+class Reading(NamedTuple):
+    """One look at the checkpoint."""
+
+    stamp: tuple[int, ...]
+    # None if the file is missing or broken.
+    allocations: list[Allocation] | None = None
+    problem: str = ""
+
+
+def annotation(kind: str, boot_id: str, shares: tuple[Share, ...]) -> str:
+    return msgspec.json.encode(_Annotation(1, kind, boot_id, shares)).decode()
+
+
+def read(plugin_dir: str) -> Reading:
+    """It may block."""
+    path, stamp = checkpoint.path(plugin_dir), checkpoint.stamp(plugin_dir)
+    try:
+        with open(path, "rb") as file:
+            return Reading(stamp, parse(file.read()))
+    except FileNotFoundError:
+        return Reading(stamp)  # A kubelet that has never run has granted nothing.
+    except (OSError, ValueError) as error:
+        fix = "look for checkpoint errors in the kubelet's log"
+        return Reading(stamp, None, f"{path} cannot be read ({error}); {fix}")
+
+
+def parse(data: bytes) -> list[Allocation]:
+    """Raise ValueError on a file that is not a checkpoint."""
+    try:
+        entries = msgspec.json.decode(data, type=_File).Data.PodDeviceEntries or []
+        return list(map(_allocation, entries))
+    except (msgspec.MsgspecError, DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from error
+
+
+def _allocation(entry: _Entry) -> Allocation:
+    given = ContainerGrant.FromString(entry.AllocResp or b"")
+    ours = _parse_annotation(given.annotations.get(ANNOTATION, ""))
+    placed = {} if ours else {i: n for n, ids in entry.DeviceIDs.items() if n >= 0 for i in ids}
+    return Allocation(
+        entry.ResourceName,
+        tuple(sorted({device_id for ids in entry.DeviceIDs.values() for device_id in ids})),
+        ours.shares if ours else (),
+        Grant(
+            tuple(DeviceNode(node.host_path, node.permissions) for node in given.devices),
+            tuple(mount.host_path for mount in given.mounts),
+            dict(given.envs),
+        ),
+        tuple(device.name for device in given.cdi_devices),
+        pod_uid=entry.PodUID,
+        container=entry.ContainerName,
+        kind=ours.kind if ours else "",
+        inferred=not ours,
+        numa_nodes=placed,
+        boot_id=ours.boot_id if ours else "",
+    )
+
+
+def _parse_annotation(text: str) -> _Annotation | None:
+    try:
+        parsed = msgspec.json.decode(text, type=_Annotation)
+    except msgspec.MsgspecError:
+        return None
+    return parsed if parsed.version == 1 else None
