@@ -184,6 +184,7 @@ class Inventory:
         for name, kind in self.holdings.kinds.items():
             if name not in self.resources:
                 self.resources[name] = ResourceRecord(Resource(name, kind), root="")
+        self._changed_devices |= self._waiting
         for allocation in self.holdings.changed_since(last):
             name = allocation.resource
             self._changed_resources.add(name)

@@ -118,7 +118,7 @@ def _in_the_way(allocation: Allocation, share: Share, resource: Resource, device
         return not may_overlap(share.sharing, device.sharing)
     # The same device in the same resource, where the kubelet counts for us if it counts alike.
     if not resource.ids_name_devices:
-        return share.has_ids
+        return share.has_ids or share.sharing != device.sharing
     return not share.has_ids or (share.id, share.numbered) != (device.id, device.units > 0)
 
 

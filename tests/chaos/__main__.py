@@ -17,12 +17,14 @@ from tests.chaos.world import World
 from tests.rigs.crashes import crashes
 
 TICK = 0.25
-# A daemon with this built in must, under this fault, fail the check that says this.
+# A daemon with this built in must, under these faults, fail the check that says this.
 SABOTAGE = {
-    "waits for its workers": (faults.kill_worker, "an RPC took over"),
-    "books twice": (faults.edit_pools, "are Healthy in both"),
-    "never recovers": (faults.flap_port, "is not the truth"),
-    "leaks": (faults.kill_worker, "has grown"),
+    "waits for its workers": ([faults.kill_worker], "an RPC took over"),
+    "books twice": ([faults.edit_pools], "are Healthy in both"),
+    "forgets its pods": ([faults.start_pods, faults.edit_pools], "went to a second pod"),
+    "drops held IDs": ([faults.start_pods, faults.edit_pools], "are held, and not listed"),
+    "never recovers": ([faults.flap_port], "is not the truth"),
+    "leaks": ([faults.kill_worker], "has grown"),
 }
 
 
@@ -37,7 +39,7 @@ def storm(world, seed, seconds, kinds, watchman):
         if kind not in lasting:
             fault = kind(world, own_dice)
             next(fault)
-            lasting[kind] = tick + dice.randint(1, 12 if len(kinds) > 1 else 3), fault
+            lasting[kind] = tick + dice.randint(1, 12 if len(kinds) > 2 else 3), fault
             tally[kind.__name__] += 1
         time.sleep(TICK)
         if watchman.broken or world.daemon.process.poll() is not None:
@@ -69,7 +71,8 @@ def run(world, seed, seconds, kinds):
     if crashed := world.daemon.unexpected_crashes():
         raise checks.Broken(f"the daemon logged a crash: {crashed[0]}")
     return (
-        f"{tally.total()} faults of {len(tally)} kinds; the slowest of {watchman.calls} RPCs took "
+        f"{tally.total()} faults of {len(tally)} kinds, {world.pods_started} pods; "
+        f"the slowest of {watchman.calls} RPCs took "
         f"{watchman.slowest * 1000:.0f} ms; true after {took:.1f} s; growth {growth}"
     )
 
@@ -107,8 +110,8 @@ def main():
     held, story = attempt(flags.seed, flags.seconds)
     print(f"seed {flags.seed}: {story}", flush=True)
     results = [held]
-    for how, (kind, expected) in {} if flags.no_sabotage else SABOTAGE.items():
-        held, story = attempt(1, 5, [kind], how)
+    for how, (kinds, expected) in {} if flags.no_sabotage else SABOTAGE.items():
+        held, story = attempt(1, 5, kinds, how)
         results.append(not held and expected in story)
         print(f"a daemon that {how} is {'caught' if results[-1] else 'NOT CAUGHT'}: {story[:120]}")
     print(f"chaos: {results.count(True)} passed, {results.count(False)} failed")

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import grpc
 
+from devwarden.proto import cpulist
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.processes.worker import MAX_BACKOFF
-from tests.chaos.world import HEALTH, SHARED, STEADY
+from tests.chaos.world import HEALTH, SHARED
 from tests.kit.daemon import descendants
 
 RPC_LIMIT = 1.0
@@ -32,12 +33,43 @@ def _healthy(message):
     return {device.id for device in message.devices if device.health == "Healthy"}
 
 
-def _healthy_now(plugin):
+def _list_now(plugin):
     stream = plugin.channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b"", RPC_LIMIT)
     try:
-        return _healthy(api.ListAndWatchResponse.FromString(next(stream)))
+        return api.ListAndWatchResponse.FromString(next(stream))
     finally:
         stream.cancel()
+
+
+def _healthy_now(plugin):
+    return _healthy(_list_now(plugin))
+
+
+def start_pod(world, resource, choice, container):
+    kubelet, plugin = world.kubelet, world.kubelet.live(resource)
+    if not (plugin and kubelet.manager.knows_its_pods):
+        return
+    with kubelet.books:
+        free = kubelet.manager.free(resource, _healthy(plugin.lists[-1][1]))
+    if not free:
+        return
+    device_id = free[int(choice * len(free))]
+    request = api.AllocateRequest(containers=[api.DeviceIds(ids=[device_id])])
+    try:
+        answer = plugin.call("Allocate", request.SerializeToString(), RPC_LIMIT)
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            raise Broken(f"an RPC took over {RPC_LIMIT:g} s") from None
+        return
+    grant = api.AllocateResponse.FromString(answer).containers[0]
+    taken = {device for devices in world.has.values() for device in devices}
+    shared = set(map(str, cpulist.parse(grant.envs.get("SHARED_CPUS", ""))))
+    own = set() if resource == SHARED else {device_id}
+    if twice := taken & (own | shared):
+        raise Broken(f"{sorted(twice)} went to a second pod, through {resource}")
+    pod, world.pods_started = f"chaos/pod{world.pods_started}", world.pods_started + 1
+    kubelet.admit(pod, resource, device_id, container=container, grant=grant)
+    world.has[pod] = own
 
 
 class Watchman(threading.Thread):
@@ -53,7 +85,8 @@ class Watchman(threading.Thread):
             plugins = _live(self.kubelet)
             for name, plugin in plugins.items():
                 del plugin.lists[:-1]
-                self._guarded(self._call, name, plugin)
+                self._guarded(self._call, plugin)
+                self._guarded(self._look_for_held_ids, name, plugin)
             for pair in combinations(sorted(plugins.keys() - {SHARED}), 2):
                 self._guarded(self._compare, {name: plugins[name] for name in pair})
 
@@ -66,17 +99,24 @@ class Watchman(threading.Thread):
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 self.broken = f"an RPC took over {RPC_LIMIT:g} s"
 
-    def _call(self, name, plugin):
-        # A grant pins its device to its resource for a while, so only ask where none moves.
-        method, request = "GetPreferredAllocation", api.PreferredAllocationRequest()
-        if device_id := {STEADY: "mlx5_0", SHARED: "0"}.get(name):
-            method = "Allocate"
-            request = api.AllocateRequest(containers=[api.DeviceIds(ids=[device_id])])
+    def _call(self, plugin):
+        # No Allocate without a pod: it would be a grant, and keep PodResources from being asked.
         started = time.monotonic()
         try:
-            plugin.call(method, request.SerializeToString(), RPC_LIMIT)
+            plugin.call("GetDevicePluginOptions", b"", RPC_LIMIT)
         finally:
             self.calls, self.slowest = self.calls + 1, max(self.slowest, time.monotonic() - started)
+
+    def _look_for_held_ids(self, name, plugin):
+        def unlisted(message):
+            with self.kubelet.books:
+                held = {i for e in entries if e in self.kubelet.manager.held() for i in e.ids}
+            return held and held.difference(device.id for device in message.devices)
+
+        with self.kubelet.books:
+            entries = [each for each in self.kubelet.manager.held() if each.resource == name]
+        if unlisted(plugin.lists[-1][1]) and (missing := unlisted(_list_now(plugin))):
+            self.broken = f"{sorted(missing)} of {name} are held, and not listed"
 
     def _compare(self, pair):
         a, b = pair.values()
@@ -88,6 +128,7 @@ class Watchman(threading.Thread):
 
 def settle(world):
     """Wait for the kubelet's view to equal the truth, and return how long that took."""
+    world.end_pods(world.has)
     started, truth = time.monotonic(), world.truth()
     while (seen := {name: p.health() for name, p in _live(world.kubelet).items()}) != truth:
         if time.monotonic() > started + SETTLE_LIMIT:
@@ -103,7 +144,7 @@ def settle(world):
 
 def footprint(world):
     pid = world.daemon.process.pid
-    total = Counter(sockets=len(os.listdir(world.kubelet.folder)))
+    total = Counter(sockets=len(list(Path(world.kubelet.folder).glob("*.sock"))))
     for process in (pid, *descendants(pid)):
         try:
             status = Path(f"/proc/{process}/status").read_text()

@@ -10,7 +10,8 @@ from contextlib import suppress
 
 import grpc
 
-from tests.chaos.world import HCAS, MOVING, POOLS
+from tests.chaos import checks
+from tests.chaos.world import HCAS, MOVING, POOLS, SHARED, STEADY
 from tests.kit.daemon import descendants, write_as_worker
 from tests.kit.host import block, put
 
@@ -101,6 +102,20 @@ def reload(world, dice):
     world.daemon.process.send_signal(signal.SIGHUP)
 
 
+def start_pods(world, dice):
+    """A pod for each resource that has anything free. Older ones end to make room."""
+    world.end_pods([pod for pod in sorted(world.has) if dice.random() < 0.4])
+    for name in (STEADY, *MOVING, SHARED, *(f"cmss.cn/{pool}" for pool in POOLS)):
+        checks.start_pod(world, name, dice.random(), dice.choice(["main", "main", "init"]))
+    yield
+
+
+def silence_pod_resources(world, dice):
+    world.kubelet.pod_resources_silent = True
+    yield
+    world.kubelet.pod_resources_silent = False
+
+
 def restart_kubelet(world, dice):
     """The kubelet comes back broken at one step of registration, and then comes back well."""
     kubelet, unread = world.kubelet, []
@@ -126,6 +141,7 @@ def restart_kubelet(world, dice):
     }
     step = steps[dice.choice(list(steps))]
     kubelet.stop()
+    kubelet.manager.knows_its_pods = False
     if step:
         setattr(kubelet, *step)
         kubelet.start()
@@ -134,6 +150,7 @@ def restart_kubelet(world, dice):
     for name in ("register", "watch"):
         vars(kubelet).pop(name, None)
     kubelet.start()
+    kubelet.manager.knows_its_pods = True
 
 
 def delete_socket(world, dice):
@@ -182,5 +199,5 @@ NEED_ISOLATION = (fill_disk, read_only_disk, exhaust_inotify)
 ALL = (
     *(kill_worker, freeze_worker, write_garbage, block_read, flap_port, hotplug, edit_pools),
     *(break_pools, reload, restart_kubelet, delete_socket, exhaust_descriptors, step_clock),
-    *NEED_ISOLATION,
+    *(start_pods, silence_pod_resources, *NEED_ISOLATION),
 )

@@ -22,14 +22,19 @@ time.time_ns = lambda: int(_stepped_time() * 1e9)
 
 
 def sabotage(how):
-    from devwarden.supervisor.inventory import inventory, ownership
+    from devwarden.supervisor.inventory import inventory, ownership, records, withholding
     from devwarden.supervisor.processes import pipes
 
     close, judge, kept = pipes.Pipes.close, inventory.judge, []
+    take_snapshot = records.ResourceRecord.take_snapshot
     if how == "waits for its workers":
         pipes.Pipes.close = lambda self: (close(self), time.sleep(1.5))
     elif how == "books twice":
         ownership.Ownership.obstacle = lambda *_: ""
+    elif how == "forgets its pods":
+        withholding.Holdings.obstacle = lambda *_: ""
+    elif how == "drops held IDs":
+        records.ResourceRecord.take_snapshot = lambda self, _: take_snapshot(self, ())
     elif how == "never recovers":
         inventory.judge = lambda last, *rest: last if last.fault else judge(last, *rest)
     elif how == "leaks":

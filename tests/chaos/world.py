@@ -31,6 +31,9 @@ class World:
         # Where users may have namespaces, the daemon gets a disk and an inotify limit of its own.
         self.isolated = not subprocess.run([*_UNSHARE, "true"], capture_output=True).returncode
         self.active = {}
+        # The CPUs or the HCA that each running pod has to itself, by pod.
+        self.has, self.pods_started = {}, 0
+        self.kubelet.serve_pod_resources()
         self.host.add_cpus()
         self.reset()
         self.daemon.state_dir.mkdir()
@@ -74,8 +77,14 @@ class World:
         self.moving = moving
         table = '[[rdma]]\nresource = "{}"\nselect.names = "{}"\nlink.flaps.action = "off"\n'
         cpu = f'[cpu]\npool_files = "{self.pool_file}"\nunits_per_cpu = {UNITS}\n'
+        node = f'[node]\nkubelet_root = "{self.kubelet.root}"\n'
         tables = table.format(STEADY, "mlx5_[0-2]") + table.format(moving, "mlx5_[34]")
-        self.daemon.configure(tables + cpu, **HEALTH)
+        self.daemon.configure(tables + cpu + node, **HEALTH)
+
+    def end_pods(self, pods):
+        for pod in list(pods):
+            self.kubelet.end(pod)
+            del self.has[pod]
 
     def inside(self, script):
         enter = [

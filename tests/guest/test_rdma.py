@@ -265,3 +265,12 @@ def test_a_cdi_grant(guest: Guest):
     assert b"devwarden.local/" in grant
     assert b"/dev/infiniband" not in grant
     guest.pingpong("cdi", "cdi", "rxe0")
+
+    # Its container can still restart once the HCA has left the config, and devwarden its state.
+    first = guest.container_id("cdi")
+    guest.sh("systemctl stop devwarden; rm /var/lib/devwarden/holds.json")
+    guest.configure(CONFIG + 'exclude.names = "rxe0"\n[cdi]\nenabled = true\n')
+    guest.wait_healthy(RDMA, [])
+    guest.sh(f"kill -9 {guest.container_pid('cdi')}")
+    guest.wait_for(lambda: guest.wait_running("cdi") and guest.container_id("cdi") != first, "it")
+    guest.pingpong("cdi", "cdi", "rxe0")

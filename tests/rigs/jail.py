@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from signal import SIGCONT
 from subprocess import PIPE, CompletedProcess
 from typing import Any, Self
 
@@ -73,6 +74,8 @@ class Process:
 
     def signal(self, name: str) -> None:
         self.jail.sh(f"kill -s {name} {self.pid}")
+        if name == "CONT":
+            self.outside.send_signal(SIGCONT)  # nsenter stops itself when its child is stopped.
 
     def stop(self, signal: str = "TERM") -> int:
         if self.outside.poll() is None:
@@ -148,7 +151,7 @@ class Jail(Node):
         self.write(str(file), config)
         return self.spawn("devwarden", "run", "--config", file, *arguments, env=env)
 
-    def start_kubelet(self, **settings: Any) -> None:
+    def start_kubelet(self, wait_for_node: bool = True, **settings: Any) -> None:
         """Keywords override the KubeletConfiguration's."""
         config = {
             **KUBELET_CONFIG,
@@ -167,7 +170,7 @@ class Jail(Node):
         self.kubelet = self.spawn("kubelet", *flags)
         listening = "grep -q 'device-plugins/kubelet.sock$' /proc/net/unix"
         self.wait_for(lambda: self.succeeds(listening), "the kubelet to listen")
-        if self.cluster:
+        if self.cluster and wait_for_node:
             self.wait_for(lambda: self.succeeds(f"kubectl get node {NODE_NAME}"), "the Node")
 
     def stop_kubelet(self) -> None:

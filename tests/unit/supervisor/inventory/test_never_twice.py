@@ -1,0 +1,354 @@
+"""A state machine over the pure core: whatever happens, nothing is granted twice or lost.
+
+The node has three cards. The kubelet is tests/kit/device_manager.py, and the test keeps its own
+books of what each pod has really been given.
+"""
+
+import logging
+from collections import Counter
+from typing import NamedTuple
+
+import msgspec
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from devwarden.proto.devices import Bundle, Device, Location, Offer, Resource, Skipped
+from devwarden.proto.settings import Health
+from devwarden.proto.status import Drain
+from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
+from devwarden.supervisor.inventory import allocation, withholding
+from devwarden.supervisor.inventory.allocation import Allocation
+from devwarden.supervisor.inventory.allocations import GRACE, Allocations, PodList
+from devwarden.supervisor.inventory.inventory import Inventory, UnitDevices
+from devwarden.supervisor.kubelet import checkpoint
+from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
+from devwarden.supervisor.system.log import Problems
+from tests.kit.device_manager import DeviceManager
+
+CARDS = ("k0", "k1", "k2")
+MIB = 8
+# "pair" grants k1 with k0, as a multiThreaded pool does. The number is slots, or the memory factor.
+STYLES = [("whole", 0), ("pair", 0), ("slots", 2), ("slots", 4), ("shared", 2), ("delegated", 0)]
+CONFIGS = st.tuples(
+    st.fixed_dictionaries(
+        {
+            "a.io/a": st.sampled_from(STYLES),
+            "a.io/b": st.sampled_from(STYLES),
+            "a.io/memory": st.sampled_from([("memory", 1), ("memory", 4)]),
+        }
+    ),
+    st.fixed_dictionaries(
+        dict.fromkeys(CARDS, st.sampled_from(["a.io/a", "a.io/b", "a.io/memory", None]))
+    ),
+)
+
+
+class Use(NamedTuple):
+    """What a pod really has of one card."""
+
+    pod: str
+    resource: str
+    style: str
+    card: str
+    amount: int
+
+
+def overbooked(uses, new, slots):
+    """Whether the new use takes more of its card than the others leave."""
+    others = [use for use in uses if use.card == new.card and use.pod != new.pod]
+    if new.style == "shared":
+        return any(use.style != "shared" for use in others)
+    if new.style not in ("slots", "memory"):
+        return bool(others)
+    alike = all((use.resource, use.style) == (new.resource, new.style) for use in others)
+    limit = MIB if new.style == "memory" else slots
+    return not alike or sum(use.amount for use in others) + new.amount > limit
+
+
+class Node(RuleBasedStateMachine):
+    only_double_grants = False
+
+    @initialize(config=CONFIGS, count=st.integers(1, 4))
+    def boot(self, config, count):
+        self.styles, self.served_by = config
+        self.names = {card: f"hca{n}" for n, card in enumerate(CARDS)}
+        self.missing, self.failed, self.drained = set(), set(), set()
+        self.now, self.kubelets, self.pods, self.quiet = 0.0, 0, 0, False
+        self.manager, self.uses, self.file = DeviceManager(), [], None
+        self.start_daemon([])
+        self.start_pod(0, count, "main", False)
+
+    # The daemon.
+
+    def start_daemon(self, stored):
+        self.allocations = Allocations(stored, "boot", self.now)
+        self.inventory = Inventory(self.allocations, Health(recover_after=0, forget_after=5))
+        self.lists, self.sent = DeviceLists(Problems()), {}
+        self.allocations.set_kubelet(f"kubelet {self.kubelets}", self.now)
+        if self.file:
+            self.allocations.take_checkpoint(checkpoint.parse(self.file))
+        self.report()
+
+    def devices(self, card):
+        name, resource = self.names[card], self.served_by[card]
+        style, number = self.styles[resource]
+        paired = style == "pair" and self.served_by["k0"] == self.served_by["k1"]
+        if paired and card == "k1":
+            return
+        ids = {"slots": (f"{name}::", number), "memory": (f"{name}-", MIB // max(number, 1))}
+        device = Device(
+            name,
+            card,
+            *ids.get(style, (name, 0)),
+            unit_size=number if style == "memory" else 1,
+            fault="down" if card in self.failed else "",
+            location=Location(0),
+            hardware=("k0", "k1") if paired and card == "k0" else (card,),
+            sharing="bundle" if style == "shared" else "never",
+        )
+        how = {"shared": {"bundle": Bundle(number)}, "delegated": {"delegate": "scheduler"}}
+        yield Offer(Resource(resource, "test", **how.get(style, {})), (device,))
+
+    def report(self):
+        for card in CARDS:
+            there = card not in self.missing
+            offers = tuple(self.devices(card)) if there and self.served_by[card] else ()
+            skipped = (Skipped(card, card, "not wanted"),) if there and not offers else ()
+            self.inventory.set_unit(card, UnitDevices("root", offers, skipped), self.now)
+        self.inventory.set_drains({card: Drain(card, card, "", 0) for card in self.drained})
+        self.refresh()
+        self.now += 0.2
+        self.refresh()
+
+    def refresh(self):
+        self.inventory.refresh(self.now, (), lambda _: True)
+        self.lists.update(self.inventory.snapshots())
+        sent = {name: listed.runs for name, listed in self.lists.servable.items()}
+        if sent != self.sent:
+            self.sent = sent
+            self.write_checkpoint()
+
+    def write_checkpoint(self):
+        last, self.file = self.file, self.manager.checkpoint().encode()
+        if self.file != last:
+            self.allocations.take_checkpoint(checkpoint.parse(self.file))
+            self.refresh()
+
+    def ask_pod_resources(self):
+        if not self.quiet:
+            pods, holders = self.manager.pod_resources(), {}
+            for pod, held in pods.items():
+                for resource, ids in held.items():
+                    holders.setdefault(resource, {}).update(dict.fromkeys(ids, pod))
+            self.allocations.take_pods(PodList(frozenset(pods), holders), self.now)
+            if self.allocations.needs_fresh_checkpoint:
+                self.write_checkpoint()
+        self.refresh()
+
+    # The kubelet.
+
+    def listed(self, resource):
+        runs = self.sent.get(resource, ())
+        return {f"{r.stem}{n}": r.healthy for r in runs for n in r.numbers or [""]}
+
+    def grantable(self, resource):
+        """The IDs that the kubelet has free, and that Allocate would not refuse."""
+        running = self.manager.held()
+        taken = {i for each in running if each.resource == resource for i in each.ids}
+        ids = (i for i, healthy in self.listed(resource).items() if healthy and i not in taken)
+        return [i for i in ids if not self.lists.servable[resource].ids.find(i).reason]
+
+    def decide(self, pod, resource, ids):
+        """The shares that the daemon would record, and what the pod would really have."""
+        listed, (style, number) = self.lists.servable[resource], self.styles[resource]
+        by_key = listed.snapshot.by_key
+        picked = granted = listed.pick(ids)
+        if style == "delegated":
+            # The scheduler takes any Healthy cards that it has not given out itself.
+            its_own = {u.card for u in self.uses if (u.resource, u.style) == (resource, style)}
+            free = sorted(listed.snapshot.healthy_keys - its_own, reverse=True)
+            granted = dict.fromkeys(free[: len(ids)], 1)
+        uses = [
+            Use(pod, resource, style, card, count * (number if style == "memory" else 1))
+            for key, count in granted.items()
+            for card in by_key[key].device.hardware
+        ]
+        devices = ({key: by_key[key].device for key in keys} for keys in (picked, granted))
+        return allocation.shares_of(listed.resource, *devices), uses
+
+    @rule(
+        which=st.integers(0, 2),
+        count=st.integers(1, 4),
+        container=st.sampled_from(["main", "main", "init"]),
+        lowest=st.booleans(),
+    )
+    def start_pod(self, which, count, container, lowest):
+        offering = [name for name in self.sent if self.grantable(name)]
+        if not (offering and self.manager.knows_its_pods):
+            return
+        resource, pod = offering[which % len(offering)], f"ns/pod{self.pods}"
+        ids = tuple(sorted(self.grantable(resource)[:: 1 if lowest else -1][:count]))
+        shares, uses = self.decide(pod, resource, ids)
+        self.uses, self.pods = self.uses + uses, self.pods + 1
+        self.allocations.grant(Allocation(resource, ids, shares, kind="test"), self.now)
+        self.refresh()
+        note = {checkpoint.ANNOTATION: checkpoint.annotation("test", "boot", shares)}
+        self.manager.forget_ended()
+        self.manager.add(
+            pod, container, resource, ids, ContainerGrant(annotations=note).SerializeToString()
+        )
+        self.write_checkpoint()
+
+    @precondition(lambda self: self.manager.running)
+    @rule(which=st.integers(0, 9))
+    def end_pod(self, which):
+        pod = list(self.manager.running)[which % len(self.manager.running)]
+        del self.manager.running[pod]
+        self.uses = [use for use in self.uses if use.pod != pod]
+
+    @rule(api_server_away=st.booleans())
+    def restart_kubelet(self, api_server_away):
+        self.kubelets += 1
+        self.manager.knows_its_pods = not api_server_away
+        self.allocations.set_kubelet(f"kubelet {self.kubelets}", self.now)
+        self.refresh()
+        if not (self.only_double_grants or self.failed or self.missing):
+            for each in self.manager.held():
+                listed = self.listed(each.resource)
+                assert all(listed[i] for i in each.ids), f"the kubelet would kill {each}"
+
+    @rule()
+    def api_server_returns(self):
+        self.manager.knows_its_pods = True
+
+    @rule()
+    def pod_resources_goes_quiet_or_speaks(self):
+        self.quiet = not self.quiet
+
+    @rule(seconds=st.sampled_from([1, GRACE + 1, 100]))
+    def time_passes(self, seconds):
+        self.ask_pod_resources()
+        self.now += seconds
+        self.ask_pod_resources()
+
+    # The operator and the hardware.
+
+    @rule(config=CONFIGS, part=st.sampled_from(["styles", "cards", "both"]))
+    def edit(self, config, part):
+        self.styles = self.styles if part == "cards" else config[0]
+        self.served_by = self.served_by if part == "styles" else config[1]
+        self.report()
+
+    @rule(card=st.sampled_from(CARDS), what=st.sampled_from(["missing", "failed", "drained"]))
+    def card_changes(self, card, what):
+        getattr(self, what).symmetric_difference_update({card})
+        self.report()
+
+    @rule(card=st.sampled_from(CARDS), name=st.sampled_from(["hca0", "hca1", "hca2", "new"]))
+    def rename(self, card, name):
+        self.names = {c: self.names[card] if n == name else n for c, n in self.names.items()}
+        self.names[card] = name
+        self.report()
+
+    @rule(lose_state=st.booleans(), config=st.none() | CONFIGS)
+    def restart_daemon(self, lose_state, config):
+        stored = msgspec.json.encode([] if lose_state else list(self.allocations.by_key.values()))
+        self.styles, self.served_by = config or (self.styles, self.served_by)
+        self.start_daemon(msgspec.json.decode(stored, type=list[Allocation]))
+
+    # What must hold.
+
+    @invariant()
+    def never_is_more_granted_than_the_hardware_has(self):
+        """Even if new pods took all that is free, of every resource at once."""
+        uses = list(self.uses)
+        for resource in self.sent:
+            if ids := self.grantable(resource):
+                _, new = self.decide(f"next/{resource}", resource, ids)
+                twice = [use for use in new if overbooked(uses, use, self.styles[resource][1])]
+                assert not twice, f"granted twice: {twice} beside {uses}"
+                uses += new
+
+    @invariant()
+    def a_held_id_is_listed_once(self):
+        for each in [] if self.only_double_grants else self.manager.held():
+            runs = self.sent.get(each.resource, ())
+            times = Counter(f"{run.stem}{n}" for run in runs for n in run.numbers or [""])
+            assert all(times[i] == 1 for i in each.ids), f"{each} is not listed once: {times}"
+
+    def teardown(self):
+        """What is released is offered again, as on a node that never had a pod."""
+        if self.only_double_grants or not hasattr(self, "manager"):
+            return
+        self.manager.running.clear()
+        self.manager.knows_its_pods, self.quiet = True, False
+        self.time_passes(6)
+        self.report()
+        after_pods, self.file = self.sent, None
+        self.start_daemon([])
+        assert after_pods == self.sent
+
+
+def run(machine, examples, **more):
+    logging.disable()
+    try:
+        options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+        run_state_machine_as_test(
+            seed(1)(machine),
+            settings=settings(max_examples=examples, stateful_step_count=30, **options, **more),
+        )
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def test_nothing_is_granted_twice_or_lost():
+    run(Node, 400)
+
+
+def after_a_grace(_self, key, _pods, asked):
+    return asked - _self._kubelet_since >= GRACE
+
+
+def with_bundles_apart(*arguments, real=withholding._in_the_way):
+    _, share, _, device = arguments
+    return "bundle" not in (share.sharing, device.sharing) and real(*arguments)
+
+
+def without_a_delegates_cards(resource, picked, granted, real=allocation.shares_of):
+    return real(resource, picked, {} if resource.delegate else granted)
+
+
+def only_for_named_pods(self, allocations, real=withholding.Holdings.__init__):
+    real(self, allocations)
+    for index in (self._by_device, self._by_hardware):
+        for key, found in index.items():
+            nameless = [(a, s) for a, s in found if not a.pod and s.has_ids and s.hardware]
+            ours = [pair for pair in nameless if index is self._by_device or pair[0].pod_uid]
+            index[key] = [pair for pair in found if pair not in ours]
+
+
+TAKEN_OUT = {
+    "a new kubelet's silence is no evidence": (Allocations, "_has_gone", after_a_grace),
+    "the checkpoint rebuilds the record": (Allocations, "take_checkpoint", lambda *_: None),
+    "a shared HCA is held too": (withholding, "_in_the_way", with_bundles_apart),
+    "a delegate's choice is recorded": (allocation, "shares_of", without_a_delegates_cards),
+    "former IDs count": (withholding.Holdings, "room", lambda _s, _r, device: (device.units, "")),
+    "a holder needs no name": (withholding.Holdings, "__init__", only_for_named_pods),
+}
+
+
+@pytest.mark.parametrize("fix", TAKEN_OUT)
+def test_it_finds_a_double_grant_once_a_fix_is_taken_out(monkeypatch, fix):
+    monkeypatch.setattr(*TAKEN_OUT[fix])
+    machine = type("Sabotaged", (Node,), {"only_double_grants": True})
+    with pytest.raises(AssertionError, match="granted twice"):
+        run(machine, 3000, phases=[Phase.generate], report_multiple_bugs=False)
