@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -319,3 +320,20 @@ def test_slots_that_version_1_stored_stay_held(node, kubelet, daemon):
     kubelet.pods.clear()
     kubelet.expect("a.io/new", ["mlx5_0"])
     assert nodes(kubelet.allocate("a.io/new", "mlx5_0"))
+
+
+def test_version_2_state_opens_whole(node, kubelet, daemon, host, folder):
+    shutil.copytree(Path(__file__).with_name("state-v2"), daemon.state_dir)
+    stored = json.loads((daemon.state_dir / "holds.json").read_text())["data"]
+    host.reboot("first")
+    kubelet.pod_resources_silent = True
+    put(folder / "pools.yaml", "pools: [")
+    node.start("[[rdma]]\nslots = 1\n" + node.cpu)
+    kubelet.expect(SHARED, range(8))  # From the last good pools, in the memo.
+    assert "held by pod ml/train" in kubelet.refusal(RDMA, "mlx5_0")
+    node.pools(exclusive_b="10-11")
+    kubelet.expect(B, [11], [10])
+    assert "held by pod telco/du" in kubelet.refusal(B, 10)
+    node.stop()
+    kept = json.loads((daemon.state_dir / "holds.json").read_text())["data"]
+    assert [each for each in kept if "pod" in each] == stored
