@@ -119,31 +119,36 @@ class _Loader(Composer, yaml.CBaseLoader):
         yaml.CBaseLoader.__init__(self, text)
         self._path = path
         self._depth = self._count = 0
-        # How many values each anchored node expands to, by the node's identity.
-        self._sizes: dict[int, int] = {}
+        # Each anchor's last complete node, and how many values it expands to.
+        self._anchored: dict[str, tuple[yaml.Node, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         event: Any = self.peek_event()
-        before = self._count
         if self._depth > MAX_DEPTH:
             raise BadFile(self._path, f"is nested more than {MAX_DEPTH} deep", _line(event))
         if isinstance(event, yaml.AliasEvent):
-            if (size := self._sizes.get(id(self.anchors.get(event.anchor)))) is None:
-                wrong = f"the alias *{event.anchor} is not defined above"
+            alias: Any = self.get_event()
+            if alias.anchor not in self._anchored:
+                wrong = f"the alias *{alias.anchor} is not defined above"
                 raise BadFile(self._path, wrong, _line(event))
-            self._count += size
-        else:
-            self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again.
-        self._count += 1
-        if self._count > MAX_VALUES:
-            wrong = f"holds over {MAX_VALUES} values once its aliases are expanded"
-            raise BadFile(self._path, wrong, _line(event))
+            node, size = self._anchored[alias.anchor]
+            self._add(size + 1, event)
+            return node
+        before = self._count
+        self._add(1, event)
+        self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again.
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
-        if event.anchor and not isinstance(event, yaml.AliasEvent):
-            self._sizes[id(node)] = self._count - before
+        if event.anchor:
+            self._anchored[event.anchor] = node, self._count - before
         return node
+
+    def _add(self, values: int, event: yaml.Event) -> None:
+        self._count += values
+        if self._count > MAX_VALUES:
+            wrong = f"holds over {MAX_VALUES} values once its aliases are expanded"
+            raise BadFile(self._path, wrong, _line(event))
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)

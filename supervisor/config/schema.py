@@ -68,7 +68,9 @@ class _Speller:
             return {
                 k: convert(arguments[1], v, f"{key}.{k}", self._folder) for k, v in value.items()
             }
-        if isinstance(value, dict) and _is_table(kind):
+        if _is_table(kind):
+            if not isinstance(value, dict):
+                raise BadKey(key, _ONE_TABLE)
             kinds = field_types(kind)
             return value | {
                 name: self.respell(kinds[name], value[name], _child(key, name), f"{path}.{name}")

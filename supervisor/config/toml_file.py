@@ -23,7 +23,7 @@ def parse(path: str) -> dict[str, Any]:
             tables = tomllib.loads(text)
             break
         except tomllib.TOMLDecodeError as error:
-            mended, tries = _lower_prefix(text, str(error)), tries + 1
+            mended, tries = _quote_number(text, str(error)), tries + 1
             if mended == text or tries > _CAPITAL_PREFIXES:
                 raise BadFile(path, f"is not valid TOML: {error}") from None
             text = mended
@@ -37,12 +37,13 @@ def parse(path: str) -> dict[str, Any]:
     return tables
 
 
-def _lower_prefix(text: str, error: str) -> str:
-    """TOML has no 0X, but a PCI ID may be in any letter case. Mends the one that was refused."""
+def _quote_number(text: str, error: str) -> str:
+    """TOML has no 0X, but a PCI ID may be in any letter case. Quotes the one that was refused."""
     if not (place := re.search(r"line (\d+), column (\d+)", error)):
         return text
     at = sum(len(line) + 1 for line in text.split("\n")[: int(place[1]) - 1]) + int(place[2]) - 1
-    return f"{text[:at]}x{text[at + 1 :]}" if text[at - 1 : at + 1] == "0X" else text
+    number = re.compile(r"0X[0-9a-fA-F]+").match(text, at - 1)
+    return f'{text[: at - 1]}"{number[0]}"{text[number.end() :]}' if number else text
 
 
 def _with_spellings(value: Any, written: Any) -> Any:
@@ -50,7 +51,7 @@ def _with_spellings(value: Any, written: Any) -> Any:
         return {key: _with_spellings(each, written[key]) for key, each in value.items()}
     if isinstance(value, list):
         return [_with_spellings(*pair) for pair in zip(value, written, strict=True)]
-    if type(value) is int and written.as_string().startswith("0x"):
+    if type(value) is int and re.fullmatch(r"0x[0-9a-fA-F]+", written.as_string()):
         value = Hex(value)
         value.written = written.as_string()
     return value

@@ -21,12 +21,12 @@ def resolve(word: str, devices: Sequence[Device]) -> Device:
     """The one piece of hardware that an operator means: by name, or else by any key or ID."""
 
     def answers_to(device: Device) -> bool:
-        if word in (device.key, device.id, *device.hardware):
-            return bool(word)
-        # One of its numbered IDs, or what they start with, less the punctuation before the number.
-        stems = word.rstrip(DIGITS), device.id.rstrip(punctuation)
-        return bool(device.units) and (stems[0] == device.id or stems[1] == word)
+        if bare in (device.key, device.id.rstrip(punctuation), *device.hardware):
+            return bool(bare)
+        return bool(device.units and device.id) and word.rstrip(DIGITS) == device.id
 
+    # A pod can hold the ID of a slot that its device no longer has.
+    bare = word.partition("::")[0]
     found = [d for d in devices if word == d.name] or list(filter(answers_to, devices))
     keys = sorted({device.key for device in found})
     if len(keys) > 1:

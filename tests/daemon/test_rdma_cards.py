@@ -1,6 +1,7 @@
 """Cards that are more, or less, than one plain HCA, and what a first job needs of them."""
 
 import json
+import shutil
 
 import pytest
 
@@ -76,6 +77,14 @@ def test_a_bond_is_selected_by_its_own_name(daemon, kubelet, host, sign):
     assert kubelet.allocate(RDMA, "mlx5_bond_0").envs["RDMA_NETDEVS_TENCENT_COM_RDMA"] == "bond0"
     daemon.reload(shared_config(daemon, selectors={"ifNames": ["bond0"]}))
     kubelet.expect("rdma/hca", [0])
+
+
+def test_a_vrf_is_no_bond(daemon, kubelet, host):
+    host.add_hca("mlx5_0", PF, netdevs=["eth0"], link_layer="Ethernet")
+    host.add_bond("rail0", "eth0")
+    shutil.rmtree(host.netdev("rail0") / "bonding")
+    daemon.start()
+    assert kubelet.allocate(RDMA, "mlx5_0").envs["RDMA_NETDEVS_TENCENT_COM_RDMA"] == "eth0"
 
 
 def test_without_rdma_cm_compat_waits_and_our_tables_warn(daemon, kubelet, host):

@@ -217,6 +217,12 @@ def test_a_whole_pf_is_idle_only_in_a_pool_that_a_cni_takes_from(daemon, kubelet
         daemon.wait_status("devices", "pf", lambda d: d["details"].get("link") == shown)  # noqa: B023
     kubelet.expect("intel.com/pf", [PF])
 
+    entry = {"resourceName": "all", "rdmaHcaMax": 1, "devices": ["eth0"]}
+    put(daemon.config.with_name("shared.json"), json.dumps({"configList": [entry]}))
+    daemon.reload('[compat]\nsriov_config = "sriov.json"\nrdma_shared_config = "shared.json"')
+    assert "its netdev is down" in kubelet.refusal("rdma/all", 0)
+    kubelet.expect("intel.com/pf", [PF, "0000:20:00.0"])
+
 
 def test_a_switchdev_pf_is_its_uplink(pool, daemon, host):
     host.add_hca("pf", PF, states=["DOWN"] * 299 + ["ACTIVE"], link_layer="Ethernet")
@@ -233,3 +239,42 @@ def test_a_switchdev_pf_is_its_uplink(pool, daemon, host):
     pool.expect([0])
     envs = pool.kubelet.allocate("tencent.com/rdma", "pf").envs
     assert (envs["UCX_NET_DEVICES"], envs["RDMA_NETDEVS_TENCENT_COM_RDMA"]) == ("pf:1", "eth0")
+
+
+def test_a_vf_keeps_its_own_link_rules_while_its_pf_is_served_under_others(pool, host):
+    add_card(host)
+    strict = 'link.counters.symbol_error = { rise = 1, action = "fail" }\n'
+    pool.start(strict + '[[rdma]]\nselect.names = "pf"')
+    pool.expect([0, 1])
+    put(host.port("pf") / "counters/symbol_error", 50)
+    pool.expect([], [0, 1])
+    pool.kubelet.expect("tencent.com/rdma", ["pf"])
+
+
+def test_idle_vfs_do_not_outlive_their_pfs_driver(pool, host):
+    add_card(host)
+    pool.start()
+    pool.expect([0, 1])
+    host.remove_hca("pf")
+    host.remove_netdev("eth0")
+    (host.function(PF) / "net").rmdir()
+    pool.daemon.wait_reason("vf0", "neither an HCA nor a netdev")
+    pool.expect([], [0, 1])
+    host.add_hca("pf", PF, netdevs=["eth0"], link_layer="Ethernet")
+    pool.expect([0, 1])
+
+
+@pytest.mark.parametrize("passing", ["temp_12", "vfdev12"])
+def test_the_name_that_a_cni_gives_a_netdev_for_its_move_selects_nothing(
+    daemon, kubelet, host, passing
+):
+    add_card(host)
+    daemon.start(f'[[rdma]]\nresource = "{POOL}"\nselect.netdevs = "eth0v*"\n[[rdma]]')
+    plugin = kubelet.expect(POOL, ["vf0", "vf1"])
+    host.add_netdev(passing, host.function(VFS[0]), up=False)
+    host.remove_netdev("eth0v0")
+    seen = daemon.wait_status("devices", "vf0", lambda d: "in a pod" in d["details"]["idle"])
+    assert seen["details"]["netdev"] == "eth0v0"
+    host.add_idle_vf("vf2", VFS[2], PF, "eth0v2")  # Which has every VF surveyed again.
+    kubelet.expect(POOL, ["vf0", "vf1", "vf2"])
+    assert len(plugin.lists) == 2

@@ -125,7 +125,7 @@ class AdapterWorker(Worker[AdapterSpec]):
             self._surveyed = False
             self._look(now)
         ends = (self._standings[key].changing_until or math.inf for key in self._watched)
-        self._look_at = min(self._review_at, self._prober.next_change(), *ends)
+        self._look_at = min(self._review_at, self._prober.next_change(now), *ends)
         self.due = min(self.due, self._look_at)
         self._steady_pfs, self._facts_seen = self._find_steady_pfs(now), self.facts
         return self._describe()
@@ -202,7 +202,7 @@ class AdapterWorker(Worker[AdapterSpec]):
 
     def _select(self) -> None:
         """Put each HCA to the rules, and have those that have changed looked at."""
-        roster, prober = self._roster, self._prober
+        roster = self._roster
         last, self._served, skipped = self._served, {}, []
         for key, hca in (roster.present | roster.moved | roster.unbound).items():
             rules, why_not = assign(self.spec.rules, hca, any(self._marks.values()))
@@ -223,7 +223,7 @@ class AdapterWorker(Worker[AdapterSpec]):
             (vf.pf_pci, rule.table.resource): (vf, rule) for vf, rule in vfs.values()
         }
         self._visits.set(vfs, min(len(vfs) // VFS_PER_LOOK, VF_ROUND))
-        prober.monitors = {key: m for key, m in prober.monitors.items() if key in roster.known}
+        self._prober.keep_only(roster.known)
 
     def _is_current(self, key: str) -> bool:
         """Whether the last look at a served HCA found it where the roster now has it."""

@@ -99,11 +99,13 @@ def _parents(item: Item) -> tuple[Parent, ...]:
     return tuple(parents)
 
 
-def _pkeys(item: Item) -> tuple[int, ...]:
-    for text in item.texts():
-        if not re.fullmatch(r"(0x)?[0-9a-f]{1,4}", text.lower()):
-            raise item.error(f"{text[:40]!r} is not a partition key, such as 0x8001")
-    return tuple(int(text, 16) for text in item.texts())
+def _pkeys(item: Item, ours: bool) -> tuple[int, ...]:
+    """A pool that is not ours to serve keeps its devices, whatever it has here."""
+    texts = list(filter(None, item.texts()))
+    bad = [text for text in texts if not re.fullmatch(r"(0x)?[0-9a-f]{1,4}", text.lower())]
+    if bad and ours:
+        raise item.error(f"{bad[0][:40]!r} is not a partition key, such as 0x8001")
+    return () if bad else tuple(int(text, 16) for text in texts)
 
 
 def _sriov_entry(entry: Item, compat: Compat) -> Reading:
@@ -117,7 +119,7 @@ def _sriov_entry(entry: Item, compat: Compat) -> Reading:
         problems += _unsupported(entry, known, "it has no effect")
     for written in selectors:
         unknown = _unsupported(written, _SRIOV_KEYS, "what it selects is not served")
-        if written.get("isRdma").flag():
+        if ours := written.get("isRdma").flag():
             unserved = "has a selector that is not supported" if unknown else ""
             problems += unknown
         else:
@@ -130,8 +132,8 @@ def _sriov_entry(entry: Item, compat: Compat) -> Reading:
             "sriov",
             pf_names=_parents(written.get("pfNames")),
             root_devices=_parents(written.get("rootDevices")),
-            pkeys=_pkeys(written.get("pKeys")),
-            vhost=written.get("needVhostNet").flag(),
+            pkeys=_pkeys(written.get("pKeys"), ours),
+            vhost=ours and written.get("needVhostNet").flag(),
             topology=not entry.get("excludeTopology").flag(),
             unserved=unserved,
         )

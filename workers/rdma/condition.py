@@ -26,7 +26,7 @@ class Uplink(Struct, frozen=True):
 
     fault: str = ""
     warnings: tuple[str, ...] = ()
-    # The PF's netdev is down on purpose, which says nothing of the cable.
+    # The PF's netdev is down on purpose, or gone, which says nothing of the cable.
     switched_off: bool = False
     unreachable: bool = False
 

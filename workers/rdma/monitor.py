@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from msgspec.structs import replace
 
 from devwarden.proto.messages import Sample
-from devwarden.proto.settings import Rdma
+from devwarden.proto.settings import LinkRules, Rdma
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import quality
 from devwarden.workers.rdma.condition import Condition
@@ -43,6 +43,7 @@ class Monitor:
         # By port number, as text because it is stored as JSON.
         self.histories = histories
         self.read_at = -math.inf
+        self.read_by: LinkRules | None = None
         self._tree = tree
         self._query: Query
         self._ports: list[Port] = []
@@ -66,7 +67,7 @@ class Monitor:
         # Flaps and error counters belong to the physical link, and each read is a firmware command.
         rules = {} if hca.has_pf else quality.counter_rules(table.link)
         self._ports = [self._read_port(hca, n, query, rules, now) for n in hca.ports]
-        self.read_at, self._query = now, query
+        self.read_at, self.read_by, self._query = now, table.link, query
         if hca.has_pf:
             self.histories = {}
             return
@@ -92,13 +93,12 @@ class Monitor:
     def forget(self) -> None:
         self.histories, self._tallies = {}, {}
 
-    def next_change(self) -> float:
-        """When the clock alone could change the condition."""
+    def next_change(self, now: float) -> float:
+        """When the clock alone could change the condition. Only a reading clears past times."""
         histories = self.histories.values()
         holds = (h.steady_since + h.hold for h in histories if h.damped and h.active)
-        return min(
-            (*holds, *(at for h in histories for at in h.tripped.values())), default=math.inf
-        )
+        windows = (at for h in histories for at in h.tripped.values())
+        return min((at for at in (*holds, *windows) if at > now), default=math.inf)
 
     def samples(self, hca: Hca, now: float) -> Iterator[Sample]:
         for port in self._ports:

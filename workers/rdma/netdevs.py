@@ -9,6 +9,8 @@ CLASS = "/sys/class/net"
 _IFF_UP = 1
 # The `phys_port_name` of a port of a card's own switch: pf0vf3, c1pf0sf8. Its uplink's is p0.
 _REPRESENTOR = re.compile(r"(c\d+)?pf\d+((vf|sf)\d+)?")
+# What sriov-cni and ib-sriov-cni call a netdev just before they move it.
+_IN_TRANSIT = re.compile(r"(temp_|vfdev)\d+")
 
 
 class Lister:
@@ -19,8 +21,9 @@ class Lister:
         self._is_representor: dict[str, dict[tuple[str, int], bool]] = {}
 
     def of(self, device: str) -> tuple[str, ...]:
-        """The device's own netdevs, without representors."""
-        return tuple(name for (name, _), other in self._scan(device).items() if not other)
+        """The device's own netdevs, without representors. One on its way into a pod is there."""
+        own = (name for (name, _), other in self._scan(device).items() if not other)
+        return tuple(name for name in own if not _IN_TRANSIT.fullmatch(name))
 
     def has_representors(self, device: str) -> bool:
         return any(self._scan(device).values())
@@ -43,9 +46,8 @@ def _is_representor(netdev: str) -> bool:
 
 
 def bond_of(netdev: str) -> str:
-    """The bond that the netdev in this folder belongs to, or "". A bridge is no bond."""
-    name = sysfs.link_name(f"{netdev}/master")
-    return "" if name == "ovs-system" or os.path.isdir(f"{netdev}/master/bridge") else name
+    """The bond that the netdev in this folder belongs to, or "". A bridge or a VRF is none."""
+    return sysfs.link_name(f"{netdev}/master") if os.path.isdir(f"{netdev}/master/bonding") else ""
 
 
 def is_up(netdev: str) -> bool:

@@ -135,6 +135,9 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         if node in missing
     ]
     faults = [condition.fault]
+    if condition.idle and not hca.has_pf and rule.style != "sriov":
+        # It is in an SR-IOV pool too, and only there does a CNI raise it.
+        faults.append("its netdev is down")
     warnings = [*condition.warnings, *_roce_warnings(rule, hca, condition.ports)]
     if rule.style == "own":
         # Its name is its ID, and a pod holds it under the true one.

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
 
 from msgspec import Struct
@@ -32,6 +32,7 @@ class Prober(Struct):
 
     tree: sysfs.Tree
     verbs: Verbs | None
+    # By HCA key. A PF has a further one, "key resource", for VFs that have other link rules.
     monitors: dict[str, Monitor]
 
     def examine(self, hca: Hca, rule: Rule, now: float, *, drained: bool) -> Condition:
@@ -43,7 +44,7 @@ class Prober(Struct):
             if verbs:
                 verbs.close(hca.key)  # Whoever is removing the HCA waits for this.
             return Condition(fault, details={"probe": method}, has_node=False, unreachable=True)
-        monitor, warnings = self._monitor(hca), []
+        monitor, warnings = self._monitor(hca.key), []
         try:
             query = monitor.sysfs_query(hca)
             if verbs and verbs.open(hca):
@@ -68,7 +69,10 @@ class Prober(Struct):
         folders = [self.tree.path(f"{netdevs.CLASS}/{name}") for name in vf.pf_netdevs]
         if not pf:
             return self._netdev_uplink(vf, folders)
-        monitor = self._monitor(pf)
+        monitor = self._monitor(pf.key)
+        if monitor.read_at == now and monitor.read_by != table.link:
+            # A history holds what one set of rules has counted.
+            monitor = self._monitor(f"{pf.key} {table.resource}")
         try:
             if monitor.read_at != now:
                 monitor.read(pf, table, monitor.sysfs_query(pf), now)
@@ -93,15 +97,18 @@ class Prober(Struct):
     def histories(self) -> dict[str, dict[str, History]]:
         return {key: dict(m.histories) for key, m in self.monitors.items() if m.histories}
 
-    def next_change(self) -> float:
+    def next_change(self, now: float) -> float:
         """When the clock alone could change a condition."""
-        changes = (m.next_change() for m in self.monitors.values() if m.histories)
+        changes = (m.next_change(now) for m in self.monitors.values() if m.histories)
         return min(changes, default=math.inf)
 
-    def _monitor(self, hca: Hca) -> Monitor:
-        if hca.key not in self.monitors:
-            self.monitors[hca.key] = Monitor(self.tree, {})
-        return self.monitors[hca.key]
+    def keep_only(self, keys: Container[str]) -> None:
+        self.monitors = {k: m for k, m in self.monitors.items() if k.partition(" ")[0] in keys}
+
+    def _monitor(self, key: str) -> Monitor:
+        if key not in self.monitors:
+            self.monitors[key] = Monitor(self.tree, {})
+        return self.monitors[key]
 
     def _node_fault(self, hca: Hca) -> str:
         if not hca.uverbs:
@@ -125,6 +132,11 @@ class Prober(Struct):
 
     def _netdev_uplink(self, vf: Hca, folders: list[str]) -> Uplink:
         """For a PF with no HCA of its own, such as the second member of a bond."""
+        # These folders stay while what they hold is in a pod, and go with the PF's driver.
+        held = sysfs.names(self.tree.path(f"{os.path.dirname(vf.device)}/{vf.pf_pci}"))
+        if folders and held and {"net", "infiniband"}.isdisjoint(held):
+            fault = f"its PF {vf.pf_pci} has neither an HCA nor a netdev: has its driver failed?"
+            return Uplink(fault, switched_off=True)
         # While the PF's netdev is in a pod, another one can have its name.
         folders = [f for f in folders if sysfs.link_name(f"{f}/device") == vf.pf_pci]
         links = [f"{f}/master" if netdevs.bond_of(f) else f for f in folders]

@@ -64,12 +64,18 @@ def test_hex_is_a_number_where_one_is_wanted_and_its_digits_where_text_is(load):
         [node]
         name = '''
         0x1f'''
-        labels = { rack = 0x0A, row = 10, "0X" = "0Xa" }
+        labels = { rack = 0x0A, row = 10, "0X" = "0Xa", a = 0X1F, b = 0x1_0 }
     """)
     assert settings.intel_gpu[0].slots == 16
     assert settings.intel_gpu[0].allow_ids == ("1021", "4129", "56c0", "000a")
     assert settings.node.name == "0x1f"
-    assert settings.node.labels == {"rack": "0x0A", "row": "10", "0X": "0Xa"}
+    assert settings.node.labels == {
+        "rack": "0x0A",
+        "row": "10",
+        "0X": "0Xa",
+        "a": "0X1F",
+        "b": "16",
+    }
 
 
 def test_a_flag_beats_a_variable_beats_the_file(load, monkeypatch, tmp_path):
@@ -110,6 +116,7 @@ def test_drop_ins_add_tables_and_replace_keys(load, tmp_path):
         ("[node]\nlabels = 3", "node.labels: expected one table"),
         ("[node]\nlabels.a = []", "node.labels.a: expected text"),
         ("[[cpu]]", "cpu: expected one table"),
+        ("cpu = 'null'", "cpu: expected one table"),
         ("[metrics]\nlisten = 'localhost'", "not an address"),
         ("a = \n", "line 1"),
         ("a = " + "[" * 5000, "nested too deeply"),
@@ -185,6 +192,17 @@ def test_anchors_and_merges_work():
     text = "x: &m {hyperThreadingPolicy: multiThreaded}\npools: {exclusive: {<<: *m, cpus: 1}}"
     assert poolfile.parse("p", f"y: &m 1\n{text}").pools[0].multi_threaded
     assert poolfile.parse("p", text).pools[0].multi_threaded
+    extended = text.replace("\npools", "\nz: &m {<<: *m, cpus: 2}\npools")
+    assert poolfile.parse("p", extended).pools[0].multi_threaded
+
+
+def test_keys_that_are_blank_or_not_ours_to_read_spoil_no_sriov_entry():
+    text = """resourceList:
+    - {resourceName: a, selectors: {pKeys: [none], needVhostNet: "on"}}
+    - {resourceName: b, selectors: {isRdma: true, pKeys: ""}}"""
+    reading = compat.read_sriov("c", text, Compat())
+    assert [bool(rule.unserved) for rule in reading.rules] == [True, False]
+    assert not reading.problems
 
 
 def test_compat_json_and_yaml_agree():
