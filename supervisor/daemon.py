@@ -66,6 +66,7 @@ class Daemon:
             parts.allocations,
             parts.allocations_file,
             folder,
+            settings.node.kubelet_root,
             parts.problems,
             reconciler.refresh,
             reconciler.refresh_soon,

@@ -125,6 +125,17 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
             return [device_id for device_id in self.ids if device_id in ids]
         return [each for each in ids if any(share.covers(each) for share in self.shares)]
 
+    def with_shares_of(self, other: "Allocation") -> "Allocation":
+        """With what another allocation of some of the same IDs knows of them."""
+        shares = list(self.shares)
+        for share in other.shares:
+            ids = list(filter(share.covers, self.ids)) if share.has_ids else []
+            if ids and share.numa is None:
+                share = replace(share, numa=self.numa_nodes.get(ids[0]))
+            if (ids or not share.has_ids) and share not in shares:
+                shares.append(share)
+        return replace(self, shares=tuple(shares), kind=other.kind)
+
     def without(self, ids: Collection[str]) -> "Allocation | None":
         """What is left once the kubelet has given these IDs out again."""
         left = tuple(device_id for device_id in self.ids if device_id not in ids)
@@ -135,6 +146,10 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
 def id_share(device: Device, hardware: tuple[str, ...]) -> Share:
     numbered, numa = device.units > 0, device.location.numa
     return Share(device.key, device.id, numbered, device.unit_size, numa, hardware, device.sharing)
+
+
+def hardware_share(device: Device, size: float = 0.0) -> Share:
+    return Share(device.key, size=size, hardware=device.hardware, sharing=device.sharing)
 
 
 def bundle_share(resource: Resource) -> Share:
@@ -148,11 +163,12 @@ def shares_of(
     """`picked` are the devices whose IDs the kubelet gave, `granted` those that the pod gets."""
     if resource.ids_name_devices:
         return tuple(id_share(device, device.hardware) for device in granted.values())
-    whole = (Share(d.key, hardware=d.hardware, sharing=d.sharing) for d in granted.values())
     if not resource.bundle:
-        return (*(id_share(device, ()) for device in picked.values()), *whole)
+        chosen = (hardware_share(device, device.unit_size) for device in granted.values())
+        return (*(id_share(device, ()) for device in picked.values()), *chosen)
     # The holders of a pool's units are moved when the pool changes, and so pin no member.
-    return (bundle_share(resource), *(() if resource.bundle.per_device else whole))
+    members = () if resource.bundle.per_device else granted.values()
+    return (bundle_share(resource), *map(hardware_share, members))
 
 
 class HoldV1(Struct, frozen=True):

@@ -104,9 +104,17 @@ class Allocations:
         for key, entry in found.items():
             known = self.by_key.get(key) or self._released.get(key)
             if not known or known.ids != entry.ids:
-                self._released.pop(key, None)
-                self._ended.discard(key)
-                self._set(key, self._adopt(key, entry))
+                self._adopt(key, entry)
+        for key, entry in found.items():
+            # A static pod that is made again has the same UID, and may get the same IDs.
+            granted = self.by_key.get(_key(replace(entry, pod_uid="")))
+            if granted and not granted.inferred and granted.shares == entry.shares:
+                self._adopt(key, entry)
+        # A hold of version 1 on slots stands for all of its device's entries.
+        for key, old in list(self.by_key.items()):
+            entries = (e for e in found.values() if e.resource == old.resource)
+            if not old.ids and any(old.among(entry.ids) for entry in entries):
+                self._set(key, None)
 
     def name_pods(self, names: Mapping[str, str]) -> None:
         """`names` has "namespace/name" by pod UID."""
@@ -182,17 +190,17 @@ class Allocations:
     def _sharing_ids(self, resource: str, ids: Collection[str]) -> list[tuple[Key, Allocation]]:
         return [(k, a) for k, a in self.by_key.items() if k[0] == resource and a.among(ids)]
 
-    def _adopt(self, key: Key, entry: Allocation) -> Allocation:
+    def _adopt(self, key: Key, entry: Allocation) -> None:
         """A new entry of the checkpoint takes over from what we knew of its IDs without a UID."""
         ids = set(entry.ids)
         for old_key, old in self._sharing_ids(entry.resource, ids):
             if old.pod_uid:
+                if old.pod_uid == entry.pod_uid and not entry.admitted_by:
+                    # One grant of ours stands for all of a pod's containers that have these IDs.
+                    entry = replace(entry, admitted_by=old.admitted_by)
                 continue
-            if entry.inferred:
-                shares = (s for s in old.shares if not s.has_ids or any(map(s.covers, entry.ids)))
-                entry = replace(entry, shares=(*entry.shares, *shares), kind=old.kind)
             entry = replace(
-                entry,
+                entry.with_shares_of(old) if entry.inferred else entry,
                 # Version 1 did not store which of a device's pods had which slot.
                 pod=old.pod if old.ids else "",
                 boot_id=old.boot_id or entry.boot_id,
@@ -200,8 +208,11 @@ class Allocations:
             )
             if old_key in self._granted_at:
                 self._granted_at[key] = self._granted_at[old_key]
-            self._set(old_key, old.without(ids))
-        return entry
+            if old.ids:
+                self._set(old_key, old.without(ids))
+        self._released.pop(key, None)
+        self._ended.discard(key)
+        self._set(key, entry)
 
     def _listed_as(self, allocation: Allocation, pods: PodList) -> tuple[str, list[str]] | None:
         """The pod under which PodResources has the allocation, and with which IDs."""

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from devwarden.supervisor.inventory.allocation import HeldIds, split_id
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
-from devwarden.supervisor.inventory.withholding import retired_numbers, units_in
+from devwarden.supervisor.inventory.withholding import retired_numbers, retired_units
 
 
 class IdRun(Struct, frozen=True, gc=False):
@@ -107,7 +107,7 @@ def _of_bundle(snapshot: Snapshot, held: list[HeldIds]) -> list[IdRun]:
         runs = IdRun("", range(room), None), IdRun("", range(room, total), None, bad)
         return [run for run in runs if run.numbers]
     retired = list(_retired(resized, 0, 0, may_spare=may_spare))
-    taken = units_in(sum(len(h.ids) * h.share.size for h in resized), bundle.unit_size)
+    taken = retired_units(resized, 0, bundle.unit_size)
     gone = set().union(*(each.numbers for each in resized))
     kept = set().union(*(each.numbers for each in held)) - gone
     free = (number for number in count() if number not in kept and number not in gone)

@@ -79,12 +79,9 @@ class Holdings:
 
     def room(self, resource: str, device: Device) -> tuple[int, str]:
         """How many IDs the device's former ones leave room for, and who holds those."""
-        taken, holders = 0.0, []
-        for held in self._by_id.get((resource, device.id), ()):
-            if count := len(retired_numbers(held, device.units, device.unit_size)):
-                taken += count * (held.share.size or device.unit_size)
-                holders.append(held.holder)
-        return max(device.units - units_in(taken, device.unit_size), 0), _names(holders)
+        held, shape = self._by_id.get((resource, device.id), ()), (device.units, device.unit_size)
+        holders = (each.holder for each in held if retired_numbers(each, *shape))
+        return max(device.units - retired_units(held, *shape), 0), _names(holders)
 
     def outdated_grants(self, resource: Resource, device: Device) -> Iterator[str]:
         """What the device's holders were told that is no longer so."""
@@ -108,9 +105,15 @@ def retired_numbers(held: HeldIds, units: float, unit_size: float) -> frozenset[
     )
 
 
-def units_in(amount: float, unit_size: float) -> int:
-    """Rounded up, but not for an error in the last digits."""
-    return math.ceil(round(amount / unit_size, 6))
+def retired_units(held: Iterable[HeldIds], units: int, unit_size: float) -> int:
+    """How many IDs of this size the retired ones are worth. A pod's containers can share IDs."""
+    sizes = {
+        number: each.share.size or unit_size
+        for each in held
+        for number in retired_numbers(each, units, unit_size)
+    }
+    # Rounded up, but not for an error in the last digits.
+    return math.ceil(round(math.fsum(sizes.values()) / unit_size, 6))
 
 
 def _in_the_way(allocation: Allocation, share: Share, resource: Resource, device: Device) -> bool:
@@ -118,7 +121,8 @@ def _in_the_way(allocation: Allocation, share: Share, resource: Resource, device
         return not may_overlap(share.sharing, device.sharing)
     # The same device in the same resource, where the kubelet counts for us if it counts alike.
     if not resource.ids_name_devices:
-        return share.has_ids or share.sharing != device.sharing
+        # A delegate would count the holder's larger units as today's, and so see too much room.
+        return share.has_ids or share.sharing != device.sharing or share.size > device.unit_size
     return not share.has_ids or (share.id, share.numbered) != (device.id, device.units > 0)
 
 

@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from glob import glob
 
+from msgspec.structs import replace
+
 from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import Cdi
+from devwarden.supervisor.inventory.allocation import hardware_share
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.system import state_files, tasks
@@ -77,10 +80,10 @@ def _read_specs(folder: str) -> dict[str, dict[str, Grant]]:
     return found
 
 
-def _has_failed(snapshot: Snapshot, name: str) -> bool:
+def _has_lost_nodes(snapshot: Snapshot, name: str) -> bool:
     """Its former nodes may be another card's by now."""
-    faulty = (entry.device.key for entry in snapshot.entries if entry.faulty)
-    return any(name in (_BUNDLE, _name(key)) for key in faulty)
+    lost = (e.device.key for e in snapshot.entries if e.faulty and not e.device.grant.nodes)
+    return any(name in (_BUNDLE, _name(key)) for key in lost)
 
 
 class CdiSpecs:
@@ -122,9 +125,21 @@ class CdiSpecs:
             name: self._listed[name] if last.get(name) is snapshot else edits(snapshot)
             for name, snapshot in self._snapshots.items()
         }
+        self._record_new_members()
         self._wanted = self._with_held()
         if self._wanted != self._written and (not self._task or self._task.done()):
             self._task = asyncio.create_task(self._write())
+
+    def _record_new_members(self) -> None:
+        """A bundle's name gives a container that restarts the members that have joined since."""
+        for key, held in list(self._allocations.by_key.items()):
+            snapshot = self._snapshots.get(held.resource)
+            if held.cdi_names and snapshot and snapshot.resource.bundle:
+                known = {share.key for share in held.shares}
+                members = (entry.device for entry in snapshot.entries if not entry.withheld)
+                if new := [hardware_share(d) for d in members if d.key not in known]:
+                    self._allocations.update(key, replace(held, shares=(*held.shares, *new)))
+                    self._changed()
 
     def _with_held(self) -> dict[str, dict[str, Grant]]:
         """A device that has left its resource keeps its name there: its container may restart."""
@@ -133,7 +148,8 @@ class CdiSpecs:
             resource, snapshot = allocation.resource, self._snapshots.get(allocation.resource)
             prefix = f"{VENDOR}/{_class(resource)}="
             for name in (n.removeprefix(prefix) for n in allocation.cdi_names if prefix in n):
-                if name in wanted.get(resource, ()) or not snapshot or _has_failed(snapshot, name):
+                listed = name in wanted.get(resource, ())
+                if listed or not snapshot or _has_lost_nodes(snapshot, name):
                     continue
                 # A bundle's name is the same in every resource. A device's says which it is.
                 others = () if name == _BUNDLE else self._listed.values()

@@ -33,12 +33,13 @@ class HolderTracker:
         allocations: Allocations,
         file: StateFile[list[Allocation]],
         folder: PluginDir,
+        kubelet_root: str,
         problems: Problems,
         refresh: Callable[[], None],
         refresh_soon: Callable[[], None],
     ) -> None:
         # Empty: a host tree with no kubelet of its own, which has no pods.
-        self._kubelet_root = ""
+        self._kubelet_root = kubelet_root
         # PodResources has answered the last question.
         self.pods_known = False
         # Has the kubelet write its checkpoint again, which drops the pods that have ended.
@@ -95,8 +96,8 @@ class HolderTracker:
     def refreshed(self, *, contended: bool, sparing: bool) -> None:
         """Say whether a device waits for a pod to end, and whether any ID is being spared."""
         # A spared ID whose pod has ended is free and Healthy to the kubelet, and so cannot wait.
-        gap = QUICK_REWRITE if sparing else SLOW_REWRITE if contended else math.inf
         urgent = contended or bool(self._allocations.readmitting)
+        gap = QUICK_REWRITE if sparing else SLOW_REWRITE if urgent else math.inf
         if gap < self._rewrite_gap or urgent > self._urgent:
             self._rewritten = -math.inf, frozenset()
             self._wanted.set()

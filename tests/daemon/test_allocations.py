@@ -322,6 +322,75 @@ def test_slots_that_version_1_stored_stay_held(node, kubelet, daemon):
     assert nodes(kubelet.allocate("a.io/new", "mlx5_0"))
 
 
+def test_version_1_holds_of_a_removed_resource_keep_every_id_and_its_node(node, kubelet, daemon):
+    hold = {"resource": RDMA, "key": "0000:10:00.0", "id": "mlx5_0::", "numbered": True}
+    hold |= {"claims": ["0000:10:00.0"], "pods": ["ml/a", "ml/b"]}
+    put(daemon.state_dir / "holds.json", json.dumps({"version": 1, "data": [hold]}))
+    for number, pod in enumerate(hold["pods"]):
+        kubelet.admit(pod, RDMA, f"mlx5_0::{number}", grant=ContainerGrant())
+    checkpoint = Path(kubelet.folder, "kubelet_internal_checkpoint")
+    put(checkpoint, checkpoint.read_text().replace('"-1"', '"1"'))
+    node.start('[[rdma]]\nresource = "a.io/new"')
+    _, first = kubelet.plugin(RDMA).lists[0]
+    listed = {d.id: [each.id for each in d.topology.nodes] for d in first.devices}
+    assert listed == {"mlx5_0::0": [1], "mlx5_0::1": [1]}
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+def test_a_static_pod_that_is_made_again_holds_what_it_was_given_last(node, kubelet, noticed):
+    node.pools(exclusive_a=2)
+    node.start(node.cpu)
+    node.admit(A, 2, pod="ml/static")
+    node.pools(exclusive_a=f"2-3{MULTI}")
+    kubelet.expect(A, [2, 3])
+    kubelet.pod_resources_silent = not noticed
+    kubelet.end("ml/static")
+    if noticed:
+        wait_for(lambda: not node.daemon.status()["allocations"], "the pod's end to be noticed")
+    kubelet.admit("ml/static", A, 2)
+
+    def recorded():
+        return [(r["pod_uid"], r["hardware"]) for r in node.daemon.status()["allocations"]]
+
+    wait_for(lambda: recorded() == [("uid-ml/static", ["cpu10", "cpu2"])], "the new grant alone")
+
+
+def test_ids_that_a_pods_containers_share_count_once(node, kubelet):
+    node.start("[[rdma]]\nslots = 4")
+    node.admit(RDMA, "mlx5_0::3", container="init")
+    node.admit(RDMA, "mlx5_0::3")
+    node.reload("[[rdma]]\nslots = 2")
+    kubelet.expect(RDMA, ["mlx5_0::0"], ["mlx5_0::1", "mlx5_0::3"])
+
+
+def test_a_pod_that_ended_while_the_kubelet_was_down_leaves_the_record(node, kubelet):
+    node.start("[[rdma]]")
+    node.admit(RDMA, "mlx5_0")
+    kubelet.restart(api_server_away=True)
+    kubelet.plugin(RDMA)
+    kubelet.end(POD)
+    kubelet.wait_asked(2)
+    kubelet.manager.knows_its_pods = True
+    wait_for(lambda: not node.daemon.status()["allocations"], "the allocation to end")
+
+
+def test_a_bundles_cdi_name_holds_every_hca_that_it_has_stood_for(node, kubelet, host, folder):
+    cdi = f'cdi = {{enabled = true, dir = "{folder}/cdi"}}\n'
+    node.start(cdi + COMPAT)
+    (name,) = (device.name for device in node.admit("rdma/hca", 0).cdi_devices)
+    added = host.add_hca("mlx5_1", "0000:11:00.0")
+    wait_for(lambda: added in resolve(folder / "cdi", name), "the name to take the new HCA in")
+    node.reload(f'{cdi}{COMPAT}[[rdma]]\nselect.names = "mlx5_1"')
+    node.daemon.wait_reason("mlx5_1", f"held by pod {POD}")
+    assert node.never_healthy(RDMA, "mlx5_1")
+
+    node.daemon.cli("drain", "mlx5_0")
+    host.set_state("mlx5_0", "DOWN")
+    node.daemon.wait_status("devices", "mlx5_0", lambda row: "link" not in row["details"])
+    node.stop()
+    assert "/dev/infiniband/uverbs0" in resolve(folder / "cdi", name)
+
+
 def test_version_2_state_opens_whole(node, kubelet, daemon, host, folder):
     shutil.copytree(Path(__file__).with_name("state-v2"), daemon.state_dir)
     stored = json.loads((daemon.state_dir / "holds.json").read_text())["data"]

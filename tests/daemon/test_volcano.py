@@ -147,6 +147,24 @@ def test_the_schedulers_card_is_withheld_under_another_strategy(daemon, driver, 
     kubelet.expect("nvidia.com/gpu", [picked.uuid, given.uuid])
 
 
+def test_a_card_is_withheld_while_the_scheduler_would_undercount_its_memory(
+    daemon, driver, api, kubelet
+):
+    driver.add(mib=8), driver.add(mib=8)
+    kubelet.serve_pod_resources()
+    config = f'{SHARE}memory_factor = {{}}\n{api.table}\nkubelet_root = "{kubelet.root}"'
+    daemon.start(config.replace("{}", "4"), env=driver.env)
+    api.schedule("job", MEMORY, [1], "1")
+    kubelet.admit("ml/job", MEMORY, "0-0")
+    daemon.wait_status("devices", "gpu1", lambda row: row["pods"] == ["ml/job"])
+    daemon.reload(config.replace("{}", "1"))
+    daemon.wait_reason("gpu1", "held by pod ml/job")
+    published = {"volcano.sh/gpu-unhealthy-ids": "1"}
+    wait_for(lambda: api.node["metadata"]["annotations"] == published, "the scheduler to be told")
+    kubelet.end("ml/job")
+    kubelet.expect(MEMORY, [f"{card}-{n}" for card in (0, 1) for n in range(8)])
+
+
 def test_a_slow_allocate_meets_no_list_of_pods_and_outlives_its_worker(
     daemon, driver, api, kubelet
 ):

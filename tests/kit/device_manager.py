@@ -37,7 +37,9 @@ class DeviceManager:
         return sorted(set(healthy) - taken)
 
     def add(self, pod, container, resource, ids, grant):
-        uid = self.running.setdefault(pod, f"uid-{next(self._serial)}")
+        # A static pod's UID is a hash of its manifest, and so is the same each time.
+        uid = f"uid-{pod if 'static' in pod else next(self._serial)}"
+        uid = self.running.setdefault(pod, uid)
         self.entries.append(Entry(pod, uid, container, resource, tuple(map(str, ids)), grant))
 
     def held(self):

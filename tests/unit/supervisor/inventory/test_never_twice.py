@@ -85,7 +85,7 @@ class Node(RuleBasedStateMachine):
         self.now, self.kubelets, self.pods, self.quiet = 0.0, 0, 0, False
         self.manager, self.uses, self.file = DeviceManager(), [], None
         self.start_daemon([])
-        self.start_pod(0, count, "main", False)
+        self.start_pod(0, count, ["main"], False, True)
 
     # The daemon.
 
@@ -188,25 +188,28 @@ class Node(RuleBasedStateMachine):
     @rule(
         which=st.integers(0, 2),
         count=st.integers(1, 4),
-        container=st.sampled_from(["main", "main", "init"]),
+        containers=st.sampled_from([["main"], ["init"], ["init", "main"]]),
         lowest=st.booleans(),
+        static=st.booleans(),
     )
-    def start_pod(self, which, count, container, lowest):
+    def start_pod(self, which, count, containers, lowest, static):
         offering = [name for name in self.sent if self.grantable(name)]
         if not (offering and self.manager.knows_its_pods):
             return
         resource, pod = offering[which % len(offering)], f"ns/pod{self.pods}"
+        pod = "ns/static" if static and "ns/static" not in self.manager.running else pod
         ids = tuple(sorted(self.grantable(resource)[:: 1 if lowest else -1][:count]))
         shares, uses = self.decide(pod, resource, ids)
         self.uses, self.pods = self.uses + uses, self.pods + 1
-        self.allocations.grant(Allocation(resource, ids, shares, kind="test"), self.now)
-        self.refresh()
         note = {checkpoint.ANNOTATION: checkpoint.annotation("test", "boot", shares)}
+        grant = ContainerGrant(annotations=note).SerializeToString()
         self.manager.forget_ended()
-        self.manager.add(
-            pod, container, resource, ids, ContainerGrant(annotations=note).SerializeToString()
-        )
-        self.write_checkpoint()
+        for container in containers:
+            self.allocations.grant(Allocation(resource, ids, shares, kind="test"), self.now)
+            self.refresh()
+            self.manager.add(pod, container, resource, ids, grant)
+            self.file = None  # It is written anew, even if it says the same.
+            self.write_checkpoint()
 
     @precondition(lambda self: self.manager.running)
     @rule(which=st.integers(0, 9))
