@@ -19,7 +19,7 @@ from tests.bench.nodes import EXCLUSIVE, RDMA, SHARED, baseline_env, node
 from tests.kit.host import block, put
 
 CALLS = 4000
-IDLE = int(os.environ.get("IDLE", 30))
+IDLE = 30
 # A ratio to the baseline within which two runs of the same code lie.
 NO_WORSE = 1.02
 
