@@ -50,4 +50,6 @@ def main(flags: dict[str, Any]) -> int:
     gc.freeze()
     gc.enable()
     serve(settings, lambda: load(flags), forkserver)
+    with suppress(OSError):
+        forkserver.stop()
     return 0

@@ -87,7 +87,8 @@ class Holdings:
         """What the device's holders were told that is no longer so."""
         for allocation, _ in self._by_device.get((resource.name, device.key), ()):
             env, now = allocation.grant.env, device.grant.env
-            wrong = [v for v in env if resource.joins.get(v) == "same" and now.get(v) != env[v]]
+            alike = [v for v, how in resource.joins.items() if how == "same" and v in env]
+            wrong = [variable for variable in alike if now.get(variable) != env[variable]]
             if wrong:
                 told = ", ".join(f"{variable}={env[variable]}" for variable in wrong)
                 right = f"{device.name} now has {now.get(wrong[0], 'none')}"

@@ -38,14 +38,23 @@ class Forkserver:
         """It may block."""
         forkserver.ensure_running()
         if len(self.pids) < 2 or any(_parent(pid) != os.getpid() for pid in self.pids):
-            pids = map(int, filter(str.isdigit, os.listdir("/proc")))
-            self.pids = tuple(pid for pid in pids if _parent(pid) == os.getpid())
+            self.pids = _children()
+
+    def stop(self) -> None:
+        """The tracker would wait for the last worker, and systemd warn of a left-over process."""
+        for pid in _children():
+            os.kill(pid, signal.SIGKILL)
 
     def kill(self) -> None:
         for pid in self.pids:
             with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
                 if b"forkserver" in command.read():
                     os.kill(pid, signal.SIGKILL)
+
+
+def _children() -> tuple[int, ...]:
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+    return tuple(pid for pid in pids if _parent(pid) == os.getpid())
 
 
 def _parent(pid: int) -> int | None:

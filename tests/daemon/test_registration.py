@@ -6,6 +6,8 @@ import shutil
 import signal
 import socket
 import subprocess
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import grpc
 import pytest
@@ -142,6 +144,21 @@ def test_the_longest_names_get_sockets_of_their_own(daemon, kubelet, host):
     daemon.start("".join(tables))
     for number, name in enumerate(names):
         kubelet.expect(name, [f"mlx5_{number}"])
+
+
+def test_a_stop_does_not_leave_our_helpers_to_end_in_their_own_time(daemon, kubelet):
+    daemon.start()
+    kubelet.expect(RDMA, ["mlx5_0"])
+    family = descendants(daemon.process.pid)
+    with ExitStack() as stack:
+        # As a worker that is stuck in a driver does, hold the pipes whose end they wait for.
+        for pid in family:
+            for fd in Path(f"/proc/{pid}/fd").iterdir():
+                with suppress(OSError):
+                    if os.readlink(fd).startswith("pipe:"):
+                        stack.callback(os.close, os.open(fd, os.O_WRONLY | os.O_NONBLOCK))
+        assert daemon.stop() == 0
+        wait_for(lambda: not any(map(alive, family)), "every process to end", timeout=20)
 
 
 def test_sigterm_removes_the_sockets_despite_a_frozen_worker(daemon, kubelet):
