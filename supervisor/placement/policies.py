@@ -10,8 +10,8 @@ from devwarden.proto.devices import Device
 from devwarden.supervisor.inventory.allocation import DIGITS
 from devwarden.supervisor.inventory.snapshot import Snapshot
 
-# No list that the kubelet takes has more IDs.
-_HIGHEST = 1 << 18
+# No list that the kubelet takes has a million IDs.
+_DIGITS_TO_TRY = 4, 5, 6
 
 
 class Candidate(Struct):
@@ -51,18 +51,23 @@ def prefer(
     chosen = dict.fromkeys(must)
     need = max(size - len(chosen), 0)
     if snapshot.resource.bundle:
-        chosen |= dict.fromkeys(_lowest(set(available).difference(chosen), need))
+        chosen |= dict.fromkeys(_lowest(available, chosen, need))
     elif snapshot.resource.placement != "none" and need:
         candidates = _candidates(snapshot, available, chosen)
         chosen |= dict.fromkeys(_POLICIES[snapshot.resource.placement](candidates, need))
-    # The kubelet'c list can be ahead of ours, or behind it.
+    # The kubelet's list can be ahead of ours, or behind it.
     rest = (device_id for device_id in available if device_id not in chosen)
     return [*chosen, *islice(rest, max(size - len(chosen), 0))]
 
 
-def _lowest(free: set[str], need: int) -> Iterator[str]:
+def _lowest(available: Sequence[str], chosen: dict[str, None], need: int) -> list[str]:
     """With the low numbers held, a bundle that shrinks seldom has to list any beyond its size."""
-    return islice(filter(free.__contains__, map(str, range(_HIGHEST))), min(need, len(free)))
+    # Only the short ones: sorting or hashing 200,000 IDs in one call would stall the event loop.
+    for digits in _DIGITS_TO_TRY:
+        short = [each for each in available if len(each) <= digits and each not in chosen]
+        if len(short) >= need:
+            break
+    return sorted(short, key=lambda each: each.zfill(digits))[:need]
 
 
 def _candidates(
