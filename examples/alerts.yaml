@@ -36,3 +36,8 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "`devwarden status` on {{ $labels.instance }} shows problems"
+      - alert: DevwardenConfigRefused
+        expr: devwarden_config_refused == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} runs on its last good config; `devwarden check` says why"

@@ -21,9 +21,13 @@ class ControlError(Exception):
 class Request(Struct, frozen=True):
     """What a command asks of the daemon."""
 
-    command: Literal["status", "metrics", "drain", "undrain"]
+    command: Literal["status", "metrics", "drain", "undrain", "reload"]
     device: str = ""
     reason: str = ""
+
+    @property
+    def only_looks(self) -> bool:
+        return self.command in ("status", "metrics")
 
 
 class Reply(Struct, frozen=True):
@@ -58,7 +62,9 @@ def ask(run_dir: str, request: Request, timeout: float = 10.0) -> Status:
     except PermissionError:
         raise ControlError(f"{where} is for root and the [control] group: use sudo") from None
     except (OSError, msgspec.DecodeError) as error:
-        raise ControlError(f"the daemon gave no answer on {where}: {error}") from None
+        silence = f"the daemon gave no answer on {where}: {error}"
+        unknown = f"{silence}; the outcome is unknown, and `devwarden status` will show it"
+        raise ControlError(silence if request.only_looks else unknown) from None
     if reply.status is None:
         raise ControlError(reply.error)
     return reply.status

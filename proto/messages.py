@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from devwarden.proto.devices import Grant, Offer, Skipped
 from devwarden.proto.facts import Fact
+from devwarden.proto.problems import Problem
 from devwarden.proto.worker_classes import WorkerClass
 
 
@@ -25,6 +26,8 @@ class Unit(Struct, frozen=True):
     durable: bool = False
     # It changes the node or the cluster, so commands that only look do not start it.
     acts: bool = False
+    # The devices that it looks after, by the names that an operator knows, where `name` lacks them.
+    subject: str = ""
 
 
 class Host(Struct, frozen=True):
@@ -90,7 +93,7 @@ class Report(Struct, frozen=True):
     # The units that should exist beneath this one.
     units: tuple[Unit, ...] = ()
     # Each is logged once, and shown by `status` for as long as it is reported.
-    problems: tuple[str, ...] = ()
+    problems: tuple[Problem, ...] = ()
     # One line on what the worker does at present, logged when it changes.
     note: str = ""
     # For the units that need them.

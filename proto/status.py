@@ -4,6 +4,7 @@ from msgspec import Struct, field
 
 from devwarden.proto.devices import Attributes, Grant, Skipped
 from devwarden.proto.messages import Sample
+from devwarden.proto.problems import Problem
 
 # The upper bounds, in seconds, of all but the last of `Latency.buckets`.
 LATENCY_BOUNDS = (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0)
@@ -120,6 +121,8 @@ class Status(Struct, frozen=True):
     skipped: tuple[Skipped, ...]
     workers: tuple[WorkerStatus, ...]
     problems: tuple[str, ...]
+    # Each of those with its kind, and each failed device and unregistered or empty resource.
+    problem_details: tuple[Problem, ...] = ()
     drains: tuple[Drain, ...] = ()
     allocations: tuple[AllocationStatus, ...] = ()
     pid: int = 0

@@ -5,66 +5,73 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from contextlib import redirect_stderr, suppress
 from typing import Any
 
 from msgspec.structs import replace
 
-from devwarden.proto.control import Request
+from devwarden.proto.control import ControlError, Request
 from devwarden.proto.facts import Granted
 from devwarden.proto.kinds import helpers
-from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.supervisor.config.load import ConfigError
+from devwarden.supervisor.config_keeper import ConfigKeeper, Start
 from devwarden.supervisor.inventory.drains import resolve
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
 from devwarden.supervisor.kubelet.holders import HolderTracker
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
-from devwarden.supervisor.parts import assemble
+from devwarden.supervisor.parts import Parts, assemble
 from devwarden.supervisor.processes.forkserver import Forkserver
 from devwarden.supervisor.processes.spawner import START_LIMIT, Spawner
+from devwarden.supervisor.status import with_registrations
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.affinity import Affinity
 from devwarden.supervisor.system.boot_hold import BootHold
 from devwarden.supervisor.system.control_socket import ControlServer
-from devwarden.supervisor.system.log import Writer, log
+from devwarden.supervisor.system.disk import SerialThread, done_within
+from devwarden.supervisor.system.log import Writer, log, open_pipe
 from devwarden.supervisor.system.sd_notify import Notifier
 
-# Seconds that a stop waits for the state files.
-FLUSH_LIMIT = 0.7
+# Seconds that a reload waits for the workers to report on the new config, and for a group's lookup.
+RELOAD_LIMIT, GROUP_LIMIT = 15.0, 5.0
 
 
-def serve(settings: Settings, load: Callable[[], Settings], forkserver: Forkserver) -> None:
-    """Run until told to stop. `load` reads the settings anew."""
+def serve(start: Start, forkserver: Forkserver) -> None:
+    """Run until told to stop."""
 
     async def run() -> None:
-        await Daemon(settings, load, Spawner(settings.paths.run_dir, forkserver)).run()
+        settings = start.config.settings
+        spawner = Spawner(settings.paths.run_dir, forkserver, output)
+        await Daemon(start, await assemble(settings, spawner, may_act=True)).run()
 
     # While a thread computes, each system call of the event loop costs it this long.
     sys.setswitchinterval(0.0005)
-    writer = Writer()
-    # Not asyncio.run, whose clean-up would wait for threads that a slow disk may hold.
-    asyncio.new_event_loop().run_until_complete(run())
-    writer.finish()
+    writer, output = Writer(), open_pipe(log.warning)
+    printed = open(output, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    with redirect_stderr(printed), tasks.exit_on_error():
+        # Not asyncio.run, whose clean-up would wait for threads that a slow disk may hold.
+        asyncio.new_event_loop().run_until_complete(run())
+    writer.flush()
 
 
 class Daemon:
     """Starts, reloads and stops; tells systemd how it is doing; answers the control socket."""
 
-    def __init__(self, settings: Settings, load: Callable[[], Settings], spawner: Spawner) -> None:
-        self._settings = settings
-        self._load = load
+    def __init__(self, start: Start, parts: Parts) -> None:
+        self._config = ConfigKeeper(start, parts.files.config, parts.problems)
+        settings = self._config.settings
         self._loop = asyncio.get_running_loop()
         self._ready = False
-        parts = assemble(settings, spawner, may_act=True)
+        self._reloading, self._settled = asyncio.Lock(), asyncio.Event()
+        self._group_lookups = SerialThread("group")
         self._problems, self._boot_id, self._status = parts.problems, parts.boot_id, parts.status
         self._inventory, self._drains, self._units = parts.inventory, parts.drains, parts.units
         self._reconciler = reconciler = parts.reconciler
         folder = PluginDir(settings.paths.plugin_dir)
         self._holders = HolderTracker(
             parts.allocations,
-            parts.allocations_file,
+            parts.files.holds,
             folder,
             settings.node.kubelet_root,
             parts.problems,
@@ -85,8 +92,8 @@ class Daemon:
         self._holders.cause_rewrite = self._front_end.cause_checkpoint
         reconciler.after_refresh = self._refreshed
         until = self._loop.time() + settings.health.boot_hold
-        self._hold = BootHold(settings.paths.state_dir, parts.boot_id, parts.problems, until)
-        self._files = parts.memos.file, parts.allocations_file, self._hold.file
+        self._hold = BootHold(parts.files.healthy, parts.boot_id, until)
+        self._state = parts.state
         self._systemd = Notifier()
         self._affinity = Affinity()
         self._control = ControlServer(settings.paths.run_dir, self._answer)
@@ -97,18 +104,17 @@ class Daemon:
             self._loop.add_signal_handler(number, stop.set)
         self._loop.add_signal_handler(signal.SIGHUP, reload.set)
         self._loop.set_exception_handler(self._unhandled)
-        longest_start = self._settings.health.boot_hold + 4 * START_LIMIT
+        longest_start = self._config.settings.health.boot_hold + 4 * START_LIMIT
         self._systemd.send(EXTEND_TIMEOUT_USEC=int(longest_start * 1e6))
         self._systemd.feed_watchdog()
         await self._control.start()
-        await self._apply(self._settings)
+        self._apply()
         reloads = tasks.start_essential(self._reload_on(reload))
         await stop.wait()
         reloads.cancel()
         self._systemd.send(STOPPING=1)
         self._units.stop()
-        flushes = [asyncio.create_task(file.flushed()) for file in self._files]
-        await asyncio.wait(flushes, timeout=FLUSH_LIMIT)
+        await self._state.close()
         self._control.unlink()
         self._front_end.remove_sockets()
 
@@ -116,41 +122,59 @@ class Daemon:
         error = context.get("exception")
         if "socket" in context and isinstance(error, OSError):
             # Out of descriptors, asyncio reports every connection that it cannot accept, at length.
-            self._problems.set("accept", [f"the control socket is failing: {error.strerror}"])
+            failing = f"the control socket is failing: {error.strerror}"
+            self._problems.set("accept", "control", [failing])
         elif "handle" in context and error:
             # A timer or a reader has failed, and whatever it kept up to date would stay stale.
             tasks.exit_after(error)
         else:
             loop.default_exception_handler(context)
 
-    async def _apply(self, settings: Settings) -> None:
-        self._settings = settings
+    def _apply(self) -> None:
+        settings = self._config.settings
         self._specs.configure(settings.cdi)
         self._holders.set_kubelet_root(settings.node.kubelet_root)
         self._reconciler.configure(settings, self._boot_id, helpers(settings))
-        # Looking a group up can mean asking a directory server.
-        problems = await asyncio.to_thread(self._control.share_with, settings.control.group)
-        self._problems.set("control", problems)
+        self._settled.clear()
+        self._sharing = tasks.start_essential(self._share_socket(settings.control.group))
+
+    async def _share_socket(self, group: str) -> None:
+        sharing = self._group_lookups.run(self._control.share_with, group)
+        if not await done_within(GROUP_LIMIT, sharing):
+            slow = f"control.group: looking up {group!r} hangs; only root has the socket meanwhile"
+            self._problems.set("control", "control", [slow])
+        self._problems.set("control", "control", await sharing)
 
     async def _reload_on(self, wanted: asyncio.Event) -> None:
         while await wanted.wait():
             wanted.clear()
-            announce = self._ready
+            with suppress(ConfigError):  # It is among the problems.
+                await self._reload()
+
+    async def _reload(self) -> None:
+        async with self._reloading:
+            announce, before = self._ready, self._config.settings
             if announce:
                 self._systemd.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
-            self._problems.set("config")
             try:
-                settings = await asyncio.to_thread(self._load)
-                if settings.paths != self._settings.paths:
-                    raise ConfigError("[paths] changes only with a restart")
-            except ConfigError as error:
-                self._problems.set("config", [f"reload refused, nothing changed: {error}"])
+                await self._config.reload()
+                log.info("reloaded%s", ": no change" if self._config.settings == before else "")
+                with tasks.exit_on_error():
+                    self._apply()
+            finally:
                 self._reconciler.refresh_soon()
-            else:
-                log.info("reloaded%s", ": no change" if settings == self._settings else "")
-                await self._apply(settings)
-            if announce:
-                self._systemd.send(READY=1)
+                if announce:
+                    self._systemd.send(READY=1)
+
+    async def _reload_and_wait(self) -> None:
+        """So that whatever the caller asks next is answered under the new config."""
+        try:
+            await self._reload()
+        except ConfigError as error:
+            raise ControlError(error) from None
+        await done_within(GROUP_LIMIT, self._sharing)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._settled.wait(), RELOAD_LIMIT)
 
     def _refreshed(self) -> float:
         """Bring what depends on the inventory up to date. Return when to be called again."""
@@ -162,12 +186,15 @@ class Daemon:
         snapshots = self._inventory.snapshots()
         healthy = {name: snapshot.healthy_keys for name, snapshot in snapshots.items()}
         due = self._hold.update(healthy, self._drains.by_key, self._loop.time())
+        if self._reconciler.settled:
+            self._settled.set()
         if self._hold.awaited:
             self._systemd.status(f"waiting for {self._hold.describe()}")
             return due
         devices = sum(len(snapshot.entries) for snapshot in snapshots.values())
+        refused = "CONFIG REFUSED, the last good one is in force; " if self._config.refused else ""
         self._systemd.status(
-            f"{self._front_end.registered} of {len(self._inventory.resources)} resources "
+            f"{refused}{self._front_end.registered} of {len(self._inventory.resources)} resources "
             f"registered, {sum(map(len, healthy.values()))} of {devices} devices Healthy, "
             f"{len(self._problems.all())} problems"
         )
@@ -180,9 +207,11 @@ class Daemon:
         return due
 
     async def _answer(self, request: Request) -> Status:
-        self._problems.set("accept")
+        self._problems.clear("accept")
         keys: set[str] = set()
-        if request.command == "drain":
+        if request.command == "reload":
+            await self._reload_and_wait()
+        elif request.command == "drain":
             keys = await self._drains.add(request.device, self._inventory.devices(), request.reason)
         elif request.command == "undrain":
             keys = await self._drains.remove(request.device, self._inventory.devices())
@@ -193,9 +222,11 @@ class Daemon:
         if request.command != "metrics":
             await self._holders.freshen()
         status = self._status.build(keys.__contains__)
-        resources = tuple(map(self._front_end.with_registration, status.resources))
-        status = replace(status, resources=resources, pods_known=self._holders.pods_known)
-        status = replace(status, pid=os.getpid(), ready=self._ready)
+        status = with_registrations(
+            status, map(self._front_end.with_registration, status.resources)
+        )
+        pods_known = self._holders.pods_known
+        status = replace(status, pid=os.getpid(), ready=self._ready, pods_known=pods_known)
         if request.command == "metrics":
             samples = tuple(s for worker in self._units.workers.values() for s in worker.samples)
             return replace(status, latencies=self._front_end.latencies(), samples=samples)

@@ -3,19 +3,34 @@
 import asyncio
 from typing import NamedTuple
 
-from devwarden.proto.settings import Settings
+from devwarden.proto.settings import Paths, Settings
+from devwarden.proto.status import Drain
+from devwarden.supervisor.config.load import ConfigFiles
+from devwarden.supervisor.config_keeper import config_file
 from devwarden.supervisor.inventory.allocation import Allocation, from_version_1
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
-from devwarden.supervisor.processes.memos import Memos, read_boot_id
+from devwarden.supervisor.processes.memos import Memo, Memos, memos_file, read_boot_id
 from devwarden.supervisor.processes.spawner import Spawner
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.reconciler import Reconciler
 from devwarden.supervisor.status import StatusBuilder
-from devwarden.supervisor.system.log import Problems
+from devwarden.supervisor.system.boot_hold import HealthyDevices
+from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile
+from devwarden.supervisor.system.state_folder import StateFolder
+
+
+class StateFiles(NamedTuple):
+    """Every file of the state folder."""
+
+    config: StateFile[ConfigFiles]
+    drains: StateFile[list[Drain]]
+    holds: StateFile[list[Allocation]]
+    healthy: StateFile[HealthyDevices]
+    memos: StateFile[dict[str, Memo]]
 
 
 class Parts(NamedTuple):
@@ -23,10 +38,10 @@ class Parts(NamedTuple):
 
     boot_id: str
     problems: Problems
+    state: StateFolder
+    files: StateFiles
     drains: Drains
-    memos: Memos
     allocations: Allocations
-    allocations_file: StateFile[list[Allocation]]
     inventory: Inventory
     lists: DeviceLists
     units: UnitTree
@@ -34,13 +49,25 @@ class Parts(NamedTuple):
     status: StatusBuilder
 
 
-def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Parts:
+def _state_files(paths: Paths, problems: Problems) -> StateFiles:
+    return StateFiles(
+        config_file(paths, problems),
+        StateFile(paths, "drains.json", list[Drain], problems),
+        StateFile(paths, "holds.json", list[Allocation], problems, migrations=[from_version_1]),
+        StateFile(paths, "healthy.json", HealthyDevices, problems),
+        memos_file(paths, problems),
+    )
+
+
+async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Parts:
     """Reads the state folder, and loads no gRPC."""
-    folder, problems = settings.paths.state_dir, Problems()
-    boot_id = read_boot_id(settings.paths.host_root)
-    drains, memos = Drains(folder, problems), Memos(folder, boot_id, problems)
-    file = StateFile(folder, "holds.json", list[Allocation], problems, migrations=[from_version_1])
-    allocations = Allocations(file.load() or (), boot_id, asyncio.get_running_loop().time())
+    paths, problems = settings.paths, Problems()
+    files = _state_files(paths, problems)
+    state = StateFolder(paths.state_dir, files, problems)
+    await state.open()
+    boot_id, now = read_boot_id(paths.host_root), asyncio.get_running_loop().time()
+    drains, memos = Drains(files.drains), Memos(files.memos, boot_id)
+    allocations = Allocations(files.holds.initial() or (), boot_id, now)
     inventory, lists = Inventory(allocations, settings.health), DeviceLists(problems)
     units = UnitTree(spawner, memos, problems, may_act=may_act)
     reconciler = Reconciler(inventory, units, drains, problems)
@@ -48,10 +75,10 @@ def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Parts:
     return Parts(
         boot_id,
         problems,
+        state,
+        files,
         drains,
-        memos,
         allocations,
-        file,
         inventory,
         lists,
         units,

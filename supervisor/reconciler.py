@@ -14,7 +14,7 @@ from devwarden.supervisor.inventory.inventory import Inventory, UnitDevices
 from devwarden.supervisor.inventory.snapshot import FrontEnd, Snapshot
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system import tasks
-from devwarden.supervisor.system.log import Problems
+from devwarden.supervisor.system.problems import Problems
 
 # Seconds within which reports are taken in together.
 GATHER = 0.002
@@ -43,6 +43,7 @@ class Reconciler:
         self._changed_units: dict[str, None] = {}
         self._listings: dict[str, tuple[Snapshot, Listing]] = {}
         units.on_change = self._unit_changed
+        drains.on_change = self.refresh_soon
 
     @property
     def settled(self) -> bool:
@@ -74,7 +75,7 @@ class Reconciler:
             inventory.set_drains(self._drains.by_key)
             in_use = {key for report in self._units.reports() for key in report.in_use}
             due = inventory.refresh(now, self._unsettled_roots(), self._in_effect, in_use)
-            self._problems.set("inventory", inventory.problems())
+            self._problems.set("inventory", "resource", inventory.problems())
             for front_end in self.front_ends:
                 front_end.publish(inventory.snapshots())
             self._units.share_facts(self._own_facts())

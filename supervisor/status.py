@@ -1,10 +1,11 @@
 """Builds the status that commands and metrics are given, from memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
 from devwarden.proto.devices import natural
+from devwarden.proto.problems import Problem
 from devwarden.proto.status import AllocationStatus, DeviceStatus, ResourceStatus, Status
 from devwarden.supervisor.inventory import grants
 from devwarden.supervisor.inventory.allocations import Allocations
@@ -15,7 +16,7 @@ from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
 from devwarden.supervisor.processes.unit_tree import UnitTree
-from devwarden.supervisor.system.log import Problems
+from devwarden.supervisor.system.problems import Problems
 
 
 class StatusBuilder:
@@ -48,14 +49,15 @@ class StatusBuilder:
                 pods = all_pods if bundled else holdings.pods(name, record.device.key)
                 devices.append(_device(resource.snapshot, record, pods, in_full(record.device.key)))
         workers = self._units.workers
-        faults = [worker.fault for worker in workers.values() if worker.fault]
+        problems = (*self._problems.all(), *filter(None, (w.problem() for w in workers.values())))
         skipped = [skipped for report in self._units.reports() for skipped in report.skipped]
         return Status(
             resources=tuple(resources),
             devices=tuple(devices),
             skipped=tuple(sorted(skipped, key=lambda s: natural(s.name))),
             workers=tuple(workers[name].status() for name in sorted(workers, key=natural)),
-            problems=(*self._problems.all(), *faults),
+            problems=tuple(problem.message for problem in problems),
+            problem_details=(*problems, *_shortfalls(resources, devices)),
             drains=tuple(self._drains.by_key.values()),
             allocations=tuple(
                 AllocationStatus(
@@ -81,6 +83,31 @@ class StatusBuilder:
             pods=pods,
             retired=_retired(listed.ids.runs),
         )
+
+
+def with_registrations(status: Status, resources: Iterable[ResourceStatus]) -> Status:
+    """`resources` are those of the status, with what a front end knows of them."""
+    resources = tuple(resources)
+    unregistered = (
+        Problem("kubelet", f"{r.name} is not registered: {r.reason}", r.name)
+        for r in resources
+        if not r.registered
+    )
+    details = (*status.problem_details, *unregistered)
+    return replace(status, resources=resources, problem_details=details)
+
+
+def _shortfalls(
+    resources: Sequence[ResourceStatus], devices: Iterable[DeviceStatus]
+) -> Iterator[Problem]:
+    if not resources:
+        yield Problem("resource", "no resources are served")
+    for resource in resources:
+        if not resource.total:
+            yield Problem("resource", f"{resource.name} has no devices", resource.name)
+    for d in devices:
+        if not (d.healthy or d.drained):
+            yield Problem("device", f"{d.name} of {d.resource} is Unhealthy: {d.reason}", d.name)
 
 
 def _retired(runs: Iterable[IdRun]) -> tuple[str, ...]:

@@ -2,9 +2,10 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, get_args
 from wsgiref.simple_server import WSGIServer
 
 from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
@@ -19,6 +20,7 @@ from prometheus_client.registry import Collector
 from devwarden.proto import control
 from devwarden.proto.kinds import MetricsSpec
 from devwarden.proto.messages import Host, Report, Sample
+from devwarden.proto.problems import Kind, of_kind
 from devwarden.proto.status import LATENCY_BOUNDS, Status
 from devwarden.workers.runtime.base import Worker
 
@@ -28,6 +30,11 @@ SCRAPER_LIMIT = 30
 
 def _samples(status: Status) -> Iterator[Sample]:
     yield Sample("problems", "Problems that `devwarden status` shows", {}, len(status.problems))
+    kinds = Counter(problem.kind for problem in status.problem_details)
+    for kind in get_args(Kind):
+        yield Sample("problems_of_kind", "As in `problem_details`", {"kind": kind}, kinds[kind])
+    refused = "1 while the config is refused, and the last good one is in force"
+    yield Sample("config_refused", refused, {}, kinds["config"] > 0)
     for r in status.resources:
         on = {"resource": r.name}
         yield Sample("resource_registered", "1 while the kubelet watches it", on, r.registered)
@@ -105,7 +112,7 @@ class MetricsWorker(Worker[MetricsSpec]):
         self.spec, self._write_at, self._write_problem = spec, -math.inf, ""
 
     def probe(self) -> Report:
-        return Report(problems=tuple(filter(None, (self._listen(), self._write()))))
+        return Report(problems=of_kind("metrics", (self._listen(), self._write())))
 
     def _listen(self) -> str:
         address = self.spec.table.listen

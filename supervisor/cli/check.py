@@ -22,10 +22,25 @@ from devwarden.supervisor.kubelet.plugin_dir import (
 )
 from devwarden.supervisor.system.control_socket import group_id
 
+_CORRECT = "correct this, then check again"
+# The kinds of problem that lie in what the user wrote.
+_IN_FILES = ("config", "pool_file", "compat_file", "resource")
+_FIXES = {
+    "worker": "see `dmesg`: if the driver or the firmware is stuck, reset the card or reboot",
+    "device": "see `dmesg`, and that the driver is loaded",
+}
+
+
+def _problems(status: Status) -> Iterator[Finding]:
+    found = [problem for problem in status.problem_details if problem.message in status.problems]
+    if not any(problem.kind in _IN_FILES for problem in found):
+        yield Finding("ok", "config", "all files are valid")
+    for problem in found:
+        subject = "config" if problem.kind in _IN_FILES else problem.subject or problem.kind
+        yield Finding("error", subject, problem.message, _FIXES.get(problem.kind, _CORRECT))
+
 
 def _served(status: Status) -> Iterator[Finding]:
-    for problem in status.problems:
-        yield Finding("error", "config", problem, "correct this, then check again")
     why = "`devwarden discover` gives the reason for each device"
     if not status.resources:
         yield Finding("warning", "resources", "nothing would be served", why)
@@ -76,10 +91,10 @@ def _findings(flags: dict[str, Any]) -> list[Finding]:
     try:
         settings = load(flags)
     except ConfigError as error:
-        return [Finding("error", "config", str(error), "correct this, then check again")]
+        return [Finding("error", "config", str(error), _CORRECT)]
     status, facts = survey(settings, [checker(settings)])
     return [
-        *([] if status.problems else [Finding("ok", "config", "all files are valid")]),
+        *_problems(status),
         *_served(status),
         *_group(settings.control.group),
         *_sockets(settings),

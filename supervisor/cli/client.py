@@ -7,8 +7,7 @@ from typing import Any
 
 import msgspec
 
-from devwarden.proto.settings import Paths
-from devwarden.supervisor.config.load import ConfigError, load
+from devwarden.supervisor.config.load import ConfigError, load, salvage_paths
 from devwarden.supervisor.config.overrides import given
 from devwarden.supervisor.system.text import printable
 
@@ -20,10 +19,10 @@ def run_dir(flags: dict[str, Any]) -> str:
         return load(flags).paths.run_dir
     except ConfigError as error:
         # A broken config is just when one wants to ask the daemon, which keeps its last good one.
-        usual = Paths().run_dir
-        if not os.path.isdir(usual):
-            print(f"devwarden: trying {usual}, since {printable(str(error))}", file=sys.stderr)
-        return usual
+        likely = salvage_paths(flags).run_dir
+        if not os.path.isdir(likely):
+            print(f"devwarden: trying {likely}, since {printable(str(error))}", file=sys.stderr)
+        return likely
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:

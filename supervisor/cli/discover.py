@@ -23,7 +23,7 @@ def _row(device: DeviceStatus) -> tuple[str, ...]:
 def main(flags: dict[str, Any]) -> int:
     status, _ = survey(load(flags))
     if flags["json"]:
-        fields = ("resources", "devices", "skipped", "problems")
+        fields = ("resources", "devices", "skipped", "problems", "problem_details")
         print_json({name: getattr(status, name) for name in fields})
         return WARNING if status.problems else OK
     screen = Screen()

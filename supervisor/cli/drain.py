@@ -5,12 +5,11 @@ from typing import Any
 from devwarden.proto import control
 from devwarden.supervisor.cli.client import run_dir
 from devwarden.supervisor.cli.parser import OK
-from devwarden.supervisor.system.text import printable
+from devwarden.supervisor.system.text import encodable, printable
 
 
 def drain(flags: dict[str, Any]) -> int:
-    # An argument that is not UTF-8 could not be sent.
-    device, reason = (flags[k].encode(errors="replace").decode() for k in ("device", "reason"))
+    device, reason = (encodable(flags[k]) for k in ("device", "reason"))
     status = control.ask(run_dir(flags), control.Request("drain", device, reason))
     resources = [r for r in status.resources if r.name in {d.resource for d in status.devices}]
     names = ", ".join(resource.name for resource in resources)

@@ -75,6 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
     drain.add_argument("--reason", default="", metavar="TEXT", help="shown by status")
     for command in (drain, add("undrain", "drain:undrain", "return a drained device", client)):
         command.add_argument("device", metavar="DEVICE", help=device)
+    add("reload", "reload:main", "apply a changed config, or say why it is refused", client)
     wait = add("wait", "wait:main", "wait until resources are registered and usable", client)
     wait.add_argument("resources", nargs="*", metavar="RESOURCE", help="none: all, in any health")
     wait.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="give up after this long")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from devwarden.supervisor.cli.parser import CommandError
-from devwarden.supervisor.config.load import load, require_host_root
+from devwarden.supervisor.config.load import ConfigError, read, require_host_root
 from devwarden.supervisor.processes.forkserver import Forkserver
 
 
@@ -27,11 +27,18 @@ def _lock(run_dir: str) -> None:
 
 
 def main(flags: dict[str, Any]) -> int:
-    settings = load(flags)
-    paths = settings.paths
-    require_host_root(paths)
     os.umask(0o022)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the event loop takes it.
+    # asyncio does without ssl, and so can a process that has no network: that saves megabytes.
+    sys.modules["ssl"] = None  # type: ignore[assignment]
+    try:
+        config, refusal = read(flags), ""
+    except ConfigError as error:
+        from devwarden.supervisor.config_keeper import last_good
+
+        config, refusal = last_good(flags, error), str(error)
+    paths = config.settings.paths
+    require_host_root(paths)
     try:
         os.makedirs(paths.run_dir, exist_ok=True)
         _lock(paths.run_dir)
@@ -39,17 +46,14 @@ def main(flags: dict[str, Any]) -> int:
     except OSError as error:
         fix = "run as root, or name another --run-dir"
         raise CommandError(f"cannot use {paths.run_dir}: {error.strerror}; {fix}") from None
-    with suppress(OSError):  # Reported when something is to be stored; devices come first.
-        os.makedirs(paths.state_dir, exist_ok=True)
     # Only now, so that the forkserver loads its code while this process loads its own.
     gc.disable()
-    # asyncio does without ssl, and so can a process that has no network: that saves megabytes.
-    sys.modules["ssl"] = None  # type: ignore[assignment]
+    from devwarden.supervisor.config_keeper import Start
     from devwarden.supervisor.daemon import serve
 
     gc.freeze()
     gc.enable()
-    serve(settings, lambda: load(flags), forkserver)
+    serve(Start(flags, config, refusal), forkserver)
     with suppress(OSError):
         forkserver.stop()
     return 0

@@ -104,7 +104,8 @@ def show(screen: Screen, status: Status, *, unfolded: bool = False) -> None:
             screen.line(f"{drain.name} ({drain.key}) is drained, and not listed: {drain.reason}")
     serving = {device.worker for device in status.devices}
     for worker in status.workers:
-        if worker.name not in serving and worker.note and worker.note not in status.problems:
+        told = any(problem.startswith(worker.note) for problem in status.problems)
+        if worker.name not in serving and worker.note and not told:
             screen.line(f"{worker.name}: {worker.note}")
     if not status.ready:
         screen.line("Still starting, or waiting for devices that were Healthy before the reboot.")

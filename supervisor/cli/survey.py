@@ -1,26 +1,37 @@
 """One look at the node, through the daemon's own workers, that changes nothing."""
 
 import asyncio
+import fcntl
 import logging
 import os
 import shutil
+import stat
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from urllib.parse import quote
 
 from msgspec.structs import replace
 
 from devwarden.proto.facts import Fact
 from devwarden.proto.messages import Unit
-from devwarden.proto.settings import Settings
+from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Status
+from devwarden.supervisor.cli.parser import CommandError
 from devwarden.supervisor.config.load import require_host_root
 from devwarden.supervisor.parts import assemble
 from devwarden.supervisor.processes.forkserver import Forkserver
-from devwarden.supervisor.processes.spawner import Spawner
+from devwarden.supervisor.processes.spawner import LOCKS, Spawner
+from devwarden.supervisor.system.disk import SerialThread, done_within
+from devwarden.supervisor.system.log import open_pipe
+from devwarden.supervisor.system.state_files import PATIENCE
+from devwarden.supervisor.system.text import printable
 
 # One worker's report can set another going, so all must have been done for this long.
 QUIET = 0.3
+# Seconds that a look waits for the ones before it.
+TURN_LIMIT = 120.0
 
 
 def survey(settings: Settings, helpers: Sequence[Unit] = ()) -> tuple[Status, list[Fact]]:
@@ -28,29 +39,69 @@ def survey(settings: Settings, helpers: Sequence[Unit] = ()) -> tuple[Status, li
     require_host_root(settings.paths)
     logging.disable()
     with tempfile.TemporaryDirectory(prefix="devwarden-", ignore_cleanup_errors=True) as scratch:
-        # A copy, to know what the daemon knows: drains, cached labels, HCAs that are in pods.
-        for name in ("drains.json", "memos.json"):
-            with suppress(OSError):
-                shutil.copy(os.path.join(settings.paths.state_dir, name), scratch)
-        settings = replace(settings, paths=replace(settings.paths, state_dir=scratch))
-        work = _look(settings, helpers, Spawner(scratch, Forkserver(scratch)))
-        return asyncio.new_event_loop().run_until_complete(work)
+        run_dir = _lasting_run_dir(settings.paths) or scratch
+        # A process that outlived us with our stderr would keep a script waiting for its end.
+        forkserver = Forkserver(scratch)
+        output = open_pipe(lambda line: print(printable(line), file=sys.stderr))
+        spawner = Spawner(run_dir, forkserver, output)
+        try:
+            return asyncio.new_event_loop().run_until_complete(
+                _look(settings, helpers, spawner, run_dir, scratch)
+            )
+        finally:
+            forkserver.stop()
+
+
+def _lasting_run_dir(paths: Paths) -> str:
+    """Where the workers' locks outlive this run, so that no run adds to two that are stuck."""
+    if os.access(os.path.join(paths.run_dir, LOCKS), os.W_OK):
+        return paths.run_dir
+    # No daemon has run in this boot, or this user may not share its locks.
+    own = os.path.join(tempfile.gettempdir(), f"devwarden-locks-{os.getuid()}")
+    with suppress(FileExistsError):
+        os.mkdir(own, 0o700)
+    found = os.lstat(own)
+    if stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid():
+        return os.path.join(own, quote(os.fsencode(paths.host_root), safe="")[-200:])
+    return ""
+
+
+async def _take_turn(run_dir: str) -> None:
+    """Beside the daemon's worker a unit has room for one more, so looks go one at a time."""
+    lock = os.open(os.path.join(run_dir, LOCKS), os.O_RDONLY)
+    locking = SerialThread("turn").run(fcntl.flock, lock, fcntl.LOCK_EX)
+    if not await done_within(TURN_LIMIT, locking):
+        raise CommandError("another `devwarden discover` or `check` is still running; end it first")
+
+
+def _copy_state(state_dir: str, scratch: str) -> None:
+    """To know what the daemon knows: drains, cached labels, HCAs that are in pods."""
+    for name in ("drains.json", "memos.json"):
+        with suppress(OSError):
+            os.replace(shutil.copy(f"{state_dir}/{name}", f"{scratch}/draft"), f"{scratch}/{name}")
 
 
 async def _look(
-    settings: Settings, helpers: Sequence[Unit], spawner: Spawner
+    settings: Settings, helpers: Sequence[Unit], spawner: Spawner, run_dir: str, scratch: str
 ) -> tuple[Status, list[Fact]]:
-    parts = assemble(settings, spawner, may_act=False)
+    state_dir = settings.paths.state_dir
+    await _take_turn(run_dir)
+    copied = await done_within(PATIENCE, SerialThread("state").run(_copy_state, state_dir, scratch))
+    paths = replace(settings.paths, state_dir=scratch, run_dir=scratch)
+    parts = await assemble(settings := replace(settings, paths=paths), spawner, may_act=False)
+    if not copied:
+        silent = f"the state folder {state_dir} does not answer, so no drain is shown"
+        parts.problems.set(state_dir, "state", [silent])
     reconciler, units, loop = parts.reconciler, parts.units, asyncio.get_running_loop()
     reconciler.configure(settings, parts.boot_id, helpers)
     busy = loop.time()
     while loop.time() < busy + QUIET:
         await asyncio.sleep(0.02)
-        if not all(w.fault or (w.report and w.settled) for w in units.workers.values()):
+        if not all(w.problem() or (w.report and w.settled) for w in units.workers.values()):
             busy = loop.time()
     parts.lists.update(parts.inventory.snapshots())
     facts = [fact for report in units.reports() for fact in report.facts]
     status = parts.status.build(lambda _: True)
     units.stop()
-    await asyncio.wait([asyncio.create_task(parts.memos.file.flushed())], timeout=1)
+    await parts.state.close()
     return status, facts

@@ -1,27 +1,90 @@
 """Loads the settings: the config file, its drop-ins, and then flags and variables."""
 
 import os
+import re
 import socket
+import tomllib
 from collections.abc import Mapping
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from devwarden.proto.documents import BadFile, find_files
+import msgspec
+from msgspec import Struct
+
+from devwarden.proto.documents import MAX_BYTES, BadFile, find_files, read_text
 from devwarden.proto.flags import DEFAULT_CONFIG
 from devwarden.proto.settings import NodeInfo, Paths, Settings, Table
 from devwarden.supervisor.config import overrides, toml_file
 from devwarden.supervisor.config.schema import BadKey, changed, convert
+
+# Of all the TOML files together.
+MAX_TOTAL_BYTES = 2 * MAX_BYTES
+# Of the settings as they are sent to a worker, with every default written out.
+MAX_ENCODED_BYTES = 2 << 20
 
 
 class ConfigError(Exception):
     """Its text names the file, flag or variable, and what is wrong."""
 
 
+class ConfigFiles(Struct, frozen=True):
+    """The texts of a config's files, by path. This is a stored format.
+
+    A text that loads goes on loading in later releases, which parsed settings could not promise.
+    """
+
+    # It need not exist.
+    main: str
+    # In the order in which they are laid over each other.
+    toml: dict[str, str]
+    named_by_flags: dict[str, str]
+
+
+class Config(NamedTuple):
+    """Settings, and the files that they were made from."""
+
+    settings: Settings
+    files: ConfigFiles
+
+
 def load(flags: Mapping[str, Any]) -> Settings:
+    return read(flags).settings
+
+
+def read(flags: Mapping[str, Any]) -> Config:
+    texts: dict[str, str] = {}
+    size = 0
     try:
-        settings = overrides.apply(_from_files(overrides.given(flags, "config")), flags)
-        return changed(settings, node=_node(settings))
+        for path in _toml_paths(flags):
+            texts[path] = read_text(path)
+            if (size := size + len(texts[path])) > MAX_TOTAL_BYTES:
+                raise BadFile(path, f"takes the config over {MAX_TOTAL_BYTES >> 20} MiB in all")
+        return _build(texts, {}, flags)
     except (BadFile, BadKey, ValueError) as error:
         raise ConfigError(error) from None
+
+
+def rebuild(files: ConfigFiles, flags: Mapping[str, Any]) -> Config | None:
+    """From stored texts. None if they are those of another --config, or a flag is at fault."""
+    if files.main == _stored(_main_path(flags)):
+        with suppress(BadFile, BadKey, ValueError):
+            return _build(files.toml, files.named_by_flags, flags)
+    return None
+
+
+def salvage_paths(flags: Mapping[str, Any]) -> Paths:
+    """[paths], from whatever can be read of a config that is refused."""
+    paths = Paths()
+    with suppress(BadFile):
+        for file in _toml_paths(flags):
+            for table in _tables_of(file):
+                with suppress(KeyError, ValueError, BadKey, RecursionError):
+                    written = tomllib.loads(table)["paths"]
+                    paths = _merge(
+                        paths, convert(Paths, written, "", os.path.dirname(file)), written
+                    )
+    given = ((name, overrides.given(flags, name)) for name in paths.__struct_fields__)
+    return changed(paths, **{name: os.path.abspath(each.value) for name, each in given if each})
 
 
 def require_host_root(paths: Paths) -> None:
@@ -30,14 +93,52 @@ def require_host_root(paths: Paths) -> None:
         raise ConfigError(f"the host root {paths.host_root} is not a folder")
 
 
-def _from_files(named: overrides.Given | None) -> Settings:
-    main = os.path.abspath(named.value if named else DEFAULT_CONFIG)
-    paths = [main] if named or os.path.lexists(main) else []
-    paths += find_files(os.path.join(os.path.dirname(main), "conf.d", "*.toml"))
+def _main_path(flags: Mapping[str, Any]) -> str:
+    named = overrides.given(flags, "config")
+    return os.path.abspath(named.value if named else DEFAULT_CONFIG)
+
+
+def _toml_paths(flags: Mapping[str, Any]) -> list[str]:
+    main = _main_path(flags)
+    paths = [main] if overrides.given(flags, "config") or os.path.lexists(main) else []
+    return paths + find_files(os.path.join(os.path.dirname(main), "conf.d", "*.toml"))
+
+
+def _tables_of(path: str) -> list[str]:
+    """The file cut before each header, so that a slip in one table does not hide the others."""
+    with suppress(BadFile):
+        return [part for part in re.split(r"\n(?= *\[)", read_text(path)) if "paths" in part]
+    return []
+
+
+def _stored(path: str) -> str:
+    """A path need not be UTF-8, and JSON must be."""
+    return path.encode(errors="backslashreplace").decode()
+
+
+def _build(toml: Mapping[str, str], known: Mapping[str, str], flags: Mapping[str, Any]) -> Config:
+    """A file that a flag names is read now, unless its text is `known`."""
+    named: dict[str, str] = {}
+
+    def text_of(path: str) -> str:
+        key = _stored(os.path.abspath(path))
+        named[key] = known[key] if key in known else read_text(path)
+        return named[key]
+
+    settings = overrides.apply(_from_toml(toml), flags, text_of)
+    settings = changed(settings, node=_node(settings))
+    if len(repr(msgspec.to_builtins(settings))) > MAX_ENCODED_BYTES:
+        limit = f"{MAX_ENCODED_BYTES >> 20} MiB"
+        raise BadFile(_main_path(flags), f"the settings take over {limit} with their defaults")
+    texts = {_stored(path): text for path, text in toml.items()}
+    return Config(settings, ConfigFiles(_stored(_main_path(flags)), texts, named))
+
+
+def _from_toml(texts: Mapping[str, str]) -> Settings:
     settings = Settings()
-    for path in paths:
+    for path, text in texts.items():
         try:
-            tables = toml_file.parse(path)
+            tables = toml_file.parse(path, text)
             settings = _merge(
                 settings, convert(Settings, tables, "", os.path.dirname(path)), tables
             )

@@ -1,10 +1,9 @@
 """Lays flags, variables and the files that flags name over the settings."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from devwarden.proto.documents import read_text
 from devwarden.proto.flags import (
     FLAG_DEFAULTS,
     FLAG_FILES,
@@ -33,12 +32,12 @@ def given(flags: Mapping[str, Any], name: str) -> Given | None:
     return None
 
 
-def apply(settings: Settings, flags: Mapping[str, Any]) -> Settings:
+def apply(settings: Settings, flags: Mapping[str, Any], text_of: Callable[[str], str]) -> Settings:
     """A flag beats a variable, which beats a flag's file, which beats the TOML."""
     by_table: dict[str, dict[str, Given]] = {}
     for name, form in FLAG_FILES.items():
         if file := given(flags, name):
-            by_table[form.table] = _read(file.value, form)
+            by_table[form.table] = _parse(file.value, text_of(file.value), form)
     for name, key in ({name: flag.key for name, flag in FLAGS.items()} | VARIABLES).items():
         table, _, field = key.partition(".")
         value = given(flags, name) if key else None
@@ -62,10 +61,10 @@ def _overridden(settings: Settings, name: str, values: Mapping[str, Given]) -> A
     return (table, *tables[1:]) if isinstance(tables, tuple) else table
 
 
-def _read(path: str, form: FlagFile) -> dict[str, Given]:
+def _parse(path: str, text: str, form: FlagFile) -> dict[str, Given]:
     from devwarden.proto import yamltree
 
-    document = yamltree.parse(path, read_text(path))
+    document = yamltree.parse(path, text)
     document.get("version").choice(*form.versions)
     flags = document.get("flags")
     for item in document.others(("version", "flags")) + flags.others(form.keys):

@@ -4,7 +4,7 @@ import re
 import tomllib
 from typing import Any
 
-from devwarden.proto.documents import BadFile, read_text
+from devwarden.proto.documents import BadFile
 
 # How many bare numbers of one file may start with 0X. Each costs one more parse.
 _CAPITAL_PREFIXES = 256
@@ -16,8 +16,8 @@ class Hex(int):
     written: str
 
 
-def parse(path: str) -> dict[str, Any]:
-    text, tries = read_text(path), 0
+def parse(path: str, text: str) -> dict[str, Any]:
+    tries = 0
     while True:
         try:
             tables = tomllib.loads(text)

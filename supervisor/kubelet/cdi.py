@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from glob import glob
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -16,12 +17,16 @@ from devwarden.proto.settings import Cdi
 from devwarden.supervisor.inventory.allocation import hardware_share
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
-from devwarden.supervisor.system import state_files, tasks
-from devwarden.supervisor.system.log import Problems
+from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.disk import RETRY, SerialThread, done_within, replace_file
+from devwarden.supervisor.system.problems import Problems
 
+T = TypeVar("T")
 VENDOR = "devwarden.local"
 # A bundle is one CDI device, so that a replayed grant never names a member that has left.
 _BUNDLE = "all"
+# Seconds that registration waits for a spec.
+PATIENCE = 2.0
 
 
 def _class(resource: str) -> str:
@@ -104,6 +109,7 @@ class CdiSpecs:
         # By file name: the specs that were there before us. None until they have been read.
         self._found: dict[str, dict[str, Grant]] | None = None
         self._failed = False
+        self._thread = SerialThread("cdi")
         self._task: asyncio.Task[None] | None = None
 
     def configure(self, settings: Cdi) -> None:
@@ -111,6 +117,7 @@ class CdiSpecs:
             # Files in an earlier folder stay: running pods may need them to restart.
             self._settings, self._snapshots, self._wanted, self._written = settings, {}, {}, {}
             self._found = None
+            self._recover()
             if settings.enabled:
                 self._reading = tasks.start_essential(self._read_earlier_specs(settings.dir))
 
@@ -162,15 +169,32 @@ class CdiSpecs:
         return (self._found or {}).get(_file(resource), {})
 
     async def _read_earlier_specs(self, folder: str) -> None:
-        found = await asyncio.to_thread(_read_specs, folder)
+        found = await self._on_disk(_read_specs, folder)
         if folder == self._settings.dir:
             self._found = found
-            self._changed()
+            self._recover()
+
+    async def _on_disk(self, call: Callable[..., T], *arguments: object) -> T:
+        job = self._thread.run(call, *arguments)
+        if not await done_within(PATIENCE, job):
+            self._fail("the disk does not answer")
+        return await job
+
+    def _fail(self, why: str) -> None:
+        wrong = f"CDI specs cannot be written to {self._settings.dir}: {why}"
+        self._problems.set("cdi", "cdi", [f"{wrong}; grants carry plain device nodes meanwhile"])
+        self._failed = True
+        self._changed()
+
+    def _recover(self) -> None:
+        self._problems.clear("cdi")
+        self._failed = False
+        self._changed()
 
     def ready(self, resource: str) -> bool:
         """Its spec is on disk, or cannot be written, in which case grants carry plain nodes."""
         if self._settings.enabled and self._found is None:
-            return False
+            return self._failed
         return self._failed or self._wanted.get(resource) == self._written.get(resource)
 
     def names(self, snapshot: Snapshot, keys: Iterable[str]) -> dict[str, Grant]:
@@ -193,18 +217,14 @@ class CdiSpecs:
             named = wanted.get(resource)
             path = os.path.join(self._settings.dir, _file(resource))
             try:
-                await state_files.write(path, _render(resource, named) if named else None, 0o644)
+                spec = _render(resource, named) if named else None
+                await self._on_disk(replace_file, path, spec, 0o644)
             except OSError as error:
-                wrong = f"CDI specs cannot be written to {self._settings.dir}: {error.strerror}"
-                self._problems.set("cdi", [f"{wrong}; grants carry plain device nodes meanwhile"])
-                self._failed = True
-                self._changed()
-                await asyncio.sleep(state_files.RETRY)
+                self._fail(str(error.strerror))
+                await asyncio.sleep(RETRY)
                 continue
             if named is None:
                 del written[resource]
             else:
                 written[resource] = named
-        self._failed = False
-        self._problems.set("cdi")
-        self._changed()
+        self._recover()

@@ -13,7 +13,7 @@ from devwarden.supervisor.inventory.allocations import Allocations, PodList
 from devwarden.supervisor.kubelet import checkpoint, pod_resources
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir, listens
 from devwarden.supervisor.system import tasks
-from devwarden.supervisor.system.log import Problems
+from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile
 
 # PodResources has no watch. Seconds between questions: while anything is held, while something
@@ -141,7 +141,7 @@ class HolderTracker:
 
     def _take_checkpoint(self, reading: checkpoint.Reading) -> None:
         self._stamp, self._checkpoint_problem = reading.stamp, reading.problem
-        self._problems.set("checkpoint", filter(None, [reading.problem]))
+        self._problems.set("checkpoint", "kubelet", [reading.problem])
         if reading.allocations is not None:
             version, self._checkpoint_read = self._allocations.version, True
             self._allocations.take_checkpoint(reading.allocations)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing import forkserver
 
 from devwarden.proto import launch
+from devwarden.supervisor.processes.activity import activity, stat_fields
 
 context = multiprocessing.get_context("forkserver")
 
@@ -45,6 +46,9 @@ class Forkserver:
         for pid in _children():
             os.kill(pid, signal.SIGKILL)
 
+    def runnable(self) -> bool:
+        return any(activity(pid).runnable for pid in self.pids)
+
     def kill(self) -> None:
         for pid in self.pids:
             with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as command:
@@ -59,7 +63,6 @@ def _children() -> tuple[int, ...]:
 
 def _parent(pid: int) -> int | None:
     try:
-        with open(f"/proc/{pid}/stat", "rb") as stat:
-            return int(stat.read().rpartition(b")")[2].split()[1])
+        return int(stat_fields(f"/proc/{pid}")[1])
     except (OSError, IndexError):
         return None

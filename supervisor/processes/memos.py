@@ -1,6 +1,7 @@
 """What each unit's worker wants its successors to know. The supervisor never looks inside."""
 
 import os
+from collections.abc import Callable, Container
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,9 @@ import msgspec
 from msgspec import Struct
 
 from devwarden.proto.messages import Unit
-from devwarden.supervisor.system.log import Problems
+from devwarden.proto.settings import Paths
+from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile
 
 
@@ -39,14 +42,21 @@ def _encodable(memos: dict[str, Memo]) -> object:
     return {name: memo.encoded for name, memo in memos.items()}
 
 
+def memos_file(paths: Paths, problems: Problems) -> StateFile[dict[str, Memo]]:
+    return StateFile(paths, "memos.json", dict[str, Memo], problems, _encodable)
+
+
 class Memos:
     """The memos of all units, kept in one file."""
 
-    def __init__(self, state_dir: str, boot: str, problems: Problems) -> None:
-        self.file = StateFile(state_dir, "memos.json", dict[str, Memo], problems, _encodable)
+    def __init__(self, file: StateFile[dict[str, Memo]], boot: str) -> None:
+        self._file = file
         self._boot = boot
-        stored = self.file.load() or {}
-        self._memos = {name: memo for name, memo in stored.items() if memo.boot_id in ("", boot)}
+        self._memos = self._valid(file.initial())
+        # Called with the name of a unit whose memo has been read only now.
+        self.on_late: Callable[[str], None] = lambda _: None
+        if not file.reading.done():
+            self._reading = tasks.start_essential(self._read_late(set(self._memos)))
 
     def get(self, name: str) -> Any:
         return self._memos[name].value if name in self._memos else None
@@ -54,4 +64,15 @@ class Memos:
     def set(self, unit: Unit, value: Any) -> None:
         if value != self.get(unit.name):
             self._memos[unit.name] = Memo("" if unit.durable else self._boot, value)
-            self.file.save_soon(dict(self._memos))
+            self._file.save_soon(dict(self._memos))
+
+    def _valid(self, stored: dict[str, Memo] | None) -> dict[str, Memo]:
+        return {name: m for name, m in (stored or {}).items() if m.boot_id in ("", self._boot)}
+
+    async def _read_late(self, known: Container[str]) -> None:
+        """The state folder hung at the start. It may have the last good pools, for one."""
+        late = {n: m for n, m in self._valid(await self._file.reading).items() if n not in known}
+        self._memos |= late
+        self._file.save_soon(dict(self._memos))
+        for name in late:
+            self.on_late(name)

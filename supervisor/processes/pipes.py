@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from devwarden.proto import framing
 from devwarden.proto.messages import Message
+from devwarden.supervisor.processes.activity import Activity, activity
 from devwarden.supervisor.processes.spawner import Child
 
 # The exit code that multiprocessing gives when it cannot learn the real one.
@@ -90,6 +91,14 @@ class Pipes:
     def send(self, message: Message) -> None:
         self._unsent += framing.encode(message)
         self._write()
+
+    def activity(self) -> Activity:
+        """It counts as runnable too while we have yet to read what it has sent."""
+        assert self.pid
+        seen, pipe = activity(self.pid), select.poll()
+        pipe.register(self._child.inbound, select.POLLIN)
+        unread = any(events & select.POLLIN for _, events in pipe.poll(0))
+        return seen._replace(runnable=True) if unread else seen
 
     def close(self) -> None:
         """Kill the process without waiting for it: in state D it may never go."""

@@ -17,6 +17,8 @@ from devwarden.supervisor.processes.forkserver import Forkserver, context
 
 # A unit's processes, stuck ones included. Each holds a file lock, which a restart cannot forget.
 MAX_PROCESSES = 2
+# The folder of those locks, in the run folder.
+LOCKS = "workers"
 # Seconds for a fork, or for a new process to load its code, on a machine that is booting.
 START_LIMIT = 15.0
 _FDS_TO_START = 8
@@ -37,9 +39,11 @@ class Child(Struct, frozen=True):
 class Spawner:
     """Forks workers, one at a time, on a thread of its own."""
 
-    def __init__(self, run_dir: str, forkserver: Forkserver) -> None:
+    def __init__(self, run_dir: str, forkserver: Forkserver, output: int) -> None:
+        """`output` is the descriptor that workers get as their stdout and stderr."""
         self._forkserver = forkserver
-        self._folder = os.path.join(run_dir, "workers")
+        self._output = Connection(os.dup(output), readable=False)
+        self._folder = os.path.join(run_dir, LOCKS)
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
         # Starting a process waits for the forkserver, which the event loop must never do.
         self._thread = ThreadPoolExecutor(1, "spawn")
@@ -66,7 +70,7 @@ class Spawner:
                 for _ in range(_FDS_TO_START):
                     spare.callback(os.close, os.dup(lock.fileno()))
             self._forkserver.ensure_running()
-            arguments = (unit.name, unit.worker.value, down, up, lock)
+            arguments = (unit.name, unit.worker.value, down, up, self._output, lock)
             process = context.Process(target=launch.enter, args=arguments)
             guard = asyncio.run_coroutine_threadsafe(self._replace_if_frozen(), loop)
             theirs.callback(guard.cancel)
@@ -75,7 +79,11 @@ class Spawner:
             return Child(process, inbound, outbound)
 
     async def _replace_if_frozen(self) -> None:
-        await asyncio.sleep(START_LIMIT)
+        """Counted in steps, so that neither a pause of ours nor a busy CPU adds much."""
+        blocked = 0
+        while blocked < START_LIMIT:
+            await asyncio.sleep(1)
+            blocked += not self._forkserver.runnable()
         self._forkserver.kill()
 
     def _take_lock(self, unit: Unit) -> Connection:

@@ -8,8 +8,10 @@ from devwarden.proto.messages import Answer, Assign, Host, Report, Unit
 from devwarden.supervisor.processes.memos import Memos
 from devwarden.supervisor.processes.pipes import Inbox, Pipes
 from devwarden.supervisor.processes.spawner import Spawner
-from devwarden.supervisor.processes.worker import SupervisedWorker
-from devwarden.supervisor.system.log import Problems, log
+from devwarden.supervisor.processes.worker import LOOKS_PER_DEADLINE, SupervisedWorker
+from devwarden.supervisor.system.clock import RunningClock
+from devwarden.supervisor.system.log import log
+from devwarden.supervisor.system.problems import Problems
 
 
 class UnitTree:
@@ -24,6 +26,7 @@ class UnitTree:
         self.on_change: Callable[[str], None] = lambda _: None
         self._spawner = spawner
         self._connect = partial(Pipes, Inbox())
+        self._clock = RunningClock()
         self._memos = memos
         self._problems = problems
         self._may_act = may_act
@@ -33,9 +36,11 @@ class UnitTree:
         self._last_reports: dict[str, Report] = {}
         # By topic.
         self._facts: dict[str, Fact] = {}
+        memos.on_late = self._hand_over_memo
 
     def configure(self, host: Host, roots: Iterable[Unit]) -> None:
         self._host = host
+        self._clock.set_step(host.deadline / LOOKS_PER_DEADLINE)
         self._set_children("", roots)
         for worker in self.workers.values():
             worker.assign(worker.unit, host)
@@ -74,6 +79,10 @@ class UnitTree:
         for worker in self.workers.values():
             worker.stop()
 
+    def _hand_over_memo(self, name: str) -> None:
+        if name in self.workers:
+            self.workers[name].restart(self._memos.get(name))
+
     def _facts_for(self, unit: Unit) -> tuple[Fact, ...]:
         return tuple(self._facts[topic] for topic in unit.needs if topic in self._facts)
 
@@ -88,7 +97,7 @@ class UnitTree:
                 assignment = Assign(self._host, unit.spec, memo, self._facts_for(unit))
                 self._parents[name] = parent
                 self.workers[name] = SupervisedWorker(
-                    unit, assignment, self._spawner.spawn, self._connect, self._heard
+                    unit, assignment, self._clock, self._spawner.spawn, self._connect, self._heard
                 )
             elif self._parents[name] == parent:
                 self.workers[name].assign(unit, self._host)
@@ -98,7 +107,7 @@ class UnitTree:
         self.workers.pop(name).stop()
         del self._parents[name]
         self._last_reports.pop(name, None)
-        self._problems.set(name)
+        self._problems.clear(name)
         self.on_change(name)
 
     def _heard(self, worker: SupervisedWorker) -> None:
@@ -109,7 +118,7 @@ class UnitTree:
             if report.units != last.units:
                 self._set_children(name, report.units)
             self._memos.set(worker.unit, report.memo)
-            self._problems.set(name, report.problems)
+            self._problems.replace(name, report.problems)
             if report.note and report.note != last.note:
                 log.info("%s: %s", name, report.note)
         self.on_change(name)

@@ -27,13 +27,16 @@ from devwarden.proto.messages import (
     Samples,
     Unit,
 )
+from devwarden.proto.problems import Problem
 from devwarden.proto.status import WorkerStatus
+from devwarden.supervisor.processes.activity import Activity, time_starved
 from devwarden.supervisor.processes.pipes import Pipes
 from devwarden.supervisor.processes.spawner import (
     MAX_PROCESSES,
     START_LIMIT,
     TooManyProcesses,
 )
+from devwarden.supervisor.system.clock import RunningClock
 from devwarden.supervisor.system.log import log
 
 FIRST_BACKOFF = 0.05
@@ -42,6 +45,12 @@ MAX_BACKOFF = 10.0
 STABLE_AFTER = 10.0
 # How long a first list waits for a worker that has started to probe.
 FIRST_REPORT = 0.9
+# How much longer it waits, at most, for a worker that is still at work or in the queue for a CPU.
+FIRST_REPORT_STARVED = 3 * START_LIMIT
+# In deadlines: a worker that has waited for a CPU for this long is worth a mention.
+STARVED_AFTER = 2
+# A worker whose time is nearly up is looked at this often, to see whether it is getting a CPU.
+LOOKS_PER_DEADLINE = 5
 
 # starting -> running -> (hang, crash) -> waiting -> starting, or -> stuck while two old ones live.
 State = Literal["starting", "running", "waiting", "stuck", "stopped"]
@@ -55,6 +64,7 @@ class SupervisedWorker:
         self,
         unit: Unit,
         assignment: Assign,
+        clock: RunningClock,
         spawn: Callable[[Unit], asyncio.Future[Any]],
         connect: Connect,
         changed: Callable[["SupervisedWorker"], None],
@@ -71,6 +81,7 @@ class SupervisedWorker:
         # It has been waited for in vain, so its preview has to do.
         self.overdue = False
         self._assignment = assignment
+        self._clock = clock
         self._spawn = spawn
         self._connect = connect
         self._changed = changed
@@ -86,8 +97,13 @@ class SupervisedWorker:
         self._restarts = self._hangs = 0
         self._probe_seconds = self._started = self._tried = 0.0
         # When to stop waiting for it, to fail its devices, to kill it, and to start the next.
-        self._settle_at = self._fault_at = self._loop.time() + START_LIMIT + unit.patience
+        self._settle_at = self._fault_at = self._clock.now() + START_LIMIT + unit.patience
         self._kill_at = self._start_at = math.inf
+        self._settle_limit = self._settle_at + FIRST_REPORT_STARVED
+        # The last look at it in its present silence, and how much of that silence was excused.
+        self._look: tuple[float, Activity] | None = None
+        self._excused = 0.0
+        self._spawning = False
         self._start()
         self._arm()
 
@@ -100,17 +116,36 @@ class SupervisedWorker:
         counts = (self._restarts, self._hangs, self._probe_seconds)
         return WorkerStatus(self.unit.name, self._state, self.pid, *counts, note)
 
+    def problem(self) -> Problem | None:
+        wrong, subject = self.fault, self.unit.subject
+        if not wrong and self._excused > STARVED_AFTER * self._deadline():
+            wrong = (
+                f"worker {self.unit.name} is starved of CPU, so its last report may be stale; "
+                "see what else runs on devwarden's CPUs"
+            )
+        if not wrong:
+            return None
+        message = f"{wrong} (it looks after {subject})" if subject else wrong
+        return Problem("worker", message, subject or self.unit.name)
+
     def assign(self, unit: Unit, host: Host) -> None:
         if (unit, host) == (self.unit, self._assignment.host):
             return
         self.unit = unit
         self._assignment = replace(self._assignment, host=host, spec=unit.spec)
         self.settled = False
-        self._settle_at = self._loop.time() + FIRST_REPORT
+        self._settle_at = self._clock.now() + FIRST_REPORT
+        self._settle_limit = self._settle_at + FIRST_REPORT_STARVED
         if self._pipes:
             self._unacknowledged += 1
             self._pipes.send(self._assignment)
         self._arm()
+
+    def restart(self, memo: Any) -> None:
+        """Replace the process with one that starts from this memo."""
+        self._assignment = replace(self._assignment, memo=memo)
+        if self._pipes:
+            self._end("started without its memo")
 
     def tell(self, facts: tuple[Fact, ...]) -> None:
         if facts != self._assignment.facts:
@@ -153,18 +188,19 @@ class SupervisedWorker:
         return max(host.deadline, host.interval + host.deadline / 2) + self.unit.patience
 
     def _start(self) -> None:
-        self._start_at, self._tried = math.inf, self._loop.time()
+        self._start_at, self._tried = math.inf, self._clock.now()
+        self._spawning = True
         self._spawn(self.unit).add_done_callback(self._spawned)
 
     def _spawned(self, result: asyncio.Future[Any]) -> None:
-        error = result.exception()
+        error, self._spawning = result.exception(), False
         if not error:
             self._pipes = self._connect(result.result(), self._receive, self._end)
         if self._state == "stopped":
             self._drop_pipes()
         elif self._pipes:
             self._restarts += self._started > 0
-            self._state, self._started = "starting", self._loop.time()
+            self._state, self._started = "starting", self._clock.now()
             self._kill_at = self._started + START_LIMIT + self.unit.patience
             self._unacknowledged = 1
             self._pipes.send(self._assignment)
@@ -177,7 +213,7 @@ class SupervisedWorker:
             self._end(f"could not be started: {error}")
 
     def _receive(self, message: Message) -> None:
-        now = self._loop.time()
+        now = self._clock.now()
         match message:
             case Beat():
                 self._probe_seconds = message.seconds
@@ -216,11 +252,12 @@ class SupervisedWorker:
     def _alive(self, now: float) -> None:
         # The timer is left to fire early and set itself again: cheaper than moving it each beat.
         self._kill_at = self._fault_at = now + self._silence()
+        self._look, self._excused = None, 0.0
         if now - self._started > STABLE_AFTER:
             self._backoff, self._last_end = FIRST_BACKOFF, ""
 
     def _end(self, how: str, state: State = "waiting") -> None:
-        now = self._loop.time()
+        now = self._clock.now()
         self._drop_pipes()
         if how != self._last_end:
             log.warning("worker %s %s; replacing it", self.unit.name, how)
@@ -241,29 +278,56 @@ class SupervisedWorker:
     def _drop_pipes(self) -> None:
         if self._pipes:
             self._pipes.close()
-        self._pipes, self.samples = None, ()
+        self._pipes, self.samples, self._look = None, (), None
 
     def _arm(self) -> None:
         if self._timer:
             self._timer.cancel()
         due = min(
-            self._kill_at,
+            self._look_at(),
+            self._time_up_at(),
             self._start_at,
-            math.inf if self.fault else self._fault_at,
             math.inf if self.settled else self._settle_at,
         )
-        self._timer = self._loop.call_at(due, self._tick) if due < math.inf else None
+        left = due - self._clock.now()
+        self._timer = self._loop.call_later(left, self._tick) if due < math.inf else None
+
+    def _time_up_at(self) -> float:
+        return min(self._kill_at, math.inf if self.fault else self._fault_at)
+
+    def _look_at(self) -> float:
+        step = self._assignment.host.deadline / LOOKS_PER_DEADLINE
+        return max(self._time_up_at() - 2 * step, self._look[0] + step if self._look else -math.inf)
+
+    def _activity(self) -> Activity:
+        """The time that we take to start a process is ours, and not the worker's."""
+        return self._pipes.activity() if self._pipes else Activity(self._spawning, 0)
+
+    def _excuse_starvation(self, now: float) -> None:
+        """Time in the queue for a CPU is no silence. Time that it blocks or spins for is."""
+        seen = self._activity()
+        if self._look:
+            starved = time_starved(self._look[1], seen, now - self._look[0])
+            self._excused += starved
+            self._kill_at += starved
+            self._fault_at += starved
+        self._look = now, seen
 
     def _tick(self) -> None:
-        now = self._loop.time()
+        now = self._clock.now()
+        if now >= min(self._look_at(), self._time_up_at()):
+            self._excuse_starvation(now)
         if now >= self._kill_at:
             self._hangs += 1
             self._end(f"hung: no report within the {self._deadline():g} s deadline")
         if now >= self._fault_at and not self.fault:
             self._set_fault()
         if now >= self._settle_at and not self.settled:
-            self.settled = self.overdue = True
-            self._changed(self)
+            if not self.fault and now < self._settle_limit and self._activity().runnable:
+                self._settle_at = now + FIRST_REPORT
+            else:
+                self.settled = self.overdue = True
+                self._changed(self)
         if now >= self._start_at:
             self._start()
         self._arm()

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
-from devwarden.supervisor.system.log import Problems, log
+from devwarden.supervisor.system.log import log
 from devwarden.supervisor.system.state_files import StateFile
 
 # Links go down during a shutdown, so a device counts as Healthy for this long after it fails.
@@ -26,9 +26,9 @@ class HealthyDevices(Struct, frozen=True):
 class BootHold:
     """Remembers what is Healthy, and after a reboot says what is still `awaited`."""
 
-    def __init__(self, state_dir: str, boot_id: str, problems: Problems, until: float) -> None:
-        self.file = StateFile(state_dir, "healthy.json", HealthyDevices, problems)
-        self._stored = self.file.load() or HealthyDevices(boot_id, ())
+    def __init__(self, file: StateFile[HealthyDevices], boot_id: str, until: float) -> None:
+        self._file = file
+        self._stored = file.initial() or HealthyDevices(boot_id, ())
         self._boot_id = boot_id
         self._until = until
         self._healthy: Mapping[str, frozenset[str]] | None = None
@@ -69,7 +69,7 @@ class BootHold:
         counted = healthy.union(self._failed_at)
         if counted != stored or self._stored.boot_id != self._boot_id:
             self._stored = HealthyDevices(self._boot_id, tuple(sorted(counted)))
-            self.file.save_soon(self._stored)
+            self._file.save_soon(self._stored)
 
     def describe(self) -> str:
         names = [f"{key} of {resource}" for resource, key in sorted(self.awaited)]

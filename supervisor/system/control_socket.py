@@ -7,11 +7,13 @@ import socket
 import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
 from devwarden.proto.control import SOCKET, ControlError, Reply, Request, socket_path
 from devwarden.proto.status import Status
+from devwarden.supervisor.system.text import encodable
 
 CLIENT_LIMIT = 10.0
 # Of those who may only look, so that they can neither use up our descriptors nor lock root out.
@@ -20,7 +22,7 @@ MAX_READERS = 32
 
 def group_id(group: str) -> int:
     """Of a name or a number. Raises KeyError."""
-    return int(group) if group.isdigit() else grp.getgrnam(group).gr_gid
+    return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
 
 
 class ControlServer:
@@ -38,9 +40,15 @@ class ControlServer:
 
     async def start(self) -> None:
         self._server = await asyncio.start_unix_server(self._serve, sock=self._listener)
+        # The unit's ExecReload= looks in systemd's folder, whatever the flags or the config name.
+        with suppress(KeyError, OSError):
+            link = os.path.join(os.environ["RUNTIME_DIRECTORY"], SOCKET)
+            if os.path.realpath(link) != os.path.realpath(self._path):
+                Path(link).unlink(missing_ok=True)
+                os.symlink(self._path, link)
 
     def share_with(self, group: str) -> list[str]:
-        """Return what went wrong."""
+        """Return what went wrong. Looking a group up can mean waiting for a directory server."""
         try:
             os.chmod(self._path, 0o600)
             if group:
@@ -62,11 +70,11 @@ class ControlServer:
         self._readers += not trusted
         try:
             if trusted or self._readers <= MAX_READERS:
-                async with asyncio.timeout(CLIENT_LIMIT):
-                    reply = await self._reply(await reader.readline(), trusted)
-                    writer.write(msgspec.json.encode(reply))
-                    writer.close()
-                    await writer.wait_closed()
+                line = await asyncio.wait_for(reader.readline(), CLIENT_LIMIT)
+                # With no limit of ours: a command that is cut short would be left half done.
+                writer.write(msgspec.json.encode(await self._reply(line, trusted)))
+                writer.close()
+                await asyncio.wait_for(writer.wait_closed(), CLIENT_LIMIT)
         except (OSError, ValueError):
             pass  # The client left, dawdled or sent a line without end.
         finally:
@@ -77,10 +85,10 @@ class ControlServer:
     async def _reply(self, line: bytes, trusted: bool) -> Reply:
         try:
             request = msgspec.json.decode(line, type=Request)
-            if request.command not in ("status", "metrics") and not trusted:
+            if not (request.only_looks or trusted):
                 raise ControlError(f"only root may {request.command}: use sudo")
             return Reply(await self._handle(request))
         except msgspec.DecodeError as error:
             return Reply(error=f"the request was not understood: {error}")
         except ControlError as error:
-            return Reply(error=str(error))
+            return Reply(error=encodable(str(error)))

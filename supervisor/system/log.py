@@ -1,18 +1,27 @@
-"""One line an event, on stderr. A thread writes it, so that a stalled journal stalls nothing."""
+"""One line an event, on stderr. Only one thread writes there, so a stalled journal stalls no more.
+
+Whatever else would print, in a worker or in this process, is given a pipe that leads here.
+"""
 
 import logging
 import os
 import queue
-import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from devwarden.supervisor.system.text import printable
 
 log = logging.getLogger("devwarden")
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
+# Lines that wait for a stalled reader. Any more are dropped, and counted.
+BACKLOG = 10_000
+# Of what others print, a longer line is cut into pieces of this many bytes.
+_LONGEST_LINE = 2000
+# Seconds that an exit waits for the last lines.
+_FLUSH_LIMIT = 0.2
 
 
 def _to_journal() -> bool:
@@ -26,9 +35,10 @@ class Writer(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._journal = _to_journal()
-        self._lines: queue.Queue[str | None] = queue.Queue(10_000)
-        self._thread = threading.Thread(target=self._write, name="log", daemon=True)
-        self._thread.start()
+        # An event in it is set once all lines before it have been written.
+        self._lines: queue.Queue[str | threading.Event] = queue.Queue(BACKLOG)
+        self._dropped = 0
+        threading.Thread(target=self._write, name="log", daemon=True).start()
         logging.basicConfig(handlers=[self], format="%(message)s")
         log.setLevel(logging.INFO)
 
@@ -37,34 +47,40 @@ class Writer(logging.Handler):
             prefix = f"<{_PRIORITIES.get(record.levelno, 2)}>"
         else:
             prefix = f"{time.strftime('%F %T')} {record.levelname.lower():7} "
-        with suppress(queue.Full):
+        try:
             self._lines.put_nowait(prefix + printable(self.format(record)) + "\n")
+        except queue.Full:
+            self._dropped += 1
 
-    def finish(self) -> None:
+    def flush(self) -> None:
         with suppress(queue.Full):
-            self._lines.put_nowait(None)
-        self._thread.join(0.2)
+            self._lines.put_nowait(written := threading.Event())
+            written.wait(_FLUSH_LIMIT)
 
     def _write(self) -> None:
-        while (line := self._lines.get()) is not None:
-            with suppress(OSError):
-                sys.stderr.write(line)
-                sys.stderr.flush()
+        # Not sys.stderr: multiprocessing takes its lock to start a process.
+        with open(2, "w", errors="backslashreplace", buffering=1, closefd=False) as stderr:
+            while True:
+                line = self._lines.get()
+                if isinstance(line, threading.Event):
+                    line.set()
+                    continue
+                with suppress(OSError):
+                    stderr.write(line)
+                if self._dropped and self._lines.empty():
+                    dropped, self._dropped = self._dropped, 0
+                    log.warning("%d lines were dropped while nothing read this log", dropped)
 
 
-class Problems:
-    """What is wrong at present, by source. Each is logged once, when it appears."""
+def open_pipe(take: Callable[[str], None]) -> int:
+    """A descriptor whose every line is handed to `take`, on a thread of its own."""
 
-    def __init__(self) -> None:
-        self._by_source: dict[str, tuple[str, ...]] = {}
+    def relay() -> None:
+        with open(reading, "rb") as pipe:
+            for line in iter(partial(pipe.readline, _LONGEST_LINE), b""):
+                if text := line.decode(errors="replace").rstrip():
+                    take(text)
 
-    def set(self, source: str, problems: Iterable[str] = ()) -> None:
-        known = self._by_source.pop(source, ())
-        if current := tuple(dict.fromkeys(problems)):
-            self._by_source[source] = current
-        for problem in current:
-            if problem not in known:
-                log.error("%s", problem)
-
-    def all(self) -> tuple[str, ...]:
-        return tuple(problem for problems in self._by_source.values() for problem in problems)
+    reading, writing = os.pipe()
+    threading.Thread(target=relay, name="output", daemon=True).start()
+    return writing

@@ -1,54 +1,39 @@
-"""Files that are replaced whole, by a thread, so that neither a crash nor a slow disk hurts."""
+"""One file of the state folder: its versions, and the one thread that reads and writes it."""
 
 import asyncio
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from devwarden.supervisor.system.log import Problems
+from devwarden.proto.settings import Paths
+from devwarden.supervisor.system.disk import (
+    RETRY,
+    NotSynced,
+    SerialThread,
+    done_within,
+    replace_file,
+)
+from devwarden.supervisor.system.problems import Problems
 
 T = TypeVar("T")
-RETRY = 5.0
-# Enough for every file, so that a state folder which hangs does not hold up the CDI specs.
-_disk = ThreadPoolExecutor(5, "disk")
-
-
-def _replace(path: str, data: bytes | None, mode: int) -> None:
-    folder, name = os.path.split(path)
-    if data is None:
-        if os.path.lexists(path):
-            os.unlink(path)
-        return
-    os.makedirs(folder, exist_ok=True)
-    draft = os.path.join(folder, f".{name}.tmp")
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
-    entry = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(entry)
-    finally:
-        os.close(entry)
-
-
-async def write(path: str, data: bytes | None, mode: int = 0o600) -> None:
-    """Replace the file atomically and durably. None removes it."""
-    await asyncio.get_running_loop().run_in_executor(_disk, _replace, path, data, mode)
+# Seconds after which the state folder is taken to hang.
+PATIENCE = 5.0
+# In the run folder, which is in memory: a copy of each file, for when the state folder hangs.
+COPIES = "state"
+_DAMAGE = OSError, ValueError, RecursionError, msgspec.MsgspecError
 
 
 class StateFile(Generic[T]):
-    """`{"version": N, "data": ...}` in the state folder."""
+    """`{"version": N, "data": ...}` in the state folder. It is read as soon as this is made."""
 
     def __init__(
         self,
-        folder: str,
+        paths: Paths,
         name: str,
         kind: type[T],
         problems: Problems,
@@ -60,34 +45,37 @@ class StateFile(Generic[T]):
         Every release must open what earlier ones stored. `migrations` has a function for each
         earlier version, from 1, which makes today's value of that version's data.
         """
+        self.path = os.path.join(paths.state_dir, name)
+        self._copy = os.path.join(paths.run_dir, COPIES, name)
         self._readers: list[Callable[[Any], T]] = [*migrations, partial(msgspec.convert, type=kind)]
         self._encodable = encodable
-        self.path = os.path.join(folder, name)
         self._problems = problems
+        self._loop = asyncio.get_running_loop()
+        self._thread = SerialThread(name)
+        # What the file should hold. Only the thread sets it, so it follows the order of the writes.
+        self._content: bytes | None = None
         # What is there could be neither read nor moved, so it must not be written over.
         self._blocked = ""
         self._pending: T | None = None
         self._task: asyncio.Task[None] | None = None
+        self.reading = self._thread.run(self._read)
 
-    def load(self) -> T | None:
-        value = None
-        if os.path.lexists(self.path):
-            try:
-                with open(self.path, "rb") as file:
-                    stored = msgspec.json.decode(file.read(), type=dict[str, Any])
-                version, newest = stored.get("version"), len(self._readers)
-                if not isinstance(version, int) or not 1 <= version <= newest:
-                    raise ValueError(f"its format version is {version}, not {newest}")
-                value = self._readers[version - 1](stored.get("data"))
-            except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
-                self._set_aside(error)
-        return value
+    def initial(self) -> T | None:
+        """What was stored. While the state folder hangs: the copy, if this boot has made one."""
+        if self.reading.done():
+            return self.reading.result()
+        with suppress(*_DAMAGE), open(self._copy, "rb") as file:
+            return self._decode(file.read())
+        return None
 
-    async def save(self, value: T) -> None:
-        """Return once the value is on disk, or raise OSError."""
-        if self._blocked:
-            raise OSError(0, self._blocked)
-        await asyncio.get_running_loop().run_in_executor(_disk, self._write, value)
+    @property
+    def has_copy(self) -> bool:
+        """An empty one says that there was no file."""
+        return os.path.exists(self._copy)
+
+    def save(self, value: T) -> asyncio.Future[None]:
+        """It is done once the value is on disk, or fails with OSError."""
+        return self._thread.run(self._write, value)
 
     def save_soon(self, value: T) -> None:
         """Write in the background, the newest value only, and keep trying."""
@@ -95,26 +83,79 @@ class StateFile(Generic[T]):
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._flush())
 
+    def is_missing(self) -> bool:
+        """It may block."""
+        return self._content is not None and not os.path.lexists(self.path)
+
+    def restore(self) -> asyncio.Future[None]:
+        """Write it again if it has been removed. That may fail with OSError."""
+        return self._thread.run(lambda: self._store(self._content) if self.is_missing() else None)
+
     async def flushed(self) -> None:
         if self._task:
             await self._task
+        with suppress(OSError):
+            await self.restore()
+
+    def _decode(self, content: bytes) -> T:
+        stored = msgspec.json.decode(content, type=dict[str, Any])
+        version, newest = stored.get("version"), len(self._readers)
+        if not isinstance(version, int) or not 1 <= version <= newest:
+            raise ValueError(f"its format version is {version}, not {newest}")
+        return self._readers[version - 1](stored.get("data"))
+
+    def _read(self) -> T | None:
+        value = content = None
+        if os.path.lexists(self.path):
+            try:
+                with open(self.path, "rb") as file:
+                    value = self._decode(content := file.read())
+            except _DAMAGE as error:
+                content = None
+                self._set_aside(error)
+        self._keep(content)
+        return value
 
     def _write(self, value: T) -> None:
         stored = {"version": len(self._readers), "data": self._encodable(value)}
-        _replace(self.path, msgspec.json.encode(stored) + b"\n", 0o600)
+        self._store(msgspec.json.encode(stored) + b"\n")
+
+    def _store(self, content: bytes | None) -> None:
+        if self._blocked:
+            raise OSError(0, self._blocked)
+        try:
+            replace_file(self.path, content, 0o600)
+        except NotSynced:
+            self._keep(content)
+            raise
+        self._keep(content)
+
+    def _keep(self, content: bytes | None) -> None:
+        self._content = content
+        try:
+            replace_file(self._copy, content or b"", 0o600)
+        except OSError:
+            with suppress(OSError):
+                os.unlink(self._copy)  # No copy is better than one that is out of date.
 
     async def _flush(self) -> None:
         while (value := self._pending) is not None:
+            writing = self.save(value)
+            if not await done_within(PATIENCE, writing):
+                self._report_unwritten("the disk does not answer")
             try:
-                await self.save(value)
+                await writing
             except OSError as error:
-                wrong = f"{self.path} cannot be written: {error.strerror}; a restart would lose it"
-                self._problems.set(self.path, [wrong])
+                self._report_unwritten(str(error.strerror))
                 await asyncio.sleep(RETRY)
             else:
-                self._problems.set(self.path)
+                self._problems.clear(self.path)
                 if self._pending is value:
                     self._pending = None
+
+    def _report_unwritten(self, why: str) -> None:
+        wrong = f"{self.path} cannot be written: {why}; a restart would lose it"
+        self._problems.set(self.path, "state", [wrong])
 
     def _set_aside(self, why: Exception) -> None:
         aside = f"{self.path}.damaged-{time.time_ns()}"
@@ -125,4 +166,5 @@ class StateFile(Generic[T]):
             outcome = f"it cannot be moved ({error.strerror}): move it, then restart"
         else:
             outcome = f"it was set aside as {aside}, and what it held is not in force"
-        self._problems.set(aside, [f"{self.path} is damaged ({why}); {outcome}"])
+        wrong = f"{self.path} is damaged ({why}); {outcome}"
+        self._loop.call_soon_threadsafe(self._problems.set, aside, "state", [wrong])

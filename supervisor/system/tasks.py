@@ -4,16 +4,21 @@ asyncio would log the error at most, and leave the kubelet with stale health for
 """
 
 import asyncio
+import logging
 import os
 import traceback
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
+from devwarden.supervisor.system.log import log
+
 
 def exit_after(error: BaseException) -> NoReturn:
     try:
-        traceback.print_exception(error)
+        for line in "".join(traceback.format_exception(error)).splitlines():
+            log.error("%s", line)
+        logging.shutdown()
     finally:
         os._exit(1)
 

@@ -6,3 +6,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def encodable(text: str) -> str:
+    """A file's name or an argument need not be UTF-8, and JSON must be."""
+    return text.encode(errors="replace").decode()

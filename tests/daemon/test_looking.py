@@ -1,10 +1,16 @@
 """`discover`, `check` and `try`, none of which needs a daemon."""
 
+import fcntl
 import json
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
 
 from tests.kit.daemon import COMMAND
 from tests.kit.host import block, put
+from tests.kit.troubles import site
 
 
 def test_discover_groups_by_numa_node_and_explains_the_rest(daemon, kubelet, host, folder):
@@ -40,6 +46,40 @@ def test_a_hung_device_cannot_hang_discover(daemon, host):
     result = daemon.cli("discover", "--json")
     hung, good = json.loads(result.stdout)["devices"]
     assert result.returncode == 1 and "hung" in hung["reason"] and good["healthy"]
+
+
+def test_check_names_a_hung_device_and_does_not_blame_the_config(daemon, host):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    block(host.port("mlx5_0") / "state")
+    daemon.configure(deadline=2)
+    result = daemon.cli("check")
+    assert result.returncode == 2 and "ok      config" in result.stdout
+    assert "error   mlx5_0: worker rdma/0000:10:00 hung" in result.stdout
+
+
+@pytest.mark.parametrize("after_a_daemon", [True, False])
+def test_no_look_adds_to_two_stuck_processes(daemon, kubelet, host, folder, after_a_daemon):
+    """Here the test holds the two locks; the guest's tests have real workers in state D."""
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    daemon.configure(deadline=2)
+    if after_a_daemon:
+        daemon.start().worker_pid("rdma/0000:10:00")
+        daemon.stop()
+    assert daemon.cli("discover").returncode == 0
+    (lock,) = folder.glob("**/workers/*10*.0")
+    with ExitStack() as stuck:
+        for path in (lock, lock.with_suffix(".1")):
+            fcntl.flock(stuck.enter_context(open(path, "a")), fcntl.LOCK_EX)
+        findings = json.loads(daemon.cli("check", "--json").stdout)["findings"]
+    (error,) = (finding for finding in findings if finding["level"] == "error")
+    assert error["subject"] == "mlx5_0" and "stuck in the kernel" in error["message"]
+
+
+def test_looks_beside_each_other_and_a_daemon_find_no_fault(daemon, kubelet, host):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    daemon.start(deadline=2).worker_pid("rdma/0000:10:00")
+    with ThreadPoolExecutor() as pool:
+        assert [each.returncode for each in pool.map(daemon.cli, ["discover"] * 4)] == [0] * 4
 
 
 def test_check_passes_a_good_node(daemon, host):
@@ -109,8 +149,7 @@ def test_output_survives_a_chatty_library_and_an_ascii_locale(daemon, host, fold
     put(folder / "p.yaml", "pools: {größe: {cpus: 1}}")
     daemon.configure(f'[[rdma]]\n[cpu]\npool_files = "{folder}/p.yaml"')
     chatter = "import os; os.register_at_fork(after_in_child=lambda: os.write(1, b'banner'))"
-    put(folder / "site/sitecustomize.py", chatter)
-    env = {"PYTHONPATH": str(folder / "site"), "LC_ALL": "C", "PYTHONUTF8": "0"}
+    env = site(folder, chatter) | {"LC_ALL": "C", "PYTHONUTF8": "0"}
     result = daemon.cli("discover", "--json", env=env)
     assert "pool größe" in str(json.loads(result.stdout)["skipped"]) and "banner" in result.stderr
     assert "pool gr\\xf6\\xdfe" in daemon.cli("discover", env=env).stdout

@@ -90,7 +90,8 @@ def test_watch_writes_each_change_to_a_pipe(daemon, kubelet, host, config):
     daemon.start(config)
     kubelet.plugin(RDMA)
     command = [COMMAND, "status", "--watch", "--json", "--run-dir", daemon.run_dir]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as watch:
+    # A shell that runs the tests in the background has them ignore SIGINT.
+    with subprocess.Popen(["env", "--default-signal", *command], stdout=subprocess.PIPE) as watch:
         assert json.loads(watch.stdout.readline())["pid"] == daemon.process.pid
         host.set_state("mlx5_1", "DOWN")
         next(line for line in watch.stdout if b"port 1 DOWN" in line)

@@ -12,6 +12,7 @@ import pytest
 from tests.kit.daemon import alive, stat, write_as_worker
 from tests.kit.host import block, put
 from tests.kit.kubelet import nodes
+from tests.kit.troubles import site
 from tests.rigs.waiting import wait_for
 
 RDMA = "tencent.com/rdma"
@@ -123,8 +124,8 @@ def test_a_worker_that_is_just_starting_dies_with_the_forkserver_too(daemon, kub
     gate = folder / "gate"
     os.mkfifo(gate)
     pause = f"lambda: open('{gate}').close()"
-    put(folder / "site/sitecustomize.py", f"import os; os.register_at_fork(after_in_child={pause})")
-    daemon.start("[[rdma]]", env={"PYTHONPATH": str(folder / "site")})
+    hook = f"import os; os.register_at_fork(after_in_child={pause})"
+    daemon.start("[[rdma]]", env=site(folder, hook))
     pid = daemon.wait_status("workers", "rdma", lambda worker: worker["pid"])["pid"]
     forkserver = int(stat(pid)[1])
     os.kill(forkserver, signal.SIGKILL)

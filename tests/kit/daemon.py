@@ -50,6 +50,8 @@ class Daemon:
         self.run_dir, self.state_dir = folder / "run", folder / "state"
         self.log_file = folder / "daemon.log"
         self.process = None
+        # `discover` and `check` keep their locks there until a daemon has run.
+        self._temporary = {"TMPDIR": str(folder)}
         # Words of the crashes that a test brings about on purpose.
         self.expected_crashes = []
         self._log_start = 0
@@ -65,9 +67,9 @@ class Daemon:
         keys = "".join(f"{key} = {value}\n" for key, value in (HEALTH | health).items())
         put(self.config, f"{toml}\n[health]\n{keys}")
 
-    def start(self, toml=None, *flags, env=None, prefix=(), **health):
+    def start(self, toml=None, *flags, env=None, prefix=(), stderr=None, **health):
         """With no `toml`, the config stays as it is."""
-        if toml is not None or not self.config.exists():
+        if toml is not None or not (self.process or self.config.exists()):
             self.configure(toml or "", **health)
         with open(self.log_file, "a") as log:
             self._log_start = log.tell()
@@ -75,7 +77,7 @@ class Daemon:
                 [*prefix, COMMAND, "run", *self.flags, *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
-                stderr=log,
+                stderr=stderr or log,
                 env=environment(env),
             )
         return self
@@ -104,7 +106,7 @@ class Daemon:
             capture_output=True,
             text=True,
             timeout=90,
-            env=environment(env),
+            env=environment(self._temporary | (env or {})),
         )
         self._command_output += [result.stdout, result.stderr]
         return result
@@ -147,6 +149,15 @@ class Daemon:
             return next(filter(condition, rows), None)
 
         return wait_for(row, f"{name} among the {table} to meet a condition")
+
+    def problems(self, kind):
+        return [p["message"] for p in self.status()["problem_details"] if p["kind"] == kind]
+
+    def wait_problem(self, kind, words=""):
+        def found():
+            return next((message for message in self.problems(kind) if words in message), None)
+
+        return wait_for(found, f"a problem of kind {kind} with {words!r}")
 
     def wait_reason(self, name, text):
         return self.wait_status("devices", name, lambda row: text in row["reason"])

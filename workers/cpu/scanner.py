@@ -10,6 +10,7 @@ from devwarden.proto.devices import Skipped
 from devwarden.proto.facts import NodeLabels
 from devwarden.proto.kinds import CpuSpec
 from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.problems import of_kind
 from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.cpu.choice import Accepted, reach
 from devwarden.workers.cpu.pinning.spec import PinningSpec, pinning_units
@@ -85,7 +86,7 @@ class CpuScanner(Scanner[CpuSpec]):
         return Report(
             units=tuple(units),
             skipped=tuple(self._skipped()),
-            problems=tuple(problems),
+            problems=of_kind("pool_file", problems),
             memo=Memo(source.accepted, self.host.boot_id, cpus) if found else None,
             reserved_cpus=self._cpus_of("exclusive"),
         )

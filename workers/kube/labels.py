@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from devwarden.proto.facts import NodeLabels
 from devwarden.proto.messages import Host, Report
+from devwarden.proto.problems import Problem
 from devwarden.proto.settings import NodeInfo
 from devwarden.workers.kube import apiserver
 from devwarden.workers.runtime.base import Worker, recall
@@ -51,7 +52,7 @@ class LabelWorker(Worker[NodeInfo]):
         using = "the last known ones are used" if self._cache else "none are known yet"
         problem = f"cannot fetch the labels of node {self.spec.name}, so {using}: {self._trouble}"
         return Report(
-            problems=(problem,) if self._trouble else (),
+            problems=(Problem("api_server", problem),) if self._trouble else (),
             facts=(NodeLabels(self._cache.labels),) if self._cache else (),
             memo=self._cache,
         )

@@ -11,6 +11,7 @@ from typing import Any
 
 from devwarden.proto.facts import Listing
 from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.problems import Problem
 from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall
@@ -56,7 +57,7 @@ class DeviceInfoWorker(Worker[tuple[str, ...]]):
             problem = (
                 f"device-info files for Multus cannot be written to {FOLDER}: {error.strerror}"
             )
-            return Report(problems=(problem,), memo=dict(self._owned))
+            return Report(problems=(Problem("resource", problem),), memo=dict(self._owned))
         return Report(memo=dict(self._owned))
 
     def _files(self, listing: Listing) -> Iterator[tuple[str, str]]:

@@ -10,6 +10,7 @@ from devwarden.proto.documents import BadFile
 from devwarden.proto.facts import Drained
 from devwarden.proto.kinds import RdmaSpec
 from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.problems import of_kind
 from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import events
 from devwarden.workers.host.files import EditedFiles
@@ -81,6 +82,7 @@ class RdmaScanner(Scanner[RdmaSpec]):
                 WorkerClass.RDMA_ADAPTER,
                 AdapterSpec(adapter, tuple(hcas), self._functions.get(adapter, ()), rules),
                 needs=(Drained.topic_of(),),
+                subject=", ".join(n for n in hcas if places[n].device == places[n].physical),
             )
             for adapter, hcas in sorted(names.items())
         ]
@@ -91,7 +93,7 @@ class RdmaScanner(Scanner[RdmaSpec]):
         return Report(
             offers=tuple(Offer(offers.resource(rule)) for rule in served),
             units=tuple(units),
-            problems=reading.problems,
+            problems=of_kind("compat_file", reading.problems),
             note="; ".join(dict.fromkeys((*left, *reading.notes))),
             memo=Memo(dict(self._texts), self.host.boot_id, dict(self._functions)),
         )

@@ -117,9 +117,17 @@ class Loop:
             self._link.send(Samples(samples))
 
 
-def main(name: str, worker: str, inbound: Connection, outbound: Connection, _: Connection) -> None:
+def main(
+    name: str,
+    worker: str,
+    inbound: Connection,
+    outbound: Connection,
+    output: Connection,
+    _: Connection,
+) -> None:
     """The last argument is one of the unit's process locks, held until this process ends."""
-    process.become_worker(name)
+    process.become_worker(name, output.fileno())
+    output.close()
     link = Link(inbound.fileno(), outbound.fileno())
     try:
         module, _colon, class_name = worker.partition(":")

@@ -34,11 +34,14 @@ def become_forkserver() -> None:
     )
 
 
-def become_worker(name: str) -> None:
+def become_worker(name: str, output: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if _forkserver and os.getppid() != _forkserver:
         os._exit(1)  # It died before the tie was made, and nothing would ever kill this process.
     setproctitle(f"devwarden: {name}")
+    # Vendors' libraries print warnings, and must not wait for a stalled journal.
+    for stream in (1, 2):
+        os.dup2(output, stream)
     # The first two reach the whole process group from a terminal; a broken lease sends the third.
     for number in (signal.SIGINT, signal.SIGHUP, signal.SIGIO):
         signal.signal(number, signal.SIG_IGN)

@@ -9,7 +9,7 @@ from devwarden.supervisor.inventory.ids import Ids
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.deviceplugin import encoding
 from devwarden.supervisor.kubelet.deviceplugin.encoding import Run
-from devwarden.supervisor.system.log import Problems
+from devwarden.supervisor.system.problems import Problems
 
 
 class Refusal(Exception):
@@ -124,7 +124,9 @@ class DeviceLists:
         for name, snapshot in snapshots.items():
             if name not in self._latest or self._latest[name].snapshot is not snapshot:
                 self._take(name, DeviceList(snapshot))
-        self._problems.set("lists", (f"{name}: {why}" for name, why in self._refusals.items()))
+        self._problems.set(
+            "lists", "resource", (f"{name}: {why}" for name, why in self._refusals.items())
+        )
 
     def describe(self, snapshot: Snapshot) -> tuple[DeviceList, str]:
         """The list that stands for a resource, and why it is not served whole."""

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from devwarden.proto import checkpoint, cpulist
 from devwarden.proto.facts import Drained, Granted
 from devwarden.proto.messages import Host, Report
+from devwarden.proto.problems import of_kind
 from devwarden.workers.cpu.pinning import cpu_manager
 from devwarden.workers.cpu.pinning.endpoints import endpoints
 from devwarden.workers.cpu.pinning.grants import entitlements
@@ -137,7 +138,7 @@ class PinningWorker(Worker[PinningSpec]):
         held = tuple(sorted(self._held))
         return Report(
             note=note,
-            problems=tuple(problems),
+            problems=of_kind("pinning", problems),
             memo=list(held),
             in_use=tuple(f"cpu{cpu}" for cpu in held),
             reserved_cpus=held,

@@ -50,7 +50,8 @@ class IntelScanner(Scanner[IntelSpec]):
                 skipped.append(Skipped(card.name, card.key, "; ".join(dict.fromkeys(objections))))
                 continue
             table = self.spec.tables[objections.index("")]
-            units.append(Unit(f"intel/{card.key}", WorkerClass.INTEL_CARD, CardSpec(table, card)))
+            spec = CardSpec(table, card)
+            units.append(Unit(f"intel/{card.key}", WorkerClass.INTEL_CARD, spec, subject=card.name))
             self._known[card.key] = card
         declared = [
             Offer(resource(table, ""))

@@ -13,6 +13,7 @@ from devwarden.proto.devices import Device, DeviceNode, Offer, Skipped
 from devwarden.proto.facts import GpuIndex
 from devwarden.proto.kinds import NvidiaSpec
 from devwarden.proto.messages import Host, Report
+from devwarden.proto.problems import Problem
 from devwarden.workers.gpu.intel import drm
 from devwarden.workers.gpu.nvidia import offers, xids
 from devwarden.workers.gpu.nvidia.nvml import Identity, NvmlError, Reading, Session
@@ -95,7 +96,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
             return self._skip(card, f"hidden from devwarden ({self._error})")
         if not card:
             problem = f"cannot identify the NVIDIA GPU at {self._where()}: {reading.fault}"
-            return replace(self._skip(card, reading.fault), problems=(problem,))
+            return replace(self._skip(card, reading.fault), problems=(Problem("device", problem),))
         self._strikes = xids.standing(self._strikes, reading, table, time.monotonic())
         faults = (reading.fault, xids.fault(self._strikes, table))
         if table.disables("all"):
@@ -224,7 +225,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         if objection:
             reason = reading.fault or objection
             problem = f"cannot offer the NVIDIA GPU at {self._where()}: {reason}"
-            return replace(self._skip(card, reason), problems=(problem,))
+            return replace(self._skip(card, reason), problems=(Problem("device", problem),))
         location = sysfs.location(os.path.realpath(self._function(card)))
         device = replace(
             offers.device(spec, card),

@@ -8,6 +8,7 @@ from devwarden.proto.devices import Offer
 from devwarden.proto.facts import GpuIndex, Listing
 from devwarden.proto.kinds import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.problems import Problem
 from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.gpu.nvidia import nvml, offers
 from devwarden.workers.gpu.nvidia.card import DRIVER_CARDS, CardSpec
@@ -61,7 +62,8 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
                 )
             )
         problem = f"no NVIDIA GPU to offer: {self._trouble or 'the driver has none'} (will retry)"
-        return Report((Offer(resource),), units=tuple(units), problems=() if places else (problem,))
+        problems = () if places else (Problem("device", problem),)
+        return Report((Offer(resource),), units=tuple(units), problems=problems)
 
     def _places(self) -> Sequence[str | int]:
         if not self._addresses() and time.monotonic() >= self._count_at:

@@ -8,6 +8,7 @@ from devwarden.proto.devices import Grant
 from devwarden.proto.facts import Listed, Listing
 from devwarden.proto.kinds import NvidiaSpec
 from devwarden.proto.messages import Answer, Ask, Host, Report
+from devwarden.proto.problems import Problem
 from devwarden.workers.gpu.volcano import handshake
 from devwarden.workers.gpu.volcano import names as volcano
 from devwarden.workers.gpu.volcano.handshake import Refusal
@@ -58,13 +59,17 @@ class VolcanoWorker(Worker[NvidiaSpec]):
             pass  # The cards are not known yet, which is not to say that there are none.
         elif cards != self._published or time.monotonic() >= self._publish_at:
             self._publish(cards)
-        problems = [f"cannot tell Volcano of the GPUs: {self._trouble}"] if self._trouble else []
+        problems = []
+        if self._trouble:
+            untold = f"cannot tell Volcano of the GPUs: {self._trouble}"
+            problems.append(Problem("api_server", untold))
         sizes = {card.attributes.memory_mib for card in cards}
         if self._resource == volcano.MEMORY and len(sizes) > 1:
-            problems.append(
+            uneven = (
                 "the GPUs differ in memory, but Volcano's scheduler takes each to have the mean: "
                 "it can overfill the smaller ones"
             )
+            problems.append(Problem("resource", uneven, self._resource))
         return Report(problems=tuple(problems))
 
     def _publish(self, cards: list[Listed]) -> None:

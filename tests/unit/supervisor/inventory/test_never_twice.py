@@ -31,7 +31,7 @@ from devwarden.supervisor.inventory.allocations import GRACE, Allocations, PodLi
 from devwarden.supervisor.inventory.inventory import Inventory, UnitDevices
 from devwarden.supervisor.kubelet import checkpoint
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
-from devwarden.supervisor.system.log import Problems
+from devwarden.supervisor.system.problems import Problems
 from tests.kit.device_manager import DeviceManager
 
 CARDS = ("k0", "k1", "k2")

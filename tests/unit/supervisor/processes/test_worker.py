@@ -7,8 +7,10 @@ import pytest
 
 from devwarden.proto.messages import Answer, Ask, Assign, Beat, Hello, Host, Report, Unit
 from devwarden.proto.worker_classes import WorkerClass
+from devwarden.supervisor.processes.activity import Activity
 from devwarden.supervisor.processes.spawner import TooManyProcesses
 from devwarden.supervisor.processes.worker import FIRST_REPORT, MAX_BACKOFF, SupervisedWorker
+from devwarden.supervisor.system.clock import RunningClock
 
 HOST = Host("/", "boot", interval=1, deadline=5)
 UNIT = Unit("card", WorkerClass.RDMA_ADAPTER)
@@ -27,6 +29,10 @@ class FakePipes:
     def __init__(self, received, ended, now):
         self.say, self.end, self.started = received, ended, now
         self.sent, self.closed = [], False
+        self.runnable, self.cpu_seconds = False, 0
+
+    def activity(self):
+        return Activity(self.runnable, self.cpu_seconds)
 
     def send(self, message):
         self.sent.append(message)
@@ -54,7 +60,8 @@ class Life:
             self.processes.append(FakePipes(received, ended, self.loop.now))
             return self.processes[-1]
 
-        return SupervisedWorker(UNIT, Assign(HOST, None, None, ()), spawn, connect, lambda _: None)
+        assignment = Assign(HOST, None, None, ())
+        return SupervisedWorker(UNIT, assignment, RunningClock(), spawn, connect, lambda _: None)
 
     def wait(self, seconds):
         for _ in range(round(seconds * 100)):
@@ -146,3 +153,52 @@ def test_a_question_gets_its_answer_or_a_refusal_at_the_deadline(life):
     life.processes[0].say(Answer(first.serial, ("a",)))
     life.wait(5.1)
     assert answered.result().keys == ("a",) and "did not answer" in ignored.result().refusal
+
+
+@pytest.mark.parametrize("pause", [3.9, 4.05, 7, 3600])
+def test_a_pause_of_the_supervisor_is_not_held_against_the_worker(life, pause):
+    life.report()
+    life.wait(0.9)
+    life.loop.now += pause
+    life.wait(2.5)
+    assert not life.worker.fault and not life.processes[0].closed
+    life.wait(2)
+    assert "hung" in life.worker.fault
+
+
+def test_a_worker_that_waits_for_a_cpu_is_mentioned_and_neither_failed_nor_killed(life):
+    life.report()
+    life.processes[0].runnable = True
+    life.wait(30)
+    assert not life.worker.fault and not life.processes[0].closed
+    assert "starved of CPU" in life.worker.problem().message
+    life.processes[0].say(Beat(0))
+    assert not life.worker.problem()
+
+
+def test_a_starved_worker_that_then_blocks_is_hung(life):
+    life.report()
+    life.processes[0].runnable = True
+    life.wait(8)
+    life.processes[0].runnable = False
+    life.wait(3.1)
+    assert "hung" in life.worker.fault
+
+
+@pytest.mark.parametrize(("share", "limit"), [(1, 5.2), (0.25, 12)])
+def test_a_worker_that_spins_is_hung(life, share, limit):
+    life.report()
+    life.processes[0].runnable = True
+    for _ in range(round(limit * 100)):
+        life.processes[0].cpu_seconds += share / 100
+        life.wait(0.01)
+    assert "hung" in life.worker.fault
+
+
+def test_a_first_list_waits_longer_for_a_starved_worker_but_not_for_ever(life):
+    life.processes[0].runnable = True
+    life.processes[0].say(Hello())
+    life.wait(20)
+    assert not life.worker.settled
+    life.wait(42)
+    assert life.worker.settled

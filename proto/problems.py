@@ -1,0 +1,37 @@
+"""Something that is wrong at present, and that an operator can put right."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+# Scripts go by these, so one may be added but never renamed. docs/operating.md explains each.
+Kind = Literal[
+    "config",
+    "pool_file",
+    "compat_file",
+    "resource",
+    "device",
+    "worker",
+    "kubelet",
+    "api_server",
+    "pinning",
+    "state",
+    "cdi",
+    "metrics",
+    "control",
+]
+
+
+class Problem(Struct, frozen=True):
+    """One problem. The field names are those of the `--json` output."""
+
+    kind: Kind
+    message: str
+    # The device or resource that it is about, where there is one.
+    subject: str = ""
+
+
+def of_kind(kind: Kind, messages: Iterable[str]) -> tuple[Problem, ...]:
+    """Empty messages are left out."""
+    return tuple(Problem(kind, message) for message in messages if message)

@@ -1,0 +1,19 @@
+"""`devwarden reload`: has the daemon read its config again, and waits for the outcome."""
+
+from typing import Any
+
+from devwarden.proto import control
+from devwarden.supervisor.cli.client import run_dir
+from devwarden.supervisor.cli.parser import OK
+from devwarden.supervisor.system.text import printable
+
+# Seconds. The daemon's own limits, for reading the files and for its workers, add up to less.
+PATIENCE = 60.0
+
+
+def main(flags: dict[str, Any]) -> int:
+    status = control.ask(run_dir(flags), control.Request("reload"), PATIENCE)
+    print("The config is in force.")
+    for problem in status.problems:
+        print(printable(f"problem: {problem}"))
+    return OK

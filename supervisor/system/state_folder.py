@@ -1,0 +1,62 @@
+"""The state folder as a whole: it can hang while the daemon starts, or be removed while it runs."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.disk import SerialThread, done_within
+from devwarden.supervisor.system.log import log
+from devwarden.supervisor.system.problems import Problems
+from devwarden.supervisor.system.state_files import StateFile
+
+# Seconds: before a slow start is logged, between looks for removed files, and that a stop waits.
+SLOW, LOOK_EVERY, FLUSH_LIMIT = 0.5, 3.0, 0.7
+# Seconds that a start waits. It is worth more of them when there is nothing else to go by.
+LIMIT_WITH_COPY, LIMIT = 2.0, 15.0
+
+
+class StateFolder:
+    """Waits for its files to be read, but not for ever, and keeps them in place."""
+
+    def __init__(self, path: str, files: Sequence[StateFile[Any]], problems: Problems) -> None:
+        self._path = path
+        self._files = files
+        self._problems = problems
+        self._thread = SerialThread("state")
+
+    async def open(self) -> None:
+        await done_within(SLOW, *(file.reading for file in self._files))
+        if unread := [file for file in self._files if not file.reading.done()]:
+            copied = all(file.has_copy for file in unread)
+            limit = LIMIT_WITH_COPY if copied else LIMIT
+            log.warning("waiting up to %g s for the state folder %s", limit, self._path)
+            if not await done_within(limit, *(file.reading for file in unread)):
+                meanwhile = "its copy from this boot is used" if copied else "drains are unknown"
+                wrong = f"the state folder {self._path} does not answer; until it does, {meanwhile}"
+                self._problems.set(self._path, "state", [wrong])
+        self._task = tasks.start_essential(self._keep_in_place())
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await done_within(FLUSH_LIMIT, *(asyncio.create_task(f.flushed()) for f in self._files))
+
+    async def _keep_in_place(self) -> None:
+        if unread := [file.reading for file in self._files if not file.reading.done()]:
+            await asyncio.wait(unread)
+            log.info("the state folder %s has answered", self._path)
+        while True:
+            self._problems.set(self._path, "state", await self._restore())
+            await asyncio.sleep(LOOK_EVERY)
+
+    async def _restore(self) -> list[str]:
+        """Return what went wrong."""
+        wrong = []
+        for file in await self._thread.run(lambda: [f for f in self._files if f.is_missing()]):
+            try:
+                await file.restore()
+            except OSError as error:
+                wrong.append(f"{file.path} is gone, and cannot be written again: {error.strerror}")
+            else:
+                log.warning("%s was removed, and has been written again", file.path)
+        return wrong
