@@ -79,6 +79,15 @@ class Granted(BaseFact, frozen=True):
     holdings: tuple[Holding, ...] | None
 
 
+class KubeletPods(BaseFact, frozen=True):
+    """The pods that the kubelet wants running. It is renewed only when a report asks for that."""
+
+    # On the monotonic clock.
+    asked: float
+    # As "namespace/name". None: the kubelet did not answer.
+    names: tuple[str, ...] | None
+
+
 class Finding(Struct, frozen=True):
     """One line of `devwarden check`."""
 
@@ -94,4 +103,4 @@ class Findings(BaseFact, frozen=True):
     findings: tuple[Finding, ...]
 
 
-Fact = NodeLabels | Drained | GpuIndex | Listing | Granted | Findings
+Fact = NodeLabels | Drained | GpuIndex | Listing | Granted | KubeletPods | Findings

@@ -105,6 +105,8 @@ class Report(Struct, frozen=True):
     in_use: tuple[str, ...] = ()
     # CPUs that devwarden's own processes must keep off.
     reserved_cpus: tuple[int, ...] = ()
+    # It waits for a `KubeletPods` that was asked for after this time, on the monotonic clock.
+    pods_wanted_after: float = 0.0
 
 
 class Preview(Struct, frozen=True):

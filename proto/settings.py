@@ -152,6 +152,8 @@ class Cpu(Table, frozen=True):
     # Empty: the runtime's usual socket, and none under another host root.
     nri_socket: PathName = ""
     cri_socket: PathName = ""
+    # The file that containerd logs to. Empty: the journal, and none under another host root.
+    runtime_log: PathName = ""
 
     def __post_init__(self) -> None:
         check_resource_name(f"{self.resource_prefix}/pool")

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from devwarden.proto.control import ControlError, Request
-from devwarden.proto.facts import Granted
+from devwarden.proto.facts import Granted, KubeletPods
 from devwarden.proto.kinds import helpers
 from devwarden.proto.status import Status
 from devwarden.supervisor.config.load import ConfigError
@@ -89,6 +89,7 @@ class Daemon:
         )
         reconciler.front_ends.append(self._front_end)
         reconciler.fact_sources[Granted.topic_of()] = self._holders.fact
+        reconciler.fact_sources[KubeletPods.topic_of()] = lambda: self._holders.pods
         self._holders.cause_rewrite = self._front_end.cause_checkpoint
         reconciler.after_refresh = self._refreshed
         until = self._loop.time() + settings.health.boot_hold
@@ -180,6 +181,9 @@ class Daemon:
         """Bring what depends on the inventory up to date. Return when to be called again."""
         self._holders.refreshed(
             contended=self._inventory.contended, sparing=self._front_end.sparing
+        )
+        self._holders.want_pods(
+            max((r.pods_wanted_after for r in self._units.reports()), default=0)
         )
         reserved = {cpu for report in self._units.reports() for cpu in report.reserved_cpus}
         self._affinity.avoid(reserved, self._units.pids())

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from devwarden.proto import checkpoint as checkpoint_file
-from devwarden.proto.facts import Granted, Holding
+from devwarden.proto.facts import Granted, Holding, KubeletPods
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import Allocations, PodList
 from devwarden.supervisor.kubelet import checkpoint, pod_resources
@@ -44,6 +44,8 @@ class HolderTracker:
         self.pods_known = False
         # Has the kubelet write its checkpoint again, which drops the pods that have ended.
         self.cause_rewrite: Callable[[], None] = lambda: None
+        self.pods = KubeletPods(0.0, None)
+        self._pods_wanted_after = 0.0
         self._allocations = allocations
         self._file = file
         self._folder = folder
@@ -108,6 +110,12 @@ class HolderTracker:
             self._file.save_soon(
                 [a for a in self._allocations.by_key.values() if a.kind or a.shares]
             )
+
+    def want_pods(self, after: float) -> None:
+        """Renew `pods`, unless the kubelet was asked for them after this time."""
+        self._pods_wanted_after = after
+        if self.pods.asked < after:
+            self._wanted.set()
 
     def fact(self) -> Granted:
         inputs = self._allocations.version, self._stamp, self._checkpoint_problem
@@ -174,6 +182,9 @@ class HolderTracker:
             await pod_resources.list_pods(self._kubelet_root) if self._kubelet_root else PodList()
         )
         self.pods_known = bool(self._kubelet_root) and pods is not None
+        if self.pods.asked < self._pods_wanted_after:
+            names = tuple(sorted(pods.names)) if pods and self.pods_known else None
+            self.pods = KubeletPods(asked, names)
         if pods is not None and identified and self._folder.kubelet() == kubelet:
             self._allocations.take_pods(pods, asked)
             self._rewrite_if_needed(pods, asked)

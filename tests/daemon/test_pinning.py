@@ -21,7 +21,8 @@ GRANTS = (
     ("app", "shared", "cmss.cn/shared", ["1", "2", "3"], {"SHARED_CPUS": "2-3"}),
 )
 WANTED = {"own": "4", "mixed": "2-3,5", "shared": "2-3", "other": "0-1"}
-both = pytest.mark.parametrize("method", ["nri", "cri"])
+# The runtime serves NRI alone, CRI alone, or both, as real ones do.
+both = pytest.mark.parametrize("method", ["nri", "cri", "auto"])
 
 
 class Node:
@@ -51,6 +52,7 @@ class Node:
             pinning = "{pinning}"
             nri_socket = "{self.runtime.nri_socket}"
             cri_socket = "{self.runtime.cri_socket}"
+            runtime_log = "{self.folder}/runtime.log"
             [node]
             kubelet_root = "{self.folder}/kubelet"
         """
@@ -58,7 +60,7 @@ class Node:
     def start(self, method, **health):
         self.serve(method)
         self.daemon.start(self.config(method), **health)
-        self.wait_note(f"through {method.upper()}")
+        self.wait_note("through CRI" if method == "cri" else "through NRI")
 
     def wait_note(self, words):
         return self.daemon.wait_status("workers", WORKER, lambda row: words in row["note"])
@@ -93,13 +95,12 @@ def test_nri_pins_before_the_first_instruction(node, per_event_calls):
     node.serve("nri", per_event_calls=per_event_calls)
     node.serve("cri")
     node.daemon.start(node.config("auto"), interval=2, deadline=20)
-    pid = node.wait_note("through NRI")["pid"]
+    node.wait_note("through NRI")
 
     node.grant(*GRANTS)  # Between two polls, as a real admission is.
     boxes = node.run_all()
     assert {name: box.first_cpus for name, box in boxes.items()} == WANTED
     assert [box.quota for box in boxes.values()] == [0, 0, 30_000, 0]
-    assert "cygrpc" not in Path(f"/proc/{pid}/maps").read_text()
 
 
 @both
@@ -161,7 +162,7 @@ def test_an_update_by_someone_else_does_not_lift_the_pin(node, method):
     assert (box.cpus, box.quota) == ("2-3", 30_000)
 
 
-@both
+@pytest.mark.parametrize("method", ["cri", "auto"])
 def test_an_init_containers_cpu_is_held_through_an_edit_until_it_ends(node, kubelet, method):
     kubelet.serve_pod_resources()
     node.start(method)
@@ -180,8 +181,9 @@ def test_an_init_containers_cpu_is_held_through_an_edit_until_it_ends(node, kube
     node.daemon.wait_status("devices", "cpu6", lambda row: row["healthy"])
 
 
-def test_nri_misses_no_container_while_it_moves_others(node):
-    node.start("nri")
+@pytest.mark.parametrize("method", ["nri", "auto"])
+def test_nri_misses_no_container_while_it_moves_others(node, method):
+    node.start(method)
     witness = node.runtime.run("app", "other")
     for default in ("0", "1", "0-1", "0", "1"):
         node.write_pools(default=default)
@@ -193,6 +195,7 @@ def test_nri_misses_no_container_while_it_moves_others(node):
             return witness.cpus == default
 
         wait_for(moved, f"the move to {default}", every=0.002)
+    assert method == "nri" or node.runtime.nri.registrations == 1
 
 
 @both
@@ -214,7 +217,7 @@ def test_containers_leave_offline_cpus_and_return(node, host, method):
 def test_a_hung_or_dead_worker_blocks_nothing_and_is_reported(node, method, how):
     node.start(method, deadline=3)
     os.kill(node.daemon.worker_pid(WORKER), how)
-    if method == "nri":
+    if method != "cri":
         node.runtime.nri.timeout = 0.2
     node.run_all()
     node.wait_cpus(**WANTED)
@@ -304,3 +307,55 @@ def test_a_drained_shared_cpu_leaves_the_grant_and_the_cpuset_alike(node, kubele
     node.wait_cpus(shared="3")
     node.daemon.cli("undrain", "cpu2")
     node.wait_cpus(shared="2-3")
+
+
+@pytest.mark.parametrize("pinning", ["auto", "nri"])
+@pytest.mark.parametrize("witness", ["kubelet", "log"])
+def test_no_registration_while_a_container_stops(node, kubelet, pinning, witness):
+    stopping, _ = node.runtime.run("leaving"), node.runtime.run("app", "own")
+    kubelet.serve_pod_resources()
+    kubelet.pods = {"default/app": {}}
+    if witness == "log":
+        kubelet.pods["default/leaving"] = {}
+        line = rf'level=info msg="StopContainer for \"{stopping.id}\" with timeout 30 (s)"'
+        put(node.folder / "runtime.log", line)
+    node.serve("auto")
+    node.daemon.start(node.config(pinning))
+    assert "through CRI" in node.wait_note("default/leaving")["note"]
+    node.runtime.run("app", "shared")
+    node.wait_cpus(main="0-1", own="4", shared="2-3")
+    kubelet.wait_asked(2)
+    assert node.runtime.nri.registrations == 0
+
+    node.runtime.end(stopping)
+    node.wait_note("through NRI")
+    assert node.runtime.run("app", "mixed").first_cpus == "2-3,5"
+
+
+def test_with_no_cri_a_move_waits_for_a_stopping_container(node, kubelet):
+    kubelet.serve_pod_resources()
+    kubelet.pods = {"default/app": {}}
+    node.start("nri")
+    stopping, witness = node.runtime.run("leaving"), node.runtime.run("app", "other")
+    node.write_pools(default="0")
+    node.wait_note("waits until pod default/leaving")
+    assert (witness.cpus, node.runtime.nri.registrations) == ("0-1", 1)
+    node.runtime.end(stopping)
+    node.wait_cpus(other="0")
+
+
+def test_auto_does_not_register_with_an_nri_that_can_deadlock(node):
+    node.runtime.name, node.runtime.version = "containerd", "v1.7.15-k3s1"
+    node.serve("auto")
+    node.daemon.start(node.config("auto"))
+    assert "through CRI" in node.wait_note("can deadlock it, which containerd 1.7.16")["note"]
+    node.run_all()
+    node.wait_cpus(**WANTED)
+    assert "can deadlock" in node.daemon.cli("check").stdout
+    assert node.runtime.nri.registrations == 0
+
+    node.runtime.stop_serving()
+    node.runtime.version = "v1.7.16"
+    node.wait_note("waiting")
+    node.serve("auto")
+    node.wait_note("through NRI")

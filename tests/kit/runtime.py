@@ -72,6 +72,7 @@ class Runtime:
     def __init__(self, folder: Path) -> None:
         self.nri_socket, self.cri_socket = folder / "nri.sock", folder / "cri.sock"
         self.boxes: dict[str, Box] = {}
+        self.name, self.version = "standin", "1"
         self.nri: NriServer | None = None
         self._grpc: grpc.Server | None = None
         self._serial = itertools.count()
@@ -79,6 +80,10 @@ class Runtime:
 
     def serve_nri(self, **options) -> None:
         self.nri = NriServer(self.nri_socket, self._lock, self._listing, self._take, **options)
+
+    def serve_auto(self) -> None:
+        self.serve_cri()
+        self.serve_nri()
 
     def serve_cri(self) -> None:
         methods = {
@@ -129,13 +134,16 @@ class Runtime:
     def resize(self, box: Box, cpus: str = "", quota: int = 0) -> None:
         """An update from someone else, such as the kubelet."""
         with self._lock:
-            request = box.as_request()
-            request.resources.cpu.cpus, request.resources.cpu.quota.value = cpus, quota
-            answers = self._tell("UpdateContainer", request)
+            answers = self._announce_update(box, cpus, quota)
             box.set(cpus, quota, 0)
             for answer in answers:
-                for update in nri.UpdateResponse.FromString(answer).updates:
-                    self._take(update)
+                self._take(answer)
+
+    def _announce_update(self, box: Box, cpus: str, quota: int) -> list[nri.Update]:
+        request = box.as_request()
+        request.resources.cpu.cpus, request.resources.cpu.quota.value = cpus, quota
+        answers = map(nri.UpdateResponse.FromString, self._tell("UpdateContainer", request))
+        return [update for answer in answers for update in answer.updates]
 
     def _tell(self, method: str, request: nri.ContainerRequest) -> list[bytes]:
         return self.nri.tell(method, request) if self.nri else []
@@ -151,7 +159,8 @@ class Runtime:
             box.set_from(update.linux.resources)
 
     def _version(self, request: bytes, context) -> bytes:
-        return cri.VersionResponse(runtime_name="standin", runtime_version="1").SerializeToString()
+        version = cri.VersionResponse(runtime_name=self.name, runtime_version=self.version)
+        return version.SerializeToString()
 
     def _list(self, request: bytes, context) -> bytes:
         response = cri.ListContainersResponse()
@@ -180,8 +189,13 @@ class Runtime:
         update = cri.UpdateContainerResourcesRequest.FromString(request)
         box = self._find(update.container_id, context)
         box.updates += 1
-        if box.refuses:
-            context.abort(grpc.StatusCode.UNKNOWN, "cannot write cpuset.cpus")
-        if box.running:
-            box.set(update.linux.cpuset_cpus, update.linux.cpu_quota, update.linux.cpu_period)
+        # The plugins hear of it first, whether or not it then works.
+        with self._lock:
+            answers = self._announce_update(box, update.linux.cpuset_cpus, update.linux.cpu_quota)
+            if box.refuses:
+                context.abort(grpc.StatusCode.UNKNOWN, "cannot write cpuset.cpus")
+            if box.running:
+                box.set(update.linux.cpuset_cpus, update.linux.cpu_quota, update.linux.cpu_period)
+            for answer in answers:
+                self._take(answer)
         return b""

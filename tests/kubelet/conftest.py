@@ -28,3 +28,9 @@ def jail() -> Iterator[Jail]:
 def cluster_jail() -> Iterator[Jail]:
     """A kubelet with an API server, which is `cluster_jail.cluster`."""
     yield from _jail(api_server=True)
+
+
+@pytest.fixture
+def nri_jail() -> Iterator[Jail]:
+    """A kubelet with an API server, on containerd 2."""
+    yield from _jail(api_server=True, nri=True)

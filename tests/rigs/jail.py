@@ -19,7 +19,7 @@ from tests.rigs import pod_image
 from tests.rigs.cache import CHECKOUT
 from tests.rigs.control_plane import ControlPlane
 from tests.rigs.node import CTR, KUBELET_CONFIG, NODE_IP, NODE_NAME, Node
-from tests.rigs.programs import KUBELETS, kubernetes, require
+from tests.rigs.programs import KUBELETS, containerd_2, kubernetes, require
 from tests.rigs.programs import kubelet as kubelet_program
 
 ROOT_OUTSIDE = 200000
@@ -48,6 +48,25 @@ restrict_oom_score_adj = true
 disable_hugetlb_controller = true
 containerd = {{ snapshotter = "native" }}
 cni = {{ conf_dir = "/run/cni" }}
+"""
+
+# containerd 2 cannot be told to do without cgroups, so runc is spared the sight of them. The
+# container's spec in containerd's own store keeps them, and shows what was asked for.
+RUNC_WITHOUT_CGROUPS = """\
+#!/usr/bin/python3 -IS
+import json, os, sys
+
+if "update" in sys.argv:
+    sys.stdin.read()
+    sys.exit()
+if "--bundle" in sys.argv:
+    path = sys.argv[sys.argv.index("--bundle") + 1] + "/config.json"
+    spec = json.load(open(path))
+    json.dump(spec, open(path + ".at-start", "w"))
+    spec["linux"].pop("cgroupsPath", None)
+    spec["linux"].pop("resources", None)
+    json.dump(spec, open(path, "w"))
+os.execv("/usr/sbin/runc", sys.argv)
 """
 
 LAUNCHER = """\
@@ -90,7 +109,9 @@ class Jail(Node):
     poll_every = 0.1
     manifests = "/run/manifests"
 
-    def __init__(self, api_server: bool = False, kubelet: bool = True) -> None:
+    def __init__(self, api_server: bool = False, kubelet: bool = True, nri: bool = False) -> None:
+        """With `nri` the runtime is containerd 2, which has NRI and CDI, and not the machine's."""
+        self._containerd_2 = nri
         # Not pytest's tmp_path, which only its owner may enter. It has the same path inside.
         self.dir = Path(tempfile.mkdtemp(prefix="devwarden-jail-", dir="/tmp"))
         self.processes: list[Process] = []
@@ -193,6 +214,17 @@ class Jail(Node):
             for node in {names}; do touch $node; mount -n --bind /dev/null $node; done
         """)
 
+    def cpu_limits(self, name: str, container: str = "main") -> dict[str, Any]:
+        """Under containerd 2: what it has been told to give the container."""
+        info = self.sh(f"{CTR} containers info --spec {self.container_id(name, container)}")
+        return json.loads(info)["linux"]["resources"]["cpu"]
+
+    def first_cpus(self, name: str, container: str = "main") -> str:
+        """Under containerd 2: the cpuset that the container was started with."""
+        bundle = f"io.containerd.runtime.v2.task/k8s.io/{self.container_id(name, container)}"
+        spec = json.loads(self.sh(f"cat /run/containerd/{bundle}/config.json.at-start"))
+        return spec["linux"]["resources"]["cpu"].get("cpus", "")
+
     def report(self) -> str:
         """The end of every program's log."""
         return "\n".join(
@@ -227,8 +259,13 @@ class Jail(Node):
             shutil.copytree(CHECKOUT / package, python / "devwarden" / package)
         shutil.copytree(kubernetes(), self.dir / "bin")
         shutil.copy(kubelet_program(KUBELET_VERSION), self.dir / "bin")
-        (self.dir / "bin/devwarden").write_text(LAUNCHER)
-        (self.dir / "bin/devwarden").chmod(0o755)
+        scripts = {"devwarden": LAUNCHER}
+        if self._containerd_2:
+            shutil.copytree(containerd_2(), self.dir / "bin", dirs_exist_ok=True)
+            scripts["runc"] = RUNC_WITHOUT_CGROUPS
+        for name, script in scripts.items():
+            (self.dir / "bin" / name).write_text(script)
+            (self.dir / "bin" / name).chmod(0o755)
         pod_image.build(self.dir / "image.tar")
         subprocess.run(["chown", "-R", f"{ROOT_OUTSIDE}:{ROOT_OUTSIDE}", self.dir], check=True)
 
@@ -258,9 +295,10 @@ class Jail(Node):
 
     def _start_containerd(self) -> None:
         self.write("/run/containerd.toml", CONTAINERD_CONFIG)
-        self.spawn("containerd", "--config", "/run/containerd.toml")
+        self.containerd = self.spawn("containerd", "--config", "/run/containerd.toml")
         self.wait_for(
             lambda: self.succeeds("test -S /run/containerd/containerd.sock"), "containerd"
         )
-        self.sh(f"{CTR} images import --snapshotter native {self.dir}/image.tar")
+        local = "--local" if self._containerd_2 else ""
+        self.sh(f"{CTR} images import {local} --snapshotter native {self.dir}/image.tar")
         self.sh(f"mkdir {self.manifests}")

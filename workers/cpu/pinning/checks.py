@@ -1,5 +1,8 @@
 """What `devwarden check` says about pinning. It registers nothing and changes nothing."""
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from devwarden.proto.facts import Finding
 from devwarden.proto.kinds import CpuSpec
 from devwarden.workers.cpu.pinning import cpu_manager
@@ -9,6 +12,11 @@ from devwarden.workers.cpu.pinning.endpoints import (
     endpoints,
     first_listening,
 )
+from devwarden.workers.cpu.pinning.nri import deadlock_risk
+from devwarden.workers.cpu.pinning.stops import read_log
+
+if TYPE_CHECKING:
+    from devwarden.workers.cpu.pinning.cri import Cri
 
 _SUBJECT = "CPU pinning"
 
@@ -18,26 +26,49 @@ def findings(config: CpuSpec, real_root: bool) -> list[Finding]:
     if not (allowed.nri or allowed.cri):
         why = "off" if config.table.pinning == "off" else "no socket is set for this host root"
         return [Finding("ok", _SUBJECT, f"{why}, so the pools are only advice to containers")]
-    return [_method(allowed), *_policy(config.node.kubelet_root)]
+    return [*_method(allowed, real_root), *_policy(config.node.kubelet_root)]
 
 
-def _method(allowed: Endpoints) -> Finding:
-    if allowed.nri and first_listening((allowed.nri,)):
-        return Finding("ok", _SUBJECT, f"through NRI at {allowed.nri}, before containers start")
-    why = "no container runtime answers"
-    if path := first_listening(allowed.cri):
-        from devwarden.workers.cpu.pinning.cri import Cri
+def _method(allowed: Endpoints, real_root: bool) -> Iterator[Finding]:
+    cri = _greeted(allowed)
+    version = cri.version if cri else ""
+    nri = bool(allowed.nri and first_listening((allowed.nri,)))
+    risk = deadlock_risk(version)
+    if nri and (allowed.nri_only or not risk):
+        yield Finding("ok", _SUBJECT, f"through NRI at {allowed.nri}, before containers start")
+        yield from _risks_of_nri(allowed, version, real_root)
+    elif cri and version and not allowed.nri_only:
+        message = f"through {cri.describe()}, just after containers start"
+        how = f"upgrade the runtime: {risk}" if nri else f"turn on NRI: {ENABLE_NRI}"
+        yield Finding("ok", _SUBJECT, message, allowed.nri and f"to pin before they start, {how}")
+    else:
+        # Not an error: a node is often checked before its runtime has started.
+        why = (cri and cri.trouble) or ("no NRI answers" if cri else "no container runtime answers")
+        yield Finding("warning", _SUBJECT, why, allowed.advice())
 
-        cri = Cri(path, reread_every=0)
-        answers = cri.greet(seconds=3)
-        cri.close()
-        if answers:
-            message = f"through {cri.describe()}, just after containers start"
-            fix = f"to pin before they start, turn on NRI: {ENABLE_NRI}" if allowed.nri else ""
-            return Finding("ok", _SUBJECT, message, fix)
-        why = cri.trouble
-    # Not an error: a node is often checked before its runtime has started.
-    return Finding("warning", _SUBJECT, why, allowed.advice())
+
+def _greeted(allowed: Endpoints) -> "Cri | None":
+    if not (path := first_listening(allowed.cri)):
+        return None
+    from devwarden.workers.cpu.pinning.cri import Cri
+
+    cri = Cri(path, reread_every=0)
+    cri.greet(seconds=3)
+    cri.close()
+    return cri
+
+
+def _risks_of_nri(allowed: Endpoints, version: str, real_root: bool) -> Iterator[Finding]:
+    holds_up = "which can hold up every container start while a pod terminates"
+    if not version:
+        wrong = f"no CRI answers, so each move of a container registers with NRI again, {holds_up}"
+        yield Finding("warning", _SUBJECT, wrong, "set [cpu] cri_socket")
+    elif risk := deadlock_risk(version):
+        yield Finding("warning", _SUBJECT, f"{version}: {risk}", 'set [cpu] pinning = "auto"')
+    elif version.startswith("containerd") and not read_log(allowed.log_file, real_root, "info", 1):
+        wrong = f"containerd's log does not show when to put off registering with NRI, {holds_up}"
+        fix = "have containerd log at level info; if it logs to a file, set [cpu] runtime_log"
+        yield Finding("warning", _SUBJECT, wrong, fix)
 
 
 def _policy(kubelet_root: str) -> list[Finding]:

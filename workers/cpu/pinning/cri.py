@@ -5,14 +5,14 @@ the kubelet. This is the only module here that loads gRPC.
 """
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import grpc
 from msgspec.structs import replace
 
 from devwarden.proto import cpulist
 from devwarden.proto.stubs import cri_pb2 as pb
-from devwarden.workers.cpu.pinning.plan import Container, Limits, applied
+from devwarden.workers.cpu.pinning.plan import Container, Limits
 
 _SERVICE = "/runtime.v1.RuntimeService/"
 _OPTIONS = (
@@ -33,10 +33,10 @@ class Cri:
         self._path = path
         self._reread_every = reread_every
         self._channel = grpc.insecure_channel(f"unix:{path}", _OPTIONS)
-        self._runtime = ""
+        # The runtime's name and version, such as "containerd v2.1.4".
+        self.version = ""
         self._reread_at: dict[str, float] = {}
         self._updates: dict[str, tuple[Limits, grpc.Future[bytes]]] = {}
-        self._refusals: dict[str, str] = {}
         self.containers: dict[str, Container] = {}
         self.connected = True
         self.ready = False
@@ -48,10 +48,7 @@ class Cri:
         return bool(self._updates)
 
     def describe(self) -> str:
-        return f"CRI ({self._runtime} at {self._path})"
-
-    def refusal(self, container_id: str) -> str:
-        return self._refusals.get(container_id, "it has not answered")
+        return f"CRI ({self.version} at {self._path})"
 
     def greet(self, seconds: float) -> bool:
         """Whether the socket speaks CRI. containerd listens on it with CRI disabled too."""
@@ -60,14 +57,13 @@ class Cri:
         except grpc.RpcError as error:
             self._failed(error)
             return False
-        self._runtime = f"{version.runtime_name} {version.runtime_version}"
+        self.version = f"{version.runtime_name} {version.runtime_version}"
         return True
 
     def poll(self, seconds: float) -> None:
         """Catch up with the runtime. What does not fit into `seconds` is left for the next poll."""
         until = time.monotonic() + seconds
-        self._collect()
-        if not (self._runtime or self.greet(seconds)):
+        if not (self.version or self.greet(seconds)):
             return
         try:
             listing = self._call("ListContainers", b"", until - time.monotonic())
@@ -79,7 +75,6 @@ class Cri:
             }
             self.containers = {id: self._container(each) for id, each in live.items()}
             self._reread_at = {id: at for id, at in self._reread_at.items() if id in live}
-            self._refusals = {id: why for id, why in self._refusals.items() if id in live}
             self.ready, self.trouble = True, ""
             for id, each in live.items():
                 if each.state == _State.RUNNING and time.monotonic() >= self._reread_at.get(id, 0):
@@ -88,11 +83,10 @@ class Cri:
             self._failed(error)
 
     def apply(self, changes: Mapping[str, Limits]) -> Mapping[str, Limits]:
-        """Return the changes that were tried."""
+        """Return the changes that were sent. It never waits: the runtime asks NRI about each."""
         sent = {}
         for id, change in changes.items():
-            room = len(self._updates) < _UPDATES_AT_ONCE
-            if room and self.containers[id].started and id not in self._updates:
+            if len(self._updates) < _UPDATES_AT_ONCE and id not in self._updates:
                 linux = pb.Resources(
                     cpuset_cpus=cpulist.render(change.cpus),
                     cpu_quota=change.quota,
@@ -103,6 +97,17 @@ class Cri:
                 self._updates[id] = change, call.future(request.SerializeToString(), _UPDATE_LIMIT)
                 sent[id] = change
         return sent
+
+    def finished(self) -> Iterator[tuple[str, Limits, str]]:
+        """The updates that have ended: the container's ID, the change, and why it was refused."""
+        for id, (change, future) in list(self._updates.items()):
+            if future.done():
+                del self._updates[id]
+                error = future.exception()
+                if isinstance(error, grpc.RpcError):
+                    yield id, change, (error.details() or error.code().name)[:300]
+                else:
+                    yield id, change, ""
 
     def close(self) -> None:
         self._channel.close()
@@ -140,14 +145,3 @@ class Cri:
         limits = Limits(cpulist.parse(linux.cpuset_cpus), linux.cpu_quota, linux.cpu_period)
         self.containers[id] = replace(self.containers[id], limits=limits, started=True)
         self._reread_at[id] = time.monotonic() + self._reread_every
-
-    def _collect(self) -> None:
-        for id, (change, future) in list(self._updates.items()):
-            if not future.done():
-                continue
-            del self._updates[id]
-            error = future.exception()
-            if isinstance(error, grpc.RpcError):
-                self._refusals[id] = (error.details() or error.code().name)[:300]
-            elif old := self.containers.get(id):
-                self.containers[id] = replace(old, limits=applied(old.limits, change))

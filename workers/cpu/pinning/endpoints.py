@@ -24,22 +24,26 @@ class Endpoints(Struct, frozen=True):
 
     nri: str
     cri: tuple[str, ...]
+    # CRI may help NRI, but not take its place.
+    nri_only: bool
+    # containerd's log. Empty: the journal.
+    log_file: str
 
     def advice(self) -> str:
         """For when none of them answers."""
-        paths = " or ".join(filter(None, (self.nri, *self.cri)))
-        keys = " or ".join(["nri_socket"] * bool(self.nri) + ["cri_socket"] * bool(self.cri))
-        hint = "" if self.cri else f" ({ENABLE_NRI})"
+        cri = () if self.nri_only else self.cri
+        paths = " or ".join(filter(None, (self.nri, *cri)))
+        keys = " or ".join(["nri_socket"] * bool(self.nri) + ["cri_socket"] * bool(cri))
+        hint = "" if cri else f" ({ENABLE_NRI})"
         return f'start the runtime at {paths}{hint}, or set [cpu] {keys}, or pinning = "off"'
 
 
 def endpoints(table: Cpu, real_root: bool) -> Endpoints:
     nri = table.nri_socket or (NRI_SOCKET if real_root else "")
     cri = (table.cri_socket,) if table.cri_socket else CRI_SOCKETS if real_root else ()
-    return Endpoints(
-        nri if table.pinning in ("auto", "nri") else "",
-        cri if table.pinning in ("auto", "cri") else (),
-    )
+    nri = nri if table.pinning in ("auto", "nri") else ""
+    cri = cri if nri or table.pinning in ("auto", "cri") else ()
+    return Endpoints(nri, cri, table.pinning == "nri", table.runtime_log)
 
 
 def dial(path: str) -> socket.socket | None:

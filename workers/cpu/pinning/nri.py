@@ -1,10 +1,13 @@
 """Pinning as an NRI plugin: the runtime asks before it creates a container.
 
-A running container is changed by connecting once more and answering that connection's
-Synchronize. NRI has a call for this, UpdateContainers, but in containerd 1.7 it takes two locks
-in the opposite order to every container event, and can so stop the runtime for good.
+A registration can hold up the whole runtime (see stops.py), so one connection is kept for as long
+as it lasts, and running containers are moved through CRI. NRI's own call for that,
+UpdateContainers, takes two locks in the opposite order to every container event before NRI 0.12.1,
+and can so stop the runtime for good. Only where no CRI answers is a container moved by connecting
+once more, and answering that connection's Synchronize.
 """
 
+import re
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
@@ -26,6 +29,8 @@ _EVENTS = {
     "StopContainer": pb.STOP,
     "RemoveContainer": pb.REMOVE,
 }
+# The first versions with NRI 0.6.1, in which a registration takes its locks in the right order.
+_SAFE_FROM = {"containerd": (1, 7, 16), "cri-o": (1, 31, 0)}
 _HANDSHAKE_LIMIT = 30.0
 _PAUSE_AFTER_FAILURE = 5.0
 # So that a runtime which hangs up on every connection is not dialled without pause.
@@ -33,6 +38,16 @@ _REDIAL_GAP = 1.0
 # The runtime starts to call a connection some time after its Synchronize, and does not say when.
 # The one before stays open for this long, so that no container is created unasked.
 _OVERLAP = 10.0
+
+
+def deadlock_risk(runtime: str) -> str:
+    """Why not to register with the runtime of this name and version."""
+    found = re.match(r"(\S+) v?(\d{1,9})\.(\d{1,9})\.(\d{1,9})", runtime)
+    safe = _SAFE_FROM.get(found[1], ()) if found else ()
+    if not found or tuple(map(int, found.groups()[1:])) >= safe:
+        return ""
+    mended = ".".join(map(str, safe))
+    return f"registering with its NRI can deadlock it, which {found[1]} {mended} has mended"
 
 
 class Nri:
@@ -50,10 +65,13 @@ class Nri:
         self._links: list[Link] = []
         self._dial_at = 0.0
         self._runtime = ""
+        self._moves_at_listing = False
         # containerd can announce a container's start, or list it, just after its end.
         self._ended: deque[str] = deque(maxlen=256)
         self.containers: dict[str, Container] = {}
-        # Why the last handshake failed.
+        # The changes that are on their way through CRI, by container ID.
+        self.moving: dict[str, Limits] = {}
+        # Why the last handshake failed, or is taking so long.
         self.trouble = ""
 
     @property
@@ -65,21 +83,20 @@ class Nri:
         return any(link.synchronized_at is not None for link in self._links)
 
     @property
-    def busy(self) -> bool:
-        return any(link.synchronized_at is None for link in self._links)
+    def may_register(self) -> bool:
+        registering = any(link.synchronized_at is None for link in self._links)
+        return not registering and time.monotonic() >= self._dial_at
 
     def describe(self) -> str:
         return f"NRI ({self._runtime} at {self._path})"
-
-    def refusal(self, container_id: str) -> str:
-        return "NRI gives no reason"
 
     def poll(self) -> None:
         now = time.monotonic()
         for link in self._links:
             if link.synchronized_at is None:
                 if now - link.opened_at > _HANDSHAKE_LIMIT:
-                    link.close("the runtime did not list its containers")
+                    # Hanging up would not take it out of the runtime's queue, only add another.
+                    self.trouble = f"NRI at {self._path}: the runtime has not taken us on yet"
                 if link.ended:
                     self.trouble = f"NRI at {self._path}: {link.ended}"
                     self._dial_at = now + _PAUSE_AFTER_FAILURE
@@ -93,22 +110,17 @@ class Nri:
             for link, _ in settled[:-keep]:
                 link.close("replaced")
         self._links = [link for link in live if not link.ended]
-        if not self._links:
-            self._dial()
 
-    def apply(self, changes: Mapping[str, Limits]) -> Mapping[str, Limits]:
-        """Return the changes that were tried."""
-        return changes if changes and not self.busy and self._dial() else {}
+    def register(self, *, with_moves: bool) -> bool:
+        """`with_moves`: answer the runtime's listing with the changes that its containers need."""
+        if connection := dial(self._path):
+            self._moves_at_listing = with_moves
+            self._links.append(Link(self._worker, connection, self._serve))
+        return bool(connection)
 
     def close(self) -> None:
         while self._links:
             self._links.pop().close("closed")
-
-    def _dial(self) -> bool:
-        if time.monotonic() < self._dial_at or not (connection := dial(self._path)):
-            return False
-        self._links.append(Link(self._worker, connection, self._serve))
-        return True
 
     def _serve(self, link: Link, method: str, payload: bytes) -> bytes | None:
         if method == "Configure":
@@ -142,7 +154,8 @@ class Nri:
         }
         link.synchronized_at, self.trouble = time.monotonic(), ""
         response = pb.SynchronizeResponse()
-        for id, change in self._decide(self.containers.values()).items():
+        changes = self._decide(self.containers.values()) if self._moves_at_listing else {}
+        for id, change in changes.items():
             if self.containers[id].started:
                 response.updates.append(_update(id, change))
                 # Only the next listing tells whether this worked.
@@ -166,8 +179,10 @@ class Nri:
                 response.adjust.linux.resources.CopyFrom(_resources(change))
                 return response.SerializeToString()
         elif event == pb.UPDATE and request.container.state != pb.Container.STOPPED:
-            # The pod is being resized, or someone has asked the runtime for other CPUs.
             asked = _limits(request.resources)
+            if id in self.moving and asked.cpus == self.moving[id].cpus:
+                return b""  # Our own, which counts once CRI has said that it worked.
+            # The pod is being resized, or someone has asked the runtime for other CPUs.
             if change := self._admit(replace(seen, limits=applied(seen.limits, asked))):
                 return pb.UpdateResponse(updates=[_update(id, change)]).SerializeToString()
         return b""

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto import cpulist
 from devwarden.workers.cpu.pinning.grants import Entitlement, Grants
@@ -34,6 +35,9 @@ class Container(Struct, frozen=True):
     started: bool = True
     # False from sending `limits` until the runtime shows them.
     confirmed: bool = True
+
+    def moved(self, change: Limits) -> "Container":
+        return replace(self, limits=applied(self.limits, change), confirmed=True)
 
     def __str__(self) -> str:
         return f"{self.pod}/{self.name}"

@@ -1,26 +1,30 @@
 """Chooses between NRI and CRI, anew on every poll: a runtime can restart with other settings."""
 
-import os
+import math
 import time
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+from devwarden.proto.facts import KubeletPods
 from devwarden.workers.cpu.pinning.endpoints import Endpoints, first_listening
-from devwarden.workers.cpu.pinning.nri import Nri
+from devwarden.workers.cpu.pinning.nri import Nri, deadlock_risk
 from devwarden.workers.cpu.pinning.plan import Container, Limits
+from devwarden.workers.cpu.pinning.stops import Stops
 from devwarden.workers.runtime.base import Worker
 
 if TYPE_CHECKING:
     from devwarden.workers.cpu.pinning.cri import Cri
 
-# containerd opens its CRI socket a moment before NRI's, and gRPC, once loaded, stays in memory.
-_NRI_HEAD_START = 3.0
+# Seconds. A runtime that is starting can open NRI's socket before it answers through CRI.
+_CRI_GRACE = 2.0
+# Seconds for a call to CRI while NRI may be waiting for us, which it does for two.
+_BRIEF = 0.5
 # In intervals. CRI does not announce that a container's limits were changed by someone else.
 _REREAD_EVERY = 60
 
 
 class Runtime:
-    """Keeps the best method of pinning connected: NRI, or else CRI."""
+    """NRI pins new containers, and CRI moves running ones. Without NRI, CRI does both."""
 
     def __init__(
         self,
@@ -29,51 +33,126 @@ class Runtime:
         decide: Callable[[Collection[Container]], Mapping[str, Limits]],
     ) -> None:
         self.endpoints = endpoints
+        self.stops = Stops(endpoints.log_file, worker.tree.real)
         self._worker = worker
         self._nri = Nri(worker, endpoints.nri, decide) if endpoints.nri else None
         self._cri: Cri | None = None
-        # Why a runtime that listens is of no use.
-        self.trouble = ""
+        # When NRI was found listening, since we last registered.
+        self._nri_seen_at = math.inf
+        self._refusals: dict[str, str] = {}
+        # Why a runtime that listens is of no use, and why its NRI is not used.
+        self.trouble = self.why_no_nri = ""
+
+    @property
+    def moving(self) -> bool:
+        return bool(self._cri and self._cri.busy)
+
+    def refusal(self, container_id: str) -> str:
+        return self._refusals.get(container_id, "it gives no reason")
 
     def poll(self) -> "Nri | Cri | None":
         """The method that works at present, with its containers up to date."""
-        self.trouble = ""
+        self.trouble = self.why_no_nri = ""
         if nri := self._nri:
             nri.poll()
             self.trouble = nri.trouble
-            if nri.connected:
-                # Never both: the runtime would hold a CRI update to ask this very worker about it.
-                self._drop_cri()
-                return nri if nri.ready else None
-        if not (cri := self._cri or self._dial_cri()):
-            return None
-        cri.poll(self._worker.host.deadline / 2)
-        self.trouble = cri.trouble or self.trouble
-        if not cri.connected:
-            self._drop_cri()
-        return cri if cri.ready else None
+            if nri.ready:
+                self._collect_moves(nri)
+                if not self.moving:
+                    self._drop_cri()
+                return nri
+        cri = self._poll_cri()
+        if nri and not nri.connected:
+            self._register(nri, cri)
+        nri_expected = nri and (nri.connected or self.why_no_nri)
+        return cri if cri and cri.ready and (nri_expected or not self.endpoints.nri_only) else None
+
+    def apply(self, changes: Mapping[str, Limits]) -> Mapping[str, Limits]:
+        """Move running containers. Return the changes that were tried."""
+        if not changes:
+            return {}
+        if cri := self._cri or self._greet_cri():
+            sent = cri.apply(changes)
+            if self._nri:
+                self._nri.moving.update(sent)
+            return sent
+        # With no CRI, only the answer to a new connection's listing can move a container.
+        nri = self._nri
+        if not (nri and nri.may_register):
+            return {}
+        self.why_no_nri = self._objection(nri.containers)
+        return changes if not self.why_no_nri and nri.register(with_moves=True) else {}
 
     def close(self) -> None:
         self._drop_cri()
+        self.stops.forget()
         if self._nri:
             self._nri.close()
+
+    def _poll_cri(self) -> "Cri | None":
+        if not (cri := self._cri or self._dial_cri()):
+            return None
+        self._collect_moves(cri)
+        cri.poll(_BRIEF if self._nri and self._nri.connected else self._worker.host.deadline / 2)
+        self.trouble = cri.trouble or self.trouble
+        if not cri.connected:
+            if cri.version:
+                self._nri_seen_at = math.inf  # The runtime has gone, and the next may have no NRI.
+            self._drop_cri()
+        return self._cri
+
+    def _collect_moves(self, method: "Nri | Cri") -> None:
+        for id, change, refusal in self._cri.finished() if self._cri else ():
+            if self._nri:
+                self._nri.moving.pop(id, None)
+            self._refusals[id] = refusal
+            if id in method.containers and not refusal:
+                method.containers[id] = method.containers[id].moved(change)
+        self._refusals = {i: r for i, r in self._refusals.items() if r and i in method.containers}
+
+    def _register(self, nri: Nri, cri: "Cri | None") -> None:
+        """Unless that could stop the runtime."""
+        if not nri.may_register or (cri and cri.trouble):
+            return
+        running = {i: c for i, c in cri.containers.items() if c.started} if cri else None
+        risk = deadlock_risk(cri.version) if cri and not self.endpoints.nri_only else ""
+        if risk or running or running is None:
+            if not self._nri_listens():
+                self.stops.forget()
+                return
+            if not cri and self.endpoints.cri and time.monotonic() < self._nri_seen_at + _CRI_GRACE:
+                return self._worker.probe_within(_CRI_GRACE / 4)
+            self.why_no_nri = risk or self._objection(running)
+        if not self.why_no_nri:
+            self.stops.forget()
+            self._nri_seen_at = math.inf
+            nri.register(with_moves=not cri)
+
+    def _objection(self, running: Mapping[str, Container] | None) -> str:
+        until = self.stops.objection(running, self._worker.fact(KubeletPods))
+        return until and f"registering with NRI waits until {until}"
+
+    def _nri_listens(self) -> bool:
+        """Asked once only, since the runtime logs each connection that does not register."""
+        if self._nri_seen_at == math.inf and first_listening((self.endpoints.nri,)):
+            self._nri_seen_at = time.monotonic()
+        return self._nri_seen_at < math.inf
 
     def _drop_cri(self) -> None:
         if self._cri:
             self._cri.close()
+        if self._nri:
+            self._nri.moving.clear()
         self._cri = None
 
     def _dial_cri(self) -> "Cri | None":
-        path = first_listening(self.endpoints.cri)
-        if path and not (self._nri and _is_new(path)):
+        if path := first_listening(self.endpoints.cri):
             from devwarden.workers.cpu.pinning.cri import Cri
 
             self._cri = Cri(path, self._worker.host.interval * _REREAD_EVERY)
         return self._cri
 
-
-def _is_new(path: str) -> bool:
-    try:
-        return abs(time.time() - os.stat(path).st_mtime) < _NRI_HEAD_START
-    except OSError:
-        return True
+    def _greet_cri(self) -> "Cri | None":
+        if (cri := self._dial_cri()) and not cri.greet(_BRIEF) and not cri.connected:
+            self._drop_cri()
+        return self._cri

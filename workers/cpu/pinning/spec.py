@@ -2,11 +2,14 @@
 
 from msgspec import Struct
 
-from devwarden.proto.facts import Drained, Granted
+from devwarden.proto.facts import Drained, Granted, KubeletPods
 from devwarden.proto.kinds import CpuSpec
 from devwarden.proto.messages import Unit
 from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.cpu.pinning.endpoints import endpoints
+
+# Seconds beyond the deadline, which a search of the journal may take.
+PATIENCE = 3.0
 
 
 class PinningSpec(Struct, frozen=True):
@@ -24,5 +27,5 @@ def pinning_units(spec: PinningSpec, real_root: bool) -> tuple[Unit, ...]:
     allowed = endpoints(spec.config.table, real_root)
     if not (allowed.nri or allowed.cri):
         return ()
-    needs = Granted.topic_of(), Drained.topic_of()
-    return (Unit("cpu/pinning", WorkerClass.CPU_PINNING, spec, needs, acts=True),)
+    needs = Granted.topic_of(), Drained.topic_of(), KubeletPods.topic_of()
+    return (Unit("cpu/pinning", WorkerClass.CPU_PINNING, spec, needs, PATIENCE, acts=True),)

@@ -81,29 +81,34 @@ class PinningWorker(Worker[PinningSpec]):
         note, problems = "waiting for the container runtime", []
         if method:
             note, problems = f"pinning through {method.describe()}", self._mend(method)
+        note = "; ".join(filter(None, (note, self._runtime.why_no_nri)))
         if method and not method.trouble:
             self._answered_at = time.monotonic()
         elif time.monotonic() - self._answered_at > self.host.deadline * _RUNTIME_GRACE:
-            why = self._runtime.trouble or "no container runtime answers"
+            why = (
+                self._runtime.trouble or self._runtime.why_no_nri or "no container runtime answers"
+            )
             problems.append(f"containers are not pinned: {why}; {self._runtime.endpoints.advice()}")
         return self._report(note, problems)
 
     def _mend(self, method: "Nri | Cri") -> list[str]:
         wanted, now = self._plan(method.containers.values()), time.monotonic()
         self._held = wanted.held
-        self._retries.sent(method.apply(self._retries.due(wanted.changes, now)), now)
+        changes = {id: each for id, each in wanted.changes.items() if method.containers[id].started}
+        self._retries.sent(self._runtime.apply(self._retries.due(changes, now)), now)
+        if isinstance(method, Nri) and not changes:
+            self._runtime.stops.forget()
+        if self._runtime.moving:
+            self.probe_within(0.05)
         if not isinstance(method, Nri):
             logs = self.tree.path(_CONTAINER_LOGS)
             self._logs.add([logs])
             self._hurried = not os.path.isdir(logs)
-            if method.busy:
-                self.probe_within(0.05)
         stuck = [
             f"the runtime does not move {method.containers[id]} to CPUs "
-            f"{cpulist.render(wanted.changes[id].cpus)} ({method.refusal(id)}); see its log, and "
-            "check that the cpuset controller is enabled"
+            f"{cpulist.render(changes[id].cpus)} ({self._runtime.refusal(id)}); see its log, "
+            "and check that the cpuset controller is enabled"
             for id in self._retries.stuck()
-            if method.containers[id].started
         ]
         return [*wanted.problems, *stuck]
 
@@ -142,4 +147,5 @@ class PinningWorker(Worker[PinningSpec]):
             memo=list(held),
             in_use=tuple(f"cpu{cpu}" for cpu in held),
             reserved_cpus=held,
+            pods_wanted_after=self._runtime.stops.pods_wanted_after,
         )
