@@ -21,6 +21,28 @@ class BadFile(Exception):
         super().__init__(f"{path}:{line}: {wrong}" if line else f"{path}: {wrong}")
 
 
+class OverLimit(BadFile):
+    """It refuses the whole file, where another fault would cost only its own entry."""
+
+
+class Allowance:
+    """A limit on how much of something is read, so that reading stays quick."""
+
+    def __init__(self, most: int, wrong: str) -> None:
+        """`wrong` has a {} for the limit."""
+        self._most, self._wrong = most, wrong.format(most)
+        self.spent = 0
+
+    @property
+    def exceeded(self) -> bool:
+        return self.spent > self._most
+
+    def spend(self, amount: int, path: str, line: int = 0) -> None:
+        self.spent += amount
+        if self.exceeded:
+            raise OverLimit(path, self._wrong, line)
+
+
 def _without_waiting(path: str, flags: int) -> int:
     """Opening a FIFO would wait for a writer."""
     return os.open(path, flags | os.O_NONBLOCK)

@@ -1,6 +1,7 @@
 """The configuration: one class for each table, one field for each key."""
 
 import re
+from collections import Counter
 from itertools import filterfalse
 from typing import Annotated, Literal
 
@@ -16,6 +17,7 @@ PathName = Annotated[str, Meta(description="path")]
 # Read in any spelling, kept as four lower-case hex digits.
 PciId = Annotated[str, Meta(description="PCI ID")]
 Action = Literal["fail", "warn", "off"]
+_MAX_GROUP_ID = 2**32 - 1
 _IS_GLOB = re.compile(r"[*?\[]").search
 
 
@@ -190,6 +192,10 @@ class Nvidia(Table, frozen=True):
 
     def __post_init__(self) -> None:
         check_resource_name(self.resource)
+        for key in ("ignored_xids", "fatal_xids"):
+            # A message to a worker could not carry it.
+            if not all(-(2**63) <= xid < 2**64 for xid in getattr(self, key)):
+                raise ValueError(f"{key}: a number does not fit into 64 bits; XIDs are like 79")
         for word in self._disabled():
             if not re.fullmatch(r"all|xids|[0-9]+", word):
                 raise ValueError(
@@ -240,6 +246,14 @@ class Control(Table, frozen=True):
 
     group: str = ""
 
+    def __post_init__(self) -> None:
+        too_high = self.group.isdecimal() and (
+            len(self.group) > 100 or int(self.group) > _MAX_GROUP_ID
+        )
+        if too_high or "\0" in self.group:
+            wanted = f"a group's name, or its number up to {_MAX_GROUP_ID}"
+            raise ValueError(f"group: expected {wanted}, not {self.group[:60]!r}")
+
 
 class Settings(Table, frozen=True):
     """The whole configuration, with flags and variables applied."""
@@ -259,6 +273,6 @@ class Settings(Table, frozen=True):
     def __post_init__(self) -> None:
         names = [table.resource for table in self.rdma]
         names += [table.resource for table in self.intel_gpu]
-        for name in names:
-            if names.count(name) > 1:
+        for name, count in Counter(names).items():
+            if count > 1:
                 raise ValueError(f"two tables serve {name}; give each its own resource")

@@ -10,9 +10,10 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 
-from devwarden.proto.documents import BadFile, did_you_mean
+from devwarden.proto.documents import Allowance, BadFile, did_you_mean
 
 MAX_VALUES = 50_000
+MAX_CHARACTERS = 4 << 20
 MAX_DEPTH = 20
 
 
@@ -33,13 +34,13 @@ class Item:
             return [Item(self.path, _line(each), self.name, each) for each in node.value]
         if isinstance(node, yaml.MappingNode):
             own: dict[str, Item] = {}
-            merged: dict[str, Item] = {}
+            sources: list[Item] = []
             for key, value in node.value:
                 name = Item(self.path, _line(key), "", key).text()
                 item = own[name] = Item(self.path, _line(key), name, value)
-                for source in item.items() if name == "<<" else ():
-                    merged = source.table() | merged
+                sources += item.items() if name == "<<" else ()
             own.pop("<<", None)
+            merged = {k: v for source in reversed(sources) for k, v in source.table().items()}
             return merged | own
         if not isinstance(node, yaml.ScalarNode):
             return None
@@ -114,13 +115,17 @@ class _Loader(Composer, yaml.CBaseLoader):
     libyaml's composer has none, and deep nesting overflows its stack.
     """
 
-    def __init__(self, text: str, path: str) -> None:
+    def __init__(self, text: str, path: str, shared: Allowance | None) -> None:
         Composer.__init__(self)
         yaml.CBaseLoader.__init__(self, text)
         self._path = path
-        self._depth = self._count = 0
-        # Each anchor's last complete node, and how many values it expands to.
-        self._anchored: dict[str, tuple[yaml.Node, int]] = {}
+        self._depth = 0
+        expanded = "once its aliases are expanded"
+        self._values = Allowance(MAX_VALUES, f"holds over {{}} values {expanded}")
+        self._characters = Allowance(MAX_CHARACTERS, f"holds over {{}} characters {expanded}")
+        self._shared = shared
+        # Each anchor's last complete node, and the values and characters that it expands to.
+        self._anchored: dict[str, tuple[yaml.Node, int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         event: Any = self.peek_event()
@@ -131,24 +136,26 @@ class _Loader(Composer, yaml.CBaseLoader):
             if alias.anchor not in self._anchored:
                 wrong = f"the alias *{alias.anchor} is not defined above"
                 raise BadFile(self._path, wrong, _line(event))
-            node, size = self._anchored[alias.anchor]
-            self._add(size + 1, event)
+            node, values, characters = self._anchored[alias.anchor]
+            self._add(values + 1, characters, event)
             return node
-        before = self._count
-        self._add(1, event)
+        values, characters = self._values.spent, self._characters.spent
+        self._add(1, len(event.value) if isinstance(event, yaml.ScalarEvent) else 0, event)
         self.anchors.pop(event.anchor, None)  # YAML lets an anchor be defined again.
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
         if event.anchor:
-            self._anchored[event.anchor] = node, self._count - before
+            size = self._values.spent - values, self._characters.spent - characters
+            self._anchored[event.anchor] = node, *size
         return node
 
-    def _add(self, values: int, event: yaml.Event) -> None:
-        self._count += values
-        if self._count > MAX_VALUES:
-            wrong = f"holds over {MAX_VALUES} values once its aliases are expanded"
-            raise BadFile(self._path, wrong, _line(event))
+    def _add(self, values: int, characters: int, event: yaml.Event) -> None:
+        place = self._path, _line(event)
+        self._values.spend(values, *place)
+        self._characters.spend(characters, *place)
+        if self._shared:
+            self._shared.spend(values, *place)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
@@ -166,12 +173,15 @@ def render(plain: object) -> str:
     return yaml.safe_dump(plain, sort_keys=False)
 
 
-def parse(path: str, text: str) -> Item:
-    """The file's one document. Blank documents around it do not count."""
+def parse(path: str, text: str, values: Allowance | None = None) -> Item:
+    """The file's one document. Blank documents around it do not count.
+
+    `values` is a limit that this file shares with others.
+    """
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids.
     try:
-        loader: Any = partial(_Loader, path=path)
+        loader: Any = partial(_Loader, path=path, shared=values)
         documents = (Item(path, _line(node), "", node) for node in yaml.compose_all(text, loader))
         found = [item for item in documents if item.value is not None]
     except yaml.MarkedYAMLError as error:

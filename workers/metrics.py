@@ -122,8 +122,9 @@ class MetricsWorker(Worker[MetricsSpec]):
                 server, _thread = start_http_server(
                     int(port), host.strip("[]") or "0.0.0.0", self._registry
                 )
-            except OSError as error:
-                return f"metrics cannot listen on {address}: {error.strerror}; set [metrics] listen"
+            except (OSError, ValueError, TypeError) as error:
+                why = getattr(error, "strerror", "that is no host name")
+                return f"metrics cannot listen on {address}: {why}; set [metrics] listen"
             server.RequestHandlerClass.timeout = SCRAPER_LIMIT  # type: ignore[attr-defined]
             # A scraper that leaves early is not worth a traceback in the journal.
             server.handle_error = lambda *_: None  # type: ignore[method-assign]

@@ -13,6 +13,8 @@ from devwarden.supervisor.config.toml_file import Hex
 
 T = TypeVar("T", bound=Table)
 _WANTED = {str: "text in quotes", int: "a whole number", float: "a number", bool: "true or false"}
+# `os.makedirs` recurses once for each folder.
+_MAX_PATH_DEPTH = 500
 _ONE_TABLE = "expected one table, written [like.this] or { like = this }"
 
 
@@ -94,7 +96,9 @@ class _Speller:
         if kind == PathName and "\0" in value:
             raise ValueError("a path cannot hold a NUL character")
         if kind == PathName and value:
-            return os.path.abspath(os.path.join(self._folder, value))
+            value = os.path.abspath(os.path.join(self._folder, value))
+            if value.count("/") > _MAX_PATH_DEPTH:
+                raise ValueError(f"a path cannot be over {_MAX_PATH_DEPTH} folders deep")
         return pci_id(value) if kind == PciId else value
 
 

@@ -258,3 +258,21 @@ def test_device_info_files_for_multus(start, daemon, kubelet, host):
     daemon.stop()
     first.unlink()
     assert daemon.cli("discover").returncode == 0 and not first.exists()
+
+
+@pytest.mark.parametrize(
+    ("entries", "words"),
+    [
+        ([{"resourceName": f"r{n}", "selectors": 1} for n in range(9000)], "over 1024 entries"),
+        ([{"resourceName": "r", "selectors": [{}] * 40_000}], "over 4096 selectors"),
+        ([{"resourceName": "r", "selectors": {"pfNames": ["a#0-8191"] * 40_000}}], "VF numbers"),
+        ([{"resourceName": f"r{n}", "selectors": 1} for n in range(1024)], "expected keys"),
+    ],
+    ids=["entries", "selectors", "numbers", "all bad"],
+)
+def test_a_huge_file_is_refused_before_anything_counts_as_hung(start, daemon, entries, words):
+    file = start("sriov_config", {"resourceList": [{"resourceName": "good"}]})
+    daemon.cli("wait")
+    put(file, json.dumps({"resourceList": entries}))
+    assert "theirs.json:1: " in daemon.wait_problem("compat_file", words)
+    assert not any(worker["hangs"] for worker in daemon.status()["workers"])

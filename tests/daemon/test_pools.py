@@ -282,3 +282,48 @@ def test_the_captured_overlap_is_refused_and_other_pools_are_not(start, daemon, 
     daemon.wait_log("exclusive_caas and shared_caas overlap on CPUs 12;")
     kubelet.expect(A, [19])
     assert [resource["name"] for resource in daemon.status()["resources"]] == [A]
+
+
+OVERLAPPING = ",".join(f"{n % 999}-{8000 - n // 999}" for n in range(90_000))
+LARGE = {
+    "spaces": (pools(exclusive_a=f"2{' ' * 200_000}3"), "node.yaml:2: cpus: '2  "),
+    "cpus": (pools(**{f"p{n}": "0-8191" for n in range(100)}), "node.yaml:6: lists over 32768"),
+    "pools": (pools(**{f"p{n}": n for n in range(4000)}), "node.yaml:1026: has over 1024 pools"),
+    "ranges": (pools(exclusive_a=f"'{OVERLAPPING}'"), "node.yaml:2: pool exclusive_a lists CPUs"),
+    "aliases": (
+        f"x: &x '{'1,' * 300_000}'\n" + pools(**{f"p{n}": "*x" for n in range(1000)}),
+        "node.yaml:8: holds over 4194304 characters once its aliases are expanded",
+    ),
+    "name": (
+        f"pools:\n  ? {'a' * 500_000}\n  : {{cpus: 1}}",
+        "node.yaml:2: a pool's name has over",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LARGE)
+def test_a_huge_pool_file_is_refused_and_nothing_hangs(start, daemon, kubelet, file, kind):
+    text, words = LARGE[kind]
+    start(pools(exclusive_a="2-3"))
+    plugin = kubelet.expect(A, [2, 3])
+    put(file, text)
+    assert "last good pools stay" in daemon.wait_problem("pool_file", words)
+    assert len(plugin.lists) == 1 and not any(w["hangs"] for w in daemon.status()["workers"])
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "words"),
+    [
+        (f"pools: {{}}\n#{'-' * 900_000}", 5, "over 4194304 characters in all"),
+        (pools(**dict.fromkeys("abcd", "0-8191")), 130, "over 4194304 CPUs"),
+        (f"pools: {{}}\nx: [{'a,' * 40_000}]", 10, "over 200000 values"),
+    ],
+    ids=["bytes", "cpus", "values"],
+)
+def test_the_pool_files_have_limits_together(start, daemon, kubelet, file, text, count, words):
+    start(pools(exclusive_a="2-3") + "nodeSelector: {a: b}", '[node]\nlabels.a = "b"')
+    plugin = kubelet.expect(A, [2, 3])
+    for number in range(count):
+        put(file.with_name(f"other{number}.yaml"), text)
+    daemon.wait_problem("pool_file", words)
+    assert len(plugin.lists) == 1 and not any(w["hangs"] for w in daemon.status()["workers"])

@@ -88,7 +88,7 @@ def choose(
     last: Accepted | None,
 ) -> tuple[Accepted | None, Sequence[str]]:
     """What to serve, and what is wrong. An edit that brings a new fault changes nothing."""
-    problems = [str(file) for file in files.values() if isinstance(file, BadFile)]
+    problems = list(dict.fromkeys(str(f) for f in files.values() if isinstance(f, BadFile)))
 
     def keep() -> tuple[Accepted | None, Sequence[str]]:
         return last, [p + ("; the last good pools stay in force" if last else "") for p in problems]

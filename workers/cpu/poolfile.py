@@ -1,13 +1,18 @@
 """The pool file format of CPU-Pooler and cpusets-controller."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from msgspec import Struct
 
 from devwarden.proto import cpulist, yamltree
-from devwarden.proto.documents import BadFile, closest
+from devwarden.proto.documents import Allowance, BadFile, closest
 from devwarden.proto.yamltree import Item
+
+# Of one file. A CPU counts once for each pool that lists it.
+MAX_POOLS = 1024
+MAX_CPUS = 32_768
+MAX_NAME = 1024
 
 
 class Pool(Struct, frozen=True):
@@ -62,11 +67,42 @@ def _pool(entry: Item) -> Pool:
     return Pool(entry.name, entry.line, tuple(sorted(cpus)), policy == "multiThreaded")
 
 
-def parse(path: str, text: str) -> PoolFile:
-    document = yamltree.parse(path, text)
+def parse(path: str, text: str, values: Allowance | None = None) -> PoolFile:
+    document = yamltree.parse(path, text, values)
     _refuse_misspelt(document, ("pools", "nodeSelector"))
-    pools = document.get("pools")
-    if pools.value is None:
-        raise pools.error("missing or empty; for no pools at all, write pools: {}")
+    entries = document.get("pools")
+    if entries.value is None:
+        raise entries.error("missing or empty; for no pools at all, write pools: {}")
     selector = {key: item.text() for key, item in document.get("nodeSelector").table().items()}
-    return PoolFile(path, selector, tuple(map(_pool, pools.table().values())))
+    count = Allowance(MAX_POOLS, "has over {} pools")
+    cpus = Allowance(MAX_CPUS, "lists over {} CPUs in its pools; keep each CPU in one pool")
+    pools = []
+    for entry in entries.table().values():
+        count.spend(1, path, entry.line)
+        if len(entry.name) > MAX_NAME:
+            raise BadFile(path, f"a pool's name has over {MAX_NAME} characters", entry.line)
+        pools.append(_pool(entry))
+        cpus.spend(len(pools[-1].cpus), path, entry.line)
+    return PoolFile(path, selector, tuple(pools))
+
+
+def parse_all(texts: Mapping[str, str | BadFile]) -> dict[str, PoolFile | BadFile]:
+    """The file that passes a limit on all of them together is refused, and so are those after."""
+    wrong = "takes the pool files over {{}} {} in all; narrow [cpu] pool_files"
+    characters = Allowance(4 << 20, wrong.format("characters"))
+    values = Allowance(200_000, wrong.format("values"))
+    cpus = Allowance(4 << 20, wrong.format("CPUs"))
+    files: dict[str, PoolFile | BadFile] = {}
+    for path, text in texts.items():
+        try:
+            if isinstance(text, BadFile):
+                files[path] = text
+                continue
+            characters.spend(len(text), path)
+            files[path] = file = parse(path, text, values)
+            cpus.spend(sum(len(pool.cpus) for pool in file.pools), path)
+        except BadFile as error:
+            files[path] = error
+            if characters.exceeded or values.exceeded or cpus.exceeded:
+                return dict.fromkeys(texts, error) | files
+    return files

@@ -14,13 +14,6 @@ from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.runtime.base import Worker
 
 
-def _parse(path: str, text: str | BadFile) -> PoolFile | BadFile:
-    try:
-        return text if isinstance(text, BadFile) else poolfile.parse(path, text)
-    except BadFile as error:
-        return error
-
-
 class PoolSource:
     """The pools in force, and what is wrong with the files that they come from."""
 
@@ -50,7 +43,7 @@ class PoolSource:
             self._files, self.problems, changed = None, [str(error)], True
         else:
             if self._edited.refresh(paths, [os.path.dirname(pattern) for pattern in patterns]):
-                self._files = {path: _parse(path, t) for path, t in self._edited.texts.items()}
+                self._files = poolfile.parse_all(self._edited.texts)
                 changed = True
         if changed:
             # While an edit settles, the text in hand is no longer the file's.

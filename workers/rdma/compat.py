@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto import cpulist, yamltree
-from devwarden.proto.documents import BadFile
+from devwarden.proto.documents import Allowance, BadFile, OverLimit
 from devwarden.proto.settings import Compat, Rdma, Selector, pci_id
 from devwarden.proto.yamltree import Item
 from devwarden.workers.rdma.rules import Parent, Rule
@@ -19,6 +19,14 @@ _SRIOV = _BOTH | {"devices": "device_ids", "pciAddresses": "pci_addresses"}
 _NAMING = ("resourceName", "resourcePrefix", "selectors")
 _SRIOV_KEYS = (*_SRIOV, "isRdma", "pfNames", "rootDevices", "pKeys", "needVhostNet")
 _THEIRS = "and is left to the SR-IOV plugin"
+# Of one file.
+MAX_ENTRIES = 1024
+MAX_SELECTORS = 4096
+MAX_VF_NUMBERS = 1 << 18
+
+
+# A resource's prefix, and the rest of its name.
+_Name = tuple[str, str]
 
 
 class Reading(Struct, frozen=True):
@@ -86,7 +94,7 @@ def _shared_entry(entry: Item, compat: Compat) -> Reading:
     return Reading((rule,), (*problems, *unknown))
 
 
-def _parents(item: Item) -> tuple[Parent, ...]:
+def _parents(item: Item, numbers: Allowance) -> tuple[Parent, ...]:
     parents = []
     for text in item.texts():
         name, _, indexes = text.partition("#")
@@ -96,6 +104,7 @@ def _parents(item: Item) -> tuple[Parent, ...]:
             raise item.error(
                 f"{text[:60]!r} is not a name with VF numbers, like eth0#0,2-7"
             ) from None
+        numbers.spend(len(parents[-1].indexes), item.path, item.line)
     return tuple(parents)
 
 
@@ -108,12 +117,13 @@ def _pkeys(item: Item, ours: bool) -> tuple[int, ...]:
     return () if bad else tuple(int(text, 16) for text in texts)
 
 
-def _sriov_entry(entry: Item, compat: Compat) -> Reading:
+def _sriov_entry(entry: Item, compat: Compat, count: Allowance, numbers: Allowance) -> Reading:
     if (kind := entry.get("deviceType").text()).lower() not in ("", "netdevice"):
         note = f"{entry.get('resourceName').text()} has deviceType {kind}, {_THEIRS}"
         return Reading((), (), (note,))
     rules, problems = [], []
     selectors = entry.get("selectors").items()
+    count.spend(len(selectors), entry.path, entry.line)
     if not selectors or any(written.get("isRdma").flag() for written in selectors):
         known = (*_NAMING, "deviceType", "excludeTopology")
         problems += _unsupported(entry, known, "it has no effect")
@@ -130,8 +140,8 @@ def _sriov_entry(entry: Item, compat: Compat) -> Reading:
         rule = Rule(
             _table(entry, compat.sriov_prefix, _selector(written, _SRIOV), compat),
             "sriov",
-            pf_names=_parents(written.get("pfNames")),
-            root_devices=_parents(written.get("rootDevices")),
+            pf_names=_parents(written.get("pfNames"), numbers),
+            root_devices=_parents(written.get("rootDevices"), numbers),
             pkeys=_pkeys(written.get("pKeys"), ours),
             vhost=ours and written.get("needVhostNet").flag(),
             topology=not entry.get("excludeTopology").flag(),
@@ -153,9 +163,13 @@ class _Format(Struct, frozen=True):
         entries = document.get(self.list_key)
         if entries.value is None:
             raise entries.error("missing; is this the other plugin's file?")
-        return entries.items()
+        if len(found := entries.items()) > MAX_ENTRIES:
+            raise OverLimit(
+                document.path, f"has over {MAX_ENTRIES} entries", found[MAX_ENTRIES].line
+            )
+        return found
 
-    def resource(self, entry: Item) -> tuple[str, str]:
+    def resource(self, entry: Item) -> _Name:
         """The prefix and the name, as far as the entry has them."""
         try:
             prefix = entry.get("resourcePrefix").text() or self.default_prefix
@@ -163,36 +177,42 @@ class _Format(Struct, frozen=True):
         except BadFile:
             return "", ""
 
-    def earlier_form(self, position: int, entries: list[Item], earlier: list[Item]) -> Item | None:
-        """The last good entry that a bad one stands for, even where its very name is the fault."""
-        prefix, name = self.resource(entries[position])
-        others = {self.resource(entry) for n, entry in enumerate(entries) if n != position}
-        orphans = [old for old in earlier if self.resource(old) not in others]
-        matches = [old for old in orphans if self.resource(old) == (prefix, name)]
-        matches += [old for old in orphans if self.resource(old)[1] == name]
-        if len(earlier) == len(entries):
-            matches += [old for old in orphans if old is earlier[position]]
-        return matches[0] if matches else None
+
+def _earlier_form(
+    position: int, names: list[_Name], earlier: list[tuple[_Name, Item]]
+) -> Item | None:
+    """The last good entry that a bad one stands for, even where its very name is the fault."""
+    own, others = names[position], {*names[:position], *names[position + 1 :]}
+    orphans = [(name, old) for name, old in earlier if name not in others]
+    matches = [old for name, old in orphans if name == own]
+    matches += [old for name, old in orphans if name[1] == own[1]]
+    if len(earlier) == len(names):
+        matches += [old for _, old in orphans if old is earlier[position][1]]
+    return matches[0] if matches else None
 
 
 def _read(form: _Format, path: str, text: str, last_good: str) -> Reading:
-    """Raises BadFile only where no entry can be told from the next."""
+    """Raises BadFile only past a limit, or where no entry can be told from the next."""
     document = yamltree.parse(path, text)
     entries = form.entries(document)
     problems = _unsupported(document, (form.list_key, *form.other_keys), "it has no effect")
     readings: list[Reading] = []
-    in_force: dict[tuple[str, str], Item] = {}
-    earlier: list[Item] | None = None
+    in_force: dict[_Name, Item] = {}
+    names = list(map(form.resource, entries))
+    earlier: list[tuple[_Name, Item]] | None = None
     for position, entry in enumerate(entries):
         try:
             reading = form.read_entry(entry)
             if form.resource(entry) in in_force:
                 name = "/".join(form.resource(entry))
                 raise entry.get("resourceName").error(f"{name} is defined twice")
+        except OverLimit:
+            raise
         except BadFile as error:
             if earlier is None:
-                earlier = form.entries(yamltree.parse(path, last_good)) if last_good else []
-            old = form.earlier_form(position, entries, earlier)
+                before = form.entries(yamltree.parse(path, last_good)) if last_good else []
+                earlier = [(form.resource(each), each) for each in before]
+            old = _earlier_form(position, names, earlier)
             if not old or form.resource(old) in in_force or not (kept := _reread(form, old)):
                 problems.append(f"{error}; this entry is not served")
                 continue
@@ -226,6 +246,8 @@ def read_shared(path: str, text: str, compat: Compat, last_good: str = "") -> Re
 
 
 def read_sriov(path: str, text: str, compat: Compat, last_good: str = "") -> Reading:
+    count = Allowance(MAX_SELECTORS, "has over {} selectors")
+    numbers = Allowance(MAX_VF_NUMBERS, "lists over {} VF numbers in pfNames and rootDevices")
     prefix = compat.sriov_prefix
-    form = _Format("resourceList", (), prefix, lambda entry: _sriov_entry(entry, compat))
+    form = _Format("resourceList", (), prefix, lambda e: _sriov_entry(e, compat, count, numbers))
     return _read(form, path, text, last_good)

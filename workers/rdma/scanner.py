@@ -1,6 +1,7 @@
 """Says which adapters exist, and by which rules they are served."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
@@ -124,9 +125,9 @@ class RdmaScanner(Scanner[RdmaSpec]):
                 raise text
             reading = read(path, text, table, last_good)
         except BadFile as error:
-            if not last_good:
-                return compat.Reading((), (str(error),))
-            rules = read(path, last_good, table).rules
-            return compat.Reading(rules, (f"{error}; its last good content stays in force",))
+            with suppress(BadFile):  # There is none, or an earlier release had wider limits.
+                rules = read(path, last_good, table).rules
+                return compat.Reading(rules, (f"{error}; its last good content stays in force",))
+            return compat.Reading((), (str(error),))
         self._texts[key] = reading.last_good
         return reading
