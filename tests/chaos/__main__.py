@@ -13,10 +13,17 @@ from pathlib import Path
 os.environ["GRPC_VERBOSITY"] = "NONE"
 
 from tests.chaos import checks, faults
-from tests.chaos.world import World
+from tests.chaos.world import HCAS, World
 from tests.rigs.crashes import crashes
 
 TICK = 0.25
+# Each storm's faults, its share of the time, and how many more HCAs it has.
+STORMS = {
+    "faults": (faults.WHILE_IT_RUNS, 1 / 3, 0),
+    "faults and pauses": ((*faults.WHILE_IT_RUNS, *faults.HOLDING_UP), 1 / 6, 0),
+    "its own troubles": (faults.OWN_TROUBLES, 1 / 6, 0),
+    "16 busy loops on the CPU of 256 HCAs": ([faults.crowd_cpu], 1 / 3, 256 - len(HCAS)),
+}
 # A daemon with this built in must, under these faults, fail the check that says this.
 SABOTAGE = {
     "waits for its workers": ([faults.kill_worker], "an RPC took over"),
@@ -25,27 +32,34 @@ SABOTAGE = {
     "drops held IDs": ([faults.start_pods, faults.edit_pools], "are held, and not listed"),
     "never recovers": ([faults.flap_port], "is not the truth"),
     "leaks": ([faults.kill_worker], "has grown"),
+    "counts its pauses": ([faults.pause_service], "own troubles changed"),
 }
 
 
 def storm(world, seed, seconds, kinds, watchman):
     """One new fault a tick, each lasting up to three seconds. Faults of a kind do not overlap."""
     dice, lasting, deck, tally = random.Random(seed), {}, [], Counter()
-    for tick in range(int(seconds / TICK)):
-        for kind in [kind for kind, (end, _) in lasting.items() if end <= tick]:
-            list(lasting.pop(kind)[1])
-        deck = deck or dice.sample(kinds, len(kinds))
-        kind, own_dice = deck.pop(), random.Random(dice.random())
-        if kind not in lasting:
-            fault = kind(world, own_dice)
-            next(fault)
-            lasting[kind] = tick + dice.randint(1, 12 if len(kinds) > 2 else 3), fault
-            tally[kind.__name__] += 1
-        time.sleep(TICK)
-        if watchman.broken or world.daemon.process.poll() is not None:
-            raise checks.Broken(watchman.broken or "the daemon has exited")
-    for _, fault in lasting.values():
-        list(fault)
+    # A pause that is the only fault lasts from start to end.
+    whole = len(kinds) == 1 and kinds[0] in faults.HOLDING_UP
+    try:
+        for tick in range(int(seconds / TICK)):
+            for kind in [kind for kind, (end, _) in lasting.items() if end <= tick and not whole]:
+                list(lasting.pop(kind)[1])
+            deck = deck or dice.sample(kinds, len(kinds))
+            kind, own_dice = deck.pop(), random.Random(dice.random())
+            if kind not in lasting:
+                fault = kind(world, own_dice)
+                next(fault)
+                lasting[kind] = tick + dice.randint(1, 12 if len(kinds) > 2 else 3), fault
+                tally[kind.__name__] += 1
+            time.sleep(TICK)
+            if watchman.broken or world.daemon.process.poll() is not None:
+                raise checks.Broken(watchman.broken or "the daemon has exited")
+        for _, fault in lasting.values():
+            list(fault)
+    finally:
+        for _, fault in lasting.values():
+            fault.close()  # No busy loop or paused process outlives a failure.
     if faults.reload in kinds:
         # The last reload may have been refused for want of descriptors, and rightly so.
         world.daemon.process.send_signal(signal.SIGHUP)
@@ -55,17 +69,20 @@ def storm(world, seed, seconds, kinds, watchman):
 def run(world, seed, seconds, kinds):
     checks.settle(world)
     before, watchman = checks.footprint(world), checks.Watchman(world)
+    marks = set(kinds) <= set(faults.OWN_TROUBLES) and checks.marks(world)
     watchman.start()
     try:
         tally = storm(world, seed, seconds, kinds, watchman)
         took = checks.settle(world)
+        if marks:
+            checks.nothing_changed(world, marks)
         world.reset()
         world.daemon.process.send_signal(signal.SIGHUP)
         checks.settle(world)
     finally:
         watchman.done.set()
         watchman.join()
-    if watchman.broken or not watchman.calls:
+    if watchman.broken or not (watchman.calls or marks):
         raise checks.Broken(watchman.broken or "no RPC was made")
     growth = checks.no_growth(world, before)
     if crashed := world.daemon.unexpected_crashes():
@@ -86,10 +103,10 @@ def keep_log(world, seed):
     return "\n".join([*lines[max(first, 0) :][:40], f"The whole log is in {kept}."])
 
 
-def attempt(seed, seconds, kinds=faults.ALL, sabotage=""):
+def attempt(seed, seconds, kinds, sabotage="", more_hcas=0):
     """Return whether every check held, and the story."""
     with tempfile.TemporaryDirectory(prefix="dw-") as folder:
-        world = World(Path(folder), sabotage)
+        world = World(Path(folder), sabotage, more_hcas)
         if not world.isolated:
             print("No user namespaces here, so no disk or inotify faults.")
             kinds = [kind for kind in kinds if kind not in faults.NEED_ISOLATION]
@@ -103,13 +120,15 @@ def attempt(seed, seconds, kinds=faults.ALL, sabotage=""):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=90)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--no-sabotage", action="store_true")
     flags = parser.parse_args()
-    held, story = attempt(flags.seed, flags.seconds)
-    print(f"seed {flags.seed}: {story}", flush=True)
-    results = [held]
+    results = []
+    for name, (kinds, share, more_hcas) in STORMS.items():
+        held, story = attempt(flags.seed, flags.seconds * share, kinds, more_hcas=more_hcas)
+        print(f"{name}, seed {flags.seed}: {story}", flush=True)
+        results.append(held)
     for how, (kinds, expected) in {} if flags.no_sabotage else SABOTAGE.items():
         held, story = attempt(1, 5, kinds, how)
         results.append(not held and expected in story)

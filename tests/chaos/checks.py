@@ -47,7 +47,7 @@ def _healthy_now(plugin):
 
 def start_pod(world, resource, choice, container):
     kubelet, plugin = world.kubelet, world.kubelet.live(resource)
-    if not (plugin and kubelet.manager.knows_its_pods):
+    if not (plugin and kubelet.manager.knows_its_pods) or world.held_up_since(time.monotonic() - 1):
         return
     with kubelet.books:
         free = kubelet.manager.free(resource, _healthy(plugin.lists[-1][1]))
@@ -77,7 +77,7 @@ class Watchman(threading.Thread):
 
     def __init__(self, world):
         super().__init__(daemon=True)
-        self.kubelet, self.done = world.kubelet, threading.Event()
+        self.world, self.kubelet, self.done = world, world.kubelet, threading.Event()
         self.broken, self.calls, self.slowest = "", 0, 0.0
 
     def run(self):
@@ -91,12 +91,14 @@ class Watchman(threading.Thread):
                 self._guarded(self._compare, {name: plugins[name] for name in pair})
 
     def _guarded(self, check, *arguments):
+        started = time.monotonic()
         try:
             check(*arguments)
         except (ValueError, StopIteration):
             pass  # The kubelet has been stopped under the call.
         except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+            late = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            if late and not self.world.held_up_since(started):
                 self.broken = f"an RPC took over {RPC_LIMIT:g} s"
 
     def _call(self, plugin):
@@ -105,7 +107,9 @@ class Watchman(threading.Thread):
         try:
             plugin.call("GetDevicePluginOptions", b"", RPC_LIMIT)
         finally:
-            self.calls, self.slowest = self.calls + 1, max(self.slowest, time.monotonic() - started)
+            if not self.world.held_up_since(started):
+                self.calls += 1
+                self.slowest = max(self.slowest, time.monotonic() - started)
 
     def _look_for_held_ids(self, name, plugin):
         def unlisted(message):
@@ -140,6 +144,18 @@ def settle(world):
             raise Broken(f"the kubelet's view is not the truth after {SETTLE_LIMIT} s: {wrong}")
         time.sleep(0.1)
     return time.monotonic() - started
+
+
+def marks(world):
+    """What changes once the kubelet is sent a list, or a worker is replaced."""
+    lists = {name: plugin.lists[-1][0] for name, plugin in _live(world.kubelet).items()}
+    return lists | {w["name"]: (w["pid"], w["hangs"]) for w in world.daemon.status()["workers"]}
+
+
+def nothing_changed(world, before):
+    now = marks(world)
+    if changed := sorted(name for name in before | now if before.get(name) != now.get(name)):
+        raise Broken(f"its own troubles changed {len(changed)} lists and workers: {changed[:4]}")
 
 
 def footprint(world):

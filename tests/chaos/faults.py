@@ -6,7 +6,7 @@ Each draws only from its own dice, so a seed gives the same faults whatever the 
 import os
 import resource
 import signal
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import grpc
 
@@ -14,6 +14,7 @@ from tests.chaos import checks
 from tests.chaos.world import HCAS, MOVING, POOLS, SHARED, STEADY
 from tests.kit.daemon import descendants, write_as_worker
 from tests.kit.host import block, put
+from tests.kit.troubles import crowded, fill, hung, paused
 
 
 def _worker(world, dice, name=""):
@@ -195,9 +196,54 @@ def step_clock(world, dice):
     yield
 
 
+def hang_disk(world, dice):
+    with ExitStack() as stack:
+        for file in world.state_files():
+            with suppress(OSError):  # It is being written, or the disk is full or read-only.
+                stack.enter_context(hung(file.with_name(f".{file.name}.tmp")))
+        yield
+
+
+def remove_state(world, dice):
+    for file in world.state_files():
+        with suppress(OSError):
+            file.unlink()
+    yield
+
+
+def stall_log(world, dice):
+    world.journal.flowing.clear()
+    try:
+        fill(world.journal.path)
+        yield
+    finally:
+        world.journal.flowing.set()
+
+
+def pause_supervisor(world, dice):
+    with world.holding_up(), paused(world.daemon.process.pid):
+        yield
+
+
+def pause_service(world, dice):
+    pid = world.daemon.process.pid
+    with world.holding_up(), paused(pid, *descendants(pid)):
+        yield
+
+
+def crowd_cpu(world, dice):
+    with world.holding_up(), crowded(world.daemon.process.pid, loops=16):
+        yield
+
+
 NEED_ISOLATION = (fill_disk, read_only_disk, exhaust_inotify)
-ALL = (
+# No RPC can be quick meanwhile.
+HOLDING_UP = (pause_supervisor, pause_service, crowd_cpu)
+_AROUND_IT = (stall_log, hang_disk, remove_state, fill_disk, read_only_disk, step_clock)
+# The kubelet must see nothing of these.
+OWN_TROUBLES = (*_AROUND_IT, *HOLDING_UP)
+WHILE_IT_RUNS = (
     *(kill_worker, freeze_worker, write_garbage, block_read, flap_port, hotplug, edit_pools),
-    *(break_pools, reload, restart_kubelet, delete_socket, exhaust_descriptors, step_clock),
-    *(start_pods, silence_pod_resources, *NEED_ISOLATION),
+    *(break_pools, reload, restart_kubelet, delete_socket, exhaust_descriptors, exhaust_inotify),
+    *(start_pods, silence_pod_resources, *_AROUND_IT),
 )

@@ -23,7 +23,8 @@ time.time_ns = lambda: int(_stepped_time() * 1e9)
 
 def sabotage(how):
     from devwarden.supervisor.inventory import inventory, ownership, records, withholding
-    from devwarden.supervisor.processes import pipes
+    from devwarden.supervisor.processes import pipes, worker
+    from devwarden.supervisor.system import clock
 
     close, judge, kept = pipes.Pipes.close, inventory.judge, []
     take_snapshot = records.ResourceRecord.take_snapshot
@@ -39,6 +40,9 @@ def sabotage(how):
         inventory.judge = lambda last, *rest: last if last.fault else judge(last, *rest)
     elif how == "leaks":
         pipes.Pipes.close = lambda self: (close(self), kept.append(os.pipe()))
+    elif how == "counts its pauses":
+        clock.RunningClock.now = lambda _: time.monotonic()
+        worker.time_starved = lambda *_: 0
 
 
 if __name__ == "__main__":

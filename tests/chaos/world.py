@@ -1,7 +1,12 @@
 """The node under chaos, and the truth about it."""
 
+import math
+import os
 import subprocess
 import sys
+import threading
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from tests.kit.daemon import Daemon
@@ -21,8 +26,27 @@ def address(name):
     return f"0000:1{name[-1]}:00.0"
 
 
+class Journal(threading.Thread):
+    """Copies the daemon's log from a pipe into its file, except while it is told to stall."""
+
+    def __init__(self, path, file):
+        super().__init__(daemon=True)
+        os.mkfifo(path)
+        self.path, self.flowing, self._file = path, threading.Event(), file
+        self.flowing.set()
+        self.start()
+
+    def run(self):
+        with open(self.path, "rb") as pipe, open(self._file, "ab", buffering=0) as file:
+            for line in pipe:
+                self.flowing.wait()
+                if line != b"\n":
+                    file.write(line)
+
+
 class World:
-    def __init__(self, folder, sabotage=""):
+    def __init__(self, folder, sabotage="", more_hcas=0):
+        """The further HCAs are in the steady resource, and no fault picks them."""
         self.folder = folder
         self.host = HostTree(folder / "host")
         self.kubelet = Kubelet(folder / "kubelet")
@@ -33,6 +57,11 @@ class World:
         self.active = {}
         # The CPUs or the HCA that each running pod has to itself, by pod.
         self.has, self.pods_started = {}, 0
+        # How many faults keep the daemon from running, and when the last one ended.
+        self._held_up, self._let_go_at = 0, -math.inf
+        self._more_hcas = [f"more_{n}" for n in range(more_hcas)]
+        for n, name in enumerate(self._more_hcas):
+            self.host.add_hca(name, f"0001:{n:02x}:00.0")
         self.kubelet.serve_pod_resources()
         self.host.add_cpus()
         self.reset()
@@ -42,11 +71,30 @@ class World:
         prefix += [sys.executable, Path(__file__).with_name("launcher.py")]
         env = {"CHAOS_CLOCK": str(folder / "clock"), "CHAOS_SABOTAGE": sabotage}
         self.kubelet.start()
-        self.daemon.start(env=env | {"GRPC_VERBOSITY": "NONE"}, prefix=prefix)
+        self.journal = Journal(folder / "journal", self.daemon.log_file)
+        with open(self.journal.path, "wb") as pipe:
+            self.daemon.start(env=env | {"GRPC_VERBOSITY": "NONE"}, prefix=prefix, stderr=pipe)
 
     def close(self):
         self.daemon.close()
         self.kubelet.close()
+
+    @contextmanager
+    def holding_up(self):
+        self._held_up += 1
+        try:
+            yield
+        finally:
+            self._let_go_at = time.monotonic()
+            self._held_up -= 1
+
+    def held_up_since(self, then):
+        return self._held_up or self._let_go_at > then
+
+    def state_files(self):
+        """As the daemon sees them, which may be on a disk of its own."""
+        folder = Path(f"/proc/{self.daemon.process.pid}/root{self.daemon.state_dir}")
+        return [folder / f"{name}.json" for name in ("holds", "healthy", "memos", "config")]
 
     def reset(self):
         for name in HCAS:
@@ -75,10 +123,12 @@ class World:
 
     def write_config(self, moving):
         self.moving = moving
-        table = '[[rdma]]\nresource = "{}"\nselect.names = "{}"\nlink.flaps.action = "off"\n'
+        table = '[[rdma]]\nresource = "{}"\nselect.names = {}\nlink.flaps.action = "off"\n'
         cpu = f'[cpu]\npool_files = "{self.pool_file}"\nunits_per_cpu = {UNITS}\n'
         node = f'[node]\nkubelet_root = "{self.kubelet.root}"\n'
-        tables = table.format(STEADY, "mlx5_[0-2]") + table.format(moving, "mlx5_[34]")
+        tables = table.format(STEADY, ["mlx5_[0-2]", "more_*"]) + table.format(
+            moving, ["mlx5_[34]"]
+        )
         self.daemon.configure(tables + cpu + node, **HEALTH)
 
     def end_pods(self, pods):
@@ -99,7 +149,7 @@ class World:
 
     def truth(self):
         """What the kubelet should see, by resource and ID."""
-        truth = {STEADY: {}, self.moving: {}}
+        truth = {STEADY: dict.fromkeys(self._more_hcas, "Healthy"), self.moving: {}}
         for name, up in self.active.items():
             resource = STEADY if name in HCAS[:3] else self.moving
             truth[resource][name] = "Healthy" if up else "Unhealthy"

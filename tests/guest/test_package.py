@@ -77,10 +77,17 @@ def test_an_upgrade_keeps_config_state_and_pods(guest: Guest, package: Path, tmp
     guest.wait_running("survivor")
     container, daemon = guest.container_pid("survivor"), guest.unit("MainPID")
 
+    guest.sh("rm -r /var/lib/devwarden")
+    guest.wait_for(lambda: guest.succeeds("test -e /var/lib/devwarden/drains.json"), "the drains")
+    guest.sh(f"echo 'slotz = 2' >>{CONFFILE}")
+    assert guest.run("systemctl reload devwarden").returncode != 0
+
     guest.install(newer)
     assert guest.sh("dpkg-query --show devwarden").endswith("+1")
     assert guest.unit("MainPID") != daemon
     guest.wait_registered("example.com/mine")
+    assert "last good config" in guest.run("devwarden status --json").stdout
+    guest.sh(f"sed -i /slotz/d {CONFFILE}; systemctl reload devwarden")
     assert "new cable" in guest.device("rxe1")["reason"]
     assert guest.healthy("example.com/mine") == ["rxe0"]
     assert guest.container_pid("survivor") == container

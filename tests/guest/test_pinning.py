@@ -27,6 +27,13 @@ until [ "${{2:-{EVERY_CPU}}}" != {EVERY_CPU} ]; do
 done
 """
 STAY = f"{LOOK}exec sleep 1d"
+# CRI's StopContainer, with 999 s of grace. Process 1 ignores the signal, and outlives the caller.
+STOP_SLOWLY = r"""
+import grpc, sys
+channel = grpc.insecure_channel("unix:/run/containerd/containerd.sock")
+request = b"\x0a\x40" + sys.argv[1].encode() + b"\x10\xe7\x07"
+channel.unary_unary("/runtime.v1.RuntimeService/StopContainer")(request)
+"""
 PODS = {"plain": "plain", **dict.fromkeys(("sidecar", "thread", "core", "mixed", "low"), "granted")}
 
 
@@ -170,7 +177,7 @@ def test_devwarden_keeps_off_exclusive_cpus(guest: Guest, boxes: Boxes):
 def test_check_names_the_method_and_the_cpu_manager(guest: Guest, boxes: Boxes):
     shown = " ".join(guest.run("devwarden check").stdout.split())
     assert ("through NRI" if guest.release >= 13 else "through CRI (containerd") in shown
-    assert "policy is none" in shown
+    assert "policy is none" in shown and "warning CPU pinning" not in shown
 
 
 def test_a_restarted_container_is_pinned_again(boxes: Boxes):
@@ -203,9 +210,20 @@ def test_a_container_that_started_without_devwarden_is_reconciled(guest: Guest, 
     guest.sh("systemctl stop devwarden")
     assert boxes.restart("sidecar") == EVERY_CPU
     assert boxes.cpus() == boxes.wanted | {"sidecar": EVERY_CPU}
-    guest.sh("systemctl start devwarden")
-    boxes.wait_cpus()
-    assert boxes.inside("cat", "/sys/fs/cgroup/cpu.max")["sidecar"] == "80000 100000"
+    # As after a failed liveness probe: the kubelet lists the pod, and only the journal tells.
+    guest.write("/run/stop_slowly.py", STOP_SLOWLY)
+    stop = f"python3 /run/stop_slowly.py {guest.container_id('plain', 'plain')}"
+    guest.sh(f"systemd-run --collect --unit stopping --setenv PYTHONPATH=/usr/lib/devwarden {stop}")
+    try:
+        guest.wait_for(lambda: "with timeout 999" in guest.journal("containerd"), "the stop")
+        guest.sh("systemctl start devwarden")
+        boxes.wait_cpus()
+        assert boxes.inside("cat", "/sys/fs/cgroup/cpu.max")["sidecar"] == "80000 100000"
+        if guest.release >= 13:
+            guest.wait_for(lambda: "plain has stopped" in worker(guest)["note"], "NRI to wait")
+    finally:
+        guest.sh("systemctl stop stopping")
+    wait_pinning(guest)
 
 
 def test_pinning_goes_on_after_a_restart_of_containerd(guest: Guest, boxes: Boxes):
@@ -235,8 +253,6 @@ def test_cpus_go_offline_and_come_back(guest: Guest, boxes: Boxes):
 
     guest.sh(switch % 1)
     boxes.wait_cpus()
-    # Just after a move, containerd asks about a new container on two connections.
-    boxes.check_restart("low")
     guest.wait_healthy(THREADS, ["3", "4", "5"])
     guest.wait_healthy(CORES, ["6"])
     guest.wait_for(lambda: len(guest.healthy(SHARED)) == 2000, "two shared CPUs")

@@ -52,6 +52,10 @@ def test_systemctl_status_shows_the_counts_and_the_workers(guest: Guest):
         assert re.search(rf"devwarden: .*{hca}", shown), shown
 
 
+def test_it_has_ten_shares_of_the_cpu(guest: Guest):
+    assert guest.sh("cat /sys/fs/cgroup/system.slice/devwarden.service/cpu.weight") == "1000"
+
+
 def test_an_hca_worker_keeps_one_capability(guest: Guest):
     ((pid, _, _),) = worker_of(guest, "rxe0")
     held = re.findall(r"Cap(?:Eff|Prm|Bnd):\s*(\w+)", guest.sh(f"cat /proc/{pid}/status"))
@@ -74,7 +78,7 @@ def test_reload_and_journal_priorities(guest: Guest):
 
     pid = guest.unit("MainPID")
     guest.write(CONFIG, SETTINGS + "slotz = 2\n")
-    guest.run("systemctl reload devwarden")
+    assert guest.run("systemctl reload devwarden").returncode != 0
     assert guest.wait_for(lambda: priority_of("reload refused"), "the refusal") == "3"
 
     guest.write(CONFIG, SETTINGS + "slots = 2\n")
@@ -129,6 +133,12 @@ def test_workers_in_state_d_stall_nothing(guest: Guest):
         guest.wait_for(at_the_limit, "the supervisor to stop replacing the worker")
         unkillable = stuck()
         assert len(unkillable) == len(worker_of(guest, "rxe0")) == 2
+
+        for command in ("discover", "check"):
+            shown = " ".join(guest.run(f"devwarden {command}").stdout.split())
+            assert re.search("rxe0.*stuck in the kernel", shown), shown
+        everywhere = guest.sh("ps -eo state=,args=").splitlines()
+        assert sum(line.startswith("D devwarden") for line in everywhere) == 2
 
         fed = guest.unit("WatchdogTimestampMonotonic")
         guest.sh("ip link set net1 down")

@@ -65,7 +65,9 @@ def _risks_of_nri(allowed: Endpoints, version: str, real_root: bool) -> Iterator
         yield Finding("warning", _SUBJECT, wrong, "set [cpu] cri_socket")
     elif risk := deadlock_risk(version):
         yield Finding("warning", _SUBJECT, f"{version}: {risk}", 'set [cpu] pinning = "auto"')
-    elif version.startswith("containerd") and not read_log(allowed.log_file, real_root, "info", 1):
+    elif version.startswith("containerd") and not any(
+        "info" in line for line in read_log(allowed.log_file, real_root)
+    ):
         wrong = f"containerd's log does not show when to put off registering with NRI, {holds_up}"
         fix = "have containerd log at level info; if it logs to a file, set [cpu] runtime_log"
         yield Finding("warning", _SUBJECT, wrong, fix)

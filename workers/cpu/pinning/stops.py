@@ -15,26 +15,28 @@ from devwarden.proto.facts import KubeletPods
 from devwarden.workers.cpu.pinning.plan import Container
 from devwarden.workers.cpu.pinning.spec import PATIENCE
 
-_TAIL_BYTES = 4 << 20
+# How much is read of a file, and of the journal.
+_TAIL_BYTES, _TAIL_LINES = 4 << 20, 10_000
 _BOOTED = "containerd successfully booted"
 # At its default level, containerd logs the start and the end of each call.
 _STOP = re.compile(r'StopContainer for \\*"(\w+)\\*" (with timeout|failed|returns)')
 
 
-def read_log(file: str, real_root: bool, pattern: str, most: int) -> list[str]:
-    """containerd's recent lines that match, newest first. A log that cannot be read has none."""
+def read_log(file: str, real_root: bool) -> list[str]:
+    """containerd's recent lines, newest first. A log that cannot be read has none."""
     try:
         if file:
             with open(file, "rb") as log:
                 log.seek(max(os.fstat(log.fileno()).st_size - _TAIL_BYTES, 0))
-                lines = log.read().decode(errors="replace").splitlines()
-            return list(filter(re.compile(pattern).search, reversed(lines)))[:most]
+                return log.read(_TAIL_BYTES).decode(errors="replace").splitlines()[::-1]
         if real_root:
-            search = ["--boot", "--reverse", f"--lines={most}", f"--grep={pattern}"]
-            command = ["journalctl", "--quiet", "--output=cat", *search, "_COMM=containerd"]
-            found = subprocess.run(command, capture_output=True, timeout=PATIENCE)
-            return found.stdout.decode(errors="replace").splitlines()
-    except (OSError, subprocess.TimeoutExpired):
+            newest = ["--boot", "--reverse", f"--lines={_TAIL_LINES}"]
+            command = ["journalctl", "--quiet", "--output=cat", *newest, "_COMM=containerd"]
+            found = subprocess.run(command, capture_output=True, timeout=PATIENCE).stdout
+            return found.decode(errors="replace").splitlines()
+    except subprocess.TimeoutExpired as slow:
+        return (slow.stdout or b"").decode(errors="replace").splitlines()
+    except OSError:
         pass
     return []
 
@@ -86,7 +88,7 @@ class Stops:
             and (ended := {c.pod for c in running.values()} - {*known})
         ):
             return f"pod {min(ended)}, which the kubelet does not list, has ended"
-        for id in sorted(unfinished_stops(read_log(*self._log, f"StopContainer|{_BOOTED}", 1000))):
+        for id in sorted(unfinished_stops(read_log(*self._log))):
             if running is None or id in running:
                 return f"container {running[id] if running else id[:13]} has stopped"
         return ""
