@@ -1,6 +1,7 @@
 """Keeps the last good config: through a refused reload, and through a restart after one."""
 
 import asyncio
+import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +16,9 @@ from devwarden.supervisor.config.load import (
 )
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.problems import Problems
-from devwarden.supervisor.system.state_files import PATIENCE, StateFile
+from devwarden.supervisor.system.state_files import StateFile
+from devwarden.supervisor.system.state_folder import LIMIT, SLOW
+from devwarden.supervisor.system.text import printable
 
 # Seconds that a reload waits for the config files.
 READ_LIMIT = 10.0
@@ -39,7 +42,11 @@ def last_good(flags: Mapping[str, Any], refusal: ConfigError) -> Config:
 
     async def stored() -> ConfigFiles | None:
         file = config_file(salvage_paths(flags), Problems())
-        await done_within(PATIENCE, file.reading)
+        if not await done_within(SLOW, file.reading) and not file.has_copy:
+            waiting = f"waiting up to {LIMIT:g} s for the last good config, {file.path}"
+            print(f"devwarden: {printable(waiting)}", file=sys.stderr, flush=True)
+            if not await done_within(LIMIT, file.reading):
+                raise ConfigError(f"{refusal}; and the disk does not answer for {file.path}")
         return file.initial()
 
     files = asyncio.new_event_loop().run_until_complete(stored())

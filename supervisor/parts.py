@@ -12,14 +12,14 @@ from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
-from devwarden.supervisor.processes.memos import Memo, Memos, memos_file, read_boot_id
+from devwarden.supervisor.processes.memos import Memo, Memos, memos_file
 from devwarden.supervisor.processes.spawner import Spawner
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.reconciler import Reconciler
 from devwarden.supervisor.status import StatusBuilder
 from devwarden.supervisor.system.boot_hold import HealthyDevices
 from devwarden.supervisor.system.problems import Problems
-from devwarden.supervisor.system.state_files import StateFile
+from devwarden.supervisor.system.state_files import StateFile, read_boot_id
 from devwarden.supervisor.system.state_folder import StateFolder
 
 
@@ -63,7 +63,7 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
     """Reads the state folder, and loads no gRPC."""
     paths, problems = settings.paths, Problems()
     files = _state_files(paths, problems)
-    state = StateFolder(paths.state_dir, files, problems)
+    state = StateFolder(paths, files, problems)
     await state.open()
     boot_id, now = read_boot_id(paths.host_root), asyncio.get_running_loop().time()
     drains, memos = Drains(files.drains), Memos(files.memos, boot_id)

@@ -5,25 +5,57 @@ import gc
 import os
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from devwarden.supervisor.cli.parser import CommandError
-from devwarden.supervisor.config.load import ConfigError, read, require_host_root
+from devwarden.supervisor.config.load import Config, ConfigError, read, require_host_root
+from devwarden.supervisor.processes.activity import stat_fields
 from devwarden.supervisor.processes.forkserver import Forkserver
+
+
+def _has_exited(pid: str) -> bool:
+    """While a thread is stuck on a disk, its process stays as a zombie, and keeps its locks."""
+    with suppress(OSError):
+        return pid.isdecimal() and stat_fields(f"/proc/{pid}")[0] == b"Z"
+    return False
 
 
 def _lock(run_dir: str) -> None:
     """The lock goes with the process, however that ends."""
-    lock = os.open(os.path.join(run_dir, "lock"), os.O_RDWR | os.O_CREAT, 0o600)
+    path = os.path.join(run_dir, "lock")
+    lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         pid = os.read(lock, 20).decode(errors="replace").strip()
-        raise CommandError(f"already running on {run_dir}, as PID {pid}; stop it first") from None
+        if not _has_exited(pid):
+            running = f"already running on {run_dir}, as PID {pid}; stop it first"
+            raise CommandError(running) from None
+        os.unlink(path)
+        return _lock(run_dir)
     with suppress(OSError):
         os.ftruncate(lock, 0)
         os.write(lock, b"%d\n" % os.getpid())
+
+
+@contextmanager
+def _using(run_dir: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "run as root, or name another --run-dir"
+        raise ConfigError(f"cannot use {run_dir}: {error.strerror}; {fix}") from None
+
+
+def _take_folders(config: Config) -> Config:
+    paths = config.settings.paths
+    require_host_root(paths)
+    with _using(paths.run_dir):
+        os.makedirs(paths.run_dir, exist_ok=True)
+        _lock(paths.run_dir)
+    return config
 
 
 def main(flags: dict[str, Any]) -> int:
@@ -32,20 +64,13 @@ def main(flags: dict[str, Any]) -> int:
     # asyncio does without ssl, and so can a process that has no network: that saves megabytes.
     sys.modules["ssl"] = None  # type: ignore[assignment]
     try:
-        config, refusal = read(flags), ""
+        config, refusal = _take_folders(read(flags)), ""
     except ConfigError as error:
         from devwarden.supervisor.config_keeper import last_good
 
-        config, refusal = last_good(flags, error), str(error)
-    paths = config.settings.paths
-    require_host_root(paths)
-    try:
-        os.makedirs(paths.run_dir, exist_ok=True)
-        _lock(paths.run_dir)
-        forkserver = Forkserver(paths.run_dir)
-    except OSError as error:
-        fix = "run as root, or name another --run-dir"
-        raise CommandError(f"cannot use {paths.run_dir}: {error.strerror}; {fix}") from None
+        config, refusal = _take_folders(last_good(flags, error)), str(error)
+    with _using(config.settings.paths.run_dir):
+        forkserver = Forkserver(config.settings.paths.run_dir)
     # Only now, so that the forkserver loads its code while this process loads its own.
     gc.disable()
     from devwarden.supervisor.config_keeper import Start

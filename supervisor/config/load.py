@@ -4,7 +4,7 @@ import os
 import re
 import socket
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -77,12 +77,10 @@ def salvage_paths(flags: Mapping[str, Any]) -> Paths:
     paths = Paths()
     with suppress(BadFile):
         for file in _toml_paths(flags):
-            for table in _tables_of(file):
-                with suppress(KeyError, ValueError, BadKey, RecursionError):
-                    written = tomllib.loads(table)["paths"]
-                    paths = _merge(
-                        paths, convert(Paths, written, "", os.path.dirname(file)), written
-                    )
+            for key, value in _written_paths(file):
+                with suppress(BadKey):
+                    one = {key: value}
+                    paths = _merge(paths, convert(Paths, one, "", os.path.dirname(file)), one)
     given = ((name, overrides.given(flags, name)) for name in paths.__struct_fields__)
     return changed(paths, **{name: os.path.abspath(each.value) for name, each in given if each})
 
@@ -104,11 +102,12 @@ def _toml_paths(flags: Mapping[str, Any]) -> list[str]:
     return paths + find_files(os.path.join(os.path.dirname(main), "conf.d", "*.toml"))
 
 
-def _tables_of(path: str) -> list[str]:
-    """The file cut before each header, so that a slip in one table does not hide the others."""
+def _written_paths(path: str) -> Iterator[tuple[str, Any]]:
+    """The file is cut before each header, so that a slip in one table does not hide the others."""
     with suppress(BadFile):
-        return [part for part in re.split(r"\n(?= *\[)", read_text(path)) if "paths" in part]
-    return []
+        for part in re.split(r"\n(?= *\[)", read_text(path)):
+            with suppress(KeyError, ValueError, AttributeError, RecursionError):
+                yield from tomllib.loads(part)["paths"].items() if "paths" in part else ()
 
 
 def _stored(path: str) -> str:

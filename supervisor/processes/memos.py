@@ -1,6 +1,5 @@
 """What each unit's worker wants its successors to know. The supervisor never looks inside."""
 
-import os
 from collections.abc import Callable, Container
 from functools import cached_property
 from typing import Any
@@ -25,16 +24,6 @@ class Memo(Struct, frozen=True, dict=True):
     @cached_property
     def encoded(self) -> msgspec.Raw:
         return msgspec.Raw(msgspec.json.encode(self))
-
-
-def read_boot_id(host_root: str) -> str:
-    for root in (host_root, "/"):
-        try:
-            with open(os.path.join(root, "proc/sys/kernel/random/boot_id")) as file:
-                return file.read().strip()
-        except OSError:
-            continue
-    return "unknown"
 
 
 def _encodable(memos: dict[str, Memo]) -> object:

@@ -1,6 +1,8 @@
 """One file of the state folder: its versions, and the one thread that reads and writes it."""
 
 import asyncio
+import errno
+import fcntl
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -25,7 +27,25 @@ T = TypeVar("T")
 PATIENCE = 5.0
 # In the run folder, which is in memory: a copy of each file, for when the state folder hangs.
 COPIES = "state"
+# Any other error may pass, and says nothing of the file.
+_ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG
+_UNUSABLE = errno.EISDIR, errno.ELOOP, errno.EACCES, errno.EPERM
 _DAMAGE = OSError, ValueError, RecursionError, msgspec.MsgspecError
+
+
+def read_boot_id(host_root: str) -> str:
+    for root in (host_root, "/"):
+        try:
+            with open(os.path.join(root, "proc/sys/kernel/random/boot_id")) as file:
+                return file.read().strip()
+        except OSError:
+            continue
+    return "unknown"
+
+
+def running_mark(paths: Paths) -> str:
+    """A file that exists while a daemon runs. One that is killed leaves it behind."""
+    return os.path.join(paths.run_dir, COPIES, f"running-{read_boot_id(paths.host_root)}")
 
 
 class StateFile(Generic[T]):
@@ -58,6 +78,7 @@ class StateFile(Generic[T]):
         self._blocked = ""
         self._pending: T | None = None
         self._task: asyncio.Task[None] | None = None
+        self._last_was_killed = os.path.exists(running_mark(paths))
         self.reading = self._thread.run(self._read)
 
     def initial(self) -> T | None:
@@ -105,16 +126,40 @@ class StateFile(Generic[T]):
         return self._readers[version - 1](stored.get("data"))
 
     def _read(self) -> T | None:
-        value = content = None
-        if os.path.lexists(self.path):
-            try:
-                with open(self.path, "rb") as file:
-                    value = self._decode(content := file.read())
-            except _DAMAGE as error:
-                content = None
+        self._wait_for_last_writer()
+        value = None
+        try:
+            content = self._read_patiently()
+            if content is None and self._last_was_killed:
+                # It may have been removed while that one ran. It is written again.
+                with suppress(OSError), open(self._copy, "rb") as file:
+                    content = file.read() or None
+            value = None if content is None else self._decode(content)
+        except _DAMAGE as error:
+            content = None
+            if os.path.lexists(self.path):
                 self._set_aside(error)
         self._keep(content)
         return value
+
+    def _wait_for_last_writer(self) -> None:
+        """An earlier daemon's thread may be stuck in a write. The lock goes with the process."""
+        with suppress(OSError):
+            os.makedirs(os.path.dirname(self._copy), exist_ok=True)
+            fcntl.lockf(os.open(f"{self._copy}.lock", os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_EX)
+
+    def _read_patiently(self) -> bytes | None:
+        """A disk that fails is waited for, like one that hangs."""
+        while True:
+            try:
+                with open(self.path, "rb") as file:
+                    return file.read()
+            except OSError as error:
+                if error.errno in _ABSENT:
+                    return None
+                if error.errno in _UNUSABLE:
+                    raise
+            time.sleep(1)
 
     def _write(self, value: T) -> None:
         stored = {"version": len(self._readers), "data": self._encodable(value)}

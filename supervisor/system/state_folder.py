@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from devwarden.proto.settings import Paths
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.log import log
 from devwarden.supervisor.system.problems import Problems
-from devwarden.supervisor.system.state_files import StateFile
+from devwarden.supervisor.system.state_files import StateFile, running_mark
 
 # Seconds: before a slow start is logged, between looks for removed files, and that a stop waits.
 SLOW, LOOK_EVERY, FLUSH_LIMIT = 0.5, 3.0, 0.7
@@ -19,8 +22,9 @@ LIMIT_WITH_COPY, LIMIT = 2.0, 15.0
 class StateFolder:
     """Waits for its files to be read, but not for ever, and keeps them in place."""
 
-    def __init__(self, path: str, files: Sequence[StateFile[Any]], problems: Problems) -> None:
-        self._path = path
+    def __init__(self, paths: Paths, files: Sequence[StateFile[Any]], problems: Problems) -> None:
+        self._path = paths.state_dir
+        self._mark = Path(running_mark(paths))
         self._files = files
         self._problems = problems
         self._thread = SerialThread("state")
@@ -35,11 +39,15 @@ class StateFolder:
                 meanwhile = "its copy from this boot is used" if copied else "drains are unknown"
                 wrong = f"the state folder {self._path} does not answer; until it does, {meanwhile}"
                 self._problems.set(self._path, "state", [wrong])
+        with suppress(OSError):
+            self._mark.touch()
         self._task = tasks.start_essential(self._keep_in_place())
 
     async def close(self) -> None:
         self._task.cancel()
         await done_within(FLUSH_LIMIT, *(asyncio.create_task(f.flushed()) for f in self._files))
+        with suppress(OSError):
+            self._mark.unlink()
 
     async def _keep_in_place(self) -> None:
         if unread := [file.reading for file in self._files if not file.reading.done()]:

@@ -359,3 +359,36 @@ def test_auto_does_not_register_with_an_nri_that_can_deadlock(node):
     node.wait_note("waiting")
     node.serve("auto")
     node.wait_note("through NRI")
+
+
+def test_an_edit_of_the_config_keeps_the_connection(node):
+    node.start("auto")
+    node.daemon.configure(node.config("auto") + 'labels.rack = "7"')
+    assert node.daemon.cli("reload").returncode == 0
+    node.write_pools(default="1")
+    wait_for(lambda: node.runtime.run("app", "other").first_cpus == "1", "the new default pool")
+    assert node.runtime.nri.registrations == 1
+
+
+def test_containers_are_moved_although_the_cri_socket_is_another_runtimes(node):
+    other = Runtime(node.folder)
+    other.serve_cri()
+    try:
+        node.start("nri")
+        node.runtime.run("app", "other")
+        node.write_pools(default="0")
+        node.wait_cpus(other="0")
+    finally:
+        other.stop_serving()
+
+
+def test_a_runtime_that_keeps_refusing_the_plugin_is_logged_once(node, kubelet):
+    kubelet.serve_pod_resources()
+    kubelet.pods = {"default/app": {}}
+    node.runtime.run("app", "other")
+    node.serve("cri")
+    node.serve("nri", refusal="not on the list")
+    node.daemon.start(node.config("auto"))
+    node.daemon.wait_log("through CRI", "not on the list")
+    wait_for(lambda: node.runtime.nri.refusals >= 3, "further tries")
+    assert node.daemon.log.count("pinning through CRI") == 2

@@ -9,6 +9,7 @@ import pytest
 
 from tests.kit.daemon import COMMAND, environment
 from tests.kit.host import put
+from tests.kit.troubles import hung
 from tests.rigs.waiting import wait_for
 
 TABLE = '[[rdma]]\nresource = "a.io/{}"\n'
@@ -123,3 +124,29 @@ def test_version_1_of_the_stored_config_opens(daemon, kubelet):
     put(daemon.state_dir / sample.name, text)
     daemon.start(BAD)
     kubelet.expect("a.io/stored", ["mlx5_0::0", "mlx5_0::1"])
+
+
+@pytest.mark.parametrize("slip", ['host_root = "typo"', 'plugin_dri = "a"', 'run_dir = "../f/r"'])
+def test_a_slip_in_paths_does_not_keep_the_daemon_down(daemon, kubelet, host, folder, slip):
+    paths = {"host_root": host.root, "run_dir": daemon.run_dir, "state_dir": daemon.state_dir}
+    lines = [f'{key} = "{path}"' for key, path in paths.items()]
+    daemon.flags = [*daemon.flags[:2], "--plugin-dir", kubelet.folder]
+    daemon.start("\n".join([TABLE.format("good"), "[paths]", *lines]))
+    kubelet.plugin("a.io/good")
+    daemon.stop()
+    put(folder / "f", "a file")
+    kept = (line for line in lines if line.split()[0] != slip.split()[0])
+    daemon.start("\n".join(["[paths]", slip, *kept]))
+    daemon.wait_problem("config", "started on the last good config")
+    daemon.wait_status("resources", "a.io/good", lambda row: row["registered"])
+
+
+def test_a_slow_disk_is_named_while_the_last_good_config_is_awaited(daemon, kubelet):
+    daemon.start(TABLE.format("good"))
+    kubelet.plugin("a.io/good")
+    daemon.stop()
+    shutil.rmtree(daemon.run_dir)
+    with hung(daemon.state_dir / "config.json"):
+        daemon.start(BAD)
+        daemon.wait_log("waiting up to 15 s", "config.json")
+    daemon.wait_problem("config", "started on the last good config")

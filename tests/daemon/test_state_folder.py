@@ -144,3 +144,41 @@ def test_a_boot_during_a_hang_serves_and_loses_nothing(daemon, kubelet, host, fo
     kubelet.expect(RDMA, ["mlx5_1", "mlx5_2"], ["mlx5_0"])
     kubelet.expect("cmss.cn/exclusive", [3])
     assert stored(daemon) == ["mlx5_0"]
+
+
+FAIL_TO_OPEN = """
+import errno, os, sys
+
+def hook(event, arguments):
+    if event == "open" and str(arguments[0]).startswith("{0}/state/") and os.path.exists("{0}/bad"):
+        raise OSError(errno.EIO, "Input/output error")
+
+sys.addaudithook(hook)
+"""
+
+
+def test_a_disk_error_at_start_is_not_taken_for_a_missing_or_damaged_file(daemon, kubelet, folder):
+    daemon.start()
+    kubelet.expect(RDMA, ALL)
+    daemon.cli("drain", "mlx5_0")
+    daemon.stop()
+    (folder / "bad").touch()
+    daemon.start(env=site(folder, FAIL_TO_OPEN.format(folder)))
+    daemon.wait_problem("state", "its copy from this boot is used")
+    assert drained(daemon) == ["mlx5_0"]
+    (folder / "bad").unlink()
+    daemon.wait_log("has answered")
+    assert daemon.cli("drain", "mlx5_1").returncode == 0
+    assert stored(daemon) == ["mlx5_0", "mlx5_1"]
+
+
+@pytest.mark.parametrize(("how", "left"), [(signal.SIGKILL, ["mlx5_0"]), (signal.SIGTERM, [])])
+def test_only_after_an_orderly_stop_does_a_removal_clear_the_state(daemon, kubelet, how, left):
+    daemon.start()
+    kubelet.expect(RDMA, ALL)
+    daemon.cli("drain", "mlx5_0")
+    daemon.stop(how)
+    shutil.rmtree(daemon.state_dir)
+    assert drained(daemon.start()) == left
+    daemon.stop()
+    assert not left or stored(daemon) == left

@@ -116,6 +116,29 @@ def test_the_watchdog_replaces_a_frozen_daemon(guest: Guest):
     assert "Watchdog timeout" in guest.journal()
 
 
+def test_a_new_daemon_takes_over_from_one_that_is_stuck_on_its_disk(guest: Guest):
+    with open(hung_folder.__file__) as source:
+        guest.write("/run/hung_folder.py", source.read())
+    with guest.drop_in("devwarden", "[Service]\nTimeoutStopSec=2\n"):
+        guest.configure(f'{SETTINGS}[paths]\nstate_dir = "/var/lib/slow"\n')
+        guest.sh("devwarden drain rxe1")
+        old = guest.unit("MainPID")
+        guest.sh("systemd-run --collect --unit hang python3 /run/hung_folder.py /var/lib/slow")
+        try:
+            stuck = f"grep -q 'disk sleep' /proc/{old}/task/*/status"
+            waiting = f"grep -q request_wait_answer /proc/{old}/task/*/wchan"
+            guest.wait_for(lambda: guest.succeeds(waiting), "a thread to wait for the disk")
+            guest.sh("systemctl restart devwarden")
+            assert guest.succeeds(stuck)
+            guest.wait_registered(RDMA)
+            assert guest.device("rxe1")["drained"] and guest.device("rxe0")["healthy"]
+        finally:
+            guest.run("umount --lazy --no-canonicalize /var/lib/slow; systemctl stop hang")
+    guest.configure(SETTINGS)
+    guest.sh("rm -r /var/lib/slow")
+    guest.wait_healthy(RDMA, BOTH)
+
+
 def test_workers_in_state_d_stall_nothing(guest: Guest):
     def stuck() -> list[str]:
         return [pid for pid, state, _ in worker_of(guest, "rxe0") if state == "D"]

@@ -71,7 +71,7 @@ class NriServer:
     ) -> None:
         self._lock, self._listing, self._take = lock, listing, take
         self._per_event_calls, self._per_message = per_event_calls, per_message
-        self._refusal = refusal
+        self._refusal, self.refusals = refusal, 0
         # containerd's is 2 s, which a busy test machine could exceed by itself.
         self.timeout = 30.0
         self.plugins: list[Plugin] = []
@@ -120,6 +120,7 @@ class NriServer:
         status = Response.Status(code=2 if self._refusal else 0, message=self._refusal)
         plugin.write(2, call, 2, Response(status=status).SerializeToString())
         if self._refusal:
+            self.refusals += 1
             raise ConnectionRefusedError
         hello = nri.ConfigureRequest(runtime_name="standin", runtime_version="1")
         plugin.events = nri.ConfigureResponse.FromString(plugin.call("Configure", hello)).events

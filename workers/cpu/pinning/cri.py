@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from devwarden.proto import cpulist
 from devwarden.proto.stubs import cri_pb2 as pb
 from devwarden.workers.cpu.pinning.plan import Container, Limits
+from devwarden.workers.cpu.pinning.spec import NO_SUCH_CONTAINER
 
 _SERVICE = "/runtime.v1.RuntimeService/"
 _OPTIONS = (
@@ -30,7 +31,7 @@ class Cri:
     """A connection to the runtime's CRI socket, and the containers that it has listed."""
 
     def __init__(self, path: str, reread_every: float) -> None:
-        self._path = path
+        self.path = path
         self._reread_every = reread_every
         self._channel = grpc.insecure_channel(f"unix:{path}", _OPTIONS)
         # The runtime's name and version, such as "containerd v2.1.4".
@@ -48,7 +49,7 @@ class Cri:
         return bool(self._updates)
 
     def describe(self) -> str:
-        return f"CRI ({self.version} at {self._path})"
+        return f"CRI ({self.version} at {self.path})"
 
     def greet(self, seconds: float) -> bool:
         """Whether the socket speaks CRI. containerd listens on it with CRI disabled too."""
@@ -105,7 +106,9 @@ class Cri:
                 del self._updates[id]
                 error = future.exception()
                 if isinstance(error, grpc.RpcError):
-                    yield id, change, (error.details() or error.code().name)[:300]
+                    unknown = error.code() == grpc.StatusCode.NOT_FOUND
+                    why = (error.details() or error.code().name)[:300]
+                    yield id, change, NO_SUCH_CONTAINER if unknown else why
                 else:
                     yield id, change, ""
 
@@ -119,7 +122,7 @@ class Cri:
         return self._method(name)(request, max(seconds, 0))
 
     def _failed(self, error: grpc.RpcError) -> None:
-        self.trouble = f"CRI at {self._path}: {error.code().name}"
+        self.trouble = f"CRI at {self.path}: {error.code().name}"
         if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
             self.connected = self.ready = False
 

@@ -7,9 +7,10 @@ from msgspec import Struct
 from devwarden.proto.settings import Cpu
 
 NRI_SOCKET = "/var/run/nri/nri.sock"
+K3S_SOCKET = "/run/k3s/containerd/containerd.sock"
 # containerd's comes last: Docker runs one on nodes whose kubelet uses another runtime.
 CRI_SOCKETS = (
-    "/run/k3s/containerd/containerd.sock",
+    K3S_SOCKET,
     "/run/crio/crio.sock",
     "/run/containerd/containerd.sock",
 )

@@ -9,6 +9,7 @@ from devwarden.proto.facts import KubeletPods
 from devwarden.workers.cpu.pinning.endpoints import Endpoints, first_listening
 from devwarden.workers.cpu.pinning.nri import Nri, deadlock_risk
 from devwarden.workers.cpu.pinning.plan import Container, Limits
+from devwarden.workers.cpu.pinning.spec import NO_SUCH_CONTAINER
 from devwarden.workers.cpu.pinning.stops import Stops
 from devwarden.workers.runtime.base import Worker
 
@@ -40,12 +41,18 @@ class Runtime:
         # When NRI was found listening, since we last registered.
         self._nri_seen_at = math.inf
         self._refusals: dict[str, str] = {}
+        # CRI sockets that do not know NRI's containers, and so are another runtime's.
+        self._foreign: set[str] = set()
         # Why a runtime that listens is of no use, and why its NRI is not used.
         self.trouble = self.why_no_nri = ""
 
     @property
     def moving(self) -> bool:
         return bool(self._cri and self._cri.busy)
+
+    @property
+    def nri_trouble(self) -> str:
+        return self._nri.trouble if self._nri else ""
 
     def refusal(self, container_id: str) -> str:
         return self._refusals.get(container_id, "it gives no reason")
@@ -61,10 +68,11 @@ class Runtime:
                 if not self.moving:
                     self._drop_cri()
                 return nri
+            self._foreign.clear()
         cri = self._poll_cri()
         if nri and not nri.connected:
             self._register(nri, cri)
-        nri_expected = nri and (nri.connected or self.why_no_nri)
+        nri_expected = nri and (nri.connected or self.why_no_nri or self.stops.pods_wanted_after)
         return cri if cri and cri.ready and (nri_expected or not self.endpoints.nri_only) else None
 
     def apply(self, changes: Mapping[str, Limits]) -> Mapping[str, Limits]:
@@ -80,8 +88,9 @@ class Runtime:
         nri = self._nri
         if not (nri and nri.may_register):
             return {}
-        self.why_no_nri = self._objection(nri.containers)
-        return changes if not self.why_no_nri and nri.register(with_moves=True) else {}
+        return (
+            changes if self._may_register(nri.containers) and nri.register(with_moves=True) else {}
+        )
 
     def close(self) -> None:
         self._drop_cri()
@@ -102,10 +111,14 @@ class Runtime:
         return self._cri
 
     def _collect_moves(self, method: "Nri | Cri") -> None:
-        for id, change, refusal in self._cri.finished() if self._cri else ():
+        if not (cri := self._cri):
+            return
+        for id, change, refusal in cri.finished():
             if self._nri:
                 self._nri.moving.pop(id, None)
             self._refusals[id] = refusal
+            if refusal == NO_SUCH_CONTAINER and method is self._nri and id in method.containers:
+                self._foreign.add(cri.path)
             if id in method.containers and not refusal:
                 method.containers[id] = method.containers[id].moved(change)
         self._refusals = {i: r for i, r in self._refusals.items() if r and i in method.containers}
@@ -122,15 +135,17 @@ class Runtime:
                 return
             if not cri and self.endpoints.cri and time.monotonic() < self._nri_seen_at + _CRI_GRACE:
                 return self._worker.probe_within(_CRI_GRACE / 4)
-            self.why_no_nri = risk or self._objection(running)
-        if not self.why_no_nri:
-            self.stops.forget()
-            self._nri_seen_at = math.inf
-            nri.register(with_moves=not cri)
+            if risk or not self._may_register(running):
+                self.why_no_nri = risk or self.why_no_nri
+                return
+        self.stops.forget()
+        self._nri_seen_at = math.inf
+        nri.register(with_moves=not cri)
 
-    def _objection(self, running: Mapping[str, Container] | None) -> str:
+    def _may_register(self, running: Mapping[str, Container] | None) -> bool:
         until = self.stops.objection(running, self._worker.fact(KubeletPods))
-        return until and f"registering with NRI waits until {until}"
+        self.why_no_nri = f"registering with NRI waits until {until}" if until else ""
+        return until == ""
 
     def _nri_listens(self) -> bool:
         """Asked once only, since the runtime logs each connection that does not register."""
@@ -146,7 +161,7 @@ class Runtime:
         self._cri = None
 
     def _dial_cri(self) -> "Cri | None":
-        if path := first_listening(self.endpoints.cri):
+        if path := first_listening(tuple(p for p in self.endpoints.cri if p not in self._foreign)):
             from devwarden.workers.cpu.pinning.cri import Cri
 
             self._cri = Cri(path, self._worker.host.interval * _REREAD_EVERY)

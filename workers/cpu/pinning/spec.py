@@ -10,6 +10,7 @@ from devwarden.workers.cpu.pinning.endpoints import endpoints
 
 # Seconds beyond the deadline, which a search of the journal may take.
 PATIENCE = 3.0
+NO_SUCH_CONTAINER = "CRI knows no such container"
 
 
 class PinningSpec(Struct, frozen=True):

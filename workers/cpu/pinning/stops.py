@@ -12,11 +12,16 @@ import time
 from collections.abc import Iterable, Mapping
 
 from devwarden.proto.facts import KubeletPods
+from devwarden.workers.cpu.pinning.endpoints import K3S_SOCKET
 from devwarden.workers.cpu.pinning.plan import Container
 from devwarden.workers.cpu.pinning.spec import PATIENCE
 
 # How much is read of a file, and of the journal.
 _TAIL_BYTES, _TAIL_LINES = 4 << 20, 10_000
+# Seconds between looks while the same container is stopping. A stop can be called off.
+_ASK_EVERY = 5.0
+# These distributions run a containerd that logs to a file.
+_K3S_LOGS = [f"/var/lib/rancher/{name}/agent/containerd/containerd.log" for name in ("k3s", "rke2")]
 _BOOTED = "containerd successfully booted"
 # At its default level, containerd logs the start and the end of each call.
 _STOP = re.compile(r'StopContainer for \\*"(\w+)\\*" (with timeout|failed|returns)')
@@ -24,6 +29,8 @@ _STOP = re.compile(r'StopContainer for \\*"(\w+)\\*" (with timeout|failed|return
 
 def read_log(file: str, real_root: bool) -> list[str]:
     """containerd's recent lines, newest first. A log that cannot be read has none."""
+    if real_root and not file:
+        file = next(filter(os.path.exists, _K3S_LOGS), "") if os.path.exists(K3S_SOCKET) else ""
     try:
         if file:
             with open(file, "rb") as log:
@@ -57,38 +64,44 @@ class Stops:
 
     def __init__(self, log_file: str, real_root: bool) -> None:
         self._log = log_file, real_root
-        self._objection = ""
+        # The last objection, the container that it is about, and until when it stands unchecked.
+        self._objection, self._stopping, self._stands_until = "", "", 0.0
         # For `Report.pods_wanted_after`. Only the supervisor knows when the kubelet may be asked.
         self.pods_wanted_after = 0.0
 
-    def objection(self, running: Mapping[str, Container] | None, pods: KubeletPods | None) -> str:
-        """Why not to register just now. `running` is None where only NRI could list them."""
+    def objection(
+        self, running: Mapping[str, Container] | None, pods: KubeletPods | None
+    ) -> str | None:
+        """What to wait for before registering, or "". None: the kubelet has yet to answer.
+
+        `running` is None where only NRI could list the containers.
+        """
+        now = time.monotonic()
+        if now < self._stands_until and (running is None or self._stopping in running):
+            return self._objection
         if running:
-            self.pods_wanted_after = self.pods_wanted_after or time.monotonic()
+            self.pods_wanted_after = self.pods_wanted_after or now
             if not pods or pods.asked < self.pods_wanted_after:
-                return self._objection or "the kubelet has said which pods it still wants"
-        objection = self._ask_witnesses(running, pods)
+                return self._objection or None
         self.forget()
-        if objection and running:
-            self._objection, self.pods_wanted_after = objection, time.monotonic()
-        return objection
+        self._stopping, self._objection = self._ask_witnesses(running, pods)
+        self._stands_until = now + _ASK_EVERY if self._objection else 0.0
+        return self._objection
 
     def forget(self) -> None:
-        self._objection, self.pods_wanted_after = "", 0.0
+        self._objection, self._stands_until, self.pods_wanted_after = "", 0.0, 0.0
 
     def _ask_witnesses(
         self, running: Mapping[str, Container] | None, pods: KubeletPods | None
-    ) -> str:
+    ) -> tuple[str, str]:
+        """A container that is stopping, and how to say so."""
         if running is not None and not running:
-            return ""
-        known = pods.names if pods else None
-        if (
-            running
-            and known is not None
-            and (ended := {c.pod for c in running.values()} - {*known})
-        ):
-            return f"pod {min(ended)}, which the kubelet does not list, has ended"
+            return "", ""
+        if running and pods and pods.names is not None:
+            for id, container in sorted(running.items()):
+                if container.pod not in pods.names:
+                    return id, f"pod {container.pod}, which the kubelet does not list, has ended"
         for id in sorted(unfinished_stops(read_log(*self._log))):
             if running is None or id in running:
-                return f"container {running[id] if running else id[:13]} has stopped"
-        return ""
+                return id, f"container {running[id] if running else id[:13]} has stopped"
+        return "", ""

@@ -61,8 +61,8 @@ class PinningWorker(Worker[PinningSpec]):
         self._answered_at = time.monotonic()
 
     def reconfigure(self, spec: PinningSpec) -> None:
-        old, self.spec = self.spec, spec
-        if spec.config != old.config:
+        self.spec = spec
+        if endpoints(spec.config.table, self.tree.real) != self._runtime.endpoints:
             self._runtime.close()
             self._set_up()
 
@@ -81,7 +81,9 @@ class PinningWorker(Worker[PinningSpec]):
         note, problems = "waiting for the container runtime", []
         if method:
             note, problems = f"pinning through {method.describe()}", self._mend(method)
-        note = "; ".join(filter(None, (note, self._runtime.why_no_nri)))
+        note = "; ".join(
+            filter(None, (note, self._runtime.why_no_nri or self._runtime.nri_trouble))
+        )
         if method and not method.trouble:
             self._answered_at = time.monotonic()
         elif time.monotonic() - self._answered_at > self.host.deadline * _RUNTIME_GRACE:
