@@ -18,6 +18,10 @@ class ControlError(Exception):
     """The daemon could not be asked, or refused."""
 
 
+class NoDaemon(ControlError):
+    """None listens, or this user may not ask it."""
+
+
 class Request(Struct, frozen=True):
     """What a command asks of the daemon."""
 
@@ -58,9 +62,9 @@ def ask(run_dir: str, request: Request, timeout: float = 10.0) -> Status:
                 reply = msgspec.json.decode(stream.read(), type=Reply)
     except (FileNotFoundError, ConnectionRefusedError):
         fix = "start it (systemctl start devwarden), or name its --run-dir"
-        raise ControlError(f"no daemon listens on {where}: {fix}") from None
+        raise NoDaemon(f"no daemon listens on {where}: {fix}") from None
     except PermissionError:
-        raise ControlError(f"{where} is for root and the [control] group: use sudo") from None
+        raise NoDaemon(f"{where} is for root and the [control] group: use sudo") from None
     except (OSError, msgspec.DecodeError) as error:
         silence = f"the daemon gave no answer on {where}: {error}"
         unknown = f"{silence}; the outcome is unknown, and `devwarden status` will show it"

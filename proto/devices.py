@@ -33,6 +33,18 @@ class Location(Struct, frozen=True, gc=False, omit_defaults=True):
     # CPUs with equal numbers share a last-level cache, or a core.
     cache: int | None = None
     core: int | None = None
+    # The PCI address at the far end of each of its NVLinks.
+    peers: tuple[str, ...] = ()
+
+
+class Place(Struct, frozen=True, gc=False):
+    """A place in the model of the machine. The field names are those of the `--json` output."""
+
+    numa: int | None = None
+    # Empty where it is not known.
+    root: str = ""
+    # The PCIe switches above it, from the outermost, each by its upstream port's address.
+    switches: tuple[str, ...] = ()
 
 
 class Attributes(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -140,6 +152,8 @@ Join = Literal["list", "exact", "ranges", "json", "sum", "same"]
 #   compact  whole cores, one cache, one NUMA node
 #   single   the one device that fits best; Allocate refuses IDs of several devices
 Placement = Literal["none", "spread", "pack", "compact", "single"]
+# The part that a resource's devices play in joint placement.
+Role = Literal["gpu", "hca", "cpu"]
 
 
 class Resource(Struct, frozen=True):
@@ -156,6 +170,7 @@ class Resource(Struct, frozen=True):
     hotplug: bool = True
     # The unit whose worker decides Allocate. Empty: it is answered from memory.
     delegate: str = ""
+    role: Role | None = None
 
     @property
     def ids_name_devices(self) -> bool:

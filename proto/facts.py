@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from devwarden.proto.devices import Attributes
+from devwarden.proto.devices import Attributes, Place
 
 
 class BaseFact(Struct, frozen=True, tag=True):
@@ -88,6 +88,16 @@ class KubeletPods(BaseFact, frozen=True):
     names: tuple[str, ...] | None
 
 
+class DeclaredPlaces(BaseFact, frozen=True):
+    """What the topology file says, by PCI address."""
+
+    places: dict[str, Place]
+
+
+# The subject of a finding that matters only on a node with several kinds of device.
+TOPOLOGY_MANAGER = "Topology Manager"
+
+
 class Finding(Struct, frozen=True):
     """One line of `devwarden check`."""
 
@@ -103,4 +113,4 @@ class Findings(BaseFact, frozen=True):
     findings: tuple[Finding, ...]
 
 
-Fact = NodeLabels | Drained | GpuIndex | Listing | Granted | KubeletPods | Findings
+Fact = NodeLabels | Drained | GpuIndex | Listing | Granted | KubeletPods | DeclaredPlaces | Findings

@@ -61,6 +61,7 @@ class CheckSpec(Struct, frozen=True):
 
     rdma: RdmaSpec | None
     cpu: CpuSpec | None
+    kubelet_root: str
 
 
 def scanners(s: Settings) -> list[Unit]:
@@ -84,6 +85,8 @@ def scanners(s: Settings) -> list[Unit]:
         units.append(Unit("intel", WorkerClass.INTEL_SCANNER, IntelSpec(intel, configured)))
     if s.nvidia:
         units.append(Unit("nvidia", WorkerClass.NVIDIA_SCANNER, NvidiaSpec(s.nvidia, s.node)))
+    if s.node.topology_file:
+        units.append(Unit("topology", WorkerClass.TOPOLOGY, s.node.topology_file))
     return units
 
 
@@ -97,5 +100,5 @@ def helpers(s: Settings) -> list[Unit]:
 
 def checker(s: Settings) -> Unit:
     specs = {unit.name: unit.spec for unit in scanners(s)}
-    spec = CheckSpec(specs.get("rdma"), specs.get("cpu"))
+    spec = CheckSpec(specs.get("rdma"), specs.get("cpu"), s.node.kubelet_root)
     return Unit("check", WorkerClass.CHECK, spec, patience=10)

@@ -10,6 +10,7 @@ Kind = Literal[
     "config",
     "pool_file",
     "compat_file",
+    "topology_file",
     "resource",
     "device",
     "worker",

@@ -156,6 +156,8 @@ class Cpu(Table, frozen=True):
     cri_socket: PathName = ""
     # The file that containerd logs to. Empty: the journal, and none under another host root.
     runtime_log: PathName = ""
+    # Keep a container's memory on the NUMA nodes of its exclusive CPUs.
+    pin_memory: bool = False
 
     def __post_init__(self) -> None:
         check_resource_name(f"{self.resource_prefix}/pool")
@@ -219,6 +221,14 @@ class NodeInfo(Table, frozen=True):
     kubeconfig: PathName = ""
     # The kubelet's --root-dir. Empty: the plugin folder's parent, and none under another host root.
     kubelet_root: PathName = ""
+    # NCCL's topology file, for a machine that hides its PCIe switches.
+    topology_file: PathName = ""
+
+
+class Placing(Table, frozen=True):
+    """[placement]: the advice that the kubelet is given."""
+
+    joint: bool = True
 
 
 class Cdi(Table, frozen=True):
@@ -266,6 +276,7 @@ class Settings(Table, frozen=True):
     intel_gpu: tuple[IntelGpu, ...] = ()
     nvidia: Nvidia | None = None
     node: NodeInfo = NodeInfo()
+    placement: Placing = Placing()
     cdi: Cdi = Cdi()
     metrics: Metrics = Metrics()
     control: Control = Control()

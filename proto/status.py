@@ -1,8 +1,10 @@
 """What the commands and the metrics are told. The field names are those of the `--json` output."""
 
+from typing import Literal
+
 from msgspec import Struct, field
 
-from devwarden.proto.devices import Attributes, Grant, Skipped
+from devwarden.proto.devices import Attributes, Grant, Place, Role, Skipped
 from devwarden.proto.messages import Sample
 from devwarden.proto.problems import Problem
 
@@ -41,6 +43,12 @@ class DeviceStatus(Struct, frozen=True):
     pcie_path: tuple[str, ...]
     parent: str
     attributes: Attributes
+    # In the model of the machine, which a topology file and the neighbours add to.
+    place: Place = Place()
+    # CPUs with equal numbers share a last-level cache.
+    cache: int | None = None
+    # The names of the GPUs that NVLinks lead straight to.
+    nvlink_peers: tuple[str, ...] = ()
     # Only when the request names the device.
     history: tuple[Change, ...] = ()
     # Likewise, and in `discover`.
@@ -68,6 +76,7 @@ class ResourceStatus(Struct, frozen=True):
     pods: tuple[str, ...] = ()
     # What is listed only because a pod holds it, in words.
     retired: tuple[str, ...] = ()
+    role: Role | None = None
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -113,6 +122,27 @@ class AllocationStatus(Struct, frozen=True):
     hardware: tuple[str, ...]
 
 
+# Under one PCIe switch, on one NUMA node, or on several.
+Spread = Literal["switch", "numa", "split"]
+# Why a container is not aligned. Scripts go by these, and docs/placement.md explains each.
+Miss = Literal["", "request", "none_free", "order", "kubelet", "policy", "interrupted", "unknown"]
+
+
+class Layout(Struct, frozen=True):
+    """How one container's devices lie. Bundles, such as the shared pool, play no part."""
+
+    pod: str
+    pod_uid: str
+    container: str
+    # By name.
+    devices: tuple[str, ...]
+    spread: Spread
+    aligned: bool
+    miss: Miss
+    # The same in words.
+    reason: str
+
+
 class Status(Struct, frozen=True):
     """All that the daemon knows, at one moment."""
 
@@ -125,6 +155,7 @@ class Status(Struct, frozen=True):
     problem_details: tuple[Problem, ...] = ()
     drains: tuple[Drain, ...] = ()
     allocations: tuple[AllocationStatus, ...] = ()
+    containers: tuple[Layout, ...] = ()
     pid: int = 0
     ready: bool = True
     # PodResources answers, so a device with no pods really has none.

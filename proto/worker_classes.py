@@ -18,5 +18,6 @@ class WorkerClass(StrEnum):
     NVIDIA_CARD = "gpu.nvidia.card:NvidiaCardWorker"
     VOLCANO = "gpu.volcano.worker:VolcanoWorker"
     NODE_LABELS = "kube.labels:LabelWorker"
+    TOPOLOGY = "topology.worker:TopologyWorker"
     METRICS = "metrics:MetricsWorker"
     CHECK = "checks:CheckWorker"

@@ -67,6 +67,7 @@ class Daemon:
         self._group_lookups = SerialThread("group")
         self._problems, self._boot_id, self._status = parts.problems, parts.boot_id, parts.status
         self._inventory, self._drains, self._units = parts.inventory, parts.drains, parts.units
+        self._placer, self._layouts = parts.placer, parts.layouts
         self._reconciler = reconciler = parts.reconciler
         folder = PluginDir(settings.paths.plugin_dir)
         self._holders = HolderTracker(
@@ -84,6 +85,7 @@ class Daemon:
             folder,
             self._specs,
             self._holders,
+            parts.placer,
             parts.units.ask,
             reconciler.refresh_soon,
         )
@@ -134,6 +136,7 @@ class Daemon:
     def _apply(self) -> None:
         settings = self._config.settings
         self._specs.configure(settings.cdi)
+        self._placer.joint = settings.placement.joint
         self._holders.set_kubelet_root(settings.node.kubelet_root)
         self._reconciler.configure(settings, self._boot_id, helpers(settings))
         self._settled.clear()
@@ -190,6 +193,7 @@ class Daemon:
         snapshots = self._inventory.snapshots()
         healthy = {name: snapshot.healthy_keys for name, snapshot in snapshots.items()}
         due = self._hold.update(healthy, self._drains.by_key, self._loop.time())
+        due = min(due, self._layouts.review(self._loop.time()))
         if self._reconciler.settled:
             self._settled.set()
         if self._hold.awaited:
@@ -233,6 +237,7 @@ class Daemon:
         status = replace(status, pid=os.getpid(), ready=self._ready, pods_known=pods_known)
         if request.command == "metrics":
             samples = tuple(s for worker in self._units.workers.values() for s in worker.samples)
+            samples += tuple(self._layouts.samples())
             return replace(status, latencies=self._front_end.latencies(), samples=samples)
         if request.device:
             return replace(status, devices=tuple(d for d in status.devices if d.key in keys))

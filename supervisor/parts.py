@@ -1,8 +1,11 @@
 """The parts that find and judge devices. The daemon serves with them; `discover` only looks."""
 
 import asyncio
+from functools import partial
 from typing import NamedTuple
 
+from devwarden.proto.devices import Place
+from devwarden.proto.facts import DeclaredPlaces
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Drain
 from devwarden.supervisor.config.load import ConfigFiles
@@ -12,6 +15,8 @@ from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
+from devwarden.supervisor.placement.layouts import Layouts
+from devwarden.supervisor.placement.placer import Placer
 from devwarden.supervisor.processes.memos import Memo, Memos, memos_file
 from devwarden.supervisor.processes.spawner import Spawner
 from devwarden.supervisor.processes.unit_tree import UnitTree
@@ -46,6 +51,8 @@ class Parts(NamedTuple):
     lists: DeviceLists
     units: UnitTree
     reconciler: Reconciler
+    placer: Placer
+    layouts: Layouts
     status: StatusBuilder
 
 
@@ -57,6 +64,11 @@ def _state_files(paths: Paths, problems: Problems) -> StateFiles:
         StateFile(paths, "healthy.json", HealthyDevices, problems),
         memos_file(paths, problems),
     )
+
+
+def _declared_places(units: UnitTree) -> dict[str, Place]:
+    fact = units.fact(DeclaredPlaces.topic_of())
+    return fact.places if isinstance(fact, DeclaredPlaces) else {}
 
 
 async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Parts:
@@ -71,7 +83,9 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
     inventory, lists = Inventory(allocations, settings.health), DeviceLists(problems)
     units = UnitTree(spawner, memos, problems, may_act=may_act)
     reconciler = Reconciler(inventory, units, drains, problems)
-    status = StatusBuilder(inventory, allocations, lists, units, drains, problems)
+    placer = Placer(allocations, inventory.snapshots, partial(_declared_places, units))
+    layouts = Layouts(placer, allocations)
+    status = StatusBuilder(inventory, allocations, lists, units, drains, problems, placer, layouts)
     return Parts(
         boot_id,
         problems,
@@ -83,5 +97,7 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
         lists,
         units,
         reconciler,
+        placer,
+        layouts,
         status,
     )

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import natural
+from devwarden.proto.devices import Place, natural
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import AllocationStatus, DeviceStatus, ResourceStatus, Status
 from devwarden.supervisor.inventory import grants
@@ -15,6 +15,9 @@ from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
+from devwarden.supervisor.placement.layouts import Layouts
+from devwarden.supervisor.placement.machine import Machine
+from devwarden.supervisor.placement.placer import Placer
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system.problems import Problems
 
@@ -30,6 +33,8 @@ class StatusBuilder:
         units: UnitTree,
         drains: Drains,
         problems: Problems,
+        placer: Placer,
+        layouts: Layouts,
     ) -> None:
         self._inventory = inventory
         self._allocations = allocations
@@ -37,17 +42,21 @@ class StatusBuilder:
         self._units = units
         self._drains = drains
         self._problems = problems
+        self._placer = placer
+        self._layouts = layouts
 
     def build(self, in_full: Callable[[str], bool]) -> Status:
         """Devices whose key is `in_full` come with their history and their grant."""
         resources, devices, holdings = [], [], self._inventory.holdings
+        machine = self._placer.machine()
         for name, resource in sorted(self._inventory.resources.items()):
             all_pods = holdings.pods(name)
             resources.append(self._resource(resource, all_pods))
             for record in sorted(resource.devices.values(), key=lambda r: natural(r.device.name)):
                 bundled = resource.resource.bundle
                 pods = all_pods if bundled else holdings.pods(name, record.device.key)
-                devices.append(_device(resource.snapshot, record, pods, in_full(record.device.key)))
+                full = in_full(record.device.key)
+                devices.append(_device(resource.snapshot, record, pods, machine, full))
         workers = self._units.workers
         problems = (*self._problems.all(), *filter(None, (w.problem() for w in workers.values())))
         skipped = [skipped for report in self._units.reports() for skipped in report.skipped]
@@ -59,6 +68,7 @@ class StatusBuilder:
             problems=tuple(problem.message for problem in problems),
             problem_details=(*problems, *_shortfalls(resources, devices)),
             drains=tuple(self._drains.by_key.values()),
+            containers=self._layouts.current(),
             allocations=tuple(
                 AllocationStatus(
                     a.resource, a.pod, a.pod_uid, a.container, len(a.ids), tuple(sorted(a.hardware))
@@ -82,6 +92,7 @@ class StatusBuilder:
             list_bytes=listed.worst_size,
             pods=pods,
             retired=_retired(listed.ids.runs),
+            role=listed.resource.role,
         )
 
 
@@ -124,7 +135,7 @@ def _retired(runs: Iterable[IdRun]) -> tuple[str, ...]:
 
 
 def _device(
-    snapshot: Snapshot, record: DeviceRecord, pods: tuple[str, ...], in_full: bool
+    snapshot: Snapshot, record: DeviceRecord, pods: tuple[str, ...], machine: Machine, in_full: bool
 ) -> DeviceStatus:
     assert record.entry
     device, bundled = record.entry.device, snapshot.resource.bundle is not None
@@ -147,6 +158,9 @@ def _device(
         pcie_path=device.location.pcie_path,
         parent=device.location.parent,
         attributes=device.attributes,
+        place=machine.places.get(device.key) or Place(device.location.numa),
+        cache=device.location.cache,
+        nvlink_peers=tuple(machine.devices[key].name for key in machine.links.get(device.key, ())),
     )
     if not in_full or device.key not in snapshot.by_key:
         return status

@@ -12,6 +12,7 @@ from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import checks as rdma_checks
 from devwarden.workers.rdma.layout import CLASS
 from devwarden.workers.runtime.base import Worker
+from devwarden.workers.topology import manager
 
 # Each worker that watches a folder takes one instance; a large node has about this many.
 INOTIFY_WANTED = 32
@@ -58,4 +59,5 @@ class CheckWorker(Worker[CheckSpec]):
             source.refresh(cpu.table.pool_files, cpu.node.labels)
             if cpu.configured or source.accepted or source.problems:
                 yield from pinning.findings(cpu, self.tree.real)
+        yield manager.finding(self.tree, self.spec.kubelet_root)
         yield _inotify()

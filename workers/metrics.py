@@ -51,6 +51,10 @@ def _samples(status: Status) -> Iterator[Sample]:
         for namespace, _, pod in (name.partition("/") for name in d.pods):
             held = on | {"namespace": namespace, "pod": pod}
             yield Sample("device_pod", "1 for each pod that holds it", held, 1)
+    layouts = Counter((each.spread, each.miss or "none") for each in status.containers)
+    for (spread, miss), count in layouts.items():
+        on = {"spread": spread, "miss": miss}
+        yield Sample("containers", "Containers that hold devices, by how those lie", on, count)
     for w in status.workers:
         on = {"worker": w.name}
         yield Sample("worker_up", "1 while it reports", on, w.state == "running")

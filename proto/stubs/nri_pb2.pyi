@@ -69,14 +69,16 @@ class Resources(_message.Message):
         value: int
         def __init__(self, value: _Optional[int] = ...) -> None: ...
     class Cpu(_message.Message):
-        __slots__ = ("quota", "period", "cpus")
+        __slots__ = ("quota", "period", "cpus", "mems")
         QUOTA_FIELD_NUMBER: _ClassVar[int]
         PERIOD_FIELD_NUMBER: _ClassVar[int]
         CPUS_FIELD_NUMBER: _ClassVar[int]
+        MEMS_FIELD_NUMBER: _ClassVar[int]
         quota: Resources.Signed
         period: Resources.Unsigned
         cpus: str
-        def __init__(self, quota: _Optional[_Union[Resources.Signed, _Mapping]] = ..., period: _Optional[_Union[Resources.Unsigned, _Mapping]] = ..., cpus: _Optional[str] = ...) -> None: ...
+        mems: str
+        def __init__(self, quota: _Optional[_Union[Resources.Signed, _Mapping]] = ..., period: _Optional[_Union[Resources.Unsigned, _Mapping]] = ..., cpus: _Optional[str] = ..., mems: _Optional[str] = ...) -> None: ...
     CPU_FIELD_NUMBER: _ClassVar[int]
     cpu: Resources.Cpu
     def __init__(self, cpu: _Optional[_Union[Resources.Cpu, _Mapping]] = ...) -> None: ...

@@ -1,16 +1,16 @@
 """`devwarden check`: the config, the pool files and the node, with a fix for each finding."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
-from devwarden.proto.facts import Finding, Findings
+from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Finding, Findings
 from devwarden.proto.kinds import checker
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.supervisor.cli.client import print_json
 from devwarden.supervisor.cli.parser import CRITICAL, OK
-from devwarden.supervisor.cli.screen import Screen
+from devwarden.supervisor.cli.screen import Screen, fold_names
 from devwarden.supervisor.cli.survey import survey
 from devwarden.supervisor.config.load import ConfigError, load
 from devwarden.supervisor.kubelet.deviceplugin import encoding
@@ -24,7 +24,7 @@ from devwarden.supervisor.system.control_socket import group_id
 
 _CORRECT = "correct this, then check again"
 # The kinds of problem that lie in what the user wrote.
-_IN_FILES = ("config", "pool_file", "compat_file", "resource")
+_IN_FILES = ("config", "pool_file", "compat_file", "topology_file", "resource")
 _FIXES = {
     "worker": "see `dmesg`: if the driver or the firmware is stuck, reset the card or reboot",
     "device": "see `dmesg`, and that the driver is loaded",
@@ -87,18 +87,40 @@ def _group(name: str) -> Iterator[Finding]:
         )
 
 
+def _placement(status: Status, settings: Settings, declared: Collection[str]) -> Iterator[Finding]:
+    roles = {r.name: r.role for r in status.resources if not r.bundled}
+    gpus, hcas = ([d for d in status.devices if roles.get(d.resource) == r] for r in ("gpu", "hca"))
+    unplaced = [
+        d.name for d in (*gpus, *hcas) if {d.attributes.pci_address, d.parent}.isdisjoint(declared)
+    ]
+    if declared and unplaced:
+        wrong = f"{settings.node.topology_file} does not place {fold_names(unplaced)[:200]}"
+        yield Finding("warning", "placement", wrong, "take the file for this type of machine")
+    if gpus and hcas:
+        switches = {switch for hca in hcas for switch in hca.place.switches}
+        paired = sum(not switches.isdisjoint(gpu.place.switches) for gpu in gpus)
+        how = "joint" if settings.placement.joint else "each resource on its own"
+        message = f"{how}; {paired} of {len(gpus)} GPUs share a PCIe switch with an HCA"
+        fix = "" if paired or declared else "in a virtual machine, set [node] topology_file"
+        yield Finding("ok", "placement", message, fix)
+
+
 def _findings(flags: dict[str, Any]) -> list[Finding]:
     try:
         settings = load(flags)
     except ConfigError as error:
         return [Finding("error", "config", str(error), _CORRECT)]
     status, facts = survey(settings, [checker(settings)])
+    declared = {each for fact in facts if isinstance(fact, DeclaredPlaces) for each in fact.places}
+    on_node = [each for fact in facts if isinstance(fact, Findings) for each in fact.findings]
+    mixed = len({r.role for r in status.resources if r.total and not r.bundled}) > 1
     return [
         *_problems(status),
         *_served(status),
         *_group(settings.control.group),
         *_sockets(settings),
-        *(each for fact in facts if isinstance(fact, Findings) for each in fact.findings),
+        *_placement(status, settings, declared),
+        *(each for each in on_node if mixed or each.subject != TOPOLOGY_MANAGER),
     ]
 
 

@@ -65,11 +65,12 @@ def build_parser() -> argparse.ArgumentParser:
     add("try", "trial:main", "show the daemon at work, beside a stand-in kubelet", ("host_root",))
     discover = add("discover", "discover:main", "show what this config would serve", everything)
     check = add("check", "check:main", "check the config, the pool files and the node", everything)
+    topology = add("topology", "topology:main", "draw the machine, with its devices", everything)
     status = add("status", "status:main", "show resources and devices, and why any fail", client)
     status.add_argument("device", nargs="?", metavar="DEVICE", help=f"{device}, to show in full")
     status.add_argument("--watch", action="store_true", help="keep showing changes")
     status.add_argument("--all", action="store_true", help="give every device a row of its own")
-    for command in (discover, check, status):
+    for command in (discover, check, topology, status):
         command.add_argument("--json", action="store_true", help="print JSON")
     drain = add("drain", "drain:drain", "take a device out of scheduling", client)
     drain.add_argument("--reason", default="", metavar="TEXT", help="shown by status")

@@ -53,3 +53,7 @@ def fold(rows: Iterable[Sequence[str]]) -> list[Sequence[str]]:
         else:
             groups[name, *rest] = []
     return [(stem + cpulist.render(numbers), *rest) for (stem, *rest), numbers in groups.items()]
+
+
+def fold_names(names: Iterable[str]) -> str:
+    return " ".join(name for (name,) in fold((name,) for name in names))

@@ -10,11 +10,12 @@ from devwarden.proto import control
 from devwarden.proto.status import DeviceStatus, ResourceStatus, Status, WorkerStatus
 from devwarden.supervisor.cli.client import print_json, run_dir
 from devwarden.supervisor.cli.parser import CRITICAL, OK, WARNING
-from devwarden.supervisor.cli.screen import Screen, fold
+from devwarden.supervisor.cli.screen import Screen, fold, fold_names
 
 # A resource with more devices has its like rows folded.
 MANY = 16
 _HEADER = ("DEVICE", "HEALTH", "SINCE", "NUMA", "LINK", "PROBE", "PID", "RESTARTS", "PODS")
+_SPREADS = {"switch": "under one switch", "numa": "on one NUMA node", "split": "split"}
 
 
 def exit_code(status: Status) -> int:
@@ -42,6 +43,21 @@ def show_problems(screen: Screen, status: Status) -> None:
         screen.line("Problems", "bold red")
     for problem in status.problems:
         screen.line(problem, indent=2)
+
+
+def show_containers(screen: Screen, status: Status) -> None:
+    """Those that have several devices."""
+    layouts = [each for each in status.containers if len(each.devices) > 1]
+    names = [f"{each.pod or each.pod_uid}/{each.container}" for each in layouts]
+    rows = [
+        (name, fold_names(each.devices), _SPREADS[each.spread], "yes" if each.aligned else "no")
+        for name, each in zip(names, layouts, strict=True)
+    ]
+    if rows:
+        screen.table(("CONTAINER", "DEVICES", "THEY LIE", "ALIGNED"), sorted(rows))
+    for name, each in zip(names, layouts, strict=True):
+        if each.reason:
+            screen.line(f"{name}: {each.reason}", "yellow", indent=2)
 
 
 def _age(since: float) -> str:
@@ -98,6 +114,7 @@ def show(screen: Screen, status: Status, *, unfolded: bool = False) -> None:
         screen.line()
     if not status.resources:
         screen.line("No resources are served; `devwarden discover` says why.")
+    show_containers(screen, status)
     listed = {device.key for device in status.devices}
     for drain in status.drains:
         if drain.key not in listed:

@@ -73,6 +73,10 @@ class Allocations:
     def needs_fresh_checkpoint(self) -> bool:
         return not self._unlisted.isdisjoint(self.by_key)
 
+    def live(self) -> list[Allocation]:
+        """Without those whose holder is known to have gone."""
+        return [allocation for key, allocation in self.by_key.items() if key not in self._ended]
+
     def grant(self, allocation: Allocation, now: float) -> None:
         """We have just answered an Allocate. Its IDs are sorted."""
         new = replace(allocation, boot_id=self.boot_id, admitted_by=self._kubelet)

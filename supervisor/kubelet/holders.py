@@ -21,6 +21,7 @@ from devwarden.supervisor.system.state_files import StateFile
 SLOW, URGENT, GAP = 10.0, 0.5, 0.5
 # Seconds without a sign of an admission, after which none is taken to be under way.
 CALM = 0.3
+CATCH_UP = 0.01
 # Seconds between rewrites of the checkpoint that we bring about, unless the pods have changed.
 QUICK_REWRITE, SLOW_REWRITE = 1.0, 10.0
 
@@ -89,6 +90,16 @@ class HolderTracker:
         if self._allocations.version != version:
             self._refresh_soon()
 
+    def stamp(self) -> tuple[int, ...]:
+        """Of the checkpoint as it is just now."""
+        return checkpoint_file.stamp(self._folder.path)
+
+    async def catch_up(self, stamp: tuple[int, ...]) -> None:
+        """Give the record a moment to take in a checkpoint that has only just been written."""
+        until = self._loop.time() + CATCH_UP
+        while self._stamp != stamp and self._loop.time() < until:
+            await asyncio.sleep(CATCH_UP / 10)
+
     def registering(self) -> None:
         """A kubelet that is starting must find its pods' IDs Healthy in its very first list."""
         self._note_kubelet()
@@ -143,7 +154,7 @@ class HolderTracker:
     async def _follow(self) -> None:
         while await self._folder_changed.wait():
             self._folder_changed.clear()
-            if self._checkpoint_problem or checkpoint_file.stamp(self._folder.path) != self._stamp:
+            if self._checkpoint_problem or self.stamp() != self._stamp:
                 self._take_checkpoint(await asyncio.to_thread(checkpoint.read, self._folder.path))
                 self._refresh_soon()
 

@@ -1,7 +1,8 @@
 """The placement policies. Scores compare field by field, and the lowest wins."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, groupby, islice
 
 from msgspec import Struct
@@ -45,16 +46,37 @@ class Candidate(Struct):
         return ids
 
 
+# Picks so many of the free devices, for a container that has some already.
+Chooser = Callable[[list[Candidate], int, list[Candidate]], list[Candidate]]
+
+
 def prefer(
-    snapshot: Snapshot, available: Sequence[str], must: Sequence[str], size: int
+    snapshot: Snapshot,
+    available: Sequence[str],
+    must: Sequence[str],
+    size: int,
+    found: list[Candidate] | None = None,
+    choose: Chooser | None = None,
+    balanced: bool = True,
 ) -> list[str]:
+    """`choose` decides among devices that the policy ranks alike.
+
+    `found` is what `candidates` makes of the request. Unless `balanced`, `spread` disregards the
+    IDs that other containers hold.
+    """
     chosen = dict.fromkeys(must)
     need = max(size - len(chosen), 0)
     if snapshot.resource.bundle:
         chosen |= dict.fromkeys(_lowest(available, chosen, need))
     elif snapshot.resource.placement != "none" and need:
-        candidates = _candidates(snapshot, available, chosen)
-        chosen |= dict.fromkeys(_POLICIES[snapshot.resource.placement](candidates, need))
+        found = found or candidates(snapshot, set(available).difference(must), must)
+        policies = {
+            "spread": partial(_spread, choose=choose or nearest, balanced=balanced),
+            "compact": partial(_compact, choose=choose or nearest),
+            "pack": partial(_pack),
+            "single": partial(_single),
+        }
+        chosen |= dict.fromkeys(policies[snapshot.resource.placement](found, need))
     # The kubelet's list can be ahead of ours, or behind it.
     rest = (device_id for device_id in available if device_id not in chosen)
     return [*chosen, *islice(rest, max(size - len(chosen), 0))]
@@ -70,22 +92,19 @@ def _lowest(available: Sequence[str], chosen: dict[str, None], need: int) -> lis
     return sorted(short, key=lambda each: each.zfill(digits))[:need]
 
 
-def _candidates(
-    snapshot: Snapshot, available: Sequence[str], must: dict[str, None]
-) -> list[Candidate]:
-    free = set(available).difference(must)
+def candidates(snapshot: Snapshot, free: set[str], must: Sequence[str]) -> list[Candidate]:
     by_stem: dict[str, list[str]] = defaultdict(list)
     for device_id in free:
         by_stem[device_id.rstrip(DIGITS)].append(device_id)
-    taken = Counter(entry.device.key for entry in map(snapshot.find, must) if entry)
-    candidates = []
+    taken = Counter(entry.device.key for entry in map(snapshot.find, set(must)) if entry)
+    found = []
     for entry in snapshot.entries:
         device = entry.device
         ids = by_stem[device.id] if device.units else list(free & {device.id})
         if len(ids) < 1000:  # Among many units, order is not worth the time.
             ids.sort(key=lambda device_id: (len(device_id), device_id))
-        candidates.append(Candidate(device, [] if entry.reason else ids, taken[device.key]))
-    return candidates
+        found.append(Candidate(device, [] if entry.reason else ids, taken[device.key]))
+    return found
 
 
 def _fill(candidates: Sequence[Candidate], need: int) -> Iterator[str]:
@@ -163,28 +182,31 @@ def _single(candidates: list[Candidate], need: int) -> Iterator[str]:
     return _fill(sorted(candidates, key=fit), need)
 
 
-def _spread(candidates: list[Candidate], need: int) -> Iterator[str]:
+def _spread(
+    candidates: list[Candidate], need: int, choose: Chooser, balanced: bool
+) -> Iterator[str]:
     def load(candidate: Candidate) -> Load:
-        return Load(candidate.taken, candidate.used)
+        return Load(candidate.taken, candidate.used if balanced else 0)
 
     while need and (left := sorted((c for c in candidates if c.free), key=load)):
         # One round: a further ID from each of the devices that have given the fewest.
         tiers = [list(tier) for _, tier in groupby(left, load)]
         for tier in [tier for tier in tiers if tier[0].taken == left[0].taken]:
             if len(tier) > need:
-                tier = _nearest(tier, need, [c for c in candidates if c.taken])
+                tier = choose(tier, need, [c for c in candidates if c.taken])
             need -= len(tier)
             yield from chain.from_iterable(candidate.take(1) for candidate in tier)
             if not need:
                 return
 
 
-def _compact(candidates: list[Candidate], need: int) -> Iterator[str]:
+def _compact(candidates: list[Candidate], need: int, choose: Chooser) -> Iterator[str]:
     free = [candidate for candidate in candidates if candidate.free]
-    return _fill(_nearest(free, need, [c for c in candidates if c.taken]), need)
+    held = [candidate for candidate in candidates if candidate.taken]
+    return _fill(choose(free, need, held) if len(free) > need else free, need)
 
 
-def _nearest(free: list[Candidate], need: int, held: list[Candidate]) -> list[Candidate]:
+def nearest(free: list[Candidate], need: int, held: list[Candidate]) -> list[Candidate]:
     """Try each cache, each NUMA node and the whole machine; keep the tightest result."""
     areas: dict[object, list[Candidate]] = defaultdict(list)
     near = {candidate.numa for candidate in held}
@@ -230,6 +252,3 @@ def _whole_cores(area: list[Candidate], need: int, held: list[Candidate]) -> lis
             key=lambda c: PartRank(c[0].numa not in nodes, c[0].cache not in caches, len(c)),
         )
     return picked[:need]
-
-
-_POLICIES = {"spread": _spread, "pack": _pack, "compact": _compact, "single": _single}

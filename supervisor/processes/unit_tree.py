@@ -53,6 +53,9 @@ class UnitTree:
     def reports(self) -> Iterator[Report]:
         return (worker.report for worker in self.workers.values() if worker.report)
 
+    def fact(self, topic: str) -> Fact | None:
+        return self._facts.get(topic)
+
     def needed_topics(self) -> set[str]:
         return {topic for worker in self.workers.values() for topic in worker.unit.needs}
 

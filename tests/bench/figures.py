@@ -16,6 +16,7 @@ from devwarden.proto import control
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.cli.fake_kubelet import Plugin
 from tests.bench.nodes import EXCLUSIVE, RDMA, SHARED, baseline_env, node
+from tests.bench.placement import aligned, preference
 from tests.kit.host import block, put
 
 CALLS = 4000
@@ -252,4 +253,14 @@ def scale():
         yield "Large node: slowest small RPC meanwhile, ms", waited, 1000
 
 
-ALL = (allocate, allocate_under_faults, kubelet_restart, faults, start, footprint, scale)
+ALL = (
+    allocate,
+    allocate_under_faults,
+    kubelet_restart,
+    faults,
+    start,
+    footprint,
+    scale,
+    aligned,
+    preference,
+)

@@ -99,7 +99,7 @@ class Daemon:
                 self.process.kill()
 
     def cli(self, command, *arguments, env=None):
-        own = command in ("run", "discover", "check")
+        own = command in ("run", "discover", "check", "topology")
         flags = self.flags if own else self.flags[:4]
         result = subprocess.run(
             [COMMAND, command, *flags, *arguments],

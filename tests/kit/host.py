@@ -52,6 +52,8 @@ class HostTree:
         (self.nodes / "rdma_cm").touch()
         (self.sys / "class/infiniband").mkdir(parents=True, exist_ok=True)
         self._next_node = 0
+        # By PCI address: the root complex and the bridges above a function that is to be added.
+        self.above = {}
 
     def reboot(self, boot_id):
         put(self.root / "proc/sys/kernel/random/boot_id", boot_id)
@@ -59,7 +61,7 @@ class HostTree:
     # RDMA
 
     def function(self, pci):
-        return self.sys / "devices/pci0000:00" / pci
+        return self.sys.joinpath("devices", *self.above.get(pci, ["pci0000:00"]), pci)
 
     def add_function(self, pci, numa=0, vendor="15b3", device="1021", driver="mlx5_core", pf=None):
         folder = self.function(pci)
@@ -264,4 +266,5 @@ class HostTree:
             put(folder / "cache/index3/shared_cpu_list", caches[group(cpu, self._caches)])
         for node, cpus in peers(self._node_count).items():
             put(system / f"node/node{node}/cpulist", cpus)
+        put(system / "node/has_memory", cpulist.render(range(self._node_count)))
         put(system / "cpu/online", cpulist.render(self._online))

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -27,6 +28,8 @@ class Kubelet(FakeKubelet):
         # Pods that come through `admit` are kept as the real kubelet keeps them.
         self.manager, self.books = DeviceManager(), threading.RLock()
         self.pod_resources_calls, self.pod_resources_silent = 0, False
+        # Seconds, in `start_container`.
+        self.slowest_advice = 0.0
         self._keeps_checkpoint = False
         self._pod_server = None
 
@@ -56,6 +59,25 @@ class Kubelet(FakeKubelet):
             self._keeps_checkpoint = True
             self.write_checkpoint()
         return grant
+
+    def start_container(self, pod, wanted, container="main"):
+        """Admit a container as the kubelet does, with `wanted` counts by resource, in that order.
+
+        Return its IDs by resource.
+        """
+        given = {}
+        for resource, count in wanted.items():
+            free = self.free(resource)
+            started = time.perf_counter()
+            advised = [i for i in self.prefer(resource, count, free) if i in free]
+            self.slowest_advice = max(self.slowest_advice, time.perf_counter() - started)
+            given[resource] = ids = list(dict.fromkeys([*advised, *free]))[:count]
+            grant = self.allocate(resource, *ids).SerializeToString()
+            with self.books:
+                self.manager.add(pod, container, resource, ids, grant)
+        self._keeps_checkpoint = True
+        self.write_checkpoint()
+        return given
 
     def end(self, pod):
         with self.books:

@@ -105,6 +105,20 @@ int nvmlDeviceGetPciInfo_v3(Card *card, Pci *out) {
     return OK;
 }
 
+/* A card's `link0`, `link1` and so on hold the far end's address, or "down". */
+int nvmlDeviceGetNvLinkState(Card *card, unsigned link, unsigned *up) {
+    ENTER(card);
+    const char *peer = text("%d/link%u", card->folder, link);
+    *up = !!strcmp(peer, "down");
+    return *peer ? OK : link ? INVALID_ARGUMENT : NOT_SUPPORTED;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Card *card, unsigned link, Pci *out) {
+    ENTER(card);
+    const char *peer = text("%d/link%u", card->folder, link);
+    return sscanf(peer, "%x:%x:%x", &out->domain, &out->bus, &out->device) == 3 ? OK : NOT_SUPPORTED;
+}
+
 int nvmlDeviceGetMinorNumber(Card *card, unsigned *out) { NUMBER(card, "minor", *out); return OK; }
 
 int nvmlDeviceGetMemoryInfo(Card *card, uint64_t *total) { NUMBER(card, "bytes", *total); return OK; }

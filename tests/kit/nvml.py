@@ -24,6 +24,11 @@ class NvidiaCard:
         for name, value in files.items():
             put(self.folder / name, value)
 
+    def bridge(self, other: "NvidiaCard", links: int = 4) -> None:
+        for card, peer in (self, other), (other, self):
+            first = len(list(card.folder.glob("link*")))
+            card.set(**{f"link{first + n}": peer.address for n in range(links)})
+
     def raise_xid(self, *xids: int) -> None:
         log = self.folder / "xids"
         put(log, log.read_text().rstrip() + "".join(f" {xid}" for xid in xids))
@@ -44,14 +49,19 @@ class NvidiaDriver:
         subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-o", library, source], check=True)
 
     def add(
-        self, mib: int = 16, minor: int | None = None, numa: int = -1, **files: object
+        self,
+        mib: int = 16,
+        minor: int | None = None,
+        numa: int = -1,
+        address: str = "",
+        **files: object,
     ) -> NvidiaCard:
         number = len(self.cards)
         card = NvidiaCard(
             self.folder / str(number),
             # They sort the other way round from the indices.
             f"GPU-{0xFF - number:02x}c0ffee-0000-4000-8000-000000000000",
-            f"0000:{0x3B + number:02x}:00.0",
+            address or f"0000:{0x3B + number:02x}:00.0",
             number if minor is None else minor,
         )
         card.set(uuid=card.uuid, address=card.address, minor=card.minor, model="Test GPU")

@@ -73,7 +73,12 @@ def exclusive(table: Cpu, pool: Pool, topology: Topology) -> Report:
             )
         devices.append(_device(cpu, threads, names, fault))
     resource = Resource(
-        resource_name(table, pool), "cpu", "compact", dict.fromkeys(names, "ranges"), hotplug=False
+        resource_name(table, pool),
+        "cpu",
+        "compact",
+        dict.fromkeys(names, "ranges"),
+        hotplug=False,
+        role="cpu",
     )
     return Report(offers=(Offer(resource, tuple(devices)),), skipped=tuple(skipped))
 
@@ -86,6 +91,7 @@ def shared(table: Cpu, pool: Pool, topology: Topology) -> Report:
         bundle=Bundle(table.units_per_cpu, per_device=True),
         scale=Scale("[cpu] units_per_cpu", table.units_per_cpu),
         hotplug=False,
+        role="cpu",
     )
     online = [topology.info(cpu) for cpu in pool.cpus if cpu in topology.online]
     devices = tuple(_device(cpu, (cpu.number,), ["SHARED_CPUS"]) for cpu in online)

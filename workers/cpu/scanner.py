@@ -72,8 +72,11 @@ class CpuScanner(Scanner[CpuSpec]):
         ]
         if source.pools:
             shared = (resource_name(spec.table, p) for p in source.pools if p.role == "shared")
-            sets = map(self._cpus_of, ("shared", "default", "exclusive"))
-            units += pinning_units(PinningSpec(spec, next(shared, ""), *sets), self.tree.real)
+            sets = self._cpus_of("shared"), self._cpus_of("default"), self._cpus_of("exclusive")
+            follows = (cpu for cpu in cpus if spec.table.pin_memory)
+            nodes = tuple((cpu.number, cpu.numa) for cpu in follows if cpu.numa is not None)
+            pinning = PinningSpec(spec, next(shared, ""), *sets, nodes)
+            units += pinning_units(pinning, self.tree.real)
         found = bool(source.accepted or source.problems)
         if spec.node.kubeconfig and found:
             units.append(

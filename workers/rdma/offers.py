@@ -51,14 +51,20 @@ def resource(rule: Rule) -> Resource:
     name = rule.table.resource
     if rule.style == "shared":
         bundle = Bundle(rule.units, needs_all=rule.needs_all)
-        return Resource(name, "rdma", bundle=bundle, scale=Scale("rdmaHcaMax", rule.units))
+        return Resource(
+            name, "rdma", bundle=bundle, scale=Scale("rdmaHcaMax", rule.units), role="hca"
+        )
     if rule.style == "sriov":
-        return Resource(name, "rdma", "spread", {f"{_sriov_variable(rule)}_INFO": "json"})
+        return Resource(
+            name, "rdma", "spread", {f"{_sriov_variable(rule)}_INFO": "json"}, role="hca"
+        )
     joins: dict[str, Join] = {}
     if rule.table.library_env:
         joins = dict.fromkeys(_GID_VARIABLES, "same")
         joins["NCCL_IB_HCA"] = "exact"
-    return Resource(name, "rdma", "spread", joins, scale=Scale("slots", rule.table.slots))
+    return Resource(
+        name, "rdma", "spread", joins, scale=Scale("slots", rule.table.slots), role="hca"
+    )
 
 
 def _roce_netdevs(hca: Hca) -> tuple[str, ...]:

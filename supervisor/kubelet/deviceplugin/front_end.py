@@ -14,6 +14,7 @@ from devwarden.supervisor.kubelet.deviceplugin.registration import Endpoint
 from devwarden.supervisor.kubelet.deviceplugin.service import AskDelegate, Backend
 from devwarden.supervisor.kubelet.holders import HolderTracker
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
+from devwarden.supervisor.placement.placer import Placer
 from devwarden.supervisor.system.log import log
 
 
@@ -26,6 +27,7 @@ class DevicePluginFrontEnd:
         folder: PluginDir,
         specs: CdiSpecs,
         holders: HolderTracker,
+        placer: Placer,
         ask: AskDelegate,
         changed: Callable[[], None],
     ) -> None:
@@ -33,7 +35,7 @@ class DevicePluginFrontEnd:
         # Never started. gRPC shuts down with its last object, and starting up again needs free
         # descriptors: a failure then is for good.
         self._anchor = grpc.aio.server()
-        self._backend = Backend(holders, specs, ask)
+        self._backend = Backend(holders, specs, placer, ask)
         self._lists = lists
         self._folder = folder
         self._specs = specs

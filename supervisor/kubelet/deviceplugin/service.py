@@ -20,11 +20,13 @@ from devwarden.supervisor.kubelet import checkpoint
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList, Refusal
 from devwarden.supervisor.kubelet.holders import HolderTracker
-from devwarden.supervisor.placement import policies
+from devwarden.supervisor.placement.placer import Placer, Question
 from devwarden.supervisor.system.log import log
 
 # Every list rewrites the kubelet's checkpoint, so changes that follow one closely go out together.
 LIST_GAP = 0.05
+# That would also split a container's calls in two, so a change waits up to this long for their end.
+HOLD_BACK = 0.25
 # More bytes, or more devices, are worked on in a thread, which lets the event loop take turns.
 MANY_BYTES, MANY_DEVICES = 1 << 16, 64
 KEPT_GRANTS = 256
@@ -43,6 +45,7 @@ class Backend(NamedTuple):
 
     holders: HolderTracker
     specs: CdiSpecs
+    placer: Placer
     ask: AskDelegate
 
 
@@ -131,11 +134,18 @@ class Service:
                 self._streams[wake], sent = version, message
                 await asyncio.sleep(LIST_GAP)
                 await wake.wait()
+                await self._let_admission_end()
         except grpc.aio.BaseError:
             pass  # The kubelet left in the middle of a write.
         finally:
             del self._streams[wake]
             self._on_stream()
+
+    async def _let_admission_end(self) -> None:
+        holders, placer = self._backend.holders, self._backend.placer
+        until = time.monotonic() + HOLD_BACK
+        while (now := time.monotonic()) < until and placer.is_admitting(holders.stamp(), now):
+            await asyncio.sleep(HOLD_BACK / 25)
 
     def _timed(
         self, method: str, answer: Callable[[bytes], Awaitable[bytes]]
@@ -161,9 +171,13 @@ class Service:
         return handle
 
     async def _prefer(self, request: bytes) -> bytes:
-        if len(request) > MANY_BYTES or len(self.listed.snapshot.entries) > MANY_DEVICES:
-            return await asyncio.to_thread(_preferences, self.listed, request)
-        return _preferences(self.listed, request)
+        holders, placer = self._backend.holders, self._backend.placer
+        await holders.catch_up(stamp := holders.stamp())
+        listed = self.listed
+        question = placer.question(listed.snapshot, stamp, time.monotonic())
+        if len(request) > MANY_BYTES or question.device_count > MANY_DEVICES:
+            return await asyncio.to_thread(_preferences, listed, question, request)
+        return _preferences(listed, question, request)
 
     async def _allocate(self, request: bytes) -> bytes:
         decided: list[tuple[_Decision, Sequence[str]]] = []
@@ -177,8 +191,11 @@ class Service:
             else:
                 decision = self._cached_decision(listed.pick(container.ids))
             decided.append((decision, container.ids))
+        holders, placer = self._backend.holders, self._backend.placer
         for decision, ids in decided:
-            self._backend.holders.granted(replace(decision.allocation, ids=tuple(sorted(set(ids)))))
+            allocation = replace(decision.allocation, ids=tuple(sorted(set(ids))))
+            holders.granted(allocation)
+            placer.granted(self.listed.snapshot, allocation, holders.stamp(), time.monotonic())
         return b"".join(decision.response for decision, _ in decided)
 
     def _cached_decision(self, granted: dict[str, int]) -> _Decision:
@@ -202,14 +219,14 @@ class Service:
         return _Decision(_encode(grant, cdi, note), allocation)
 
 
-def _preferences(listed: DeviceList, request: bytes) -> bytes:
+def _preferences(listed: DeviceList, question: Question, request: bytes) -> bytes:
     response = api.PreferredAllocationResponse()
     for wish in api.PreferredAllocationRequest.FromString(request).containers:
         available: Sequence[str] = wish.available
         if listed.spares_any:
             # The kubelet takes these for Healthy, and Allocate would refuse them.
             available = [i for i in available if not ((run := listed.ids.find(i)) and run.reason)]
-        ids = policies.prefer(listed.snapshot, available, wish.must_include, wish.size)
+        ids = question.answer(available, wish.must_include, wish.size)
         response.containers.add(ids=ids)
     return response.SerializeToString()
 

@@ -90,6 +90,7 @@ class Cri:
             if len(self._updates) < _UPDATES_AT_ONCE and id not in self._updates:
                 linux = pb.Resources(
                     cpuset_cpus=cpulist.render(change.cpus),
+                    cpuset_mems=cpulist.render(change.mems),
                     cpu_quota=change.quota,
                     cpu_period=change.period,
                 )
@@ -145,6 +146,7 @@ class Cri:
                 return  # It has been removed since the listing.
             raise
         linux = pb.ContainerStatusResponse.FromString(answer).status.resources.linux
-        limits = Limits(cpulist.parse(linux.cpuset_cpus), linux.cpu_quota, linux.cpu_period)
+        cpus, mems = map(cpulist.parse, (linux.cpuset_cpus, linux.cpuset_mems))
+        limits = Limits(cpus, linux.cpu_quota, linux.cpu_period, mems)
         self.containers[id] = replace(self.containers[id], limits=limits, started=True)
         self._reread_at[id] = time.monotonic() + self._reread_every

@@ -212,12 +212,14 @@ def _container(pod: pb.Pod, container: pb.Container) -> Container:
 
 def _limits(resources: pb.Resources) -> Limits:
     cpu = resources.cpu
-    return Limits(cpulist.parse(cpu.cpus), cpu.quota.value, cpu.period.value)
+    return Limits(
+        cpulist.parse(cpu.cpus), cpu.quota.value, cpu.period.value, cpulist.parse(cpu.mems)
+    )
 
 
 def _resources(change: Limits) -> pb.Resources:
     resources = pb.Resources()
-    resources.cpu.cpus = cpulist.render(change.cpus)
+    resources.cpu.cpus, resources.cpu.mems = map(cpulist.render, (change.cpus, change.mems))
     if change.quota:
         resources.cpu.quota.value, resources.cpu.period.value = change.quota, change.period
     return resources

@@ -1,6 +1,6 @@
 """Where each container belongs: pure functions of the pools, the grants and what is running."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,6 +20,8 @@ class Limits(Struct, frozen=True):
     cpus: frozenset[int] = frozenset()
     quota: int = 0
     period: int = 0
+    # NUMA nodes for its memory. None means all of them.
+    mems: frozenset[int] = frozenset()
 
 
 class Container(Struct, frozen=True):
@@ -47,7 +49,7 @@ class Plan(Struct, frozen=True):
     """What must change for every container to be where it belongs."""
 
     # By container ID, for those that are not yet where they belong: the limits to set.
-    # The CPUs are always given; the quota and period only when they must change.
+    # The CPUs are always given; the rest only when it must change.
     changes: dict[str, Limits]
     # The exclusive CPUs of the containers, online or not.
     held: frozenset[int]
@@ -80,7 +82,7 @@ def plan(
         cpus = cpus or refuge
         quota, period = _quota(grant, container.limits, spec.config.table.units_per_cpu)
         if cpus != container.limits.cpus or quota or not container.confirmed:
-            changes[container.id] = Limits(cpus, quota, period)
+            changes[container.id] = Limits(cpus, quota, period, _mems(grant, container, spec.nodes))
     if spec.default and not default:
         problems.append(_stranded("every other container", "the default pool", refuge))
     return Plan(changes, held, tuple(sorted(problems)))
@@ -95,8 +97,19 @@ def _quota(grant: Entitlement, now: Limits, units_per_cpu: int) -> tuple[int, in
     return (0, 0) if 0 < now.quota <= quota else (quota, period)
 
 
+def _mems(
+    grant: Entitlement, container: Container, nodes: Iterable[tuple[int, int]]
+) -> frozenset[int]:
+    """Only with its first pin: moving the memory of one that is at work can stall or kill it."""
+    if container.limits.cpus or container.limits.mems:
+        return frozenset()
+    found = {cpu: node for cpu, node in nodes if cpu in grant.exclusive}
+    return frozenset(found.values() if len(found) == len(grant.exclusive) else ())
+
+
 def applied(now: Limits, change: Limits) -> Limits:
-    return Limits(change.cpus or now.cpus, change.quota or now.quota, change.period or now.period)
+    quota, period = change.quota or now.quota, change.period or now.period
+    return Limits(change.cpus or now.cpus, quota, period, change.mems or now.mems)
 
 
 def _source(spec: PinningSpec, grant: Entitlement) -> str:

@@ -22,6 +22,8 @@ class PinningSpec(Struct, frozen=True):
     shared: tuple[int, ...]
     default: tuple[int, ...]
     exclusive: tuple[int, ...]
+    # Each CPU with its NUMA node, while memory is to follow the CPUs.
+    nodes: tuple[tuple[int, int], ...] = ()
 
 
 def pinning_units(spec: PinningSpec, real_root: bool) -> tuple[Unit, ...]:

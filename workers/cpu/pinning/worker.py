@@ -126,9 +126,15 @@ class PinningWorker(Worker[PinningSpec]):
         drained = (self.fact(Drained) or Drained(())).keys
         # The CPUs that a new grant names. With none left, the pool's containers had better stay.
         shared = tuple(c for c in self.spec.shared if c not in held and f"cpu{c}" not in drained)
-        return plan(
-            replace(self.spec, shared=shared or self.spec.shared), online, grants, containers
-        )
+        spec = replace(self.spec, shared=shared or self.spec.shared, nodes=self._nodes())
+        return plan(spec, online, grants, containers)
+
+    def _nodes(self) -> tuple[tuple[int, int], ...]:
+        """A container cannot start on a node that has no memory."""
+        if not self.spec.nodes:
+            return ()
+        usable = cpulist.parse(sysfs.read(self.tree.path("/sys/devices/system/node/has_memory")))
+        return tuple((cpu, node) for cpu, node in self.spec.nodes if node in usable)
 
     def _catch_up(self) -> Granted | None:
         """NRI can ask about a pod that was admitted so lately that the record is still behind."""

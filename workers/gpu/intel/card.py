@@ -46,6 +46,7 @@ def resource(table: IntelGpu, driver: str) -> Resource:
         "intel_gpu",
         _PLACEMENTS[table.placement],
         scale=Scale("[[intel_gpu]] slots", table.slots),
+        role="gpu",
     )
 
 

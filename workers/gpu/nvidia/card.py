@@ -61,6 +61,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         self._session: Session | None = None
         self._error: NvmlError | None = None
         self._reading = Reading()
+        self._peers: tuple[str, ...] = ()
         self._new_xid = False
         self._in_mig_mode = False
         self._pause = 1
@@ -168,6 +169,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
             self._card = replace(card, index=old.index) if old and same else card
             self._binding = binding
             self._indexed_at = self._indexed_at if same else time.monotonic()
+            self._peers = session.nvlink_peers()
             if not table.disables("all", "xids"):
                 session.listen()
         except NvmlError:
@@ -227,6 +229,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
             problem = f"cannot offer the NVIDIA GPU at {self._where()}: {reason}"
             return replace(self._skip(card, reason), problems=(Problem("device", problem),))
         location = sysfs.location(os.path.realpath(self._function(card)))
+        location = replace(location, peers=self._peers)
         device = replace(
             offers.device(spec, card),
             fault=_MIG if self._in_mig_mode else reading.fault,

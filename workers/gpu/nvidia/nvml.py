@@ -76,6 +76,10 @@ def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
         raise
 
 
+def _address(pci: Any) -> str:
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+
+
 def _shut_down() -> None:
     with suppress(pynvml.NVMLError):
         pynvml.nvmlShutdown()
@@ -120,12 +124,24 @@ class Session:
             pci = _optional(pynvml.nvmlDeviceGetPciInfo, card)
             return Identity(
                 uuid=pynvml.nvmlDeviceGetUUID(card),
-                address=f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0" if pci else "",
+                address=_address(pci) if pci else "",
                 model=_optional(pynvml.nvmlDeviceGetName, card) or "",
                 minor=_optional(pynvml.nvmlDeviceGetMinorNumber, card),
                 index=place if isinstance(place, int) else pynvml.nvmlDeviceGetIndex(card),
                 memory=self._memory() if with_memory else 0,
             )
+
+    def nvlink_peers(self) -> tuple[str, ...]:
+        """The PCI address at the far end of each link that is up: a GPU's, or an NVSwitch's."""
+        peers = []
+        for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+            # Only placement asks, so no error is a fault. Most cards refuse most numbers.
+            with suppress(pynvml.NVMLError):
+                if pynvml.nvmlDeviceGetNvLinkState(self._card, link):
+                    peers.append(
+                        _address(pynvml.nvmlDeviceGetNvLinkRemotePciInfo(self._card, link))
+                    )
+        return tuple(peers)
 
     def _memory(self) -> int:
         """Cards that share the system's memory report none."""

@@ -18,14 +18,15 @@ def scheduled(spec: NvidiaSpec) -> bool:
 def resource(spec: NvidiaSpec) -> Resource:
     table = spec.table
     if table.strategy == "whole":
-        return Resource(table.resource, _KIND, "spread", scale=Scale("[nvidia] slots", table.slots))
+        scale = Scale("[nvidia] slots", table.slots)
+        return Resource(table.resource, _KIND, "spread", scale=scale, role="gpu")
     if table.strategy == "number":
         plain = Resource(volcano.NUMBER, _KIND, "spread", {volcano.ALLOCATED: "sum"})
     else:
         setting = "[nvidia] memory_factor (--gpu-memory-factor)"
         scale = Scale(setting, table.memory_factor, divides=True)
         plain = Resource(volcano.MEMORY, _KIND, "single", {volcano.ALLOCATED: "sum"}, scale=scale)
-    return replace(plain, delegate=volcano.UNIT) if scheduled(spec) else plain
+    return replace(plain, role="gpu", delegate=volcano.UNIT if scheduled(spec) else "")
 
 
 def name(card: Identity) -> str:

@@ -1,0 +1,153 @@
+"""`devwarden topology`: the machine as a tree, with each device's health and holder."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import Struct, field
+
+from devwarden.proto import control
+from devwarden.proto.devices import Role, natural
+from devwarden.proto.status import DeviceStatus, Status
+from devwarden.supervisor.cli.client import print_json, run_dir
+from devwarden.supervisor.cli.parser import OK
+from devwarden.supervisor.cli.screen import Screen, fold_names
+from devwarden.supervisor.cli.status import health_word, show_containers, show_problems
+from devwarden.supervisor.config.load import load
+
+_TITLES = {"numa": "NUMA node", "root": "root complex", "switch": "switch", "cache": "cache of cpu"}
+_ORDER = ("gpu", "hca", "cpu")
+
+
+class Leaf(Struct, frozen=True):
+    """One device in one resource. The field names are those of the `--json` output."""
+
+    name: str
+    key: str
+    role: Role | None
+    resource: str
+    health: str
+    reason: str
+    pods: tuple[str, ...]
+    # The PF of a VF.
+    parent: str
+    nvlink_peers: tuple[str, ...]
+
+
+class Branch(Struct):
+    """The machine, a NUMA node, a root complex, a switch or a last-level cache."""
+
+    type: str
+    # A node's number, a PCI address, or the lowest CPU of a cache. None: it is not known.
+    id: int | str | None
+    devices: list[Leaf] = field(default_factory=list)
+    children: "list[Branch]" = field(default_factory=list)
+
+    def child(self, type: str, id: int | str | None) -> "Branch":
+        for child in self.children:
+            if (child.type, child.id) == (type, id):
+                return child
+        self.children.append(new := Branch(type, id))
+        self.children.sort(key=lambda each: (each.type == "cache", natural(str(each.id))))
+        return new
+
+
+def _way_to(device: DeviceStatus) -> Iterator[tuple[str, int | str | None]]:
+    yield "numa", device.place.numa
+    if device.place.root:
+        yield "root", device.place.root
+    yield from (("switch", address) for address in device.place.switches)
+    if device.cache is not None:
+        yield "cache", device.cache
+
+
+def tree(status: Status) -> Branch:
+    machine, roles = Branch("machine", None), {r.name: r.role for r in status.resources}
+    for d in status.devices:
+        branch = machine
+        for step in _way_to(d):
+            branch = branch.child(*step)
+        state = health_word(d), d.reason, d.pods
+        branch.devices.append(
+            Leaf(d.name, d.key, roles[d.resource], d.resource, *state, d.parent, d.nvlink_peers)
+        )
+    return machine
+
+
+def _shown(branch: Branch) -> tuple[list[Leaf], list[Branch]]:
+    """What lies beneath it, without the levels that part nothing from anything else."""
+    leaves, children = list(branch.devices), list[Branch]()
+    caches = sum(child.type == "cache" for child in branch.children)
+    for child in branch.children:
+        below, branches = _shown(child)
+        single = len({leaf.parent or leaf.key for leaf in below}) + len(branches) == 1
+        if caches == 1 if child.type == "cache" else child.type != "numa" and single:
+            leaves, children = leaves + below, children + branches
+        else:
+            children.append(child)
+    return leaves, children
+
+
+def _leaf_rows(leaves: Sequence[Leaf]) -> Iterator[tuple[str, ...]]:
+    """CPUs and VFs that are alike share a row."""
+    groups: dict[tuple[object, ...], list[Leaf]] = {}
+    for leaf in sorted(leaves, key=lambda leaf: _ORDER.index(leaf.role or "cpu")):
+        alike = "" if leaf.role == "cpu" else leaf.parent or leaf.key
+        groups.setdefault((alike, leaf.resource, leaf.health, leaf.pods), []).append(leaf)
+    for found in groups.values():
+        leaf, names = found[0], fold_names(each.name for each in found)
+        if leaf.parent and len(found) > 1:
+            names = f"{len(found)} VFs of {leaf.parent}"
+        peers = f" (NVLink: {fold_names(leaf.nvlink_peers)})" if leaf.nvlink_peers else ""
+        more = f" +{len(leaf.pods) - 2}" if len(leaf.pods) > 2 else ""
+        yield names + peers, leaf.resource, leaf.health, " ".join(leaf.pods[:2]) + more
+
+
+def _title(branch: Branch) -> str:
+    if branch.id is None:
+        return "NUMA node unknown"
+    return f"{_TITLES[branch.type]}{'' if branch.type == 'cache' else ' '}{branch.id}"
+
+
+def _rows(branch: Branch, lines: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    """`lines` draws the tree: a fork, a last fork, and a trunk that goes on."""
+    leaves, children = _shown(branch)
+    blocks = [[(_title(child), " ", " ", " "), *_rows(child, lines)] for child in children]
+    devices = [[row] for row in _leaf_rows(leaves)]
+    blocks = [*blocks, *devices] if branch.type == "numa" else [*devices, *blocks]
+    for block in blocks:
+        last = block is blocks[-1]
+        for number, (name, *rest) in enumerate(block):
+            start = ("   " if last else lines[2]) if number else lines[last]
+            yield ("" if branch.type == "machine" else start) + name, *rest
+
+
+def _status(flags: dict[str, Any]) -> tuple[Status, bool]:
+    """Also whether it is a daemon's."""
+    try:
+        return control.ask(run_dir(flags), control.Request("status")), True
+    except control.NoDaemon:
+        from devwarden.supervisor.cli.survey import survey
+
+        return survey(load(flags))[0], False
+
+
+def main(flags: dict[str, Any]) -> int:
+    status, live = _status(flags)
+    machine = tree(status)
+    if flags["json"]:
+        rest = {"containers": status.containers, "problem_details": status.problem_details}
+        print_json({"daemon": live, "machine": machine, **rest})
+        return OK
+    screen = Screen()
+    lines = ("|- ", "`- ", "|  ") if screen.console.options.ascii_only else ("├─ ", "└─ ", "│  ")
+    if machine.children:
+        screen.table(("PLACE", "RESOURCE", "HEALTH", "PODS"), _rows(machine, lines))
+    else:
+        screen.line("No devices are served; `devwarden discover` says why.")
+    if status.containers:
+        screen.line()
+    show_containers(screen, status)
+    if not live:
+        screen.line("No daemon could be asked, so no pods are shown.")
+    show_problems(screen, status)
+    return OK

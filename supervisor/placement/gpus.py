@@ -1,0 +1,150 @@
+"""Chooses a set of GPUs: linked, close together, and with room for the rest of the container."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import combinations
+
+from msgspec import Struct
+
+from devwarden.supervisor.placement.machine import SWITCH, areas_of, common_depth
+from devwarden.supervisor.placement.room import Room
+
+
+class Wish(Struct, frozen=True):
+    """What the container has besides GPUs, or is likely to ask for."""
+
+    # The NUMA nodes and the HCAs that it has.
+    nodes: frozenset[int] = frozenset()
+    own_hcas: tuple[str, ...] = ()
+    # How many it is likely to ask for yet.
+    hcas: int = 0
+    cpus: int = 0
+    # It is likely to want no HCA, and had best leave the GPUs that have one to others.
+    leftovers: bool = False
+
+
+class Score(Struct, order=True):
+    """Of a whole set. The lowest wins."""
+
+    far_from_own_hcas: int
+    minus_links: int
+    numa_nodes: int
+    idle_own_hcas: int
+    badly_paired: int
+    hcas_short: int
+    minus_pairs_under_switches: int
+    cpus_short: int
+    minus_pairs_under_roots: int
+    # What it spoils for later requests. The fullest place that will do keeps the others whole.
+    links_cut: int
+    left_under_its_switches: int
+    left_on_its_nodes: int
+
+
+class Step(Struct, order=True):
+    """Of one GPU, as the next to join a set. The lowest wins."""
+
+    far_from_own_hcas: bool
+    minus_links: int
+    on_other_node: bool
+    serves_no_idle_hca: bool
+    badly_paired: bool
+    minus_closeness: int
+    # While more are to follow, one with free neighbours; as the last, one without.
+    company: tuple[int, ...]
+
+
+class _Search:
+    """Grows a set from each GPU in turn, and keeps the best."""
+
+    def __init__(self, room: Room, free: Sequence[str], wish: Wish) -> None:
+        self.room, self.machine, self.free, self.wish = room, room.machine, free, wish
+        machine = room.machine
+        self.with_own_hca = machine.areas(wish.own_hcas)
+        self.far = {
+            key: bool(wish.own_hcas) and area not in self.with_own_hca
+            for key, area in machine.homes.items()
+        }
+        judged = wish.hcas > 0 or wish.leftovers
+        self.badly_paired = {
+            key: judged and room.is_paired(key) == wish.leftovers for key in machine.homes
+        }
+        self.free_in = Counter(area for key in free for area in areas_of(machine.paths[key]))
+        self.free_links = {
+            key: sum(count for peer, count in machine.links[key].items() if peer in free)
+            for key in free
+        }
+
+    def best(self, need: int, held: Sequence[str]) -> list[str]:
+        # GPUs in one place, with no links, are all alike.
+        seeds = {
+            (self.machine.paths[k], k if self.machine.links[k] else ""): k for k in self.free[::-1]
+        }
+        sets = (self._grown(seed, need, held) for seed in self.free if seed in seeds.values())
+        return min(sets, key=lambda keys: self._score([*held, *keys]))
+
+    def _grown(self, seed: str, need: int, held: Sequence[str]) -> list[str]:
+        machine = self.machine
+        left, chosen = list(self.free), list[str]()
+        links, closeness = Counter[str](), Counter[str]()
+        nodes: set[int | None] = {None, *self.wish.nodes}
+        homes = set()
+
+        def join(new: str) -> None:
+            links.update(machine.links[new])
+            nodes.add(machine.places[new].numa)
+            homes.add(machine.homes[new])
+            for key in left:
+                closeness[key] += common_depth(machine.paths[key], machine.paths[new])
+
+        def step(key: str) -> Step:
+            path, area = machine.paths[key], machine.homes[key]
+            sign = -1 if need - len(chosen) > 1 else 1
+            company = self.free_links[key], self.free_in[path[:SWITCH]], self.free_in[path[:1]]
+            return Step(
+                self.far[key],
+                -links[key],
+                path[0] not in nodes,
+                area in homes or area not in self.with_own_hca,
+                self.badly_paired[key],
+                -closeness[key],
+                tuple(sign * each for each in company),
+            )
+
+        for key in held:
+            join(key)
+        while len(chosen) < need:
+            chosen.append(min(left, key=step) if chosen else seed)
+            left.remove(chosen[-1])
+            join(chosen[-1])
+        return chosen
+
+    def _score(self, keys: list[str]) -> Score:
+        machine, wish, room = self.machine, self.wish, self.room
+        nodes = wish.nodes.union(machine.nodes(keys))
+        inside = Counter(area for key in keys for area in areas_of(machine.paths[key]))
+        pairs = {area: count * (count - 1) // 2 for area, count in inside.items()}
+        links = sum(machine.links[one][other] for one, other in combinations(keys, 2))
+        served = {machine.homes[key] for key in keys}
+        left = {area: self.free_in[area] - count for area, count in inside.items()}
+        return Score(
+            far_from_own_hcas=sum(self.far[key] for key in keys),
+            minus_links=-links,
+            numa_nodes=len(nodes),
+            idle_own_hcas=sum(served.isdisjoint(areas_of(machine.paths[h])) for h in wish.own_hcas),
+            badly_paired=sum(self.badly_paired[key] for key in keys),
+            hcas_short=room.shortage("hca", nodes, wish.hcas),
+            minus_pairs_under_switches=-sum(n for area, n in pairs.items() if len(area) >= SWITCH),
+            cpus_short=room.shortage("cpu", nodes, wish.cpus),
+            minus_pairs_under_roots=-sum(n for area, n in pairs.items() if len(area) == SWITCH - 1),
+            links_cut=sum(self.free_links.get(key, 0) for key in keys) - 2 * links,
+            left_under_its_switches=sum(n for area, n in left.items() if len(area) >= SWITCH),
+            left_on_its_nodes=sum(n for area, n in left.items() if len(area) == 1),
+        )
+
+
+def choose(
+    room: Room, free: Sequence[str], need: int, held: Sequence[str], wish: Wish
+) -> list[str]:
+    """`need` of the `free` GPUs, for a container that has the `held` ones."""
+    return _Search(room, free, wish).best(need, held) if len(free) > need else list(free)

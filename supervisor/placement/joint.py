@@ -1,0 +1,231 @@
+"""Joint placement: a container's first resource goes where the others have room, and those follow.
+
+The kubelet asks about one resource at a time, in any order, and never says what else the container
+wants. So the first resource is placed for the GPUs that the container would probably get.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from devwarden.proto.devices import Role
+from devwarden.supervisor.placement import gpus
+from devwarden.supervisor.placement.gpus import Wish
+from devwarden.supervisor.placement.machine import Area, areas_of, common_depth
+from devwarden.supervisor.placement.policies import Candidate, nearest
+from devwarden.supervisor.placement.room import Room
+
+
+class HcaRank(Struct, order=True):
+    """The score of an HCA, as the next for some GPUs. The lowest wins."""
+
+    # HCAs that the neediest of its GPUs has so far. With none of them near it: infinity.
+    hcas_of_its_gpus: float
+    minus_gpus_served: int
+    on_other_node: bool
+    # Of other containers' GPUs to be.
+    takes_from_free_gpus: bool
+    minus_closeness: int
+    taken_from_its_port: int
+    ids_in_use: int
+
+
+def _keys(candidates: Sequence[Candidate]) -> list[str]:
+    return [candidate.device.key for candidate in candidates]
+
+
+class Joint:
+    """Chooses devices for one container. Each `choose_` method is a `policies.Chooser`."""
+
+    def __init__(
+        self, room: Room, has: Mapping[Role, list[str]], usual: Mapping[Role, int] | None
+    ) -> None:
+        """`has` is what the container has been granted, `usual` what its like have asked for."""
+        self._room, self._machine = room, room.machine
+        self._has, self._usual = has, usual
+        self._nodes = frozenset(self._machine.nodes(key for keys in has.values() for key in keys))
+
+    def choose_gpus(
+        self, free: list[Candidate], need: int, held: list[Candidate]
+    ) -> list[Candidate]:
+        others = [*self._has["gpu"], *_keys(held)]
+        wish = self._wish(need + len(others))
+        chosen = gpus.choose(self._room, _keys(free), need, others, wish)
+        return [candidate for candidate in free if candidate.device.key in chosen]
+
+    def choose_hcas(
+        self, free: list[Candidate], need: int, held: list[Candidate]
+    ) -> list[Candidate]:
+        if not self._machine.keys["gpu"]:
+            return self._by_node("hca", free, need, held)
+        own = [*self._has["hca"], *_keys(held)]
+        served = self._has["gpu"] or self._likely_gpus(free, need, own)
+        if not served and not self._nodes and not own:
+            spare = [c for c in free if not self._near_free_gpu(self._machine.paths[c.device.key])]
+            return self._by_node("hca", spare if len(spare) >= need else free, need, held)
+        return self._near(served, free, need, own)
+
+    def choose_cpus(
+        self, free: list[Candidate], need: int, held: list[Candidate]
+    ) -> list[Candidate]:
+        return self._by_node("cpu", free, need, held)
+
+    def _expects(self, role: Role, guess: float) -> int:
+        """How many the container will probably still ask for."""
+        if self._has[role] or not self._machine.keys[role]:
+            return 0
+        return math.ceil(guess) if self._usual is None else self._usual.get(role, 0)
+
+    def _wish(self, gpu_count: int) -> Wish:
+        machine = self._machine
+        hcas = self._expects("hca", gpu_count / machine.gpus_per_hca)
+        cpus = self._expects("cpu", len(machine.keys["cpu"]) * gpu_count / len(machine.keys["gpu"]))
+        leftovers = bool(machine.keys["hca"]) and not (hcas or self._has["hca"])
+        return Wish(self._nodes, tuple(self._has["hca"]), hcas, cpus, leftovers)
+
+    def _free_gpus(self, room: Room) -> list[str]:
+        """Those that have a free HCA, of the resource that has the most GPUs."""
+        main = max(self._machine.of_role("gpu"), key=lambda snapshot: len(snapshot.entries))
+        return [key for key in room.free["gpu"] if key in main.by_key and room.is_paired(key)]
+
+    def _likely_gpus(self, hcas: list[Candidate], need: int, own: list[str]) -> list[str]:
+        """The GPUs that the container would best get later, to go with so many HCAs."""
+        machine, count = self._machine, need + len(own)
+        room = Room(machine, {**self._room.free, "hca": [*_keys(hcas), *own]})
+        free = self._free_gpus(room)
+        most = min(self._expects("gpu", count * machine.gpus_per_hca), len(free))
+        nodes = self._nodes.union(machine.nodes(own))
+
+        def misfit(keys: list[str]) -> tuple[int, bool, int]:
+            homes = {machine.homes[key] for key in keys}
+            return len(nodes.union(machine.nodes(keys))), len(homes) > count, -len(keys)
+
+        # Where GPUs share an HCA, the container may want fewer than its HCAs could serve.
+        plans = []
+        for size in sorted({most, min(count, most)} - {0}):
+            wish = Wish(nodes, hcas=count, cpus=self._wish(size).cpus)
+            plans.append(gpus.choose(room, free, size, (), wish))
+        return min(plans, key=misfit, default=[])
+
+    def _near_free_gpu(self, path: Area) -> bool:
+        homes = {self._machine.homes[key] for key in self._room.free["gpu"]}
+        return not homes.isdisjoint(areas_of(path))
+
+    def _near(
+        self, served: list[str], free: list[Candidate], need: int, own: list[str]
+    ) -> list[Candidate]:
+        """HCAs for these GPUs: one in the home of each, and then more in turns."""
+        machine = self._machine
+        homes = Counter(machine.homes[key] for key in served)
+        nodes: set[int | None] = {None, *self._nodes, *machine.nodes(served)}
+        taken, from_port = Counter[Area](), Counter[str]()
+        ports: dict[str, list[Candidate]] = {}
+        for candidate in sorted(free, key=lambda candidate: candidate.used):
+            ports.setdefault(machine.port(candidate.device.key), []).append(candidate)
+        paths = {port: machine.paths[found[0].device.key] for port, found in ports.items()}
+        closeness = {
+            path: sum(common_depth(path, machine.paths[key]) for key in served)
+            for path in paths.values()
+        }
+        wanted_by_others = {path: self._near_free_gpu(path) for path in closeness}
+
+        def take(key: str) -> None:
+            taken.update(areas_of(machine.paths[key]))
+            from_port[machine.port(key)] += 1
+            nodes.add(machine.places[key].numa)
+
+        def rank(port: str) -> HcaRank:
+            path = paths[port]
+            its = [area for area in areas_of(path) if area in homes]
+            return HcaRank(
+                min((taken[area] for area in its), default=math.inf),
+                -sum(homes[area] for area in its if not taken[area]),
+                path[0] not in nodes,
+                not its and wanted_by_others[path],
+                -closeness[path],
+                from_port[port],
+                ports[port][0].used,
+            )
+
+        for key in own:
+            take(key)
+        chosen: list[Candidate] = []
+        while len(chosen) < need:
+            chosen.append(ports[min((p for p in ports if ports[p]), key=rank)].pop(0))
+            take(chosen[-1].device.key)
+        return chosen
+
+    def _by_node(
+        self, role: Role, free: list[Candidate], need: int, held: list[Candidate]
+    ) -> list[Candidate]:
+        """For devices that need only be on the right NUMA nodes."""
+        machine = self._machine
+        by_node: dict[int | None, list[Candidate]] = {}
+        for candidate in free:
+            by_node.setdefault(machine.places[candidate.device.key].numa, []).append(candidate)
+        sizes = {node: len(found) for node, found in by_node.items() if node is not None}
+        leaders = self._has["gpu"] or self._has["hca"] or self._has["cpu"] or _keys(held)
+        weights = machine.nodes(leaders)
+        if not weights:
+            roomiest = self._roomiest(role, [node for node in sizes if sizes[node] >= need])
+            weights = self._usual_nodes(sizes, need) or Counter()
+            if roomiest and not weights:
+                return nearest([c for node in roomiest for c in by_node[node]], need, held)
+            weights = weights or self._fewest_nodes(sizes, need)
+        threads = max(Counter(candidate.core for candidate in free).values())
+        chosen: list[Candidate] = []
+        for node, count in _shares(need, weights, sizes, threads).items():
+            chosen += nearest(by_node[node], count, [c for c in held if c.numa == node])
+        if short := need - len(chosen):
+            gone = set(_keys(chosen))
+            chosen += nearest([c for c in free if c.device.key not in gone], short, held + chosen)
+        return chosen
+
+    def _usual_nodes(self, sizes: Mapping[int, int], need: int) -> Counter[int] | None:
+        """Those of the GPUs that the container's like have had, if so many are free and fit."""
+        machine, count = self._machine, self._expects("gpu", 0)
+        if not count or len(free := self._free_gpus(self._room)) < count:
+            return None
+        wish = Wish(hcas=self._expects("hca", 0), cpus=need)
+        nodes = machine.nodes(gpus.choose(self._room, free, count, (), wish))
+        largest = max(machine.nodes(machine.keys["gpu"]).values(), default=1)
+        fits = len(nodes) <= math.ceil(count / largest)
+        return nodes if fits and sum(sizes.get(node, 0) for node in nodes) >= need else None
+
+    def _roomiest(self, role: Role, nodes: list[int]) -> list[int]:
+        """The nodes where the most is free of the other roles, or the least if none is wanted."""
+        room, machine = self._room, self._machine
+        wanted = any(self._expects(other, 1) for other in machine.keys if other != role)
+
+        def room_on(node: int) -> tuple[int, ...]:
+            here = [key for key in room.free["gpu"] if machine.places[key].numa == node]
+            paired = list(filter(room.is_paired, here))
+            links = sum(machine.links[one][other] for one in paired for other in paired)
+            homes = len({machine.homes[key] for key in paired})
+            others = (counts[node] for other, counts in room.on_nodes.items() if other != role)
+            return len(paired), links, -homes, *others
+
+        rooms = {node: room_on(node) for node in nodes}
+        best = (max if wanted else min)(rooms.values(), default=())
+        return [node for node in nodes if rooms[node] == best]
+
+    def _fewest_nodes(self, sizes: Mapping[int, int], need: int) -> Counter[int]:
+        """For a request that no node can hold. Each counts by its free GPUs."""
+        weights = Counter[int]()
+        for node in sorted(sizes, key=lambda node: -sizes[node]):
+            if sum(sizes[each] for each in weights) < need:
+                weights[node] = max(self._room.on_nodes["gpu"][node], 1)
+        return weights
+
+
+def _shares(need: int, weights: Counter[int], sizes: Mapping[int, int], step: int) -> Counter[int]:
+    """How many each node gives: by its weight, `step` at a time, and no more than it has."""
+    shares = Counter[int]()
+    while (short := need - shares.total()) and (
+        open_nodes := [node for node in weights if shares[node] < sizes.get(node, 0)]
+    ):
+        node = min(open_nodes, key=lambda node: (shares[node] / weights[node], -weights[node]))
+        shares[node] += min(step, short, sizes[node] - shares[node])
+    return shares

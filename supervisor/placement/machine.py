@@ -1,0 +1,144 @@
+"""One model of the machine: where each device sits, and which GPUs are linked."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from devwarden.proto.devices import Device, Place, Role
+from devwarden.supervisor.inventory.snapshot import Snapshot
+
+# A branch of the machine's tree, as the way to it: the NUMA node, the root complex, and each
+# switch from the outermost. The empty one is the whole machine.
+Area = tuple[int | str | None, ...]
+# The length of the shortest area that is a switch.
+SWITCH = 3
+
+
+def areas_of(path: Area) -> list[Area]:
+    """Every area that a device with this path lies in, from the widest."""
+    return [path[:length] for length in range(len(path) + 1)]
+
+
+def common_depth(one: Area, other: Area) -> int:
+    differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
+
+
+def home(gpu: Area, with_hca: set[Area]) -> Area:
+    """The smallest area that a GPU shares with any of the HCAs: on most machines, its switch."""
+    return next((area for area in reversed(areas_of(gpu)) if area in with_hca), ())
+
+
+def _from_sysfs(device: Device) -> Place:
+    path = device.location.pcie_path
+    # Behind Intel's VMD a second root complex follows the first.
+    roots = [n for n, part in enumerate(path) if part.startswith("pci")]
+    # Beneath the root port, each switch shows as two bridges: its upstream port, and one of its
+    # downstream ports.
+    switches = path[roots[-1] + 2 : -1 : 2] if roots else ()
+    return Place(device.location.numa, path[0] if path else "", switches)
+
+
+class Machine:
+    """The served devices in their places, by key. It never changes, and is worked out on demand."""
+
+    def __init__(self, snapshots: Iterable[Snapshot], declared: Mapping[str, Place]) -> None:
+        """`declared` has a topology file's places, by PCI address. They win over those of sysfs."""
+        self.snapshots = {snapshot.resource.name: snapshot for snapshot in snapshots}
+        self.declared = declared
+
+    def describes(self, snapshots: Mapping[str, Snapshot], declared: Mapping[str, Place]) -> bool:
+        """Who holds what plays no part in it."""
+
+        def devices(among: Mapping[str, Snapshot]) -> list[object]:
+            return [(snapshot.resource, snapshot.entries) for snapshot in among.values()]
+
+        return declared == self.declared and devices(snapshots) == devices(self.snapshots)
+
+    def of_role(self, role: Role) -> list[Snapshot]:
+        """Without bundles: each of their IDs grants every device, so there is nothing to place."""
+        placeable = (each for each in self.snapshots.values() if not each.resource.bundle)
+        return [each for each in placeable if each.resource.role == role and each.entries]
+
+    @cached_property
+    def is_mixed(self) -> bool:
+        """Whether a container can get devices of more than one role."""
+        return sum(bool(self.of_role(role)) for role in ("gpu", "hca", "cpu")) > 1
+
+    @cached_property
+    def devices(self) -> dict[str, Device]:
+        found = (entry.device for each in self.snapshots.values() for entry in each.entries)
+        # Where several resources have a device, one of them may withhold its NUMA node.
+        return {d.key: d for d in sorted(found, key=lambda d: d.location.numa is not None)}
+
+    @cached_property
+    def keys(self) -> dict[Role, list[str]]:
+        return {
+            role: list({key: None for each in self.of_role(role) for key in each.by_key})
+            for role in ("gpu", "hca", "cpu")
+        }
+
+    @cached_property
+    def places(self) -> dict[str, Place]:
+        places = {key: self._place(device) for key, device in self.devices.items()}
+        # A device that names no NUMA node is on that of its root complex, or on the only one.
+        nodes: dict[str | None, set[int]] = {None: set()}
+        for place in set(places.values()):
+            if place.numa is not None:
+                for root in (place.root or None, None):
+                    nodes.setdefault(root, set()).add(place.numa)
+        for key, place in places.items():
+            if place.numa is None and len(likely := nodes.get(place.root, nodes[None])) == 1:
+                places[key] = replace(place, numa=min(likely))
+        return places
+
+    @cached_property
+    def paths(self) -> dict[str, Area]:
+        return {key: (p.numa, p.root, *p.switches) for key, p in self.places.items()}
+
+    @cached_property
+    def links(self) -> dict[str, Counter[str]]:
+        """For each GPU, how many NVLinks lead straight to each other one."""
+        gpus = {key: self.devices[key] for key in self.keys["gpu"]}
+        by_address = {device.attributes.pci_address: key for key, device in gpus.items()}
+        return {
+            key: Counter(by_address[peer] for peer in gpu.location.peers if peer in by_address)
+            for key, gpu in gpus.items()
+        }
+
+    @cached_property
+    def homes(self) -> dict[str, Area]:
+        with_hca = self.areas(self.keys["hca"])
+        return {key: home(self.paths[key], with_hca) for key in self.keys["gpu"]}
+
+    @cached_property
+    def gpus_per_hca(self) -> float:
+        """Of the GPUs and HCAs that share a home. All the VFs of a port count as one HCA."""
+        homes = set(self.homes.values())
+        near = {path for path in self._hca_ports if not homes.isdisjoint(areas_of(path[0]))}
+        return len(self.homes) / len(near) if near and homes else 1.0
+
+    @cached_property
+    def _hca_ports(self) -> set[tuple[Area, str]]:
+        return {(self.paths[key], self.port(key)) for key in self.keys["hca"]}
+
+    def port(self, key: str) -> str:
+        """What the VFs of one PF have in common."""
+        return self.devices[key].location.parent or key
+
+    def areas(self, keys: Iterable[str]) -> set[Area]:
+        """Those that hold any of the devices."""
+        return {area for path in {self.paths[key] for key in keys} for area in areas_of(path)}
+
+    def nodes(self, keys: Iterable[str]) -> Counter[int]:
+        """How many of the devices each NUMA node has. One whose node is unknown fits any."""
+        return Counter(numa for key in keys if (numa := self.places[key].numa) is not None)
+
+    def _place(self, device: Device) -> Place:
+        # A VF's path ends in its PF's address.
+        for address in (device.attributes.pci_address, *device.location.pcie_path[-1:]):
+            if address in self.declared:
+                return self.declared[address]
+        return _from_sysfs(device)

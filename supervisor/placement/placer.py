@@ -1,0 +1,155 @@
+"""Gives the kubelet its advice, one container at a time, and remembers what it advised."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from devwarden.proto.devices import Place, Role
+from devwarden.supervisor.inventory.allocation import Allocation
+from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.placement import gpus, policies
+from devwarden.supervisor.placement.groups import Advice, Granted, Group, Habits
+from devwarden.supervisor.placement.joint import Joint
+from devwarden.supervisor.placement.machine import Machine
+from devwarden.supervisor.placement.policies import Candidate, Chooser
+from devwarden.supervisor.placement.room import Room, free_keys
+from devwarden.supervisor.system.log import log
+
+# Seconds after a call for which the container's next one is expected.
+NEXT_CALL = 0.1
+
+
+class Question:
+    """One GetPreferredAllocation, with all that it needs. It may be answered on another thread."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        machine: Machine,
+        group: Group,
+        allocations: Sequence[Allocation],
+        habits: Habits,
+    ) -> None:
+        self._snapshot, self._machine, self._group = snapshot, machine, group
+        self._granted = list(group.granted.values())
+        self._allocations, self._habits = allocations, habits
+
+    @property
+    def device_count(self) -> int:
+        """How many an answer may have to look at."""
+        return sum(len(snapshot.entries) for snapshot in self._machine.snapshots.values())
+
+    def answer(self, available: Sequence[str], must: Sequence[str], size: int) -> list[str]:
+        """It is advice, and an error would fail the pod."""
+        try:
+            return self._answer(available, must, size)
+        except Exception:
+            log.exception("%s is placed without advice", self._snapshot.resource.name)
+            return []
+
+    def _answer(self, available: Sequence[str], must: Sequence[str], size: int) -> list[str]:
+        snapshot, resource = self._snapshot, self._snapshot.resource
+        if resource.bundle or not resource.role:
+            return policies.prefer(snapshot, available, must, size)
+        offered = set(available).difference(must)
+        candidates = policies.candidates(snapshot, offered, must)
+        free = tuple(c.device.key for c in candidates if c.free or c.taken)
+        own_policy = resource.placement not in ("spread", "compact")
+        joint = self._group.joint and self._machine.is_mixed and not own_policy
+        chooser = self._joint_chooser(offered, size) if joint else self._own_chooser()
+        # A busy HCA beside the GPU is better than an idle one far from it.
+        balanced = not (joint and resource.role == "hca" and self._machine.keys["gpu"])
+        ids = policies.prefer(snapshot, available, must, size, candidates, chooser, balanced)
+        self._group.advice[resource.name] = Advice(frozenset(ids), free, joint)
+        return ids
+
+    def _own_chooser(self) -> Chooser:
+        if self._snapshot.resource.role != "gpu":
+            return policies.nearest
+        return partial(_gpus_alone, Room(self._machine, {"gpu": [], "hca": [], "cpu": []}))
+
+    def _joint_chooser(self, offered: set[str], size: int) -> Chooser:
+        machine, resource, ended = self._machine, self._snapshot.resource, self._group.ended
+        # The record can be behind: a pod whose IDs are on offer has let go of all its devices.
+        for each in self._allocations:
+            if each.resource == resource.name and each.pod_uid and not offered.isdisjoint(each.ids):
+                ended.add(each.pod_uid)
+        held = (
+            each
+            for each in self._allocations
+            if each.pod_uid not in ended
+            and (each.resource != resource.name or offered.isdisjoint(each.ids))
+        )
+        has: dict[Role, list[str]] = {role: [] for role in machine.keys}
+        for granted in self._granted:
+            if granted.role:
+                has[granted.role] += (key for key in granted.keys if key in machine.places)
+        has["gpu"] = [key for key in has["gpu"] if key in machine.homes]
+        usual = self._habits.usual(resource.name, size)
+        if usual and any(len(keys) > usual[role] for role, keys in has.items()):
+            usual = None  # This one is different.
+        joint = Joint(Room(machine, free_keys(machine, held)), has, usual)
+        choosers = {"gpu": joint.choose_gpus, "hca": joint.choose_hcas, "cpu": joint.choose_cpus}
+        return choosers[resource.role or "cpu"]
+
+
+def _gpus_alone(
+    room: Room, free: list[Candidate], need: int, held: list[Candidate]
+) -> list[Candidate]:
+    keys, others = ([each.device.key for each in among] for among in (free, held))
+    chosen = gpus.choose(room, keys, need, others, gpus.Wish())
+    return [each for each in free if each.device.key in chosen]
+
+
+class Placer:
+    """Has the model of the machine, and the group of calls that is open. The time is handed in."""
+
+    def __init__(
+        self,
+        allocations: Allocations,
+        snapshots: Callable[[], Mapping[str, Snapshot]],
+        declared: Callable[[], Mapping[str, Place]],
+    ) -> None:
+        self.joint = True
+        # The group of each grant, by resource and IDs, until `layouts` has explained it.
+        self.origins: dict[tuple[str, tuple[str, ...]], Group] = {}
+        self._allocations = allocations
+        self._snapshots, self._declared = snapshots, declared
+        self._machine = Machine((), {})
+        self._group = Group(None, -math.inf)
+        self._habits = Habits()
+
+    def machine(self, served: Snapshot | None = None) -> Machine:
+        """`served` stands in for its resource's snapshot, from which a front end's may differ."""
+        snapshots = {**self._snapshots(), **({served.resource.name: served} if served else {})}
+        if not self._machine.describes(snapshots, declared := self._declared()):
+            self._machine = Machine(snapshots.values(), declared)
+        return self._machine
+
+    def question(self, snapshot: Snapshot, stamp: object, now: float) -> Question:
+        """`stamp` is that of the kubelet's checkpoint."""
+        machine, group = self.machine(snapshot), self._group_for(snapshot, stamp, now)
+        return Question(snapshot, machine, group, self._allocations.live(), self._habits)
+
+    def granted(
+        self, snapshot: Snapshot, allocation: Allocation, stamp: object, now: float
+    ) -> None:
+        """The kubelet does not always ask for advice first."""
+        resource, group = snapshot.resource, self._group_for(snapshot, stamp, now)
+        role = None if resource.bundle else resource.role
+        keys = tuple(share.key for share in allocation.shares if share.hardware)
+        group.granted[resource.name] = Granted(role, allocation.ids, keys)
+        self.origins[resource.name, allocation.ids] = group
+
+    def is_admitting(self, stamp: object, now: float) -> bool:
+        """Whether a container is half-way through calls that must be told to belong together."""
+        expected = now < self._group.last_call + NEXT_CALL and stamp == self._group.stamp
+        return expected and self.joint and self._machine.is_mixed
+
+    def _group_for(self, snapshot: Snapshot, stamp: object, now: float) -> Group:
+        if not self._group.takes(snapshot.resource.name, stamp, now):
+            self._habits.learn(self._group)
+            self._group = Group(stamp, now, self.joint)
+        self._group.last_call = now
+        return self._group

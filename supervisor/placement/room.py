@@ -1,0 +1,55 @@
+"""What is free of the resources that the kubelet is not asking about just now."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+from devwarden.proto.devices import Role
+from devwarden.supervisor.inventory.allocation import Allocation
+from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.placement.machine import Area, Machine
+
+
+def free_keys(machine: Machine, allocations: Iterable[Allocation]) -> dict[Role, list[str]]:
+    """The Healthy devices that have an ID left, by the record of allocations."""
+    held: dict[tuple[str, str], set[str]] = {}
+    for allocation in allocations:
+        snapshot = machine.snapshots.get(allocation.resource)
+        for each in allocation.held_ids if snapshot and not snapshot.resource.bundle else ():
+            held.setdefault((allocation.resource, each.share.id), set()).update(each.ids)
+
+    def free(snapshot: Snapshot) -> list[str]:
+        name, healthy = snapshot.resource.name, [e.device for e in snapshot.entries if not e.reason]
+        loads = {device.key: len(held.get((name, device.id), ())) for device in healthy}
+        keys = [device.key for device in healthy if loads[device.key] < (device.units or 1)]
+        if snapshot.resource.role == "gpu" and snapshot.resource.placement == "spread":
+            least = min((loads[key] for key in keys), default=0)
+            return [key for key in keys if loads[key] == least]  # No other would be advised.
+        return keys
+
+    return {role: [k for s in machine.of_role(role) for k in free(s)] for role in machine.keys}
+
+
+class Room:
+    """The free devices of each role, by key."""
+
+    def __init__(self, machine: Machine, free: Mapping[Role, list[str]]) -> None:
+        self.machine = machine
+        self.free = free
+
+    @cached_property
+    def with_hca(self) -> set[Area]:
+        return self.machine.areas(self.free["hca"])
+
+    @cached_property
+    def on_nodes(self) -> dict[Role, Counter[int]]:
+        return {role: self.machine.nodes(keys) for role, keys in self.free.items()}
+
+    def is_paired(self, gpu: str) -> bool:
+        """Whether an HCA is free in the GPU's home. On a machine with none, nothing is lacking."""
+        area = self.machine.homes[gpu]
+        return not self.machine.keys["hca"] or (bool(area) and area in self.with_hca)
+
+    def shortage(self, role: Role, nodes: Iterable[int], wanted: int) -> int:
+        counts = [self.on_nodes[role][node] for node in nodes]
+        return max(wanted - sum(counts), 0) if counts else 0

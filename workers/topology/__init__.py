@@ -1,0 +1,1 @@
+"""The topology file, for machines whose own PCI tree hides its switches."""
