@@ -154,6 +154,7 @@ Join = Literal["list", "exact", "ranges", "json", "sum", "same"]
 Placement = Literal["none", "spread", "pack", "compact", "single"]
 # The part that a resource's devices play in joint placement.
 Role = Literal["gpu", "hca", "cpu"]
+ROLES: tuple[Role, ...] = ("gpu", "hca", "cpu")
 
 
 class Resource(Struct, frozen=True):

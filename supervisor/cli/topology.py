@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from devwarden.proto import control
-from devwarden.proto.devices import Role, natural
+from devwarden.proto.devices import ROLES, Role, natural
 from devwarden.proto.status import DeviceStatus, Status
 from devwarden.supervisor.cli.client import print_json, run_dir
 from devwarden.supervisor.cli.parser import OK
@@ -15,7 +15,6 @@ from devwarden.supervisor.cli.status import health_word, show_containers, show_p
 from devwarden.supervisor.config.load import load
 
 _TITLES = {"numa": "NUMA node", "root": "root complex", "switch": "switch", "cache": "cache of cpu"}
-_ORDER = ("gpu", "hca", "cpu")
 
 
 class Leaf(Struct, frozen=True):
@@ -90,7 +89,7 @@ def _shown(branch: Branch) -> tuple[list[Leaf], list[Branch]]:
 def _leaf_rows(leaves: Sequence[Leaf]) -> Iterator[tuple[str, ...]]:
     """CPUs and VFs that are alike share a row."""
     groups: dict[tuple[object, ...], list[Leaf]] = {}
-    for leaf in sorted(leaves, key=lambda leaf: _ORDER.index(leaf.role or "cpu")):
+    for leaf in sorted(leaves, key=lambda leaf: ROLES.index(leaf.role or "cpu")):
         alike = "" if leaf.role == "cpu" else leaf.parent or leaf.key
         groups.setdefault((alike, leaf.resource, leaf.health, leaf.pods), []).append(leaf)
     for found in groups.values():

@@ -1,14 +1,14 @@
 """Tells which of the kubelet's calls are for one container, and what its like have asked for."""
 
-from collections import Counter, deque
+from collections import deque
 
 from msgspec import Struct, field
 
-from devwarden.proto.devices import Role
+from devwarden.proto.devices import ROLES, Role
 
 # Seconds without a call, after which the container is taken to have been rejected.
 GROUP_LIMIT = 2.0
-# How many containers with the same request it takes to tell what the next will want.
+# How many containers with the same request it takes to tell what the next will not want.
 HABIT = 8
 _KINDS_OF_REQUEST = 256
 
@@ -50,25 +50,20 @@ class Group(Struct):
 
 
 class Habits:
-    """For each request, such as 2 of some GPU: how many devices its last containers had in all."""
+    """For each request, such as 2 of some GPU: the roles that its last containers asked for."""
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[str, int], deque[Counter[Role]]] = {}
+        self._seen: dict[tuple[str, int], deque[set[Role]]] = {}
 
     def learn(self, group: Group) -> None:
-        shape = Counter[Role]()
-        for each in group.granted.values():
-            if each.role:
-                shape[each.role] += len(each.keys)
+        roles = {each.role for each in group.granted.values() if each.role}
         for resource, each in group.granted.items():
             request = resource, len(each.ids)
             if request not in self._seen and len(self._seen) >= _KINDS_OF_REQUEST:
                 del self._seen[next(iter(self._seen))]
-            self._seen.setdefault(request, deque(maxlen=HABIT)).append(shape)
+            self._seen.setdefault(request, deque(maxlen=HABIT)).append(roles)
 
-    def usual(self, resource: str, size: int) -> dict[Role, int] | None:
-        """The most that they had of each role. None until there have been enough of them."""
-        shapes = self._seen.get((resource, size), ())
-        if len(shapes) < HABIT:
-            return None
-        return {role: max(shape[role] for shape in shapes) for role in ("gpu", "hca", "cpu")}
+    def unwanted(self, resource: str, size: int) -> set[Role]:
+        """The roles that none of them asked for, once there have been enough of them."""
+        seen = list(self._seen.get((resource, size), ()))
+        return set(ROLES).difference(*seen) if len(seen) == HABIT else set()

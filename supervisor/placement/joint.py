@@ -39,12 +39,10 @@ def _keys(candidates: Sequence[Candidate]) -> list[str]:
 class Joint:
     """Chooses devices for one container. Each `choose_` method is a `policies.Chooser`."""
 
-    def __init__(
-        self, room: Room, has: Mapping[Role, list[str]], usual: Mapping[Role, int] | None
-    ) -> None:
-        """`has` is what the container has been granted, `usual` what its like have asked for."""
+    def __init__(self, room: Room, has: Mapping[Role, list[str]], unwanted: set[Role]) -> None:
+        """`has` is what the container was granted. Its like have not asked for the `unwanted`."""
         self._room, self._machine = room, room.machine
-        self._has, self._usual = has, usual
+        self._has, self._unwanted = has, unwanted
         self._nodes = frozenset(self._machine.nodes(key for keys in has.values() for key in keys))
 
     def choose_gpus(
@@ -74,9 +72,8 @@ class Joint:
 
     def _expects(self, role: Role, guess: float) -> int:
         """How many the container will probably still ask for."""
-        if self._has[role] or not self._machine.keys[role]:
-            return 0
-        return math.ceil(guess) if self._usual is None else self._usual.get(role, 0)
+        settled = self._has[role] or role in self._unwanted or not self._machine.keys[role]
+        return 0 if settled else math.ceil(guess)
 
     def _wish(self, gpu_count: int) -> Wish:
         machine = self._machine
@@ -85,7 +82,7 @@ class Joint:
         leftovers = bool(machine.keys["hca"]) and not (hcas or self._has["hca"])
         return Wish(self._nodes, tuple(self._has["hca"]), hcas, cpus, leftovers)
 
-    def _free_gpus(self, room: Room) -> list[str]:
+    def _paired_gpus(self, room: Room) -> list[str]:
         """Those that have a free HCA, of the resource that has the most GPUs."""
         main = max(self._machine.of_role("gpu"), key=lambda snapshot: len(snapshot.entries))
         return [key for key in room.free["gpu"] if key in main.by_key and room.is_paired(key)]
@@ -94,7 +91,7 @@ class Joint:
         """The GPUs that the container would best get later, to go with so many HCAs."""
         machine, count = self._machine, need + len(own)
         room = Room(machine, {**self._room.free, "hca": [*_keys(hcas), *own]})
-        free = self._free_gpus(room)
+        free = self._paired_gpus(room)
         most = min(self._expects("gpu", count * machine.gpus_per_hca), len(free))
         nodes = self._nodes.union(machine.nodes(own))
 
@@ -169,11 +166,9 @@ class Joint:
         leaders = self._has["gpu"] or self._has["hca"] or self._has["cpu"] or _keys(held)
         weights = machine.nodes(leaders)
         if not weights:
-            roomiest = self._roomiest(role, [node for node in sizes if sizes[node] >= need])
-            weights = self._usual_nodes(sizes, need) or Counter()
-            if roomiest and not weights:
+            if roomiest := self._roomiest(role, [node for node in sizes if sizes[node] >= need]):
                 return nearest([c for node in roomiest for c in by_node[node]], need, held)
-            weights = weights or self._fewest_nodes(sizes, need)
+            weights = self._fewest_nodes(sizes, need)
         threads = max(Counter(candidate.core for candidate in free).values())
         chosen: list[Candidate] = []
         for node, count in _shares(need, weights, sizes, threads).items():
@@ -182,17 +177,6 @@ class Joint:
             gone = set(_keys(chosen))
             chosen += nearest([c for c in free if c.device.key not in gone], short, held + chosen)
         return chosen
-
-    def _usual_nodes(self, sizes: Mapping[int, int], need: int) -> Counter[int] | None:
-        """Those of the GPUs that the container's like have had, if so many are free and fit."""
-        machine, count = self._machine, self._expects("gpu", 0)
-        if not count or len(free := self._free_gpus(self._room)) < count:
-            return None
-        wish = Wish(hcas=self._expects("hca", 0), cpus=need)
-        nodes = machine.nodes(gpus.choose(self._room, free, count, (), wish))
-        largest = max(machine.nodes(machine.keys["gpu"]).values(), default=1)
-        fits = len(nodes) <= math.ceil(count / largest)
-        return nodes if fits and sum(sizes.get(node, 0) for node in nodes) >= need else None
 
     def _roomiest(self, role: Role, nodes: list[int]) -> list[int]:
         """The nodes where the most is free of the other roles, or the least if none is wanted."""

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from devwarden.proto.devices import Role
+from devwarden.proto.devices import Place, Role
 from devwarden.proto.messages import Sample
 from devwarden.proto.status import Layout, Miss
 from devwarden.supervisor.inventory.allocation import Allocation
@@ -23,7 +23,7 @@ _WORDS: dict[Miss, str] = {
     "kubelet": "the kubelet chose without advice: see its Topology Manager, or an init container",
     "policy": "joint placement was off, or a resource has a placement of its own",
     "interrupted": "the kubelet's calls for it could not be told to belong together",
-    "unknown": "it was placed before this daemon started",
+    "unknown": "it was placed before this daemon started, or its topology file changed",
 }
 # A container, and the IDs that it has of each resource.
 _Identity = tuple[str, str, tuple[tuple[str, tuple[str, ...]], ...]]
@@ -77,6 +77,8 @@ class Layouts:
         self._placer = placer
         self._allocations = allocations
         self._misses: dict[_Identity, Miss] = {}
+        # What the topology file said when those were judged.
+        self._declared: Mapping[str, Place] = {}
         self._counts = Counter[tuple[str, Miss]]()
 
     def current(self) -> tuple[Layout, ...]:
@@ -129,7 +131,12 @@ class Layouts:
 
     def _layout(self, machine: Machine, identity: _Identity, held: list[Allocation]) -> Layout:
         groups = [self._placer.origins.get((each.resource, each.ids)) for each in held]
-        miss = self._misses[identity] if identity in self._misses else _miss(machine, held, groups)
+        if machine.declared != self._declared:
+            self._misses, self._declared = {}, machine.declared
+        if (miss := self._misses.get(identity)) is None:
+            miss = _miss(machine, held, groups)
+            if not any(groups):
+                self._misses[identity] = miss
         given = _given(machine, held)
         names = (machine.devices[key].name for keys in given.values() for key in keys)
         pod = next((each.pod for each in held if each.pod), "")

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Device, Place, Role
+from devwarden.proto.devices import ROLES, Device, Place, Role
 from devwarden.supervisor.inventory.snapshot import Snapshot
 
 # A branch of the machine's tree, as the way to it: the NUMA node, the root complex, and each
@@ -16,11 +16,13 @@ Area = tuple[int | str | None, ...]
 SWITCH = 3
 
 
-def areas_of(path: Area) -> list[Area]:
+@lru_cache(maxsize=1024)
+def areas_of(path: Area) -> tuple[Area, ...]:
     """Every area that a device with this path lies in, from the widest."""
-    return [path[:length] for length in range(len(path) + 1)]
+    return tuple(path[:length] for length in range(len(path) + 1))
 
 
+@lru_cache(maxsize=4096)
 def common_depth(one: Area, other: Area) -> int:
     differences = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
     return next(differences, min(len(one), len(other)))
@@ -65,7 +67,7 @@ class Machine:
     @cached_property
     def is_mixed(self) -> bool:
         """Whether a container can get devices of more than one role."""
-        return sum(bool(self.of_role(role)) for role in ("gpu", "hca", "cpu")) > 1
+        return sum(bool(self.of_role(role)) for role in ROLES) > 1
 
     @cached_property
     def devices(self) -> dict[str, Device]:
@@ -77,7 +79,7 @@ class Machine:
     def keys(self) -> dict[Role, list[str]]:
         return {
             role: list({key: None for each in self.of_role(role) for key in each.by_key})
-            for role in ("gpu", "hca", "cpu")
+            for role in ROLES
         }
 
     @cached_property

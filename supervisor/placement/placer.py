@@ -86,10 +86,10 @@ class Question:
             if granted.role:
                 has[granted.role] += (key for key in granted.keys if key in machine.places)
         has["gpu"] = [key for key in has["gpu"] if key in machine.homes]
-        usual = self._habits.usual(resource.name, size)
-        if usual and any(len(keys) > usual[role] for role, keys in has.items()):
-            usual = None  # This one is different.
-        joint = Joint(Room(machine, free_keys(machine, held)), has, usual)
+        unwanted = self._habits.unwanted(resource.name, size)
+        if any(has[role] for role in unwanted):
+            unwanted = set()  # This one is different.
+        joint = Joint(Room(machine, free_keys(machine, held)), has, unwanted)
         choosers = {"gpu": joint.choose_gpus, "hca": joint.choose_hcas, "cpu": joint.choose_cpus}
         return choosers[resource.role or "cpu"]
 

@@ -15,7 +15,7 @@ from devwarden.supervisor.inventory.snapshot import Snapshot
 _DIGITS_TO_TRY = 4, 5, 6
 
 
-class Candidate(Struct):
+class Candidate(Struct, gc=False):
     """One device's part in a request."""
 
     device: Device
@@ -94,16 +94,16 @@ def _lowest(available: Sequence[str], chosen: dict[str, None], need: int) -> lis
 
 def candidates(snapshot: Snapshot, free: set[str], must: Sequence[str]) -> list[Candidate]:
     by_stem: dict[str, list[str]] = defaultdict(list)
-    for device_id in free:
+    for device_id in free if any(entry.device.units for entry in snapshot.entries) else ():
         by_stem[device_id.rstrip(DIGITS)].append(device_id)
     taken = Counter(entry.device.key for entry in map(snapshot.find, set(must)) if entry)
     found = []
     for entry in snapshot.entries:
         device = entry.device
-        ids = by_stem[device.id] if device.units else list(free & {device.id})
-        if len(ids) < 1000:  # Among many units, order is not worth the time.
+        ids = by_stem[device.id] if device.units else [device.id] if device.id in free else []
+        if 1 < len(ids) < 1000:  # Among many units, order is not worth the time.
             ids.sort(key=lambda device_id: (len(device_id), device_id))
-        found.append(Candidate(device, [] if entry.reason else ids, taken[device.key]))
+        found.append(Candidate(device, [] if entry.reason else ids, taken.get(device.key, 0)))
     return found
 
 

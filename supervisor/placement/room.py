@@ -12,20 +12,22 @@ from devwarden.supervisor.placement.machine import Area, Machine
 
 def free_keys(machine: Machine, allocations: Iterable[Allocation]) -> dict[Role, list[str]]:
     """The Healthy devices that have an ID left, by the record of allocations."""
-    held: dict[tuple[str, str], set[str]] = {}
+    # By resource, and by ID or stem. A pod's containers can have the same IDs.
+    held: dict[str, dict[str, set[str]]] = {name: {} for name in machine.snapshots}
     for allocation in allocations:
         snapshot = machine.snapshots.get(allocation.resource)
         for each in allocation.held_ids if snapshot and not snapshot.resource.bundle else ():
-            held.setdefault((allocation.resource, each.share.id), set()).update(each.ids)
+            held[allocation.resource].setdefault(each.share.id, set()).update(each.ids)
 
     def free(snapshot: Snapshot) -> list[str]:
-        name, healthy = snapshot.resource.name, [e.device for e in snapshot.entries if not e.reason]
-        loads = {device.key: len(held.get((name, device.id), ())) for device in healthy}
-        keys = [device.key for device in healthy if loads[device.key] < (device.units or 1)]
+        taken = held[snapshot.resource.name]
+        healthy = (entry.device for entry in snapshot.entries if not entry.reason)
+        found = [d for d in healthy if d.id not in taken or len(taken[d.id]) < d.units]
         if snapshot.resource.role == "gpu" and snapshot.resource.placement == "spread":
-            least = min((loads[key] for key in keys), default=0)
-            return [key for key in keys if loads[key] == least]  # No other would be advised.
-        return keys
+            loads = {device.key: len(taken.get(device.id, ())) for device in found}
+            least = min(loads.values(), default=0)
+            return [key for key in loads if loads[key] == least]  # No other would be advised.
+        return [device.key for device in found]
 
     return {role: [k for s in machine.of_role(role) for k in free(s)] for role in machine.keys}
 

@@ -1,5 +1,6 @@
 """The figures of joint placement."""
 
+import gc
 import random
 import tempfile
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from tests.kit.machines import CPU, GPU, HCA, Machine, switches_xml
 from tests.kit.turnover import turnover
 from tests.rigs.waiting import wait_for
 
-CONTAINERS = 1000
+CONTAINERS = 600
 
 
 @contextmanager
@@ -67,6 +68,7 @@ def aligned():
 def preference():
     dice = random.Random(1)
     with served(switches_xml(4, 2, 2), cpus=512, vfs=64, bridged=True) as (_, kubelet, _):
+        gc.freeze()  # A collection in this process is not the daemon's time.
         for number in range(200):
             size = dice.choice([1, 2, 4, 8, 15])
             wanted = [(GPU, size), (HCA, size * dice.choice([1, 4])), (CPU, size * 30 + 1)]
