@@ -90,7 +90,7 @@ def _leaf_rows(leaves: Sequence[Leaf]) -> Iterator[tuple[str, ...]]:
     """CPUs and VFs that are alike share a row."""
     groups: dict[tuple[object, ...], list[Leaf]] = {}
     for leaf in sorted(leaves, key=lambda leaf: ROLES.index(leaf.role or "cpu")):
-        alike = "" if leaf.role == "cpu" else leaf.parent or leaf.key
+        alike = "" if leaf.role == "cpu" else ("VFs", leaf.parent) if leaf.parent else leaf.key
         groups.setdefault((alike, leaf.resource, leaf.health, leaf.pods), []).append(leaf)
     for found in groups.values():
         leaf, names = found[0], fold_names(each.name for each in found)

@@ -392,3 +392,21 @@ def test_a_runtime_that_keeps_refusing_the_plugin_is_logged_once(node, kubelet):
     node.daemon.wait_log("through CRI", "not on the list")
     wait_for(lambda: node.runtime.nri.refusals >= 3, "further tries")
     assert node.daemon.log.count("pinning through CRI") == 2
+
+
+@both
+def test_memory_follows_the_exclusive_cpus_of_new_containers_only(node, host, method):
+    node.start(method)
+    at_work = node.runtime.run("app", "own")
+    node.wait_cpus(own="4")
+    node.daemon.configure(node.config(method).replace("[cpu]", "[cpu]\npin_memory = true"))
+    assert node.daemon.cli("reload").returncode == 0
+    node.write_pools(shared="2")
+    shared = node.runtime.run("app", "shared")
+    node.wait_cpus(own="4", shared="2")
+    mixed = node.runtime.run("app", "mixed")
+    node.wait_cpus(own="4", shared="2", mixed="2,5")
+    put(host.sys / "devices/system/node/has_memory", 0)
+    no_memory = node.runtime.run("app", "init")
+    node.wait_cpus(own="4", shared="2", mixed="2,5", init="6")
+    assert [box.mems for box in (at_work, shared, mixed, no_memory)] == ["", "", "1", ""]

@@ -16,7 +16,7 @@ POOL_FILE = "/etc/cpusets-pool/cpusets-test.yaml"
 THREADS, CORES, SHARED = "cmss.cn/exclusive_threads", "cmss.cn/exclusive_cores", "cmss.cn/shared"
 EVERY_CPU = "0-7"
 # The worker must stay frozen for as long as a test likes.
-SETTINGS = "[health]\nrecover_after = 0\ndeadline = 600\n[cpu]\n"
+SETTINGS = "[health]\nrecover_after = 0\ndeadline = 600\n[cpu]\npin_memory = true\n"
 # Prints "<CPUs> <uptime> <granted CPUs>" as its first act, and again until it is pinned.
 LOOK = f"""
 until [ "${{2:-{EVERY_CPU}}}" != {EVERY_CPU} ]; do
@@ -165,6 +165,13 @@ def test_a_shared_container_is_capped_unless_its_limit_is_lower(guest: Guest, bo
     boxes.wait_cpus()
     quotas = dict.fromkeys(PODS, "max 100000") | {"sidecar": "80000 100000", "low": "70000 100000"}
     assert boxes.inside("cat", "/sys/fs/cgroup/cpu.max") == quotas
+
+
+def test_memory_follows_exclusive_cpus(boxes: Boxes):
+    boxes.wait_cpus()
+    nodes = dict.fromkeys(PODS, "0-1") | {"core": "1"}
+    nodes |= {name: str(int(boxes.granted[name]) // 4) for name in ("thread", "mixed")}
+    assert boxes.inside("sed -n 's/^Mems_allowed_list:\\s*//p'", "/proc/1/status") == nodes
 
 
 def test_devwarden_keeps_off_exclusive_cpus(guest: Guest, boxes: Boxes):

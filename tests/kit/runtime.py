@@ -47,6 +47,7 @@ class Box:
     first_cpus: str = ""
     refuses: bool = False
     updates: int = 0
+    mems: str = ""
 
     def set(self, cpus: str, quota: int, period: int) -> None:
         self.cpus = cpus or self.cpus
@@ -54,6 +55,7 @@ class Box:
 
     def set_from(self, resources: nri.Resources) -> None:
         self.set(resources.cpu.cpus, resources.cpu.quota.value, resources.cpu.period.value)
+        self.mems = resources.cpu.mems or self.mems
 
     def as_request(self) -> nri.ContainerRequest:
         state = nri.Container.RUNNING if self.running else nri.Container.CREATED
@@ -196,6 +198,7 @@ class Runtime:
                 context.abort(grpc.StatusCode.UNKNOWN, "cannot write cpuset.cpus")
             if box.running:
                 box.set(update.linux.cpuset_cpus, update.linux.cpu_quota, update.linux.cpu_period)
+                box.mems = update.linux.cpuset_mems or box.mems
             for answer in answers:
                 self._take(answer)
         return b""

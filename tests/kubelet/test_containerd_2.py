@@ -25,6 +25,7 @@ class Pinned:
             pool_files = "/run/pools/*.yaml"
             nri_socket = "/var/run/nri/nri.sock"
             cri_socket = "/run/containerd/containerd.sock"
+            pin_memory = true
             runtime_log = "{jail.containerd.log_file if with_log else ""}"
             [node]
             kubelet_root = "/var/lib/kubelet"
@@ -61,6 +62,7 @@ def test_containers_are_pinned_at_creation_and_moved_over_one_connection(nri_jai
     limits = {"own": {EXCLUSIVE: 1}, "shared": {SHARED: 500}, "other": {}}
     node.run("app", containers=[container(n, "exec sleep 1d", each) for n, each in limits.items()])
     assert [jail.first_cpus("app", name) for name in limits] == ["7", "2-3", "0-1"]
+    assert [jail.cpu_limits("app", name).get("mems") for name in limits] == ["1", None, None]
 
     node.write_pools(default="0", shared="1-4")
     node.wait_cpus("app", "1-4", "shared")

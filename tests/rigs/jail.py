@@ -214,6 +214,16 @@ class Jail(Node):
             for node in {names}; do touch $node; mount -n --bind /dev/null $node; done
         """)
 
+    def show_two_numa_nodes(self) -> None:
+        """To a kubelet that starts from now on. Its Topology Manager knows no other nodes."""
+        self.sh("""
+            mount -n -t tmpfs -o mode=755 jail /sys/devices/system/node
+            cd /sys/devices/system/node; mkdir node0 node1; ln -s ../../cpu/cpu0 node0
+            for cpu in $(cd ../cpu; echo cpu[1-9]*); do ln -s ../../cpu/$cpu node1; done
+            echo 10 20 >node0/distance; echo 20 10 >node1/distance
+            for n in 0 1; do echo "Node $n MemTotal: 1048576 kB" >node$n/meminfo; done
+        """)
+
     def cpu_limits(self, name: str, container: str = "main") -> dict[str, Any]:
         """Under containerd 2: what it has been told to give the container."""
         info = self.sh(f"{CTR} containers info --spec {self.container_id(name, container)}")

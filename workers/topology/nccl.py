@@ -68,7 +68,8 @@ def parse(path: str, text: str) -> dict[str, Place]:
     """The place of each PCI function, by its address."""
     reader = _Reader(path)
     try:
-        reader.parser.Parse(text, True)
+        # The text is decoded already, and a declaration after a blank line would be an error.
+        reader.parser.Parse(re.sub(r"^(\s*+)<\?xml[^>\n]*>", r"\1", text), True)
     except expat.ExpatError as error:
         wrong = f"is not valid XML: {expat.ErrorString(error.code)}"
         raise BadFile(path, wrong, error.lineno) from None

@@ -145,7 +145,7 @@ class Service:
         holders, placer = self._backend.holders, self._backend.placer
         until = time.monotonic() + HOLD_BACK
         while (now := time.monotonic()) < until and placer.is_admitting(holders.stamp(), now):
-            await asyncio.sleep(HOLD_BACK / 25)
+            await asyncio.sleep(0.01)
 
     def _timed(
         self, method: str, answer: Callable[[bytes], Awaitable[bytes]]
