@@ -1,12 +1,12 @@
 """Judges how a container's devices lie, and whether they could have lain better."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations, islice
 
 from devwarden.proto.devices import Role
 from devwarden.proto.status import Spread
-from devwarden.supervisor.placement.machine import SWITCH, Area, Machine, common_depth, home
+from devwarden.supervisor.placement.machine import SWITCH, Machine, common_depth
 
 # Device keys, by role.
 Devices = Mapping[Role, Sequence[str]]
@@ -28,42 +28,41 @@ class Alignment:
     def __init__(self, machine: Machine, given: Devices, everything: Devices) -> None:
         """`everything` has all the devices of the container's resources, free or not."""
         self._machine, self._given = machine, given
-        with_hca = machine.areas(everything["hca"])
-        self._homes = {key: home(machine.paths[key], with_hca) for key in everything["gpu"]}
         self._nodes = sorted(machine.nodes(key for keys in everything.values() for key in keys))
         counts = range(1, len(self._nodes) + 1)
         # None: not even the empty machine has an aligned set of these sizes.
-        self.fewest_nodes = next((n for n in counts or [0] if self._exists(everything, n)), None)
+        self.fewest_nodes = self._fewest(everything, counts or [0])
 
     @property
     def is_met(self) -> bool:
         machine, given = self._machine, self._given
         with_hca = machine.areas(given["hca"])
-        paired = not with_hca or all(self._homes[key] in with_hca for key in given["gpu"])
+        paired = not with_hca or all(machine.homes[key] in with_hca for key in given["gpu"])
         nodes = machine.nodes(key for keys in given.values() for key in keys)
         return paired and len(nodes) <= (self.fewest_nodes or 0)
 
     def was_possible(self, free: Devices) -> bool:
-        return self.fewest_nodes is not None and self._exists(free, self.fewest_nodes)
+        return self.fewest_nodes is not None and self._fewest(free, [self.fewest_nodes]) is not None
 
-    def _exists(self, among: Devices, node_count: int) -> bool:
-        places, given = self._machine.places, self._given
-        by_node: dict[tuple[Role, int | None], list[str]] = {}
-        for role, keys in among.items():
-            for key in keys:
-                by_node.setdefault((role, places[key].numa), []).append(key)
-        for nodes in islice(combinations(self._nodes, node_count), _SETS_TO_TRY):
-            here = {
-                role: [key for node in (*nodes, None) for key in by_node.get((role, node), ())]
-                for role in given
-            }
-            if all(len(here[role]) >= len(given[role]) for role in given) and self._pairs_up(here):
-                return True
-        return False
+    def _fewest(self, among: Devices, node_counts: Iterable[int]) -> int | None:
+        """The first of these numbers of NUMA nodes that can hold an aligned set of the devices."""
+        machine, wanted = self._machine, {role: len(keys) for role, keys in self._given.items()}
+        on_node = Counter((role, machine.places[k].numa) for role in among for k in among[role])
+        with_hca = machine.areas(among["hca"])
+        paired = Counter(
+            (machine.places[key].numa, machine.homes[key])
+            for key in among["gpu"]
+            if machine.homes[key] in with_hca
+        ).most_common()
 
-    def _pairs_up(self, among: Devices) -> bool:
-        if not (hcas := len(self._given["hca"])):
-            return True
-        with_hca = self._machine.areas(among["hca"])
-        homes = Counter[Area](self._homes[k] for k in among["gpu"] if self._homes[k] in with_hca)
-        return sum(count for _, count in homes.most_common(hcas)) >= len(self._given["gpu"])
+        def holds(nodes: tuple[int | None, ...]) -> bool:
+            if any(sum(on_node[role, node] for node in nodes) < wanted[role] for role in wanted):
+                return False
+            largest = [count for (node, _), count in paired if node in nodes][: wanted["hca"]]
+            return not wanted["hca"] or sum(largest) >= wanted["gpu"]
+
+        for count in node_counts:
+            sets = islice(combinations(self._nodes, count), _SETS_TO_TRY)
+            if any(holds((*nodes, None)) for nodes in sets):
+                return count
+        return None

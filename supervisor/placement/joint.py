@@ -5,8 +5,10 @@ wants. So the first resource is placed for the GPUs that the container would pro
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from msgspec import Struct
 
@@ -45,6 +47,11 @@ class Joint:
         self._has, self._unwanted = has, unwanted
         self._nodes = frozenset(self._machine.nodes(key for keys in has.values() for key in keys))
 
+    @property
+    def has_a_place(self) -> bool:
+        """Whether HCAs have anything to be near, which then counts for more than their load."""
+        return any(self._has.values()) or bool(self._expects("gpu", 1) and self._room.free["gpu"])
+
     def choose_gpus(
         self, free: list[Candidate], need: int, held: list[Candidate]
     ) -> list[Candidate]:
@@ -59,6 +66,8 @@ class Joint:
         if not self._machine.keys["gpu"]:
             return self._by_node("hca", free, need, held)
         own = [*self._has["hca"], *_keys(held)]
+        if not self._nodes and self._expects("gpu", 1):
+            free = self._least_used_near_gpus(free, need)
         served = self._has["gpu"] or self._likely_gpus(free, need, own)
         if not served and not self._nodes and not own:
             spare = [c for c in free if not self._near_free_gpu(self._machine.paths[c.device.key])]
@@ -106,9 +115,17 @@ class Joint:
             plans.append(gpus.choose(room, free, size, (), wish))
         return min(plans, key=misfit, default=[])
 
+    def _least_used_near_gpus(self, free: list[Candidate], need: int) -> list[Candidate]:
+        """It may want no GPU after all, and such containers must not pile onto one HCA."""
+        if not any(candidate.used for candidate in free):
+            return free
+        near = [c for c in free if self._near_free_gpu(self._machine.paths[c.device.key])]
+        near = near if len(near) >= need else free
+        limit = sorted(candidate.used for candidate in near)[need - 1]
+        return [candidate for candidate in near if candidate.used <= limit]
+
     def _near_free_gpu(self, path: Area) -> bool:
-        homes = {self._machine.homes[key] for key in self._room.free["gpu"]}
-        return not homes.isdisjoint(areas_of(path))
+        return not self._room.gpu_homes.isdisjoint(areas_of(path))
 
     def _near(
         self, served: list[str], free: list[Candidate], need: int, own: list[str]
@@ -166,16 +183,20 @@ class Joint:
         leaders = self._has["gpu"] or self._has["hca"] or self._has["cpu"] or _keys(held)
         weights = machine.nodes(leaders)
         if not weights:
-            if roomiest := self._roomiest(role, [node for node in sizes if sizes[node] >= need]):
-                return nearest([c for node in roomiest for c in by_node[node]], need, held)
+            cores = {n: _cores_needed(by_node[n], need) for n in sizes if sizes[n] >= need}
+            whole = [node for node in cores if cores[node] == min(cores.values())]
+            if roomiest := self._roomiest(role, whole):
+                return _least_used([c for node in roomiest for c in by_node[node]], need, held)
             weights = self._fewest_nodes(sizes, need)
         threads = max(Counter(candidate.core for candidate in free).values())
         chosen: list[Candidate] = []
         for node, count in _shares(need, weights, sizes, threads).items():
-            chosen += nearest(by_node[node], count, [c for c in held if c.numa == node])
+            chosen += _least_used(by_node[node], count, [c for c in held if c.numa == node])
         if short := need - len(chosen):
             gone = set(_keys(chosen))
-            chosen += nearest([c for c in free if c.device.key not in gone], short, held + chosen)
+            chosen += _least_used(
+                [c for c in free if c.device.key not in gone], short, held + chosen
+            )
         return chosen
 
     def _roomiest(self, role: Role, nodes: list[int]) -> list[int]:
@@ -197,11 +218,22 @@ class Joint:
 
     def _fewest_nodes(self, sizes: Mapping[int, int], need: int) -> Counter[int]:
         """For a request that no node can hold. Each counts by its free GPUs."""
-        weights = Counter[int]()
-        for node in sorted(sizes, key=lambda node: -sizes[node]):
+        weights, free_gpus = Counter[int](), self._room.on_nodes["gpu"]
+        for node in sorted(sizes, key=lambda node: (not free_gpus[node], -sizes[node])):
             if sum(sizes[each] for each in weights) < need:
-                weights[node] = max(self._room.on_nodes["gpu"][node], 1)
+                weights[node] = max(free_gpus[node], 1)
         return weights
+
+
+def _least_used(free: list[Candidate], need: int, held: list[Candidate]) -> list[Candidate]:
+    if any(candidate.used for candidate in free):
+        return sorted(free, key=lambda candidate: candidate.used)[:need]
+    return nearest(free, need, held)
+
+
+def _cores_needed(free: list[Candidate], need: int) -> int:
+    threads = sorted(Counter(candidate.core for candidate in free).values(), reverse=True)
+    return bisect_left(list(accumulate(threads)), need) + 1
 
 
 def _shares(need: int, weights: Counter[int], sizes: Mapping[int, int], step: int) -> Counter[int]:

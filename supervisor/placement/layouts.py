@@ -135,7 +135,8 @@ class Layouts:
             self._misses, self._declared = {}, machine.declared
         if (miss := self._misses.get(identity)) is None:
             miss = _miss(machine, held, groups)
-            if not any(groups):
+            keys = (share.key for each in held for share in each.shares if share.hardware)
+            if not any(groups) and all(key in machine.places for key in keys):
                 self._misses[identity] = miss
         given = _given(machine, held)
         names = (machine.devices[key].name for keys in given.values() for key in keys)

@@ -28,11 +28,6 @@ def common_depth(one: Area, other: Area) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def home(gpu: Area, with_hca: set[Area]) -> Area:
-    """The smallest area that a GPU shares with any of the HCAs: on most machines, its switch."""
-    return next((area for area in reversed(areas_of(gpu)) if area in with_hca), ())
-
-
 def _from_sysfs(device: Device) -> Place:
     path = device.location.pcie_path
     # Behind Intel's VMD a second root complex follows the first.
@@ -112,8 +107,12 @@ class Machine:
 
     @cached_property
     def homes(self) -> dict[str, Area]:
-        with_hca = self.areas(self.keys["hca"])
-        return {key: home(self.paths[key], with_hca) for key in self.keys["gpu"]}
+        """For each GPU, the smallest area that it shares with any HCA: mostly, its switch."""
+        with_hca = {(), *self.areas(self.keys["hca"])}
+        return {
+            key: max(with_hca.intersection(areas_of(self.paths[key])), key=len)
+            for key in self.keys["gpu"]
+        }
 
     @cached_property
     def gpus_per_hca(self) -> float:

@@ -55,21 +55,20 @@ class Question:
         offered = set(available).difference(must)
         candidates = policies.candidates(snapshot, offered, must)
         free = tuple(c.device.key for c in candidates if c.free or c.taken)
-        own_policy = resource.placement not in ("spread", "compact")
+        own_policy = resource.delegate or resource.placement not in ("spread", "compact")
         joint = self._group.joint and self._machine.is_mixed and not own_policy
-        chooser = self._joint_chooser(offered, size) if joint else self._own_chooser()
-        # A busy HCA beside the GPU is better than an idle one far from it.
-        balanced = not (joint and resource.role == "hca" and self._machine.keys["gpu"])
+        chooser, balanced = self._joint_chooser(offered, size) if joint else self._own_chooser()
         ids = policies.prefer(snapshot, available, must, size, candidates, chooser, balanced)
         self._group.advice[resource.name] = Advice(frozenset(ids), free, joint)
         return ids
 
-    def _own_chooser(self) -> Chooser:
+    def _own_chooser(self) -> tuple[Chooser, bool]:
         if self._snapshot.resource.role != "gpu":
-            return policies.nearest
-        return partial(_gpus_alone, Room(self._machine, {"gpu": [], "hca": [], "cpu": []}))
+            return policies.nearest, True
+        return partial(_gpus_alone, Room(self._machine, {"gpu": [], "hca": [], "cpu": []})), True
 
-    def _joint_chooser(self, offered: set[str], size: int) -> Chooser:
+    def _joint_chooser(self, offered: set[str], size: int) -> tuple[Chooser, bool]:
+        """Also whether it is to choose only among the least used devices."""
         machine, resource, ended = self._machine, self._snapshot.resource, self._group.ended
         # The record can be behind: a pod whose IDs are on offer has let go of all its devices.
         for each in self._allocations:
@@ -91,7 +90,7 @@ class Question:
             unwanted = set()  # This one is different.
         joint = Joint(Room(machine, free_keys(machine, held)), has, unwanted)
         choosers = {"gpu": joint.choose_gpus, "hca": joint.choose_hcas, "cpu": joint.choose_cpus}
-        return choosers[resource.role or "cpu"]
+        return choosers[resource.role or "cpu"], resource.role != "hca" or not joint.has_a_place
 
 
 def _gpus_alone(

@@ -44,6 +44,10 @@ class Room:
         return self.machine.areas(self.free["hca"])
 
     @cached_property
+    def gpu_homes(self) -> set[Area]:
+        return {self.machine.homes[key] for key in self.free["gpu"]}
+
+    @cached_property
     def on_nodes(self) -> dict[Role, Counter[int]]:
         return {role: self.machine.nodes(keys) for role, keys in self.free.items()}
 

@@ -396,12 +396,11 @@ def test_a_runtime_that_keeps_refusing_the_plugin_is_logged_once(node, kubelet):
 
 @both
 def test_memory_follows_the_exclusive_cpus_of_new_containers_only(node, host, method):
-    node.start(method)
     at_work = node.runtime.run("app", "own")
-    node.wait_cpus(own="4")
-    node.daemon.configure(node.config(method).replace("[cpu]", "[cpu]\npin_memory = true"))
-    assert node.daemon.cli("reload").returncode == 0
     node.write_pools(shared="2")
+    node.serve(method)
+    node.daemon.start(node.config(method).replace("[cpu]", "[cpu]\npin_memory = true"))
+    node.wait_cpus(own="4")
     shared = node.runtime.run("app", "shared")
     node.wait_cpus(own="4", shared="2")
     mixed = node.runtime.run("app", "mixed")

@@ -135,7 +135,7 @@ class Cri:
             listed.labels.get(f"io.kubernetes.{key}", "")
             for key in ("pod.uid", "pod.namespace", "pod.name", "container.name")
         )
-        return Container(listed.id, uid, name, f"{namespace}/{pod}", started=False)
+        return Container(listed.id, uid, name, f"{namespace}/{pod}", started=False, new=self.ready)
 
     def _read(self, id: str, seconds: float) -> None:
         request = pb.ContainerStatusRequest(container_id=id).SerializeToString()

@@ -174,7 +174,7 @@ class Nri:
         elif event == pb.POST_START:
             self.containers[id] = replace(seen, started=True)
         elif event == pb.CREATE and id not in self.containers:
-            if change := self._admit(replace(seen, started=False)):
+            if change := self._admit(replace(seen, started=False, new=True)):
                 response = pb.CreateResponse()
                 response.adjust.linux.resources.CopyFrom(_resources(change))
                 return response.SerializeToString()

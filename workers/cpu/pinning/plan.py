@@ -37,6 +37,8 @@ class Container(Struct, frozen=True):
     started: bool = True
     # False from sending `limits` until the runtime shows them.
     confirmed: bool = True
+    # We saw it come, so it has had no time to fill its memory.
+    new: bool = False
 
     def moved(self, change: Limits) -> "Container":
         return replace(self, limits=applied(self.limits, change), confirmed=True)
@@ -100,8 +102,8 @@ def _quota(grant: Entitlement, now: Limits, units_per_cpu: int) -> tuple[int, in
 def _mems(
     grant: Entitlement, container: Container, nodes: Iterable[tuple[int, int]]
 ) -> frozenset[int]:
-    """Only with its first pin: moving the memory of one that is at work can stall or kill it."""
-    if container.limits.cpus or container.limits.mems:
+    """Only as it starts: moving the memory of one that is at work can stall or kill it."""
+    if not container.new or container.limits.cpus or container.limits.mems:
         return frozenset()
     found = {cpu: node for cpu, node in nodes if cpu in grant.exclusive}
     return frozenset(found.values() if len(found) == len(grant.exclusive) else ())

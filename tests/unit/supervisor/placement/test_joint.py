@@ -1,5 +1,7 @@
 """Joint placement on machines of any shape, with no processes."""
 
+from collections import Counter
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,13 +14,13 @@ from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.placement.placer import Placer
 
 
-def snapshot(role, locations, units=0, sick=()):
+def snapshot(role, locations, units=0, sick=(), name=""):
     def entry(n, location):
-        key = f"{role}{n}x"
+        key = f"{name or role}{n}x"
         more = {"location": location, "attributes": Attributes(key), "hardware": (key,)}
         return Entry(Device(key, key, key, units, **more), "down" if n in sick else "")
 
-    resource = Resource(role, role, "compact" if role == "cpu" else "spread", role=role)
+    resource = Resource(name or role, role, "compact" if role == "cpu" else "spread", role=role)
     return Snapshot(resource, tuple(entry(*each) for each in enumerate(locations)))
 
 
@@ -121,6 +123,43 @@ def test_a_wrong_guess_and_a_split_group_are_told_apart():
     node = Node(snapshot("gpu", places), snapshot("hca", places))
     node.admit("a", {"gpu": 1, "hca": 1}, stamps=iter("12"))
     assert node.layout("a").miss == "interrupted"
+
+
+def test_pods_that_want_only_an_hca_slot_spread_out():
+    places = [under(n // 2, f"s{n}") for n in range(4)]
+    node = Node(snapshot("gpu", places), snapshot("hca", places, units=20))
+    given = [node.admit(f"p{n}", {"hca": 1})["hca"][0][:4] for n in range(16)]
+    assert set(Counter(given).values()) == {4}
+
+
+def test_an_hca_slot_follows_the_cpus():
+    cpus = snapshot("cpu", [Location(n // 8, core=n) for n in range(16)])
+    node = Node(snapshot("hca", [under(0), under(0), under(1)], units=20), cpus)
+    given = [node.admit(f"p{n}", {"cpu": 2, "hca": 1})["hca"][0][:4] for n in range(8)]
+    assert Counter(given) == {"hca0": 2, "hca1": 2, "hca2": 4}
+    assert all(layout.aligned for layout in node.layouts.current())
+
+
+def test_an_hca_of_another_rail_is_not_called_aligned():
+    places = [under(0, f"s{n}") for n in range(2)]
+    rails = [snapshot("hca", [place], name=f"rail{n}") for n, place in enumerate(places)]
+    node = Node(snapshot("gpu", places), *rails)
+    node.admit("a", {"gpu": 1, "rail1": 1}, must={"gpu": ["gpu0x"]})
+    assert not node.layout("a").aligned
+
+
+def test_many_cpus_go_to_the_nodes_that_have_gpus():
+    places = [under(n | 1, f"s{n // 2}") for n in range(8)]
+    cpus = snapshot("cpu", [Location(n // 6, core=n) for n in range(48)])
+    node = Node(snapshot("gpu", places), snapshot("hca", places), cpus)
+    node.admit("a", {"cpu": 20, "gpu": 8, "hca": 8})
+    assert node.layout("a").aligned
+
+
+def test_whole_cores_come_before_room_for_other_devices():
+    cpus = snapshot("cpu", [Location(n // 8, core=n // 2) for n in range(16)], sick=[0, 2, 4, 6])
+    given = Node(snapshot("hca", [under(0)]), cpus).admit("a", {"cpu": 4})
+    assert given["cpu"] == ["cpu8x", "cpu9x", "cpu10x", "cpu11x"]
 
 
 places = st.builds(
