@@ -41,3 +41,34 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} runs on its last good config; `devwarden check` says why"
+      - alert: DevwardenGpuHot
+        expr: devwarden_gpu_temperature_celsius > 87
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} is at {{ $value }} °C"
+      - alert: DevwardenGpuXid
+        # A series begins with its first XID, which `increase` alone would miss.
+        expr: |
+          max by (instance, device, uuid, xid) (devwarden_gpu_xids_total{xid!~"13|31|43|45|68|109"})
+          > (max by (instance, device, uuid, xid) (devwarden_gpu_xids_total offset 10m)
+             or 0 * max by (instance, device, uuid, xid) (devwarden_gpu_xids_total))
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} has had XID {{ $labels.xid }}"
+      - alert: DevwardenGpuEccErrors
+        expr: devwarden_gpu_ecc_errors_total{type="uncorrected"} > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} has had uncorrectable ECC errors"
+      - alert: DevwardenGpuNvlinksDown
+        expr: devwarden_gpu_nvlinks_up < devwarden_gpu_nvlinks_expected
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} has only {{ $value }} NVLinks up"
+      - alert: DevwardenGpuNvlinkErrors
+        expr: increase(devwarden_gpu_nvlink_errors_total[10m]) > 100
+        labels: {severity: warning}
+        annotations:
+          summary: "NVLink errors are rising on {{ $labels.device }} of {{ $labels.instance }}"

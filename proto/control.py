@@ -14,6 +14,10 @@ from devwarden.proto.status import Status
 SOCKET = "control.sock"
 
 
+# Seconds that clearing a card may take, since it must be opened first.
+CLEAR_LIMIT = 90.0
+
+
 class ControlError(Exception):
     """The daemon could not be asked, or refused."""
 
@@ -28,6 +32,8 @@ class Request(Struct, frozen=True):
     command: Literal["status", "metrics", "drain", "undrain", "reload"]
     device: str = ""
     reason: str = ""
+    # With "undrain": first have the faults cleared that no probe shows, such as a fatal XID.
+    clear: bool = False
 
     @property
     def only_looks(self) -> bool:

@@ -20,6 +20,8 @@ class Grant(Struct, frozen=True, gc=False):
     nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[str, ...] = ()
     env: dict[str, str] = {}
+    # Qualified names from other programs' CDI specs.
+    cdi: tuple[str, ...] = ()
 
 
 class Location(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -106,6 +108,8 @@ class Device(Struct, frozen=True, gc=False):
     # The keys of the hardware that it occupies, each of which is Healthy in one resource at a time.
     hardware: tuple[str, ...] = ()
     sharing: Sharing = "never"
+    # The key of the hardware that it is cut from, which no pod may have whole meanwhile.
+    part_of: str = ""
     signs: tuple[Sign, ...] = ()
     grant: Grant = Grant()
     # For people only. `status` shows them, and gives "link" and "probe" columns of their own.
@@ -172,6 +176,10 @@ class Resource(Struct, frozen=True):
     # The unit whose worker decides Allocate. Empty: it is answered from memory.
     delegate: str = ""
     role: Role | None = None
+    # A container may have only one ID, if that is one of a device's several.
+    one_unit_only: bool = False
+    # With fewer devices, some are missing.
+    expected: int = 0
 
     @property
     def ids_name_devices(self) -> bool:
@@ -192,6 +200,9 @@ class Skipped(Struct, frozen=True):
     name: str
     key: str
     reason: str
+    # Its worker has it open, and lets go of it when it is drained.
+    drainable: bool = False
+    pci_address: str = ""
 
 
 _DOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")

@@ -32,12 +32,21 @@ class Drained(BaseFact, frozen=True):
     keys: tuple[str, ...]
 
 
-class GpuIndex(BaseFact, frozen=True):
-    """The index of the card at one place, and since when it has had it, on the monotonic clock."""
+class GpuCard(BaseFact, frozen=True):
+    """The NVIDIA card at one place, for the workers of the others."""
 
     subject: str
+    uuid: str
+    address: str
+    model: str
+    minor: int | None
     index: int | None
+    # Since when it has had that index, on the monotonic clock.
     since: float
+    # The far end of each NVLink that is up. None: it is not being watched, or is in MIG mode.
+    links: tuple[str, ...] | None
+    # Of its MIG instances.
+    profiles: tuple[str, ...]
 
 
 class Listed(Struct, frozen=True):
@@ -68,6 +77,8 @@ class Holding(Struct, frozen=True):
     count: int
     unit_size: float
     env: dict[str, str]
+    # The runtime was told of its device nodes, and so keeps them through an update.
+    has_nodes: bool = False
 
 
 class Granted(BaseFact, frozen=True):
@@ -113,4 +124,4 @@ class Findings(BaseFact, frozen=True):
     findings: tuple[Finding, ...]
 
 
-Fact = NodeLabels | Drained | GpuIndex | Listing | Granted | KubeletPods | DeclaredPlaces | Findings
+Fact = NodeLabels | Drained | GpuCard | Listing | Granted | KubeletPods | DeclaredPlaces | Findings

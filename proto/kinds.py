@@ -47,6 +47,10 @@ class NvidiaSpec(Struct, frozen=True):
 
     table: Nvidia
     node: NodeInfo
+    # That of NVIDIA's plugin.
+    compat_file: str = ""
+    # Containers' cpusets may be updated.
+    pinning: bool = False
 
 
 class MetricsSpec(Struct, frozen=True):
@@ -61,6 +65,7 @@ class CheckSpec(Struct, frozen=True):
 
     rdma: RdmaSpec | None
     cpu: CpuSpec | None
+    nvidia: NvidiaSpec | None
     kubelet_root: str
 
 
@@ -70,7 +75,10 @@ def scanners(s: Settings) -> list[Unit]:
         (s.rdma, s.cpu, s.intel_gpu) if configured else ((Rdma(),), Cpu(), (IntelGpu(),))
     )
     units = []
-    if rdma or s.compat:
+    nvidia_file = s.compat.nvidia_config if s.compat else ""
+    if rdma or (
+        s.compat and (s.compat.rdma_shared_config or s.compat.sriov_config or not nvidia_file)
+    ):
         units.append(
             Unit(
                 "rdma", WorkerClass.RDMA_SCANNER, RdmaSpec(rdma, s.compat, configured), durable=True
@@ -83,8 +91,10 @@ def scanners(s: Settings) -> list[Unit]:
         )
     if intel:
         units.append(Unit("intel", WorkerClass.INTEL_SCANNER, IntelSpec(intel, configured)))
-    if s.nvidia:
-        units.append(Unit("nvidia", WorkerClass.NVIDIA_SCANNER, NvidiaSpec(s.nvidia, s.node)))
+    if s.nvidia or nvidia_file:
+        pinning = bool(cpu and cpu.pinning != "off")
+        gpus = NvidiaSpec(s.nvidia or Nvidia(), s.node, nvidia_file, pinning)
+        units.append(Unit("nvidia", WorkerClass.NVIDIA_SCANNER, gpus, durable=True))
     if s.node.topology_file:
         units.append(Unit("topology", WorkerClass.TOPOLOGY, s.node.topology_file))
     return units
@@ -100,5 +110,5 @@ def helpers(s: Settings) -> list[Unit]:
 
 def checker(s: Settings) -> Unit:
     specs = {unit.name: unit.spec for unit in scanners(s)}
-    spec = CheckSpec(specs.get("rdma"), specs.get("cpu"), s.node.kubelet_root)
+    spec = CheckSpec(specs.get("rdma"), specs.get("cpu"), specs.get("nvidia"), s.node.kubelet_root)
     return Unit("check", WorkerClass.CHECK, spec, patience=10)

@@ -28,6 +28,8 @@ class Unit(Struct, frozen=True):
     acts: bool = False
     # The devices that it looks after, by the names that an operator knows, where `name` lacks them.
     subject: str = ""
+    # It remembers faults that no probe shows, and takes an Ask as the order to forget them.
+    clears: bool = False
 
 
 class Host(Struct, frozen=True):
@@ -69,7 +71,7 @@ class Facts(Struct, frozen=True):
 
 
 class Ask(Struct, frozen=True):
-    """An Allocate for one container, for the resource's delegate to decide."""
+    """An Allocate for one container, for a delegate to decide. See also `Unit.clears`."""
 
     serial: int
     # How many IDs the kubelet picked, by device key.
@@ -121,6 +123,12 @@ class Beat(Struct, frozen=True):
     seconds: float
 
 
+class Busy(Struct, frozen=True):
+    """What the worker does next is slow by nature, and may take this long beyond the deadline."""
+
+    seconds: float
+
+
 class Samples(Struct, frozen=True):
     """The worker's measurements, sent when they change and only while metrics are on."""
 
@@ -144,4 +152,4 @@ class Crash(Struct, frozen=True):
     reason: str
 
 
-Message = Assign | Facts | Ask | Hello | Report | Preview | Beat | Samples | Answer | Crash
+Message = Assign | Facts | Ask | Hello | Report | Preview | Beat | Busy | Samples | Answer | Crash

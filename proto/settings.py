@@ -12,11 +12,14 @@ from devwarden.proto.devices import check_resource_name
 Seconds = Annotated[float, Meta(ge=0, le=86400 * 30)]
 Period = Annotated[float, Meta(ge=0.01, le=86400 * 30)]
 Count = Annotated[int, Meta(ge=1, le=10**9)]
+# How many devices the node should have. 0 expects nothing.
+Expected = Annotated[int, Meta(ge=0, le=10**6)]
 # In a file, a relative one starts from that file's folder.
 PathName = Annotated[str, Meta(description="path")]
 # Read in any spelling, kept as four lower-case hex digits.
 PciId = Annotated[str, Meta(description="PCI ID")]
 Action = Literal["fail", "warn", "off"]
+_FATAL_XIDS = (46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 _MAX_GROUP_ID = 2**32 - 1
 _IS_GLOB = re.compile(r"[*?\[]").search
 
@@ -99,11 +102,20 @@ class RateRule(Table, frozen=True):
     action: Action = "fail"
 
 
+class WidthRule(Table, frozen=True):
+    """How many lanes a card's PCIe link should have."""
+
+    # 0: as many as the card and its slot can do.
+    expected: Annotated[int, Meta(ge=0, le=32)] = 0
+    action: Action = "warn"
+
+
 class LinkRules(Table, frozen=True):
     """What makes a link that is up a bad one."""
 
     flaps: FlapRule = FlapRule()
     rate: RateRule = RateRule()
+    pcie_width: WidthRule = WidthRule()
     # By counter file name, laid over the default rules.
     counters: dict[str, CounterRule] = {}
 
@@ -126,18 +138,20 @@ class Rdma(Table, frozen=True):
     issm: bool = False
     library_env: bool = False
     link: LinkRules = LinkRules()
+    expected: Expected = 0
 
     def __post_init__(self) -> None:
         check_resource_name(self.resource)
 
 
 class Compat(Table, frozen=True):
-    """[compat]: the config files of the RDMA plugins that devwarden replaces."""
+    """[compat]: the config files of the plugins that devwarden replaces."""
 
     rdma_shared_config: PathName = ""
     rdma_shared_health: Literal["any", "all"] = "any"
     sriov_config: PathName = ""
     sriov_prefix: str = "intel.com"
+    nvidia_config: PathName = ""
     link: LinkRules = LinkRules()
 
     def __post_init__(self) -> None:
@@ -172,9 +186,69 @@ class IntelGpu(Table, frozen=True):
     allow_ids: tuple[PciId, ...] = ()
     deny_ids: tuple[PciId, ...] = ()
     vendor: PciId = "8086"
+    by_path: bool = True
 
     def __post_init__(self) -> None:
         check_resource_name(self.resource.replace("{driver}", "i915"))
+
+
+class GpuSelector(Table, frozen=True):
+    """Globs, in any letter case. Any value of a key may match, and every key that is given must."""
+
+    uuids: tuple[str, ...] = ()
+    pci_addresses: tuple[str, ...] = ()
+    models: tuple[str, ...] = ()
+
+
+class GpuCards(Table, frozen=True):
+    """[[nvidia.cards]]: cards that are served otherwise than the rest."""
+
+    select: GpuSelector = GpuSelector()
+    # Left out: as [nvidia] has it.
+    resource: str = ""
+    slots: Count | None = None
+
+    def __post_init__(self) -> None:
+        if self.resource:
+            check_resource_name(self.resource)
+
+
+class Fails(Table, frozen=True):
+    """A rule that takes a card out of service, unless it is told otherwise."""
+
+    action: Action = "fail"
+
+
+class Warns(Table, frozen=True):
+    """A rule that only warns, unless it is told otherwise."""
+
+    action: Action = "warn"
+
+
+class ErrorsRule(Warns, frozen=True):
+    """By how much, and within what time, errors must rise to matter."""
+
+    rise: Count = 1
+    window: Period = 600.0
+
+
+class SlowdownRule(Warns, frozen=True):
+    """For how many seconds a slowdown must last to matter."""
+
+    lasting: Seconds = 30.0
+
+
+class GpuRules(Table, frozen=True):
+    """[nvidia.rules]: what makes a card that answers a degraded one."""
+
+    fabric: Fails = Fails()
+    nvlink_down: Fails = Fails()
+    sram_ecc: Fails = Fails()
+    nvlink_errors: ErrorsRule = ErrorsRule()
+    slowdown: SlowdownRule = SlowdownRule()
+    pcie_width: WidthRule = WidthRule()
+    ecc_off: Warns = Warns()
+    drain_p2p: Warns = Warns()
 
 
 class Nvidia(Table, frozen=True):
@@ -184,16 +258,26 @@ class Nvidia(Table, frozen=True):
     resource: str = "nvidia.com/gpu"
     slots: Count = 1
     memory_factor: Count = 1
+    one_slot_only: bool = False
+    mig_strategy: Literal["none", "single", "mixed"] = "none"
+    select: GpuSelector = GpuSelector()
+    exclude: GpuSelector = GpuSelector()
+    cards: tuple[GpuCards, ...] = ()
+    expected: Expected = 0
     device_nodes: bool = False
+    cdi_names: bool = False
+    rules: GpuRules = GpuRules()
     ignored_xids: tuple[int, ...] = (13, 31, 43, 45, 68, 109)
     # These keep a card out until it has been reset. Any other does for `xid_hold` seconds.
-    fatal_xids: tuple[int, ...] = (48, 62, 64, 74, 79, 95, 119, 120, 140)
+    fatal_xids: tuple[int, ...] = _FATAL_XIDS
     xid_hold: Seconds = 60.0
     # As DP_DISABLE_HEALTHCHECKS: "all", "xids", or more XIDs to ignore, with commas.
     disable_healthchecks: str = ""
 
     def __post_init__(self) -> None:
         check_resource_name(self.resource)
+        if self.strategy != "whole" and (self.mig_strategy != "none" or self.cards):
+            raise ValueError('mig_strategy and [[nvidia.cards]] need strategy = "whole"')
         for key in ("ignored_xids", "fatal_xids"):
             # A message to a worker could not carry it.
             if not all(-(2**63) <= xid < 2**64 for xid in getattr(self, key)):

@@ -10,7 +10,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from devwarden.proto.control import ControlError, Request
+from devwarden.proto.control import CLEAR_LIMIT, ControlError, Request
+from devwarden.proto.devices import Device
 from devwarden.proto.facts import Granted, KubeletPods
 from devwarden.proto.kinds import helpers
 from devwarden.proto.status import Status
@@ -94,7 +95,7 @@ class Daemon:
         reconciler.fact_sources[KubeletPods.topic_of()] = lambda: self._holders.pods
         self._holders.cause_rewrite = self._front_end.cause_checkpoint
         reconciler.after_refresh = self._refreshed
-        until = self._loop.time() + settings.health.boot_hold
+        self._hold_until = until = self._loop.time() + settings.health.boot_hold
         self._hold = BootHold(parts.files.healthy, parts.boot_id, until)
         self._state = parts.state
         self._systemd = Notifier()
@@ -199,6 +200,10 @@ class Daemon:
         if self._hold.awaited:
             self._systemd.status(f"waiting for {self._hold.describe()}")
             return due
+        opening = [name for name, w in self._units.workers.items() if w.busy and not w.report]
+        if opening and not self._ready and self._loop.time() < self._hold_until:
+            self._systemd.status(f"waiting for {', '.join(opening)} to open a driver")
+            return min(due, self._hold_until)
         devices = sum(len(snapshot.entries) for snapshot in snapshots.values())
         refused = "CONFIG REFUSED, the last good one is in force; " if self._config.refused else ""
         self._systemd.status(
@@ -214,19 +219,36 @@ class Daemon:
                 log.warning("nothing to serve yet; `devwarden discover` says why")
         return due
 
+    async def _clear(self, device: Device) -> None:
+        for name in self._inventory.units_of(device.key):
+            if (worker := self._units.workers.get(name)) and worker.unit.clears:
+                before = worker.report
+                if fault := (await worker.ask({}, CLEAR_LIMIT)).refusal:
+                    raise ControlError(f"nothing was changed: {device.name} is not clean: {fault}")
+                log.info("%s probes clean, and its earlier faults are forgotten", device.name)
+                # A report follows at once, if there was anything to forget.
+                for _ in range(25):
+                    if worker.report is before:
+                        await asyncio.sleep(0.02)
+
     async def _answer(self, request: Request) -> Status:
         self._problems.clear("accept")
         keys: set[str] = set()
         if request.command == "reload":
             await self._reload_and_wait()
         elif request.command == "drain":
-            keys = await self._drains.add(request.device, self._inventory.devices(), request.reason)
+            keys = await self._drains.add(
+                request.device, self._inventory.drainable(), request.reason
+            )
         elif request.command == "undrain":
-            keys = await self._drains.remove(request.device, self._inventory.devices())
+            if request.clear:
+                await self._clear(resolve(request.device, self._inventory.drainable()))
+            keys = await self._drains.remove(request.device, self._inventory.drainable())
         elif request.device:
-            keys = {resolve(request.device, self._inventory.devices()).key}
+            keys = {resolve(request.device, self._inventory.drainable()).key}
         if request.command in ("drain", "undrain"):
             self._reconciler.refresh()
+        keys |= {device.key for device in self._inventory.devices() if device.part_of in keys}
         if request.command != "metrics":
             await self._holders.freshen()
         status = self._status.build(keys.__contains__)

@@ -2,12 +2,15 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 
+from devwarden.proto.documents import BadFile, read_text
 from devwarden.proto.facts import Finding, Findings
 from devwarden.proto.kinds import CheckSpec
 from devwarden.proto.messages import Report
 from devwarden.workers.cpu.pinning import checks as pinning
 from devwarden.workers.cpu.source import PoolSource
+from devwarden.workers.gpu.nvidia import compat, toolkit
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import checks as rdma_checks
 from devwarden.workers.rdma.layout import CLASS
@@ -59,5 +62,11 @@ class CheckWorker(Worker[CheckSpec]):
             source.refresh(cpu.table.pool_files, cpu.node.labels)
             if cpu.configured or source.accepted or source.problems:
                 yield from pinning.findings(cpu, self.tree.real)
+        if nvidia := self.spec.nvidia:
+            table = nvidia.table
+            with suppress(BadFile):  # The scanner reports it.
+                if path := nvidia.compat_file:
+                    table = compat.read(path, read_text(path), table).table
+            yield toolkit.finding(self.tree, table)
         yield manager.finding(self.tree, self.spec.kubelet_root)
         yield _inotify()

@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any, get_args
 from wsgiref.simple_server import WSGIServer
 
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
 from prometheus_client.core import (
     CounterMetricFamily,
@@ -64,7 +65,18 @@ def _samples(status: Status) -> Iterator[Sample]:
     for latency in status.latencies:
         on = {"resource": latency.resource, "method": latency.method}
         yield Sample("rpc_refusals_total", "Calls that were refused", on, latency.refusals)
-    yield from status.samples
+    holders: dict[str, set[str]] = {}
+    for d in status.devices:
+        for key in (d.key, d.parent):
+            holders.setdefault(key, set()).update(d.pods)
+    for sample in status.samples:
+        if "uuid" not in sample.labels:
+            yield sample
+            continue
+        for namespace, _, pod in (
+            n.partition("/") for n in holders.get(sample.labels["uuid"]) or [""]
+        ):
+            yield replace(sample, labels=sample.labels | {"namespace": namespace, "pod": pod})
 
 
 class StatusCollector(Collector):

@@ -13,7 +13,11 @@ def drain(flags: dict[str, Any]) -> int:
     status = control.ask(run_dir(flags), control.Request("drain", device, reason))
     resources = [r for r in status.resources if r.name in {d.resource for d in status.devices}]
     names = ", ".join(resource.name for resource in resources)
-    print(printable(f"{status.devices[0].name} is drained from {names}."))
+    if not status.devices:
+        print(printable(f"{device} is drained."))
+        return OK
+    drained = ", ".join(dict.fromkeys(listed.name for listed in status.devices))
+    print(printable(f"{drained} {'are' if ',' in drained else 'is'} drained from {names}."))
     pods = sorted({pod for listed in status.devices for pod in listed.pods})
     if pods:
         print(printable(f"Still held by: {', '.join(pods)}"))
@@ -27,7 +31,8 @@ def drain(flags: dict[str, Any]) -> int:
 
 
 def undrain(flags: dict[str, Any]) -> int:
-    status = control.ask(run_dir(flags), control.Request("undrain", printable(flags["device"])))
+    request = control.Request("undrain", printable(flags["device"]), clear=flags["clear"])
+    status = control.ask(run_dir(flags), request, 10 + 2 * control.CLEAR_LIMIT * flags["clear"])
     if not status.devices:
         print(
             printable(f"{flags['device']} is not drained any more, and is not listed at present.")

@@ -74,7 +74,9 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--json", action="store_true", help="print JSON")
     drain = add("drain", "drain:drain", "take a device out of scheduling", client)
     drain.add_argument("--reason", default="", metavar="TEXT", help="shown by status")
-    for command in (drain, add("undrain", "drain:undrain", "return a drained device", client)):
+    undrain = add("undrain", "drain:undrain", "return a drained device", client)
+    undrain.add_argument("--clear", action="store_true", help="forget its XIDs, if it probes clean")
+    for command in (drain, undrain):
         command.add_argument("device", metavar="DEVICE", help=device)
     add("reload", "reload:main", "apply a changed config, or say why it is refused", client)
     wait = add("wait", "wait:main", "wait until resources are registered and usable", client)

@@ -94,7 +94,7 @@ def _leaf_rows(leaves: Sequence[Leaf]) -> Iterator[tuple[str, ...]]:
         groups.setdefault((alike, leaf.resource, leaf.health, leaf.pods), []).append(leaf)
     for found in groups.values():
         leaf, names = found[0], fold_names(each.name for each in found)
-        if leaf.parent and len(found) > 1:
+        if leaf.role == "hca" and leaf.parent and len(found) > 1:
             names = f"{len(found)} VFs of {leaf.parent}"
         peers = f" (NVLink: {fold_names(leaf.nvlink_peers)})" if leaf.nvlink_peers else ""
         more = f" +{len(leaf.pods) - 2}" if len(leaf.pods) > 2 else ""

@@ -36,6 +36,7 @@ class Share(Struct, frozen=True, omit_defaults=True):
     # What no other resource may offer meanwhile, unless `sharing` allows it.
     hardware: tuple[str, ...] = ()
     sharing: Sharing = "never"
+    part_of: str = ""
 
     @property
     def has_ids(self) -> bool:
@@ -145,7 +146,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
 
 def id_share(device: Device, hardware: tuple[str, ...]) -> Share:
     numbered, numa = device.units > 0, device.location.numa
-    return Share(device.key, device.id, numbered, device.unit_size, numa, hardware, device.sharing)
+    occupied = hardware, device.sharing, device.part_of
+    return Share(device.key, device.id, numbered, device.unit_size, numa, *occupied)
 
 
 def hardware_share(device: Device, size: float = 0.0) -> Share:

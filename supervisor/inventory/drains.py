@@ -29,6 +29,8 @@ def resolve(word: str, devices: Sequence[Device]) -> Device:
     # A pod can hold the ID of a slot that its device no longer has.
     bare = word.partition("::")[0]
     found = [d for d in devices if word == d.name] or list(filter(answers_to, devices))
+    at_address = (d for d in devices if word.lower() == d.attributes.pci_address and not d.part_of)
+    found = found or list(at_address if word else ())
     keys = sorted({device.key for device in found})
     if len(keys) > 1:
         raise ControlError(f"{word!r} can mean several devices; name one of {', '.join(keys)}")

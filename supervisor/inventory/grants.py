@@ -45,4 +45,5 @@ def combine(snapshot: Snapshot, picked: Mapping[str, int], extra: Grant | None =
         nodes=tuple({node.path: node for grant in grants for node in grant.nodes}.values()),
         mounts=tuple(dict.fromkeys(mount for grant in grants for mount in grant.mounts)),
         env=env | extra.env,
+        cdi=tuple(dict.fromkeys(name for grant in grants for name in grant.cdi)),
     )

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Device, Grant, Offer, Resource, Skipped
+from devwarden.proto.devices import Attributes, Device, Grant, Offer, Resource, Skipped
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain
 from devwarden.supervisor.inventory.allocations import Allocations
@@ -81,11 +81,26 @@ class Inventory:
         records = (r for resource in self.resources.values() for r in resource.devices.values())
         return [record.entry.device for record in records if record.entry]
 
+    def drainable(self) -> list[Device]:
+        """Those, and the cards that are not offered themselves but can be drained."""
+        skipped = (each for unit in self._units.values() for each in unit.skipped if each.drainable)
+        unlisted = (
+            Device(s.name, s.key, "", attributes=Attributes(s.pci_address)) for s in skipped
+        )
+        return [*self.devices(), *unlisted]
+
+    def units_of(self, key: str) -> list[str]:
+        """The units that offer or skip a device."""
+        return [name for name, unit in self._units.items() if key in unit.keys()]  # noqa: SIM118
+
     def problems(self) -> Iterator[str]:
         for clashes in self._name_clashes.values():
             yield from clashes.values()
         for record in self.resources.values():
             yield from record.id_clashes
+            if record.complete and (found := len(record.devices)) < record.resource.expected:
+                short = f"has {found} devices, not the {record.resource.expected} expected"
+                yield f"{record.resource.name} {short}; see `devwarden discover` and `lspci`"
         for (name, _), texts in self._outdated_grants.items():
             yield from (f"{name}: {text}" for text in texts)
 
@@ -121,6 +136,9 @@ class Inventory:
             self._drains = drains
             self._changed_devices |= self._ownership.devices_on(keys)
             self._changed_devices.update((name, key) for name in self.resources for key in keys)
+            for name, resource in self.resources.items():
+                parts = (key for key, r in resource.devices.items() if r.device.part_of in keys)
+                self._changed_devices.update((name, key) for key in parts)
 
     def set_health(self, health: Health) -> None:
         self.health = health
@@ -256,7 +274,9 @@ class Inventory:
             if name not in ids:
                 ids[name] = {d.id for offer in resource.offers.values() for d in offer.devices}
             until = (record.gone_at or 0) + self.health.forget_after
-            failed = not (self._accounted_for[key] or record.device.id in ids[name])
+            # A card that is still there has only been divided anew.
+            whole = record.device.part_of and self._accounted_for[record.device.part_of]
+            failed = not (self._accounted_for[key] or whole or record.device.id in ids[name])
             if failed and resource.resource.hotplug:
                 if now < until:
                     due = min(due, until)
@@ -312,7 +332,7 @@ class Inventory:
         device, faulty = record.device, bool(record.verdict.fault)
         if (served_id := holdings.served_id(name, device)) != device.id:
             device = replace(device, id=served_id)
-        record.drain = self._drain_of((device.key, *device.hardware))
+        record.drain = self._drain_of((device.key, *device.hardware, device.part_of))
         self._waiting.discard((name, device.key))
         if record.gone_at is not None:
             # Its nodes may be another card's by now.

@@ -24,10 +24,14 @@ class Holdings:
         self._by_id: dict[tuple[str, str], list[HeldIds]] = {}
         self._by_device: dict[tuple[str, str], list[tuple[Allocation, Share]]] = {}
         self._by_hardware: dict[str, list[tuple[Allocation, Share]]] = {}
+        # By the key of the hardware that they have parts of.
+        self._with_parts: dict[str, list[Allocation]] = {}
         for key, allocation in self._by_key.items():
             name = allocation.resource
             for share in allocation.shares:
                 self._by_device.setdefault((name, share.key), []).append((allocation, share))
+                if share.part_of:
+                    self._with_parts.setdefault(share.part_of, []).append(allocation)
                 for hardware in share.hardware:
                     self._by_hardware.setdefault(hardware, []).append((allocation, share))
             if allocation.kind and allocation.ids:
@@ -71,6 +75,10 @@ class Holdings:
             if found := [a for a, share in sharers if _in_the_way(a, share, resource, device)]:
                 holders = _names(allocation.holder for allocation in found)
                 return f"{hardware} is still held by {holders}, through {found[0].resource}"
+        if whole := self._by_hardware.get(device.part_of):
+            return f"the whole card is still held by {_names(a.holder for a, _ in whole)}"
+        if parts := self._with_parts.get(device.key):
+            return f"parts of it are still held by {_names(a.holder for a in parts)}"
         if resource.bundle:
             return ""
         with_its_id = self._by_id.get((resource.name, device.id), ())

@@ -221,4 +221,5 @@ def _holding(allocation: Allocation) -> Holding:
         len(allocation.ids),
         size,
         allocation.grant.env,
+        bool(allocation.grant.nodes or allocation.grant.cdi or allocation.cdi_names),
     )

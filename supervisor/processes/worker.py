@@ -16,6 +16,7 @@ from devwarden.proto.messages import (
     Ask,
     Assign,
     Beat,
+    Busy,
     Crash,
     Facts,
     Hello,
@@ -80,6 +81,8 @@ class SupervisedWorker:
         self.settled = False
         # It has been waited for in vain, so its preview has to do.
         self.overdue = False
+        # This process has announced a slow step, such as opening a driver.
+        self.busy = False
         self._assignment = assignment
         self._clock = clock
         self._spawn = spawn
@@ -153,9 +156,9 @@ class SupervisedWorker:
             if self._pipes:
                 self._pipes.send(Facts(facts))
 
-    async def ask(self, picked: dict[str, int]) -> Answer:
+    async def ask(self, picked: dict[str, int], patience: float = 0.0) -> Answer:
         """A worker that is away or late gives a refusal, never a wait without end."""
-        limit = self._deadline()
+        limit = self._deadline() + patience
         ask, answer = (
             Ask(next(self._serials), picked, self._loop.time() + limit),
             asyncio.Future[Answer](),
@@ -236,6 +239,13 @@ class SupervisedWorker:
                 self._alive(now)
                 self._arm()
                 self._changed(self)
+            case Busy():
+                self.busy, self._look = True, None
+                self._kill_at = now + self._deadline() + message.seconds
+                # Workers that keep dying must not put the fault off for ever.
+                self._fault_at = self._fault_at if self._last_end else self._kill_at
+                self._arm()
+                self._changed(self)
             case Preview():
                 self.preview = message.offers
                 self._changed(self)
@@ -278,7 +288,7 @@ class SupervisedWorker:
     def _drop_pipes(self) -> None:
         if self._pipes:
             self._pipes.close()
-        self._pipes, self.samples, self._look = None, (), None
+        self._pipes, self.samples, self._look, self.busy = None, (), None, False
 
     def _arm(self) -> None:
         if self._timer:

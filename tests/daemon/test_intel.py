@@ -26,6 +26,10 @@ def test_a_card_grants_its_own_nodes_and_links_and_nothing_else(daemon, host, ku
     assert nodes(grant) == ["/dev/dri/card1", "/dev/dri/renderD129"]
     assert [(m.host_path, m.read_only) for m in grant.mounts] == [(p, True) for p in card.by_path]
     assert kubelet.numa(GPU) == {"card0": [], "card1": [1]}
+    daemon.configure(f"{TABLE}by_path = false")
+    daemon.cli("reload")
+    bare = kubelet.allocate(GPU, "card1")
+    assert nodes(bare) == nodes(grant) and not bare.mounts
 
 
 def test_discover_says_why_each_card_is_left_out(daemon, host):

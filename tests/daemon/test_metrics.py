@@ -64,7 +64,7 @@ def test_http_beside_a_stalled_scraper(daemon, kubelet, host):
         wait_for(lambda: wanted.items() <= samples(scrape(port)).items(), "every metric")
     text = scrape(port)
     assert [
-        name for name in re.findall(r"devwarden_\w+", ALERTS.read_text()) if name not in text
+        name for name in re.findall(r"devwarden_(?!gpu)\w+", ALERTS.read_text()) if name not in text
     ] == []
 
 
@@ -88,4 +88,4 @@ def test_the_textfile_follows_health(daemon, kubelet, host, folder):
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
 def test_promtool_accepts_the_alert_rules():
     result = subprocess.run(["promtool", "check", "rules", ALERTS], capture_output=True, text=True)
-    assert result.returncode == 0 and "6 rules" in result.stdout, result.stderr
+    assert result.returncode == 0 and "12 rules" in result.stdout, result.stderr

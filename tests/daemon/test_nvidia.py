@@ -145,21 +145,21 @@ def test_an_xid_needs_no_poll_and_an_ignored_one_counts_for_nothing(daemon, driv
     kubelet.expect(GPU, [card.uuid])
     # Nor does it wait for the probe that follows it.
     card.set(hang="nvml")
-    card.raise_xid(13, 48, 63)
-    assert daemon.wait_reason("gpu0", "63")["reason"].startswith("XID 63;")
+    card.raise_xid(13, 48, 8, 92, 94, 121, 61)
+    assert daemon.wait_reason("gpu0", "61")["reason"].startswith("XID 61;")
 
 
 def test_an_ordinary_xid_passes(daemon, driver, kubelet):
     card = driver.add()
     daemon.start(WHOLE, env=driver.env)
     kubelet.expect(GPU, [card.uuid])
-    card.raise_xid(63)
+    card.raise_xid(61)
     kubelet.expect(GPU, [], [card.uuid])
     daemon.reload(f"{WHOLE}xid_hold = 0.1")
     kubelet.expect(GPU, [card.uuid])
 
 
-@pytest.mark.parametrize("cure", ["reset", "rebind", "reboot"])
+@pytest.mark.parametrize("cure", ["reset", "rebind", "reboot", "command"])
 def test_a_fatal_xid_outlasts_a_restart(daemon, driver, host, kubelet, cure):
     card, other = driver.add(), driver.add()
     host.reboot("first")
@@ -176,6 +176,8 @@ def test_a_fatal_xid_outlasts_a_restart(daemon, driver, host, kubelet, cure):
         card.set(recovery=1)
         daemon.wait_reason("gpu0", "asks for a reset")
         card.set(recovery=0)
+    elif cure == "command":
+        assert "it is Healthy" in daemon.cli("undrain", "--clear", "gpu0").stdout
     else:
         daemon.stop()
         if cure == "rebind":

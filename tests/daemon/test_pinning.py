@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 
 from devwarden.proto.checkpoint import NAME as CHECKPOINT
+from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from tests.kit.host import put
+from tests.kit.kubelet import nodes
+from tests.kit.nvml import NvidiaDriver
 from tests.kit.runtime import Runtime, checkpoint
 from tests.rigs.waiting import wait_for
 
@@ -409,3 +412,20 @@ def test_memory_follows_the_exclusive_cpus_of_new_containers_only(node, host, me
     no_memory = node.runtime.run("app", "init")
     node.wait_cpus(own="4", shared="2", mixed="2,5", init="6")
     assert [box.mems for box in (at_work, shared, mixed, no_memory)] == ["", "", "1", ""]
+
+
+def test_no_update_cuts_a_container_off_from_its_gpu(node, kubelet, host, folder):
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    old, new = driver.add(), driver.add()
+    node.serve("auto")
+    node.daemon.start(f"[nvidia]\n{node.config('auto')}", env=driver.env)
+    node.wait_note("through NRI")
+    kubelet.expect("nvidia.com/gpu", [old.uuid, new.uuid])
+    bare = ContainerGrant(envs={"NVIDIA_VISIBLE_DEVICES": old.uuid})
+    kubelet.admit("ml/old", "nvidia.com/gpu", old.uuid, container="bare", grant=bare)
+    assert "/dev/nvidia1" in nodes(kubelet.admit("ml/new", "nvidia.com/gpu", new.uuid))
+    left = node.runtime.run(kubelet.manager.running["ml/old"], "bare")
+    node.runtime.run(kubelet.manager.running["ml/new"], "main")
+    node.write_pools(default="0")
+    node.wait_cpus(bare="0-1", main="0")
+    assert "re-create" in node.wait_problem("could cut it off from its GPU") and not left.updates

@@ -172,3 +172,22 @@ def test_check_reads_the_runtimes_memlock_limit(daemon, host, limit, level):
     if level == "warning":
         assert "8 MiB" in finding["message"]
         assert all(word in finding["fix"] for word in ("k3s.service", "LimitMEMLOCK", "IPC_LOCK"))
+
+
+def test_a_narrow_pcie_link_and_a_missing_card_are_reported(daemon, kubelet, host):
+    for number, (lanes, slot) in enumerate([(8, 16), (8, 8), (63, 16)]):
+        pci = f"0000:1{number}:00.0"
+        host.above[pci] = ["pci0000:00", f"0000:00:0{number}.0"]
+        host.add_hca(f"mlx5_{number}", pci)
+        put(host.function(pci) / "current_link_width", lanes)
+        put(host.function(pci) / "max_link_width", 16)
+        put(host.function(pci).parent / "max_link_width", slot)
+    daemon.start("[[rdma]]\nexpected = 4")
+    daemon.wait_problem("resource", "tencent.com/rdma has 3 devices, not the 4 expected")
+    warnings = [device["warnings"] for device in daemon.status()["devices"]]
+    assert warnings == [["its PCIe link has 8 lanes, not 16; reseat the card"], [], []]
+    daemon.reload('[[rdma]]\nexpected = 3\nlink.pcie_width = {expected = 16, action = "fail"}')
+    kubelet.expect("tencent.com/rdma", ["mlx5_2"], ["mlx5_0", "mlx5_1"])
+    assert not daemon.problems("resource")
+    put(host.function("0000:10:00.0") / "current_link_width", 16)
+    kubelet.expect("tencent.com/rdma", ["mlx5_0", "mlx5_2"], ["mlx5_1"])

@@ -1,5 +1,6 @@
 /* A test double of libnvidia-ml.so.1. Its cards are folders of small files under $NVML_DOUBLE,
  * which tests/kit/nvml.py writes, and which every call reads anew. */
+#include <fcntl.h>
 #include <stdarg.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -7,16 +8,21 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, TIMEOUT = 10 };
-enum { XID_EVENT = 8, RECOVERY_FIELD = 230, MAX_CARDS = 64 };
+enum { OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NOT_FOUND = 6, TIMEOUT = 10, OTHER_VERSION = 25 };
+enum { XID_EVENT = 8, LAYOUT_EVENT = 0x100, RECOVERY_FIELD = 230, MAX_CARDS = 64 };
 
-typedef struct { int folder; } Card;
+/* Or a MIG instance, whose files are called mig0/uuid and so on in its card's folder. */
+typedef struct { int folder, node; char prefix[16]; } Card;
 typedef struct { Card *card; size_t heard; } EventSet;
 typedef struct { Card *card; uint64_t type, data; uint32_t gpu_instance, compute_instance; } Event;
 typedef struct { char legacy[16]; uint32_t domain, bus, device, id, subsystem; char bus_id[32]; } Pci;
 typedef struct { uint32_t id, scope; int64_t time, latency; uint32_t type, status; uint64_t value; } Field;
 
-static Card cards[MAX_CARDS];
+typedef struct { uint32_t version; uint8_t uuid[16]; uint32_t status, clique; uint8_t state; uint32_t mask; uint8_t summary; } Fabric;
+typedef struct { uint32_t version; uint64_t counts[11]; uint32_t exceeded; } Sram;
+typedef struct { uint32_t engines[6], slices, compute_slices; uint64_t mib; } Attributes;
+
+static Card cards[MAX_CARDS], instances[MAX_CARDS][7];
 static unsigned count, users;
 
 /* A file's first line, or "" when it is missing. It lasts until the next call. */
@@ -35,7 +41,14 @@ static const char *text(const char *format, ...) {
     return data;
 }
 
-static const char *of(Card *card, const char *name) { return text("%d/%s", card->folder, name); }
+static const char *of(Card *card, const char *name) {
+    return text("%d/%s%s", card->folder, card->prefix, name);
+}
+
+/* As the driver does, it keeps the card's node open until NVML is shut down. */
+static void attach(Card *card) {
+    if (!card->node) card->node = open(of(card, "node"), O_RDONLY);
+}
 
 /* A card's `hang` names the calls that block, by a part of their name; its `error` fails all. */
 static int enter(Card *card, const char *call) {
@@ -63,10 +76,18 @@ int nvmlInitWithFlags(unsigned flags) {
     const char *order = text("order");
     for (count = 0; count < MAX_CARDS && sscanf(order, "%d%n", &cards[count].folder, &used) == 1; count++)
         order += used;
+    usleep(atof(text("slow")) * 1e6);
+    for (unsigned index = 0; *text("attach_all") && index < count; index++) attach(&cards[index]);
     return OK;
 }
 
-int nvmlShutdown(void) { return users ? (users--, OK) : UNINITIALIZED; }
+int nvmlShutdown(void) {
+    if (!users) return UNINITIALIZED;
+    if (--users) return OK;
+    for (Card *card = cards; card < cards + count; card->node = 0, card++)
+        if (card->node > 0) close(card->node);
+    return OK;
+}
 
 int nvmlDeviceGetCount_v2(unsigned *out) { return users ? (*out = count, OK) : UNINITIALIZED; }
 
@@ -80,6 +101,7 @@ int nvmlDeviceGetHandleByPciBusId_v2(const char *address, Card **out) {
     for (unsigned index = 0; index < count; index++)
         if (!strcmp(of(&cards[index], "address"), address)) {
             ENTER(*out = &cards[index]);
+            attach(*out);
             return OK;
         }
     return NOT_FOUND;
@@ -128,6 +150,54 @@ int nvmlDeviceGetMigMode(Card *card, unsigned *current, unsigned *pending) {
     return OK;
 }
 
+int nvmlDeviceGetMaxMigDeviceCount(Card *card, unsigned *out) { ENTER(card); *out = 7; return OK; }
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Card *card, unsigned index, Card **out) {
+    ENTER(card);
+    *out = &instances[card - cards][index];
+    (*out)->folder = card->folder;
+    snprintf((*out)->prefix, sizeof card->prefix, "mig%u/", index);
+    return *of(*out, "uuid") ? OK : NOT_FOUND;
+}
+
+int nvmlDeviceGetAttributes_v2(Card *card, Attributes *out) {
+    NUMBER(card, "slices", out->slices);
+    NUMBER(card, "compute_slices", out->compute_slices);
+    NUMBER(card, "mib", out->mib);
+    out->engines[5] = atoi(of(card, "flow_engines"));
+    return OK;
+}
+
+#define GETTER(call, type, name) int call(Card *card, type *out) { NUMBER(card, name, *out); return OK; }
+GETTER(nvmlDeviceGetGpuInstanceId, unsigned, "gpu_instance")
+GETTER(nvmlDeviceGetComputeInstanceId, unsigned, "compute_instance")
+GETTER(nvmlDeviceGetCurrPcieLinkWidth, unsigned, "width")
+GETTER(nvmlDeviceGetMaxPcieLinkWidth, unsigned, "max_width")
+GETTER(nvmlDeviceGetCurrentClocksThrottleReasons, uint64_t, "slowed_by")
+GETTER(nvmlDeviceGetPowerUsage, unsigned, "milliwatts")
+GETTER(nvmlDeviceGetUtilizationRates, unsigned, "busy")
+
+int nvmlDeviceGetTemperature(Card *card, unsigned sensor, unsigned *out) { NUMBER(card, "celsius", *out); return OK; }
+
+int nvmlDeviceGetEccMode(Card *card, unsigned *now, unsigned *next) { NUMBER(card, "ecc_mode", *now = *next); return OK; }
+
+int nvmlDeviceGetSramEccErrorStatus(Card *card, Sram *out) { NUMBER(card, "sram_worn", out->exceeded); return OK; }
+
+int nvmlDeviceGetNvLinkErrorCounter(Card *card, unsigned link, unsigned kind, uint64_t *out) {
+    NUMBER(card, link || kind ? "none" : "link_errors", *out);
+    return OK;
+}
+
+/* `fabric` holds the state, status, mask and summary. A driver that is too old has no summary. */
+int nvmlDeviceGetGpuFabricInfoV(Card *card, Fabric *out) {
+    ENTER(card);
+    uint8_t summary;
+    int values = sscanf(of(card, "fabric"), "%hhu %u %u %hhu", &out->state, &out->status, &out->mask, &summary);
+    if (values < 3) return NOT_SUPPORTED;
+    if (out->version >> 24 < 3) return OK;
+    return values == 4 ? (out->summary = summary, OK) : OTHER_VERSION;
+}
+
 int nvmlDeviceGetTotalEccErrors(Card *card, unsigned uncorrected, unsigned aggregate, uint64_t *out) {
     NUMBER(card, !uncorrected ? "ecc_corrected" : aggregate ? "ecc_lifetime" : "ecc", *out);
     return OK;
@@ -154,7 +224,7 @@ int nvmlEventSetCreate(EventSet **out) { *out = calloc(1, sizeof **out); return 
 
 int nvmlEventSetFree(EventSet *set) { free(set); return OK; }
 
-/* `xids` is a log. As in NVML, what came before the registration is not delivered. */
+/* `xids` is a log: "79", or "94@1" for GPU instance 1, or "0" for a new layout. As in NVML, what came before the registration is not delivered. */
 int nvmlDeviceRegisterEvents(Card *card, uint64_t types, EventSet *set) {
     ENTER(card);
     if (!(types & XID_EVENT) || *of(card, "no_events")) return NOT_SUPPORTED;
@@ -165,9 +235,11 @@ int nvmlDeviceRegisterEvents(Card *card, uint64_t types, EventSet *set) {
 int nvmlEventSetWait_v2(EventSet *set, Event *out, unsigned milliseconds) {
     for (unsigned waited = 0;; waited += 20) {
         int xid, used;
+        unsigned instance = UINT32_MAX;
         if (set->card && sscanf(of(set->card, "xids") + set->heard, "%d%n", &xid, &used) == 1) {
             set->heard += used;
-            *out = (Event){set->card, XID_EVENT, xid, UINT32_MAX, UINT32_MAX};
+            if (sscanf(of(set->card, "xids") + set->heard, "@%u%n", &instance, &used) == 1) set->heard += used;
+            *out = (Event){set->card, xid ? XID_EVENT : LAYOUT_EVENT, xid, instance, UINT32_MAX};
             return OK;
         }
         if (waited >= milliseconds) return TIMEOUT;

@@ -1,5 +1,6 @@
 """NVIDIA cards for tests: nvml.c, compiled, and the files that it and devwarden read."""
 
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import pytest
 
 from tests.kit.host import put
 
-DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, NO_PERMISSION = 9, 15, 16, 4
+DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, NO_PERMISSION, UNKNOWN = 9, 15, 16, 4, 999
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,34 @@ class NvidiaCard:
         for name, value in files.items():
             put(self.folder / name, value)
 
+    def divide(self, *profiles: str, named: bool = True) -> list[str]:
+        """Put it in MIG mode with these instances, such as "1g.10gb". Return their UUIDs."""
+        uuids = [f"MIG-{self.uuid[4:12]}-{n}-{profile}" for n, profile in enumerate(profiles)]
+        for number in range(7):
+            put(self.folder / f"mig{number}/uuid", "")
+        for number, profile in enumerate(profiles):
+            compute, slices, gigabytes = re.match(r"(?:(\d)c\.)?(\d)g\.(\d+)gb", profile).groups()
+            files = {
+                "model": f"Test GPU MIG {profile}" if named else "Test GPU",
+                "gpu_instance": number + 1,
+                "compute_instance": 0,
+                "slices": slices,
+                "compute_slices": compute or slices,
+                "mib": int(gigabytes) * 1024 - 512,
+                "flow_engines": int(profile.endswith("+me")),
+                "uuid": uuids[number],
+            }
+            self.set(**{f"mig{number}/{name}": value for name, value in files.items()})
+        self.set(mig=1)
+        self.raise_xid(0)
+        return uuids
+
     def bridge(self, other: "NvidiaCard", links: int = 4) -> None:
         for card, peer in (self, other), (other, self):
             first = len(list(card.folder.glob("link*")))
             card.set(**{f"link{first + n}": peer.address for n in range(links)})
 
-    def raise_xid(self, *xids: int) -> None:
+    def raise_xid(self, *xids: int | str) -> None:
         log = self.folder / "xids"
         put(log, log.read_text().rstrip() + "".join(f" {xid}" for xid in xids))
 
@@ -65,7 +88,7 @@ class NvidiaDriver:
             number if minor is None else minor,
         )
         card.set(uuid=card.uuid, address=card.address, minor=card.minor, model="Test GPU")
-        card.set(bytes=mib << 20, ecc=0, xids="")
+        card.set(bytes=mib << 20, ecc=0, xids="", node=self._root / f"dev/nvidia{card.minor}")
         card.set(**files)
         put(self._root / f"sys/bus/pci/devices/{card.address}/numa_node", numa)
         for node in (f"nvidia{card.minor}", "nvidiactl", "nvidia-uvm"):
@@ -78,6 +101,16 @@ class NvidiaDriver:
                 f"Model: \t\t Test GPU\nGPU UUID: \t {card.uuid}\nDevice Minor: \t {card.minor}\n",
             )
         return card
+
+    def add_capabilities(self, card: NvidiaCard) -> None:
+        """The nodes of MIG instances. GPU instance n has the minors 10 n and 10 n + 1."""
+        lines = ["config 1", "monitor 2"]
+        for n in range(1, 8):
+            own = f"gpu{card.minor}/gi{n}"
+            lines += [f"{own}/access {10 * n}", f"{own}/ci0/access {10 * n + 1}"]
+        put(self._root / "proc/driver/nvidia-caps/mig-minors", "\n".join(lines))
+        for line in lines:
+            put(self._root / f"dev/nvidia-caps/nvidia-cap{line.split()[1]}", "")
 
     def show(self, *cards: NvidiaCard) -> None:
         """The cards that NVML has from its next start on, by index."""

@@ -92,6 +92,19 @@ def location(function: str) -> Location:
     return Location(numa_node(function), pcie_path(pf or function), os.path.basename(pf))
 
 
+def lanes(function: str) -> tuple[int, int]:
+    """The width of a PCI function's link, and the most that both its ends can do. 0: not known."""
+
+    def width(path: str) -> int:
+        # A virtual machine shows 0, 63 or 255.
+        return int(text) if (text := read(path)) in ("1", "2", "4", "8", "12", "16", "32") else 0
+
+    if not (most := width(f"{function}/max_link_width")):
+        return 0, 0
+    slot = width(f"{os.path.dirname(function)}/max_link_width")
+    return width(f"{function}/current_link_width"), min(most, slot or most)
+
+
 def hex_id(path: str) -> str:
     """A PCI `vendor` or `device` attribute, spelt as settings spell it."""
     return read(path).lower().removeprefix("0x")

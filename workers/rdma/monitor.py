@@ -9,16 +9,19 @@ from msgspec.structs import replace
 from devwarden.proto.messages import Sample
 from devwarden.proto.settings import LinkRules, Rdma
 from devwarden.workers.host import sysfs
+from devwarden.workers.host.counters import Tally, Threshold, tally, tripped_until
 from devwarden.workers.rdma import quality
 from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS
-from devwarden.workers.rdma.quality import ACTIVE, History, Port, Tally, Threshold
+from devwarden.workers.rdma.quality import ACTIVE, History, Port
 
 # A port's number in, its state and physical state out.
 Query = Callable[[int], tuple[int, int]]
 
 COUNTER_RETRY = 60.0
+# In readings of the ports.
+_WIDTH_EVERY = 8
 # Counter: metric, help and what one count is worth.
 _TRAFFIC = {
     "port_xmit_data": ("port_transmit_bytes_total", "Bytes sent by the port", 4),
@@ -47,6 +50,8 @@ class Monitor:
         self._tree = tree
         self._query: Query
         self._ports: list[Port] = []
+        # PCIe lanes: those in use, and the most that both ends have. 0: not known.
+        self._lanes, self._readings = (0, 0), 0
         self._tallies: dict[tuple[int, str], Tally] = {}
         # When to try again the counters that could not be read.
         self._unreadable: dict[tuple[int, str], float] = {}
@@ -71,6 +76,9 @@ class Monitor:
         if hca.has_pf:
             self.histories = {}
             return
+        if hca.role == "pf" and self._readings % _WIDTH_EVERY == 0:
+            self._lanes = sysfs.lanes(self._tree.path(hca.device))
+        self._readings += 1
         for port in self._ports:
             self._remember(port, table, rules, now)
 
@@ -80,7 +88,7 @@ class Monitor:
 
     def judge(self, table: Rdma, method: str) -> Condition:
         """What the last reading means under a table's rules."""
-        inputs = self._ports, dict(self.histories), table, method
+        inputs = self._ports, dict(self.histories), self._lanes, table, method
         last = self._judged.get(table.resource)
         if not last or inputs != last[0]:
             last = self._judged[table.resource] = inputs, self._judge(table, method)
@@ -151,10 +159,8 @@ class Monitor:
             before = self._tallies.get((port.number, name))
             if before and before.value == value:
                 continue
-            self._tallies[port.number, name] = after = quality.tally(
-                before, value, rules[name], now
-            )
-            if (until := quality.tripped_until(after, rules[name])) > now:
+            self._tallies[port.number, name] = after = tally(before, value, rules[name], now)
+            if (until := tripped_until(after, rules[name])) > now:
                 tripped[name] = until
             if name == "link_downed" and before:
                 drops = max(value - before.value, 0)
@@ -179,6 +185,11 @@ class Monitor:
         else:
             # A second port is often uncabled, which is no news. One that fails a rule is.
             warnings += [text for port, text in faults if port.state == ACTIVE]
+        width, lanes, expected = table.link.pcie_width, *self._lanes
+        if 0 < lanes < (expected := width.expected or expected):
+            narrow = f"its PCIe link has {lanes} lanes, not {expected}; reseat the card"
+            warnings += [narrow] if width.action == "warn" else []
+            fault = fault or (narrow if width.action == "fail" else "")
         rates = "+".join(f"{port.rate:g}" for port in self._ports if port.rate)
         stuck = ", ".join(name for port in self._ports for name in quality.saturated(port))
         details = {"probe": method, "link": rates and f"{rates} Gb/s", "saturated": stuck}

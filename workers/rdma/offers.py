@@ -63,7 +63,13 @@ def resource(rule: Rule) -> Resource:
         joins = dict.fromkeys(_GID_VARIABLES, "same")
         joins["NCCL_IB_HCA"] = "exact"
     return Resource(
-        name, "rdma", "spread", joins, scale=Scale("slots", rule.table.slots), role="hca"
+        name,
+        "rdma",
+        "spread",
+        joins,
+        scale=Scale("slots", rule.table.slots),
+        role="hca",
+        expected=rule.table.expected,
     )
 
 

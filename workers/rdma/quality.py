@@ -1,23 +1,14 @@
 """Link quality: flaps, error counters and the rate, judged from a port's history and a clock."""
 
-import math
 from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.settings import Action, FlapRule, LinkRules
+from devwarden.workers.host.counters import Threshold
 
 ACTIVE = 4
-
-
-class Threshold(Struct, frozen=True):
-    """A counter's rule, with its defaults filled in."""
-
-    rise: int = 1
-    window: float = 600.0
-    # A counter says that a link needs looking at, not that jobs cannot run on it.
-    action: Action = "warn"
 
 
 DEFAULT_COUNTERS = {
@@ -69,13 +60,6 @@ class History(Struct, frozen=True):
     tripped: dict[str, float] = {}
 
 
-class Tally(Struct, frozen=True):
-    """A counter's last value and its recent rises. It changes too often to be stored."""
-
-    value: int
-    rises: tuple[tuple[float, int], ...] = ()
-
-
 def counter_rules(rules: LinkRules) -> dict[str, Threshold]:
     if not rules.counters:
         return DEFAULT_COUNTERS
@@ -84,29 +68,6 @@ def counter_rules(rules: LinkRules) -> dict[str, Threshold]:
         usual = merged.get(name) or Threshold()
         merged[name] = Threshold(rule.rise or usual.rise, rule.window or usual.window, rule.action)
     return {name: rule for name, rule in merged.items() if rule.action != "off"}
-
-
-def tally(last: Tally | None, value: int, rule: Threshold, now: float) -> Tally:
-    """Only a rise means anything: the first value is old news, and a fall is a reset."""
-    if last is None:
-        return Tally(value)
-    rises = [(at, rise) for at, rise in last.rises if at + rule.window > now]
-    if value > last.value:
-        # In steps of a tenth of the window, which bounds the list and the changes to the history.
-        step = rule.window / 10
-        at = math.ceil(now / step) * step
-        earlier = rises.pop()[1] if rises and rises[-1][0] == at else 0
-        rises.append((at, earlier + value - last.value))
-    return Tally(value, tuple(rises))
-
-
-def tripped_until(counted: Tally, rule: Threshold) -> float:
-    total = 0
-    for at, rise in reversed(counted.rises):
-        total += rise
-        if total >= rule.rise:
-            return at + rule.window
-    return 0.0
 
 
 def damp(last: History, active: bool, unseen_drops: int, rule: FlapRule, now: float) -> History:

@@ -2,7 +2,8 @@
 
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -33,6 +34,7 @@ class Worker(Generic[Spec]):
         self.facts: tuple[Fact, ...] = ()
         # Waits up to so many seconds for newer facts, in the middle of a probe or a handler.
         self.receive_facts: Callable[[float], None] = lambda _: None
+        self.announce_busy: Callable[[float], None] = lambda _: None
         # When the next probe is due, on the monotonic clock.
         self.due = 0.0
         self._poll = select.poll()
@@ -69,6 +71,15 @@ class Worker(Generic[Spec]):
     def slow_period(self) -> float:
         """For what the kernel announces. It must still show within seconds where no event comes."""
         return min(self.host.interval * 2, self.host.deadline / 2, 2.0)
+
+    @contextmanager
+    def taking_up_to(self, seconds: float) -> Iterator[None]:
+        """For one step that may take so much longer than the deadline."""
+        self.announce_busy(seconds)
+        try:
+            yield
+        finally:
+            self.announce_busy(0)
 
     def probe_within(self, seconds: float) -> None:
         self.due = min(self.due, time.monotonic() + seconds)

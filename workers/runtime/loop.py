@@ -16,6 +16,7 @@ from devwarden.proto.messages import (
     Ask,
     Assign,
     Beat,
+    Busy,
     Crash,
     Facts,
     Hello,
@@ -62,6 +63,7 @@ class Loop:
         self._worker.facts = first.facts
         self._worker.watch(link.inbound, lambda: self._obey(link.receive(0)))
         self._worker.receive_facts = self._receive_facts
+        self._worker.announce_busy = lambda seconds: link.send(Busy(seconds))
         # Messages that came while the worker was busy.
         self._backlog: list[Message] = []
         self._report: Report | None = None

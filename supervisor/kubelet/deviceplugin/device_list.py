@@ -90,6 +90,10 @@ class DeviceList:
             return self.snapshot.members()
         if self.resource.placement == "single" and len(picked) > 1 and check_health:
             raise self._spanning(picked)
+        count = sum(picked.values()) if self.resource.one_unit_only else 1
+        if count > 1 and any(self.snapshot.by_key[key].device.units for key in picked):
+            why = "more slots of a shared device are not more of it"
+            raise Refusal(f"{self.resource.name}: ask for 1, not {count}: {why}")
         return picked
 
     def unhealthy(self, device_id: str, reason: str) -> Refusal:

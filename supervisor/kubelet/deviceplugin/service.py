@@ -195,7 +195,9 @@ class Service:
         for decision, ids in decided:
             allocation = replace(decision.allocation, ids=tuple(sorted(set(ids))))
             holders.granted(allocation)
-            placer.granted(self.listed.snapshot, allocation, holders.stamp(), time.monotonic())
+            # The answer need not wait for this, and the kubelet's next call comes after it.
+            grant = self.listed.snapshot, allocation, holders.stamp(), time.monotonic()
+            asyncio.get_running_loop().call_soon(placer.granted, *grant)
         return b"".join(decision.response for decision, _ in decided)
 
     def _cached_decision(self, granted: dict[str, int]) -> _Decision:
@@ -251,7 +253,7 @@ def _encode(grant: Grant, cdi: dict[str, Grant], annotation: str) -> bytes:
     mounts = {mount for named in cdi.values() for mount in named.mounts}
     for name, value in grant.env.items():
         container.envs[name] = value
-    for name in cdi:
+    for name in (*cdi, *grant.cdi):
         container.cdi_devices.add(name=name)
     for node in grant.nodes:
         if node not in nodes:

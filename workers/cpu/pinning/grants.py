@@ -4,7 +4,7 @@ The record has it from the kubelet. Unlike a container's variables and annotatio
 comes from the pod's author.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from msgspec import Struct
@@ -20,18 +20,24 @@ class Entitlement(Struct, frozen=True):
     exclusive: frozenset[int] = frozenset()
     # In units of the present `units_per_cpu`.
     shared_units: int = 0
+    # It has a GPU that only NVIDIA's hook let it open, which an update would undo.
+    fragile: bool = False
 
 
 # By pod UID and container name. Grants whose holder is not known yet are under ("", "").
 Grants = dict[tuple[str, str], Entitlement]
 
 
-def entitlements(holdings: Iterable[Holding], table: Cpu) -> Grants:
-    grants: Grants = {}
+def entitlements(holdings: Collection[Holding], table: Cpu) -> Grants:
+    grants: Grants = {
+        (holding.pod_uid, holding.container): Entitlement(fragile=True)
+        for holding in holdings
+        if "NVIDIA_VISIBLE_DEVICES" in holding.env and not holding.has_nodes
+    }
     for holding, cpus, units in _of_pools(holdings, table):
         key = holding.pod_uid, holding.container
         had = grants.get(key, Entitlement())
-        grants[key] = Entitlement(had.exclusive | cpus, had.shared_units + units)
+        grants[key] = Entitlement(had.exclusive | cpus, had.shared_units + units, had.fragile)
     return grants
 
 

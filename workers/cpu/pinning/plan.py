@@ -84,7 +84,14 @@ def plan(
         cpus = cpus or refuge
         quota, period = _quota(grant, container.limits, spec.config.table.units_per_cpu)
         if cpus != container.limits.cpus or quota or not container.confirmed:
-            changes[container.id] = Limits(cpus, quota, period, _mems(grant, container, spec.nodes))
+            if grant.fragile and container.started:
+                problems.append(
+                    f"{container} is not moved to CPUs {cpulist.render(cpus)}: it was granted no "
+                    "device nodes, so that could cut it off from its GPU; re-create its pod"
+                )
+            else:
+                mems = _mems(grant, container, spec.nodes)
+                changes[container.id] = Limits(cpus, quota, period, mems)
     if spec.default and not default:
         problems.append(_stranded("every other container", "the default pool", refuge))
     return Plan(changes, held, tuple(sorted(problems)))

@@ -88,6 +88,7 @@ class IntelCardWorker(Worker[CardSpec]):
     def _device(self) -> Device:
         card, slots = self.spec.card, self.spec.table.slots
         grant = drm.grant(self.tree, card)
+        grant = grant if self.spec.table.by_path else replace(grant, mounts=())
         nodes = (f"{node.path} {node.permissions}" for node in grant.nodes)
         return Device(
             name=card.name,

@@ -1,51 +1,33 @@
-"""The worker of one NVIDIA GPU."""
+"""The worker of one NVIDIA GPU: it offers the card or its instances, and lets go for a reset."""
 
 import os
 import re
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Device, DeviceNode, Offer, Skipped
-from devwarden.proto.facts import GpuIndex
-from devwarden.proto.kinds import NvidiaSpec
-from devwarden.proto.messages import Host, Report
+from devwarden.proto.devices import Device, Offer, Skipped
+from devwarden.proto.facts import Drained, GpuCard
+from devwarden.proto.messages import Answer, Ask, Host, Report, Sample
 from devwarden.proto.problems import Problem
-from devwarden.workers.gpu.intel import drm
-from devwarden.workers.gpu.nvidia import offers, xids
-from devwarden.workers.gpu.nvidia.nvml import Identity, NvmlError, Reading, Session
+from devwarden.workers.gpu.nvidia import mig, offers, selection, toolkit
+from devwarden.workers.gpu.nvidia.calls import NvmlError
+from devwarden.workers.gpu.nvidia.compat import Slicing
+from devwarden.workers.gpu.nvidia.mig import Instance
+from devwarden.workers.gpu.nvidia.nvml import Identity
+from devwarden.workers.gpu.nvidia.offers import CardSpec
+from devwarden.workers.gpu.nvidia.samples import samples
+from devwarden.workers.gpu.nvidia.watch import SLOW_EVERY, Memo, Watch
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall
 
 DRIVER_CARDS = "/proc/driver/nvidia/gpus"
-_CONTROL = "/dev/nvidiactl"
-_UVM = "/dev/nvidia-uvm"
-_SHARED_NODES = (_CONTROL, _UVM, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
-_MIG = "in MIG mode, which devwarden does not serve"
-# Opening NVML is costly, so a card that keeps failing is tried ever more rarely: in polls.
-_LONGEST_PAUSE = 30
-
-
-class CardSpec(Struct, frozen=True):
-    """The settings, and where to find one card."""
-
-    nvidia: NvidiaSpec
-    # Its PCI address, or its NVML index where the driver lists no addresses.
-    place: str | int
-
-
-class Memo(Struct, frozen=True):
-    """What the card's next worker must know. This is a stored format."""
-
-    card: Identity | None = None
-    strikes: tuple[xids.Strike, ...] = ()
-    # The driver's binding that the strikes happened under.
-    binding: int = 0
-    # When the card took its index, on the monotonic clock.
-    indexed_at: float = 0.0
+# Seconds for which a worker lets go of its own card, where that alone frees a drained one.
+STEP_ASIDE = 900.0
+_MIG = "in MIG mode; set [nvidia] mig_strategy to serve its instances"
 
 
 class NvidiaCardWorker(Worker[CardSpec]):
@@ -55,147 +37,104 @@ class NvidiaCardWorker(Worker[CardSpec]):
 
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        remembered = recall(memo, Memo) or Memo()
-        self._card, self._strikes = remembered.card, remembered.strikes
-        self._binding, self._indexed_at = remembered.binding, remembered.indexed_at
-        self._session: Session | None = None
-        self._error: NvmlError | None = None
-        self._reading = Reading()
-        self._peers: tuple[str, ...] = ()
-        self._new_xid = False
-        self._in_mig_mode = False
-        self._pause = 1
-        self._retry_at = 0.0
+        self._watch = Watch(self, spec.place, spec.nvidia.table, recall(memo, Memo) or Memo())
+        self._minors: dict[str, str] = {}
+        self._specs, self._specs_at = b"", 0.0
+        self._drains_seen: set[str] | None = None
+        # The drained card that this worker stands aside for, and until when.
+        self._aside: tuple[str, float] | None = None
 
     def reconfigure(self, spec: CardSpec) -> None:
         super().reconfigure(spec)
-        # Another strategy may need the memory's size, and other checks may need the events.
-        self._close()
-        self._retry_at = 0.0
+        self._watch.configure(spec.nvidia.table)
 
     def preview(self) -> tuple[Offer, ...]:
-        card = self._card or self._named_by_driver()
+        card = self._identity()
+        if self._left_out():
+            return ()
         if not card or offers.objection(self.spec.nvidia, card):
             # Only NVML knows enough. If it hangs already here, there was nothing to list anyway.
             with suppress(NvmlError):
-                self._open()
-            card = self._card
-        return self._report(card, Reading()).offers if card else ()
+                self._watch.open()
+            card = self._watch.card
+        return self._report(card).offers if card and not self._left_out() else ()
 
     def probe(self) -> Report:
-        table = self.spec.nvidia.table
-        if self._new_xid:
+        watch, drained = self._watch, self._drained()
+        self._step_aside(drained)
+        if watch.new_xid:
             # A card often hangs after an XID: have that remembered before it is asked anything.
-            self._new_xid = False
+            watch.new_xid = False
             self.probe_within(0)
-        else:
-            self._reading = self._read()
-        reading = self._reading
+        elif not (self._left_out() or self._is_let_go(drained)):
+            watch.look(self._others(), drained)
+        if self._left_out() or self._is_let_go(drained):
+            watch.close()
         self._yield_index()
-        card = self._card or self._named_by_driver()
-        if self._error and self._error.hidden and not self._card:
-            return self._skip(card, f"hidden from devwarden ({self._error})")
-        if not card:
-            problem = f"cannot identify the NVIDIA GPU at {self._where()}: {reading.fault}"
-            return replace(self._skip(card, reading.fault), problems=(Problem("device", problem),))
-        self._strikes = xids.standing(self._strikes, reading, table, time.monotonic())
-        faults = (reading.fault, xids.fault(self._strikes, table))
-        if table.disables("all"):
-            faults = ("", "")
-        report = self._report(card, replace(reading, fault="; ".join(filter(None, faults))))
-        memo = Memo(self._card, self._strikes, self._binding, self._indexed_at)
-        index = GpuIndex(str(self.spec.place), card.index, self._indexed_at)
-        return replace(report, memo=memo, facts=(index,))
+        card, error = self._identity(), watch.error
+        if why := self._left_out():
+            return self._skip(card, why)
+        if error and error.hidden and not watch.card:
+            return self._skip(card, f"hidden from devwarden ({error})")
+        if not card or (error and error.not_found and not watch.card):
+            problem = f"cannot use the NVIDIA GPU at {self._where()}: {watch.reading.fault}"
+            skipped = self._skip(card, watch.reading.fault)
+            return replace(skipped, problems=(Problem("device", problem, self._where()),))
+        fact = watch.as_fact()
+        return replace(self._report(card), memo=watch.memo(), facts=(fact,) if fact else ())
 
-    def _yield_index(self) -> None:
-        """NVML gives a card that comes late an index which an earlier card has kept."""
-        own, card = str(self.spec.place), self._card
-        others = [f for f in self.facts if isinstance(f, GpuIndex) and f.subject != own]
-        if card and any(f.index == card.index and f.since < self._indexed_at for f in others):
-            free = set(range(len(others) + 1)) - {fact.index for fact in others}
-            self._card, self._indexed_at = replace(card, index=min(free)), time.monotonic()
+    def samples(self) -> tuple[Sample, ...]:
+        return tuple(samples(self._watch))
+
+    def answer(self, ask: Ask) -> Answer:
+        """All that it is ever asked is to clear its faults."""
+        return Answer(ask.serial, refusal=self._watch.clear(self._others(), self._drained()))
 
     def wait(self) -> None:
         """NVML's events have no descriptor, so waiting for them and for the pipe take turns."""
-        while self._session and self._session.listening:
+        while self._watch.listening:
             started = time.monotonic()
             turn = max(0.0, min(self.due - started, 0.5, self.host.deadline / 4))
-            try:
-                self._hear(self._session, turn)
-            except NvmlError as error:
-                self._fail(error)
-                return
-            if self._new_xid:
+            if self._watch.wait(turn):
                 return
             # NVML may come back early, and must not make this spin.
             if self.handle(started + turn - time.monotonic()) or time.monotonic() >= self.due:
                 return
         super().wait()
 
-    def _hear(self, session: Session, seconds: float) -> None:
-        """Record the XIDs that are waiting, or the first to come."""
-        for _ in range(256):  # A storm must not starve the heartbeat.
-            if not session.listening or (xid := session.next_xid(seconds)) is None:
-                break
-            seconds = 0
-            if xids.counts(xid, self.spec.nvidia.table):
-                self._new_xid |= all(strike.xid != xid for strike in self._strikes)
-                self._strikes = xids.record(self._strikes, xid, time.monotonic())
+    def _others(self) -> list[GpuCard]:
+        own = str(self.spec.place)
+        return [f for f in self.facts if isinstance(f, GpuCard) and f.subject != own]
 
-    def _read(self) -> Reading:
-        if self._session or time.monotonic() >= self._retry_at:
-            try:
-                session = self._session or self._open()
-                self._in_mig_mode = session.in_mig_mode()
-                reading = Reading() if self.spec.nvidia.table.disables("all") else session.examine()
-            except NvmlError as error:
-                self._fail(error)
-            else:
-                self._error, self._pause = None, 1
-                return reading
-        return Reading(str(self._error), bool(self._error and self._error.needs_reset))
+    def _drained(self) -> set[str]:
+        return set((self.fact(Drained) or Drained(())).keys)
 
-    def _open(self) -> Session:
-        table = self.spec.nvidia.table
-        self._session = session = Session(self.spec.place)
-        try:
-            card = session.identify(with_memory=table.strategy != "whole")
-            binding = drm.binding(self._function(card))
-            old = self._card
-            same = old is not None and old.uuid == card.uuid
-            if not same or binding != self._binding:
-                self._strikes = ()
-            # NVML renumbers when a card drops out, but pods keep the index that they were given.
-            self._card = replace(card, index=old.index) if old and same else card
-            self._binding = binding
-            self._indexed_at = self._indexed_at if same else time.monotonic()
-            self._peers = session.nvlink_peers()
-            if not table.disables("all", "xids"):
-                session.listen()
-        except NvmlError:
-            self._close()
-            raise
-        return session
+    def _is_let_go(self, drained: set[str]) -> bool:
+        """A reset, or a change of MIG mode, needs every handle closed."""
+        card = self._watch.card
+        return bool(self._aside or (card and card.uuid in drained))
 
-    def _fail(self, error: NvmlError) -> None:
-        """Let go of the card: a handle does not outlive a reset, and would stand in its way."""
-        self._close()
-        self._error = error
-        self._retry_at = time.monotonic() + self._pause * self.host.interval
-        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+    def _step_aside(self, drained: set[str]) -> None:
+        new = set() if self._drains_seen is None else drained - self._drains_seen
+        self._drains_seen, now = drained, time.monotonic()
+        if self._aside and (self._aside[0] not in drained or now >= self._aside[1]):
+            self._aside = None
+        for other in self._others():
+            if other.uuid in new and (self._aside or self._watch.holds_open(other)):
+                self._aside = other.uuid, now + STEP_ASIDE
 
-    def _close(self) -> None:
-        session, self._session = self._session, None
-        if session:
-            # The XID that explains a failure often arrives with it.
-            with suppress(NvmlError):
-                self._hear(session, 0)
-            session.close()
+    def _yield_index(self) -> None:
+        """NVML gives a card that comes late an index which an earlier card has kept."""
+        watch, others = self._watch, self._others()
+        card = watch.card
+        if card and any(f.index == card.index and f.since < watch.indexed_at for f in others):
+            free = set(range(len(others) + 1)) - {fact.index for fact in others}
+            watch.card, watch.indexed_at = replace(card, index=min(free)), time.monotonic()
 
-    def _named_by_driver(self) -> Identity | None:
+    def _identity(self) -> Identity | None:
         address = self.spec.place
-        if isinstance(address, int):
-            return None
+        if self._watch.card or isinstance(address, int):
+            return self._watch.card
         text = sysfs.read(self.tree.path(f"{DRIVER_CARDS}/{address}/information"))
         fields = dict(re.findall(r"^([^:\n]+):[ \t]*(.*)$", text, re.MULTILINE))
         uuid, minor = fields.get("GPU UUID", ""), fields.get("Device Minor", "")
@@ -206,50 +145,114 @@ class NvidiaCardWorker(Worker[CardSpec]):
             uuid, address, fields.get("Model", ""), int(minor) if minor.isdigit() else None
         )
 
+    def _left_out(self) -> str:
+        address = "" if isinstance(self.spec.place, int) else self.spec.place
+        card = self._identity() or Identity("", address, "")
+        return selection.objection(self.spec.nvidia.table, card)
+
     def _where(self) -> str:
         place = self.spec.place
         return f"index {place}" if isinstance(place, int) else place
 
-    def _function(self, card: Identity) -> str:
-        return self.tree.path(f"/sys/bus/pci/devices/{card.address}")
-
-    def _skip(self, card: Identity | None, reason: str) -> Report:
+    def _skip(self, card: Identity | None, reason: str, *, drainable: bool = False) -> Report:
         name, key = (offers.name(card), card.uuid) if card else (self._where(),) * 2
-        return Report(skipped=(Skipped(name, key, reason),))
+        address = card.address if card else ""
+        return Report(skipped=(Skipped(name, key, reason, drainable, address),))
 
-    def _report(self, card: Identity, reading: Reading) -> Report:
-        spec = self.spec.nvidia
-        scheduled = offers.scheduled(spec)
+    def _report(self, card: Identity) -> Report:
+        spec, watch = self.spec.nvidia, self._watch
         objection = offers.objection(spec, card)
-        # The scheduler numbers cards by counting them, so there a MIG card stays, as Unhealthy.
-        if self._in_mig_mode and (objection or not scheduled):
-            return self._skip(card, _MIG)
+        if watch.instances is not None:
+            if spec.table.strategy == "whole" and spec.table.mig_strategy != "none":
+                return self._in_parts(card, watch.instances)
+            # The scheduler numbers cards by counting them, so there a MIG card stays, as Unhealthy.
+            if objection or not offers.scheduled(spec):
+                return self._skip(card, _MIG, drainable=True)
         if objection:
-            reason = reading.fault or objection
+            reason = watch.fault() or objection
             problem = f"cannot offer the NVIDIA GPU at {self._where()}: {reason}"
             return replace(self._skip(card, reason), problems=(Problem("device", problem),))
-        location = sysfs.location(os.path.realpath(self._function(card)))
-        location = replace(location, peers=self._peers)
-        device = replace(
-            offers.device(spec, card),
-            fault=_MIG if self._in_mig_mode else reading.fault,
-            warnings=reading.warnings,
-            # A hint would describe the kubelet's pick, which the scheduler's replaces.
-            location=replace(location, numa=None) if scheduled else location,
-        )
-        if spec.table.device_nodes:
-            device = self._with_nodes(device, card)
-        return Report((Offer(offers.resource(spec), (device,)),))
+        return Report(self._offers(card, [None]))
 
-    def _with_nodes(self, device: Device, card: Identity) -> Device:
-        own = f"/dev/nvidia{card.minor}"
-        present = [path for path in (own, *_SHARED_NODES) if self.tree.has_node(path)]
-        missing = [path for path in (own, _CONTROL) if path not in present]
-        fault = f"{missing[0]} is missing; run nvidia-smi to create it" if missing else ""
-        no_uvm = f"{_UVM} is missing, and CUDA needs it; run nvidia-modprobe -u -c 0"
-        return replace(
-            device,
-            fault=device.fault or fault,
-            warnings=device.warnings + (() if _UVM in present else (no_uvm,)),
-            grant=replace(device.grant, nodes=tuple(map(DeviceNode, present))),
+    def _in_parts(self, card: Identity, instances: tuple[Instance, ...]) -> Report:
+        name, objections = offers.name(card), self._objections(instances)
+        skipped = [
+            Skipped(f"{name}:{each.number}", each.uuid, why) for each, why in objections.items()
+        ]
+        problems = [f"{each.name} is not offered: {each.reason}" for each in skipped]
+        served: list[Instance | None] = [each for each in instances if each not in objections]
+        whole = [card for card in self._others() if card.links is not None]
+        if not instances:
+            problems.append(
+                f"{name} is in MIG mode, and has no instances; `nvidia-smi mig` makes them"
+            )
+        if not served and (fault := self._watch.fault()):
+            problems.append(f"{name}: {fault}")
+        if served and whole and self.spec.nvidia.table.mig_strategy == "single":
+            wrong = "instances and whole cards are offered under one name"
+            problems.append(f'{name}: {wrong}; set [nvidia] mig_strategy = "mixed"')
+        own = self._skip(card, "in MIG mode: its instances are offered", drainable=True).skipped
+        told = () if card.uuid in self._drained() else problems
+        return Report(
+            self._offers(card, served),
+            (*own, *skipped),
+            problems=tuple(Problem("device", text, name) for text in told),
         )
+
+    def _objections(self, instances: tuple[Instance, ...]) -> dict[Instance, str]:
+        profiles = [each.profile for each in instances]
+        profiles += (profile for card in self._others() for profile in card.profiles)
+        counts = Counter(sorted(filter(None, profiles)))
+        usual, found = "".join(profile for profile, _ in counts.most_common(1)), {}
+        for each in instances:
+            if not each.profile:
+                found[each] = "the driver does not tell its profile"
+            elif self.spec.nvidia.table.mig_strategy == "single":
+                if each.profile != usual:
+                    found[each] = f'it is {each.profile}, and under "single" all must be {usual}'
+            elif each.shares_its_memory:
+                found[each] = f'it is {each.profile}; "mixed" serves only whole GPU instances'
+        return found
+
+    def _offers(self, card: Identity, parts: list[Instance | None]) -> tuple[Offer, ...]:
+        """None stands for the whole card."""
+        by_slicing: dict[Slicing, list[Device]] = {}
+        for part in parts:
+            slicing = offers.slicing(self.spec, card, part)
+            by_slicing.setdefault(slicing, []).append(self._device(card, part, slicing.slots))
+        return tuple(
+            Offer(offers.resource(self.spec.nvidia, slicing), tuple(devices))
+            for slicing, devices in by_slicing.items()
+        )
+
+    def _device(self, card: Identity, part: Instance | None, slots: int) -> Device:
+        spec, watch = self.spec.nvidia, self._watch
+        device = offers.device(spec, card, slots, part)
+        location = sysfs.location(os.path.realpath(watch.function(card)))
+        peers = () if part else tuple(filter(None, watch.vitals.links.values()))
+        location = replace(location, peers=peers, parent=card.uuid if part else location.parent)
+        device = replace(
+            device,
+            fault=_MIG if watch.instances is not None and not part else watch.fault(part),
+            warnings=(*watch.warnings(), *self._own_warnings(device.key)),
+            # A hint would describe the kubelet's pick, which the scheduler's replaces.
+            location=replace(location, numa=None) if offers.scheduled(spec) else location,
+        )
+        nodes = [f"/dev/nvidia{card.minor}"]
+        if part:
+            self._minors = self._minors or mig.read_minors(self.tree)
+            nodes += mig.capability_nodes(self._minors, card.minor, part)
+        return offers.with_nodes(self.tree, spec, device, nodes)
+
+    def _own_warnings(self, uuid: str) -> list[str]:
+        warnings = []
+        if self._aside:
+            why = "so that a drained card can be reset: this driver attaches all cards at once"
+            warnings.append(f"not watched for up to {STEP_ASIDE / 60:g} minutes, {why}")
+        if self.spec.nvidia.table.cdi_names:
+            if (now := time.monotonic()) >= self._specs_at:
+                self._specs = toolkit.cdi_specs(self.tree)
+                self._specs_at = now + SLOW_EVERY * self.host.interval
+            if uuid.encode() not in self._specs:
+                warnings.append(f"no CDI spec names it; run {toolkit.GENERATE}")
+        return warnings

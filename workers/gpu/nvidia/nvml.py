@@ -1,40 +1,18 @@
-"""The few NVML calls that devwarden makes. Any of them can block for good."""
+"""NVML, open on one card: who it is, whether it has failed, and its events. Any call can block."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import pynvml
 from msgspec import Struct
 
-# NVML_FI_DEV_GET_GPU_RECOVERY_ACTION, which older bindings lack, and its values that stop work.
-_RECOVERY_FIELD = 230
+from devwarden.workers.gpu.nvidia import mig, vitals
+from devwarden.workers.gpu.nvidia.calls import address, fields, if_known, optional, translated
+
+# The recovery actions that stop work.
 _RECOVERY_ACTIONS = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a bus reset", 7: "a reboot"}
-_ABSENT = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-)
-_HIDDEN = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_NO_PERMISSION)
-_NEEDS_RESET = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-_EXPLANATIONS = {
-    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 is missing; install the NVIDIA driver",
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded; run modprobe nvidia",
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
-        "libnvidia-ml.so.1 does not match the loaded NVIDIA driver; reload the driver or reboot"
-    ),
-    pynvml.NVML_ERROR_GPU_IS_LOST: "lost: it has fallen off the bus; reset it or reboot",
-    pynvml.NVML_ERROR_RESET_REQUIRED: "the driver asks for a reset",
-}
-
-
-class NvmlError(Exception):
-    """A call into NVML failed. Its text says what that means for the card."""
-
-    def __init__(self, code: int, text: str) -> None:
-        super().__init__(_EXPLANATIONS.get(code, f"NVML says: {text}"))
-        self.hidden = code in _HIDDEN
-        self.needs_reset = code in _NEEDS_RESET
+_WHOLE_CARD = 0xFFFFFFFF
 
 
 class Identity(Struct, frozen=True):
@@ -56,28 +34,18 @@ class Reading(Struct, frozen=True):
     # Only a reset ends this fault, so its end proves one.
     needs_reset: bool = False
     warnings: tuple[str, ...] = ()
+    # Uncorrectable, since the last reset.
+    ecc_errors: int = 0
+    # What the driver says that the card needs. None: it is too old to say.
+    recovery_action: int | None = None
 
 
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except pynvml.NVMLError as error:
-        raise NvmlError(error.value, str(error)) from error
+class Event(NamedTuple):
+    """An XID, or with none a new MIG layout."""
 
-
-def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
-    """None where this card or driver lacks the feature."""
-    try:
-        return call(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in _ABSENT:
-            return None
-        raise
-
-
-def _address(pci: Any) -> str:
-    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"
+    xid: int | None
+    # The GPU instance that it is confined to.
+    instance: int | None = None
 
 
 def _shut_down() -> None:
@@ -85,9 +53,14 @@ def _shut_down() -> None:
         pynvml.nvmlShutdown()
 
 
+def _register(card: Any, events: Any, kinds: int) -> bool:
+    pynvml.nvmlDeviceRegisterEvents(card, kinds, events)
+    return True
+
+
 def count() -> int:
     """By NVML's own account, neither of these calls initialises a card."""
-    with _translated():
+    with translated():
         pynvml.nvmlInit()
         try:
             return int(pynvml.nvmlDeviceGetCount())
@@ -101,7 +74,7 @@ class Session:
     def __init__(self, place: str | int) -> None:
         self._place = place
         self._events: Any = None
-        with _translated():
+        with translated():
             pynvml.nvmlInit()
             try:
                 # Lookup by UUID would initialise the other cards as it searches.
@@ -120,93 +93,77 @@ class Session:
 
     def identify(self, with_memory: bool) -> Identity:
         card, place = self._card, self._place
-        with _translated():
-            pci = _optional(pynvml.nvmlDeviceGetPciInfo, card)
+        with translated():
+            pci = optional(pynvml.nvmlDeviceGetPciInfo, card)
             return Identity(
                 uuid=pynvml.nvmlDeviceGetUUID(card),
-                address=_address(pci) if pci else "",
-                model=_optional(pynvml.nvmlDeviceGetName, card) or "",
-                minor=_optional(pynvml.nvmlDeviceGetMinorNumber, card),
+                address=address(pci) if pci else "",
+                model=optional(pynvml.nvmlDeviceGetName, card) or "",
+                minor=optional(pynvml.nvmlDeviceGetMinorNumber, card),
                 index=place if isinstance(place, int) else pynvml.nvmlDeviceGetIndex(card),
                 memory=self._memory() if with_memory else 0,
             )
 
-    def nvlink_peers(self) -> tuple[str, ...]:
-        """The PCI address at the far end of each link that is up: a GPU's, or an NVSwitch's."""
-        peers = []
-        for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-            # Only placement asks, so no error is a fault. Most cards refuse most numbers.
-            with suppress(pynvml.NVMLError):
-                if pynvml.nvmlDeviceGetNvLinkState(self._card, link):
-                    peers.append(
-                        _address(pynvml.nvmlDeviceGetNvLinkRemotePciInfo(self._card, link))
-                    )
-        return tuple(peers)
-
-    def _memory(self) -> int:
-        """Cards that share the system's memory report none."""
-        memory = _optional(pynvml.nvmlDeviceGetMemoryInfo, self._card)
-        return int(memory.total) >> 20 if memory else 0
-
     def in_mig_mode(self) -> bool:
-        with _translated():
-            modes = _optional(pynvml.nvmlDeviceGetMigMode, self._card)
+        with translated():
+            modes = optional(pynvml.nvmlDeviceGetMigMode, self._card)
         return bool(modes and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
 
-    def examine(self) -> Reading:
-        card = self._card
-        with _translated():
+    def instances(self) -> tuple[mig.Instance, ...]:
+        with translated():
+            return mig.instances(self._card, self._memory())
+
+    def fabric(self) -> vitals.Fabric:
+        with translated():
+            return vitals.fabric(self._card)
+
+    def vitals(self) -> vitals.Vitals:
+        with translated():
+            return vitals.read(self._card)
+
+    def gauges(self) -> dict[str, float]:
+        with translated():
+            return vitals.gauges(self._card)
+
+    def examine(self, contained: float) -> Reading:
+        """`contained` ECC errors are known to have cost only an application."""
+        with translated():
             # Every card answers this one, so it finds a lost card that supports none of the rest.
             self._memory()
-            errors = _optional(
-                pynvml.nvmlDeviceGetTotalEccErrors,
-                card,
-                pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED,
-                pynvml.NVML_VOLATILE_ECC,
-            )
-            rows = _optional(pynvml.nvmlDeviceGetRemappedRows, card)
-            action = self._recovery_action()
-        _, _, remap_pending, remap_failed = rows or (0, 0, 0, 0)
-        if errors:
-            return Reading("uncorrectable ECC errors; reset it", needs_reset=True)
-        if action:
-            return Reading(f"the driver asks for {action}", needs_reset=True)
-        if remap_failed:
-            return Reading("a bad memory row could not be remapped; replace the card")
-        if remap_pending:
-            return Reading(warnings=("a memory row will be remapped at the next reset",))
-        return Reading()
-
-    def _recovery_action(self) -> str:
-        try:
-            (field,) = pynvml.nvmlDeviceGetFieldValues(self._card, [_RECOVERY_FIELD])
-        except pynvml.NVMLError as error:
-            # Drivers from before this field may call it an invalid argument.
-            if error.value in (*_ABSENT, pynvml.NVML_ERROR_INVALID_ARGUMENT):
-                return ""
-            raise
-        known = field.nvmlReturn == pynvml.NVML_SUCCESS
-        return _RECOVERY_ACTIONS.get(field.value.uiVal, "") if known else ""
+            kinds = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+            errors = optional(pynvml.nvmlDeviceGetTotalEccErrors, self._card, *kinds) or 0
+            named = fields(self._card, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+        action, fault = next(iter(named), None), ""
+        if action in _RECOVERY_ACTIONS:
+            fault = f"the driver asks for {_RECOVERY_ACTIONS[action]}"
+            fault += " after uncorrectable ECC errors" if errors else ""
+        elif action is None and errors > contained:
+            fault = "uncorrectable ECC errors; reset it"
+        harmless = (
+            "it has had uncorrectable ECC errors, which cost only the applications that they hit"
+        )
+        warnings = (harmless,) if errors and not fault else ()
+        return Reading(fault, bool(fault), warnings, errors, action)
 
     def listen(self) -> None:
-        """Start to record XIDs, where the card has such events."""
-        with _translated():
-            self._events = _optional(pynvml.nvmlEventSetCreate)
-            try:
-                if self._events is not None:
-                    kind = pynvml.nvmlEventTypeXidCriticalError
-                    pynvml.nvmlDeviceRegisterEvents(self._card, kind, self._events)
-            except pynvml.NVMLError as error:
-                if error.value not in _ABSENT:
-                    raise
+        """Start to record events, where the card has any."""
+        xids = pynvml.nvmlEventTypeXidCriticalError
+        with translated():
+            self._events = optional(pynvml.nvmlEventSetCreate)
+            if self._events is None:
+                return
+            register = partial(_register, self._card, self._events)
+            # Only cards with MIG have the second event.
+            both = xids | pynvml.nvmlEventMigConfigChange
+            if not (if_known(register, both) or optional(register, xids)):
                 self._free_events()
 
     @property
     def listening(self) -> bool:
         return self._events is not None
 
-    def next_xid(self, seconds: float) -> int | None:
-        with _translated():
+    def next_event(self, seconds: float) -> Event | None:
+        with translated():
             try:
                 event = pynvml.nvmlEventSetWait(self._events, int(seconds * 1000))
             except pynvml.NVMLError as error:
@@ -214,8 +171,15 @@ class Session:
                 if error.value in (pynvml.NVML_ERROR_TIMEOUT, pynvml.NVML_ERROR_GPU_IS_LOST):
                     return None
                 raise
-        is_xid = event.eventType == pynvml.nvmlEventTypeXidCriticalError
-        return int(event.eventData) if is_xid else None
+        if event.eventType != pynvml.nvmlEventTypeXidCriticalError:
+            return Event(None)
+        instance = None if event.gpuInstanceId == _WHOLE_CARD else int(event.gpuInstanceId)
+        return Event(int(event.eventData), instance)
+
+    def _memory(self) -> int:
+        """Cards that share the system's memory report none, and in MIG mode it takes privilege."""
+        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, self._card)
+        return int(memory.total) >> 20 if memory else 0
 
     def _free_events(self) -> None:
         events, self._events = self._events, None

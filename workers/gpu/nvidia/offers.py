@@ -1,13 +1,30 @@
-"""What each strategy makes of an NVIDIA card: its resource, IDs and variables."""
+"""What each strategy makes of an NVIDIA card or a MIG instance: its resource, IDs and grant."""
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Attributes, Device, Grant, Resource, Scale, Sign
+from devwarden.proto.devices import Attributes, Device, DeviceNode, Grant, Resource, Scale, Sign
 from devwarden.proto.kinds import NvidiaSpec
+from devwarden.workers.gpu.nvidia import selection, toolkit
+from devwarden.workers.gpu.nvidia.compat import Slicing
+from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.volcano import names as volcano
+from devwarden.workers.host.sysfs import Tree
 
 _KIND = "nvidia"
+_CONTROL = "/dev/nvidiactl"
+_UVM = "/dev/nvidia-uvm"
+_SHARED_NODES = (_CONTROL, _UVM, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
+
+
+class CardSpec(Struct, frozen=True):
+    """The settings, with the file of NVIDIA's plugin laid over them, and where to find one card."""
+
+    nvidia: NvidiaSpec
+    # Its PCI address, or its NVML index where the driver lists no addresses.
+    place: str | int
+    slicing: dict[str, Slicing] = {}
 
 
 def scheduled(spec: NvidiaSpec) -> bool:
@@ -15,11 +32,12 @@ def scheduled(spec: NvidiaSpec) -> bool:
     return spec.table.strategy != "whole" and bool(spec.node.kubeconfig)
 
 
-def resource(spec: NvidiaSpec) -> Resource:
+def resource(spec: NvidiaSpec, slicing: Slicing) -> Resource:
     table = spec.table
     if table.strategy == "whole":
-        scale = Scale("[nvidia] slots", table.slots)
-        return Resource(table.resource, _KIND, "spread", scale=scale, role="gpu")
+        scale = Scale("[nvidia] slots", slicing.slots)
+        plain = Resource(slicing.resource, _KIND, "spread", scale=scale)
+        return replace(plain, role="gpu", one_unit_only=table.one_slot_only)
     if table.strategy == "number":
         plain = Resource(volcano.NUMBER, _KIND, "spread", {volcano.ALLOCATED: "sum"})
     else:
@@ -27,6 +45,13 @@ def resource(spec: NvidiaSpec) -> Resource:
         scale = Scale(setting, table.memory_factor, divides=True)
         plain = Resource(volcano.MEMORY, _KIND, "single", {volcano.ALLOCATED: "sum"}, scale=scale)
     return replace(plain, role="gpu", delegate=volcano.UNIT if scheduled(spec) else "")
+
+
+def slicing(spec: CardSpec, card: Identity, instance: Instance | None = None) -> Slicing:
+    resource, slots = selection.resource_and_slots(spec.nvidia.table, card)
+    if instance and spec.nvidia.table.mig_strategy == "mixed":
+        resource = f"nvidia.com/mig-{instance.profile.replace('+', '.').replace(',', '.')}"
+    return spec.slicing.get(resource) or Slicing(resource, slots)
 
 
 def name(card: Identity) -> str:
@@ -43,36 +68,60 @@ def objection(spec: NvidiaSpec, card: Identity) -> str:
     return f"its {card.memory} MiB are less than one unit; lower memory_factor from {factor}"
 
 
-def device(spec: NvidiaSpec, card: Identity) -> Device:
+def device(
+    spec: NvidiaSpec, card: Identity, slots: int, instance: Instance | None = None
+) -> Device:
     table = spec.table
+    uuid, memory = (instance.uuid, instance.memory) if instance else (card.uuid, card.memory)
     # Never the index, which the container toolkit may count differently, and a reboot may change.
-    env = {"NVIDIA_VISIBLE_DEVICES": card.uuid}
+    env = {"NVIDIA_VISIBLE_DEVICES": uuid}
     if table.strategy != "whole":
-        env |= {volcano.ALLOCATED: str(table.memory_factor), volcano.TOTAL: str(card.memory)}
+        env |= {volcano.ALLOCATED: str(table.memory_factor), volcano.TOTAL: str(memory)}
     if table.strategy == "share":
-        stem, units = f"{card.index}-", card.memory // table.memory_factor
-    elif table.strategy == "whole" and table.slots > 1:
-        stem, units = f"{card.uuid}::", table.slots
+        stem, units = f"{card.index}-", memory // table.memory_factor
+    elif table.strategy == "whole" and slots > 1:
+        stem, units = f"{uuid}::", slots
     else:
-        stem, units = card.uuid, 0
+        stem, units = uuid, 0
     details = {
         "probe": "nvml",
         "model": card.model,
+        "profile": instance.profile if instance else "",
         "pci": card.address,
         "index": "" if card.index is None else str(card.index),
-        "memory_mib": str(card.memory or ""),
+        "memory_mib": str(memory or ""),
     }
     return Device(
-        name=name(card),
-        key=card.uuid,
+        name=f"{name(card)}:{instance.number}" if instance else name(card),
+        key=uuid,
         id=stem,
         units=units,
         unit_size=table.memory_factor if table.strategy == "share" else 1,
         attributes=Attributes(
-            card.address, model=card.model, index=card.index, memory_mib=card.memory or None
+            card.address, model=card.model, index=card.index, memory_mib=memory or None
         ),
-        hardware=(card.uuid,),
-        signs=(Sign(f"={card.uuid}", card.uuid),),
-        grant=Grant(env=env),
+        hardware=(uuid,),
+        part_of=card.uuid if instance else "",
+        signs=(Sign(f"={uuid}", uuid),),
+        grant=Grant(env=env, cdi=(f"{toolkit.CDI_KIND}={uuid}",) if table.cdi_names else ()),
         details={key: value for key, value in details.items() if value},
+    )
+
+
+def with_nodes(tree: Tree, spec: NvidiaSpec, plain: Device, own: list[str]) -> Device:
+    """A container that is not granted its nodes loses them at an update of its cpuset."""
+    table = spec.table
+    if not (table.device_nodes or (spec.pinning and not table.cdi_names)):
+        return plain
+    present = [path for path in (*own, *_SHARED_NODES) if tree.has_node(path)]
+    missing = [path for path in (*own, _CONTROL) if path not in present]
+    lacks = [f"{path} is missing; run nvidia-smi to create it" for path in missing[:1]]
+    no_uvm = f"{_UVM} is missing, and CUDA needs it; run nvidia-modprobe -u -c 0"
+    warnings = ([] if table.device_nodes else lacks) + ([] if _UVM in present else [no_uvm])
+    return replace(
+        plain,
+        fault=plain.fault or "".join(lacks if table.device_nodes else ()),
+        warnings=(*plain.warnings, *warnings),
+        # With only some of them, pinning would take the container for safe.
+        grant=replace(plain.grant, nodes=() if missing else tuple(map(DeviceNode, present))),
     )

@@ -1,75 +1,135 @@
 """Asks for a worker for each NVIDIA GPU, and for the one that talks to Volcano's scheduler."""
 
+import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from devwarden.proto.devices import Offer
-from devwarden.proto.facts import GpuIndex, Listing
+from devwarden.proto.documents import BadFile
+from devwarden.proto.facts import Drained, GpuCard, Listing
 from devwarden.proto.kinds import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
-from devwarden.proto.problems import Problem
+from devwarden.proto.problems import Problem, of_kind
 from devwarden.proto.worker_classes import WorkerClass
-from devwarden.workers.gpu.nvidia import nvml, offers
-from devwarden.workers.gpu.nvidia.card import DRIVER_CARDS, CardSpec
+from devwarden.workers.gpu.nvidia import compat, nvml, offers
+from devwarden.workers.gpu.nvidia.calls import NvmlError
+from devwarden.workers.gpu.nvidia.card import DRIVER_CARDS
+from devwarden.workers.gpu.nvidia.offers import CardSpec
+from devwarden.workers.gpu.nvidia.watch import OPEN_LIMIT
 from devwarden.workers.gpu.volcano import names as volcano
 from devwarden.workers.host import sysfs
-from devwarden.workers.runtime.base import Scanner
+from devwarden.workers.host.files import EditedFiles
+from devwarden.workers.runtime.base import Scanner, recall
 
 # Polls between two counts by NVML.
 _RECOUNT = 10
+
+
+class Memo(Struct, frozen=True):
+    """What the next scanner must know. This is a stored format."""
+
+    # The last good text of the file of NVIDIA's plugin.
+    text: str = ""
 
 
 class NvidiaScanner(Scanner[NvidiaSpec]):
     """Asks NVML only when the driver lists no cards, and even then about no card in particular."""
 
     spec_type = NvidiaSpec
+    capabilities = ("LEASE",)
 
     def __init__(self, host: Host, spec: NvidiaSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._count = 0
         self._trouble = ""
         self._count_at = 0.0
+        self._edited = EditedFiles(self)
+        self._last_good = (recall(memo, Memo) or Memo()).text
+        # None: the file is bad, and has never been good.
+        self._reading: compat.Reading | None = None
+        self._file_problems: tuple[str, ...] = ()
+
+    def reconfigure(self, spec: NvidiaSpec) -> None:
+        self.spec = spec
+        self._edited.forget()
 
     def preview(self) -> tuple[Offer, ...]:
-        return (Offer(offers.resource(self.spec)),)
+        return () if self.spec.compat_file else self._declared(compat.Reading(self.spec.table), ())
 
     def probe(self) -> Report:
-        places = self._places()
-        # Without persistence mode, opening a card takes seconds.
+        self._read_file()
+        problems = list(of_kind("compat_file", self._file_problems))
+        if not (reading := self._reading):
+            return Report(problems=tuple(problems))
+        spec, places = replace(self.spec, table=reading.table), self._places()
+        # A card that is busy or failing can take seconds over one call.
         patience = 2 * self.host.deadline
-        indices = tuple(GpuIndex.topic_of(str(place)) for place in places)
+        needs = Drained.topic_of(), *(GpuCard.topic_of(str(place)) for place in places)
         units = [
             Unit(
                 f"nvidia/{place}",
                 WorkerClass.NVIDIA_CARD,
-                CardSpec(self.spec, place),
-                indices,
+                CardSpec(spec, place, reading.slicing),
+                needs,
                 patience,
+                clears=True,
             )
             for place in places
         ]
-        resource = offers.resource(self.spec)
-        if resource.delegate:
+        declared = self._declared(reading, places)
+        for resource in (offer.resource for offer in declared if offer.resource.delegate):
+            needs = (Listing.topic_of(resource.name),)
             units.append(
-                Unit(
-                    resource.delegate,
-                    WorkerClass.VOLCANO,
-                    self.spec,
-                    needs=(Listing.topic_of(resource.name),),
-                    patience=volcano.PATIENCE,
-                    acts=True,
-                )
+                Unit(volcano.UNIT, WorkerClass.VOLCANO, spec, needs, volcano.PATIENCE, acts=True)
             )
-        problem = f"no NVIDIA GPU to offer: {self._trouble or 'the driver has none'} (will retry)"
-        problems = () if places else (Problem("device", problem),)
-        return Report((Offer(resource),), units=tuple(units), problems=problems)
+        if not places:
+            why = self._trouble or "the driver has none"
+            problems.append(Problem("device", f"no NVIDIA GPU to offer: {why} (will retry)"))
+        elif len(places) < spec.table.expected:
+            short = (
+                f"the driver has {len(places)} NVIDIA GPUs, not the {spec.table.expected} expected"
+            )
+            problems.append(Problem("device", f"{short}; see `lspci -d 10de:` and `dmesg`"))
+        memo = Memo(self._last_good) if self._last_good else None
+        return Report(declared, units=tuple(units), problems=tuple(problems), memo=memo)
+
+    def _declared(self, reading: compat.Reading, places: Sequence[object]) -> tuple[Offer, ...]:
+        """The usual resource, even while it is empty, unless the cards may all be in others."""
+        table = reading.table
+        others = table.mig_strategy == "mixed" or any(own.resource for own in table.cards)
+        if places and others and table.strategy == "whole":
+            return ()
+        usual = reading.slicing.get(table.resource) or compat.Slicing(table.resource, table.slots)
+        return (Offer(offers.resource(replace(self.spec, table=table), usual)),)
+
+    def _read_file(self) -> None:
+        path, table = self.spec.compat_file, self.spec.table
+        if not path:
+            self._reading, self._file_problems, self._last_good = compat.Reading(table), (), ""
+        elif self._edited.refresh([path], [os.path.dirname(path)]):
+            text = self._edited.texts[path]
+            try:
+                if isinstance(text, BadFile):
+                    raise text
+                self._reading = compat.read(path, text, table)
+                self._file_problems, self._last_good = self._reading.problems, text
+            except BadFile as error:
+                self._reading, self._file_problems = None, (f"{error}; no NVIDIA GPU is served",)
+                with suppress(BadFile):
+                    self._reading = compat.read(path, self._last_good, table)
+                    self._file_problems = (f"{error}; its last good content stays in force",)
 
     def _places(self) -> Sequence[str | int]:
         if not self._addresses() and time.monotonic() >= self._count_at:
             try:
-                self._count, self._trouble = nvml.count(), ""
-            except nvml.NvmlError as error:
+                with self.taking_up_to(OPEN_LIMIT * self.host.deadline):
+                    self._count, self._trouble = nvml.count(), ""
+            except NvmlError as error:
                 # The cards that were counted keep their workers, which tell what became of them.
                 self._trouble = str(error)
             self._count_at = time.monotonic() + _RECOUNT * self.host.interval

@@ -8,44 +8,66 @@ from msgspec.structs import replace
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia.nvml import Reading
 
+# An ECC error that cost only the application which it hit.
+CONTAINED = 94
+# Notices, and applications' faults. They count only where `fatal_xids` names them.
+_HARMLESS = frozenset({63, 92, 93, 121, 137, 141} | {8, 32, 69, CONTAINED})
+# An XID that returns within so many seconds of the end of its hold is held for twice as long.
+RELAPSE = 3600.0
+MAX_DOUBLINGS = 6
+
 
 class Strike(Struct, frozen=True):
-    """An XID that keeps its card out of service. It is stored in the card's memo."""
+    """An XID that keeps its card out of service, or lately did. It is stored in the card's memo."""
 
     xid: int
     # On the monotonic clock, which lasts as long as a memo does: for one boot.
     at: float
     # Since then, a probe has found a fault that only a reset ends.
     confirmed: bool = False
+    # The MIG GPU instance that it is confined to.
+    instance: int | None = None
+    doublings: int = 0
+
+    def hold(self, table: Nvidia) -> float:
+        return math.inf if self.xid in table.fatal_xids else table.xid_hold * 2.0**self.doublings
 
 
 def counts(xid: int, table: Nvidia) -> bool:
-    return xid not in table.ignored_xids and not table.disables("all", "xids", str(xid))
+    ignored = xid in table.ignored_xids or (xid in _HARMLESS and xid not in table.fatal_xids)
+    return not ignored and not table.disables("all", "xids", str(xid))
 
 
-def record(strikes: tuple[Strike, ...], xid: int, now: float) -> tuple[Strike, ...]:
+def record(
+    strikes: tuple[Strike, ...], xid: int, instance: int | None, table: Nvidia, now: float
+) -> tuple[Strike, ...]:
+    known = {(strike.xid, strike.instance): strike for strike in strikes}
+    doublings = 0
+    if last := known.get((xid, instance)):
+        doublings = min(last.doublings + (now >= last.at + last.hold(table)), MAX_DOUBLINGS)
     # Whole seconds, so that a storm of one XID does not rewrite the memo for each event.
-    new = Strike(xid, float(math.ceil(now)))
-    return tuple({**{strike.xid: strike for strike in strikes}, xid: new}.values())
+    known[xid, instance] = Strike(xid, float(math.ceil(now)), False, instance, doublings)
+    return tuple(known.values())
 
 
 def standing(
     strikes: tuple[Strike, ...], reading: Reading, table: Nvidia, now: float
 ) -> tuple[Strike, ...]:
-    """The strikes that still count after this probe."""
+    """The strikes that are still worth remembering after this probe."""
     kept = []
     for strike in strikes:
         was_reset = strike.confirmed and not reading.fault
-        aged = strike.xid not in table.fatal_xids and now >= strike.at + table.xid_hold
-        if counts(strike.xid, table) and not was_reset and not aged:
+        forgotten = now >= strike.at + strike.hold(table) + RELAPSE
+        if counts(strike.xid, table) and not was_reset and not forgotten:
             kept.append(replace(strike, confirmed=strike.confirmed or reading.needs_reset))
     return tuple(kept)
 
 
-def fault(strikes: tuple[Strike, ...], table: Nvidia) -> str:
-    if fatal := [str(strike.xid) for strike in strikes if strike.xid in table.fatal_xids]:
-        return f"fatal XID {', '.join(fatal)}; reload the driver or reboot"
-    if strikes:
-        numbers = ", ".join(str(strike.xid) for strike in strikes)
-        return f"XID {numbers}; held until it has been quiet for {table.xid_hold:g} s"
+def fault(strikes: tuple[Strike, ...], table: Nvidia, now: float) -> str:
+    held = [strike for strike in strikes if now < strike.at + strike.hold(table)]
+    if fatal := [str(strike.xid) for strike in held if strike.xid in table.fatal_xids]:
+        return f"fatal XID {', '.join(fatal)}; drain it, reset it, then `devwarden undrain --clear`"
+    if held:
+        numbers, hold = ", ".join(str(s.xid) for s in held), max(s.hold(table) for s in held)
+        return f"XID {numbers}; held until it has been quiet for {hold:g} s"
     return ""

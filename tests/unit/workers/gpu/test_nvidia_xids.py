@@ -11,18 +11,37 @@ CLEAN, LOST, GLITCH = Reading(), Reading("lost", needs_reset=True), Reading("a t
 
 
 def after(xid, *readings, now=1, table=TABLE):
-    strikes = xids.record((), xid, 0)
+    strikes = xids.record((), xid, None, table, 0)
     for reading in readings:
         strikes = xids.standing(strikes, reading, table, now)
-    return xids.fault(strikes, table)
+    return xids.fault(strikes, table, now)
 
 
 def test_an_ordinary_xid_counts_until_it_has_been_quiet_for_the_hold():
-    assert "XID 63" in after(63, CLEAN, now=59)
-    assert after(63, CLEAN, now=60) == ""
-    again = xids.record(xids.record((), 63, 0), 63, 50)
-    assert len(xids.standing(again, CLEAN, TABLE, 109)) == 1
-    assert xids.standing(again, CLEAN, TABLE, 110) == ()
+    assert "XID 61" in after(61, CLEAN, now=59)
+    assert after(61, CLEAN, now=60) == ""
+    again = xids.record(xids.record((), 61, None, TABLE, 0), 61, None, TABLE, 50)
+    assert xids.fault(again, TABLE, 109) and not xids.fault(again, TABLE, 110)
+
+
+def test_an_xid_that_keeps_returning_is_held_for_longer_and_then_forgiven():
+    strikes, now, holds = (), 0, []
+    for _ in range(9):
+        strikes = xids.record(xids.standing(strikes, CLEAN, TABLE, now), 61, None, TABLE, now)
+        holds.append(strikes[0].hold(TABLE))
+        now += holds[-1] + 10
+    assert holds == [60, 120, 240, 480, 960, 1920, 3840, 3840, 3840]
+    assert xids.standing(strikes, CLEAN, TABLE, now + xids.RELAPSE) == ()
+
+
+@pytest.mark.parametrize("xid", [46, 110, 136, 143, 155, 156, 158])
+def test_these_need_a_reset_too(xid):
+    assert f"fatal XID {xid}" in after(xid, CLEAN, now=10**7)
+
+
+def test_a_harmless_xid_counts_only_where_it_is_named_as_fatal():
+    assert not any(xids.counts(xid, Nvidia(ignored_xids=())) for xid in (8, 63, 92, 94, 121))
+    assert xids.counts(94, Nvidia(fatal_xids=(94,)))
 
 
 def test_a_fatal_xid_ends_only_with_the_proof_of_a_reset():

@@ -1,0 +1,207 @@
+"""Degraded NVIDIA cards, slow and missing ones, and resetting one while the others run on."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.daemon.test_metrics import ALERTS, samples
+from tests.kit import nvml
+from tests.kit.host import put
+from tests.rigs.waiting import wait_for
+
+GPU = "nvidia.com/gpu"
+NVSWITCH = {f"link{n}": "0000:f0:00.0" for n in range(4)}
+SOUND = NVSWITCH | {
+    **{"fabric": "3 0 0 1", "sram_worn": 0, "link_errors": 7, "slowed_by": 4},
+    **{"width": 16, "max_width": 16, "ecc_mode": 1, "recovery": 0},
+}
+QUICK = "[nvidia.rules]\nslowdown.lasting = 0.2\n"
+# Each rule, what sets it off, whether it fails by default, and its words.
+DEGRADED = [
+    ("fabric", {"fabric": "1 0 0 0"}, True, "start nvidia-fabricmanager"),
+    ("fabric", {"fabric": "3 999 0 0"}, True, "could not join"),
+    ("fabric", {"fabric": "3 0 0 2"}, True, "fabric is unhealthy"),
+    ("fabric", {"fabric": "3 0 16"}, True, "fabric is unhealthy"),
+    ("nvlink_down", {"link2": "down"}, True, "1 of its 4 NVLinks are down"),
+    ("sram_ecc", {"sram_worn": 1}, True, "SRAM ECC"),
+    ("slowdown", {"slowed_by": 64}, False, "by heat"),
+    ("slowdown", {"slowed_by": 128}, False, "power brake"),
+    ("pcie_width", {"width": 8}, False, "8 lanes, not 16"),
+    ("ecc_off", {"ecc_mode": 0}, False, "ECC is off"),
+    ("drain_p2p", {"recovery": 3}, False, "peer-to-peer"),
+    ("nvlink_errors", {"link_errors": 9}, False, "NVLink errors rose"),
+]
+
+
+@pytest.fixture
+def driver(folder, host):
+    return nvml.NvidiaDriver(folder / "nvml", host.root)
+
+
+def said(daemon, name, words):
+    return daemon.wait_status("devices", name, lambda d: words in f"{d['reason']} {d['warnings']}")
+
+
+def holders(daemon, host, card):
+    """The workers that have the card's node open."""
+    node = str(host.root / f"dev/nvidia{card.minor}")
+    pids = {w["name"]: w["pid"] for w in daemon.status()["workers"] if w["pid"]}
+    return [
+        n for n, p in pids.items() if node in map(os.path.realpath, Path(f"/proc/{p}/fd").iterdir())
+    ]
+
+
+@pytest.mark.parametrize("turned", [False, True], ids=["as shipped", "the other action"])
+def test_each_rule_marks_its_own_card_and_passes(daemon, driver, kubelet, turned):
+    card, other = driver.add(**SOUND), driver.add(**SOUND)
+    actions = {rule: "warn" if fails else "fail" for rule, _, fails, _ in DEGRADED if turned}
+    rules = "".join(f'{rule}.action = "{action}"\n' for rule, action in actions.items())
+    daemon.start(f"{QUICK}{rules}nvlink_errors.window = 2", env=driver.env, interval=0.02)
+    kubelet.expect(GPU, [card.uuid, other.uuid])
+    for _, files, fails, words in DEGRADED:
+        card.set(**files)
+        assert said(daemon, "gpu0", words)["healthy"] == (fails == turned), words
+        card.set(**SOUND)
+        daemon.wait_status("devices", "gpu0", lambda d: d["healthy"] and not d["warnings"])
+    assert "gpu1" not in daemon.log
+
+
+def test_rules_that_are_off_say_nothing(daemon, driver, kubelet):
+    broken = {name: value for _, files, _, _ in DEGRADED for name, value in files.items()}
+    card = driver.add(**SOUND)
+    rules = "".join(f'{rule}.action = "off"\n' for rule in {rule for rule, *_ in DEGRADED})
+    daemon.start(QUICK + rules, env=driver.env)
+    kubelet.expect(GPU, [card.uuid])
+    for last in (1, 0, 1):
+        card.set(**broken, remap_pending=last, remap_failed=0)
+        found = daemon.wait_status("devices", "gpu0", lambda d, n=last: len(d["warnings"]) == n)
+        assert found["healthy"]
+    assert "remapped" in found["warnings"][0]
+
+
+def test_links_are_judged_by_the_peers_but_a_card_with_no_bridge_is_sound(daemon, driver, kubelet):
+    switched = [driver.add(model="SXM", **NVSWITCH) for _ in range(2)]
+    short = driver.add(model="SXM", **NVSWITCH | {"link3": "down"})
+    dark = driver.add(model="SXM", **dict.fromkeys(NVSWITCH, "down"))
+    bridged = [driver.add(model="PCIe") for _ in range(3)]
+    bridged[0].bridge(bridged[1])
+    bridged[2].set(link0="down")
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [card.uuid for card in switched + bridged], [short.uuid, dark.uuid])
+    daemon.wait_reason("gpu3", "4 of its 4 NVLinks are down")
+
+
+@pytest.mark.parametrize("recovery", [0, ""], ids=["the driver decides", "an older driver"])
+def test_a_contained_ecc_error_leaves_the_card_in_service(daemon, driver, kubelet, recovery):
+    card = driver.add(recovery=recovery)
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [card.uuid])
+    card.set(ecc=1)
+    card.raise_xid(94)
+    said(daemon, "gpu0", "cost only the applications")
+    kubelet.expect(GPU, [card.uuid])
+    daemon.stop()
+    daemon.start(env=driver.env)
+    assert said(daemon, "gpu0", "cost only the applications")["healthy"]
+    card.set(ecc=2, recovery=1 if recovery == 0 else "")
+    kubelet.expect(GPU, [], [card.uuid])
+
+
+def test_a_card_that_nvml_does_not_find_or_the_driver_lacks_is_a_problem(daemon, driver, kubelet):
+    good, failed = driver.add(), driver.add()
+    driver.show(good)
+    daemon.start("[nvidia]\nexpected = 3", env=driver.env)
+    kubelet.expect(GPU, [good.uuid])
+    daemon.wait_problem("device", f"{failed.address}: the driver lists it, but NVML does not find")
+    daemon.wait_problem("device", "has 2 NVIDIA GPUs, not the 3 expected")
+    assert daemon.cli("status").returncode == 1
+    daemon.configure(f'[nvidia]\nexclude.pci_addresses = "{failed.address[5:].upper()}"')
+    daemon.cli("reload")
+    wait_for(lambda: not daemon.status()["problems"], "the exclusion")
+
+
+def test_a_card_that_is_slow_to_open_is_waited_for(daemon, driver, kubelet):
+    card = driver.add()
+    put(driver.folder / "slow", 5.2)  # As 26 s are to the default deadline.
+    daemon.start("[nvidia]", env=driver.env, deadline=1)
+    kubelet.expect(GPU, [], [card.uuid])
+    status = wait_for(lambda: (found := daemon.status())["ready"] and found, "readiness")
+    assert status["devices"][0]["healthy"]
+    daemon.configure("[nvidia]\nxid_hold = 1", deadline=1)
+    daemon.cli("reload")
+    assert {(w["restarts"], w["hangs"]) for w in daemon.status()["workers"]} == {(0, 0)}
+
+
+def test_one_card_is_reset_and_cleared_while_its_peer_runs_on(daemon, driver, kubelet, host):
+    card, peer = driver.add(), driver.add()
+    card.bridge(peer)
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [card.uuid, peer.uuid])
+    card.raise_xid(79)
+    daemon.wait_reason("gpu0", "undrain --clear")
+    assert holders(daemon, host, card)
+    daemon.cli("drain", card.address)
+    wait_for(lambda: not holders(daemon, host, card), "NVML to let go")
+
+    # The reset takes the bridge down for a while.
+    down = {f"link{n}": "down" for n in range(4)}
+    card.set(error=nvml.GPU_IS_LOST)
+    for pending in (1, 0, 1):
+        peer.set(**down, remap_pending=pending, remap_failed=0)
+        shown = daemon.wait_status("devices", "gpu1", lambda d, n=pending: len(d["warnings"]) == n)
+        assert shown["healthy"]
+    refused = daemon.cli("undrain", "--clear", "gpu0")
+    assert refused.returncode == 2 and "fallen off the bus" in refused.stderr
+    assert daemon.status()["drains"]
+
+    card.set(error=0)
+    peer.set(**dict.fromkeys(down, card.address))
+    assert daemon.cli("undrain", "--clear", "gpu0").returncode == 0
+    kubelet.expect(GPU, [card.uuid, peer.uuid])
+    assert "gpu1 is Unhealthy" not in daemon.log
+
+
+def test_all_workers_let_go_where_the_driver_attaches_every_card(daemon, driver, kubelet, host):
+    card, other = driver.add(), driver.add()
+    put(driver.folder / "attach_all", 1)
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [card.uuid, other.uuid])
+    assert len(holders(daemon, host, card)) == 2
+    daemon.cli("drain", "gpu0")
+    assert said(daemon, "gpu1", "not watched for up to 15 minutes")["healthy"]
+    wait_for(lambda: not holders(daemon, host, card), "NVML to let go")
+    other.set(ecc=1)
+    daemon.cli("undrain", "gpu0")
+    kubelet.expect(GPU, [card.uuid], [other.uuid])
+
+
+def test_metrics_go_by_uuid_and_pod(daemon, driver, kubelet, folder):
+    card = driver.add(**SOUND, celsius=61, milliwatts=250_500, busy=40, ecc_corrected=3)
+    kubelet.serve_pod_resources()
+    metrics = f'[metrics]\ntextfile = "{folder}/m.prom"\ntextfile_interval = 0.1'
+    daemon.start(f'[nvidia]\n[node]\nkubelet_root = "{kubelet.root}"\n{metrics}', env=driver.env)
+    kubelet.expect(GPU, [card.uuid])
+    kubelet.admit("ml/train", GPU, card.uuid)
+    card.raise_xid(13, 13)
+    wanted = {
+        ("gpu_temperature_celsius",): 61,
+        ("gpu_power_watts",): 250.5,
+        ("gpu_utilization_ratio",): 0.4,
+        ("gpu_memory_total_bytes",): 16 << 20,
+        ("gpu_ecc_errors_total", "corrected"): 3,
+        ("gpu_xids_total", "13"): 2,
+        ("gpu_nvlinks_up",): 4,
+        ("gpu_nvlink_errors_total",): 7,
+    }
+    labels = [card.uuid, "gpu0", "ml", "train"]
+    expected = {(name, *sorted(labels + more)): value for (name, *more), value in wanted.items()}
+
+    def written():
+        file = folder / "m.prom"
+        return file.exists() and expected.items() <= samples(file.read_text()).items()
+
+    wait_for(written, "the card's metrics")
+    alerted = re.findall(r"devwarden_gpu_\w+", ALERTS.read_text())
+    assert alerted and all(name in (folder / "m.prom").read_text() for name in alerted)

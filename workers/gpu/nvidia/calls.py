@@ -1,0 +1,80 @@
+"""NVML's errors, and what they mean for a card."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pynvml
+
+_NEEDS_RESET = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_ABSENT = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+)
+_EXPLANATIONS = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 is missing; install the NVIDIA driver",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded; run modprobe nvidia",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "libnvidia-ml.so.1 does not match the loaded NVIDIA driver; reload the driver or reboot"
+    ),
+    pynvml.NVML_ERROR_NOT_FOUND: (
+        "the driver lists it, but NVML does not find it; see `dmesg` for RmInitAdapter"
+    ),
+    pynvml.NVML_ERROR_GPU_IS_LOST: "lost: it has fallen off the bus; reset it or reboot",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "the driver asks for a reset",
+}
+
+
+class NvmlError(Exception):
+    """A call into NVML failed. Its text says what that means for the card."""
+
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(_EXPLANATIONS.get(code, f"NVML says: {text}"))
+        # On purpose, as by a device cgroup.
+        self.hidden = code == pynvml.NVML_ERROR_NO_PERMISSION
+        self.not_found = code == pynvml.NVML_ERROR_NOT_FOUND
+        self.needs_reset = code in _NEEDS_RESET
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    try:
+        yield
+    except pynvml.NVMLError as error:
+        raise NvmlError(error.value, str(error)) from error
+
+
+def optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    """None where this card or driver lacks the feature."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _ABSENT:
+            return None
+        raise
+
+
+def if_known(call: Callable[..., Any], *arguments: Any) -> Any:
+    """None on any error short of a lost card. Drivers refuse newer calls in many ways."""
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _NEEDS_RESET:
+            raise
+        return None
+
+
+def fields(card: Any, wanted: list[Any]) -> list[int]:
+    """The values of those that the driver has. Each is a field's number, or that and a link's."""
+    found = if_known(pynvml.nvmlDeviceGetFieldValues, card, wanted) if wanted else None
+    wide = (pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG, pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG)
+    return [
+        int(field.value.ullVal if field.valueType in wide else field.value.uiVal)
+        for field in found or ()
+        if field.nvmlReturn == pynvml.NVML_SUCCESS
+    ]
+
+
+def address(pci: Any) -> str:
+    return f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0"

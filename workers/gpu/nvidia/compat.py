@@ -1,0 +1,97 @@
+"""The config file of NVIDIA's device plugin, laid over the [nvidia] table."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto import yamltree
+from devwarden.proto.devices import check_resource_name
+from devwarden.proto.settings import Nvidia
+from devwarden.proto.yamltree import Item
+
+# Keys that we have no use for, with the values at which they change nothing that a pod sees.
+_HARMLESS = {
+    "failoniniterror": ("true", "false"),
+    "nvidiadriverroot": ("/",),
+    "nvidiadevroot": ("/",),
+    "devicediscoverystrategy": ("auto", "nvml"),
+    "deviceidstrategy": ("uuid",),
+    "shareddevicesallocationpolicy": ("distributed",),
+    "devices": ("all",),
+}
+
+
+class Slicing(Struct, frozen=True):
+    """Time-slicing of all devices of one resource."""
+
+    resource: str
+    slots: int
+
+
+class Reading(Struct, frozen=True):
+    """What the file comes to."""
+
+    table: Nvidia
+    # By the name that the resource would have without it.
+    slicing: dict[str, Slicing] = {}
+    # The keys that we do not support.
+    problems: tuple[str, ...] = ()
+
+
+def _unsupported(table: Item, *known: str) -> Iterator[str]:
+    for item in table.others(known):
+        unused: tuple[object, ...] = (None, "false", [], {}, *_HARMLESS.get(item.name.lower(), ()))
+        if (item.value.lower() if isinstance(item.value, str) else item.value) not in unused:
+            yield str(item.error("this key is not supported; it has no effect"))
+
+
+def _slicing(entry: Item, rename: bool) -> tuple[str, Slicing]:
+    written, replicas = entry.get("name"), entry.get("replicas")
+    name = written.text() if "/" in written.text() else f"nvidia.com/{written.text()}"
+    try:
+        check_resource_name(served := f"{name}.shared" if rename else name)
+    except ValueError as error:
+        raise written.error(str(error)) from None
+    if not replicas.number():
+        raise replicas.error("expected 1 or more")
+    return name, Slicing(served, replicas.number())
+
+
+def read(path: str, text: str, table: Nvidia) -> Reading:
+    """Raises BadFile. A key that the file leaves out keeps the table's value."""
+    document = yamltree.parse(path, text)
+    document.get("version").choice("v1")
+    flags, sharing = document.get("flags"), document.get("sharing")
+    plugin, slices = flags.get("plugin"), sharing.get("timeSlicing")
+    problems = [
+        *_unsupported(document, "version", "flags", "sharing"),
+        # `gfd` is for the feature discovery, which reads the same file.
+        *_unsupported(flags, "migStrategy", "plugin", "gfd"),
+        *_unsupported(plugin, "passDeviceSpecs", "deviceListStrategy"),
+        *_unsupported(sharing, "timeSlicing"),
+        *_unsupported(slices, "renameByDefault", "failRequestsGreaterThanOne", "resources"),
+    ]
+    if (strategy := flags.get("migStrategy")).text() and table.strategy == "whole":
+        match strategy.choice("none", "single", "mixed"):
+            case "none" | "single" | "mixed" as chosen:
+                table = replace(table, mig_strategy=chosen)
+    if (nodes := plugin.get("passDeviceSpecs")).text():
+        table = replace(table, device_nodes=nodes.flag())
+    if (only_one := slices.get("failRequestsGreaterThanOne")).text():
+        table = replace(table, one_slot_only=only_one.flag())
+    if ways := plugin.get("deviceListStrategy").items():
+        for way in ways:
+            if (
+                way.choice("envvar", "cdi-cri", "cdi-annotations", "volume-mounts")
+                == "volume-mounts"
+            ):
+                problems.append(str(way.error("volume-mounts is not supported; envvar is used")))
+        table = replace(table, cdi_names=any(way.text().lower().startswith("cdi") for way in ways))
+    slicing: dict[str, Slicing] = {}
+    for entry in slices.get("resources").items():
+        problems += _unsupported(entry, "name", "replicas")
+        name, how = _slicing(entry, slices.get("renameByDefault").flag())
+        if slicing.setdefault(name, how) is not how:
+            raise entry.get("name").error(f"{name} is given twice")
+    return Reading(table, slicing, tuple(problems[:100]))

@@ -1,0 +1,81 @@
+"""A card's MIG instances: their profiles, and the nodes that give access to them."""
+
+import math
+import re
+from typing import Any
+
+import pynvml
+from msgspec import Struct
+
+from devwarden.workers.gpu.nvidia.calls import if_known, optional
+from devwarden.workers.host.sysfs import Tree
+
+_MINORS = "/proc/driver/nvidia-caps/mig-minors"
+
+
+class Instance(Struct, frozen=True):
+    """One MIG device. It is stored in the card's memo."""
+
+    uuid: str
+    # Its number on its card, and those of its GPU instance and its compute instance.
+    number: int
+    gpu_instance: int
+    compute_instance: int
+    # Such as "1g.10gb", "1g.10gb+me" or "1c.3g.40gb". Empty: it cannot be told.
+    profile: str
+    # In MiB.
+    memory: int = 0
+
+    @property
+    def shares_its_memory(self) -> bool:
+        """It is one of several compute instances that a GPU instance has room for."""
+        return "c." in self.profile
+
+
+def _profile(name: str, attributes: Any, card_memory: int) -> str:
+    """The name needs no privilege, unlike the size of the card's memory."""
+    if named := re.search(r"\bMIG ((?:\d+c\.)?\d+g\.\d+gb\S*)$", name):
+        return named[1]
+    if not (attributes and card_memory):
+        return ""
+    eighths = math.ceil(8 * attributes.memorySizeMB / card_memory)
+    gigabytes = math.floor(eighths / 8 * math.ceil(card_memory / 1024) + 0.5)
+    slices, compute = attributes.gpuInstanceSliceCount, attributes.computeInstanceSliceCount
+    # Short of the whole card, only a "+me" instance has the optical flow engine.
+    suffix = "+me" if attributes.sharedOfaCount and eighths < 8 else ""
+    return f"{f'{compute}c.' if compute != slices else ''}{slices}g.{gigabytes}gb{suffix}"
+
+
+def _instance(handle: Any, number: int, card_memory: int) -> Instance:
+    attributes = optional(pynvml.nvmlDeviceGetAttributes, handle)
+    return Instance(
+        pynvml.nvmlDeviceGetUUID(handle),
+        number,
+        pynvml.nvmlDeviceGetGpuInstanceId(handle),
+        pynvml.nvmlDeviceGetComputeInstanceId(handle),
+        _profile(optional(pynvml.nvmlDeviceGetName, handle) or "", attributes, card_memory),
+        attributes.memorySizeMB if attributes else 0,
+    )
+
+
+def instances(card: Any, card_memory: int) -> tuple[Instance, ...]:
+    """An empty slot fails, and so does an instance that is destroyed while it is read."""
+    slots = range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
+    handles = ((n, if_known(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, n)) for n in slots)
+    found = (if_known(_instance, handle, n, card_memory) for n, handle in handles if handle)
+    return tuple(filter(None, found))
+
+
+def read_minors(tree: Tree) -> dict[str, str]:
+    """The minor number of each capability's node. The driver's table never changes."""
+    try:
+        with open(tree.path(_MINORS), errors="replace") as file:
+            return dict(re.findall(r"^(gpu\S+/access) +(\d+)$", file.read(), re.MULTILINE))
+    except OSError:
+        return {}
+
+
+def capability_nodes(minors: dict[str, str], minor: int | None, instance: Instance) -> list[str]:
+    own = f"gpu{minor}/gi{instance.gpu_instance}"
+    names = f"{own}/access", f"{own}/ci{instance.compute_instance}/access"
+    return [f"/dev/nvidia-caps/nvidia-cap{minors.get(name, '<unknown>')}" for name in names]

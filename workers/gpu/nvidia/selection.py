@@ -1,0 +1,36 @@
+"""Which cards are served, and under which resource with how many slots."""
+
+from fnmatch import fnmatchcase
+
+from devwarden.proto.settings import GpuSelector, Nvidia
+from devwarden.workers.gpu.nvidia.nvml import Identity
+
+
+def matches(selector: GpuSelector, card: Identity) -> bool:
+    """A PCI address may lack its domain, or have NVIDIA's eight digits there."""
+    spellings = {
+        "uuids": [card.uuid],
+        "models": [card.model],
+        "pci_addresses": [card.address, f"0000{card.address}", card.address.removeprefix("0000:")],
+    }
+    return all(
+        any(fnmatchcase(text.lower(), glob.lower()) for text in texts if text for glob in globs)
+        for key, texts in spellings.items()
+        if (globs := getattr(selector, key))
+    )
+
+
+def objection(table: Nvidia, card: Identity) -> str:
+    """Why the card is left out, or "". Without its UUID, only an exclusion is certain."""
+    if table.exclude != GpuSelector() and matches(table.exclude, card):
+        return "[nvidia] exclude matches it"
+    if card.uuid and not matches(table.select, card):
+        return "[nvidia] select does not match it"
+    return ""
+
+
+def resource_and_slots(table: Nvidia, card: Identity) -> tuple[str, int]:
+    for own in table.cards:
+        if matches(own.select, card):
+            return own.resource or table.resource, own.slots or table.slots
+    return table.resource, table.slots

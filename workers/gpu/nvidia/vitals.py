@@ -1,0 +1,113 @@
+"""Reads the values that show a degraded card. One that a card or driver lacks reads as sound."""
+
+from ctypes import byref
+from typing import Any
+
+import pynvml
+from msgspec import Struct
+
+from devwarden.workers.gpu.nvidia.calls import address, fields, if_known
+
+_LINK_COUNTERS = (
+    pynvml.NVML_NVLINK_ERROR_DL_REPLAY,
+    pynvml.NVML_NVLINK_ERROR_DL_RECOVERY,
+    pynvml.NVML_NVLINK_ERROR_DL_CRC_FLIT,
+    pynvml.NVML_NVLINK_ERROR_DL_CRC_DATA,
+)
+# NVLink 5 has these in their place.
+_LINK_FIELDS = (
+    pynvml.NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS,
+    pynvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_FAILED_EVENTS,
+)
+
+
+class Fabric(Struct, frozen=True):
+    """The card's standing in an NVSwitch fabric, in NVML's numbers. State 0: it has no fabric."""
+
+    state: int = 0
+    status: int = 0
+    mask: int = 0
+    summary: int = 0
+
+
+class Vitals(Struct, frozen=True):
+    """Values that change slowly, or take many calls to read."""
+
+    # For each NVLink that is up, by number: the PCI address at its far end, or "".
+    links: dict[int, str] = {}
+    link_errors: int = 0
+    too_hot: bool = False
+    power_brake: bool = False
+    # PCIe lanes. 0: not known.
+    width: int = 0
+    max_width: int = 0
+    ecc_off: bool = False
+    sram_worn: bool = False
+    remap_pending: bool = False
+    remap_failed: bool = False
+
+
+def fabric(card: Any) -> Fabric:
+    for kind, call in (
+        (pynvml.c_nvmlGpuFabricInfo_v3_t, pynvml.nvmlDeviceGetGpuFabricInfoV),
+        (pynvml.c_nvmlGpuFabricInfo_v2_t, pynvml.nvmlDeviceGetGpuFabricInfoV),
+        (pynvml.c_nvmlGpuFabricInfo_t, pynvml.nvmlDeviceGetGpuFabricInfo),
+    ):
+        if if_known(call, card, byref(info := kind())) is not None:
+            health = getattr(info, "healthMask", 0), getattr(info, "healthSummary", 0)
+            return Fabric(info.state, info.status, *health)
+    return Fabric()
+
+
+def _links(card: Any) -> dict[int, str]:
+    links = {}
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if if_known(pynvml.nvmlDeviceGetNvLinkState, card, link):
+            peer = if_known(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, card, link)
+            links[link] = address(peer) if peer else ""
+    return links
+
+
+def _link_errors(card: Any, links: dict[int, str]) -> int:
+    call = pynvml.nvmlDeviceGetNvLinkErrorCounter
+    counts = [if_known(call, card, link, each) or 0 for link in links for each in _LINK_COUNTERS]
+    return sum(counts + fields(card, [(each, link) for link in links for each in _LINK_FIELDS]))
+
+
+def read(card: Any) -> Vitals:
+    links, sram = _links(card), pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    if_known(pynvml.nvmlDeviceGetSramEccErrorStatus, card, byref(sram))
+    slowed_by = if_known(pynvml.nvmlDeviceGetCurrentClocksEventReasons, card)
+    if slowed_by is None:
+        slowed_by = if_known(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, card) or 0
+    ecc_modes = if_known(pynvml.nvmlDeviceGetEccMode, card)
+    _, _, pending, failed = if_known(pynvml.nvmlDeviceGetRemappedRows, card) or (0, 0, 0, 0)
+    return Vitals(
+        links=links,
+        link_errors=_link_errors(card, links),
+        too_hot=bool(slowed_by & pynvml.nvmlClocksThrottleReasonHwThermalSlowdown),
+        power_brake=bool(slowed_by & pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown),
+        width=if_known(pynvml.nvmlDeviceGetCurrPcieLinkWidth, card) or 0,
+        max_width=if_known(pynvml.nvmlDeviceGetMaxPcieLinkWidth, card) or 0,
+        ecc_off=bool(ecc_modes) and not ecc_modes[0],
+        sram_worn=bool(sram.bThresholdExceeded),
+        remap_pending=bool(pending),
+        remap_failed=bool(failed),
+    )
+
+
+def gauges(card: Any) -> dict[str, float]:
+    """What only the metrics need, as far as the card has it, in their units."""
+    milliwatts = if_known(pynvml.nvmlDeviceGetPowerUsage, card)
+    busy = if_known(pynvml.nvmlDeviceGetUtilizationRates, card)
+    memory = if_known(pynvml.nvmlDeviceGetMemoryInfo, card)
+    corrected = pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC
+    found = {
+        "celsius": if_known(pynvml.nvmlDeviceGetTemperature, card, pynvml.NVML_TEMPERATURE_GPU),
+        "watts": milliwatts and milliwatts / 1000,
+        "busy": busy and busy.gpu / 100,
+        "used": memory and memory.used,
+        "total": memory and memory.total,
+        "corrected": if_known(pynvml.nvmlDeviceGetTotalEccErrors, card, *corrected),
+    }
+    return {name: float(value) for name, value in found.items() if value is not None}

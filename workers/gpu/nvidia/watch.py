@@ -1,0 +1,252 @@
+"""Keeps NVML open on one card, and knows its condition: its readings, its XIDs and its history."""
+
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto.facts import GpuCard
+from devwarden.proto.settings import Action, Nvidia
+from devwarden.workers.gpu.intel import drm
+from devwarden.workers.gpu.nvidia import rules, xids
+from devwarden.workers.gpu.nvidia.calls import NvmlError
+from devwarden.workers.gpu.nvidia.mig import Instance
+from devwarden.workers.gpu.nvidia.nvml import Identity, Reading, Session
+from devwarden.workers.gpu.nvidia.vitals import Vitals
+from devwarden.workers.host import sysfs
+from devwarden.workers.runtime.base import Worker
+
+# In deadlines. Without persistence mode, eight cards take half a minute to open.
+OPEN_LIMIT = 18
+# In polls: between readings of the slow values, and at most between tries of a card that fails.
+SLOW_EVERY, _LONGEST_PAUSE = 10, 30
+
+
+class Memo(Struct, frozen=True):
+    """What the card's next worker must know. This is a stored format."""
+
+    card: Identity | None = None
+    strikes: tuple[xids.Strike, ...] = ()
+    # The driver's binding that the strikes happened under.
+    binding: int = 0
+    # When the card took its index, on the monotonic clock.
+    indexed_at: float = 0.0
+    # None: it is not in MIG mode.
+    instances: tuple[Instance, ...] | None = None
+    # Each NVLink that has been up, and what was at its far end.
+    links: tuple[tuple[int, str], ...] = ()
+    # ECC errors that an XID has shown to be contained.
+    contained: int = 0
+
+
+class Watch:
+    """One card. While NVML is closed on it, what was last known stands."""
+
+    def __init__(self, worker: Worker[Any], place: str | int, table: Nvidia, memo: Memo) -> None:
+        self.table = table
+        self.card, self.indexed_at, self.instances = memo.card, memo.indexed_at, memo.instances
+        self.history = rules.History(dict(memo.links))
+        self.reading, self.vitals = Reading(), Vitals()
+        self.error: NvmlError | None = None
+        self.gauges: dict[str, float] = {}
+        self.xid_counts = Counter[int]()
+        # An XID has come that the supervisor has yet to hear of.
+        self.new_xid = False
+        self._worker, self._place = worker, place
+        self._strikes, self._binding, self._contained = memo.strikes, memo.binding, memo.contained
+        self._session: Session | None = None
+        self._quick: list[tuple[Action, str]] = []
+        self._slow: list[tuple[Action, str]] = []
+        # This session has heard of a contained ECC error, and so will hear of one that is not.
+        self._xids_tell = False
+        self._pause, self._retry_at, self._slow_at = 1, 0.0, 0.0
+
+    @property
+    def is_open(self) -> bool:
+        return self._session is not None
+
+    @property
+    def listening(self) -> bool:
+        return bool(self._session and self._session.listening)
+
+    def memo(self) -> Memo:
+        known = self.card, self._strikes, self._binding, self.indexed_at, self.instances
+        return Memo(*known, tuple(self.history.links.items()), self._contained)
+
+    def function(self, card: Identity) -> str:
+        return self._worker.tree.path(f"/sys/bus/pci/devices/{card.address}")
+
+    def configure(self, table: Nvidia) -> None:
+        # Another strategy may need the memory's size, and other checks may need the events.
+        old, self.table, self._retry_at, self._slow_at = self.table, table, 0.0, 0.0
+        if (old.strategy, old.disable_healthchecks) != (table.strategy, table.disable_healthchecks):
+            self.close()
+
+    def fault(self, instance: Instance | None = None) -> str:
+        """Of the card, or of one of its instances."""
+        if self.table.disables("all"):
+            return ""
+        # An XID of one instance leaves the others alone.
+        others = {each.gpu_instance for each in self.instances or ()}
+        others -= {instance.gpu_instance} if instance else others
+        strikes = tuple(strike for strike in self._strikes if strike.instance not in others)
+        of_xids = xids.fault(strikes, self.table, time.monotonic())
+        return "; ".join(filter(None, (self.probe_fault(), of_xids)))
+
+    def probe_fault(self) -> str:
+        failed = (text for action, text in (*self._quick, *self._slow) if action == "fail")
+        return self.reading.fault or "; ".join(failed)
+
+    def warnings(self) -> tuple[str, ...]:
+        warned = (text for action, text in (*self._quick, *self._slow) if action == "warn")
+        return () if self.table.disables("all") else (*self.reading.warnings, *warned)
+
+    def look(self, others: Sequence[GpuCard], drained: Collection[str]) -> None:
+        """`others` are the node's other cards, and `drained` the keys of those that may be away."""
+        now = time.monotonic()
+        if self._session or now >= self._retry_at:
+            try:
+                self._examine(self._session or self.open(), others, drained)
+                self.error, self._pause = None, 1
+            except NvmlError as error:
+                self._fail(error)
+        if self.error:
+            self.reading = Reading(str(self.error), self.error.needs_reset)
+        self._strikes = xids.standing(self._strikes, self.reading, self.table, now)
+
+    def clear(self, others: Sequence[GpuCard], drained: Collection[str]) -> str:
+        """Forget its XIDs and lost links if it probes clean. Otherwise return its fault."""
+        history, self._retry_at = self.history, 0.0
+        self.history = rules.History({})
+        for _ in range(2):  # It takes two looks to find links down.
+            self._slow_at = 0.0
+            self.look(others, drained)
+        if fault := self.probe_fault():
+            self.history = history
+        else:
+            self._strikes = ()
+        return fault
+
+    def as_fact(self) -> GpuCard | None:
+        if not (card := self.card):
+            return None
+        judged = self.is_open and self.instances is None
+        links = tuple(self.vitals.links.values()) if judged else None
+        profiles = tuple(each.profile for each in self.instances or ())
+        identity = card.uuid, card.address, card.model, card.minor, card.index
+        return GpuCard(str(self._place), *identity, self.indexed_at, links, profiles)
+
+    def open(self) -> Session:
+        with self._worker.taking_up_to(OPEN_LIMIT * self._worker.host.deadline):
+            self._session = session = Session(self._place)
+        try:
+            card = session.identify(with_memory=self.table.strategy != "whole")
+            binding, old = drm.binding(self.function(card)), self.card
+            same = old is not None and old.uuid == card.uuid
+            if not same or binding != self._binding:
+                self._strikes, self.history = (), rules.History({})
+            # NVML renumbers when a card drops out, but pods keep the index that they were given.
+            self.card = replace(card, index=old.index) if old and same else card
+            self._binding, self._slow_at = binding, 0.0
+            self.indexed_at = self.indexed_at if same else time.monotonic()
+            if not self.table.disables("all", "xids"):
+                session.listen()
+        except NvmlError:
+            self.close()
+            raise
+        return session
+
+    def close(self) -> None:
+        session, self._session = self._session, None
+        if session:
+            # The XID that explains a failure often arrives with it.
+            with suppress(NvmlError):
+                self._hear(session, 0)
+            session.close()
+        self._xids_tell = False
+
+    def holds_open(self, other: GpuCard) -> bool:
+        """Some drivers attach every card to a process that asks for one."""
+        node = self._worker.tree.path(f"/dev/nvidia{other.minor}")
+        links = (f"/proc/self/fd/{fd}" for fd in sysfs.names("/proc/self/fd"))
+        return any(os.path.realpath(link) == node for link in links)
+
+    def wait(self, seconds: float) -> bool:
+        """For NVML's events. True if a probe is called for."""
+        try:
+            return bool(self._session and self._hear(self._session, seconds))
+        except NvmlError as error:
+            self._fail(error)
+            return True
+
+    def _hear(self, session: Session, seconds: float) -> bool:
+        """Record the events that are waiting, or the first to come."""
+        news = False
+        for _ in range(256):  # A storm must not starve the heartbeat.
+            if not session.listening or not (event := session.next_event(seconds)):
+                break
+            seconds, now, before = 0, time.monotonic(), self.fault()
+            if event.xid is None:
+                self._slow_at, news = 0.0, True
+                continue
+            self.xid_counts[event.xid] += 1
+            self._xids_tell |= event.xid == xids.CONTAINED
+            if xids.counts(event.xid, self.table):
+                # Outside MIG mode, or for an instance that we do not know, it is the whole card's.
+                known = any(event.instance == each.gpu_instance for each in self.instances or ())
+                instance, old = event.instance if known else None, len(self._strikes)
+                self._strikes = xids.record(self._strikes, event.xid, instance, self.table, now)
+                self.new_xid |= len(self._strikes) > old or self.fault() != before
+        return news or self.new_xid
+
+    def _examine(
+        self, session: Session, others: Sequence[GpuCard], drained: Collection[str]
+    ) -> None:
+        now, host, checks = time.monotonic(), self._worker.host, self.table.rules
+        in_mig_mode, slow = session.in_mig_mode(), now >= self._slow_at
+        if in_mig_mode != (self.instances is not None):
+            self.history, slow = rules.History({}), True  # MIG mode turns the links off.
+        if slow:
+            self._slow_at = now + (SLOW_EVERY - 0.5) * host.interval
+            self._take_layout(session.instances() if in_mig_mode else None)
+            self.gauges = session.gauges() if host.sampling else {}
+        if self.table.disables("all"):
+            self.reading, self.vitals = Reading(), session.vitals() if slow else self.vitals
+            return
+        self.reading = session.examine(self._contained)
+        if (errors := self.reading.ecc_errors) != self._contained:
+            self._hear(session, 0)  # The count rises just before its XID comes.
+            if self._xids_tell or errors < self._contained:
+                self._contained = errors if self._xids_tell else 0
+                self.reading = session.examine(math.inf if self._xids_tell else 0)
+        self._quick = [*rules.of_recovery_action(self.reading.recovery_action, checks)]
+        self._quick += () if in_mig_mode else rules.of_fabric(session.fabric(), checks)
+        if slow:
+            self.vitals = session.vitals()
+            own = self.as_fact()
+            of_peers = rules.links_of_peers(own, others) if own and not in_mig_mode else 0
+            away = {card.address for card in others if card.uuid in drained or card.profiles}
+            vitals = replace(self.vitals, links={}) if in_mig_mode else self.vitals
+            self._slow = [*self.history.judge(now, vitals, of_peers, away, checks)]
+
+    def _take_layout(self, instances: tuple[Instance, ...] | None) -> None:
+        """An instance's XIDs end with the instance."""
+        kept = {
+            None,
+            *(each.gpu_instance for each in instances or () if each in (self.instances or ())),
+        }
+        self._strikes = tuple(strike for strike in self._strikes if strike.instance in kept)
+        self.instances = instances
+
+    def _fail(self, error: NvmlError) -> None:
+        """Let go of the card: a handle does not outlive a reset, and would stand in its way."""
+        self.close()
+        self.error, self._quick, self._slow = error, [], []
+        self._retry_at = time.monotonic() + self._pause * self._worker.host.interval
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
