@@ -14,8 +14,8 @@ from devwarden.proto.status import Status
 SOCKET = "control.sock"
 
 
-# Seconds that clearing a card may take, since it must be opened first.
-CLEAR_LIMIT = 90.0
+# Seconds that probing a drained card may take, since it must be opened first.
+REPROBE_LIMIT = 90.0
 
 
 class ControlError(Exception):

@@ -30,6 +30,8 @@ class Drained(BaseFact, frozen=True):
     """The keys of the drained devices, whose workers let go of their drivers."""
 
     keys: tuple[str, ...]
+    # When each was last drained, as Unix time.
+    times: tuple[float, ...] = ()
 
 
 class GpuCard(BaseFact, frozen=True):
@@ -45,8 +47,12 @@ class GpuCard(BaseFact, frozen=True):
     since: float
     # The far end of each NVLink that is up. None: it is not being watched, or is in MIG mode.
     links: tuple[str, ...] | None
-    # Of its MIG instances.
-    profiles: tuple[str, ...]
+    # Of its MIG instances. None: it is not in MIG mode.
+    profiles: tuple[str, ...] | None
+
+    @property
+    def in_mig_mode(self) -> bool:
+        return self.profiles is not None
 
 
 class Listed(Struct, frozen=True):
@@ -77,8 +83,9 @@ class Holding(Struct, frozen=True):
     count: int
     unit_size: float
     env: dict[str, str]
-    # The runtime was told of its device nodes, and so keeps them through an update.
-    has_nodes: bool = False
+    # The paths of its device nodes, and whether CDI brings more.
+    nodes: tuple[str, ...] = ()
+    has_cdi: bool = False
 
 
 class Granted(BaseFact, frozen=True):

@@ -28,8 +28,8 @@ class Unit(Struct, frozen=True):
     acts: bool = False
     # The devices that it looks after, by the names that an operator knows, where `name` lacks them.
     subject: str = ""
-    # It remembers faults that no probe shows, and takes an Ask as the order to forget them.
-    clears: bool = False
+    # It stops watching a drained device, and takes an Ask as the order to probe that once more.
+    reprobes: bool = False
 
 
 class Host(Struct, frozen=True):
@@ -71,13 +71,15 @@ class Facts(Struct, frozen=True):
 
 
 class Ask(Struct, frozen=True):
-    """An Allocate for one container, for a delegate to decide. See also `Unit.clears`."""
+    """An Allocate for one container, for a delegate to decide. See also `Unit.reprobes`."""
 
     serial: int
     # How many IDs the kubelet picked, by device key.
     picked: dict[str, int]
     # On the monotonic clock. After this the kubelet has been told no: change nothing.
     expires: float
+    # The key of a device whose remembered faults are to be forgotten, if it probes clean.
+    clear: str = ""
 
 
 # From a worker.

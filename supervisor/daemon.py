@@ -10,8 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from devwarden.proto.control import CLEAR_LIMIT, ControlError, Request
-from devwarden.proto.devices import Device
+from devwarden.proto.control import REPROBE_LIMIT, ControlError, Request
 from devwarden.proto.facts import Granted, KubeletPods
 from devwarden.proto.kinds import helpers
 from devwarden.proto.status import Status
@@ -219,14 +218,21 @@ class Daemon:
                 log.warning("nothing to serve yet; `devwarden discover` says why")
         return due
 
-    async def _clear(self, device: Device) -> None:
+    async def _probe_before_undrain(self, word: str, *, clear: bool) -> None:
+        """A card may have been reset or divided meanwhile, and must not be offered as it was."""
+        try:
+            device = resolve(word, self._inventory.drainable())
+        except ControlError:
+            return  # A drained device may have been removed since.
         for name in self._inventory.units_of(device.key):
-            if (worker := self._units.workers.get(name)) and worker.unit.clears:
+            worker, drained = self._units.workers.get(name), device.key in self._drains.by_key
+            if worker and worker.unit.reprobes and (clear or (drained and not worker.fault)):
                 before = worker.report
-                if fault := (await worker.ask({}, CLEAR_LIMIT)).refusal:
-                    raise ControlError(f"nothing was changed: {device.name} is not clean: {fault}")
-                log.info("%s probes clean, and its earlier faults are forgotten", device.name)
-                # A report follows at once, if there was anything to forget.
+                answer = await worker.ask({}, REPROBE_LIMIT, device.key if clear else "")
+                if clear and answer.refusal:
+                    unclean = f"{device.name} is not clean: {answer.refusal}"
+                    raise ControlError(f"nothing was changed: {unclean}")
+                # A report follows at once, if there is any news.
                 for _ in range(25):
                     if worker.report is before:
                         await asyncio.sleep(0.02)
@@ -241,8 +247,7 @@ class Daemon:
                 request.device, self._inventory.drainable(), request.reason
             )
         elif request.command == "undrain":
-            if request.clear:
-                await self._clear(resolve(request.device, self._inventory.drainable()))
+            await self._probe_before_undrain(request.device, clear=request.clear)
             keys = await self._drains.remove(request.device, self._inventory.drainable())
         elif request.device:
             keys = {resolve(request.device, self._inventory.drainable()).key}

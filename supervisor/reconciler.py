@@ -125,7 +125,8 @@ class Reconciler:
         return all(front_end.in_effect(resource) for front_end in self.front_ends)
 
     def _own_facts(self) -> Iterator[Fact]:
-        yield Drained(tuple(sorted(self._drains.by_key)))
+        drains = self._drains.by_key
+        yield Drained(tuple(drains), tuple(drain.time for drain in drains.values()))
         topics, last, self._listings = self._units.needed_topics(), self._listings, {}
         yield from (make() for topic, make in self.fact_sources.items() if topic in topics)
         for name, snapshot in self._inventory.snapshots().items():

@@ -32,7 +32,7 @@ def drain(flags: dict[str, Any]) -> int:
 
 def undrain(flags: dict[str, Any]) -> int:
     request = control.Request("undrain", printable(flags["device"]), clear=flags["clear"])
-    status = control.ask(run_dir(flags), request, 10 + 2 * control.CLEAR_LIMIT * flags["clear"])
+    status = control.ask(run_dir(flags), request, 2 * control.REPROBE_LIMIT)
     if not status.devices:
         print(
             printable(f"{flags['device']} is not drained any more, and is not listed at present.")

@@ -77,6 +77,8 @@ class Drains:
             if (keys := {device.key, *device.hardware}) & self.by_key.keys():
                 return keys
         absent = {key for key, drain in self.by_key.items() if word in (key, drain.name)}
+        if not absent and (whole := self.by_key.get(resolve(word, devices).part_of)):
+            raise ControlError(f"nothing was changed: all of {whole.name} is drained; undrain that")
         return absent or {resolve(word, devices).key}
 
     async def _take_turn(self) -> None:

@@ -221,5 +221,6 @@ def _holding(allocation: Allocation) -> Holding:
         len(allocation.ids),
         size,
         allocation.grant.env,
-        bool(allocation.grant.nodes or allocation.grant.cdi or allocation.cdi_names),
+        tuple(node.path for node in allocation.grant.nodes),
+        bool(allocation.grant.cdi or allocation.cdi_names),
     )

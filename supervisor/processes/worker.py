@@ -156,11 +156,11 @@ class SupervisedWorker:
             if self._pipes:
                 self._pipes.send(Facts(facts))
 
-    async def ask(self, picked: dict[str, int], patience: float = 0.0) -> Answer:
+    async def ask(self, picked: dict[str, int], patience: float = 0.0, clear: str = "") -> Answer:
         """A worker that is away or late gives a refusal, never a wait without end."""
         limit = self._deadline() + patience
         ask, answer = (
-            Ask(next(self._serials), picked, self._loop.time() + limit),
+            Ask(next(self._serials), picked, self._loop.time() + limit, clear),
             asyncio.Future[Answer](),
         )
         self._asks[ask.serial] = ask, answer

@@ -405,4 +405,6 @@ def test_version_2_state_opens_whole(node, kubelet, daemon, host, folder):
     assert "held by pod telco/du" in kubelet.refusal(B, 10)
     node.stop()
     kept = json.loads((daemon.state_dir / "holds.json").read_text())["data"]
+    for each in stored:
+        each["grant"]["cdi"] = []  # An optional field that the sample does not have.
     assert [each for each in kept if "pod" in each] == stored

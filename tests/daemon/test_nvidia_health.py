@@ -171,10 +171,67 @@ def test_all_workers_let_go_where_the_driver_attaches_every_card(daemon, driver,
     assert len(holders(daemon, host, card)) == 2
     daemon.cli("drain", "gpu0")
     assert said(daemon, "gpu1", "not watched for up to 15 minutes")["healthy"]
+    daemon.stop()
+    daemon.start(env=driver.env)
+    said(daemon, "gpu1", "not watched")
     wait_for(lambda: not holders(daemon, host, card), "NVML to let go")
     other.set(ecc=1)
     daemon.cli("undrain", "gpu0")
     kubelet.expect(GPU, [card.uuid], [other.uuid])
+
+
+def test_a_contained_error_does_not_excuse_an_earlier_one(daemon, driver, kubelet):
+    card = driver.add(remap_failed=0)
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [card.uuid])
+    card.set(ecc=1)
+    card.raise_xid(95)
+    daemon.wait_reason("gpu0", "ECC errors; reset it; fatal XID 95")
+    card.set(ecc=2)
+    card.raise_xid(94)
+    for pending in (1, 0):
+        card.set(remap_pending=pending)
+        shown = daemon.wait_status("devices", "gpu0", lambda d, n=pending: len(d["warnings"]) == n)
+    assert "ECC errors; reset it; fatal XID 95" in shown["reason"]
+
+
+def test_faults_are_in_the_first_list_after_a_restart_or_an_undrain(daemon, driver, kubelet):
+    linked, worn, drained = driver.add(model="SXM", **NVSWITCH), driver.add(), driver.add()
+    daemon.start("[nvidia]", env=driver.env)
+    first = kubelet.expect(GPU, [linked.uuid, worn.uuid, drained.uuid])
+    daemon.cli("drain", "gpu2")
+    linked.set(link0="down")
+    worn.set(remap_pending=0, remap_failed=1)
+    kubelet.expect(GPU, [], [linked.uuid, worn.uuid, drained.uuid])
+    daemon.stop()
+    kubelet.wait(lambda: first.ended, "the stream to end")
+    worn.set(remap_pending="")  # As when it has MIG instances.
+    drained.set(ecc=1)
+    daemon.start(env=driver.env)
+    daemon.cli("wait")
+    assert "ECC" in daemon.cli("undrain", "gpu2").stdout
+    lists = kubelet.plugin(GPU).lists
+    assert {device.health for _, message in lists for device in message.devices} == {"Unhealthy"}
+
+
+@pytest.mark.parametrize("how", ["excluded", "in MIG mode"])
+def test_a_peer_that_is_not_served_fails_no_other_card(daemon, driver, kubelet, how):
+    card, peer, unbridged = (driver.add(remap_failed=0) for _ in range(3))
+    card.bridge(peer)
+    exclusion = f'exclude.uuids = "{peer.uuid}"' if how == "excluded" else ""
+    daemon.start(f"[nvidia]\n{exclusion}", env=driver.env)
+    daemon.cli("wait")
+    if not exclusion:
+        peer.set(mig=1)
+        daemon.wait_status("skipped", "gpu1")
+        card.set(**dict.fromkeys(NVSWITCH, "down"))
+    for pending in (1, 0, 1):
+        for name, each in ("gpu0", card), ("gpu2", unbridged):
+            each.set(remap_pending=pending)
+            found = daemon.wait_status(
+                "devices", name, lambda d, n=pending: len(d["warnings"]) == n
+            )
+            assert found["healthy"]
 
 
 def test_metrics_go_by_uuid_and_pod(daemon, driver, kubelet, folder):

@@ -63,6 +63,8 @@ def test_an_instance_fails_alone_or_with_its_card(daemon, driver, kubelet):
     daemon.cli("drain", "gpu0:0")
     kubelet.expect(SMALL, [], [one, two])
     assert daemon.cli("undrain", "--clear", "gpu0:0").returncode == 0
+    kubelet.expect(SMALL, [one], [two])
+    assert daemon.cli("undrain", "--clear", "gpu0").returncode == 0
     kubelet.expect(SMALL, [one, two])
 
 
@@ -93,6 +95,7 @@ def test_a_card_is_never_held_both_whole_and_in_parts(daemon, driver, kubelet):
 
     kubelet.admit("ml/part", SMALL, parts[0])
     assert "gpu0:0, gpu0:1 are drained" in daemon.cli("drain", "gpu0").stdout
+    assert "all of gpu0 is drained" in daemon.cli("undrain", "gpu0:0").stderr
     kubelet.expect(SMALL, [], parts)
     card.set(mig=0)
     daemon.stop()

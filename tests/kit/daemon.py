@@ -178,6 +178,8 @@ def write_as_worker(daemon_pid, worker_pid, data):
         return found
 
     writes = pipes(worker_pid, 0o200)
+    with suppress(OSError):
+        writes.pop(os.readlink(f"/proc/{worker_pid}/fd/2"), None)  # That one leads to the log.
     for name in writes.keys() & pipes(daemon_pid, 0o400).keys():
         fd = os.open(writes[name], os.O_WRONLY | os.O_NONBLOCK)
         try:

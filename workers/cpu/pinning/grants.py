@@ -4,6 +4,7 @@ The record has it from the kubelet. Unlike a container's variables and annotatio
 comes from the pod's author.
 """
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
@@ -32,13 +33,20 @@ def entitlements(holdings: Collection[Holding], table: Cpu) -> Grants:
     grants: Grants = {
         (holding.pod_uid, holding.container): Entitlement(fragile=True)
         for holding in holdings
-        if "NVIDIA_VISIBLE_DEVICES" in holding.env and not holding.has_nodes
+        if _lacks_gpu_nodes(holding)
     }
     for holding, cpus, units in _of_pools(holdings, table):
         key = holding.pod_uid, holding.container
         had = grants.get(key, Entitlement())
         grants[key] = Entitlement(had.exclusive | cpus, had.shared_units + units, had.fragile)
     return grants
+
+
+def _lacks_gpu_nodes(holding: Holding) -> bool:
+    if holding.has_cdi or not (gpus := holding.env.get("NVIDIA_VISIBLE_DEVICES")):
+        return False
+    cards = sum(bool(re.fullmatch(r"/dev/nvidia\d+", path)) for path in holding.nodes)
+    return cards < max(gpus.count("GPU-"), 1) or "/dev/nvidia-uvm" not in holding.nodes
 
 
 def _of_pools(

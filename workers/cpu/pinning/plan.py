@@ -86,7 +86,7 @@ def plan(
         if cpus != container.limits.cpus or quota or not container.confirmed:
             if grant.fragile and container.started:
                 problems.append(
-                    f"{container} is not moved to CPUs {cpulist.render(cpus)}: it was granted no "
+                    f"{container} is not moved to CPUs {cpulist.render(cpus)}: its grant lacks "
                     "device nodes, so that could cut it off from its GPU; re-create its pod"
                 )
             else:

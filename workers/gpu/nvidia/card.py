@@ -40,9 +40,8 @@ class NvidiaCardWorker(Worker[CardSpec]):
         self._watch = Watch(self, spec.place, spec.nvidia.table, recall(memo, Memo) or Memo())
         self._minors: dict[str, str] = {}
         self._specs, self._specs_at = b"", 0.0
-        self._drains_seen: set[str] | None = None
-        # The drained card that this worker stands aside for, and until when.
-        self._aside: tuple[str, float] | None = None
+        # It has let go of its own card, for the sake of a drained one.
+        self._aside = False
 
     def reconfigure(self, spec: CardSpec) -> None:
         super().reconfigure(spec)
@@ -60,14 +59,21 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return self._report(card).offers if card and not self._left_out() else ()
 
     def probe(self) -> Report:
+        report = self._probe()
+        return replace(report, memo=self._watch.memo() if self._watch.card else None)
+
+    def _probe(self) -> Report:
         watch, drained = self._watch, self._drained()
-        self._step_aside(drained)
+        watch.addresses = self.spec.addresses
+        if self._aside:
+            self._step_aside()
         if watch.new_xid:
             # A card often hangs after an XID: have that remembered before it is asked anything.
             watch.new_xid = False
             self.probe_within(0)
         elif not (self._left_out() or self._is_let_go(drained)):
             watch.look(self._others(), drained)
+        self._step_aside()
         if self._left_out() or self._is_let_go(drained):
             watch.close()
         self._yield_index()
@@ -81,14 +87,18 @@ class NvidiaCardWorker(Worker[CardSpec]):
             skipped = self._skip(card, watch.reading.fault)
             return replace(skipped, problems=(Problem("device", problem, self._where()),))
         fact = watch.as_fact()
-        return replace(self._report(card), memo=watch.memo(), facts=(fact,) if fact else ())
+        return replace(self._report(card), facts=(fact,) if fact else ())
 
     def samples(self) -> tuple[Sample, ...]:
         return tuple(samples(self._watch))
 
     def answer(self, ask: Ask) -> Answer:
-        """All that it is ever asked is to clear its faults."""
-        return Answer(ask.serial, refusal=self._watch.clear(self._others(), self._drained()))
+        """It is about to be undrained, and nothing is known of it since the drain."""
+        if not ask.clear:
+            self._watch.look_afresh(self._others(), self._drained())
+            return Answer(ask.serial)
+        fault = self._watch.clear(ask.clear, self._others(), self._drained())
+        return Answer(ask.serial, refusal=fault)
 
     def wait(self) -> None:
         """NVML's events have no descriptor, so waiting for them and for the pipe take turns."""
@@ -114,14 +124,12 @@ class NvidiaCardWorker(Worker[CardSpec]):
         card = self._watch.card
         return bool(self._aside or (card and card.uuid in drained))
 
-    def _step_aside(self, drained: set[str]) -> None:
-        new = set() if self._drains_seen is None else drained - self._drains_seen
-        self._drains_seen, now = drained, time.monotonic()
-        if self._aside and (self._aside[0] not in drained or now >= self._aside[1]):
-            self._aside = None
-        for other in self._others():
-            if other.uuid in new and (self._aside or self._watch.holds_open(other)):
-                self._aside = other.uuid, now + STEP_ASIDE
+    def _step_aside(self) -> None:
+        fact, now = self.fact(Drained) or Drained(()), time.time()
+        drains = zip(fact.keys, fact.times, strict=True)
+        recent = {key for key, at in drains if 0 <= now - at < STEP_ASIDE}
+        wanted = [other for other in self._others() if other.uuid in recent]
+        self._aside = bool(wanted) and (self._aside or any(map(self._watch.holds_open, wanted)))
 
     def _yield_index(self) -> None:
         """NVML gives a card that comes late an index which an earlier card has kept."""
@@ -201,7 +209,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
 
     def _objections(self, instances: tuple[Instance, ...]) -> dict[Instance, str]:
         profiles = [each.profile for each in instances]
-        profiles += (profile for card in self._others() for profile in card.profiles)
+        profiles += (profile for card in self._others() for profile in card.profiles or ())
         counts = Counter(sorted(filter(None, profiles)))
         usual, found = "".join(profile for profile, _ in counts.most_common(1)), {}
         for each in instances:

@@ -25,6 +25,8 @@ class CardSpec(Struct, frozen=True):
     # Its PCI address, or its NVML index where the driver lists no addresses.
     place: str | int
     slicing: dict[str, Slicing] = {}
+    # The PCI address of each card that the driver lists.
+    addresses: tuple[str, ...] = ()
 
 
 def scheduled(spec: NvidiaSpec) -> bool:
@@ -122,6 +124,5 @@ def with_nodes(tree: Tree, spec: NvidiaSpec, plain: Device, own: list[str]) -> D
         plain,
         fault=plain.fault or "".join(lacks if table.device_nodes else ()),
         warnings=(*plain.warnings, *warnings),
-        # With only some of them, pinning would take the container for safe.
-        grant=replace(plain.grant, nodes=() if missing else tuple(map(DeviceNode, present))),
+        grant=replace(plain.grant, nodes=tuple(map(DeviceNode, present))),
     )

@@ -40,9 +40,9 @@ def of_recovery_action(action: int | None, rules: GpuRules) -> Findings:
         yield rules.drain_p2p.action, "the driver asks for its IMEX domain to be recovered"
 
 
-def links_of_peers(own: GpuCard, others: Sequence[GpuCard]) -> int:
+def links_of_peers(own: GpuCard, others: Sequence[GpuCard], addresses: Collection[str]) -> int:
     """How many links most cards of this model have, where that says what this one should."""
-    gpus = {card.address for card in (own, *others)}
+    gpus = {"", *addresses, *(card.address for card in (own, *others))}
     alike = [card for card in others if card.model == own.model and card.links is not None]
     # A PCIe card without a bridge has none, beside bridged ones. Behind an NVSwitch all have some.
     linked = [
@@ -55,11 +55,12 @@ def links_of_peers(own: GpuCard, others: Sequence[GpuCard]) -> int:
 class History:
     """What the rules need of earlier readings."""
 
-    def __init__(self, links: Mapping[int, str]) -> None:
+    def __init__(self, links: Mapping[int, str], short: bool = False) -> None:
         # Every link that has been up, as in `Vitals`. It is stored in the card's memo.
         self.links = dict(links)
         self.expected_links = 0
-        self._short_of_links = 0
+        # How many readings in a row have found some down.
+        self.looks_short = int(short)
         self._slowed_since: float | None = None
         self._errors: counters.Tally | None = None
         self._counted: set[int] = set()
@@ -98,8 +99,8 @@ class History:
         excused = sum(peer in away for n, peer in self.links.items() if n not in vitals.links)
         down = self.expected_links - len(vitals.links) - excused
         # Cards that come up together train their links one after another, so it takes two looks.
-        self._short_of_links = self._short_of_links + 1 if down > 0 else 0
-        if self._short_of_links > 1:
+        self.looks_short = self.looks_short + 1 if down > 0 else 0
+        if self.looks_short > 1:
             wrong = f"{down} of its {self.expected_links} NVLinks are down"
             yield rules.nvlink_down.action, f"{wrong}; see `nvidia-smi nvlink -s`, and reset it"
 

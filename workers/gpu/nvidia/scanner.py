@@ -74,10 +74,12 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             Unit(
                 f"nvidia/{place}",
                 WorkerClass.NVIDIA_CARD,
-                CardSpec(spec, place, reading.slicing),
+                CardSpec(
+                    spec, place, reading.slicing, tuple(p for p in places if isinstance(p, str))
+                ),
                 needs,
                 patience,
-                clears=True,
+                reprobes=True,
             )
             for place in places
         ]

@@ -44,7 +44,8 @@ class Vitals(Struct, frozen=True):
     ecc_off: bool = False
     sram_worn: bool = False
     remap_pending: bool = False
-    remap_failed: bool = False
+    # None: not shown.
+    remap_failed: bool | None = None
 
 
 def fabric(card: Any) -> Fabric:
@@ -81,7 +82,7 @@ def read(card: Any) -> Vitals:
     if slowed_by is None:
         slowed_by = if_known(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, card) or 0
     ecc_modes = if_known(pynvml.nvmlDeviceGetEccMode, card)
-    _, _, pending, failed = if_known(pynvml.nvmlDeviceGetRemappedRows, card) or (0, 0, 0, 0)
+    _, _, pending, failed = if_known(pynvml.nvmlDeviceGetRemappedRows, card) or (0, 0, 0, None)
     return Vitals(
         links=links,
         link_errors=_link_errors(card, links),
@@ -92,7 +93,7 @@ def read(card: Any) -> Vitals:
         ecc_off=bool(ecc_modes) and not ecc_modes[0],
         sram_worn=bool(sram.bThresholdExceeded),
         remap_pending=bool(pending),
-        remap_failed=bool(failed),
+        remap_failed=None if failed is None else bool(failed),
     )
 
 

@@ -43,6 +43,9 @@ class Memo(Struct, frozen=True):
     links: tuple[tuple[int, str], ...] = ()
     # ECC errors that an XID has shown to be contained.
     contained: int = 0
+    short_of_links: bool = False
+    # The driver does not show this while the card has MIG instances.
+    remap_failed: bool = False
 
 
 class Watch:
@@ -51,7 +54,7 @@ class Watch:
     def __init__(self, worker: Worker[Any], place: str | int, table: Nvidia, memo: Memo) -> None:
         self.table = table
         self.card, self.indexed_at, self.instances = memo.card, memo.indexed_at, memo.instances
-        self.history = rules.History(dict(memo.links))
+        self.history = rules.History(dict(memo.links), memo.short_of_links)
         self.reading, self.vitals = Reading(), Vitals()
         self.error: NvmlError | None = None
         self.gauges: dict[str, float] = {}
@@ -60,11 +63,15 @@ class Watch:
         self.new_xid = False
         self._worker, self._place = worker, place
         self._strikes, self._binding, self._contained = memo.strikes, memo.binding, memo.contained
+        self._remap_failed = memo.remap_failed
+        # The PCI addresses of all the node's cards, served or not.
+        self.addresses: Collection[str] = ()
         self._session: Session | None = None
         self._quick: list[tuple[Action, str]] = []
         self._slow: list[tuple[Action, str]] = []
         # This session has heard of a contained ECC error, and so will hear of one that is not.
         self._xids_tell = False
+        self._explained_at = -math.inf
         self._pause, self._retry_at, self._slow_at = 1, 0.0, 0.0
 
     @property
@@ -77,7 +84,8 @@ class Watch:
 
     def memo(self) -> Memo:
         known = self.card, self._strikes, self._binding, self.indexed_at, self.instances
-        return Memo(*known, tuple(self.history.links.items()), self._contained)
+        links, short = tuple(self.history.links.items()), self.history.looks_short > 0
+        return Memo(*known, links, self._contained, short, self._remap_failed)
 
     def function(self, card: Identity) -> str:
         return self._worker.tree.path(f"/sys/bus/pci/devices/{card.address}")
@@ -93,8 +101,7 @@ class Watch:
         if self.table.disables("all"):
             return ""
         # An XID of one instance leaves the others alone.
-        others = {each.gpu_instance for each in self.instances or ()}
-        others -= {instance.gpu_instance} if instance else others
+        others = self._beside(instance) if instance else ()
         strikes = tuple(strike for strike in self._strikes if strike.instance not in others)
         of_xids = xids.fault(strikes, self.table, time.monotonic())
         return "; ".join(filter(None, (self.probe_fault(), of_xids)))
@@ -120,25 +127,38 @@ class Watch:
             self.reading = Reading(str(self.error), self.error.needs_reset)
         self._strikes = xids.standing(self._strikes, self.reading, self.table, now)
 
-    def clear(self, others: Sequence[GpuCard], drained: Collection[str]) -> str:
-        """Forget its XIDs and lost links if it probes clean. Otherwise return its fault."""
-        history, self._retry_at = self.history, 0.0
-        self.history = rules.History({})
+    def look_afresh(self, others: Sequence[GpuCard], drained: Collection[str]) -> None:
+        self._retry_at = 0.0
         for _ in range(2):  # It takes two looks to find links down.
             self._slow_at = 0.0
             self.look(others, drained)
+
+    def clear(self, uuid: str, others: Sequence[GpuCard], drained: Collection[str]) -> str:
+        """Forget XIDs and lost links if it probes clean, or else return its fault.
+
+        With the UUID of an instance, the other instances keep their own XIDs.
+        """
+        history, self.history = self.history, rules.History({})
+        self.look_afresh(others, drained)
         if fault := self.probe_fault():
             self.history = history
         else:
-            self._strikes = ()
+            own = next((each for each in self.instances or () if each.uuid == uuid), None)
+            kept = self._beside(own) if own else ()
+            self._strikes = tuple(strike for strike in self._strikes if strike.instance in kept)
         return fault
+
+    def _beside(self, instance: Instance) -> set[int]:
+        return {each.gpu_instance for each in self.instances or ()} - {instance.gpu_instance}
 
     def as_fact(self) -> GpuCard | None:
         if not (card := self.card):
             return None
         judged = self.is_open and self.instances is None
         links = tuple(self.vitals.links.values()) if judged else None
-        profiles = tuple(each.profile for each in self.instances or ())
+        profiles = (
+            None if self.instances is None else tuple(each.profile for each in self.instances)
+        )
         identity = card.uuid, card.address, card.model, card.minor, card.index
         return GpuCard(str(self._place), *identity, self.indexed_at, links, profiles)
 
@@ -151,6 +171,7 @@ class Watch:
             same = old is not None and old.uuid == card.uuid
             if not same or binding != self._binding:
                 self._strikes, self.history = (), rules.History({})
+            self._remap_failed &= same
             # NVML renumbers when a card drops out, but pods keep the index that they were given.
             self.card = replace(card, index=old.index) if old and same else card
             self._binding, self._slow_at = binding, 0.0
@@ -196,7 +217,10 @@ class Watch:
                 self._slow_at, news = 0.0, True
                 continue
             self.xid_counts[event.xid] += 1
-            self._xids_tell |= event.xid == xids.CONTAINED
+            if event.xid in self.table.fatal_xids:
+                self._xids_tell = False
+            elif event.xid == xids.CONTAINED and self._explains_the_count(now):
+                self._xids_tell = True
             if xids.counts(event.xid, self.table):
                 # Outside MIG mode, or for an instance that we do not know, it is the whole card's.
                 known = any(event.instance == each.gpu_instance for each in self.instances or ())
@@ -204,6 +228,11 @@ class Watch:
                 self._strikes = xids.record(self._strikes, event.xid, instance, self.table, now)
                 self.new_xid |= len(self._strikes) > old or self.fault() != before
         return news or self.new_xid
+
+    def _explains_the_count(self, now: float) -> bool:
+        """Whether an XID that comes now speaks for every ECC error that is unexplained."""
+        just_risen = now < self._explained_at + 3 * max(self._worker.host.interval, 1)
+        return just_risen and not any(s.xid in self.table.fatal_xids for s in self._strikes)
 
     def _examine(
         self, session: Session, others: Sequence[GpuCard], drained: Collection[str]
@@ -225,14 +254,21 @@ class Watch:
             if self._xids_tell or errors < self._contained:
                 self._contained = errors if self._xids_tell else 0
                 self.reading = session.examine(math.inf if self._xids_tell else 0)
+        if self.reading.ecc_errors <= self._contained or self._xids_tell:
+            self._explained_at = now
         self._quick = [*rules.of_recovery_action(self.reading.recovery_action, checks)]
         self._quick += () if in_mig_mode else rules.of_fabric(session.fabric(), checks)
         if slow:
             self.vitals = session.vitals()
+            if self.vitals.remap_failed is not None:
+                self._remap_failed = self.vitals.remap_failed
             own = self.as_fact()
-            of_peers = rules.links_of_peers(own, others) if own and not in_mig_mode else 0
-            away = {card.address for card in others if card.uuid in drained or card.profiles}
-            vitals = replace(self.vitals, links={}) if in_mig_mode else self.vitals
+            of_peers = (
+                rules.links_of_peers(own, others, self.addresses) if own and not in_mig_mode else 0
+            )
+            away = {card.address for card in others if card.uuid in drained or card.in_mig_mode}
+            links = {} if in_mig_mode else self.vitals.links
+            vitals = replace(self.vitals, links=links, remap_failed=self._remap_failed)
             self._slow = [*self.history.judge(now, vitals, of_peers, away, checks)]
 
     def _take_layout(self, instances: tuple[Instance, ...] | None) -> None:

@@ -56,7 +56,7 @@ def standing(
     """The strikes that are still worth remembering after this probe."""
     kept = []
     for strike in strikes:
-        was_reset = strike.confirmed and not reading.fault
+        was_reset = strike.confirmed and not (reading.fault or reading.ecc_errors)
         forgotten = now >= strike.at + strike.hold(table) + RELAPSE
         if counts(strike.xid, table) and not was_reset and not forgotten:
             kept.append(replace(strike, confirmed=strike.confirmed or reading.needs_reset))
