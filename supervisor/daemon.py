@@ -93,6 +93,7 @@ class Daemon:
         reconciler.fact_sources[Granted.topic_of()] = self._holders.fact
         reconciler.fact_sources[KubeletPods.topic_of()] = lambda: self._holders.pods
         self._holders.cause_rewrite = self._front_end.cause_checkpoint
+        reconciler.is_advising = lambda: self._front_end.advising
         reconciler.after_refresh = self._refreshed
         self._hold_until = until = self._loop.time() + settings.health.boot_hold
         self._hold = BootHold(parts.files.healthy, parts.boot_id, until)

@@ -18,6 +18,8 @@ from devwarden.supervisor.system.problems import Problems
 
 # Seconds within which reports are taken in together.
 GATHER = 0.002
+# Seconds for which a refresh gives way to GetPreferredAllocation.
+GIVE_WAY = 0.05
 # Once a refresh has taken in this many devices, further reports wait, so that RPCs get a turn.
 DEVICES_PER_REFRESH = 64
 
@@ -33,6 +35,8 @@ class Reconciler:
         self.fact_sources: dict[str, Callable[[], Fact]] = {}
         # Called after each refresh. It returns when it wants another.
         self.after_refresh: Callable[[], float] = lambda: math.inf
+        # Whether the kubelet is waiting for advice, which a refresh would slow down.
+        self.is_advising: Callable[[], bool] = lambda: False
         self._inventory = inventory
         self._units = units
         self._drains = drains
@@ -91,7 +95,13 @@ class Reconciler:
         if when < (self._timer.when() if self._timer else math.inf):
             if self._timer:
                 self._timer.cancel()
-            self._timer = self._loop.call_at(when, self.refresh)
+            self._timer = self._loop.call_at(when, self._refresh_in_a_gap, when + GIVE_WAY)
+
+    def _refresh_in_a_gap(self, latest: float) -> None:
+        if self.is_advising() and self._loop.time() < latest:
+            self._timer = self._loop.call_later(GATHER / 2, self._refresh_in_a_gap, latest)
+        else:
+            self.refresh()
 
     def _take_reports(self, now: float) -> None:
         taken = 0

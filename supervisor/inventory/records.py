@@ -88,6 +88,8 @@ class ResourceRecord:
             self._listed, self.id_clashes = self._in_order({each.share.key for each in held})
         entries = tuple(record.entry for record in self._listed if record.entry)
         if (new := Snapshot(self.resource, entries, held)) != self.snapshot:
+            if entries == self.snapshot.entries:
+                vars(new).update(vars(self.snapshot))  # Its indexes are of the entries alone.
             self.snapshot = new
 
     def mark_complete(self) -> None:

@@ -88,6 +88,8 @@ class Holdings:
     def room(self, resource: str, device: Device) -> tuple[int, str]:
         """How many IDs the device's former ones leave room for, and who holds those."""
         held, shape = self._by_id.get((resource, device.id), ()), (device.units, device.unit_size)
+        if not any(each.share.numbered for each in held):
+            return device.units, ""
         holders = (each.holder for each in held if retired_numbers(each, *shape))
         return max(device.units - retired_units(held, *shape), 0), _names(holders)
 

@@ -51,6 +51,10 @@ class DevicePluginFrontEnd:
     def sparing(self) -> bool:
         return any(listed.spares_any for listed in self._lists.servable.values())
 
+    @property
+    def advising(self) -> bool:
+        return any(endpoint.service.advising for endpoint in self._endpoints.values())
+
     def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
         self._lists.update(snapshots)
         lists = self._lists.servable

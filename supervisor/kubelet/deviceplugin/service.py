@@ -63,6 +63,8 @@ class Service:
         self.listed = listed
         self.lists_sent = 0
         self.streams_opened = 0
+        # Calls of GetPreferredAllocation that are under way.
+        self.advising = 0
         self.latencies: list[Latency] = []
         self._backend = backend
         self._on_stream = on_stream
@@ -171,6 +173,13 @@ class Service:
         return handle
 
     async def _prefer(self, request: bytes) -> bytes:
+        self.advising += 1
+        try:
+            return await self._advice(request)
+        finally:
+            self.advising -= 1
+
+    async def _advice(self, request: bytes) -> bytes:
         holders, placer = self._backend.holders, self._backend.placer
         await holders.catch_up(stamp := holders.stamp())
         listed = self.listed
