@@ -12,6 +12,7 @@ from tests.daemon.test_cdi import resolve
 from tests.kit.host import put
 from tests.kit.kubelet import nodes
 from tests.kit.nvml import NvidiaDriver
+from tests.kit.troubles import paused
 from tests.rigs.waiting import wait_for
 
 RDMA, MEMORY = "tencent.com/rdma", "volcano.sh/gpu-memory"
@@ -221,8 +222,9 @@ def test_an_unplugged_card_stays_listed_with_its_node_even_without_our_state(nod
 def test_a_card_does_not_take_over_an_id_that_is_held_for_another(node, kubelet, host):
     node.start("[[rdma]]", forget_after=0)
     node.admit(RDMA, "mlx5_0")
-    host.remove_hca("mlx5_0")
-    host.add_hca("mlx5_0", "0000:11:00.0", numa=0)
+    with paused(node.daemon.worker_pid("rdma")):  # The scanner sees no gap between the two.
+        host.remove_hca("mlx5_0")
+        host.add_hca("mlx5_0", "0000:11:00.0", numa=0)
     node.daemon.wait_reason("mlx5_0", "for other hardware")
     assert kubelet.numa(RDMA) == {"mlx5_0": [1]}
     kubelet.end(POD)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -58,9 +59,16 @@ class Places:
     def __init__(self, tree: sysfs.Tree) -> None:
         self._tree = tree
         self._known: dict[tuple[str, int], Place] = {}
+        self._changed_at = 0
 
     def scan(self) -> dict[str, Place]:
-        found = sysfs.entries(self._tree.path(CLASS))
+        folder = self._tree.path(CLASS)
+        if not self._tree.real:
+            # A disk, unlike sysfs, gives a new entry the inode of one that was just removed.
+            with suppress(OSError):
+                last, self._changed_at = self._changed_at, os.stat(folder).st_ctime_ns
+                self._known = self._known if last == self._changed_at else {}
+        found = sysfs.entries(folder)
         places = {entry: self._known.get(entry) or locate(self._tree, entry[0]) for entry in found}
         # An HCA's `device` link appears just after the HCA does.
         self._known = {entry: place for entry, place in places.items() if place.device}

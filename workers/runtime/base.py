@@ -68,6 +68,10 @@ class Worker(Generic[Spec]):
         """Seconds between polls. Longer than the interval, it needs `Unit.patience` to match."""
         return self.host.interval
 
+    def phase(self) -> float:
+        """The part of a period by which its polls come after everyone else's."""
+        return 0.0
+
     def slow_period(self) -> float:
         """For what the kernel announces. It must still show within seconds where no event comes."""
         return min(self.host.interval * 2, self.host.deadline / 2, 2.0)

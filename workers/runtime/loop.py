@@ -106,7 +106,8 @@ class Loop:
         worker = self._worker
         started, period = time.monotonic(), worker.period()
         # Polls fall on multiples of the period, so that all workers wake the supervisor together.
-        worker.due = (started // period + 1) * period
+        offset = worker.phase() * period
+        worker.due = ((started - offset) // period + 1) * period + offset
         report = worker.probe()
         news: list[Message] = []
         if report != self._report:

@@ -47,6 +47,12 @@ class NvidiaCardWorker(Worker[CardSpec]):
         super().reconfigure(spec)
         self._watch.configure(spec.nvidia.table)
 
+    def phase(self) -> float:
+        """The cards take turns: their polls are costly, and queue for the driver's lock."""
+        place, addresses = self.spec.place, self.spec.addresses
+        number = place if isinstance(place, int) else addresses.index(place)
+        return (number % 16 + 1) / 17
+
     def preview(self) -> tuple[Offer, ...]:
         card = self._identity()
         if self._left_out():

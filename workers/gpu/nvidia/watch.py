@@ -242,9 +242,7 @@ class Watch:
         if in_mig_mode != (self.instances is not None):
             self.history, slow = rules.History({}), True  # MIG mode turns the links off.
         if slow:
-            # Each card has a poll of its own for this, so that they do not all ask at once.
-            poll, turn = int(now / host.interval), (self.card.index or 0) if self.card else 0
-            self._slow_at = (poll + 1 + (turn - poll - 1) % SLOW_EVERY) * host.interval
+            self._slow_at = now + (SLOW_EVERY - 0.5) * host.interval
             self._take_layout(session.instances() if in_mig_mode else None)
             self.gauges = session.gauges() if host.sampling else {}
         if self.table.disables("all"):
