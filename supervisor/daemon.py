@@ -1,6 +1,7 @@
 """The daemon's life, and the one place that wires its parts together."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -214,6 +215,7 @@ class Daemon:
         # Never wait for registration: the kubelet is waiting for us.
         if not self._ready and self._reconciler.settled:
             self._ready = True
+            gc.freeze()  # The devices' records last, and looking through them would stall RPCs.
             self._systemd.send(READY=1)
             if not self._inventory.resources:
                 log.warning("nothing to serve yet; `devwarden discover` says why")
