@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from devwarden.proto.devices import Attributes, Device, Grant, Offer, Resource, Skipped
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain
+from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.health import judge
 from devwarden.supervisor.inventory.inference import index_signs, infer
@@ -204,13 +205,19 @@ class Inventory:
                 self.resources[name] = ResourceRecord(Resource(name, kind), root="")
         self._changed_devices |= self._waiting
         for allocation in self.holdings.changed_since(last):
-            name = allocation.resource
-            self._changed_resources.add(name)
-            self._changed_devices |= self._ownership.devices_on(allocation.hardware)
-            self._changed_devices.update((name, share.key) for share in allocation.shares)
-            if resource := self.resources.get(name):
-                entries = (resource.snapshot.by_id.get(h.share.id) for h in allocation.held_ids)
-                self._changed_devices.update((name, e.device.key) for e in entries if e)
+            self._changed_resources.add(allocation.resource)
+            self._changed_devices.update(self._concerned_by(allocation))
+
+    def _concerned_by(self, allocation: Allocation) -> Iterator[Ref]:
+        """The devices whose verdict may change when the allocation comes or goes."""
+        name, resource = allocation.resource, self.resources.get(allocation.resource)
+        plain = resource.held_as_listed(allocation) if resource else set()
+        for share in allocation.shares:
+            own, sharers = (name, share.key), self._ownership.devices_on(share.hardware)
+            yield from sharers - {own} if share in plain else sharers | {own}
+        if resource and not len(plain) == len(allocation.shares) == len(allocation.ids):
+            entries = (resource.snapshot.by_id.get(h.share.id) for h in allocation.held_ids)
+            yield from ((name, entry.device.key) for entry in entries if entry)
 
     def _set_offer(self, unit: str, name: str, offer: Offer | None, now: float) -> None:
         source = self._units[unit]

@@ -5,7 +5,7 @@ from collections import deque
 
 from devwarden.proto.devices import Device, Offer, Resource, natural
 from devwarden.proto.status import Change, Drain
-from devwarden.supervisor.inventory.allocation import HeldIds
+from devwarden.supervisor.inventory.allocation import Allocation, HeldIds, Share, id_share
 from devwarden.supervisor.inventory.health import Verdict
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.system.log import log
@@ -79,6 +79,15 @@ class ResourceRecord:
             # A scanner's word counts only until a worker with devices has spoken.
             latest = max(reversed(self.offers.values()), key=lambda each: bool(each.devices))
             self.resource = latest.resource
+
+    def held_as_listed(self, allocation: Allocation) -> set[Share]:
+        """The shares that are whole devices, just as they are now. The kubelet counts those."""
+        can_go_stale = "same" in self.resource.joins.values()
+        if can_go_stale or self.id_clashes or not self.resource.ids_name_devices:
+            return set()
+        found = ((share, self.devices.get(share.key)) for share in allocation.shares)
+        whole = ((share, r.device) for share, r in found if r and not r.device.units)
+        return {share for share, device in whole if share == id_share(device, device.hardware)}
 
     def reorder(self) -> None:
         self._listed = None

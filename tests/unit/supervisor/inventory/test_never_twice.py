@@ -288,6 +288,13 @@ class Node(RuleBasedStateMachine):
             times = Counter(f"{run.stem}{n}" for run in runs for n in run.numbers or [""])
             assert all(times[i] == 1 for i in each.ids), f"{each} is not listed once: {times}"
 
+    @invariant()
+    def no_device_was_passed_over(self):
+        """A refresh judges only what a change concerns. Judging everything must find no more."""
+        for resource in [] if self.only_double_grants else self.inventory.resources.values():
+            for record in resource.devices.values():
+                assert self.inventory._entry(resource.resource, record) == record.entry
+
     def teardown(self):
         """What is released is offered again, as on a node that never had a pod."""
         if self.only_double_grants or not hasattr(self, "manager"):
