@@ -259,6 +259,8 @@ class Daemon:
         keys |= {device.key for device in self._inventory.devices() if device.part_of in keys}
         if request.command != "metrics":
             await self._holders.freshen()
+        self._placer.machine()  # On a large node each of these two is work enough for one turn.
+        await asyncio.sleep(0)
         status = self._status.build(keys.__contains__)
         status = with_registrations(
             status, map(self._front_end.with_registration, status.resources)

@@ -18,6 +18,8 @@ from devwarden.supervisor.system.problems import Problems
 
 # Seconds within which reports are taken in together.
 GATHER = 0.002
+# Seconds by which a slow refresh puts off the next, so that the calls that waited can come in.
+LONGEST_REST = 0.005
 # Seconds for which a refresh gives way to GetPreferredAllocation.
 GIVE_WAY = 0.05
 # Once a refresh has taken in this many devices, further reports wait, so that RPCs get a turn.
@@ -43,6 +45,7 @@ class Reconciler:
         self._problems = problems
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
+        self._rested_at = -math.inf
         # The units with news that the inventory has yet to hear, in order of arrival.
         self._changed_units: dict[str, None] = {}
         self._listings: dict[str, tuple[Snapshot, Listing]] = {}
@@ -67,7 +70,7 @@ class Reconciler:
         self.refresh_soon()
 
     def refresh_soon(self) -> None:
-        self._refresh_at(self._loop.time() + GATHER)
+        self._refresh_at(max(self._loop.time(), self._rested_at) + GATHER)
 
     def refresh(self) -> None:
         if self._timer:
@@ -84,6 +87,8 @@ class Reconciler:
                 front_end.publish(inventory.snapshots())
             self._units.share_facts(self._own_facts())
             self._refresh_at(min(due, self.after_refresh()))
+            ended = self._loop.time()
+            self._rested_at = ended + min(ended - now, LONGEST_REST)
             if self._changed_units:
                 self.refresh_soon()
 

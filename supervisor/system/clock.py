@@ -3,6 +3,11 @@
 import asyncio
 
 
+def until_next(period: float) -> float:
+    """Seconds to the next multiple of `period`. Workers poll then, so one wake-up serves all."""
+    return period - asyncio.get_running_loop().time() % period
+
+
 class RunningClock:
     """Seconds for which the event loop has been running, give or take one step for each pause.
 
@@ -31,4 +36,4 @@ class RunningClock:
 
     def _tick(self) -> None:
         self.now()
-        self._timer = self._loop.call_later(self._step, self._tick)
+        self._timer = self._loop.call_later(until_next(self._step), self._tick)

@@ -8,6 +8,7 @@ from typing import Any
 
 from devwarden.proto.settings import Paths
 from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.clock import until_next
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.log import log
 from devwarden.supervisor.system.problems import Problems
@@ -55,7 +56,7 @@ class StateFolder:
             log.info("the state folder %s has answered", self._path)
         while True:
             self._problems.set(self._path, "state", await self._restore())
-            await asyncio.sleep(LOOK_EVERY)
+            await asyncio.sleep(until_next(LOOK_EVERY))
 
     async def _restore(self) -> list[str]:
         """Return what went wrong."""

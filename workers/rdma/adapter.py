@@ -2,6 +2,7 @@
 
 import math
 import time
+import zlib
 from contextlib import suppress
 from typing import Any
 
@@ -28,6 +29,8 @@ POLLS_PER_LOOK = 4
 # A VF is read when an event names it, and otherwise in turn:
 # this many to a look, or as many more as it takes to get round in that many looks.
 VFS_PER_LOOK, VF_ROUND = 8, 8
+# The moments in an interval at which cards with many VFs poll. Each is a wake-up of the supervisor.
+PHASES = 5
 # The least and the most looks in which the facts of every HCA are read again, in turn.
 REVIEW_ROUND = 4, 30
 # Seconds that the kernel may need to turn a new address into a GID.
@@ -101,6 +104,11 @@ class AdapterWorker(Worker[AdapterSpec]):
 
     def reconfigure(self, spec: AdapterSpec) -> None:
         self.spec, self._surveyed = spec, False
+
+    def phase(self) -> float:
+        """Cards with many VFs take turns: together they would fill a node's few spare CPUs."""
+        costly = len(self._served) > VFS_PER_LOOK
+        return zlib.crc32(self.spec.adapter.encode()) % PHASES / PHASES if costly else 0.0
 
     def preview(self) -> tuple[Offer, ...]:
         self._survey()
