@@ -9,8 +9,9 @@ import json
 import pytest
 
 from tests.kit.host import HostTree
+from tests.kubelet.test_containerd_2 import RDMA, Pinned
 from tests.rigs.jail import Jail
-from tests.rigs.node import CHECKPOINT, container, pod
+from tests.rigs.node import CHECKPOINT, NODE_NAME, container, pod
 
 EDITED, MOVED_TO, SHARED = "cmss.cn/exclusive_a", "cmss.cn/exclusive_b", "cmss.cn/shared"
 TABLE = '[[rdma]]\nresource = "a.io/{}"\nselect.names = "{}*"\nslots = {}\n'
@@ -134,3 +135,52 @@ def test_no_change_costs_a_pod_at_the_kubelets_next_start(cluster_jail: Jail, po
     jail.wait_healthy("a.io/new", ["old0", "old1"])
     jail.wait_healthy("a.io/slots", ["slots::0", "slots::1"])
     jail.wait_for(lambda: not cluster.status()["allocations"], "the record to be empty")
+
+
+@pytest.mark.parametrize("policy", ["best-effort", "single-numa-node"])
+def test_an_excluded_cdi_device_and_a_drained_shared_cpu_cost_no_pod(nri_jail: Jail, policy: str):
+    jail, cluster = nri_jail, Cluster(nri_jail)
+    jail.restart_kubelet(topologyManagerPolicy=policy)
+    node = Pinned(jail)
+    for number in (0, 1):
+        node.host.add_hca(f"mlx5_{number}", f"0000:1{number}:00.0", mad=[])
+    jail.lend_nodes(node.host.nodes)
+
+    def restart_with(more_config):
+        node.daemon.stop()
+        node.config += more_config
+        node.start()
+
+    restart_with("[cdi]\nenabled = true\n[[rdma]]\n")
+    for resource in (RDMA, SHARED):
+        jail.wait_for(lambda: jail.cluster.allocatable(resource), resource)  # noqa: B023
+    pods = [*exposed_pods(RDMA, 1), *exposed_pods(SHARED, 300)]
+    for each in pods:
+        each["metadata"]["name"] += f"-{NODE_NAME}"  # The rig looks pods up by a static pod's name.
+    cluster.create(pods)
+    before = cluster.containers(len(pods))
+    assert jail.first_cpus("shared-init") == "2-3"
+
+    jail.sh("devwarden drain cpu2")
+    restart_with('exclude.names = "mlx5_*"\n')
+    jail.wait_healthy(RDMA, [])
+
+    jail.stop_kubelet()
+    jail.cluster.api_server.signal("STOP")
+    jail.start_kubelet(wait_for_node=False, topologyManagerPolicy=policy)
+    jail.wait_healthy(RDMA, ["mlx5_0", "mlx5_1"])
+    jail.cluster.api_server.signal("CONT")
+    jail.wait_healthy(RDMA, [])
+    node.run("new", limits={SHARED: 100})
+    assert cluster.containers(len(before) + 1).items() > before.items()
+    assert jail.kubelet.outside.poll() is None and "panic" not in jail.kubelet.log
+
+    jail.wait_for_log("new", "SHARED_CPUS=3\n")
+    for name in ("new", "shared-init", "shared-restarted"):
+        node.wait_cpus(name, "3")
+
+    killed = jail.container_id("rdma-init")
+    jail.sh(f"kill -9 {jail.container_pid('rdma-init')}")
+    jail.wait_for(lambda: jail.container_id("rdma-init") != killed, "a new container")
+    jail.wait_running("rdma-init")
+    assert "uverbs" in jail.sh(f"ls /proc/{jail.container_pid('rdma-init')}/root/dev/infiniband")
