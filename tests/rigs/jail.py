@@ -202,15 +202,16 @@ class Jail(Node):
         self.start_kubelet(**settings)
 
     def lend_nodes(self, folder: Path) -> None:
-        """Make a host tree's RDMA nodes real in here, so that the runtime can pass them on."""
-        names = " ".join(node.name for node in folder.iterdir())
+        """Make a host tree's RDMA and NVIDIA nodes real in here, for the runtime to pass on."""
+        nodes = (*folder.iterdir(), *folder.parent.glob("nvidia*"))
+        names = " ".join(str(node.relative_to(folder.parent)) for node in nodes)
         self.sh(f"""
             mkdir /run/dev; mount -n --rbind /dev /run/dev; mount -n -t tmpfs -o mode=755 jail /dev
             cd /dev; for node in $(ls /run/dev); do ln -s /run/dev/$node .; done
             for node in null zero full random urandom tty; do
                 rm $node; touch $node; mount -n --bind /run/dev/$node $node
             done
-            mkdir infiniband; cd infiniband
+            mkdir infiniband
             for node in {names}; do touch $node; mount -n --bind /dev/null $node; done
         """)
 
