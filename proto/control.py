@@ -29,15 +29,27 @@ class NoDaemon(ControlError):
 class Request(Struct, frozen=True):
     """What a command asks of the daemon."""
 
-    command: Literal["status", "metrics", "drain", "undrain", "reload"]
+    command: Literal["status", "metrics", "holders", "report", "drain", "undrain", "reload"]
     device: str = ""
     reason: str = ""
     # With "undrain": first have the faults cleared that no probe shows, such as a fatal XID.
     clear: bool = False
+    # More devices or resources, or all that there are. With "holders": keys.
+    devices: tuple[str, ...] = ()
+    all: bool = False
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        return (self.device, *self.devices) if self.device else self.devices
+
+    @property
+    def in_bulk(self) -> bool:
+        """Of all that a word can mean, only a resource has a slash in its name."""
+        return self.all or any("/" in word for word in self.words)
 
     @property
     def only_looks(self) -> bool:
-        return self.command in ("status", "metrics")
+        return self.command in ("status", "metrics", "holders", "report")
 
 
 class Reply(Struct, frozen=True):

@@ -49,6 +49,11 @@ def _without_waiting(path: str, flags: int) -> int:
 
 
 def read_text(path: str) -> str:
+    # A no-break space comes with text that is copied from a web page, and cannot be seen.
+    return read_verbatim(path).replace("\xa0", " ")
+
+
+def read_verbatim(path: str) -> str:
     try:
         with open(path, "rb", opener=_without_waiting) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -63,8 +68,7 @@ def read_text(path: str) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadFile(path, "is not UTF-8 text; save it as UTF-8", line) from None
-    # A no-break space comes with text that is copied from a web page, and cannot be seen.
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def find_files(pattern: str) -> list[str]:
@@ -97,3 +101,9 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     choices = list(known)
     guess = closest(word, choices)
     return f"did you mean {guess!r}?" if guess else f"use one of {', '.join(choices)}"
+
+
+def not_offered(resource: str, known: Iterable[str]) -> str:
+    guess = closest(resource[:400], known, 0.8)
+    hint = f"did you mean {guess!r}?" if guess else "start its plugin, or see `devwarden discover`"
+    return f"no plugin offers {resource[:400]}; {hint}"

@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from devwarden.proto.devices import Attributes, Place
+from devwarden.proto.settings import EventKind
+from devwarden.proto.status import Holder, StaticPodStatus
 
 
 class BaseFact(Struct, frozen=True, tag=True):
@@ -106,6 +108,81 @@ class KubeletPods(BaseFact, frozen=True):
     names: tuple[str, ...] | None
 
 
+class Served(Struct, frozen=True):
+    """One of our resources."""
+
+    # The kubelet is watching it.
+    registered: bool
+    # Each device's key, by its ID or the start of its numbered IDs. Empty where IDs name no device.
+    keys: dict[str, str]
+
+
+class Held(Struct, frozen=True):
+    """The IDs of one allocation, of any plugin. The holder is empty until it is known."""
+
+    pod: str
+    pod_uid: str
+    container: str
+    resource: str
+    ids: tuple[str, ...]
+
+
+class Capacity(BaseFact, frozen=True):
+    """What it takes to tell whether a pod would fit."""
+
+    # Every resource that we serve is in it.
+    complete: bool
+    served: dict[str, Served]
+    held: tuple[Held, ...]
+
+
+class Wish(Struct, frozen=True):
+    """One container's request of one resource."""
+
+    resource: str
+    count: int
+    # How many IDs of each device it had before, by key.
+    keys: dict[str, int]
+
+
+class Wishes(BaseFact, frozen=True):
+    """The devices that static pods had, and should get again."""
+
+    # Tells one admission from the next.
+    serial: int
+    # Those of the pod that the kubelet is about to admit.
+    wishes: tuple[Wish, ...]
+    # Those of the pods that are still waiting: how many IDs, by resource and key.
+    kept: dict[str, dict[str, int]]
+
+
+class StaticPods(BaseFact, frozen=True):
+    """How the static pods are doing."""
+
+    pods: tuple[StaticPodStatus, ...]
+
+
+class DeviceEvent(Struct, frozen=True):
+    """What a hook is told. The field names are those of its JSON."""
+
+    event: EventKind
+    # Unix time.
+    time: float
+    device: str
+    key: str
+    resources: tuple[str, ...]
+    # Why it is Unhealthy now. Empty: it is not.
+    reason: str
+    pods: tuple[Holder, ...]
+
+
+class DeviceEvents(BaseFact, frozen=True):
+    """The next events for the hook with this unit's name, each after its serial number."""
+
+    subject: str
+    events: tuple[tuple[int, DeviceEvent], ...]
+
+
 class DeclaredPlaces(BaseFact, frozen=True):
     """What the topology file says, by PCI address."""
 
@@ -129,6 +206,22 @@ class Findings(BaseFact, frozen=True):
     """What the worker of `devwarden check` has found on the node."""
 
     findings: tuple[Finding, ...]
+    # The resources that static pods ask for, each with a file and line; those that the kubelet has.
+    asked: dict[str, str] = {}
+    known_to_kubelet: tuple[str, ...] = ()
 
 
-Fact = NodeLabels | Drained | GpuCard | Listing | Granted | KubeletPods | DeclaredPlaces | Findings
+Fact = (
+    NodeLabels
+    | Drained
+    | GpuCard
+    | Listing
+    | Granted
+    | KubeletPods
+    | DeclaredPlaces
+    | Findings
+    | Capacity
+    | Wishes
+    | StaticPods
+    | DeviceEvents
+)

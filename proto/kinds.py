@@ -1,20 +1,27 @@
 """Which scanner each config table starts, and what that scanner is told."""
 
+import os
+from collections import Counter
+
 from msgspec import Struct
 
-from devwarden.proto.facts import NodeLabels
+from devwarden.proto.facts import DeviceEvents, NodeLabels
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import (
     Compat,
     Cpu,
+    Hook,
     IntelGpu,
     Metrics,
     NodeInfo,
     Nvidia,
     Rdma,
     Settings,
+    StaticPodSettings,
 )
 from devwarden.proto.worker_classes import WorkerClass
+
+STATIC_POD_PUBLISHER = "static-pods/publisher"
 
 
 class RdmaSpec(Struct, frozen=True):
@@ -60,6 +67,16 @@ class MetricsSpec(Struct, frozen=True):
     run_dir: str
 
 
+class StaticPodsSpec(Struct, frozen=True):
+    """What the scanner of static pods is told."""
+
+    table: StaticPodSettings
+    plugin_dir: str
+    node_name: str
+    # Seconds that a pod waits for the devices that it had, while it could run on others.
+    patience: float
+
+
 class CheckSpec(Struct, frozen=True):
     """The kinds of device that `devwarden check` looks at the node for."""
 
@@ -67,6 +84,8 @@ class CheckSpec(Struct, frozen=True):
     cpu: CpuSpec | None
     nvidia: NvidiaSpec | None
     kubelet_root: str
+    static_pods: StaticPodsSpec | None
+    hooks: tuple[Hook, ...]
 
 
 def scanners(s: Settings) -> list[Unit]:
@@ -102,13 +121,26 @@ def scanners(s: Settings) -> list[Unit]:
 
 def helpers(s: Settings) -> list[Unit]:
     """The daemon's units that serve no devices."""
-    if not (s.metrics.listen or s.metrics.textfile):
-        return []
-    spec = MetricsSpec(s.metrics, s.paths.run_dir)
-    return [Unit("metrics", WorkerClass.METRICS, spec, acts=True)]
+    units = []
+    if s.metrics.listen or s.metrics.textfile:
+        metrics = MetricsSpec(s.metrics, s.paths.run_dir)
+        units.append(Unit("metrics", WorkerClass.METRICS, metrics, acts=True))
+    if s.static_pods and s.static_pods.enabled:
+        pods = StaticPodsSpec(s.static_pods, s.paths.plugin_dir, s.node.name, s.health.boot_hold)
+        scanner = WorkerClass.STATIC_POD_SCANNER
+        units.append(Unit("static-pods", scanner, pods, patience=10, durable=True))
+    programs = Counter[str]()
+    for hook in s.hooks:
+        programs[program := os.path.basename(hook.command[0])[:50]] += 1
+        name = f"hook/{program}" + (f"/{programs[program]}" if programs[program] > 1 else "")
+        units.append(Unit(name, WorkerClass.HOOK, hook, (DeviceEvents.topic_of(name),), acts=True))
+    return units
 
 
 def checker(s: Settings) -> Unit:
-    specs = {unit.name: unit.spec for unit in scanners(s)}
-    spec = CheckSpec(specs.get("rdma"), specs.get("cpu"), specs.get("nvidia"), s.node.kubelet_root)
+    specs = {unit.name: unit.spec for unit in (*scanners(s), *helpers(s))}.get
+    root = s.node.kubelet_root
+    spec = CheckSpec(
+        specs("rdma"), specs("cpu"), specs("nvidia"), root, specs("static-pods"), s.hooks
+    )
     return Unit("check", WorkerClass.CHECK, spec, patience=10)

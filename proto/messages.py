@@ -7,6 +7,7 @@ from msgspec import Struct
 from devwarden.proto.devices import Grant, Offer, Skipped
 from devwarden.proto.facts import Fact
 from devwarden.proto.problems import Problem
+from devwarden.proto.status import Sample
 from devwarden.proto.worker_classes import WorkerClass
 
 
@@ -41,15 +42,6 @@ class Host(Struct, frozen=True):
     deadline: float
     # Metrics are on, so samples are worth collecting.
     sampling: bool = False
-
-
-class Sample(Struct, frozen=True):
-    """A measurement for the metrics. A name that ends in "_total" is a counter."""
-
-    name: str
-    help: str
-    labels: dict[str, str]
-    value: float
 
 
 # From the supervisor.
@@ -111,6 +103,10 @@ class Report(Struct, frozen=True):
     reserved_cpus: tuple[int, ...] = ()
     # It waits for a `KubeletPods` that was asked for after this time, on the monotonic clock.
     pods_wanted_after: float = 0.0
+    # It waits for a pod to let go of devices, so the record of allocations must be kept fresh.
+    awaits_release: bool = False
+    # The serial number of the last of its `DeviceEvents` that it is done with.
+    events_done: int = 0
 
 
 class Preview(Struct, frozen=True):

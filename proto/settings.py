@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from itertools import filterfalse
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
@@ -19,6 +19,10 @@ PathName = Annotated[str, Meta(description="path")]
 # Read in any spelling, kept as four lower-case hex digits.
 PciId = Annotated[str, Meta(description="PCI ID")]
 Action = Literal["fail", "warn", "off"]
+EventKind = Literal["failed", "recovered", "drained", "undrained"]
+# Taken as it is written, with any spaces around it.
+Argument = Annotated[str, Meta(description="argument")]
+MAX_HOOKS = 16
 _FATAL_XIDS = (46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 _MAX_GROUP_ID = 2**32 - 1
 _IS_GLOB = re.compile(r"[*?\[]").search
@@ -29,6 +33,12 @@ def pci_id(text: str) -> str:
     if not re.fullmatch(r"[0-9a-f]{1,4}", digits):
         raise ValueError(f"{text!r} is not a PCI ID; write four hex digits, such as 15b3")
     return digits.zfill(4)
+
+
+def _check_address(key: str, address: str, example: str) -> None:
+    port = re.fullmatch(r".*:([0-9]{1,5})", address)
+    if address and not (port and 0 < int(port[1]) < 65536):
+        raise ValueError(f'{key}: {address!r} is not an address like "{example}"')
 
 
 class Table(Struct, frozen=True, forbid_unknown_fields=True):
@@ -330,9 +340,35 @@ class Metrics(Table, frozen=True):
     textfile_interval: Period = 15.0
 
     def __post_init__(self) -> None:
-        port = re.fullmatch(r".*:([0-9]{1,5})", self.listen)
-        if self.listen and not (port and 0 < int(port[1]) < 65536):
-            raise ValueError(f'listen: {self.listen!r} is not an address like "127.0.0.1:9410"')
+        _check_address("listen", self.listen, "127.0.0.1:9410")
+
+
+class StaticPodSettings(Table, frozen=True):
+    """[static_pods]: supervising the manifests in /etc/devwarden/static-pods."""
+
+    enabled: bool = True
+    # Of the kubelet's readOnlyPort. Empty: pods are published, and not followed.
+    kubelet_address: str = "127.0.0.1:10255"
+
+    def __post_init__(self) -> None:
+        _check_address("kubelet_address", self.kubelet_address, "127.0.0.1:10255")
+
+
+class Hook(Table, frozen=True):
+    """[[hooks]]: a command that is run when something happens to a device."""
+
+    # The program's path, and its arguments.
+    command: tuple[Argument, ...] = ()
+    events: tuple[EventKind, ...] = get_args(EventKind)
+    timeout: Period = 30.0
+
+    def __post_init__(self) -> None:
+        if not (self.command and self.command[0].startswith("/")):
+            raise ValueError(
+                'command: expected a whole path first, as in ["/usr/bin/logger", "-s"]'
+            )
+        if any("\0" in argument for argument in self.command):
+            raise ValueError("command: an argument cannot hold a NUL character")
 
 
 class Control(Table, frozen=True):
@@ -361,11 +397,16 @@ class Settings(Table, frozen=True):
     nvidia: Nvidia | None = None
     node: NodeInfo = NodeInfo()
     placement: Placing = Placing()
+    # Left out: the defaults, but off under another host root.
+    static_pods: StaticPodSettings | None = None
     cdi: Cdi = Cdi()
     metrics: Metrics = Metrics()
     control: Control = Control()
+    hooks: tuple[Hook, ...] = ()
 
     def __post_init__(self) -> None:
+        if len(self.hooks) > MAX_HOOKS:
+            raise ValueError(f"there can be at most {MAX_HOOKS} [[hooks]]")
         names = [table.resource for table in self.rdma]
         names += [table.resource for table in self.intel_gpu]
         for name, count in Counter(names).items():

@@ -5,20 +5,37 @@ from typing import Literal
 from msgspec import Struct, field
 
 from devwarden.proto.devices import Attributes, Grant, Place, Role, Skipped
-from devwarden.proto.messages import Sample
 from devwarden.proto.problems import Problem
 
 # The upper bounds, in seconds, of all but the last of `Latency.buckets`.
 LATENCY_BOUNDS = (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0)
 
 
-class Change(Struct, frozen=True):
-    """One change of a device's health."""
+class Change(Struct, frozen=True, gc=False):
+    """One change of a device's health. This is a stored format."""
 
     # Unix time, like every time here.
     time: float
     healthy: bool
     reason: str
+
+
+class DeviceHistory(Struct, frozen=True):
+    """All that is stored of one device, listed or not."""
+
+    name: str
+    key: str
+    changes: tuple[Change, ...]
+
+
+class Holder(Struct, frozen=True, order=True):
+    """A container that holds a device. Its names are empty as far as they are not known."""
+
+    # "namespace/name".
+    pod: str
+    pod_uid: str
+    container: str
+    resource: str
 
 
 class DeviceStatus(Struct, frozen=True):
@@ -101,6 +118,15 @@ class Latency(Struct):
     refusals: int = 0
 
 
+class Sample(Struct, frozen=True):
+    """A measurement for the metrics. A name that ends in "_total" is a counter."""
+
+    name: str
+    help: str
+    labels: dict[str, str]
+    value: float
+
+
 class Drain(Struct, frozen=True):
     """An operator's drain of one piece of hardware. This is a stored format."""
 
@@ -143,6 +169,31 @@ class Layout(Struct, frozen=True):
     reason: str
 
 
+# "published": the kubelet has the manifest, and cannot be asked what became of it.
+PodState = Literal["waiting", "running", "rejected", "finished", "failed", "published"]
+
+
+class StaticPodStatus(Struct, frozen=True):
+    """One manifest of the static pods' folder."""
+
+    # "namespace/name". Empty while the file has never been valid.
+    name: str
+    file: str
+    state: PodState
+    reason: str
+    # Why an edit of the file is not in force yet.
+    edit: str
+
+    @property
+    def needs_attention(self) -> bool:
+        return bool(self.edit) or self.state in ("waiting", "rejected", "failed")
+
+    def describe(self) -> str:
+        edit = f"; its edit waits: {self.edit}" if self.edit else ""
+        state = "has failed" if self.state == "failed" else f"is {self.state}"
+        return f"{self.name or self.file} {state}{self.reason and ': '}{self.reason}{edit}"
+
+
 class Status(Struct, frozen=True):
     """All that the daemon knows, at one moment."""
 
@@ -156,10 +207,16 @@ class Status(Struct, frozen=True):
     drains: tuple[Drain, ...] = ()
     allocations: tuple[AllocationStatus, ...] = ()
     containers: tuple[Layout, ...] = ()
+    static_pods: tuple[StaticPodStatus, ...] = ()
     pid: int = 0
     ready: bool = True
     # PodResources answers, so a device with no pods really has none.
     pods_known: bool = False
+    # Only when the request names devices: their keys, and who holds them.
+    keys: tuple[str, ...] = ()
+    holders: tuple[Holder, ...] = ()
+    # Only when the request is for a report.
+    histories: tuple[DeviceHistory, ...] = ()
     # Only when the request asks for metrics.
     latencies: tuple[Latency, ...] = ()
     samples: tuple[Sample, ...] = ()

@@ -19,5 +19,8 @@ class WorkerClass(StrEnum):
     VOLCANO = "gpu.volcano.worker:VolcanoWorker"
     NODE_LABELS = "kube.labels:LabelWorker"
     TOPOLOGY = "topology.worker:TopologyWorker"
+    STATIC_POD_SCANNER = "static_pods.scanner:StaticPodScanner"
+    STATIC_POD_PUBLISHER = "static_pods.publisher:Publisher"
+    HOOK = "hooks:HookWorker"
     METRICS = "metrics:MetricsWorker"
     CHECK = "checks:CheckWorker"

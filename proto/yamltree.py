@@ -5,6 +5,7 @@ A loader's own guessing would read the CPU list 010 as 8 and the PCI ID 1e10 as 
 
 from collections.abc import Iterable
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import yaml
@@ -46,6 +47,11 @@ class Item:
             return None
         text: str = node.value
         return None if not node.style and text.lower() in ("", "~", "null") else text
+
+    @property
+    def is_bare(self) -> bool:
+        """A value without quotes, which other programs may take for a number or a boolean."""
+        return isinstance(self._node, yaml.ScalarNode) and not self._node.style
 
     def error(self, wrong: str) -> BadFile:
         return BadFile(self.path, f"{self.name}: {wrong}" if self.name else wrong, self.line)
@@ -115,7 +121,7 @@ class _Loader(Composer, yaml.CBaseLoader):
     libyaml's composer has none, and deep nesting overflows its stack.
     """
 
-    def __init__(self, text: str, path: str, shared: Allowance | None) -> None:
+    def __init__(self, text: str, path: str, shared: Allowance | None, repeats: bool) -> None:
         Composer.__init__(self)
         yaml.CBaseLoader.__init__(self, text)
         self._path = path
@@ -124,6 +130,7 @@ class _Loader(Composer, yaml.CBaseLoader):
         self._values = Allowance(MAX_VALUES, f"holds over {{}} values {expanded}")
         self._characters = Allowance(MAX_CHARACTERS, f"holds over {{}} characters {expanded}")
         self._shared = shared
+        self._repeats = repeats
         # Each anchor's last complete node, and the values and characters that it expands to.
         self._anchored: dict[str, tuple[yaml.Node, int, int]] = {}
 
@@ -145,6 +152,8 @@ class _Loader(Composer, yaml.CBaseLoader):
         self._depth += 1
         node = super().compose_node(parent, index)
         self._depth -= 1
+        if isinstance(node, yaml.ScalarNode) and str(event.tag).endswith(":str"):
+            node.style = '"'  # `!!str` does what quotes do.
         if event.anchor:
             size = self._values.spent - values, self._characters.spent - characters
             self._anchored[event.anchor] = node, *size
@@ -160,7 +169,7 @@ class _Loader(Composer, yaml.CBaseLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         first: dict[str, yaml.Node] = {}
-        for key, _ in node.value:
+        for key, _ in () if self._repeats else node.value:
             name = Item(self._path, _line(key), "", key).text()
             if name != "<<" and first.setdefault(name, key) is not key:
                 wrong = f"{name}: is given twice, first on line {_line(first[name])}"
@@ -173,17 +182,21 @@ def render(plain: object) -> str:
     return yaml.safe_dump(plain, sort_keys=False)
 
 
-def parse(path: str, text: str, values: Allowance | None = None) -> Item:
+def parse(
+    path: str, text: str, values: Allowance | None = None, *, like_kubelet: bool = False
+) -> Item:
     """The file's one document. Blank documents around it do not count.
 
-    `values` is a limit that this file shares with others.
+    `values` is a limit that this file shares with others. `like_kubelet`: later documents are
+    passed over, and of a key that is given twice the last counts.
     """
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids.
     try:
-        loader: Any = partial(_Loader, path=path, shared=values)
+        loader: Any = partial(_Loader, path=path, shared=values, repeats=like_kubelet)
         documents = (Item(path, _line(node), "", node) for node in yaml.compose_all(text, loader))
-        found = [item for item in documents if item.value is not None]
+        filled = (item for item in documents if item.value is not None)
+        found = list(islice(filled, 1 if like_kubelet else None))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 0
         began = error.context_mark

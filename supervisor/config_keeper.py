@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from devwarden.proto.settings import Paths
+from devwarden.proto.text import printable
 from devwarden.supervisor.config.load import (
     Config,
     ConfigError,
@@ -18,7 +19,6 @@ from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile
 from devwarden.supervisor.system.state_folder import LIMIT, SLOW
-from devwarden.supervisor.system.text import printable
 
 # Seconds that a reload waits for the config files.
 READ_LIMIT = 10.0

@@ -11,13 +11,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from devwarden.proto.control import REPROBE_LIMIT, ControlError, Request
-from devwarden.proto.facts import Granted, KubeletPods
+from devwarden.proto.control import ControlError, Request
+from devwarden.proto.facts import Capacity, Granted, KubeletPods
 from devwarden.proto.kinds import helpers
 from devwarden.proto.status import Status
 from devwarden.supervisor.config.load import ConfigError
 from devwarden.supervisor.config_keeper import ConfigKeeper, Start
-from devwarden.supervisor.inventory.drains import resolve
+from devwarden.supervisor.draining import Draining
+from devwarden.supervisor.hooks import HookQueues
+from devwarden.supervisor.kubelet.capacity import CapacitySource
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
 from devwarden.supervisor.kubelet.holders import HolderTracker
@@ -36,6 +38,8 @@ from devwarden.supervisor.system.sd_notify import Notifier
 
 # Seconds that a reload waits for the workers to report on the new config, and for a group's lookup.
 RELOAD_LIMIT, GROUP_LIMIT = 15.0, 5.0
+# Seconds that a drain waits for the workers' first reports.
+DRAIN_LIMIT = 2.0
 
 
 def serve(start: Start, forkserver: Forkserver) -> None:
@@ -70,6 +74,8 @@ class Daemon:
         self._inventory, self._drains, self._units = parts.inventory, parts.drains, parts.units
         self._placer, self._layouts = parts.placer, parts.layouts
         self._reconciler = reconciler = parts.reconciler
+        self._draining = Draining(parts.drains, parts.inventory, parts.units)
+        self._history, self._hooks = parts.history, HookQueues(parts.units, reconciler.refresh_soon)
         folder = PluginDir(settings.paths.plugin_dir)
         self._holders = HolderTracker(
             parts.allocations,
@@ -93,6 +99,8 @@ class Daemon:
         reconciler.front_ends.append(self._front_end)
         reconciler.fact_sources[Granted.topic_of()] = self._holders.fact
         reconciler.fact_sources[KubeletPods.topic_of()] = lambda: self._holders.pods
+        capacity = CapacitySource(parts.inventory, parts.allocations, self._front_end.is_registered)
+        reconciler.fact_sources[Capacity.topic_of()] = lambda: capacity.fact(reconciler.settled)
         self._holders.cause_rewrite = self._front_end.cause_checkpoint
         reconciler.is_advising = lambda: self._front_end.advising
         reconciler.after_refresh = self._refreshed
@@ -119,6 +127,7 @@ class Daemon:
         reloads.cancel()
         self._systemd.send(STOPPING=1)
         self._units.stop()
+        self._history.save()
         await self._state.close()
         self._control.unlink()
         self._front_end.remove_sockets()
@@ -140,7 +149,9 @@ class Daemon:
         self._specs.configure(settings.cdi)
         self._placer.joint = settings.placement.joint
         self._holders.set_kubelet_root(settings.node.kubelet_root)
-        self._reconciler.configure(settings, self._boot_id, helpers(settings))
+        sources, units = self._reconciler.fact_sources, helpers(settings)
+        self._reconciler.configure(settings, self._boot_id, units)
+        sources |= self._hooks.configure(units)
         self._settled.clear()
         self._sharing = tasks.start_essential(self._share_socket(settings.control.group))
 
@@ -179,13 +190,17 @@ class Daemon:
         except ConfigError as error:
             raise ControlError(error) from None
         await done_within(GROUP_LIMIT, self._sharing)
+        await self._wait_for_workers(RELOAD_LIMIT)
+
+    async def _wait_for_workers(self, seconds: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._settled.wait(), RELOAD_LIMIT)
+            await asyncio.wait_for(self._settled.wait(), seconds)
 
     def _refreshed(self) -> float:
         """Bring what depends on the inventory up to date. Return when to be called again."""
+        awaited = any(report.awaits_release for report in self._units.reports())
         self._holders.refreshed(
-            contended=self._inventory.contended, sparing=self._front_end.sparing
+            contended=awaited or self._inventory.contended, sparing=self._front_end.sparing
         )
         self._holders.want_pods(
             max((r.pods_wanted_after for r in self._units.reports()), default=0)
@@ -219,49 +234,42 @@ class Daemon:
             self._systemd.send(READY=1)
             if not self._inventory.resources:
                 log.warning("nothing to serve yet; `devwarden discover` says why")
+        # Not before: a link that is still coming up in a boot has not failed.
+        if self._ready:
+            self._history.review(self._hooks.add)
         return due
 
-    async def _probe_before_undrain(self, word: str, *, clear: bool) -> None:
-        """A card may have been reset or divided meanwhile, and must not be offered as it was."""
-        try:
-            device = resolve(word, self._inventory.drainable())
-        except ControlError:
-            return  # A drained device may have been removed since.
-        for name in self._inventory.units_of(device.key):
-            worker, drained = self._units.workers.get(name), device.key in self._drains.by_key
-            if worker and worker.unit.reprobes and (clear or (drained and not worker.fault)):
-                before = worker.report
-                answer = await worker.ask({}, REPROBE_LIMIT, device.key if clear else "")
-                if clear and answer.refusal:
-                    unclean = f"{device.name} is not clean: {answer.refusal}"
-                    raise ControlError(f"nothing was changed: {unclean}")
-                # A report follows at once, if there is any news.
-                for _ in range(25):
-                    if worker.report is before:
-                        await asyncio.sleep(0.02)
+    async def _carry_out(self, request: Request) -> set[str]:
+        """Return the keys of the devices that it is about."""
+        if request.command == "reload":
+            await self._reload_and_wait()
+        if request.command in ("drain", "undrain"):
+            # Just after a start or a reload, a resource may still lack devices.
+            await self._wait_for_workers(DRAIN_LIMIT)
+            if request.command == "drain" and request.in_bulk and not self._settled.is_set():
+                raise ControlError("nothing was changed: devices are still being found; try again")
+            change = self._draining.drain if request.command == "drain" else self._draining.undrain
+            keys = await change(request)
+            self._reconciler.refresh()
+            return keys
+        if request.command == "holders" or not request.words:
+            return set(request.words)
+        names = self._inventory.names()
+        return {each.device.key for word in request.words for each in names.find(word)}
 
     async def _answer(self, request: Request) -> Status:
         self._problems.clear("accept")
-        keys: set[str] = set()
-        if request.command == "reload":
-            await self._reload_and_wait()
-        elif request.command == "drain":
-            keys = await self._drains.add(
-                request.device, self._inventory.drainable(), request.reason
-            )
-        elif request.command == "undrain":
-            await self._probe_before_undrain(request.device, clear=request.clear)
-            keys = await self._drains.remove(request.device, self._inventory.drainable())
-        elif request.device:
-            keys = {resolve(request.device, self._inventory.drainable()).key}
-        if request.command in ("drain", "undrain"):
-            self._reconciler.refresh()
+        keys = await self._carry_out(request)
         keys |= {device.key for device in self._inventory.devices() if device.part_of in keys}
         if request.command != "metrics":
             await self._holders.freshen()
+        holders = self._inventory.holders(keys)
+        if request.command == "holders":
+            return Status((), (), (), (), (), ready=self._ready, holders=holders)
         self._placer.machine()  # On a large node each of these two is work enough for one turn.
         await asyncio.sleep(0)
-        status = self._status.build(keys.__contains__)
+        # A command on many devices would otherwise hold up the loop, for details that go unused.
+        status = self._status.build(keys.__contains__ if request.only_looks else lambda _: False)
         status = with_registrations(
             status, map(self._front_end.with_registration, status.resources)
         )
@@ -271,6 +279,9 @@ class Daemon:
             samples = tuple(s for worker in self._units.workers.values() for s in worker.samples)
             samples += tuple(self._layouts.samples())
             return replace(status, latencies=self._front_end.latencies(), samples=samples)
-        if request.device:
-            return replace(status, devices=tuple(d for d in status.devices if d.key in keys))
+        if request.command == "report":
+            return replace(status, histories=tuple(self._history.all()))
+        if request.words or request.all:
+            devices = tuple(device for device in status.devices if device.key in keys)
+            return replace(status, devices=devices, keys=tuple(sorted(keys)), holders=holders)
         return status

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from devwarden.proto.devices import Place
-from devwarden.proto.facts import DeclaredPlaces
+from devwarden.proto.facts import DeclaredPlaces, Wishes
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Drain
 from devwarden.supervisor.config.load import ConfigFiles
@@ -13,6 +13,7 @@ from devwarden.supervisor.config_keeper import config_file
 from devwarden.supervisor.inventory.allocation import Allocation, from_version_1
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.drains import Drains
+from devwarden.supervisor.inventory.history import History, Past
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
 from devwarden.supervisor.placement.layouts import Layouts
@@ -36,6 +37,7 @@ class StateFiles(NamedTuple):
     holds: StateFile[list[Allocation]]
     healthy: StateFile[HealthyDevices]
     memos: StateFile[dict[str, Memo]]
+    history: StateFile[dict[str, Past]]
 
 
 class Parts(NamedTuple):
@@ -48,6 +50,7 @@ class Parts(NamedTuple):
     drains: Drains
     allocations: Allocations
     inventory: Inventory
+    history: History
     lists: DeviceLists
     units: UnitTree
     reconciler: Reconciler
@@ -63,12 +66,13 @@ def _state_files(paths: Paths, problems: Problems) -> StateFiles:
         StateFile(paths, "holds.json", list[Allocation], problems, migrations=[from_version_1]),
         StateFile(paths, "healthy.json", HealthyDevices, problems),
         memos_file(paths, problems),
+        StateFile(paths, "history.json", dict[str, Past], problems),
     )
 
 
 def _declared_places(units: UnitTree) -> dict[str, Place]:
-    fact = units.fact(DeclaredPlaces.topic_of())
-    return fact.places if isinstance(fact, DeclaredPlaces) else {}
+    fact = units.fact(DeclaredPlaces)
+    return fact.places if fact else {}
 
 
 async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Parts:
@@ -83,9 +87,13 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
     inventory, lists = Inventory(allocations, settings.health), DeviceLists(problems)
     units = UnitTree(spawner, memos, problems, may_act=may_act)
     reconciler = Reconciler(inventory, units, drains, problems)
-    placer = Placer(allocations, inventory.snapshots, partial(_declared_places, units))
+    places, wishes = partial(_declared_places, units), partial(units.fact, Wishes)
+    placer = Placer(allocations, inventory.snapshots, places, wishes)
     layouts = Layouts(placer, allocations)
-    status = StatusBuilder(inventory, allocations, lists, units, drains, problems, placer, layouts)
+    history = History(files.history, inventory)
+    status = StatusBuilder(
+        inventory, history, allocations, lists, units, drains, problems, placer, layouts
+    )
     return Parts(
         boot_id,
         problems,
@@ -94,6 +102,7 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
         drains,
         allocations,
         inventory,
+        history,
         lists,
         units,
         reconciler,

@@ -127,7 +127,7 @@ class Reconciler:
         # Until its time is up, a worker that is merely new shows nothing rather than a fault.
         offers = [o if worker.overdue else Offer(o.resource) for o in worker.preview]
         fault = worker.fault or f"worker {name} has not finished its first probe"
-        return UnitDevices(root, tuple(offers), (), fault)
+        return UnitDevices(root, tuple(offers), (), fault, starting=not worker.fault)
 
     def _unsettled_roots(self) -> set[str]:
         workers = self._units.workers

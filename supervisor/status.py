@@ -5,11 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Place, natural
+from devwarden.proto.facts import StaticPods
 from devwarden.proto.problems import Problem
-from devwarden.proto.status import AllocationStatus, DeviceStatus, ResourceStatus, Status
+from devwarden.proto.status import (
+    AllocationStatus,
+    DeviceStatus,
+    ResourceStatus,
+    StaticPodStatus,
+    Status,
+)
 from devwarden.supervisor.inventory import grants
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.drains import Drains
+from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.ids import IdRun
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
@@ -28,6 +36,7 @@ class StatusBuilder:
     def __init__(
         self,
         inventory: Inventory,
+        history: History,
         allocations: Allocations,
         lists: DeviceLists,
         units: UnitTree,
@@ -37,6 +46,7 @@ class StatusBuilder:
         layouts: Layouts,
     ) -> None:
         self._inventory = inventory
+        self._history = history
         self._allocations = allocations
         self._lists = lists
         self._units = units
@@ -55,18 +65,21 @@ class StatusBuilder:
             for record in sorted(resource.devices.values(), key=lambda r: natural(r.device.name)):
                 bundled = resource.resource.bundle
                 pods = all_pods if bundled else holdings.pods(name, record.device.key)
-                full = in_full(record.device.key)
-                devices.append(_device(resource.snapshot, record, pods, machine, full))
+                device = _device(resource.snapshot, record, pods, machine)
+                full = in_full(device.key) and device.key in resource.snapshot.by_key
+                devices.append(self._in_full(device, resource.snapshot, record) if full else device)
         workers = self._units.workers
         problems = (*self._problems.all(), *filter(None, (w.problem() for w in workers.values())))
         skipped = [skipped for report in self._units.reports() for skipped in report.skipped]
+        static = (self._units.fact(StaticPods) or StaticPods(())).pods
         return Status(
             resources=tuple(resources),
             devices=tuple(devices),
             skipped=tuple(sorted(skipped, key=lambda s: natural(s.name))),
             workers=tuple(workers[name].status() for name in sorted(workers, key=natural)),
             problems=tuple(problem.message for problem in problems),
-            problem_details=(*problems, *_shortfalls(resources, devices)),
+            problem_details=(*problems, *_shortfalls(resources, devices, static)),
+            static_pods=static,
             drains=tuple(self._drains.by_key.values()),
             containers=self._layouts.current(),
             allocations=tuple(
@@ -77,6 +90,13 @@ class StatusBuilder:
                 if a.kind or a.shares
             ),
         )
+
+    def _in_full(
+        self, device: DeviceStatus, snapshot: Snapshot, record: DeviceRecord
+    ) -> DeviceStatus:
+        keys = snapshot.members() if snapshot.resource.bundle else {device.key: 1}
+        history = self._history.lead_up_to(device.key, tuple(record.history))
+        return replace(device, history=history, grant=grants.combine(snapshot, keys))
 
     def _resource(self, record: ResourceRecord, pods: tuple[str, ...]) -> ResourceStatus:
         listed, refusal = self._lists.describe(record.snapshot)
@@ -109,7 +129,9 @@ def with_registrations(status: Status, resources: Iterable[ResourceStatus]) -> S
 
 
 def _shortfalls(
-    resources: Sequence[ResourceStatus], devices: Iterable[DeviceStatus]
+    resources: Sequence[ResourceStatus],
+    devices: Iterable[DeviceStatus],
+    pods: Iterable[StaticPodStatus],
 ) -> Iterator[Problem]:
     if not resources:
         yield Problem("resource", "no resources are served")
@@ -119,6 +141,10 @@ def _shortfalls(
     for d in devices:
         if not (d.healthy or d.drained):
             yield Problem("device", f"{d.name} of {d.resource} is Unhealthy: {d.reason}", d.name)
+    for pod in pods:
+        # A rejection, and a file that was never valid, are among the problems.
+        if pod.name and pod.needs_attention and pod.state != "rejected":
+            yield Problem("static_pod", f"static pod {pod.describe()}", pod.name)
 
 
 def _retired(runs: Iterable[IdRun]) -> tuple[str, ...]:
@@ -135,11 +161,11 @@ def _retired(runs: Iterable[IdRun]) -> tuple[str, ...]:
 
 
 def _device(
-    snapshot: Snapshot, record: DeviceRecord, pods: tuple[str, ...], machine: Machine, in_full: bool
+    snapshot: Snapshot, record: DeviceRecord, pods: tuple[str, ...], machine: Machine
 ) -> DeviceStatus:
     assert record.entry
     device, bundled = record.entry.device, snapshot.resource.bundle is not None
-    status = DeviceStatus(
+    return DeviceStatus(
         name=device.name,
         key=device.key,
         resource=snapshot.resource.name,
@@ -162,7 +188,3 @@ def _device(
         cache=device.location.cache,
         nvlink_peers=tuple(machine.devices[key].name for key in machine.links.get(device.key, ())),
     )
-    if not in_full or device.key not in snapshot.by_key:
-        return status
-    keys = snapshot.members() if bundled else {device.key: 1}
-    return replace(status, history=tuple(record.history), grant=grants.combine(snapshot, keys))

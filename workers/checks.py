@@ -8,6 +8,7 @@ from devwarden.proto.documents import BadFile, read_text
 from devwarden.proto.facts import Finding, Findings
 from devwarden.proto.kinds import CheckSpec
 from devwarden.proto.messages import Report
+from devwarden.workers import hooks
 from devwarden.workers.cpu.pinning import checks as pinning
 from devwarden.workers.cpu.source import PoolSource
 from devwarden.workers.gpu.nvidia import compat, toolkit
@@ -15,6 +16,7 @@ from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import checks as rdma_checks
 from devwarden.workers.rdma.layout import CLASS
 from devwarden.workers.runtime.base import Worker
+from devwarden.workers.static_pods import checks as static_pods
 from devwarden.workers.topology import manager
 
 # Each worker that watches a folder takes one instance; a large node has about this many.
@@ -50,7 +52,11 @@ class CheckWorker(Worker[CheckSpec]):
     _report: Report | None = None
 
     def probe(self) -> Report:
-        self._report = self._report or Report(facts=(Findings(tuple(self._findings())),))
+        if not self._report:
+            facts = [Findings(tuple(self._findings()))]
+            if self.spec.static_pods:
+                facts.append(static_pods.findings(self.tree, self.spec.static_pods))
+            self._report = Report(facts=tuple(facts))
         return self._report
 
     def _findings(self) -> Iterator[Finding]:
@@ -68,5 +74,7 @@ class CheckWorker(Worker[CheckSpec]):
                 if path := nvidia.compat_file:
                     table = compat.read(path, read_text(path), table).table
             yield toolkit.finding(self.tree, table)
+        for wrong in filter(None, map(hooks.unusable, self.spec.hooks)):
+            yield Finding("error", "hook", wrong, "correct its [[hooks]] command")
         yield manager.finding(self.tree, self.spec.kubelet_root)
         yield _inotify()

@@ -20,9 +20,9 @@ from prometheus_client.registry import Collector
 
 from devwarden.proto import control
 from devwarden.proto.kinds import MetricsSpec
-from devwarden.proto.messages import Host, Report, Sample
+from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import Kind, of_kind
-from devwarden.proto.status import LATENCY_BOUNDS, Status
+from devwarden.proto.status import LATENCY_BOUNDS, PodState, Sample, Status
 from devwarden.workers.runtime.base import Worker
 
 # Seconds that a scraper may keep a connection silent.
@@ -56,6 +56,13 @@ def _samples(status: Status) -> Iterator[Sample]:
     for (spread, miss), count in layouts.items():
         on = {"spread": spread, "miss": miss}
         yield Sample("containers", "Containers that hold devices, by how those lie", on, count)
+    for static in status.static_pods:
+        namespace, _, pod = static.name.partition("/")
+        on = {"file": static.file, "namespace": namespace, "pod": pod}
+        for state in get_args(PodState):
+            is_in = static.state == state
+            yield Sample("static_pod_state", "1 for its state", on | {"state": state}, is_in)
+        yield Sample("static_pod_edit_waiting", "1 while an edit waits", on, bool(static.edit))
     for w in status.workers:
         on = {"worker": w.name}
         yield Sample("worker_up", "1 while it reports", on, w.state == "running")

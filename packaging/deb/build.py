@@ -39,7 +39,6 @@ def add_program(root: Path, dependencies: Path) -> None:
         shutil.copytree(CHECKOUT / folder, target, ignore=shutil.ignore_patterns("__pycache__"))
     about = f"Metadata-Version: 2.1\nName: devwarden\nVersion: {VERSION}\n"
     put(root / PRIVATE / f"devwarden-{VERSION}.dist-info/METADATA", about)
-    shutil.copy(CHECKOUT / "systemd/publish_static_pods.py", root / PRIVATE)
     for unit in CHECKOUT.glob("systemd/*.service"):
         put(root / "lib/systemd/system" / unit.name, unit.read_text())
     put(root / "etc/devwarden/devwarden.toml", (CHECKOUT / "examples/devwarden.toml").read_text())

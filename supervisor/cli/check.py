@@ -4,6 +4,7 @@ import os
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from devwarden.proto.documents import not_offered
 from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Finding, Findings
 from devwarden.proto.kinds import checker
 from devwarden.proto.settings import Settings
@@ -105,6 +106,13 @@ def _placement(status: Status, settings: Settings, declared: Collection[str]) ->
         yield Finding("ok", "placement", message, fix)
 
 
+def _unknown_resources(status: Status, found: Findings) -> Iterator[Finding]:
+    known = {*found.known_to_kubelet, *(resource.name for resource in status.resources)}
+    for resource, place in found.asked.items():
+        if resource not in known:
+            yield Finding("warning", "static pods", f"{place}: {not_offered(resource, known)}")
+
+
 def _findings(flags: dict[str, Any]) -> list[Finding]:
     try:
         settings = load(flags)
@@ -112,7 +120,8 @@ def _findings(flags: dict[str, Any]) -> list[Finding]:
         return [Finding("error", "config", str(error), _CORRECT)]
     status, facts = survey(settings, [checker(settings)])
     declared = {each for fact in facts if isinstance(fact, DeclaredPlaces) for each in fact.places}
-    on_node = [each for fact in facts if isinstance(fact, Findings) for each in fact.findings]
+    found = [fact for fact in facts if isinstance(fact, Findings)]
+    on_node = [each for f in found for each in (*f.findings, *_unknown_resources(status, f))]
     mixed = len({r.role for r in status.resources if r.total and not r.bundled}) > 1
     return [
         *_problems(status),

@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from devwarden.proto.text import printable
 from devwarden.supervisor.config.load import ConfigError, load, salvage_paths
 from devwarden.supervisor.config.overrides import given
-from devwarden.supervisor.system.text import printable
 
 
 def run_dir(flags: dict[str, Any]) -> str:

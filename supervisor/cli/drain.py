@@ -1,43 +1,109 @@
 """`devwarden drain` and `undrain`."""
 
+import glob
+import math
+import sys
+import time
+from collections.abc import Iterable
 from typing import Any
 
 from devwarden.proto import control
+from devwarden.proto.status import Holder, Status
+from devwarden.proto.text import encodable, printable
 from devwarden.supervisor.cli.client import run_dir
-from devwarden.supervisor.cli.parser import OK
-from devwarden.supervisor.system.text import encodable, printable
+from devwarden.supervisor.cli.parser import OK, WARNING, CommandError
+from devwarden.supervisor.cli.screen import fold, fold_names
+
+# Seconds between questions while it waits.
+POLL = 0.5
+
+
+def _words(flags: dict[str, Any]) -> tuple[str, ...]:
+    if bool(flags["devices"]) == flags["all"]:
+        raise CommandError("name the devices or a resource, or else give --all")
+    return tuple(map(encodable, flags["devices"]))
 
 
 def drain(flags: dict[str, Any]) -> int:
-    device, reason = (encodable(flags[k]) for k in ("device", "reason"))
-    status = control.ask(run_dir(flags), control.Request("drain", device, reason))
+    if flags["timeout"] is not None and not flags["wait"]:
+        raise CommandError("--timeout needs --wait")
+    folder, words, reason = run_dir(flags), _words(flags), encodable(flags["reason"])
+    request = control.Request("drain", reason=reason, devices=words, all=flags["all"])
+    status = control.ask(folder, request)
+    for line in _describe(status, words):
+        print(printable(line), flush=True)
+    return _wait(folder, status, flags["timeout"]) if flags["wait"] else OK
+
+
+def _describe(status: Status, words: tuple[str, ...]) -> Iterable[str]:
+    names = list(dict.fromkeys(device.name for device in status.devices))
     resources = [r for r in status.resources if r.name in {d.resource for d in status.devices}]
-    names = ", ".join(resource.name for resource in resources)
-    if not status.devices:
-        print(printable(f"{device} is drained."))
-        return OK
-    drained = ", ".join(dict.fromkeys(listed.name for listed in status.devices))
-    print(printable(f"{drained} {'are' if ',' in drained else 'is'} drained from {names}."))
-    pods = sorted({pod for listed in status.devices for pod in listed.pods})
-    if pods:
-        print(printable(f"Still held by: {', '.join(pods)}"))
-    elif not status.pods_known:
-        print("Which pods hold it is unknown: the kubelet's PodResources API does not answer.")
-    elif others := sorted({pod for r in resources if not r.tracked for pod in r.pods}):
-        print(printable(f"It may still be held by: {', '.join(others)}"))
+    verb, them = ("are", "them") if len(names or words) > 1 else ("is", "it")
+    if names:
+        yield f"{fold_names(names)} {verb} drained from {', '.join(r.name for r in resources)}."
     else:
-        print("No pod holds it.")
-    return OK
+        yield f"{' '.join(words)} {verb} drained." if status.keys else "There is nothing to drain."
+    if pods := sorted({holder.pod for holder in status.holders if holder.pod}):
+        yield f"Still held by: {', '.join(pods)}"
+    elif not status.pods_known:
+        yield f"Which pods hold {them} is unknown: the kubelet's PodResources API does not answer."
+    elif status.holders:
+        yield "Still held by a pod that is only just being admitted."
+    else:
+        yield f"No pod holds {them}."
+
+
+def _is_on_node(pod_uid: str) -> bool:
+    """The kubelet frees a pod's devices as it begins to end it, and its cgroup at the end."""
+    name = "*pod" + "[-_]".join(map(glob.escape, pod_uid.split("-"))) + "*"
+    # With cgroup v1 a controller comes first, and most pods lie in the folder of their QoS class.
+    folders = ("kubepods*", "kubepods*/*", "cpuset/kubepods*", "cpuset/kubepods*/*")
+    return any(glob.glob(f"/sys/fs/cgroup/{folder}/{name}") for folder in folders)
+
+
+def _wait(folder: str, status: Status, timeout: float | None) -> int:
+    end = math.inf if timeout is None else time.monotonic() + timeout
+    request, said, trouble = control.Request("holders", devices=status.keys), "", ""
+    # By UID: the pods that have let go, as far as the kubelet is concerned, and may still run.
+    ending: dict[str, Holder] = {}
+    while True:
+        ending |= {holder.pod_uid: holder for holder in status.holders if holder.pod_uid}
+        ending = {uid: holder for uid, holder in ending.items() if _is_on_node(uid)}
+        holders = {
+            h.pod or h.pod_uid or "a recent grant" for h in (*status.holders, *ending.values())
+        }
+        if not (obstacle := trouble or (holders and f"held by {', '.join(sorted(holders))}")):
+            if said:
+                print("The last holder has gone.")
+            return OK
+        if time.monotonic() >= end:
+            print(printable(f"devwarden: gave up after {timeout:g} s: {obstacle}"), file=sys.stderr)
+            return WARNING
+        if obstacle != said:
+            print(printable(f"waiting: {(said := obstacle)}"), file=sys.stderr)
+        time.sleep(POLL)
+        try:
+            answer = control.ask(folder, request, min(max(end - time.monotonic(), 2), 10))
+        except control.ControlError as error:
+            trouble = str(error)  # A restart is sat out.
+            continue
+        status, trouble = answer, "" if answer.ready else "the daemon is still starting"
 
 
 def undrain(flags: dict[str, Any]) -> int:
-    request = control.Request("undrain", printable(flags["device"]), clear=flags["clear"])
+    request = control.Request(
+        "undrain", clear=flags["clear"], devices=_words(flags), all=flags["all"]
+    )
     status = control.ask(run_dir(flags), request, 2 * control.REPROBE_LIMIT)
-    if not status.devices:
-        print(
-            printable(f"{flags['device']} is not drained any more, and is not listed at present.")
-        )
-    for device in status.devices:
-        state = "Healthy" if device.healthy else f"still Unhealthy: {device.reason}"
-        print(printable(f"{device.name} is not drained; in {device.resource} it is {state}"))
+    if flags["all"] and not status.devices:
+        print("Nothing is drained.")
+    elif not status.devices:
+        names = printable(" ".join(request.devices))
+        print(f"{names} is not drained any more, and is not listed at present.")
+    rows = (
+        (d.name, d.resource, "Healthy" if d.healthy else f"still Unhealthy: {d.reason}")
+        for d in status.devices
+    )
+    for name, resource, state in fold(rows):
+        print(printable(f"{name} is not drained; in {resource} it is {state}"))
     return OK

@@ -72,16 +72,20 @@ def build_parser() -> argparse.ArgumentParser:
     status.add_argument("--all", action="store_true", help="give every device a row of its own")
     for command in (discover, check, topology, status):
         command.add_argument("--json", action="store_true", help="print JSON")
-    drain = add("drain", "drain:drain", "take a device out of scheduling", client)
+    drain = add("drain", "drain:drain", "take devices out of scheduling", client)
     drain.add_argument("--reason", default="", metavar="TEXT", help="shown by status")
-    undrain = add("undrain", "drain:undrain", "return a drained device", client)
+    drain.add_argument("--wait", action="store_true", help="return once nothing holds them")
+    undrain = add("undrain", "drain:undrain", "return drained devices", client)
     undrain.add_argument("--clear", action="store_true", help="forget its XIDs, if it probes clean")
     for command in (drain, undrain):
-        command.add_argument("device", metavar="DEVICE", help=device)
+        several = f"{device}; a range, such as cpu2-3; or a resource"
+        command.add_argument("devices", nargs="*", metavar="DEVICE", help=several)
+        command.add_argument("--all", action="store_true", help="every device")
     add("reload", "reload:main", "apply a changed config, or say why it is refused", client)
     wait = add("wait", "wait:main", "wait until resources are registered and usable", client)
     wait.add_argument("resources", nargs="*", metavar="RESOURCE", help="none: all, in any health")
-    wait.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="give up after this long")
+    for command in (drain, wait):
+        command.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="wait no longer")
     wait.add_argument("--any-health", action="store_true", help="do not wait for a Healthy device")
     return parser
 
@@ -109,8 +113,8 @@ def run() -> NoReturn:
         with suppress(OSError):
             resource_tracker.ensure_running()
     from devwarden.proto.control import ControlError
+    from devwarden.proto.text import printable
     from devwarden.supervisor.config.load import ConfigError
-    from devwarden.supervisor.system.text import printable
 
     try:
         command = getattr(import_module(f"devwarden.supervisor.cli.{module}"), function)

@@ -3,9 +3,9 @@
 from typing import Any
 
 from devwarden.proto import control
+from devwarden.proto.text import printable
 from devwarden.supervisor.cli.client import run_dir
 from devwarden.supervisor.cli.parser import OK
-from devwarden.supervisor.system.text import printable
 
 # Seconds. The daemon's own limits, for reading the files and for its workers, add up to less.
 PATIENCE = 60.0

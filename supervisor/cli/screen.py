@@ -9,11 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from devwarden.proto import cpulist
-from devwarden.supervisor.system.text import printable
+from devwarden.proto.text import printable
 
 WIDTH = 100
 _COLOURS = {"Healthy": "green", "ok": "green", "Unhealthy": "red", "error": "red"}
-_COLOURS |= {"Drained": "yellow", "warning": "yellow"}
+_COLOURS |= {"Drained": "yellow", "warning": "yellow", "waiting": "yellow", "rejected": "red"}
 
 
 class Screen:

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from devwarden.proto import control
+from devwarden.proto.kinds import STATIC_POD_PUBLISHER
 from devwarden.proto.status import DeviceStatus, ResourceStatus, Status, WorkerStatus
 from devwarden.supervisor.cli.client import print_json, run_dir
 from devwarden.supervisor.cli.parser import CRITICAL, OK, WARNING
@@ -24,8 +25,11 @@ def exit_code(status: Status) -> int:
     for resource in status.resources:
         if not resource.registered or (resource.name in failed and not resource.healthy):
             return CRITICAL
+    if any(pod.state == "rejected" for pod in status.static_pods):
+        return CRITICAL
+    pods = any(pod.needs_attention for pod in status.static_pods)
     empty = not status.resources or any(not resource.total for resource in status.resources)
-    return WARNING if failed or empty or status.problems else OK
+    return WARNING if failed or empty or pods or status.problems else OK
 
 
 def health_word(device: DeviceStatus) -> str:
@@ -58,6 +62,15 @@ def show_containers(screen: Screen, status: Status) -> None:
     for name, each in zip(names, layouts, strict=True):
         if each.reason:
             screen.line(f"{name}: {each.reason}", "yellow", indent=2)
+
+
+def _show_static_pods(screen: Screen, status: Status) -> None:
+    if pods := status.static_pods:
+        screen.table(("STATIC POD", "FILE", "STATE"), [(p.name, p.file, p.state) for p in pods])
+        for pod in pods:
+            if pod.reason or pod.edit:
+                screen.line(pod.describe(), "yellow", indent=2)
+        screen.line()
 
 
 def _age(since: float) -> str:
@@ -114,12 +127,13 @@ def show(screen: Screen, status: Status, *, unfolded: bool = False) -> None:
         screen.line()
     if not status.resources:
         screen.line("No resources are served; `devwarden discover` says why.")
+    _show_static_pods(screen, status)
     show_containers(screen, status)
     listed = {device.key for device in status.devices}
     for drain in status.drains:
         if drain.key not in listed:
             screen.line(f"{drain.name} ({drain.key}) is drained, and not listed: {drain.reason}")
-    serving = {device.worker for device in status.devices}
+    serving = {STATIC_POD_PUBLISHER, *(device.worker for device in status.devices)}
     for worker in status.workers:
         told = any(problem.startswith(worker.note) for problem in status.problems)
         if worker.name not in serving and worker.note and not told:

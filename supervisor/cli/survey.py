@@ -18,6 +18,7 @@ from devwarden.proto.facts import Fact
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Status
+from devwarden.proto.text import printable
 from devwarden.supervisor.cli.parser import CommandError
 from devwarden.supervisor.config.load import require_host_root
 from devwarden.supervisor.parts import assemble
@@ -26,7 +27,6 @@ from devwarden.supervisor.processes.spawner import LOCKS, Spawner
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.log import open_pipe
 from devwarden.supervisor.system.state_files import PATIENCE
-from devwarden.supervisor.system.text import printable
 
 # One worker's report can set another going, so all must have been done for this long.
 QUIET = 0.3

@@ -30,6 +30,8 @@ recover_after = 1
 [cpu]
 pool_files = "{pools}"
 pinning = "off"
+[static_pods]
+enabled = false
 """
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from devwarden.proto import control
 from devwarden.proto.status import Status
+from devwarden.proto.text import printable
 from devwarden.supervisor.cli.client import run_dir
 from devwarden.supervisor.cli.parser import OK, WARNING
-from devwarden.supervisor.system.text import printable
 
 POLL = 0.2
 

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from devwarden.proto.documents import MAX_BYTES, BadFile, find_files, read_text
 from devwarden.proto.flags import DEFAULT_CONFIG
-from devwarden.proto.settings import NodeInfo, Paths, Settings, Table
+from devwarden.proto.settings import Paths, Settings, StaticPodSettings, Table
 from devwarden.supervisor.config import overrides, toml_file
 from devwarden.supervisor.config.schema import BadKey, changed, convert
 
@@ -125,7 +125,7 @@ def _build(toml: Mapping[str, str], known: Mapping[str, str], flags: Mapping[str
         return named[key]
 
     settings = overrides.apply(_from_toml(toml), flags, text_of)
-    settings = changed(settings, node=_node(settings))
+    settings = _with_machines_defaults(settings)
     if len(repr(msgspec.to_builtins(settings))) > MAX_ENCODED_BYTES:
         limit = f"{MAX_ENCODED_BYTES >> 20} MiB"
         raise BadFile(_main_path(flags), f"the settings take over {limit} with their defaults")
@@ -158,12 +158,13 @@ def _merge(old: Any, new: Any, written: Any) -> Any:
     return changed(old, **merged)
 
 
-def _node(settings: Settings) -> NodeInfo:
-    """With the defaults that depend on the machine."""
+def _with_machines_defaults(settings: Settings) -> Settings:
     real = os.path.realpath(settings.paths.host_root) == "/"
     usual_root = os.path.dirname(settings.paths.plugin_dir) if real else ""
-    return changed(
+    node = changed(
         settings.node,
         name=settings.node.name or socket.gethostname().lower(),
         kubelet_root=settings.node.kubelet_root or usual_root,
     )
+    static_pods = settings.static_pods or StaticPodSettings(enabled=real)
+    return changed(settings, node=node, static_pods=static_pods)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 
 from devwarden.proto.documents import did_you_mean
-from devwarden.proto.settings import PathName, PciId, Table, pci_id
+from devwarden.proto.settings import Argument, PathName, PciId, Table, pci_id
 from devwarden.supervisor.config.toml_file import Hex
 
 T = TypeVar("T", bound=Table)
@@ -92,7 +92,7 @@ class _Speller:
             value = value.written if isinstance(value, Hex) else str(value).lower()
         if not isinstance(value, str):
             return int(value) if isinstance(value, Hex) else value
-        value = value.strip()
+        value = value if kind == Argument else value.strip()
         if kind == PathName and "\0" in value:
             raise ValueError("a path cannot hold a NUL character")
         if kind == PathName and value:

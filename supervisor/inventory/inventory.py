@@ -6,13 +6,14 @@ A refresh looks only at the devices that something has happened to.
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Attributes, Device, Grant, Offer, Resource, Skipped
 from devwarden.proto.settings import Health
-from devwarden.proto.status import Drain
+from devwarden.proto.status import Drain, Holder
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.health import judge
@@ -20,6 +21,7 @@ from devwarden.supervisor.inventory.inference import index_signs, infer
 from devwarden.supervisor.inventory.ownership import Ownership, Ref
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
+from devwarden.supervisor.inventory.spelling import Names
 from devwarden.supervisor.inventory.withholding import Holdings
 from devwarden.supervisor.system.log import log
 
@@ -35,10 +37,29 @@ class UnitDevices(Struct, frozen=True):
     skipped: tuple[Skipped, ...] = ()
     # Overrides the health of all its devices.
     fault: str = ""
+    # That fault is only the lack of a first report, which says nothing of the hardware.
+    starting: bool = False
 
     def keys(self) -> Iterator[str]:
         yield from (device.key for offer in self.offers for device in offer.devices)
         yield from (skipped.key for skipped in self.skipped)
+
+
+_NO_UNIT = UnitDevices("")
+
+
+class Condition(NamedTuple):
+    """One device, over all its resources. A pod's hold on it plays no part."""
+
+    key: str
+    resources: tuple[str, ...]
+    name: str
+    fault: str
+    drain: str
+
+
+def _drain_reason(drain: Drain) -> str:
+    return f"drained: {drain.reason}" if drain.reason else "drained"
 
 
 class Inventory:
@@ -67,6 +88,8 @@ class Inventory:
         self._recovering: dict[Ref, float] = {}
         self._waiting: set[Ref] = set()
         self._outdated_grants: dict[Ref, list[str]] = {}
+        # The keys that `take_conditions` has yet to hand over.
+        self._judged: set[str] = set()
 
     @property
     def contended(self) -> bool:
@@ -82,17 +105,46 @@ class Inventory:
         records = (r for resource in self.resources.values() for r in resource.devices.values())
         return [record.entry.device for record in records if record.entry]
 
-    def drainable(self) -> list[Device]:
-        """Those, and the cards that are not offered themselves but can be drained."""
+    def names(self) -> Names:
+        """Of those, and of the cards that are not offered themselves but can be drained."""
         skipped = (each for unit in self._units.values() for each in unit.skipped if each.drainable)
         unlisted = (
             Device(s.name, s.key, "", attributes=Attributes(s.pci_address)) for s in skipped
         )
-        return [*self.devices(), *unlisted]
+        by_resource = {
+            name: [record.entry.device for record in resource.devices.values() if record.entry]
+            for name, resource in self.resources.items()
+        }
+        return Names([*self.devices(), *unlisted], by_resource)
 
-    def units_of(self, key: str) -> list[str]:
-        """The units that offer or skip a device."""
-        return [name for name, unit in self._units.items() if key in unit.keys()]  # noqa: SIM118
+    def keys_of(self, unit: str) -> Iterable[str]:
+        """Of the devices that it offers or skips."""
+        return self._units[unit].keys() if unit in self._units else ()
+
+    def holders(self, keys: Collection[str]) -> tuple[Holder, ...]:
+        """The containers that have any of this hardware, through whichever resource."""
+        hardware, blind = set(keys), set()
+        for resource in self.resources.values():
+            for key in resource.devices.keys() & keys:
+                hardware.update(resource.devices[key].device.hardware)
+                hardware.add(resource.devices[key].device.part_of)
+                bundle = resource.resource.bundle
+                # A shared pool's containers are moved off a CPU, and so hold none.
+                if not (resource.resource.ids_name_devices or (bundle and bundle.per_device)):
+                    blind.add(resource.resource.name)
+        return self.holdings.holders(keys, hardware, blind)
+
+    def take_conditions(self) -> Iterator[Condition]:
+        """Of the devices that have been judged since the last call."""
+        keys, self._judged = self._judged, set()
+        for key in sorted(keys):
+            found = {name: r.devices[key] for name, r in self.resources.items() if key in r.devices}
+            starting = (n for n, r in found.items() if self._units.get(r.unit, _NO_UNIT).starting)
+            records = [found[name] for name in sorted(found.keys() - set(starting))]
+            if records:
+                fault = next((r.verdict.fault for r in records if r.verdict.fault), "")
+                drain = next((_drain_reason(r.drain) for r in records if r.drain), "")
+                yield Condition(key, tuple(sorted(found)), records[0].device.name, fault, drain)
 
     def problems(self) -> Iterator[str]:
         for clashes in self._name_clashes.values():
@@ -174,7 +226,9 @@ class Inventory:
         for record in self.resources.values():
             # Any worker that is yet to report may still offer a resource that has no root.
             if not record.complete and not (record.root in unsettled if record.root else unsettled):
-                record.mark_complete()
+                record.complete = True
+                for key in (entry.device.key for entry in record.snapshot.entries if entry.reason):
+                    record.devices[key].log_health(record.resource.name, self.holders([key]))
         return min(due, self._ownership.next_change(), *self._recovering.values())
 
     def _infer(self) -> None:
@@ -331,7 +385,9 @@ class Inventory:
         entry = self._entry(resource.resource, record)
         if not record.entry or record.entry.device.id != entry.device.id:
             resource.reorder()
-        record.advance(entry, name, log_health=resource.complete)
+        if record.advance(entry, name) and resource.complete:
+            record.log_health(name, self.holders([key]))
+        self._judged.add(key)
         self._changed_resources.add(name)
 
     def _entry(self, resource: Resource, record: DeviceRecord) -> Entry:
@@ -345,8 +401,7 @@ class Inventory:
             # Its nodes may be another card's by now.
             return Entry(replace(device, grant=Grant()), GONE, withheld=True, faulty=True)
         if record.drain:
-            why = f"drained: {record.drain.reason}" if record.drain.reason else "drained"
-            return Entry(device, why, withheld=True, faulty=faulty)
+            return Entry(device, _drain_reason(record.drain), withheld=True, faulty=faulty)
         room, holders = holdings.room(name, device)
         shortage = holders and f"it is still held by {holders}, under IDs that it no longer has"
         obstacle = holdings.obstacle(resource, device) or self._ownership.obstacle(name, device)

@@ -1,10 +1,12 @@
 """What the inventory remembers of each device and each resource, and the log lines of a change."""
 
+import logging
 import time
 from collections import deque
+from collections.abc import Iterable
 
 from devwarden.proto.devices import Device, Offer, Resource, natural
-from devwarden.proto.status import Change, Drain
+from devwarden.proto.status import Change, Drain, Holder
 from devwarden.supervisor.inventory.allocation import Allocation, HeldIds, Share, id_share
 from devwarden.supervisor.inventory.health import Verdict
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
@@ -32,8 +34,8 @@ class DeviceRecord:
         self.transitions = 0
         self.history: deque[Change] = deque(maxlen=HISTORY)
 
-    def advance(self, entry: Entry, resource: str, *, log_health: bool) -> None:
-        """Make this the present entry: keep the history, and log one line for each change."""
+    def advance(self, entry: Entry, resource: str) -> bool:
+        """Make this the present entry. True if its health, or the reason for that, has changed."""
         last, self.entry, device = self.entry, entry, entry.device
         if last and last.device.name != device.name:
             log.info("%s: %s was renamed to %s", resource, last.device.name, device.name)
@@ -42,13 +44,25 @@ class DeviceRecord:
                 log.warning("%s: %s: %s", resource, device.name, warning)
         cause = entry.reason if entry.withheld else self.verdict.fault
         if self.history and self.history[-1].reason == cause:
-            return
+            return False
         self.history.append(Change(time.time(), not cause, cause))
         if not last or bool(last.reason) != bool(cause):
             self.since = time.time()
             self.transitions += last is not None
-        if log_health:
-            _log_health(resource, entry)
+        return True
+
+    def log_health(self, resource: str, holders: Iterable[Holder]) -> None:
+        assert self.entry
+        device, reason = self.entry.device, self.entry.reason
+        pods = sorted({holder.pod for holder in holders if holder.pod})
+        text = f"{resource}: {device.name} is {f'Unhealthy: {reason}' if reason else 'Healthy'}"
+        # A device that only waits for a pod has that pod in its reason.
+        if pods and (self.entry.faulty or self.drain or not reason):
+            text += f" (held by {', '.join(pods)})"
+        health = "Drained" if self.drain else "Unhealthy" if reason else "Healthy"
+        fields = [("DEVICE", device.name), ("KEY", device.key), ("RESOURCE", resource)]
+        fields += [("HEALTH", health), *(("POD", pod) for pod in pods)]
+        log.log(logging.WARNING if reason else logging.INFO, "%s", text, extra={"fields": fields})
 
 
 class ResourceRecord:
@@ -101,12 +115,6 @@ class ResourceRecord:
                 vars(new).update(vars(self.snapshot))  # Its indexes are of the entries alone.
             self.snapshot = new
 
-    def mark_complete(self) -> None:
-        self.complete = True
-        for entry in self.snapshot.entries:
-            if entry.reason:
-                _log_health(self.resource.name, entry)
-
     def _in_order(self, held: set[str]) -> tuple[list[DeviceRecord], list[str]]:
         """Of two devices with one ID, the one whose key is `held` is listed."""
         by_id: dict[str, DeviceRecord] = {}
@@ -120,10 +128,3 @@ class ResourceRecord:
                 if key in held:
                     by_id[device_id] = record
         return [by_id[device_id] for device_id in sorted(by_id, key=natural)], clashes
-
-
-def _log_health(resource: str, entry: Entry) -> None:
-    if entry.reason:
-        log.warning("%s: %s is Unhealthy: %s", resource, entry.device.name, entry.reason)
-    else:
-        log.info("%s: %s is Healthy", resource, entry.device.name)

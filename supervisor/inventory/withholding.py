@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Resource, may_overlap
+from devwarden.proto.status import Holder
 from devwarden.supervisor.inventory.allocation import Allocation, HeldIds, Share
 from devwarden.supervisor.inventory.allocations import Allocations, Key
 
@@ -26,8 +27,12 @@ class Holdings:
         self._by_hardware: dict[str, list[tuple[Allocation, Share]]] = {}
         # By the key of the hardware that they have parts of.
         self._with_parts: dict[str, list[Allocation]] = {}
+        # By resource.
+        self._without_hardware: dict[str, list[Allocation]] = {}
         for key, allocation in self._by_key.items():
             name = allocation.resource
+            if not any(share.hardware for share in allocation.shares):
+                self._without_hardware.setdefault(name, []).append(allocation)
             for share in allocation.shares:
                 self._by_device.setdefault((name, share.key), []).append((allocation, share))
                 if share.part_of:
@@ -60,6 +65,15 @@ class Holdings:
         else:
             found = (a for a, share in self._by_device.get((resource, key), ()) if share.hardware)
         return tuple(sorted({allocation.pod for allocation in found if allocation.pod}))
+
+    def holders(
+        self, keys: Iterable[str], hardware: Iterable[str], resources: Iterable[str]
+    ) -> tuple[Holder, ...]:
+        """Who has this hardware, parts of those `keys`, or unknown devices of those `resources`."""
+        found = [a for key in hardware for a, _ in self._by_hardware.get(key, ())]
+        found += (a for key in keys for a in self._with_parts.get(key, ()))
+        found += (a for name in resources for a in self._without_hardware.get(name, ()))
+        return tuple(sorted({Holder(a.pod, a.pod_uid, a.container, a.resource) for a in found}))
 
     def served_id(self, resource: str, device: Device) -> str:
         """A device that was renamed under a pod keeps the ID by which the kubelet knows it."""

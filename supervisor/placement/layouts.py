@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from devwarden.proto.devices import Place, Role
-from devwarden.proto.messages import Sample
-from devwarden.proto.status import Layout, Miss
+from devwarden.proto.status import Layout, Miss, Sample
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import GRACE, Allocations
 from devwarden.supervisor.placement.alignment import Alignment, spread

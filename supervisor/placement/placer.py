@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from devwarden.proto.devices import Place, Role
+from devwarden.proto.facts import Wishes
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
@@ -14,6 +15,7 @@ from devwarden.supervisor.placement.joint import Joint
 from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.placement.policies import Candidate, Chooser
 from devwarden.supervisor.placement.room import Room, free_keys
+from devwarden.supervisor.placement.wishes import Steering, WishList
 from devwarden.supervisor.system.log import log
 
 # Seconds after a call for which the container's next one is expected.
@@ -30,10 +32,11 @@ class Question:
         group: Group,
         allocations: Sequence[Allocation],
         habits: Habits,
+        steering: Callable[[int], Steering],
     ) -> None:
         self._snapshot, self._machine, self._group = snapshot, machine, group
         self._granted = list(group.granted.values())
-        self._allocations, self._habits = allocations, habits
+        self._allocations, self._habits, self._steering = allocations, habits, steering
 
     @property
     def device_count(self) -> int:
@@ -50,6 +53,7 @@ class Question:
 
     def _answer(self, available: Sequence[str], must: Sequence[str], size: int) -> list[str]:
         snapshot, resource = self._snapshot, self._snapshot.resource
+        available, must = self._steering(size).apply(snapshot, available, must, size)
         if resource.bundle or not resource.role:
             return policies.prefer(snapshot, available, must, size)
         offered = set(available).difference(must)
@@ -109,6 +113,7 @@ class Placer:
         allocations: Allocations,
         snapshots: Callable[[], Mapping[str, Snapshot]],
         declared: Callable[[], Mapping[str, Place]],
+        wishes: Callable[[], Wishes | None] = lambda: None,
     ) -> None:
         self.joint = True
         # The group of each grant, by resource and IDs, until `layouts` has explained it.
@@ -118,6 +123,7 @@ class Placer:
         self._machine = Machine((), {})
         self._group = Group(None, -math.inf)
         self._habits = Habits()
+        self._wishes, self._wish_list = wishes, WishList()
 
     def machine(self, served: Snapshot | None = None) -> Machine:
         """`served` stands in for its resource's snapshot, from which a front end's may differ."""
@@ -129,7 +135,8 @@ class Placer:
     def question(self, snapshot: Snapshot, stamp: object, now: float) -> Question:
         """`stamp` is that of the kubelet's checkpoint."""
         machine, group = self.machine(snapshot), self._group_for(snapshot, stamp, now)
-        return Question(snapshot, machine, group, self._allocations.live(), self._habits)
+        steering = partial(self._wish_list.steering, snapshot.resource.name)
+        return Question(snapshot, machine, group, self._allocations.live(), self._habits, steering)
 
     def granted(
         self, snapshot: Snapshot, allocation: Allocation, stamp: object, now: float
@@ -140,6 +147,7 @@ class Placer:
         keys = tuple(share.key for share in allocation.shares if share.hardware)
         group.granted[resource.name] = Granted(role, allocation.ids, keys)
         self.origins[resource.name, allocation.ids] = group
+        self._wish_list.granted(resource.name, len(allocation.ids))
 
     def is_admitting(self, stamp: object, now: float) -> bool:
         """Whether a container is half-way through calls that must be told to belong together."""
@@ -151,4 +159,5 @@ class Placer:
             self._habits.learn(self._group)
             self._group = Group(stamp, now, self.joint)
         self._group.last_call = now
+        self._wish_list.update(self._wishes())
         return self._group

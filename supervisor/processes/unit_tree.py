@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import TypeVar
 
-from devwarden.proto.facts import Fact
+from devwarden.proto.facts import BaseFact, Fact
 from devwarden.proto.messages import Answer, Assign, Host, Report, Unit
 from devwarden.supervisor.processes.memos import Memos
 from devwarden.supervisor.processes.pipes import Inbox, Pipes
@@ -12,6 +13,8 @@ from devwarden.supervisor.processes.worker import LOOKS_PER_DEADLINE, Supervised
 from devwarden.supervisor.system.clock import RunningClock
 from devwarden.supervisor.system.log import log
 from devwarden.supervisor.system.problems import Problems
+
+F = TypeVar("F", bound=BaseFact)
 
 
 class UnitTree:
@@ -53,8 +56,9 @@ class UnitTree:
     def reports(self) -> Iterator[Report]:
         return (worker.report for worker in self.workers.values() if worker.report)
 
-    def fact(self, topic: str) -> Fact | None:
-        return self._facts.get(topic)
+    def fact(self, kind: type[F]) -> F | None:
+        fact = self._facts.get(kind.topic_of())
+        return fact if isinstance(fact, kind) else None
 
     def needed_topics(self) -> set[str]:
         return {topic for worker in self.workers.values() for topic in worker.unit.needs}

@@ -24,12 +24,11 @@ from devwarden.proto.messages import (
     Message,
     Preview,
     Report,
-    Sample,
     Samples,
     Unit,
 )
 from devwarden.proto.problems import Problem
-from devwarden.proto.status import WorkerStatus
+from devwarden.proto.status import Sample, WorkerStatus
 from devwarden.supervisor.processes.activity import Activity, time_starved
 from devwarden.supervisor.processes.pipes import Pipes
 from devwarden.supervisor.processes.spawner import (

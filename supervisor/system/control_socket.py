@@ -13,11 +13,13 @@ import msgspec
 
 from devwarden.proto.control import SOCKET, ControlError, Reply, Request, socket_path
 from devwarden.proto.status import Status
-from devwarden.supervisor.system.text import encodable
+from devwarden.proto.text import encodable
 
 CLIENT_LIMIT = 10.0
 # Of those who may only look, so that they can neither use up our descriptors nor lock root out.
 MAX_READERS = 32
+# In bytes. A request can name every device of the node.
+MAX_REQUEST = 1 << 20
 
 
 def group_id(group: str) -> int:
@@ -39,7 +41,9 @@ class ControlServer:
             self._listener.bind(path)
 
     async def start(self) -> None:
-        self._server = await asyncio.start_unix_server(self._serve, sock=self._listener)
+        self._server = await asyncio.start_unix_server(
+            self._serve, sock=self._listener, limit=MAX_REQUEST
+        )
         # The unit's ExecReload= looks in systemd's folder, whatever the flags or the config name.
         with suppress(KeyError, OSError):
             link = os.path.join(os.environ["RUNTIME_DIRECTORY"], SOCKET)

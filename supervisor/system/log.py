@@ -6,13 +6,14 @@ Whatever else would print, in a worker or in this process, is given a pipe that 
 import logging
 import os
 import queue
+import socket
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from devwarden.supervisor.system.text import printable
+from devwarden.proto.text import printable
 
 log = logging.getLogger("devwarden")
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
@@ -29,6 +30,21 @@ def _to_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{info.st_dev}:{info.st_ino}"
 
 
+def _journal_entry(record: logging.LogRecord, text: str) -> bytes:
+    """For a line with `fields`, which stderr cannot carry. Printable text has no line breaks."""
+    if not (own := getattr(record, "fields", None)):
+        return b""
+    lines = [f"MESSAGE={text}", f"PRIORITY={_PRIORITIES[record.levelno]}"]
+    lines += ["SYSLOG_IDENTIFIER=devwarden", *(f"DEVWARDEN_{k}={printable(v)}" for k, v in own)]
+    return "\n".join([*lines, ""]).encode()
+
+
+def _send_to_journal(entry: bytes) -> bool:
+    with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journal:
+        return bool(journal.sendto(entry, "/run/systemd/journal/socket"))
+    return False
+
+
 class Writer(logging.Handler):
     """A log handler that queues lines for its thread, and drops them when the queue is full."""
 
@@ -36,7 +52,7 @@ class Writer(logging.Handler):
         super().__init__()
         self._journal = _to_journal()
         # An event in it is set once all lines before it have been written.
-        self._lines: queue.Queue[str | threading.Event] = queue.Queue(BACKLOG)
+        self._lines: queue.Queue[tuple[str, bytes] | threading.Event] = queue.Queue(BACKLOG)
         self._dropped = 0
         threading.Thread(target=self._write, name="log", daemon=True).start()
         logging.basicConfig(handlers=[self], format="%(message)s")
@@ -47,8 +63,10 @@ class Writer(logging.Handler):
             prefix = f"<{_PRIORITIES.get(record.levelno, 2)}>"
         else:
             prefix = f"{time.strftime('%F %T')} {record.levelname.lower():7} "
+        text = printable(self.format(record))
+        entry = _journal_entry(record, text) if self._journal else b""
         try:
-            self._lines.put_nowait(prefix + printable(self.format(record)) + "\n")
+            self._lines.put_nowait((f"{prefix}{text}\n", entry))
         except queue.Full:
             self._dropped += 1
 
@@ -61,12 +79,14 @@ class Writer(logging.Handler):
         # Not sys.stderr: multiprocessing takes its lock to start a process.
         with open(2, "w", errors="backslashreplace", buffering=1, closefd=False) as stderr:
             while True:
-                line = self._lines.get()
-                if isinstance(line, threading.Event):
-                    line.set()
+                item = self._lines.get()
+                if isinstance(item, threading.Event):
+                    item.set()
                     continue
+                line, entry = item
                 with suppress(OSError):
-                    stderr.write(line)
+                    if not (entry and _send_to_journal(entry)):
+                        stderr.write(line)
                 if self._dropped and self._lines.empty():
                     dropped, self._dropped = self._dropped, 0
                     log.warning("%d lines were dropped while nothing read this log", dropped)

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from devwarden.proto.problems import Kind, Problem, of_kind
+from devwarden.proto.text import encodable
 from devwarden.supervisor.system.log import log
-from devwarden.supervisor.system.text import encodable
 
 
 class Problems:

@@ -5,7 +5,7 @@ import os
 import socket
 from contextlib import suppress
 
-from devwarden.supervisor.system.text import printable
+from devwarden.proto.text import printable
 
 
 class Notifier:

@@ -33,6 +33,8 @@ PATHS = ["a", "a/b/c", ".", "file", "file/a", "a" * 300, "a/" * 400, "a/" * 1500
 ADDRESSES = ["127.0.0.1:65535", "[::1]:65535", "\0:1", "..:1", "a" * 64 + ":1", "\u200e\ufffd:1"]
 SPECIAL = {
     ("metrics", "listen"): ADDRESSES,
+    ("static_pods", "kubelet_address"): ADDRESSES,
+    ("hooks", "command"): ["/", "/bin/false", "/" + "a" * 5000, *(["/bin/true", t] for t in TEXTS)],
     # With a shorter one, workers are rightly taken for hung.
     ("health", "deadline"): [20, 86400 * 30],
 }
@@ -59,6 +61,7 @@ def candidates(kind, key=()):
 
 def toml(values):
     tables = {"rdma": {}, "intel_gpu": {}, "nvidia": {}, "cpu": {"pool_files": "pools.yaml"}}
+    tables["hooks"] = {"command": "/bin/true"}
     for key, value in values.items():
         table = tables
         for name in key[:-1]:

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from devwarden.proto import control
+from tests.kit.daemon import COMMAND
 from tests.kit.host import put
 from tests.rigs.waiting import wait_for
 
@@ -59,6 +60,70 @@ def test_cpus_of_either_kind_of_pool_can_be_drained(daemon, kubelet, host, folde
     kubelet.expect("cmss.cn/exclusive", [5], [4])
     kubelet.expect("cmss.cn/shared", [0], [1])
     assert kubelet.allocate("cmss.cn/shared", 0).envs == {"SHARED_CPUS": "1"}
+
+
+def drained(daemon):
+    return {drain["name"]: drain["reason"] for drain in daemon.status()["drains"]}
+
+
+def test_several_devices_are_drained_together_or_not_at_all(daemon, kubelet, host, folder):
+    host.add_cpus()
+    put(folder / "p.yaml", "pools: {exclusive: {cpus: 2-7}}")
+    daemon.start(f'[[rdma]]\n[cpu]\npool_files = "{folder}/p.yaml"')
+    assert daemon.cli("wait").returncode == 0
+    for words, error in {
+        "mlx5_0 cpu6-8": "no device is called 'cpu8'",
+        "mlx5_0 tencent.com/rmda": f"did you mean '{RDMA}'",
+        "": "or else give --all",
+        "mlx5_0 --all": "or else give --all",
+        "mlx5_0 --timeout 1": "needs --wait",
+    }.items():
+        result = daemon.cli("drain", *words.split())
+        assert result.returncode == 2 and error in result.stderr and not drained(daemon)
+    shown = daemon.cli("drain", "cpu2-3,7", "0000:11:00.0", "--reason", "bad").stdout
+    assert f"cpu2-3,7 mlx5_1 are drained from cmss.cn/exclusive, {RDMA}." in shown
+    assert daemon.cli("drain", RDMA, "--reason", "upgrade").returncode == 0
+    bad = dict.fromkeys(("cpu2", "cpu3", "cpu7", "mlx5_1"), "bad")
+    assert drained(daemon) == bad | {"mlx5_0": "upgrade"}
+    assert "cpu2-7 is not drained" in daemon.cli("undrain", "cmss.cn/exclusive").stdout
+    assert drained(daemon).keys() == set(BOTH)
+    assert daemon.cli("drain", "--all").returncode == 0 and len(drained(daemon)) == 8
+    kubelet.expect("cmss.cn/exclusive", [], range(2, 8))
+
+    # Also those that are no longer listed.
+    put(folder / "p.yaml", "pools: {exclusive: {cpus: 2-4}}")
+    kubelet.expect("cmss.cn/exclusive", [], range(2, 5))
+    assert daemon.cli("undrain", "cpu4-6").returncode == 0
+    assert drained(daemon).keys() == {"cpu2", "cpu3", "cpu7", *BOTH}
+    assert daemon.cli("undrain", "--all").returncode == 0 and not drained(daemon)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_drain_can_wait_for_the_last_holder(daemon, kubelet, folder, shared):
+    kubelet.serve_pod_resources()
+    entry = {"resourceName": "hca", "rdmaHcaMax": 2, "selectors": {"vendors": ["15b3"]}}
+    put(folder / "shared.json", json.dumps({"configList": [entry]}))
+    compat = f'[compat]\nrdma_shared_config = "{folder}/shared.json"\n' * shared
+    daemon.start(f'{compat}[node]\nkubelet_root = "{kubelet.root}"')
+    kubelet.admit("ml/train", *(("rdma/hca", 0) if shared else (RDMA, "mlx5_0")))
+    if not shared:
+        assert daemon.cli("drain", "mlx5_1", "--wait").returncode == 0
+    daemon.wait_status("devices", "mlx5_0", lambda row: row["pods"])
+    result = daemon.cli("drain", "mlx5_0", "--wait", "--timeout", "0")
+    assert result.returncode == 1 and "held by ml/train" in result.stderr
+
+    command = [COMMAND, "drain", *daemon.flags[:4], "--all", "--wait"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as waiting:
+        try:
+            assert "held by ml/train" in waiting.stderr.readline()
+            daemon.stop()
+            assert "daemon" in waiting.stderr.readline()
+            daemon.start()
+            assert any("held by ml/train" in line for line in waiting.stderr)
+            kubelet.end("ml/train")
+            assert waiting.wait(60) == 0
+        finally:
+            waiting.kill()
 
 
 def test_unknown_and_absent_devices(daemon, kubelet, host):

@@ -13,7 +13,7 @@ from tests.rigs.waiting import wait_for
 
 RDMA = "tencent.com/rdma"
 ALL = ["mlx5_0", "mlx5_1", "mlx5_2"]
-FILES = {"config.json", "drains.json", "healthy.json", "holds.json", "memos.json"}
+FILES = {"config.json", "drains.json", "healthy.json", "history.json", "holds.json", "memos.json"}
 
 
 @pytest.fixture(autouse=True)

@@ -130,6 +130,7 @@ def image(release: int) -> Path:
         (root / MANIFESTS.lstrip("/")).mkdir(parents=True)
         shutil.copy(binaries / "kubelet", root / "usr/local/bin")
         _inside(root, f"systemctl --quiet enable {ENABLED}; systemctl --quiet mask {MASKED}")
+        _inside(root, "systemctl --quiet disable irqbalance")
         extras = [f"/{file.relative_to(root)}" for each in POD_FILES for file in root.glob(each)]
         pod_image.build(root / "var/lib/pod-image.tar", root, extras)
 

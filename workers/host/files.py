@@ -3,7 +3,7 @@
 import fcntl
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from devwarden.proto.documents import BadFile, read_text
@@ -35,9 +35,9 @@ def _being_written(path: str) -> bool:
     return False
 
 
-def _read(path: str) -> str | BadFile:
+def _read(path: str, read: Callable[[str], str]) -> str | BadFile:
     try:
-        text = read_text(path)
+        text = read(path)
     except BadFile as error:
         return error
     if _being_written(path):
@@ -48,7 +48,8 @@ def _read(path: str) -> str | BadFile:
 class EditedFiles:
     """A worker that uses this needs the LEASE capability, for files that root does not own."""
 
-    def __init__(self, worker: Worker[Any]) -> None:
+    def __init__(self, worker: Worker[Any], read: Callable[[str], str] = read_text) -> None:
+        self._read_file = read
         self.texts: dict[str, str | BadFile] = {}
         self._worker = worker
         self._watch = FolderWatch(worker)
@@ -72,7 +73,7 @@ class EditedFiles:
             return False
         if signatures == self._read and all(isinstance(t, str) for t in self.texts.values()):
             return False
-        texts = {path: _read(path) for path in paths}
+        texts = {path: _read(path, self._read_file) for path in paths}
         if [_signature(path) for path in paths] != signatures:
             self._worker.probe_within(0)
             return False

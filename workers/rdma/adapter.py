@@ -10,7 +10,8 @@ from msgspec import Struct
 
 from devwarden.proto.devices import Offer, Skipped
 from devwarden.proto.facts import Drained
-from devwarden.proto.messages import Host, Report, Sample
+from devwarden.proto.messages import Host, Report
+from devwarden.proto.status import Sample
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.rdma import nvlink, offers
 from devwarden.workers.rdma.condition import Condition, Standing, Uplink, behind, settle

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from devwarden.proto.messages import Sample
 from devwarden.proto.settings import LinkRules, Rdma
+from devwarden.proto.status import Sample
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.counters import Tally, Threshold, tally, tripped_until
 from devwarden.workers.rdma import quality

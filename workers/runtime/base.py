@@ -10,7 +10,8 @@ import msgspec
 
 from devwarden.proto.devices import Offer
 from devwarden.proto.facts import BaseFact, Fact
-from devwarden.proto.messages import Answer, Ask, Host, Report, Sample
+from devwarden.proto.messages import Answer, Ask, Host, Report
+from devwarden.proto.status import Sample
 from devwarden.workers.host.sysfs import Tree
 
 Spec = TypeVar("Spec")

@@ -23,9 +23,9 @@ from devwarden.proto.messages import (
     Message,
     Preview,
     Report,
-    Sample,
     Samples,
 )
+from devwarden.proto.status import Sample
 from devwarden.workers.runtime import process
 from devwarden.workers.runtime.base import Worker
 

@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 
 from setproctitle import setproctitle
 
@@ -15,6 +16,8 @@ _PR_SET_PDEATHSIG = 1
 _PR_CAPBSET_DROP = 24
 _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
+# The first two reach the whole process group from a terminal; a broken lease sends the third.
+_IGNORED = signal.SIGINT, signal.SIGHUP, signal.SIGIO
 _libc = ctypes.CDLL(None, use_errno=True)
 _forkserver = 0
 
@@ -42,12 +45,20 @@ def become_worker(name: str, output: int) -> None:
     # Vendors' libraries print warnings, and must not wait for a stalled journal.
     for stream in (1, 2):
         os.dup2(output, stream)
-    # The first two reach the whole process group from a terminal; a broken lease sends the third.
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGIO):
+    for number in _IGNORED:
         signal.signal(number, signal.SIG_IGN)
     # An adapter's worker holds two descriptors for each of its VFs.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def become_command() -> None:
+    """In a worker's child, before it executes another program."""
+    for number in _IGNORED:
+        signal.signal(number, signal.SIG_DFL)
+    # The service is shielded from the OOM killer, and a program of the user's should not be.
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("0")
 
 
 def keep_capabilities(names: Iterable[str]) -> None:

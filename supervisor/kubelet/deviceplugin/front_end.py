@@ -76,6 +76,9 @@ class DevicePluginFrontEnd:
         endpoint = self._endpoints.get(resource)
         return endpoint.service.delivered if endpoint else resource not in self._leaving
 
+    def is_registered(self, resource: str) -> bool:
+        return resource in self._endpoints and not self._endpoints[resource].why_not
+
     def with_registration(self, status: ResourceStatus) -> ResourceStatus:
         if not (endpoint := self._endpoints.get(status.name)):
             return status

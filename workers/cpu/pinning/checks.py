@@ -10,10 +10,10 @@ from devwarden.workers.cpu.pinning.endpoints import (
     ENABLE_NRI,
     Endpoints,
     endpoints,
-    first_listening,
 )
 from devwarden.workers.cpu.pinning.nri import deadlock_risk
 from devwarden.workers.cpu.pinning.stops import read_log
+from devwarden.workers.host.sockets import first_listening
 
 if TYPE_CHECKING:
     from devwarden.workers.cpu.pinning.cri import Cri

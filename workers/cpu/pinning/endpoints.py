@@ -1,7 +1,5 @@
 """Where the container runtime listens."""
 
-import socket
-
 from msgspec import Struct
 
 from devwarden.proto.settings import Cpu
@@ -45,22 +43,3 @@ def endpoints(table: Cpu, real_root: bool) -> Endpoints:
     nri = nri if table.pinning in ("auto", "nri") else ""
     cri = cri if nri or table.pinning in ("auto", "cri") else ()
     return Endpoints(nri, cri, table.pinning == "nri", table.runtime_log)
-
-
-def dial(path: str) -> socket.socket | None:
-    link = socket.socket(socket.AF_UNIX)
-    link.settimeout(1.0)
-    try:
-        link.connect(path)
-    except OSError:
-        link.close()
-        return None
-    return link
-
-
-def first_listening(paths: tuple[str, ...]) -> str:
-    for path in paths:
-        if link := dial(path):
-            link.close()
-            return path
-    return ""

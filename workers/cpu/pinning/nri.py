@@ -17,9 +17,9 @@ from msgspec.structs import replace
 
 from devwarden.proto import cpulist
 from devwarden.proto.stubs import nri_pb2 as pb
-from devwarden.workers.cpu.pinning.endpoints import dial
 from devwarden.workers.cpu.pinning.nri_link import Link
 from devwarden.workers.cpu.pinning.plan import Container, Limits, applied
+from devwarden.workers.host.sockets import dial
 from devwarden.workers.runtime.base import Worker
 
 _EVENTS = {

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from devwarden.proto.facts import KubeletPods
-from devwarden.workers.cpu.pinning.endpoints import Endpoints, first_listening
+from devwarden.workers.cpu.pinning.endpoints import Endpoints
 from devwarden.workers.cpu.pinning.nri import Nri, deadlock_risk
 from devwarden.workers.cpu.pinning.plan import Container, Limits
 from devwarden.workers.cpu.pinning.spec import NO_SUCH_CONTAINER
 from devwarden.workers.cpu.pinning.stops import Stops
+from devwarden.workers.host.sockets import first_listening
 from devwarden.workers.runtime.base import Worker
 
 if TYPE_CHECKING:

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Offer, Skipped
 from devwarden.proto.facts import Drained, GpuCard
-from devwarden.proto.messages import Answer, Ask, Host, Report, Sample
+from devwarden.proto.messages import Answer, Ask, Host, Report
 from devwarden.proto.problems import Problem
+from devwarden.proto.status import Sample
 from devwarden.workers.gpu.nvidia import mig, offers, selection, toolkit
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.compat import Slicing

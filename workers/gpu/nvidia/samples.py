@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from devwarden.proto.messages import Sample
+from devwarden.proto.status import Sample
 from devwarden.workers.gpu.nvidia import offers
 from devwarden.workers.gpu.nvidia.watch import Watch
 

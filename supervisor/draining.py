@@ -1,0 +1,109 @@
+"""Carries out `drain` and `undrain`: for all the devices that a request names, or for none."""
+
+import asyncio
+import time
+from collections.abc import Mapping
+
+from devwarden.proto.control import REPROBE_LIMIT, ControlError, Request
+from devwarden.proto.status import Drain
+from devwarden.supervisor.inventory.drains import Drains
+from devwarden.supervisor.inventory.inventory import Inventory
+from devwarden.supervisor.inventory.spelling import Named, Names, unfold
+from devwarden.supervisor.processes.unit_tree import UnitTree
+from devwarden.supervisor.processes.worker import SupervisedWorker
+
+MAX_REASON = 500
+
+
+def _named(request: Request, names: Names) -> list[Named]:
+    return names.all() if request.all else [n for word in request.words for n in names.find(word)]
+
+
+def _to_lift(request: Request, names: Names, drains: Mapping[str, Drain]) -> set[str]:
+    """The keys that an undrain is about, drained or not."""
+    if request.all:
+        return set(drains)
+    keys, wholes = set[str](), set[str]()
+    for word in request.words:
+        # A drained device may have been removed since.
+        spellings = {word, *unfold(word)}
+        absent = {
+            key for key, drain in drains.items() if not spellings.isdisjoint((key, drain.name))
+        }
+        try:
+            devices = [each.device for each in names.find(word)]
+        except ControlError:
+            if not absent:
+                raise
+            devices = []
+        own = {key for device in devices for key in (device.key, *device.hardware)}
+        keys |= own if len(devices) == 1 and not own.isdisjoint(drains) else own | absent
+        wholes |= {device.part_of for device in devices if device.key not in drains}
+    if left := [drains[key].name for key in (wholes - keys) & drains.keys()]:
+        raise ControlError(f"nothing was changed: all of {min(left)} is drained; undrain that")
+    return keys
+
+
+class Draining:
+    """Each method returns the keys of the devices concerned, or raises ControlError."""
+
+    def __init__(self, drains: Drains, inventory: Inventory, units: UnitTree) -> None:
+        self._drains = drains
+        self._inventory = inventory
+        self._units = units
+
+    async def drain(self, request: Request) -> set[str]:
+        named = _named(request, self._inventory.names())
+        if len(request.reason) > MAX_REASON:
+            raise ControlError(f"the reason is too long: keep it to {MAX_REASON} characters")
+
+        def add(drains: Mapping[str, Drain]) -> dict[str, Drain]:
+            # Draining the node for an upgrade must not wipe out "bad cable".
+            new = (each for each in named if not (each.in_bulk and each.key in drains))
+            return {**drains} | {
+                n.key: Drain(n.key, n.name, request.reason, time.time()) for n in new
+            }
+
+        await self._drains.change(add)
+        return {each.device.key for each in named}
+
+    async def undrain(self, request: Request) -> set[str]:
+        keys = set[str]()
+
+        def lift(drains: Mapping[str, Drain]) -> dict[str, Drain]:
+            keys.update(_to_lift(request, self._inventory.names(), drains))
+            return {key: drain for key, drain in drains.items() if key not in keys}
+
+        await self._drains.take_turn()
+        probed = _to_lift(request, self._inventory.names(), self._drains.by_key)
+        if request.all and request.clear:
+            probed |= {each.key for each in self._inventory.names().all()}
+        await self._probe(probed, clear=request.clear)
+        await self._drains.change(lift)
+        return keys | probed
+
+    async def _probe(self, keys: set[str], *, clear: bool) -> None:
+        """A card may have been reset or divided meanwhile, and must not be offered as it was."""
+        probes = [
+            _probe(worker, key, clear=clear)
+            for name, worker in self._units.workers.items()
+            if worker.unit.reprobes
+            for key in keys.intersection(self._inventory.keys_of(name))
+            if clear or (key in self._drains.by_key and not worker.fault)
+        ]
+        if unclean := [(key, why) for key, why in await asyncio.gather(*probes) if why]:
+            names = {each.device.key: each.name for each in self._inventory.names().all()}
+            wrong = "; ".join(f"{names.get(key, key)} is not clean: {why}" for key, why in unclean)
+            done = "undrained" if len(probes) > len(unclean) else "changed"
+            raise ControlError(f"nothing was {done}: {wrong}")
+
+
+async def _probe(worker: SupervisedWorker, key: str, *, clear: bool) -> tuple[str, str]:
+    """Return the key, and why its faults cannot be cleared."""
+    before = worker.report
+    answer = await worker.ask({}, REPROBE_LIMIT, key if clear else "")
+    # A report follows at once, if there is any news.
+    for _ in range(25):
+        if worker.report is before:
+            await asyncio.sleep(0.02)
+    return key, answer.refusal if clear else ""

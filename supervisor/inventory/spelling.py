@@ -1,0 +1,102 @@
+"""Which devices an operator means by the words of a command."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from string import punctuation
+from typing import NamedTuple
+
+from devwarden.proto import cpulist
+from devwarden.proto.control import ControlError
+from devwarden.proto.devices import Device
+from devwarden.proto.documents import closest, did_you_mean
+from devwarden.supervisor.inventory.allocation import DIGITS
+
+# As `status` folds rows: "cpu2-3,8", and after it the number of IDs, " x4".
+_NUMBERS = re.compile(r"(?<![0-9])[0-9]+(?:[-,][0-9]+)+$")
+_ID_COUNT = re.compile(r" x[0-9]+$")
+MAX_WORD = 4096
+
+
+class Named(NamedTuple):
+    """A device that a command names."""
+
+    device: Device
+    # What a drain is put on. A thread that is granted with its sibling today can be a device of
+    # its own tomorrow, so this can be a part of the device.
+    key: str
+    name: str
+    # It is named only as one of a resource, or of all.
+    in_bulk: bool = False
+
+
+class Names:
+    """The devices of one moment, by all that they answer to."""
+
+    def __init__(self, devices: Sequence[Device], resources: Mapping[str, list[Device]]) -> None:
+        self._devices = devices
+        self._resources = resources
+        self._by_name: dict[str, list[Device]] = {}
+        self._by_identity: dict[str, list[Device]] = {}
+        for device in devices:
+            self._by_name.setdefault(device.name, []).append(device)
+            for identity in {device.key, device.id.rstrip(punctuation), *device.hardware} - {""}:
+                self._by_identity.setdefault(identity, []).append(device)
+
+    def all(self) -> list[Named]:
+        return _in_bulk(self._devices)
+
+    def find(self, word: str) -> list[Named]:
+        """Raise ControlError for a word that means nothing, or could mean either of two."""
+        if len(word) > MAX_WORD:
+            raise ControlError(f"no device has a name of over {MAX_WORD} characters")
+        if word in self._resources:
+            return _in_bulk(self._resources[word])
+        word = _ID_COUNT.sub("", word)
+        if found := self._exactly(word):
+            return [_only(word, found)]
+        # Before the IDs of slots: in `status`, "card0-1" is two cards.
+        names = list(unfold(word))
+        if names and all(map(self._exactly, names)):
+            return [_only(name, self._exactly(name)) for name in names]
+        if found := list(self._loosely(word)):
+            return [_only(word, found)]
+        if "/" in word:
+            raise ControlError(f"{word!r} is not served; {did_you_mean(word, self._resources)}")
+        missing = next((name for name in names if not self._exactly(name)), word)
+        guess = closest(missing[:100], self._by_name)
+        hint = f"did you mean {guess!r}?" if guess else "`devwarden status` lists them"
+        raise ControlError(f"no device is called {missing!r}; {hint}")
+
+    def _exactly(self, word: str) -> list[Device]:
+        # A pod can hold the ID of a slot that its device no longer has.
+        return self._by_name.get(word) or self._by_identity.get(word.partition("::")[0], [])
+
+    def _loosely(self, word: str) -> Iterator[Device]:
+        for device in self._devices if word else ():
+            is_slot = device.units and device.id and word.rstrip(DIGITS) == device.id
+            if is_slot or (word.lower() == device.attributes.pci_address and not device.part_of):
+                yield device
+
+
+def unfold(word: str) -> Iterator[str]:
+    """The names that a folded one stands for. Any other word gives none."""
+    if match := _NUMBERS.search(word):
+        with suppress(ValueError):
+            numbers = sorted(cpulist.parse(match[0]))
+            yield from (f"{word[: match.start()]}{number}" for number in numbers)
+
+
+def _only(word: str, found: list[Device]) -> Named:
+    keys, device = sorted({device.key for device in found}), found[0]
+    if len(keys) > 1:
+        raise ControlError(f"{word!r} can mean several devices; name one of {', '.join(keys)}")
+    is_part = word != device.key and word in device.hardware
+    return Named(device, word, word) if is_part else Named(device, device.key, device.name)
+
+
+def _in_bulk(devices: Iterable[Device]) -> list[Named]:
+    """The drain of a card covers its parts."""
+    by_key = {device.key: device for device in devices}
+    whole = (device for device in by_key.values() if device.part_of not in by_key)
+    return [Named(device, device.key, device.name, in_bulk=True) for device in whole]

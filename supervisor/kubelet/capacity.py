@@ -1,0 +1,37 @@
+"""What is served and what is held, for the worker that decides when a static pod can start."""
+
+from collections.abc import Callable
+
+from devwarden.proto.facts import Capacity, Held, Served
+from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.inventory.inventory import Inventory
+
+
+class CapacitySource:
+    """Makes the fact again only when something in it may have changed."""
+
+    def __init__(
+        self, inventory: Inventory, allocations: Allocations, is_watched: Callable[[str], bool]
+    ) -> None:
+        self._inventory = inventory
+        self._allocations = allocations
+        self._is_watched = is_watched
+        self._complete = False
+        self._last: tuple[object, Capacity] | None = None
+
+    def fact(self, settled: bool) -> Capacity:
+        self._complete |= settled
+        snapshots = {name: record.snapshot for name, record in self._inventory.resources.items()}
+        watched = set(filter(self._is_watched, snapshots))
+        inputs = self._complete, self._allocations.version, watched, snapshots
+        if not self._last or self._last[0] != inputs:
+            served = {}
+            for name, snapshot in snapshots.items():
+                entries = snapshot.entries if snapshot.resource.ids_name_devices else ()
+                served[name] = Served(name in watched, {e.device.id: e.device.key for e in entries})
+            held = tuple(
+                Held(a.pod, a.pod_uid, a.container, a.resource, a.ids)
+                for a in self._allocations.by_key.values()
+            )
+            self._last = inputs, Capacity(self._complete, served, held)
+        return self._last[1]

@@ -1,0 +1,66 @@
+"""Steers a static pod back to the devices that it had, and other pods away from them."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from devwarden.proto.facts import Wish, Wishes
+from devwarden.supervisor.inventory.snapshot import Snapshot
+
+
+class Steering(NamedTuple):
+    """For one call: how many IDs of each device, by key, to take, and to leave for others."""
+
+    take: Mapping[str, int]
+    leave: Mapping[str, int]
+
+    def apply(
+        self, snapshot: Snapshot, available: Sequence[str], must: Sequence[str], size: int
+    ) -> tuple[Sequence[str], Sequence[str]]:
+        """The IDs that the policy may choose from, and those that it must include."""
+        if not (self.take or self.leave):
+            return available, must
+        take, leave = Counter(self.take), Counter(self.leave)
+        take.subtract(entry.device.key for entry in map(snapshot.find, must) if entry)
+        chosen, left = dict.fromkeys(must), set()
+        for device_id in available:
+            entry = snapshot.find(device_id)
+            if not entry or entry.reason or device_id in chosen:
+                continue
+            if take[key := entry.device.key] > 0 and len(chosen) < size:
+                take[key] -= 1
+                chosen[device_id] = None
+            elif leave[key] > 0:
+                leave[key] -= 1
+                left.add(device_id)
+        rest = [device_id for device_id in available if device_id not in left]
+        return rest if len({*rest, *chosen}) >= size else available, list(chosen)
+
+
+class WishList:
+    """The wishes of the pod that is being admitted, less those that have been granted."""
+
+    def __init__(self) -> None:
+        self._fact = Wishes(0, (), {})
+        self._open: list[Wish] = []
+
+    def update(self, fact: Wishes | None) -> None:
+        fact = fact or Wishes(0, (), {})
+        if fact.serial != self._fact.serial:
+            self._open = list(fact.wishes)
+        self._fact = fact
+
+    def steering(self, resource: str, size: int) -> Steering:
+        """The kubelet's calls name no container, but come in the order of the manifest."""
+        wish, leave = self._next(resource, size), Counter(self._fact.kept.get(resource))
+        for later in self._open:
+            if later.resource == resource and later is not wish:
+                leave.update(later.keys)
+        return Steering(wish.keys if wish else {}, leave)
+
+    def granted(self, resource: str, size: int) -> None:
+        if wish := self._next(resource, size):
+            self._open.remove(wish)
+
+    def _next(self, resource: str, size: int) -> Wish | None:
+        return next((w for w in self._open if (w.resource, w.count) == (resource, size)), None)

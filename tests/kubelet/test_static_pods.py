@@ -1,0 +1,239 @@
+"""Static pods under a real kubelet. tests/guest has real reboots, and the unit."""
+
+import json
+from itertools import count
+
+import pytest
+import yaml
+
+from tests.kit.host import HostTree
+from tests.rigs.jail import Jail
+from tests.rigs.node import CTR, container, pod
+from tests.rigs.static_pods import StaticPods
+
+RDMA = "tencent.com/rdma"
+SLEEP = "exec sleep 1d"
+CONFIG = """
+[health]
+recover_after = 0
+boot_hold = {boot_hold}
+[[rdma]]
+link.flaps.action = "off"
+[node]
+kubelet_root = "/var/lib/kubelet"
+[static_pods]
+kubelet_address = "{address}"
+"""
+
+
+class Standalone(StaticPods):
+    def __init__(self, jail: Jail) -> None:
+        self.jail, self.host, self._boots = jail, HostTree(jail.dir / "host"), count()
+        super().__init__(jail, self.host.root)
+        for number in range(4):
+            self.host.add_hca(f"mlx5_{number}", f"0000:1{number}:00.0")
+        for folder in ("etc", "run"):
+            (self.host.root / folder).mkdir()
+            (self.host.root / folder).chmod(0o777)
+        jail.lend_nodes(self.host.nodes)
+        jail.sh(f"mkdir -p {self.source} {self.published}")
+        jail.stop_kubelet()
+
+    def start_daemon(self, boot_hold: int = 1, address: str = "127.0.0.1:10255") -> None:
+        config = CONFIG.format(boot_hold=boot_hold, address=address)
+        self.daemon = self.jail.devwarden(config, "--host-root", self.host.root)
+        self.jail.wait_for(lambda: self.status().get("workers"), "the daemon")
+
+    def start_kubelet(self, **settings) -> None:
+        self.jail.start_kubelet(staticPodPath=self.published, **settings)
+
+    def start(self) -> None:
+        self.start_daemon()
+        self.start_kubelet()
+
+    def cut_power(self) -> None:
+        self.jail.kubelet.stop("KILL")
+        self.daemon.stop()
+        kill = f"{CTR} tasks kill -s KILL $task || true"
+        self.jail.sh(
+            f"for task in $({CTR} tasks list -q); do {kill}; done; rm -f {self.published}/*"
+        )
+        self.host.reboot(f"boot-{next(self._boots)}")
+
+    def set_links(self, state: str, *numbers: int) -> None:
+        for number in numbers:
+            self.host.set_state(f"mlx5_{number}", state)
+
+
+@pytest.fixture
+def node(jail: Jail) -> Standalone:
+    return Standalone(jail)
+
+
+def test_a_pod_waits_until_enough_devices_are_healthy_and_free(node: Standalone):
+    node.set_links("DOWN", 3)
+    node.write(pod("first", SLEEP, {RDMA: 2}))
+    node.write(pod("second", SLEEP, {RDMA: 2}), "YAML")
+    node.write(pod("third", SLEEP, {RDMA: 2}), "yml")
+    node.start()
+    node.wait("first", "running")
+    assert node.wait("second", "waiting", "3 Healthy, 1 free")["exit"] == 1
+    assert node.files() == ["first.yaml"]
+
+    node.set_links("ACTIVE", 3)
+    node.wait("second", "running")
+    node.jail.sh(f"rm {node.source}/first.yaml")
+    assert node.wait("third", "running")["exit"] == 0
+    assert "rejected" not in node.daemon.log and not node.jail.pod_status("first")
+
+
+def test_a_rejected_pod_is_reported_and_tried_again_once_it_fits(node: Standalone):
+    init = container("init", "true", {RDMA: 4})
+    node.write(pod("app", SLEEP, {RDMA: 4}, initContainers=[init]))
+    node.write(
+        pod("job", "echo done", restartPolicy="Never", nodeSelector={"kubernetes.io/os": "linux"})
+    )
+    node.start()
+    node.wait("app", "running")
+    node.wait("job", "finished")
+
+    # A kubelet that starts kills a pod with an init container whose device has failed.
+    node.set_links("DOWN", 0)
+    node.jail.wait_healthy(RDMA, ["mlx5_1", "mlx5_2", "mlx5_3"])
+    node.jail.stop_kubelet()
+    node.start_kubelet()
+    assert node.wait("app", "rejected", "UnexpectedAdmissionError")["exit"] == 2
+    assert "pod default/app was rejected" in node.daemon.log
+    node.set_links("ACTIVE", 0)
+    node.wait("app", "running")
+    assert node.files() == ["app.yaml.2", "job.yaml"]
+
+    # What devwarden cannot foresee is tried again too.
+    node.write(pod("greedy", SLEEP, nodeSelector={"no": "such"}))
+    node.wait("greedy", "rejected", "NodeAffinity")
+    node.jail.wait_for(lambda: "greedy.yaml.2" in node.files(), "a second try")
+    node.write(pod("greedy", SLEEP))
+    node.wait("greedy", "running")
+
+
+def test_no_bad_edit_touches_a_running_pod_or_outlasts_a_reboot(node: Standalone):
+    def version(number: int, count: int = 1, resource: str = RDMA, **more) -> dict:
+        manifest = pod("app", f"echo version {number}; {SLEEP}", {resource: count})
+        manifest["spec"]["containers"][0] |= more
+        return manifest
+
+    node.write(version(1))
+    node.start()
+    node.wait("app", "running")
+    running, devices = node.jail.container_id("app"), node.devices("app")
+
+    node.write_text("app.yaml", yaml.safe_dump(version(2)) + "  oops: [\n")
+    node.wait_problem(r"app\.yaml:\d+: is not valid YAML")
+    node.write(version(2, name="Main_1"))
+    node.wait_problem(r"app\.yaml:\d+: name: 'Main_1' is not a name")
+    node.write(version(2, resource="tencent.com/rmda"))
+    node.wait_problem(r"app\.yaml:\d+: .* did you mean 'tencent.com/rdma'")
+    node.write(version(2, count=5))
+    assert node.wait("app", "running", edit="it needs 5")["exit"] == 1
+    # Only the kubelet knows this rule.
+    node.write(version(2, ports=[{"containerPort": 99999}]))
+    node.wait("app", "running", edit="the kubelet does not take it")
+    assert node.jail.container_id("app") == running
+
+    node.cut_power()
+    node.start()
+    node.wait("app", "running", edit="the kubelet does not take it")
+    assert node.jail.in_pod("app", "true").returncode == 0
+    assert "version 2" not in node.jail.logs("app")
+
+    node.write(version(3, env=[{"name": "A", "value": "010"}], ports=[{"containerPort": 80}]))
+    node.jail.wait_for_log("app", "version 3")
+    assert node.wait("app", "running")["exit"] == 0
+    assert node.devices("app") == devices and len(node.files()) == 1
+
+    # Neither a comment nor another file name makes it another pod.
+    running = node.jail.container_id("app")
+    node.jail.sh(f"cd {node.source}; mv app.yaml new.yaml; echo '# remark' >>new.yaml")
+    node.jail.wait_for(lambda: node.jail.succeeds(f"grep -q remark {node.published}/app*"), "it")
+    assert node.wait("app", "running")["static_pods"][0]["file"] == "new.yaml"
+    node.daemon.stop()
+    node.start_daemon()
+    node.wait("app", "running")
+    assert node.jail.container_id("app") == running
+
+
+def test_after_a_reboot_each_container_has_the_devices_that_it_had(node: Standalone):
+    # They come by their devices in an order that no policy would repeat.
+    node.set_links("DOWN", 0, 1, 2)
+    node.write(pod("a", SLEEP, {RDMA: 1}))
+    node.start()
+    node.wait("a", "running")
+    node.set_links("ACTIVE", 1, 2)
+    pair = [container(name, SLEEP, {RDMA: 1}) for name in ("one", "two")]
+    node.write(pod("b", containers=pair))
+    node.wait("b", "running")
+    before = {name: node.devices(name) for name in "ab"}
+    node.set_links("ACTIVE", 0)
+
+    # The HCAs come back under other names, and a's link is late. Another HCA is free.
+    node.cut_power()
+    for old, new in ("mlx5_1", "x"), ("mlx5_2", "mlx5_1"), ("x", "mlx5_2"):
+        node.host.rename_hca(old, new)
+    node.set_links("DOWN", 3)
+    node.start_daemon(boot_hold=600)
+    node.start_kubelet()
+    node.wait("b", "running")
+    node.wait("a", "waiting", "the devices that it had")
+    node.set_links("ACTIVE", 3)
+    node.wait("a", "running")
+    assert {name: node.devices(name) for name in "ab"} == before
+
+    # One whose device stays away takes the one that is no other pod's.
+    node.cut_power()
+    node.set_links("DOWN", 3)
+    node.start()
+    node.wait("a", "running")
+    node.wait("b", "running")
+    assert node.devices("a") == {"main": ["0000:10:00.0"]} and node.devices("b") == before["b"]
+
+
+def test_a_pod_waits_for_another_plugins_resource(node: Standalone):
+    node.write(pod("app", SLEEP, {"example.com/foreign": 1}))
+    node.start()
+    node.wait("app", "waiting", "no plugin offers example.com/foreign")
+    # A second daemon is as good as any other plugin.
+    other = HostTree(node.jail.dir / "other")
+    other.add_cpus()
+    node.jail.write("/run/other/pools.yaml", "pools: {exclusive: {cpus: 1}}")
+    settings = '[cpu]\npool_files = "pools.yaml"\nresource_prefix = "example.com"\n'
+    node.jail.write("/run/other/config.toml", settings)
+    node.write(pod("app", SLEEP, {"example.com/exclusive": 1}))
+    node.write(pod("more", SLEEP, {"example.com/exclusive": 1}))
+    node.wait("more", "waiting", "no plugin offers")
+    folders = "--run-dir /run/other --state-dir /run/other/state --config /run/other/config.toml"
+    node.jail.spawn("devwarden", "run", "--host-root", other.root, *folders.split())
+    node.wait("app", "running")
+    node.wait("more", "waiting", "1 Healthy, 0 free")
+
+
+def test_pods_of_an_earlier_release_run_on_and_a_closed_port_only_blinds(node: Standalone):
+    node.start_daemon(address="")
+    node.start_kubelet()
+    node.jail.wait_healthy(RDMA, [f"mlx5_{number}" for number in range(4)])
+    node.daemon.stop()
+    text = json.dumps(pod("old", SLEEP, {RDMA: 1}), indent="\t").replace("\n", "\r\n")
+    node.jail.sh("rm -r /var/lib/devwarden")
+    node.jail.devwarden("[[rdma]]\n", "--host-root", node.host.root)
+    node.jail.wait_registered(RDMA)
+    for folder in (node.source, node.published):
+        node.jail.write(f"{folder}/old.json", text)
+    node.jail.wait_running("old")
+    running = node.jail.container_id("old")
+    node.jail.processes[-1].stop()
+
+    node.start_daemon(address="")
+    node.write(pod("new", SLEEP, {RDMA: 3}))
+    assert node.wait("new", "published")["exit"] == 0
+    node.jail.wait_running("new")
+    assert node.jail.container_id("old") == running
+    assert node.files() == ["new.yaml", "old.json"]

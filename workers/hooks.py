@@ -1,0 +1,147 @@
+"""The worker of one [[hooks]] table: it runs the command for one event at a time, in order."""
+
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from devwarden.proto.facts import DeviceEvent, DeviceEvents
+from devwarden.proto.messages import Host, Report
+from devwarden.proto.problems import of_kind
+from devwarden.proto.settings import Hook
+from devwarden.workers.runtime import process
+from devwarden.workers.runtime.base import Worker, recall
+
+# Seconds between looks at a command that runs.
+POLL = 0.05
+# A command that calls a hung driver cannot be killed. With this many, no more are started.
+MAX_STUCK = 4
+# Bytes at the end of a command's output that are kept, to say why it failed.
+LAST_WORDS = 300
+# These are meant for the daemon itself.
+_OWN_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "JOURNAL_STREAM", "PYTHONPATH", "GRPC_")
+
+
+def unusable(hook: Hook) -> str:
+    """Why its command cannot be run, or ""."""
+    program = hook.command[0]
+    if os.path.isfile(program):
+        return "" if os.access(program, os.X_OK) else f"{program} is not executable; chmod +x it"
+    hint = '; no shell is used, so write ["/a/program", "an argument"]' if " " in program else ""
+    return f"there is no program {program}{hint}"
+
+
+class _Run:
+    """One run of the command, in a process group of its own."""
+
+    def __init__(self, worker: Worker[Hook], serial: int, event: DeviceEvent) -> None:
+        self.serial, self.event = serial, event
+        self._worker, self._timeout = worker, worker.spec.timeout
+        self._started, self._output = time.monotonic(), b""
+        # A file, since a pipe would fill if the command did not read it.
+        with open(os.memfd_create("event"), "w+b") as stdin:
+            stdin.write(msgspec.json.encode(event) + b"\n")
+            stdin.seek(0)
+            # `timeout` kills the whole group, even if this worker has gone by then.
+            self._process = subprocess.Popen(
+                ("timeout", "-s", "KILL", f"{self._timeout:f}", *worker.spec.command),
+                stdin=stdin,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                cwd="/",
+                env={k: v for k, v in os.environ.items() if not k.startswith(_OWN_VARIABLES)},
+                start_new_session=True,
+                preexec_fn=process.become_command,
+            )
+        assert self._process.stdout
+        # It stays open for as long as any process of the run is left.
+        self.pipe = self._process.stdout
+        os.set_blocking(self.pipe.fileno(), False)
+        worker.watch(self.pipe.fileno(), self._read)
+
+    @property
+    def timed_out(self) -> bool:
+        killed = self._process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        return killed and time.monotonic() >= self._started + self._timeout
+
+    def outcome(self) -> str | None:
+        """What went wrong. None while it runs."""
+        if not (status := self._process.poll()):
+            return None if status is None else ""
+        wrong = f"exited with {status}" if status > 0 else f"died of signal {-status}"
+        if self.timed_out:
+            wrong = f"was killed at its timeout of {self._timeout:g} s"
+        if not self.pipe.closed:
+            self._read()
+        last_line = self._output.decode(errors="replace").strip().rpartition("\n")[2]
+        return f"{wrong}: {last_line}" if last_line else wrong
+
+    def close(self) -> None:
+        if not self.pipe.closed:
+            self._worker.unwatch(self.pipe.fileno())
+            self.pipe.close()
+
+    def _read(self) -> bool:
+        """True at the end of its output."""
+        with suppress(BlockingIOError):
+            data = os.read(self.pipe.fileno(), 1 << 20)
+            self._output = (self._output + data)[-LAST_WORDS:]
+            if not data:
+                self.close()
+        return self.pipe.closed
+
+
+class HookWorker(Worker[Hook]):
+    """It never waits for the command, so it stays alive to the supervisor whatever that does."""
+
+    spec_type = Hook
+
+    def __init__(self, host: Host, spec: Hook, memo: Any) -> None:
+        super().__init__(host, spec, memo)
+        # The serial of the last event that the command has been run for.
+        self._done = recall(memo, int) or 0
+        self._run: _Run | None = None
+        self._killed: list[_Run] = []
+        self._failure = ""
+
+    def reconfigure(self, spec: Hook) -> None:
+        self.spec, self._failure = spec, ""
+
+    def probe(self) -> Report:
+        if (run := self._run) and (outcome := run.outcome()) is not None:
+            if run.timed_out:
+                self._killed.append(run)
+            else:
+                run.close()
+            self._finish(run.serial, run.event, outcome)
+        self._killed = [each for each in self._killed if not each.pipe.closed]
+        stuck = len(self._killed) >= MAX_STUCK
+        if not (self._run or stuck):
+            self._start_next()
+        if self._run:
+            self.probe_within(POLL)
+        held_up = f"{self.spec.command[0]} waits, as {MAX_STUCK} killed runs of it have not ended"
+        wrong = unusable(self.spec) or (held_up if stuck else self._failure)
+        return Report(
+            problems=of_kind("hook", [wrong and f"hook: {wrong}"]),
+            memo=self._done or None,
+            events_done=self._done,
+        )
+
+    def _start_next(self) -> None:
+        facts = (fact for fact in self.facts if isinstance(fact, DeviceEvents))
+        for serial, event in (each for fact in facts for each in fact.events):
+            if serial > self._done and not self._run:
+                try:
+                    self._run = _Run(self, serial, event)
+                except OSError as error:
+                    self._finish(serial, event, f"could not be started: {error.strerror}")
+
+    def _finish(self, serial: int, event: DeviceEvent, wrong: str) -> None:
+        self._run, self._done = None, serial
+        about = f"{self.spec.command[0]}, run for {event.device} {event.event},"
+        self._failure = wrong and f"{about} {wrong}"

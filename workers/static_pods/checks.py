@@ -1,0 +1,55 @@
+"""What `devwarden check` says about the static pods' manifests."""
+
+import os
+from collections.abc import Iterator
+
+from devwarden.proto.facts import Finding, Findings
+from devwarden.proto.kinds import StaticPodsSpec
+from devwarden.workers.host.sysfs import Tree
+from devwarden.workers.static_pods import kubelet, manifest, published, sources
+from devwarden.workers.static_pods.manifest import Manifest, field
+from devwarden.workers.static_pods.supply import KubeletDevices
+
+_SUBJECT = "static pods"
+
+
+def findings(tree: Tree, config: StaticPodsSpec) -> Findings:
+    folder = tree.path(sources.FOLDER)
+    try:
+        found = sources.read(folder)
+    except FileNotFoundError:
+        return Findings(())
+    except OSError as error:
+        wrong = f"{folder} cannot be read: {error.strerror}"
+        return Findings((Finding("warning", _SUBJECT, wrong, "run as root"),))
+    good = {f"{folder}/{name}": each for name, each in found.manifests.items() if each}
+    fix = "correct it; until then its last good manifest, if it had one, stays in force"
+    lines = [Finding("error", _SUBJECT, text, fix) for text in found.errors]
+    if good and not found.errors:
+        lines.append(Finding("ok", _SUBJECT, f"{len(good)} manifests, all valid"))
+    lines += (Finding("warning", _SUBJECT, text, "correct or remove it") for text in found.warnings)
+    lines += (line for path, each in good.items() for line in _empty_dirs(path, each))
+    devices = KubeletDevices(config.plugin_dir)
+    lines += _set_up(tree, config, devices) if good else ()
+    requests = ((path, request) for path, each in good.items() for request in each.requests)
+    asked = {r.resource: f"{path}:{r.line}" for path, r in requests}
+    return Findings(tuple(lines), asked, tuple(devices.listed()))
+
+
+def _empty_dirs(path: str, pod: Manifest) -> Iterator[Finding]:
+    for volume in field(manifest.parse(path, pod.text), "spec", "volumes").items():
+        in_memory = field(volume, "emptyDir", "medium").text()
+        if pod.needs and "emptyDir" in volume.table() and not in_memory:
+            wrong = f"{path}:{volume.line}: a pod with devices loses its emptyDir in a reboot"
+            yield Finding("warning", _SUBJECT, wrong, "keep data that must last in a hostPath")
+
+
+def _set_up(tree: Tree, config: StaticPodsSpec, devices: KubeletDevices) -> Iterator[Finding]:
+    if not os.path.isdir(tree.path(published.FOLDER)):
+        fix = "systemctl enable --now devwarden-static-pods"
+        yield Finding("warning", _SUBJECT, f"{published.FOLDER} is missing", fix)
+    address = config.table.kubelet_address
+    if address and devices.kubelet_runs() and kubelet.ask(address) is None:
+        wrong = f"the kubelet does not answer on {address}, so a rejected pod would stay dead"
+        fix = "set its readOnlyPort, or [static_pods] kubelet_address"
+        yield Finding("warning", _SUBJECT, wrong, fix)

@@ -1,0 +1,75 @@
+"""Reads the manifests, reports those that are bad, and asks for the worker that publishes them."""
+
+import os
+from typing import Any
+
+from msgspec import Struct
+
+from devwarden.proto.documents import read_verbatim
+from devwarden.proto.facts import Capacity, Wishes
+from devwarden.proto.kinds import STATIC_POD_PUBLISHER, StaticPodsSpec
+from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.problems import of_kind
+from devwarden.proto.worker_classes import WorkerClass
+from devwarden.workers.host import sysfs
+from devwarden.workers.host.files import EditedFiles
+from devwarden.workers.runtime.base import Scanner
+from devwarden.workers.static_pods import published, sources
+from devwarden.workers.static_pods.manifest import Manifest
+
+
+class PublisherSpec(Struct, frozen=True):
+    """What the publisher is told."""
+
+    config: StaticPodsSpec
+    # By file name. None: the file is refused, and the pod stays as it is.
+    sources: dict[str, Manifest | None]
+
+
+class StaticPodScanner(Scanner[StaticPodsSpec]):
+    """A node that has no static pods gets no publisher."""
+
+    spec_type = StaticPodsSpec
+    capabilities = ("LEASE",)
+
+    def __init__(self, host: Host, spec: StaticPodsSpec, memo: Any) -> None:
+        super().__init__(host, spec, memo)
+        self._edited = EditedFiles(self, read_verbatim)
+        self._found: sources.Sources | None = None
+        # Once there has been a pod, the publisher must be there to forget it.
+        self._wanted = bool(memo)
+
+    def probe(self) -> Report:
+        folder, problems = self.tree.path(sources.FOLDER), []
+        try:
+            if self._edited.refresh(sources.paths(folder), [folder]):
+                self._found = sources.parse_all(self._edited.texts)
+        except OSError as error:
+            if os.path.lexists(folder) or self._has_published():
+                problems.append(f"{folder} cannot be read: {error.strerror}; no pod is changed")
+            elif self._found:
+                self._found = sources.Sources({}, [], [])
+        if not (found := self._found):
+            return Report(problems=of_kind("static_pod", problems), memo=self._wanted or None)
+        self._wanted = self._wanted or bool(found.manifests) or self._has_published()
+        needs = Capacity.topic_of(), Wishes.topic_of()
+        # It asks the kubelet seldom while all is well, and may have to wait for the answer.
+        patience = 5 * self.host.interval + 5
+        spec = PublisherSpec(self.spec, found.manifests)
+        unit = Unit(
+            STATIC_POD_PUBLISHER,
+            WorkerClass.STATIC_POD_PUBLISHER,
+            spec,
+            needs,
+            patience,
+            durable=True,
+            acts=True,
+        )
+        return Report(
+            units=(unit,) if self._wanted else (),
+            problems=of_kind("static_pod", (*problems, *found.errors)),
+            memo=self._wanted or None,
+        )
+
+    def _has_published(self) -> bool:
+        return any(name[0] != "." for name in sysfs.names(self.tree.path(published.FOLDER)))

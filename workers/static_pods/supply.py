@@ -1,0 +1,129 @@
+"""Which devices the kubelet could give a pod just now."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import msgspec
+from msgspec import Struct
+
+from devwarden.proto import checkpoint
+from devwarden.proto.documents import not_offered
+from devwarden.proto.facts import Capacity, Held
+from devwarden.workers.host.sockets import first_listening
+from devwarden.workers.static_pods.manifest import Manifest
+
+# How many IDs, by resource and device key.
+Devices = dict[str, dict[str, int]]
+
+
+class _Data(Struct, frozen=True):
+    """The part of the kubelet's checkpoint that has each resource's Healthy IDs."""
+
+    RegisteredDevices: dict[str, frozenset[str] | None] | None = None
+
+
+class _Checkpoint(Struct, frozen=True):
+    """The kubelet's checkpoint."""
+
+    Data: _Data
+
+
+class KubeletDevices:
+    """The Healthy IDs that the kubelet has of every plugin."""
+
+    def __init__(self, plugin_dir: str) -> None:
+        self._folder = plugin_dir
+        self._socket = os.path.join(plugin_dir, "kubelet.sock")
+        self._stamp: tuple[int, ...] = ()
+        self._listed: dict[str, frozenset[str]] = {}
+
+    def kubelet_runs(self) -> bool:
+        return bool(first_listening((self._socket,)))
+
+    def listed(self) -> dict[str, frozenset[str]]:
+        """As last written, which may have been by an earlier kubelet."""
+        if (stamp := checkpoint.stamp(self._folder)) != self._stamp:
+            try:
+                with open(checkpoint.path(self._folder), "rb") as file:
+                    data = msgspec.json.decode(file.read(), type=_Checkpoint).Data
+            except (OSError, msgspec.MsgspecError):
+                data = _Data()
+            found = (data.RegisteredDevices or {}).items()
+            self._stamp, self._listed = stamp, {name: ids or frozenset() for name, ids in found}
+        return self._listed
+
+    def healthy(self) -> dict[str, frozenset[str]] | None:
+        """None unless the kubelet that runs now has written them."""
+        try:
+            files = self._socket, checkpoint.path(self._folder)
+            if self.kubelet_runs() and os.path.getmtime(files[0]) < os.path.getmtime(files[1]):
+                return self.listed()
+        except OSError:
+            pass
+        return None
+
+
+class Supply:
+    """The kubelet's devices, less what the record of allocations has, at one moment."""
+
+    def __init__(self, capacity: Capacity, kubelet: KubeletDevices, node: str) -> None:
+        # A pod has been found to wait for another's devices.
+        self.contended = False
+        self._capacity = capacity
+        self._kubelet = kubelet
+        self._node = node
+
+    @cached_property
+    def _healthy(self) -> Mapping[str, frozenset[str]] | None:
+        return self._kubelet.healthy()
+
+    def held_by(self, pod: str, uid: str = "") -> list[Held]:
+        """With no `uid`, also what earlier pods of this name are still thought to hold."""
+        name = f"{pod}-{self._node}"
+        return [h for h in self._capacity.held if (h.pod_uid == uid if uid else h.pod == name)]
+
+    def count_by_key(self, resource: str, ids: Iterable[str]) -> dict[str, int]:
+        """Empty where IDs do not say which device they are of."""
+        served = self._capacity.served.get(resource)
+        keys = served.keys if served else {}
+        found = (keys.get(each) or keys.get(each.rstrip("0123456789")) for each in ids)
+        return dict(Counter(filter(None, found)))
+
+    def unknown(self, resource: str) -> str:
+        """What to say if no plugin has ever offered it."""
+        known = {*self._capacity.served, *self._kubelet.listed()}
+        is_new = resource not in known and self._capacity.complete
+        return not_offered(resource, known) if is_new else ""
+
+    def lack(self, manifest: Manifest, successor_of: str) -> str:
+        """Why the kubelet would reject the pod. It may have the devices of the one it replaces."""
+        for resource, count in manifest.needs.items():
+            served = self._capacity.served.get(resource)
+            if unknown := self.unknown(resource):
+                return unknown
+            if self._healthy is None or (served and not served.registered):
+                return f"{resource} is not registered with the kubelet"
+            healthy = len(self._healthy.get(resource, ()))
+            if (free := len(self._free(resource, successor_of))) < count:
+                self.contended |= count <= healthy
+                return f"it needs {count} of {resource}, which has {healthy} Healthy, {free} free"
+        return ""
+
+    def can_keep(self, manifest: Manifest, own: Devices, others: Devices) -> bool:
+        """Whether it can have the devices that it had, and leave other pods theirs."""
+        for resource, count in manifest.needs.items():
+            ids = self._free(resource, manifest.pod)
+            free, mine = Counter(self.count_by_key(resource, ids)), Counter(own.get(resource))
+            theirs = Counter(others.get(resource)) & (free - mine)
+            if (free & mine).total() < min(count, mine.total()) or len(
+                ids
+            ) - theirs.total() < count:
+                return False
+        return True
+
+    def _free(self, resource: str, pod: str) -> frozenset[str]:
+        own = self.held_by(pod)
+        taken = (h.ids for h in self._capacity.held if h.resource == resource and h not in own)
+        return (self._healthy or {}).get(resource, frozenset()).difference(*taken)
