@@ -47,11 +47,14 @@ clean:
 
 .PHONY: deb test-kubelet test-guest
 
-build/deb-dependencies: pyproject.toml constraints.txt packaging/deb/dependencies.py | $(VENV)/ready
-	$(BIN)/python packaging/deb/dependencies.py $@
+ARCH := $(shell dpkg --print-architecture 2>/dev/null)
+DEPENDENCIES := build/deb-dependencies-$(ARCH)
 
-deb: $(VENV)/ready build/deb-dependencies
-	$(BIN)/python packaging/deb/build.py build/deb-dependencies
+$(DEPENDENCIES): pyproject.toml constraints.txt packaging/deb/dependencies.py | $(VENV)/ready
+	$(BIN)/python packaging/deb/dependencies.py $@ $(ARCH)
+
+deb: $(VENV)/ready $(DEPENDENCIES)
+	$(BIN)/python packaging/deb/build.py $(DEPENDENCIES) $(ARCH)
 
 test-kubelet: $(VENV)/ready
 	$(PYTEST) --timeout 600 $(or $(TESTS),tests/kubelet) $(ARGS)

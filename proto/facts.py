@@ -183,6 +183,14 @@ class DeviceEvents(BaseFact, frozen=True):
     events: tuple[tuple[int, DeviceEvent], ...]
 
 
+class Confined(BaseFact, frozen=True):
+    """The containers that may have lost CPUs to the affinity that they inherit from the runtime."""
+
+    runtime_cpus: frozenset[int] = frozenset()
+    # By ID.
+    containers: tuple[str, ...] = ()
+
+
 class DeclaredPlaces(BaseFact, frozen=True):
     """What the topology file says, by PCI address."""
 
@@ -224,4 +232,5 @@ Fact = (
     | Wishes
     | StaticPods
     | DeviceEvents
+    | Confined
 )

@@ -86,6 +86,7 @@ class CheckSpec(Struct, frozen=True):
     kubelet_root: str
     static_pods: StaticPodsSpec | None
     hooks: tuple[Hook, ...]
+    run_dir: str
 
 
 def scanners(s: Settings) -> list[Unit]:
@@ -139,8 +140,6 @@ def helpers(s: Settings) -> list[Unit]:
 
 def checker(s: Settings) -> Unit:
     specs = {unit.name: unit.spec for unit in (*scanners(s), *helpers(s))}.get
-    root = s.node.kubelet_root
-    spec = CheckSpec(
-        specs("rdma"), specs("cpu"), specs("nvidia"), root, specs("static-pods"), s.hooks
-    )
+    kinds, pods = (specs("rdma"), specs("cpu"), specs("nvidia")), specs("static-pods")
+    spec = CheckSpec(*kinds, s.node.kubelet_root, pods, s.hooks, s.paths.run_dir)
     return Unit("check", WorkerClass.CHECK, spec, patience=10)

@@ -42,6 +42,8 @@ class Host(Struct, frozen=True):
     deadline: float
     # Metrics are on, so samples are worth collecting.
     sampling: bool = False
+    # For `devwarden report`: the folder in which to keep a copy of the host's files that are read.
+    capture: str = ""
 
 
 # From the supervisor.

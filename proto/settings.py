@@ -182,6 +182,8 @@ class Cpu(Table, frozen=True):
     runtime_log: PathName = ""
     # Keep a container's memory on the NUMA nodes of its exclusive CPUs.
     pin_memory: bool = False
+    # Keep the host's services, IRQs and kernel threads off the exclusive CPUs.
+    isolate: bool = False
 
     def __post_init__(self) -> None:
         check_resource_name(f"{self.resource_prefix}/pool")

@@ -12,13 +12,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from devwarden.proto.control import ControlError, Request
-from devwarden.proto.facts import Capacity, Granted, KubeletPods
+from devwarden.proto.facts import Capacity, Confined, Granted, KubeletPods
+from devwarden.proto.isolation import Order
 from devwarden.proto.kinds import helpers
 from devwarden.proto.status import Status
 from devwarden.supervisor.config.load import ConfigError
 from devwarden.supervisor.config_keeper import ConfigKeeper, Start
 from devwarden.supervisor.draining import Draining
 from devwarden.supervisor.hooks import HookQueues
+from devwarden.supervisor.isolation import IsolationOrders
 from devwarden.supervisor.kubelet.capacity import CapacitySource
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
@@ -109,6 +111,7 @@ class Daemon:
         self._state = parts.state
         self._systemd = Notifier()
         self._affinity = Affinity()
+        self._isolation = IsolationOrders(settings.paths.run_dir, parts.problems)
         self._control = ControlServer(settings.paths.run_dir, self._answer)
 
     async def run(self) -> None:
@@ -213,6 +216,7 @@ class Daemon:
         due = min(due, self._layouts.review(self._loop.time()))
         if self._reconciler.settled:
             self._settled.set()
+            self._order_isolation(reserved)
         if self._hold.awaited:
             self._systemd.status(f"waiting for {self._hold.describe()}")
             return due
@@ -238,6 +242,13 @@ class Daemon:
         if self._ready:
             self._history.review(self._hooks.add)
         return due
+
+    def _order_isolation(self, reserved: set[int]) -> None:
+        cpu, scanner = self._config.settings.cpu, self._units.workers.get("cpu")
+        # While the pools are not known, what an earlier daemon has ordered stands.
+        if not scanner or scanner.report:
+            exclusive = tuple(sorted(reserved)) if cpu and cpu.isolate else ()
+            self._isolation.set(Order(exclusive, self._units.fact(Confined) or Confined()))
 
     async def _carry_out(self, request: Request) -> set[str]:
         """Return the keys of the devices that it is about."""

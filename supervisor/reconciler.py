@@ -57,14 +57,17 @@ class Reconciler:
         """True while the inventory has heard from every worker, or has waited long enough."""
         return not self._unsettled_roots()
 
-    def configure(self, settings: Settings, boot_id: str, helpers: Iterable[Unit] = ()) -> None:
+    def configure(
+        self, settings: Settings, boot_id: str, helpers: Iterable[Unit] = (), capture: str = ""
+    ) -> None:
         roots, health = [*scanners(settings), *helpers], settings.health
         for root in roots:
             if (running := self._units.workers.get(root.name)) and running.unit != root:
                 self._inventory.forget_missing(root.name)
         self._inventory.set_health(health)
         sampling = bool(settings.metrics.listen or settings.metrics.textfile)
-        host = Host(settings.paths.host_root, boot_id, health.interval, health.deadline, sampling)
+        root_dir = settings.paths.host_root
+        host = Host(root_dir, boot_id, health.interval, health.deadline, sampling, capture)
         self._units.share_facts(self._own_facts())
         self._units.configure(host, roots)
         self.refresh_soon()

@@ -9,6 +9,7 @@ from devwarden.proto.facts import Finding, Findings
 from devwarden.proto.kinds import CheckSpec
 from devwarden.proto.messages import Report
 from devwarden.workers import hooks
+from devwarden.workers.cpu.isolation import checks as isolation
 from devwarden.workers.cpu.pinning import checks as pinning
 from devwarden.workers.cpu.source import PoolSource
 from devwarden.workers.gpu.nvidia import compat, toolkit
@@ -68,6 +69,8 @@ class CheckWorker(Worker[CheckSpec]):
             source.refresh(cpu.table.pool_files, cpu.node.labels)
             if cpu.configured or source.accepted or source.problems:
                 yield from pinning.findings(cpu, self.tree.real)
+            pools = source.pools, source.topology
+            yield from isolation.findings(self.tree, cpu, self.spec.run_dir, *pools)
         if nvidia := self.spec.nvidia:
             table = nvidia.table
             with suppress(BadFile):  # The scanner reports it.

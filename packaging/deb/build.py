@@ -39,10 +39,11 @@ def add_program(root: Path, dependencies: Path) -> None:
         shutil.copytree(CHECKOUT / folder, target, ignore=shutil.ignore_patterns("__pycache__"))
     about = f"Metadata-Version: 2.1\nName: devwarden\nVersion: {VERSION}\n"
     put(root / PRIVATE / f"devwarden-{VERSION}.dist-info/METADATA", about)
-    for unit in CHECKOUT.glob("systemd/*.service"):
-        put(root / "lib/systemd/system" / unit.name, unit.read_text())
+    for unit in CHECKOUT.glob("systemd/devwarden*"):
+        put(root / "usr/lib/systemd/system" / unit.name, unit.read_text())
     put(root / "etc/devwarden/devwarden.toml", (CHECKOUT / "examples/devwarden.toml").read_text())
-    (root / "etc/devwarden/conf.d").mkdir()
+    for folder in ("conf.d", "static-pods"):
+        (root / "etc/devwarden" / folder).mkdir()
 
 
 def add_documents(root: Path) -> None:
@@ -91,8 +92,7 @@ def settle_modes(root: Path) -> None:
         path.chmod(0o755 if path.is_dir() or program else 0o644)
 
 
-def main(dependencies: Path) -> None:
-    architecture = subprocess.check_output(["dpkg", "--print-architecture"], text=True).strip()
+def main(dependencies: Path, architecture: str) -> None:
     with tempfile.TemporaryDirectory() as temporary:
         root = Path(temporary, "root")
         shutil.copytree(HERE / "files", root)
@@ -101,7 +101,7 @@ def main(dependencies: Path) -> None:
         add_control(root, architecture)
         settle_modes(root)
         (CHECKOUT / "dist").mkdir(exist_ok=True)
-        for old in CHECKOUT.glob("dist/devwarden_*.deb"):
+        for old in CHECKOUT.glob(f"dist/devwarden_*_{architecture}.deb"):
             old.unlink()
         package = CHECKOUT / f"dist/devwarden_{VERSION}_{architecture}.deb"
         command = ["dpkg-deb", "--root-owner-group", "-Zgzip", "-z6", "--build", root, package]
@@ -109,4 +109,4 @@ def main(dependencies: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

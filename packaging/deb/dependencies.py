@@ -1,7 +1,6 @@
 """Unpacks the pinned dependencies into one folder that serves every supported Python."""
 
 import filecmp
-import platform
 import shutil
 import subprocess
 import sys
@@ -12,14 +11,16 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[2]
 # Keep the range in files/DEBIAN/control in step.
 PYTHONS = ("3.11", "3.12", "3.13")
+# What wheels call each of Debian's architectures.
+MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 PLATFORMS = ("manylinux2014", "manylinux_2_17", "manylinux_2_24", "manylinux_2_28")
 
 
-def install(python: str, target: Path) -> None:
+def install(python: str, machine: str, target: Path) -> None:
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--root-user-action=ignore"]
     command += ["--no-compile", "--only-binary=:all:", f"--python-version={python}"]
-    command += [f"--platform={each}_{platform.machine()}" for each in PLATFORMS]
+    command += [f"--platform={each}_{machine}" for each in PLATFORMS]
     command += [f"--constraint={CHECKOUT}/constraints.txt", f"--target={target}"]
     subprocess.run([*command, *project["dependencies"]], check=True)
     shutil.rmtree(target / "bin", ignore_errors=True)
@@ -35,11 +36,13 @@ def merge(source: str, target: str) -> None:
         )
 
 
-def main(target: Path) -> None:
+def main(target: Path, architecture: str) -> None:
+    if architecture not in MACHINES:
+        sys.exit(f"ARCH={architecture} cannot be built; use one of: {' '.join(MACHINES)}")
     with tempfile.TemporaryDirectory() as temporary:
         merged = Path(temporary, "merged")
         for python in PYTHONS:
-            install(python, Path(temporary, python))
+            install(python, MACHINES[architecture], Path(temporary, python))
             shutil.copytree(
                 Path(temporary, python), merged, copy_function=merge, dirs_exist_ok=True
             )
@@ -49,4 +52,4 @@ def main(target: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vwarden/proto/stubs/nri.proto\x12\x03nri\"+\n\x0cRegistration\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\t\"A\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"?\n\x03Pod\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\"\xd2\x01\n\tResources\x12\x1f\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x12.nri.Resources.Cpu\x1a\x17\n\x06Signed\x12\r\n\x05value\x18\x01 \x01(\x03\x1a\x19\n\x08Unsigned\x12\r\n\x05value\x18\x01 \x01(\x04\x1ap\n\x03\x43pu\x12$\n\x05quota\x18\x02 \x01(\x0b\x32\x15.nri.Resources.Signed\x12\'\n\x06period\x18\x03 \x01(\x0b\x32\x17.nri.Resources.Unsigned\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\"\xf4\x01\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pod_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x05state\x18\x04 \x01(\x0e\x32\x14.nri.Container.State\x12#\n\x05linux\x18\x0b \x01(\x0b\x32\x14.nri.Container.Linux\x1a*\n\x05Linux\x12!\n\tresources\x18\x03 \x01(\x0b\x32\x0e.nri.Resources\"G\n\x05State\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07RUNNING\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\"\x84\x01\n\x06Update\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12 \n\x05linux\x18\x02 \x01(\x0b\x32\x11.nri.Update.Linux\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\x1a*\n\x05Linux\x12!\n\tresources\x18\x01 \x01(\x0b\x32\x0e.nri.Resources\"^\n\x12SynchronizeRequest\x12\x16\n\x04pods\x18\x01 \x03(\x0b\x32\x08.nri.Pod\x12\"\n\ncontainers\x18\x02 \x03(\x0b\x32\x0e.nri.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"A\n\x13SynchronizeResponse\x12\x1c\n\x07updates\x18\x01 \x03(\x0b\x32\x0b.nri.Update\x12\x0c\n\x04more\x18\x02 \x01(\x08\"o\n\x10\x43ontainerRequest\x12\x15\n\x03pod\x18\x01 \x01(\x0b\x32\x08.nri.Pod\x12!\n\tcontainer\x18\x02 \x01(\x0b\x32\x0e.nri.Container\x12!\n\tresources\x18\x03 \x01(\x0b\x32\x0e.nri.Resources\"\xa4\x01\n\x0e\x43reateResponse\x12.\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32\x1e.nri.CreateResponse.Adjustment\x1a\x36\n\nAdjustment\x12(\n\x05linux\x18\x06 \x01(\x0b\x32\x19.nri.CreateResponse.Linux\x1a*\n\x05Linux\x12!\n\tresources\x18\x02 \x01(\x0b\x32\x0e.nri.Resources\".\n\x0eUpdateResponse\x12\x1c\n\x07updates\x18\x01 \x03(\x0b\x32\x0b.nri.Update\"b\n\x0bStateChange\x12\x19\n\x05\x65vent\x18\x01 \x01(\x0e\x32\n.nri.Event\x12\x15\n\x03pod\x18\x02 \x01(\x0b\x32\x08.nri.Pod\x12!\n\tcontainer\x18\x03 \x01(\x0b\x32\x0e.nri.Container*S\n\x05\x45vent\x12\x0c\n\x08NO_EVENT\x10\x00\x12\n\n\x06\x43REATE\x10\x04\x12\x0e\n\nPOST_START\x10\x07\x12\n\n\x06UPDATE\x10\x08\x12\x08\n\x04STOP\x10\n\x12\n\n\x06REMOVE\x10\x0b\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vwarden/proto/stubs/nri.proto\x12\x03nri\"+\n\x0cRegistration\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05index\x18\x02 \x01(\t\"A\n\x10\x43onfigureRequest\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\"#\n\x11\x43onfigureResponse\x12\x0e\n\x06\x65vents\x18\x02 \x01(\x05\"?\n\x03Pod\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0b\n\x03uid\x18\x03 \x01(\t\x12\x11\n\tnamespace\x18\x04 \x01(\t\"\xd2\x01\n\tResources\x12\x1f\n\x03\x63pu\x18\x02 \x01(\x0b\x32\x12.nri.Resources.Cpu\x1a\x17\n\x06Signed\x12\r\n\x05value\x18\x01 \x01(\x03\x1a\x19\n\x08Unsigned\x12\r\n\x05value\x18\x01 \x01(\x04\x1ap\n\x03\x43pu\x12$\n\x05quota\x18\x02 \x01(\x0b\x32\x15.nri.Resources.Signed\x12\'\n\x06period\x18\x03 \x01(\x0b\x32\x17.nri.Resources.Unsigned\x12\x0c\n\x04\x63pus\x18\x06 \x01(\t\x12\x0c\n\x04mems\x18\x07 \x01(\t\"/\n\x04Hook\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04\x61rgs\x18\x02 \x03(\t\x12\x0b\n\x03\x65nv\x18\x03 \x03(\t\"*\n\x05Hooks\x12!\n\x0e\x63reate_runtime\x18\x02 \x03(\x0b\x32\t.nri.Hook\"\x8f\x02\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0e\n\x06pod_id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12#\n\x05state\x18\x04 \x01(\x0e\x32\x14.nri.Container.State\x12\x19\n\x05hooks\x18\n \x01(\x0b\x32\n.nri.Hooks\x12#\n\x05linux\x18\x0b \x01(\x0b\x32\x14.nri.Container.Linux\x1a*\n\x05Linux\x12!\n\tresources\x18\x03 \x01(\x0b\x32\x0e.nri.Resources\"G\n\x05State\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07\x43REATED\x10\x01\x12\n\n\x06PAUSED\x10\x02\x12\x0b\n\x07RUNNING\x10\x03\x12\x0b\n\x07STOPPED\x10\x04\"\x84\x01\n\x06Update\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12 \n\x05linux\x18\x02 \x01(\x0b\x32\x11.nri.Update.Linux\x12\x16\n\x0eignore_failure\x18\x03 \x01(\x08\x1a*\n\x05Linux\x12!\n\tresources\x18\x01 \x01(\x0b\x32\x0e.nri.Resources\"^\n\x12SynchronizeRequest\x12\x16\n\x04pods\x18\x01 \x03(\x0b\x32\x08.nri.Pod\x12\"\n\ncontainers\x18\x02 \x03(\x0b\x32\x0e.nri.Container\x12\x0c\n\x04more\x18\x03 \x01(\x08\"A\n\x13SynchronizeResponse\x12\x1c\n\x07updates\x18\x01 \x03(\x0b\x32\x0b.nri.Update\x12\x0c\n\x04more\x18\x02 \x01(\x08\"o\n\x10\x43ontainerRequest\x12\x15\n\x03pod\x18\x01 \x01(\x0b\x32\x08.nri.Pod\x12!\n\tcontainer\x18\x02 \x01(\x0b\x32\x0e.nri.Container\x12!\n\tresources\x18\x03 \x01(\x0b\x32\x0e.nri.Resources\"\xbf\x01\n\x0e\x43reateResponse\x12.\n\x06\x61\x64just\x18\x01 \x01(\x0b\x32\x1e.nri.CreateResponse.Adjustment\x1aQ\n\nAdjustment\x12\x19\n\x05hooks\x18\x05 \x01(\x0b\x32\n.nri.Hooks\x12(\n\x05linux\x18\x06 \x01(\x0b\x32\x19.nri.CreateResponse.Linux\x1a*\n\x05Linux\x12!\n\tresources\x18\x02 \x01(\x0b\x32\x0e.nri.Resources\".\n\x0eUpdateResponse\x12\x1c\n\x07updates\x18\x01 \x03(\x0b\x32\x0b.nri.Update\"b\n\x0bStateChange\x12\x19\n\x05\x65vent\x18\x01 \x01(\x0e\x32\n.nri.Event\x12\x15\n\x03pod\x18\x02 \x01(\x0b\x32\x08.nri.Pod\x12!\n\tcontainer\x18\x03 \x01(\x0b\x32\x0e.nri.Container*S\n\x05\x45vent\x12\x0c\n\x08NO_EVENT\x10\x00\x12\n\n\x06\x43REATE\x10\x04\x12\x0e\n\nPOST_START\x10\x07\x12\n\n\x06UPDATE\x10\x08\x12\x08\n\x04STOP\x10\n\x12\n\n\x06REMOVE\x10\x0b\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'devwarden.proto.stubs.nri_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EVENT']._serialized_start=1440
-  _globals['_EVENT']._serialized_end=1523
+  _globals['_EVENT']._serialized_start=1587
+  _globals['_EVENT']._serialized_end=1670
   _globals['_REGISTRATION']._serialized_start=40
   _globals['_REGISTRATION']._serialized_end=83
   _globals['_CONFIGUREREQUEST']._serialized_start=85
@@ -49,30 +49,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESOURCES_UNSIGNED']._serialized_end=351
   _globals['_RESOURCES_CPU']._serialized_start=353
   _globals['_RESOURCES_CPU']._serialized_end=465
-  _globals['_CONTAINER']._serialized_start=468
-  _globals['_CONTAINER']._serialized_end=712
-  _globals['_CONTAINER_LINUX']._serialized_start=597
-  _globals['_CONTAINER_LINUX']._serialized_end=639
-  _globals['_CONTAINER_STATE']._serialized_start=641
-  _globals['_CONTAINER_STATE']._serialized_end=712
-  _globals['_UPDATE']._serialized_start=715
-  _globals['_UPDATE']._serialized_end=847
-  _globals['_UPDATE_LINUX']._serialized_start=805
-  _globals['_UPDATE_LINUX']._serialized_end=847
-  _globals['_SYNCHRONIZEREQUEST']._serialized_start=849
-  _globals['_SYNCHRONIZEREQUEST']._serialized_end=943
-  _globals['_SYNCHRONIZERESPONSE']._serialized_start=945
-  _globals['_SYNCHRONIZERESPONSE']._serialized_end=1010
-  _globals['_CONTAINERREQUEST']._serialized_start=1012
-  _globals['_CONTAINERREQUEST']._serialized_end=1123
-  _globals['_CREATERESPONSE']._serialized_start=1126
-  _globals['_CREATERESPONSE']._serialized_end=1290
-  _globals['_CREATERESPONSE_ADJUSTMENT']._serialized_start=1192
-  _globals['_CREATERESPONSE_ADJUSTMENT']._serialized_end=1246
-  _globals['_CREATERESPONSE_LINUX']._serialized_start=1248
-  _globals['_CREATERESPONSE_LINUX']._serialized_end=1290
-  _globals['_UPDATERESPONSE']._serialized_start=1292
-  _globals['_UPDATERESPONSE']._serialized_end=1338
-  _globals['_STATECHANGE']._serialized_start=1340
-  _globals['_STATECHANGE']._serialized_end=1438
+  _globals['_HOOK']._serialized_start=467
+  _globals['_HOOK']._serialized_end=514
+  _globals['_HOOKS']._serialized_start=516
+  _globals['_HOOKS']._serialized_end=558
+  _globals['_CONTAINER']._serialized_start=561
+  _globals['_CONTAINER']._serialized_end=832
+  _globals['_CONTAINER_LINUX']._serialized_start=717
+  _globals['_CONTAINER_LINUX']._serialized_end=759
+  _globals['_CONTAINER_STATE']._serialized_start=761
+  _globals['_CONTAINER_STATE']._serialized_end=832
+  _globals['_UPDATE']._serialized_start=835
+  _globals['_UPDATE']._serialized_end=967
+  _globals['_UPDATE_LINUX']._serialized_start=925
+  _globals['_UPDATE_LINUX']._serialized_end=967
+  _globals['_SYNCHRONIZEREQUEST']._serialized_start=969
+  _globals['_SYNCHRONIZEREQUEST']._serialized_end=1063
+  _globals['_SYNCHRONIZERESPONSE']._serialized_start=1065
+  _globals['_SYNCHRONIZERESPONSE']._serialized_end=1130
+  _globals['_CONTAINERREQUEST']._serialized_start=1132
+  _globals['_CONTAINERREQUEST']._serialized_end=1243
+  _globals['_CREATERESPONSE']._serialized_start=1246
+  _globals['_CREATERESPONSE']._serialized_end=1437
+  _globals['_CREATERESPONSE_ADJUSTMENT']._serialized_start=1312
+  _globals['_CREATERESPONSE_ADJUSTMENT']._serialized_end=1393
+  _globals['_CREATERESPONSE_LINUX']._serialized_start=1395
+  _globals['_CREATERESPONSE_LINUX']._serialized_end=1437
+  _globals['_UPDATERESPONSE']._serialized_start=1439
+  _globals['_UPDATERESPONSE']._serialized_end=1485
+  _globals['_STATECHANGE']._serialized_start=1487
+  _globals['_STATECHANGE']._serialized_end=1585
 # @@protoc_insertion_point(module_scope)

@@ -83,8 +83,24 @@ class Resources(_message.Message):
     cpu: Resources.Cpu
     def __init__(self, cpu: _Optional[_Union[Resources.Cpu, _Mapping]] = ...) -> None: ...
 
+class Hook(_message.Message):
+    __slots__ = ("path", "args", "env")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    ARGS_FIELD_NUMBER: _ClassVar[int]
+    ENV_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    args: _containers.RepeatedScalarFieldContainer[str]
+    env: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, path: _Optional[str] = ..., args: _Optional[_Iterable[str]] = ..., env: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Hooks(_message.Message):
+    __slots__ = ("create_runtime",)
+    CREATE_RUNTIME_FIELD_NUMBER: _ClassVar[int]
+    create_runtime: _containers.RepeatedCompositeFieldContainer[Hook]
+    def __init__(self, create_runtime: _Optional[_Iterable[_Union[Hook, _Mapping]]] = ...) -> None: ...
+
 class Container(_message.Message):
-    __slots__ = ("id", "pod_id", "name", "state", "linux")
+    __slots__ = ("id", "pod_id", "name", "state", "hooks", "linux")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         UNKNOWN: _ClassVar[Container.State]
@@ -106,13 +122,15 @@ class Container(_message.Message):
     POD_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    HOOKS_FIELD_NUMBER: _ClassVar[int]
     LINUX_FIELD_NUMBER: _ClassVar[int]
     id: str
     pod_id: str
     name: str
     state: Container.State
+    hooks: Hooks
     linux: Container.Linux
-    def __init__(self, id: _Optional[str] = ..., pod_id: _Optional[str] = ..., name: _Optional[str] = ..., state: _Optional[_Union[Container.State, str]] = ..., linux: _Optional[_Union[Container.Linux, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., pod_id: _Optional[str] = ..., name: _Optional[str] = ..., state: _Optional[_Union[Container.State, str]] = ..., hooks: _Optional[_Union[Hooks, _Mapping]] = ..., linux: _Optional[_Union[Container.Linux, _Mapping]] = ...) -> None: ...
 
 class Update(_message.Message):
     __slots__ = ("container_id", "linux", "ignore_failure")
@@ -160,10 +178,12 @@ class ContainerRequest(_message.Message):
 class CreateResponse(_message.Message):
     __slots__ = ("adjust",)
     class Adjustment(_message.Message):
-        __slots__ = ("linux",)
+        __slots__ = ("hooks", "linux")
+        HOOKS_FIELD_NUMBER: _ClassVar[int]
         LINUX_FIELD_NUMBER: _ClassVar[int]
+        hooks: Hooks
         linux: CreateResponse.Linux
-        def __init__(self, linux: _Optional[_Union[CreateResponse.Linux, _Mapping]] = ...) -> None: ...
+        def __init__(self, hooks: _Optional[_Union[Hooks, _Mapping]] = ..., linux: _Optional[_Union[CreateResponse.Linux, _Mapping]] = ...) -> None: ...
     class Linux(_message.Message):
         __slots__ = ("resources",)
         RESOURCES_FIELD_NUMBER: _ClassVar[int]

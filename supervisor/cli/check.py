@@ -1,11 +1,11 @@
 """`devwarden check`: the config, the pool files and the node, with a fix for each finding."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from devwarden.proto.documents import not_offered
-from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Finding, Findings
+from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Fact, Finding, Findings
 from devwarden.proto.kinds import checker
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
@@ -113,12 +113,12 @@ def _unknown_resources(status: Status, found: Findings) -> Iterator[Finding]:
             yield Finding("warning", "static pods", f"{place}: {not_offered(resource, known)}")
 
 
-def _findings(flags: dict[str, Any]) -> list[Finding]:
-    try:
-        settings = load(flags)
-    except ConfigError as error:
-        return [Finding("error", "config", str(error), _CORRECT)]
-    status, facts = survey(settings, [checker(settings)])
+def refused(why: str) -> list[Finding]:
+    return [Finding("error", "config", why, _CORRECT)] if why else []
+
+
+def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[Finding]:
+    """From a survey that has run the `checker`."""
     declared = {each for fact in facts if isinstance(fact, DeclaredPlaces) for each in fact.places}
     found = [fact for fact in facts if isinstance(fact, Findings)]
     on_node = [each for f in found for each in (*f.findings, *_unknown_resources(status, f))]
@@ -133,16 +133,24 @@ def _findings(flags: dict[str, Any]) -> list[Finding]:
     ]
 
 
+def show(screen: Screen, found: Sequence[Finding]) -> None:
+    for finding in found:
+        style = {"ok": "", "warning": "yellow", "error": "red"}[finding.level]
+        screen.line(f"{finding.level:8}{finding.subject}: {finding.message}", style, wrap=False)
+        if finding.fix:
+            screen.line(f"fix: {finding.fix}", indent=8, wrap=False)
+
+
 def main(flags: dict[str, Any]) -> int:
-    findings = _findings(flags)
-    if flags["json"]:
-        print_json({"findings": findings})
+    try:
+        settings = load(flags)
+    except ConfigError as error:
+        found = refused(str(error))
     else:
-        screen = Screen()
-        for finding in findings:
-            style = {"ok": "", "warning": "yellow", "error": "red"}[finding.level]
-            screen.line(f"{finding.level:8}{finding.subject}: {finding.message}", style, wrap=False)
-            if finding.fix:
-                screen.line(f"fix: {finding.fix}", indent=8, wrap=False)
+        found = findings(settings, *survey(settings, [checker(settings)]))
+    if flags["json"]:
+        print_json({"findings": found})
+    else:
+        show(Screen(), found)
     # A warning is about the node as it is just now, and must not stop a script that installs it.
-    return CRITICAL if any(finding.level == "error" for finding in findings) else OK
+    return CRITICAL if any(finding.level == "error" for finding in found) else OK

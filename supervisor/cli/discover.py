@@ -5,6 +5,7 @@ from typing import Any
 from devwarden.proto.status import DeviceStatus
 from devwarden.supervisor.cli.client import print_json
 from devwarden.supervisor.cli.parser import OK, WARNING
+from devwarden.supervisor.cli.replay import with_its_config
 from devwarden.supervisor.cli.screen import Screen, fold
 from devwarden.supervisor.cli.status import health_word, show_problems, show_reasons
 from devwarden.supervisor.cli.survey import survey
@@ -21,7 +22,7 @@ def _row(device: DeviceStatus) -> tuple[str, ...]:
 
 
 def main(flags: dict[str, Any]) -> int:
-    status, _ = survey(load(flags))
+    status, _ = survey(load(with_its_config(flags)))
     if flags["json"]:
         fields = ("resources", "devices", "skipped", "problems", "problem_details")
         print_json({name: getattr(status, name) for name in fields})

@@ -66,6 +66,10 @@ def build_parser() -> argparse.ArgumentParser:
     discover = add("discover", "discover:main", "show what this config would serve", everything)
     check = add("check", "check:main", "check the config, the pool files and the node", everything)
     topology = add("topology", "topology:main", "draw the machine, with its devices", everything)
+    report = add("report", "report:main", "write an archive for a bug report", everything)
+    report.add_argument(
+        "--output", metavar="FILE", help="a new .tar.gz; by default, in this folder"
+    )
     status = add("status", "status:main", "show resources and devices, and why any fail", client)
     status.add_argument("device", nargs="?", metavar="DEVICE", help=f"{device}, to show in full")
     status.add_argument("--watch", action="store_true", help="keep showing changes")

@@ -34,8 +34,13 @@ QUIET = 0.3
 TURN_LIMIT = 120.0
 
 
-def survey(settings: Settings, helpers: Sequence[Unit] = ()) -> tuple[Status, list[Fact]]:
-    """The status that a daemon would have, and the facts that its workers would publish."""
+def survey(
+    settings: Settings, helpers: Sequence[Unit] = (), capture: str = ""
+) -> tuple[Status, list[Fact]]:
+    """The status that a daemon would have, and the facts that its workers would publish.
+
+    The folder `capture` is left with what the workers have read, and with their state.
+    """
     require_host_root(settings.paths)
     logging.disable()
     with tempfile.TemporaryDirectory(prefix="devwarden-", ignore_cleanup_errors=True) as scratch:
@@ -46,7 +51,7 @@ def survey(settings: Settings, helpers: Sequence[Unit] = ()) -> tuple[Status, li
         spawner = Spawner(run_dir, forkserver, output)
         try:
             return asyncio.new_event_loop().run_until_complete(
-                _look(settings, helpers, spawner, run_dir, scratch)
+                _look(settings, helpers, spawner, run_dir, capture or scratch, bool(capture))
             )
         finally:
             forkserver.stop()
@@ -75,14 +80,19 @@ async def _take_turn(run_dir: str) -> None:
 
 
 def _copy_state(state_dir: str, scratch: str) -> None:
-    """To know what the daemon knows: drains, cached labels, HCAs that are in pods."""
-    for name in ("drains.json", "memos.json"):
+    """To know what the daemon knows: drains, history, cached labels, HCAs in pods."""
+    for name in ("drains.json", "memos.json", "history.json"):
         with suppress(OSError):
             os.replace(shutil.copy(f"{state_dir}/{name}", f"{scratch}/draft"), f"{scratch}/{name}")
 
 
 async def _look(
-    settings: Settings, helpers: Sequence[Unit], spawner: Spawner, run_dir: str, scratch: str
+    settings: Settings,
+    helpers: Sequence[Unit],
+    spawner: Spawner,
+    run_dir: str,
+    scratch: str,
+    capturing: bool,
 ) -> tuple[Status, list[Fact]]:
     state_dir = settings.paths.state_dir
     await _take_turn(run_dir)
@@ -93,7 +103,7 @@ async def _look(
         silent = f"the state folder {state_dir} does not answer, so no drain is shown"
         parts.problems.set(state_dir, "state", [silent])
     reconciler, units, loop = parts.reconciler, parts.units, asyncio.get_running_loop()
-    reconciler.configure(settings, parts.boot_id, helpers)
+    reconciler.configure(settings, parts.boot_id, helpers, scratch if capturing else "")
     busy = loop.time()
     while loop.time() < busy + QUIET:
         await asyncio.sleep(0.02)
@@ -101,7 +111,7 @@ async def _look(
             busy = loop.time()
     parts.lists.update(parts.inventory.snapshots())
     facts = [fact for report in units.reports() for fact in report.facts]
-    status = parts.status.build(lambda _: True)
+    status = replace(parts.status.build(lambda _: True), histories=tuple(parts.history.all()))
     units.stop()
     await parts.state.close()
     return status, facts

@@ -94,7 +94,7 @@ def test_a_card_is_never_held_both_whole_and_in_parts(daemon, driver, kubelet):
     kubelet.expect(SMALL, parts)
 
     kubelet.admit("ml/part", SMALL, parts[0])
-    assert "gpu0:0, gpu0:1 are drained" in daemon.cli("drain", "gpu0").stdout
+    assert "gpu0:0-1 are drained" in daemon.cli("drain", "gpu0").stdout
     assert "all of gpu0 is drained" in daemon.cli("undrain", "gpu0:0").stderr
     kubelet.expect(SMALL, [], parts)
     card.set(mig=0)
@@ -112,7 +112,7 @@ def test_a_card_in_mig_mode_can_be_drained_although_it_is_not_served(daemon, dri
     card = driver.add(mig=1)
     daemon.start("[nvidia]", env=driver.env)
     daemon.wait_status("skipped", "gpu0")
-    assert daemon.cli("drain", "gpu0").stdout == "gpu0 is drained.\n"
+    assert daemon.cli("drain", "gpu0").stdout.startswith("gpu0 is drained.\n")
     card.set(mig=0)
     daemon.stop()
     daemon.start(env=driver.env)

@@ -22,6 +22,13 @@ def test_lintian_finds_no_error(guest: Guest, package: Path):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_it_has_its_units_under_usr_and_a_folder_for_static_pods(guest: Guest):
+    files = guest.sh("dpkg --listfiles devwarden").split()
+    assert "/lib" not in files and "/etc/devwarden/static-pods" in files
+    for unit in CHECKOUT.glob("systemd/devwarden*"):
+        assert f"/usr/lib/systemd/system/{unit.name}" in files
+
+
 def test_it_installs_beside_a_vendors_rdma_stack(guest: Guest, package: Path):
     def field(name: str) -> str:
         return subprocess.check_output(["dpkg-deb", "--field", package, name], text=True)
@@ -97,10 +104,16 @@ def test_an_upgrade_keeps_config_state_and_pods(guest: Guest, package: Path, tmp
 def test_purge_leaves_nothing(guest: Guest):
     guest.reset()
     guest.add_hca(0)
-    guest.configure("[cdi]\nenabled = true\n")
+    guest.write("/etc/cpusets-pool/a.yaml", "pools: {exclusive: {cpus: 4-7}}")
+    guest.configure("[cdi]\nenabled = true\n[[rdma]]\n[cpu]\nisolate = true\n")
+    masks = (
+        "taskset -p 1; taskset -p 2; cat /proc/irq/default* /sys/devices/virtual/workqueue/cpumask"
+    )
+    guest.wait_for(lambda: "ff" not in guest.sh(masks).replace("affinity", ""), "the isolation")
     guest.wait_for(lambda: guest.succeeds("ls /run/cdi/devwarden*"), "a CDI spec")
     guest.sh(f"rm {CONFIG} {PACKAGE}; apt purge --yes devwarden", timeout=SLOW)
 
+    assert [line.split()[-1] for line in guest.sh(masks).splitlines()] == ["ff"] * 4
     search = "find / /run -xdev -path /run/systemd -prune -o -iname '*devwarden*' -print"
     assert guest.sh(search) == ""
     left = guest.sh("ls /var/lib/kubelet/device-plugins").split()

@@ -34,10 +34,13 @@ class Guest(Node):
     def copy(self, source: Path, target: str) -> None:
         self.write(target, source.read_bytes())
 
-    def reboot(self) -> None:
+    def reboot(self, cut_power: bool = False) -> None:
         """Reboot on the same disk. Returns early in the boot, as soon as commands run again."""
         old = self.sh(BOOT_ID)
-        self.sh("systemd-run --quiet --no-block systemctl reboot")
+        if cut_power:
+            self.machine.monitor("system_reset")
+        else:
+            self.sh("systemd-run --quiet --no-block systemctl reboot")
 
         def rebooted() -> bool:
             with suppress(TimeoutError):
@@ -103,7 +106,7 @@ class Guest(Node):
         self.withdraw()
         self.sh(f"""
             [ ! -e /usr/bin/devwarden ] || systemctl stop devwarden
-            rm -rf {CONFIG} /var/lib/devwarden/* /etc/cpusets-pool
+            rm -rf {CONFIG} /run/devwarden/isolation.json /var/lib/devwarden/* /etc/cpusets-pool
             for hca in $(ls /sys/class/infiniband); do rdma link delete $hca; done
             for link in $(ls /sys/class/net | grep ^net); do ip link delete $link; done
         """)
@@ -131,9 +134,9 @@ class Guest(Node):
 
 
 @cache
-def build_package() -> Path:
-    subprocess.run(["make", "--silent", "deb"], cwd=CHECKOUT, check=True)
-    (package,) = CHECKOUT.glob("dist/devwarden_*.deb")
+def build_package(architecture: str = "amd64") -> Path:
+    subprocess.run(["make", "--silent", "deb", f"ARCH={architecture}"], cwd=CHECKOUT, check=True)
+    (package,) = CHECKOUT.glob(f"dist/devwarden_*_{architecture}.deb")
     return package
 
 

@@ -1,6 +1,7 @@
 """Other programs' Unix sockets."""
 
 import socket
+import struct
 
 
 def dial(path: str) -> socket.socket | None:
@@ -12,6 +13,11 @@ def dial(path: str) -> socket.socket | None:
         link.close()
         return None
     return link
+
+
+def peer_pid(link: socket.socket) -> int:
+    """0 if it is in another PID namespace."""
+    return int(struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
 
 
 def first_listening(paths: tuple[str, ...]) -> str:

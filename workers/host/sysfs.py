@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 from devwarden.proto.devices import Location
+from devwarden.workers.host import capture
 
 PCI_ADDRESS = re.compile(r"[0-9a-f]{4,5}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 _ROOT_COMPLEX = re.compile(r"pci[0-9a-f]{4,5}:[0-9a-f]{2}")
@@ -21,15 +23,50 @@ class Tree:
         return self.prefix + host_path
 
     def has_node(self, host_path: str) -> bool:
-        return os.path.exists(self.prefix + host_path)
+        return exists(self.prefix + host_path)
+
+
+def _noted(path: str, data: bytes | None = None, names: Iterable[str] = ()) -> str:
+    """All reading goes through this module, so that a report has every file that was read."""
+    if capture.recorder:
+        capture.recorder.note(path, data, names)
+    return path
+
+
+def exists(path: str) -> bool:
+    return os.path.exists(_noted(path))
+
+
+def is_folder(path: str) -> bool:
+    return os.path.isdir(_noted(path))
+
+
+def follow(link: str) -> str:
+    """Where a path leads in the end, or ""."""
+    try:
+        return os.path.realpath(_noted(link), strict=True)
+    except OSError:
+        return ""
+
+
+def read_bytes(path: str, most: int) -> bytes:
+    """Raise OSError. A binary attribute, or a file in /proc, gives a page at a time."""
+    with open(_noted(path), "rb", buffering=0) as file:
+        data = b""
+        while len(data) < most and (more := file.read(most - len(data))):
+            data += more
+    _noted(path, data)
+    return data
 
 
 def read_strictly(path: str) -> str:
-    fd = os.open(path, os.O_RDONLY)
+    fd = os.open(_noted(path), os.O_RDONLY)
     try:
-        return os.read(fd, 1 << 16).decode(errors="replace").strip("\0 \t\r\n")
+        data = os.read(fd, 1 << 16)
     finally:
         os.close(fd)
+    _noted(path, data)
+    return data.decode(errors="replace").strip("\0 \t\r\n")
 
 
 def read(path: str) -> str:
@@ -42,24 +79,28 @@ def read(path: str) -> str:
 
 def names(folder: str) -> list[str]:
     try:
-        return sorted(os.listdir(folder))
+        found = sorted(os.listdir(folder))
     except OSError:
         return []
+    _noted(folder, names=found)
+    return found
 
 
 def entries(folder: str) -> list[tuple[str, int]]:
     """Names with their inodes, which tell an entry from a later one of the same name."""
     try:
         with os.scandir(folder) as found:
-            return sorted((entry.name, entry.inode()) for entry in found)
+            listed = sorted((entry.name, entry.inode()) for entry in found)
     except OSError:
         return []
+    _noted(folder, names=(name for name, _ in listed))
+    return listed
 
 
 def link_target(path: str) -> str:
     """Where one link leads, or "". The folder that holds it must be a resolved one."""
     try:
-        return os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(path)))
+        return os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(_noted(path))))
     except OSError:
         return ""
 
@@ -67,7 +108,7 @@ def link_target(path: str) -> str:
 def link_name(path: str) -> str:
     """The last part of a link's target, such as a driver's name, or ""."""
     try:
-        return os.path.basename(os.readlink(path).rstrip("/"))
+        return os.path.basename(os.readlink(_noted(path)).rstrip("/"))
     except OSError:
         return ""
 

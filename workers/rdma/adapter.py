@@ -93,7 +93,8 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._report: Report | None = None
         self._inputs: object = None
         verbs, self._note = None, "probing through sysfs"
-        if self.tree.real:
+        # A report must have what its reader will probe, and that is sysfs.
+        if self.tree.real and not host.capture:
             self._note += ", with no port events: install python3-pyverbs for those"
             with suppress(ImportError):
                 verbs, self._note = Verbs(self, self._touch), "probing through pyverbs"

@@ -1,7 +1,6 @@
 """What `devwarden check` says about RDMA: modules, pyverbs and the limit on locked memory."""
 
 import importlib.util
-import os
 import re
 from collections.abc import Iterator
 
@@ -19,7 +18,7 @@ def findings(tree: sysfs.Tree) -> Iterator[Finding]:
         "rdma_ucm": (RDMA_CM, "pods get no rdma_cm, which most RDMA programs need"),
     }
     for module, (sign, consequence) in modules.items():
-        if os.path.exists(tree.path(sign)):
+        if sysfs.exists(tree.path(sign)):
             yield Finding("ok", "modules", f"{module} is loaded")
         else:
             missing = f"{module} is not loaded, so {consequence}"

@@ -1,6 +1,5 @@
 """RoCE v2 GIDs: the addresses of a port, which the kernel derives from its netdevs' addresses."""
 
-import os
 from collections.abc import Collection, Iterable, Iterator
 from socket import AF_INET, AF_INET6, inet_ntop
 
@@ -37,7 +36,7 @@ def read(tree: sysfs.Tree, folder: str, port: int, indexes: Iterable[int]) -> It
         if sysfs.read(f"{folder}/gid_attrs/types/{index}") != "RoCE v2":
             continue
         netdev = sysfs.read(f"{folder}/gid_attrs/ndevs/{index}")
-        if netdev and os.path.exists(tree.path(f"{netdevs.CLASS}/{netdev}")):
+        if netdev and sysfs.exists(tree.path(f"{netdevs.CLASS}/{netdev}")):
             raw = bytes.fromhex(digits)
             mapped = raw.startswith(_IPV4_MAPPED)
             address = inet_ntop(AF_INET, raw[12:]) if mapped else inet_ntop(AF_INET6, raw)

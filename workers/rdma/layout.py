@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from devwarden.workers.host import sysfs
+from devwarden.workers.host.sysfs import follow
 
 CLASS = "/sys/class/infiniband"
 VERBS_CLASS = "/sys/class/infiniband_verbs"
@@ -29,10 +30,6 @@ class Place(Struct, frozen=True):
         pci = os.path.basename(self.function)
         sf = sysfs.read(f"{self.device}/sfnum") if self.device != self.function else ""
         return f"{pci}-sf{sf}" if sf else pci
-
-
-def follow(link: str) -> str:
-    return os.path.realpath(link) if os.path.exists(link) else ""
 
 
 def place_of(device: str, name: str = "") -> Place:

@@ -1,6 +1,5 @@
 """The netdevs of RDMA devices, as sysfs shows them in the host's network namespace."""
 
-import os
 import re
 
 from devwarden.workers.host import sysfs
@@ -47,13 +46,15 @@ def _is_representor(netdev: str) -> bool:
 
 def bond_of(netdev: str) -> str:
     """The bond that the netdev in this folder belongs to, or "". A bridge or a VRF is none."""
-    return sysfs.link_name(f"{netdev}/master") if os.path.isdir(f"{netdev}/master/bonding") else ""
+    return (
+        sysfs.link_name(f"{netdev}/master") if sysfs.is_folder(f"{netdev}/master/bonding") else ""
+    )
 
 
 def is_up(netdev: str) -> bool:
     """Whether it is in sight, and switched on as by `ip link set up`."""
     flags = sysfs.read(f"{netdev}/flags")
-    return bool(int(flags, 16) & _IFF_UP) if flags else os.path.isdir(netdev)
+    return bool(int(flags, 16) & _IFF_UP) if flags else sysfs.is_folder(netdev)
 
 
 def has_no_link(netdev: str) -> bool:

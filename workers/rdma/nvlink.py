@@ -21,16 +21,15 @@ def read_marks(tree: sysfs.Tree, hcas: Iterable[Hca], known: dict[str, bool]) ->
             slot = tree.path(hca.device).rpartition(".")[0]
             for function in (f"{slot}.{number}" for number in range(8)):
                 address = os.path.basename(function)
-                if address in marks or any(marks.values()) or os.path.lexists(f"{function}/physfn"):
+                if address in marks or any(marks.values()) or sysfs.link_name(f"{function}/physfn"):
                     continue
-                if os.path.isdir(function):
+                if sysfs.is_folder(function):
                     marks[address] = _marked(function)
     return marks
 
 
 def _marked(function: str) -> bool:
     try:
-        with open(f"{function}/vpd", "rb") as vpd:
-            return MARK.encode() in vpd.read(1 << 15)
+        return MARK.encode() in sysfs.read_bytes(f"{function}/vpd", 1 << 15)
     except OSError:
         return False

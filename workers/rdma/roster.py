@@ -126,7 +126,7 @@ class Roster:
         """For the moment of a move, in which the HCA has no uverbs device."""
         # The kernel removes this folder with its last entry, but only hides a moved entry.
         folder = f"{place.device}/infiniband"
-        if not os.path.isdir(folder) or sysfs.names(folder):
+        if not sysfs.is_folder(folder) or sysfs.names(folder):
             return False
         if place.device != place.physical:
             return True
@@ -143,4 +143,4 @@ class Roster:
         return self._exists(f"{CLASS}/{name}")
 
     def _exists(self, host_path: str) -> bool:
-        return os.path.exists(self._tree.path(host_path))
+        return sysfs.exists(self._tree.path(host_path))

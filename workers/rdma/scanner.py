@@ -13,7 +13,7 @@ from devwarden.proto.kinds import RdmaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import of_kind
 from devwarden.proto.worker_classes import WorkerClass
-from devwarden.workers.host import events
+from devwarden.workers.host import events, sysfs
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.rdma import compat, devinfo, offers
 from devwarden.workers.rdma.adapter import AdapterSpec
@@ -58,7 +58,7 @@ class RdmaScanner(Scanner[RdmaSpec]):
         edited = self._edited.refresh(paths, [os.path.dirname(path) for path in paths])
         places = self._places.scan()
         functions = {
-            adapter: tuple(f for f in folders if os.path.exists(self.tree.path(f)))
+            adapter: tuple(f for f in folders if sysfs.exists(self.tree.path(f)))
             for adapter, folders in self._functions.items()
         }
         if edited or (places, functions) != self._last[0]:

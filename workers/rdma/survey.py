@@ -8,9 +8,10 @@ from functools import cache, cached_property
 from msgspec.structs import replace
 
 from devwarden.workers.host import sysfs
+from devwarden.workers.host.sysfs import follow
 from devwarden.workers.rdma import gids, netdevs
 from devwarden.workers.rdma.hca import NODES, Hca
-from devwarden.workers.rdma.layout import CLASS, Place, follow
+from devwarden.workers.rdma.layout import CLASS, Place
 from devwarden.workers.rdma.rules import Rule
 
 # A VF has few addresses, and a node can have a thousand VFs with 255 entries each.
@@ -60,7 +61,7 @@ class Survey:
     def nodes(self, name: str, place: Place, kind: str) -> list[str]:
         """Beside the device where they can be: the class is long on a node with a thousand VFs."""
         beside = f"{place.device}/{kind}"
-        if place.device and os.path.isdir(beside):
+        if place.device and sysfs.is_folder(beside):
             return _owners(beside).get(name, [])
         return self._class_owners(self._tree.path(f"/sys/class/{kind}")).get(name, [])
 
@@ -90,11 +91,11 @@ class Survey:
             numa=sysfs.numa_node(function),
             netdevs=own,
             # The kernel removes this folder with its last entry, but only hides a moved entry.
-            netdev_in_pod=not own and os.path.isdir(f"{holder}/net"),
+            netdev_in_pod=not own and sysfs.is_folder(f"{holder}/net"),
             pf_pci=pci,
             pf_netdevs=self._netdevs(function),
             # Not `sriov_numvfs`, which blocks for as long as VFs are being made.
-            has_vfs=os.path.lexists(f"{function}/virtfn0"),
+            has_vfs=bool(sysfs.link_name(f"{function}/virtfn0")),
             default_route=bool(own) and not self._routed.isdisjoint(own),
         )
         return self._under(hca, function, place.physical, last) if hca.role == "vf" else hca

@@ -12,6 +12,7 @@ from devwarden.proto.devices import Offer
 from devwarden.proto.facts import BaseFact, Fact
 from devwarden.proto.messages import Answer, Ask, Host, Report
 from devwarden.proto.status import Sample
+from devwarden.workers.host import capture
 from devwarden.workers.host.sysfs import Tree
 
 Spec = TypeVar("Spec")
@@ -32,6 +33,8 @@ class Worker(Generic[Spec]):
         self.host = host
         self.spec = spec
         self.tree = Tree(host.root)
+        if host.capture:
+            capture.recorder = capture.Recorder(self.tree.prefix, host.capture)
         self.facts: tuple[Fact, ...] = ()
         # Waits up to so many seconds for newer facts, in the middle of a probe or a handler.
         self.receive_facts: Callable[[float], None] = lambda _: None

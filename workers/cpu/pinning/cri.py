@@ -36,6 +36,8 @@ class Cri:
         self._channel = grpc.insecure_channel(f"unix:{path}", _OPTIONS)
         # The runtime's name and version, such as "containerd v2.1.4".
         self.version = ""
+        # As `Nri` has it.
+        self.runtime_pid = 0
         self._reread_at: dict[str, float] = {}
         self._updates: dict[str, tuple[Limits, grpc.Future[bytes]]] = {}
         self.containers: dict[str, Container] = {}

@@ -17,9 +17,10 @@ from msgspec.structs import replace
 
 from devwarden.proto import cpulist
 from devwarden.proto.stubs import nri_pb2 as pb
+from devwarden.workers.cpu.pinning import inheritance
 from devwarden.workers.cpu.pinning.nri_link import Link
 from devwarden.workers.cpu.pinning.plan import Container, Limits, applied
-from devwarden.workers.host.sockets import dial
+from devwarden.workers.host.sockets import dial, peer_pid
 from devwarden.workers.runtime.base import Worker
 
 _EVENTS = {
@@ -65,6 +66,8 @@ class Nri:
         self._links: list[Link] = []
         self._dial_at = 0.0
         self._runtime = ""
+        # 0: it is not known, or not on the machine that the host root shows.
+        self.runtime_pid = 0
         self._moves_at_listing = False
         # containerd can announce a container's start, or list it, just after its end.
         self._ended: deque[str] = deque(maxlen=256)
@@ -115,6 +118,7 @@ class Nri:
         """`with_moves`: answer the runtime's listing with the changes that its containers need."""
         if connection := dial(self._path):
             self._moves_at_listing = with_moves
+            self.runtime_pid = peer_pid(connection) if self._worker.tree.real else 0
             self._links.append(Link(self._worker, connection, self._serve))
         return bool(connection)
 
@@ -177,6 +181,8 @@ class Nri:
             if change := self._admit(replace(seen, started=False, new=True)):
                 response = pb.CreateResponse()
                 response.adjust.linux.resources.CopyFrom(_resources(change))
+                if inheritance.would_lose(change.cpus, inheritance.cpus_of(self.runtime_pid)):
+                    response.adjust.hooks.create_runtime.append(inheritance.HOOK)
                 return response.SerializeToString()
         elif event == pb.UPDATE and request.container.state != pb.Container.STOPPED:
             asked = _limits(request.resources)
@@ -207,6 +213,7 @@ def _container(pod: pb.Pod, container: pb.Container) -> Container:
         f"{pod.namespace}/{pod.name}",
         _limits(container.linux.resources),
         started=container.state in (pb.Container.RUNNING, pb.Container.PAUSED),
+        has_hook=inheritance.has_hook(container),
     )
 
 

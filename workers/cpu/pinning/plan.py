@@ -39,6 +39,8 @@ class Container(Struct, frozen=True):
     confirmed: bool = True
     # We saw it come, so it has had no time to fill its memory.
     new: bool = False
+    # The runtime frees it of the affinity that it inherits: see inheritance.py.
+    has_hook: bool = False
 
     def moved(self, change: Limits) -> "Container":
         return replace(self, limits=applied(self.limits, change), confirmed=True)

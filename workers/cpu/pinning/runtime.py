@@ -11,7 +11,7 @@ from devwarden.workers.cpu.pinning.nri import Nri, deadlock_risk
 from devwarden.workers.cpu.pinning.plan import Container, Limits
 from devwarden.workers.cpu.pinning.spec import NO_SUCH_CONTAINER
 from devwarden.workers.cpu.pinning.stops import Stops
-from devwarden.workers.host.sockets import first_listening
+from devwarden.workers.host.sockets import dial, first_listening, peer_pid
 from devwarden.workers.runtime.base import Worker
 
 if TYPE_CHECKING:
@@ -166,6 +166,9 @@ class Runtime:
             from devwarden.workers.cpu.pinning.cri import Cri
 
             self._cri = Cri(path, self._worker.host.interval * _REREAD_EVERY)
+            if self._worker.tree.real and (link := dial(path)):
+                with link:
+                    self._cri.runtime_pid = peer_pid(link)
         return self._cri
 
     def _greet_cri(self) -> "Cri | None":

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from devwarden.proto import checkpoint, cpulist
-from devwarden.proto.facts import Drained, Granted
+from devwarden.proto.facts import Confined, Drained, Granted
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
-from devwarden.workers.cpu.pinning import cpu_manager
+from devwarden.workers.cpu.pinning import cpu_manager, inheritance
 from devwarden.workers.cpu.pinning.endpoints import endpoints
 from devwarden.workers.cpu.pinning.grants import entitlements
 from devwarden.workers.cpu.pinning.nri import Nri
@@ -47,6 +47,7 @@ class PinningWorker(Worker[PinningSpec]):
         # While the runtime cannot be asked, its containers still run on these.
         self._held = frozenset(recall(memo, tuple[int, ...]) or ())
         self._hurried = False
+        self._confined = Confined()
         self._waited_in_vain_for: tuple[int, ...] | None = None
         self._logs = FolderWatch(self)
         self._set_up()
@@ -74,6 +75,7 @@ class PinningWorker(Worker[PinningSpec]):
         if conflict := cpu_manager.conflict(cpu_manager.policy(root)):
             self._runtime.close()
             self._held, self._answered_at = frozenset(), time.monotonic()
+            self._confined = Confined()
             return self._report("not pinning", [f"{conflict}; {cpu_manager.remedy(root)}"])
 
         method = self._runtime.poll()
@@ -96,6 +98,8 @@ class PinningWorker(Worker[PinningSpec]):
     def _mend(self, method: "Nri | Cri") -> list[str]:
         wanted, now = self._plan(method.containers.values()), time.monotonic()
         self._held = wanted.held
+        runtime_cpus = inheritance.cpus_of(method.runtime_pid)
+        self._confined = inheritance.confined(method.containers.values(), runtime_cpus)
         changes = {id: each for id, each in wanted.changes.items() if method.containers[id].started}
         self._retries.sent(self._runtime.apply(self._retries.due(changes, now)), now)
         if isinstance(method, Nri) and not changes:
@@ -152,6 +156,7 @@ class PinningWorker(Worker[PinningSpec]):
         return Report(
             note=note,
             problems=of_kind("pinning", problems),
+            facts=(self._confined,),
             memo=list(held),
             in_use=tuple(f"cpu{cpu}" for cpu in held),
             reserved_cpus=held,

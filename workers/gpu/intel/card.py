@@ -1,6 +1,5 @@
 """The worker of one Intel GPU."""
 
-import os
 from typing import Any
 
 from msgspec import Struct
@@ -110,13 +109,13 @@ class IntelCardWorker(Worker[CardSpec]):
 
     def _fault(self, device: Device) -> str:
         card = self.spec.card
-        if not os.path.isdir(card.function):
+        if not sysfs.is_folder(card.function):
             return "gone from the PCI bus"
         if drm.in_survivability_mode(card.function):
             return SURVIVABILITY
         if not sysfs.link_name(f"{card.device}/driver"):
             return "unbound from its driver"
-        if not os.path.exists(self.tree.path(f"/sys/class/drm/{card.name}")):
+        if not sysfs.exists(self.tree.path(f"/sys/class/drm/{card.name}")):
             return "its driver shows no DRM card; see the kernel log"
         if self._wedge:
             return f"wedged (recovery: {self._wedge.recovery}); rebind its driver"

@@ -36,9 +36,7 @@ def cards(tree: Tree) -> list[Card]:
 
 def _card(name: str, link: str) -> Card | None:
     """None for a card that comes or goes while it is read: half of one would pass for another."""
-    try:
-        device = os.path.realpath(link, strict=True)
-    except OSError:
+    if not (device := sysfs.follow(link)):
         return None
     on_pci = sysfs.pci_function(device)
     # A firmware framebuffer or a USB display also lies under a PCI function, and is not that card.
@@ -54,7 +52,7 @@ def _card(name: str, link: str) -> Card | None:
         vendor=sysfs.hex_id(f"{function}/vendor"),
         device_id=sysfs.hex_id(f"{function}/device"),
     )
-    return card if os.path.exists(link) else None
+    return card if sysfs.exists(link) else None
 
 
 def grant(tree: Tree, card: Card) -> Grant:
@@ -85,7 +83,7 @@ def binding(function: str) -> int:
 
 
 def in_survivability_mode(function: str) -> bool:
-    return os.path.exists(f"{function}/survivability_mode")
+    return sysfs.exists(f"{function}/survivability_mode")
 
 
 def asleep(function: str) -> bool:
@@ -97,7 +95,6 @@ def off_the_bus(function: str) -> bool:
     # A sound VF reads all ones in its first four bytes.
     size = 16
     try:
-        with open(f"{function}/config", "rb", buffering=0) as config:
-            return config.read(size) == b"\xff" * size
+        return sysfs.read_bytes(f"{function}/config", size) == b"\xff" * size
     except OSError:
         return False

@@ -1,6 +1,5 @@
 """Finds the DRM cards that the [[intel_gpu]] tables select, and asks for a worker for each."""
 
-import os
 from typing import Any
 
 from msgspec.structs import replace
@@ -69,7 +68,7 @@ class IntelScanner(Scanner[IntelSpec]):
             if key in cards:
                 if not cards[key].driver:
                     cards[key] = replace(cards[key], driver=old.driver)
-            elif os.path.isdir(old.function):
+            elif sysfs.is_folder(old.function):
                 driver = sysfs.link_name(f"{old.device}/driver")
                 if "vfio" in driver:
                     skipped[key] = Skipped(old.name, key, f"it is now bound to {driver}")

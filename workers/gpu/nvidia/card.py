@@ -1,6 +1,5 @@
 """The worker of one NVIDIA GPU: it offers the card or its instances, and lets go for a reset."""
 
-import os
 import re
 import time
 from collections import Counter
@@ -243,7 +242,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
     def _device(self, card: Identity, part: Instance | None, slots: int) -> Device:
         spec, watch = self.spec.nvidia, self._watch
         device = offers.device(spec, card, slots, part)
-        location = sysfs.location(os.path.realpath(watch.function(card)))
+        location = sysfs.location(sysfs.follow(function := watch.function(card)) or function)
         peers = () if part else tuple(filter(None, watch.vitals.links.values()))
         location = replace(location, peers=peers, parent=card.uuid if part else location.parent)
         device = replace(

@@ -8,7 +8,7 @@ import pynvml
 from msgspec import Struct
 
 from devwarden.workers.gpu.nvidia.calls import if_known, optional
-from devwarden.workers.host.sysfs import Tree
+from devwarden.workers.host.sysfs import Tree, read_bytes
 
 _MINORS = "/proc/driver/nvidia-caps/mig-minors"
 
@@ -69,10 +69,10 @@ def instances(card: Any, card_memory: int) -> tuple[Instance, ...]:
 def read_minors(tree: Tree) -> dict[str, str]:
     """The minor number of each capability's node. The driver's table never changes."""
     try:
-        with open(tree.path(_MINORS), errors="replace") as file:
-            return dict(re.findall(r"^(gpu\S+/access) +(\d+)$", file.read(), re.MULTILINE))
+        text = read_bytes(tree.path(_MINORS), 1 << 22).decode(errors="replace")
     except OSError:
         return {}
+    return dict(re.findall(r"^(gpu\S+/access) +(\d+)$", text, re.MULTILINE))
 
 
 def capability_nodes(minors: dict[str, str], minor: int | None, instance: Instance) -> list[str]:

@@ -1,0 +1,191 @@
+"""`devwarden report`: one archive for a bug report. Unpacked, it is a host root."""
+
+import asyncio
+import io
+import json
+import os
+import platform
+import socket
+import subprocess
+import tarfile
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout, suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import msgpack
+import msgspec
+
+from devwarden.proto import control
+from devwarden.proto.capture import Seen
+from devwarden.proto.kinds import checker
+from devwarden.proto.settings import Settings
+from devwarden.proto.status import Status
+from devwarden.proto.text import printable
+from devwarden.supervisor.cli import check, replay
+from devwarden.supervisor.cli import status as status_command
+from devwarden.supervisor.cli.parser import OK, CommandError
+from devwarden.supervisor.cli.screen import Screen
+from devwarden.supervisor.cli.survey import survey
+from devwarden.supervisor.config.load import ConfigError, load, salvage_paths
+from devwarden.supervisor.config_keeper import last_good
+from devwarden.supervisor.system.disk import SerialThread, done_within
+
+# Seconds for each other program, and for the files that the config names.
+LIMIT = 20.0
+LOG_LINES = 10_000
+_PACKAGES = (
+    "rdma-core python3-pyverbs containerd containerd.io cri-o runc kubelet systemd irqbalance"
+)
+_README = """\
+A report of `devwarden report`. To see the node as devwarden saw it:
+
+    devwarden discover --host-root <this folder>
+
+versions.txt, log.txt   of the node; the last lines of devwarden's units in the journal
+status.txt, .json       the running daemon's, or why it did not answer
+check.txt, .json        as `devwarden check`
+discover.json           as `devwarden discover`. Only this and the status have NVIDIA cards' health
+history.json            each device's failures and drains
+config/                 the settings that differ from the defaults, and the files that they name
+state/                  drains, and what the devices' workers remember
+sys/, dev/, proc/       the files that devwarden read. One that it only listed is empty
+
+It has host names, addresses, serial numbers and pods' names. It has no kubeconfig, no pod's
+manifest, and no argument of a hook.
+"""
+
+
+def _settings(flags: dict[str, Any]) -> tuple[Settings, str]:
+    """With the reason, if they are not those of the files as they are now."""
+    try:
+        return load(flags), ""
+    except ConfigError as error:
+        with suppress(ConfigError):
+            return last_good(flags, error).settings, str(error)
+        return Settings(paths=salvage_paths(flags)), str(error)
+
+
+def _output_of(*command: str) -> str:
+    try:
+        done = subprocess.run(command, capture_output=True, timeout=LIMIT, stdin=subprocess.DEVNULL)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"{error}\n"
+    return (done.stdout or done.stderr).decode(errors="replace")
+
+
+def _versions() -> str:
+    lines = [f"{name} {metadata.version(name)}" for name in ("devwarden", "grpcio", "msgspec")]
+    lines += [f"Python {platform.python_version()}", " ".join(os.uname())]
+    with suppress(OSError):
+        lines.append(platform.freedesktop_os_release()["PRETTY_NAME"])
+    return "\n".join([*lines, _output_of("dpkg-query", "--show", *_PACKAGES.split())])
+
+
+def _json(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value), indent=2) + "\n"
+
+
+def _printed(show: Callable[[Screen], None]) -> str:
+    with redirect_stdout(io.StringIO()) as text:
+        show(Screen())
+    return text.getvalue()
+
+
+def _ask_daemon(run_dir: str) -> Status | str:
+    try:
+        return control.ask(run_dir, control.Request("report"))
+    except control.ControlError as error:
+        return printable(str(error))
+
+
+def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
+    """Each text, by its name in the archive."""
+    settings, refusal = _settings(flags)
+    # First, since it shows the node before our own workers have touched it.
+    live = _ask_daemon(settings.paths.run_dir)
+    found, facts = survey(settings, [checker(settings)], capture=scratch)
+    findings = [*check.refused(refusal), *check.findings(settings, found, facts)]
+    units = [f"--unit=devwarden{name}.service" for name in ("", "-static-pods", "-isolation")]
+    texts = {
+        "README.txt": _README,
+        "versions.txt": _versions(),
+        "log.txt": _output_of("journalctl", *units, f"--lines={LOG_LINES}", "-oshort-iso-precise"),
+        "check.txt": _printed(lambda screen: check.show(screen, findings)),
+        "check.json": _json({"findings": findings}),
+        "discover.json": _json(found),
+        "history.json": _json((found if isinstance(live, str) else live).histories),
+    }
+    if isinstance(live, str):
+        texts["status.txt"] = live + "\n"
+    else:
+        texts["status.txt"] = _printed(lambda s: status_command.show(s, live, unfolded=True))
+        texts["status.json"] = _json(live)
+    # A hook that fails may have repeated a token, and its last words are in the log.
+    secrets = {each for hook in settings.hooks for each in hook.command[1:] if len(each) >= 8}
+    spellings = {each for s in secrets for each in (s, printable(s), json.dumps(s)[1:-1])}
+    for name, text in texts.items():
+        for secret in sorted(spellings, key=len, reverse=True):
+            text = text.replace(secret, replay.REDACTED)
+        yield name, text
+
+    async def config_files() -> dict[str, str]:
+        reading = SerialThread("config").run(replay.files, settings, facts, scratch)
+        late = {replay.CONFIG: "# The files that the config names could not be read in time.\n"}
+        return reading.result() if await done_within(LIMIT, reading) else late
+
+    yield from asyncio.new_event_loop().run_until_complete(config_files()).items()
+
+
+def _host_entries(scratch: str) -> list[Seen]:
+    """Of all workers, each path once, and every folder before what is in it."""
+    by_path: dict[bytes, Seen] = {}
+    for path in Path(scratch).glob("*.seen"):
+        with path.open("rb") as file:
+            for seen in (msgspec.convert(each, Seen) for each in msgpack.Unpacker(file)):
+                if seen.data is not None or seen.path not in by_path:
+                    by_path[seen.path] = seen
+    return [by_path[path] for path in sorted(by_path)]
+
+
+def _add(archive: tarfile.TarFile, seen: Seen) -> None:
+    entry, data = tarfile.TarInfo(os.fsdecode(seen.path).lstrip("/")), seen.data or b""
+    entry.mtime = int(time.time())
+    if seen.kind == "folder":
+        entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+    elif seen.kind == "link":
+        entry.type, entry.linkname = tarfile.SYMTYPE, os.fsdecode(data)
+    else:
+        entry.size = len(data)
+    archive.addfile(entry, io.BytesIO(data))
+
+
+def main(flags: dict[str, Any]) -> int:
+    usual = f"devwarden-report-{socket.gethostname()}-{time.strftime('%Y%m%d-%H%M%S')}.tar.gz"
+    path = flags["output"] or usual
+    try:
+        # Before the work, and for its owner alone.
+        file = open(path, "xb", opener=lambda name, mode: os.open(name, mode, 0o600))  # noqa: SIM115
+    except OSError as error:
+        raise CommandError(
+            f"cannot write {path}: {error.strerror}; name another --output"
+        ) from None
+    try:
+        scratch_folder = tempfile.TemporaryDirectory(
+            prefix="devwarden-", ignore_cleanup_errors=True
+        )
+        with file, scratch_folder as scratch, tarfile.open(fileobj=file, mode="w:gz") as archive:
+            for name, text in _collect(flags, scratch):
+                _add(archive, Seen("file", os.fsencode(name), text.encode(errors="replace")))
+            for seen in _host_entries(scratch):
+                _add(archive, seen)
+    except BaseException as error:
+        os.unlink(path)
+        if isinstance(error, OSError):
+            raise CommandError(f"no report was written to {path}: {error}") from None
+        raise
+    print(printable(path))
+    return OK

@@ -1,0 +1,78 @@
+"""Tells the isolation service what to do, and makes problems of what it cannot."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+
+import msgspec
+
+from devwarden.proto import isolation
+from devwarden.proto.isolation import Order, Outcome
+from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.clock import until_next
+from devwarden.supervisor.system.disk import SerialThread
+from devwarden.supervisor.system.problems import Problems
+
+# Seconds between looks at the outcome, and after which a silent service is a problem.
+LOOK_EVERY, SILENCE = 2.0, 45.0
+
+
+class IsolationOrders:
+    """The order outlives the daemon, so that a restart lets nothing onto the exclusive CPUs."""
+
+    def __init__(self, run_dir: str, problems: Problems) -> None:
+        # The service looks in systemd's folder, whatever the flags or the config name.
+        self._folder = os.environ.get("RUNTIME_DIRECTORY") or run_dir
+        self._problems = problems
+        self._thread = SerialThread("isolation")
+        self._order: Order | None = None
+        self._changed = asyncio.Event()
+        self._task = tasks.start_essential(self._follow())
+        # The outcome's last time stamp, and when that was first seen.
+        self._heard: tuple[int, float] | None = None
+
+    def set(self, order: Order) -> None:
+        if order != self._order:
+            self._order = order
+            self._changed.set()
+
+    async def _follow(self) -> None:
+        await self._changed.wait()
+        while order := self._order:
+            self._changed.clear()
+            wrong = await self._thread.run(self._exchange, order)
+            self._problems.set("isolation", "isolation", (f"CPU isolation: {w}" for w in wrong))
+            with suppress(TimeoutError):
+                limit = until_next(LOOK_EVERY) if wrong or order != Order() else None
+                await asyncio.wait_for(self._changed.wait(), limit)
+
+    def _exchange(self, order: Order) -> tuple[str, ...]:
+        """Return what is wrong."""
+        try:
+            if order == Order():
+                self._heard = None
+                with suppress(FileNotFoundError):
+                    os.unlink(os.path.join(self._folder, isolation.ORDER))
+                return ()
+            if self._stored() != order:
+                isolation.write(self._folder, isolation.ORDER, order)
+            return self._outcome()
+        except (OSError, msgspec.MsgspecError) as error:
+            return (f"its files in {self._folder} cannot be used: {error}",)
+
+    def _stored(self) -> Order | None:
+        with suppress(msgspec.MsgspecError):
+            return isolation.read(self._folder, isolation.ORDER, Order)
+        return None
+
+    def _outcome(self) -> tuple[str, ...]:
+        stamp = 0
+        with suppress(FileNotFoundError):
+            stamp = os.stat(os.path.join(self._folder, isolation.OUTCOME)).st_mtime_ns
+        if not self._heard or self._heard[0] != stamp:
+            self._heard = stamp, time.monotonic()
+        if time.monotonic() > self._heard[1] + SILENCE:
+            fix = f"systemctl enable --now {isolation.UNIT}.path"
+            return (f"{isolation.UNIT}.service does not run; see its journal, or {fix}",)
+        return (isolation.read(self._folder, isolation.OUTCOME, Outcome) or Outcome()).problems

@@ -1,0 +1,156 @@
+"""The host is kept off the exclusive CPUs, beside a real irqbalance, and is put back afterwards."""
+
+import json
+from collections.abc import Iterator
+
+import pytest
+
+from devwarden.proto.cpulist import parse
+from tests.rigs.guest import CONFIG, Guest
+from tests.rigs.node import pod
+
+POOLS = "pools: {{default: {{cpus: 0-1}}, shared: {{cpus: 2-3}}, exclusive: {{cpus: {}}}}}"
+# Asks the kernel itself, and shares no code with the product. Whatever it lets move is movable.
+MOVABLE = """
+import glob, json, os
+found = {}
+for task in glob.glob("/proc/[0-9]*/task/*"):
+    try:
+        stat, cgroup = open(task + "/stat").read(), open(task + "/cgroup").read()
+        flags, name = int(stat.rpartition(")")[2].split()[6]), stat.split()[1]
+        is_pause = open(task + "/oom_score_adj").read().strip() == "-998"
+        if not flags & 0x04000000 and (is_pause or "kubepods" not in cgroup):
+            cpus = os.sched_getaffinity(int(os.path.basename(task)))
+            found[f"{cgroup.strip()} {name} {os.path.basename(task)}"] = sorted(cpus)
+    except OSError:
+        pass
+others = ["/proc/irq/default_smp_affinity", "/sys/devices/virtual/workqueue/cpumask"]
+for path in glob.glob("/proc/irq/*/smp_affinity") + others:
+    try:
+        mask = open(path).read()
+        with open(path, "w") as file:
+            file.write(mask)
+    except OSError:
+        continue
+    found[path] = [cpu for cpu in range(8) if int(mask, 16) >> cpu & 1]
+print(json.dumps(found))
+"""
+
+
+def movable(guest: Guest) -> dict[str, list[int]]:
+    return json.loads(guest.sh("python3 -I -S -", MOVABLE))
+
+
+def wait_clear(guest: Guest, cpus: str) -> None:
+    def intruders() -> list[str]:
+        return [name for name, its in movable(guest).items() if parse(cpus).intersection(its)]
+
+    try:
+        guest.wait_for(lambda: not intruders(), f"the host to leave CPUs {cpus}")
+    except TimeoutError as error:
+        error.add_note(f"{intruders()}\n{guest.journal('devwarden-isolation')}")
+        raise
+
+
+def audit(guest: Guest) -> list[dict[str, str]]:
+    findings = json.loads(guest.sh("devwarden check --json"))["findings"]
+    return [each for each in findings if each["subject"] == "CPU isolation"]
+
+
+def affinity(guest: Guest, name: str) -> str:
+    return guest.sh(f"taskset --cpu-list --pid {guest.container_pid(name)}").split()[-1]
+
+
+def set_pools(guest: Guest, exclusive: str) -> None:
+    guest.write("/etc/cpusets-pool/a.yaml", POOLS.format(exclusive))
+
+
+def set_cpu(guest: Guest, keys: str) -> None:
+    guest.write(CONFIG, f"[cpu]\n{keys}\n")
+    guest.sh("systemctl reload devwarden")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _pools(guest: Guest, _clean_start_and_no_crash: None) -> Iterator[None]:
+    guest.wait_booted()
+    set_pools(guest, "4-7")
+    guest.configure("[cpu]\n")
+    guest.wait_registered("cmss.cn/exclusive", "cmss.cn/shared")
+    yield
+    guest.sh("systemctl stop irqbalance")
+    guest.reset()
+
+
+def test_a_container_has_all_its_cpus_whatever_the_runtimes_affinity(guest: Guest):
+    limits = {"cmss.cn/exclusive": 1, "cmss.cn/shared": 100}
+    script = "grep Cpus_allowed_list /proc/self/status; exec sleep 1d"
+    with guest.drop_in("containerd", "[Service]\nCPUAffinity=0-2\n"):
+        guest.sh("systemctl restart containerd")
+        guest.wait_for(lambda: "pinning through" in guest.run("devwarden status").stdout, "pinning")
+        if guest.release >= 13:
+            guest.wait_for(lambda: "through NRI" in guest.run("devwarden status").stdout, "NRI")
+            guest.publish(pod("early", script, limits))
+            assert guest.wait_for_log("early", "Cpus").split()[1] == "2-4"
+            assert guest.unit("ActiveState", "devwarden-isolation") == "inactive"
+            guest.withdraw("early")
+        set_cpu(guest, 'pinning = "cri"')
+        guest.publish(pod("late", script, limits))
+        guest.wait_running("late")
+        guest.wait_for(lambda: affinity(guest, "late") == "2-4", "the container to get its CPUs")
+    guest.sh("systemctl restart containerd")
+
+
+def test_isolation_follows_the_pools_and_is_undone(guest: Guest):
+    irq = next(name for name, cpus in movable(guest).items() if "/irq/" in name and len(cpus) == 8)
+    guest.sh(f"echo 12 >{irq}")
+    found = " ".join(each["message"] for each in audit(guest))
+    for words in ("host services", "kernel threads", "pause containers of 1", "IRQs", "workqueues"):
+        assert words in found
+    before, sandbox = movable(guest), guest.unit("CapabilityBoundingSet")
+
+    set_cpu(guest, "isolate = true")
+    wait_clear(guest, "4-7")
+    assert movable(guest)[irq] == [1] and affinity(guest, "late") == "2-4"
+    assert "sys_nice" not in sandbox
+    guest.sh("systemctl daemon-reload; systemctl restart devwarden-isolation devwarden")
+    assert guest.sh("systemd-run --quiet --pipe --wait taskset -cp 1").endswith(" 0-3")
+
+    # CPU 4 leaves the pool and is still held. What tuned sets meanwhile is its new original.
+    workqueues = "/sys/devices/virtual/workqueue/cpumask"
+    guest.sh(f"echo 83 >{workqueues}")
+    set_pools(guest, "6-7")
+    guest.wait_for(lambda: guest.sh("taskset -cp 1").endswith(" 0-3,5"), "the host to get CPU 5")
+    wait_clear(guest, "4,6-7")
+    assert [each["level"] for each in audit(guest)] == ["ok"]
+    assert not json.loads(guest.run("devwarden status --json").stdout)["problems"]
+
+    set_cpu(guest, "isolate = false")
+    guest.wait_for(
+        lambda: guest.unit("ActiveState", "devwarden-isolation") == "inactive", "its end"
+    )
+    after, before[workqueues] = movable(guest), [0, 1, 7]
+    kept = {name for name in before.keys() & after.keys() if "devwarden" not in name}
+    assert len(kept) > 50 and {n: after[n] for n in kept} == {n: before[n] for n in kept}
+    assert guest.unit("AllowedCPUs", "system.slice") == ""
+    guest.sh(f"echo ff >{workqueues}; echo ff >{irq}")
+
+
+def test_irqbalance_is_told_and_untold(guest: Guest):
+    def banned() -> str:
+        script = """
+from devwarden.workers.cpu.isolation import irqbalance
+from devwarden.workers.host.sysfs import Tree
+print(*(sorted(set(range(8)) - mask.cpus) for mask in irqbalance.masks(Tree("/"))))
+"""
+        return guest.sh("PYTHONPATH=/usr/lib/devwarden python3 -", script)
+
+    guest.withdraw()
+    set_pools(guest, "4-7")
+    with guest.drop_in("irqbalance", "[Service]\nEnvironment=IRQBALANCE_BANNED_CPULIST=1\n"):
+        guest.sh("systemctl start irqbalance")
+        guest.wait_for(lambda: banned() == "[1]", "irqbalance")
+        set_cpu(guest, "isolate = true")
+        guest.wait_for(lambda: banned() == "[1, 4, 5, 6, 7]", "the ban")
+        wait_clear(guest, "4-7")
+        set_cpu(guest, "isolate = false")
+        guest.wait_for(lambda: banned() == "[1]", "its own ban alone")

@@ -1,0 +1,115 @@
+"""What `devwarden check` says of how exclusive the exclusive CPUs are."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from devwarden.proto import cpulist, isolation
+from devwarden.proto.facts import Finding
+from devwarden.proto.isolation import Outcome
+from devwarden.proto.kinds import CpuSpec
+from devwarden.workers.cpu.choice import reach
+from devwarden.workers.cpu.isolation import cgroups, irqbalance, masks
+from devwarden.workers.cpu.isolation.plan import Cpus
+from devwarden.workers.cpu.poolfile import Pool
+from devwarden.workers.cpu.topology import Topology
+from devwarden.workers.host import sysfs
+from devwarden.workers.host.sysfs import Tree
+
+_SUBJECT = "CPU isolation"
+
+
+def findings(
+    tree: Tree, config: CpuSpec, run_dir: str, pools: Sequence[Pool], topology: Topology
+) -> Iterator[Finding]:
+    exclusive = frozenset(c for p in pools if p.role == "exclusive" for c in reach(p, topology))
+    if exclusive:
+        yield from _pools(pools, topology)
+        if os.path.isdir(tree.path("/proc/irq")):
+            yield from _host(tree, config, run_dir, exclusive & topology.online, topology.online)
+
+
+def _pools(pools: Sequence[Pool], topology: Topology) -> Iterator[Finding]:
+    owners = {cpu: pool for pool in pools for cpu in reach(pool, topology)}
+    for pool in (pool for pool in pools if pool.role == "exclusive"):
+        subject, own = f"pool {pool.name}", reach(pool, topology)
+        if 0 in own:
+            wrong = "it sells CPU 0, where the kernel keeps timers and IRQs that cannot be moved"
+            yield Finding(
+                "warning", subject, wrong, "put CPU 0 and its sibling in the default pool"
+            )
+        siblings = {thread for cpu in own for thread in topology.info(cpu).siblings} - set(own)
+        for name in sorted({owners[cpu].name if cpu in owners else "" for cpu in siblings}):
+            theirs = (c for c in siblings if (owners[c].name if c in owners else "") == name)
+            other = f"pool {name}" if name else "the host"
+            wrong = (
+                f"it splits cores with {other}, which has their threads {cpulist.render(theirs)}"
+            )
+            yield Finding("warning", subject, wrong, "put all threads of a core in one pool")
+    if not any(pool.role == "default" for pool in pools):
+        wrong = "there is no default pool, so a container that asks for no pool runs on every CPU"
+        rest = cpulist.render(topology.present - owners.keys())
+        fix = f"add `default: {{cpus: {rest!r}}}`" if rest else "give a pool `default` some CPUs"
+        yield Finding("warning", "CPU pools", wrong, f"{fix} in the pool file")
+
+
+def _host(
+    tree: Tree, config: CpuSpec, run_dir: str, exclusive: Cpus, online: Cpus
+) -> Iterator[Finding]:
+    def intruding(found: Iterable[masks.Mask]) -> list[str]:
+        return [mask.name for mask in found if mask.cpus & exclusive and mask.name not in fixed]
+
+    fixed = (isolation.read(run_dir, isolation.OUTCOME, Outcome) or Outcome()).fixed
+    sold, rest = cpulist.render(exclusive), cpulist.render(online - exclusive)
+    numbers = [name.split()[1] for name in intruding(masks.irqs(tree))]
+    irqs = cpulist.render(map(int, filter(str.isdigit, numbers)))
+    threads = Counter(name.split(" (")[0] for name in intruding(masks.kernel_threads(tree)))
+    pauses = len(intruding(masks.pause_containers(tree)))
+    # Each kind, with the way to keep it off by hand.
+    kinds = (
+        (
+            _listed("host services", _services(tree, exclusive)),
+            f"boot with systemd.cpu_affinity={rest}",
+        ),
+        (_listed("kernel threads", threads), f"boot with nohz_full={sold}"),
+        (
+            pauses and f"the pause containers of {pauses} pods",
+            f"start the runtime with CPUAffinity={rest}",
+        ),
+        (numbers and (f"IRQs {irqs}" if irqs else masks.NEW_IRQS), f"boot with irqaffinity={rest}"),
+        (
+            intruding(irqbalance.masks(tree)) and "what irqbalance places",
+            f"set IRQBALANCE_BANNED_CPULIST={sold}",
+        ),
+        (
+            intruding(masks.workqueues(tree)) and "unbound workqueues",
+            f"boot with workqueue.unbound_cpus={rest}",
+        ),
+    )
+    found = [(what, by_hand) for what, by_hand in kinds if what]
+    for what, by_hand in found:
+        fix = f"set [cpu] isolate = true, or {by_hand}"
+        if config.table.isolate:
+            fix = f"start devwarden and {isolation.UNIT}.path, and see `devwarden status`"
+        yield Finding("warning", _SUBJECT, f"{what} can run on exclusive CPUs", fix)
+    if not found:
+        yield Finding("ok", _SUBJECT, f"nothing of the host's that can be moved is on CPUs {sold}")
+
+
+def _services(tree: Tree, exclusive: Cpus) -> Counter[str]:
+    """By what their tasks may really do, whichever setting has brought that about."""
+    found, proc = Counter[str](), tree.path("/proc")
+    for pid in filter(str.isdigit, sysfs.names(proc)):
+        cgroup = sysfs.read(f"{proc}/{pid}/cgroup").rpartition(":")[2]
+        if cgroup not in ("", "/") and cgroups.PODS not in sysfs.read(f"{proc}/{pid}/cgroup"):
+            tasks = f"{proc}/{pid}/task"
+            tids = map(int, sysfs.names(tasks))
+            if any(cgroups.affinity(tasks, tid) & exclusive for tid in tids):
+                found[os.path.basename(cgroup).removesuffix(".service")] += 1
+    return found
+
+
+def _listed(kind: str, found: Counter[str]) -> str:
+    names = sorted(found)
+    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+    return f"{kind} ({', '.join(names[:6])}{more})" if names else ""

@@ -1,0 +1,110 @@
+"""Each setting of the host's that says which CPUs something may run on."""
+
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from devwarden.proto import cpulist
+from devwarden.workers.cpu.isolation import cgroups
+from devwarden.workers.cpu.isolation.plan import Cpus
+from devwarden.workers.host import sysfs
+from devwarden.workers.host.sysfs import Tree
+
+NEW_IRQS = "new IRQs"
+# Seconds that systemd may take.
+_SYSTEMD_LIMIT = 25
+
+
+class Mask(NamedTuple):
+    """One such setting, as it is just now."""
+
+    # Unique, and fit for a message.
+    name: str
+    cpus: Cpus
+    # It raises OSError.
+    write: Callable[[Cpus], None]
+    # Pods run beneath it, so narrowing it would take their CPUs from them.
+    has_pods: bool = False
+
+
+def from_hex(text: str) -> Cpus:
+    bits = int(text.replace(",", "") or "0", 16)
+    return frozenset(cpu for cpu in range(bits.bit_length()) if bits >> cpu & 1)
+
+
+def _to_hex(cpus: Cpus) -> str:
+    """The kernel wants a comma after every 32 bits."""
+    bits = sum(1 << cpu for cpu in cpus)
+    words = (bits >> shift & 0xFFFFFFFF for shift in range(0, bits.bit_length(), 32))
+    return ",".join(f"{word:08x}" for word in reversed(list(words))).lstrip("0")
+
+
+def _write_hex(path: str, cpus: Cpus) -> None:
+    with open(path, "w") as file:
+        file.write(_to_hex(cpus))
+
+
+def _file(name: str, path: str) -> Iterator[Mask]:
+    # Of an IRQ that cannot be moved, newer kernels make the file read-only.
+    if (cpus := from_hex(sysfs.read(path))) and _is_writable(path):
+        yield Mask(name, cpus, partial(_write_hex, path))
+
+
+def _is_writable(path: str) -> bool:
+    try:
+        return bool(os.stat(path).st_mode & 0o200)
+    except OSError:
+        return False
+
+
+def irqs(tree: Tree) -> Iterator[Mask]:
+    folder = tree.path("/proc/irq")
+    for number in sorted(filter(str.isdigit, sysfs.names(folder)), key=int):
+        yield from _file(f"IRQ {number}", f"{folder}/{number}/smp_affinity")
+    yield from _file(NEW_IRQS, f"{folder}/default_smp_affinity")
+
+
+def workqueues(tree: Tree) -> Iterator[Mask]:
+    return _file("unbound workqueues", tree.path("/sys/devices/virtual/workqueue/cpumask"))
+
+
+def _task(proc: str, tid: int) -> Iterator[Mask]:
+    if (name := cgroups.movable_name(proc, tid)) and (cpus := cgroups.affinity(proc, tid)):
+        yield Mask(name, cpus, partial(os.sched_setaffinity, tid))
+
+
+def kernel_threads(tree: Tree) -> Iterator[Mask]:
+    """They are in the root cgroup, which can have no cpuset."""
+    for tid in cgroups.own_threads(tree.path(cgroups.ROOT)):
+        yield from _task(tree.path("/proc"), tid)
+
+
+def pause_containers(tree: Tree) -> Iterator[Mask]:
+    for folder in cgroups.containers(tree.path(cgroups.ROOT)).values():
+        if tid := cgroups.pause_process(tree.path("/proc"), folder):
+            yield from _task(tree.path("/proc"), tid)
+
+
+def slices(tree: Tree) -> Iterator[Mask]:
+    """systemd's top-level units. A cpuset holds every task in them, also those yet to start."""
+    every = cpulist.parse(sysfs.read(tree.path("/sys/devices/system/cpu/possible")))
+    for folder in cgroups.beneath(tree.path(cgroups.ROOT), 1):
+        unit = os.path.basename(folder)
+        if unit.endswith((".slice", ".scope")) and cgroups.PODS not in unit:
+            cpus = cpulist.parse(sysfs.read(f"{folder}/cpuset.cpus")) or every
+            yield Mask(unit, cpus, partial(_allow, unit, every), cgroups.has_pods(folder))
+
+
+def _allow(unit: str, every: Cpus, cpus: Cpus) -> None:
+    """Through systemd, which would undo a write to the cgroup itself."""
+    # A cpuset that has tasks cannot be emptied, so all CPUs are named before it is cleared.
+    for text in (cpulist.render(cpus), "")[: 2 if cpus == every else 1]:
+        command = "systemctl", "set-property", "--runtime", "--", unit, f"AllowedCPUs={text}"
+        try:
+            done = subprocess.run(command, capture_output=True, text=True, timeout=_SYSTEMD_LIMIT)
+        except subprocess.TimeoutExpired:
+            raise OSError(0, "systemd does not answer") from None
+        if done.returncode:
+            raise OSError(0, done.stderr.strip())

@@ -1,0 +1,69 @@
+"""For `devwarden report`: keeps a copy of all that this process reads of the host's files."""
+
+import os
+import stat
+from collections.abc import Iterable
+
+import msgspec
+
+from devwarden.proto.capture import Seen
+
+# Beneath the host root. Anything else may be a user's own, and hold a secret.
+_KEPT = ("/sys/", "/dev/", "/proc/driver/", "/proc/net/route")
+_LEFT_OUT = ("/sys/fs/", "/dev/shm/")
+# As the kernel has it.
+_MAX_LINKS = 40
+
+
+class Recorder:
+    """Writes each entry at once, since the next read may be the one that hangs."""
+
+    def __init__(self, prefix: str, folder: str) -> None:
+        self._prefix = prefix
+        self._file = open(os.path.join(folder, f"{os.getpid()}.seen"), "ab", buffering=0)  # noqa: SIM115
+        # Where each path that has been recorded leads. None: nowhere.
+        self._resolved: dict[str, str | None] = {"/": "/"}
+        self._contents: set[str] = set()
+
+    def note(self, path: str, data: bytes | None = None, names: Iterable[str] = ()) -> None:
+        """Record the path with every link on the way, and its content or what it lists."""
+        path = path.removeprefix(self._prefix) if path.startswith(self._prefix) else ""
+        if not path.startswith(_KEPT) or path.startswith(_LEFT_OUT):
+            return
+        seen: list[Seen] = []
+        if real := self._resolve(os.path.normpath(path), seen, _MAX_LINKS):
+            if data is not None and real not in self._contents and real.startswith(_KEPT):
+                self._contents.add(real)
+                seen.append(Seen("file", os.fsencode(real), data))
+            for name in names:
+                self._resolve(os.path.join(real, name), seen, _MAX_LINKS)
+        if seen:
+            self._file.write(b"".join(map(msgspec.msgpack.encode, seen)))
+
+    def _resolve(self, path: str, seen: list[Seen], links: int) -> str | None:
+        if path not in self._resolved:
+            parent, name = os.path.split(path)
+            real = self._resolve(parent, seen, links)
+            self._resolved[path] = real and self._enter(os.path.join(real, name), seen, links)
+        return self._resolved[path]
+
+    def _enter(self, path: str, seen: list[Seen], links: int) -> str | None:
+        """For a path whose folder is a resolved one."""
+        try:
+            # /proc/net leads to each process's own folder.
+            mode = (os.stat if path == "/proc/net" else os.lstat)(self._prefix + path).st_mode
+            target = os.readlink(self._prefix + path) if stat.S_ISLNK(mode) else ""
+        except OSError:
+            return None
+        if not target:
+            seen.append(Seen("folder" if stat.S_ISDIR(mode) else "file", os.fsencode(path)))
+            return path
+        folder = os.path.dirname(path)
+        target = os.path.normpath(os.path.join(folder, target.removeprefix(self._prefix)))
+        # Relative, so that it cannot lead out of the unpacked archive.
+        seen.append(Seen("link", *map(os.fsencode, (path, os.path.relpath(target, folder)))))
+        return self._resolve(target, seen, links - 1) if links else None
+
+
+# Set only in the workers of `devwarden report`.
+recorder: Recorder | None = None
