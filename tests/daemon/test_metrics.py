@@ -9,18 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
+from tests.kit.daemon import samples
 from tests.kit.host import put
 from tests.rigs.waiting import wait_for
 
 RDMA = "tencent.com/rdma"
 ALERTS = Path(__file__).parents[2] / "examples/alerts.yaml"
-
-
-def samples(text):
-    found = (s for family in text_string_to_metric_families(text) for s in family.samples)
-    return {(s.name.removeprefix("devwarden_"), *sorted(s.labels.values())): s.value for s in found}
 
 
 def scrape(port):

@@ -103,6 +103,9 @@ def test_a_container_has_all_its_cpus_whatever_the_runtimes_affinity(guest: Gues
 def test_isolation_follows_the_pools_and_is_undone(guest: Guest):
     irq = next(name for name, cpus in movable(guest).items() if "/irq/" in name and len(cpus) == 8)
     guest.sh(f"echo 12 >{irq}")
+    # The pause container of `late` has the affinity that its runtime had.
+    guest.publish(pod("plain"))
+    guest.wait_running("plain")
     found = " ".join(each["message"] for each in audit(guest))
     for words in ("host services", "kernel threads", "pause containers of 1", "IRQs", "workqueues"):
         assert words in found

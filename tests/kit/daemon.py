@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
+from prometheus_client.parser import text_string_to_metric_families
 
 from devwarden.proto import control
 from tests.kit.host import put
@@ -42,6 +43,12 @@ def descendants(pid):
     for ancestor in found:
         found += [child for child, parent in parents.items() if parent == [str(ancestor)]]
     return [child for child in found[1:] if alive(child)]
+
+
+def samples(metrics):
+    """By name and the sorted values of its labels."""
+    found = (s for family in text_string_to_metric_families(metrics) for s in family.samples)
+    return {(s.name.removeprefix("devwarden_"), *sorted(s.labels.values())): s.value for s in found}
 
 
 class Daemon:
@@ -99,7 +106,7 @@ class Daemon:
                 self.process.kill()
 
     def cli(self, command, *arguments, env=None):
-        own = command in ("run", "discover", "check", "topology")
+        own = command in ("run", "discover", "check", "topology", "report")
         flags = self.flags if own else self.flags[:4]
         result = subprocess.run(
             [COMMAND, command, *flags, *arguments],

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 
 from msgspec import inspect
 
@@ -32,6 +33,9 @@ def validate(root: Item, text: str) -> list[str]:
     _choice(_required(root, "apiVersion"), "v1")
     _choice(_required(root, "kind"), "Pod")
     warnings = list(_check_types(root, _pod_type()))
+    for second in islice(re.finditer(r"(?m)^kind:", text), 1, 2):
+        wrong = "the kubelet ignores all but a file's first document; keep one pod to a file"
+        warnings.append(str(BadFile(root.path, wrong, text.count("\n", 0, second.start()) + 1)))
     metadata, spec = _required(root, "metadata"), _required(root, "spec")
     _name(_required(metadata, "name"), dots=True)
     if field(metadata, "namespace").text():

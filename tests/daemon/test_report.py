@@ -1,0 +1,185 @@
+"""`devwarden report`. An unpacked report must show the node that it came from."""
+
+import json
+import os
+import shutil
+import subprocess
+import tarfile
+
+import pytest
+
+from tests.kit.captures import capture, unpack
+from tests.kit.daemon import COMMAND, environment
+from tests.kit.gpu import DrmCard
+from tests.kit.host import HostTree, block, put
+from tests.kit.nvml import NvidiaDriver
+
+PF, RDMA = "0000:10:00.0", "tencent.com/rdma"
+
+
+@pytest.fixture
+def report(daemon, folder):
+    def report(*flags, env=None):
+        """Its unpacked folder."""
+        archive = folder / "report.tar.gz"
+        result = daemon.cli("report", "--output", archive, *flags, env=env)
+        assert (result.returncode, result.stdout) == (0, f"{archive}\n"), result.stderr
+        assert archive.stat().st_mode & 0o777 == 0o600
+        (folder / "unpacked").mkdir()
+        subprocess.run(["tar", "-xf", archive, "-C", folder / "unpacked"], check=True)
+        return folder / "unpacked"
+
+    return report
+
+
+def essentials(discovered):
+    status = json.loads(discovered)
+    devices = [device | {"since": 0, "history": ()} for device in status["devices"]]
+    # A node with no pool file is replayed with CPU pools off, lest this machine's files be read.
+    skipped = [each for each in status["skipped"] if "no pool file" not in each["reason"]]
+    return devices, status["resources"], skipped
+
+
+def replay(unpacked):
+    """As on another machine, where nothing but the archive exists."""
+    command = [COMMAND, "discover", "--json", "--host-root", unpacked]
+    env = environment({"TMPDIR": str(unpacked.parent)})
+    return essentials(subprocess.run(command, capture_output=True, env=env).stdout)
+
+
+def everything_in(folder):
+    return "".join(f.read_text(errors="replace") for f in folder.rglob("*") if f.is_file())
+
+
+@pytest.mark.parametrize("kinds", ["configured", "by default"])
+def test_discover_on_the_archive_shows_the_node(daemon, kubelet, host, folder, report, kinds):
+    host.add_hca("mlx5_0", PF, numa=1, netdevs=["eth0"], link_layer="Ethernet")
+    host.set_gids("mlx5_0", ("eth0", "10.0.0.1"))
+    host.add_idle_vf("mlx5_1", "0000:10:00.2", PF, "eth0v0")
+    host.add_hca("mlx5_2", "0000:11:00.0", states=["DOWN"])
+    host.add_hca("mlx5_3", "0000:12:00.0")
+    host.add_hca("rxe0")
+    host.add_cpus()
+    DrmCard(host.root, 0)
+    put(folder / "etc/a.yaml", "nodeSelector: {rack: a}\npools: {exclusive: {cpus: 2-3}}")
+    config = """
+        node.labels.rack = "a"
+        cpu.pool_files = "a.yaml"
+        [[rdma]]
+        exclude.names = "rxe0"
+        [[intel_gpu]]
+    """
+    daemon.start(config if kinds == "configured" else "")
+    daemon.wait_status("devices", "mlx5_3")
+    assert daemon.cli("drain", "mlx5_3", "--reason", "new cable").returncode == 0
+    original = essentials(daemon.cli("discover", "--json").stdout)
+    names = {device["name"] for device in original[0]}
+    assert {"mlx5_0", "mlx5_2", "card0"} <= names and ("cpu2" in names) == (kinds == "configured")
+
+    unpacked = report()
+    daemon.stop()
+    for gone in (host.root, folder / "etc", daemon.state_dir):
+        shutil.rmtree(gone)
+    assert replay(unpacked) == original
+    assert "new cable" in (unpacked / "status.txt").read_text()
+    assert "new cable" in (unpacked / "history.json").read_text()
+    assert "config" in (unpacked / "check.txt").read_text()
+    assert (unpacked / "versions.txt").read_text().startswith("devwarden ")
+
+
+def test_the_files_of_other_plugins_travel_with_it(daemon, host, folder, report):
+    host.add_hca("mlx5_0", PF, netdevs=["ib0"])
+    entry = {"resourceName": "hca", "rdmaHcaMax": 3, "selectors": {"ifNames": ["ib0"]}}
+    put(folder / "etc/theirs.json", json.dumps({"configList": [entry]}))
+    daemon.configure('compat.rdma_shared_config = "theirs.json"')
+    original = essentials(daemon.cli("discover", "--json").stdout)
+    unpacked = report()
+    shutil.rmtree(folder / "etc")
+    assert replay(unpacked) == original and original[0][0]["resource"] == "rdma/hca"
+    assert "no daemon" in (unpacked / "status.txt").read_text()
+
+
+def test_a_captured_machine_comes_through_whole(daemon, folder, report):
+    host = HostTree(unpack("cpu/32em64t*", folder / "xeon"))
+    put(host.sys / "class/infiniband_verbs/uverbs0/ibdev", "mlx4_0")
+    (host.nodes / "uverbs0").touch()
+    pools = capture("pools/cpusets-node1.yaml")
+    daemon.configure(f'node.labels.nodeType = "node1"\ncpu.pool_files = "{pools}"\n[[rdma]]')
+    original = essentials(daemon.cli("discover", "--json", "--host-root", host.root).stdout)
+    unpacked = report("--host-root", host.root)
+    shutil.rmtree(host.root)
+    assert replay(unpacked) == original
+    assert {"mlx4_0", "cpu4"} <= {device["name"] for device in original[0]}
+
+
+def test_nvidia_cards_are_in_it_as_the_driver_showed_them(daemon, host, folder, report):
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    card = driver.add()
+    daemon.configure("[nvidia]")
+    (device,) = json.loads((report(env=driver.env) / "discover.json").read_text())["devices"]
+    assert device["healthy"] and card.uuid in str(device)
+
+
+def test_it_is_written_while_a_card_hangs(daemon, kubelet, host, report):
+    host.add_hca("mlx5_0", PF)
+    host.add_hca("mlx5_1", "0000:11:00.0")
+    daemon.start(deadline=2)
+    kubelet.expect(RDMA, ["mlx5_0", "mlx5_1"])
+    block(host.port("mlx5_0") / "state")
+    daemon.wait_reason("mlx5_0", "hung")
+    unpacked = report()
+    for name in ("status.txt", "check.txt", "history.json"):
+        assert "hung" in (unpacked / name).read_text()
+    health = {device["name"]: device["healthy"] for device in replay(unpacked)[0]}
+    assert health == {"mlx5_0": False, "mlx5_1": True}
+
+
+def test_it_has_no_credentials_and_no_way_out_of_its_folder(daemon, kubelet, host, folder, report):
+    host.add_hca("mlx5_0", PF)
+    put(folder / "kubeconfig", "users: [{name: a, user: {token: SECRET-of-the-cluster}}]")
+    env = '[{name: A, value: "SECRET-of-a-pod"}]'
+    pod = f"{{name: a}}\nspec: {{containers: [{{name: a, image: b, env: {env}}}]}}"
+    put(
+        host.root / "etc/devwarden/static-pods/a.yaml",
+        f"apiVersion: v1\nkind: Pod\nmetadata: {pod}",
+    )
+    (host.root / "run/devwarden-static-pods").mkdir(parents=True)
+    daemon.start(f"""
+        node.kubeconfig = "{folder}/kubeconfig"
+        static_pods = {{ enabled = true, kubelet_address = "" }}
+        [[rdma]]
+        [[hooks]]
+        command = ["/bin/sh", "-c", "echo $0 >&2; exit 1", "SECRET-of-a-hook"]
+    """)
+    kubelet.expect(RDMA, ["mlx5_0"])
+    daemon.wait_status("static_pods", "default/a", lambda row: row["state"] == "published")
+    host.set_state("mlx5_0", "DOWN")
+    daemon.wait_problem("hook", "SECRET-of-a-hook")
+    assert "SECRET-of-a-pod" in (daemon.state_dir / "memos.json").read_text()
+
+    unpacked = report()
+    assert "SECRET" not in (text := everything_in(unpacked)) and "default/a" in text
+    links = [path for path in unpacked.rglob("*") if path.is_symlink()]
+    assert links and all(path.resolve().is_relative_to(unpacked) for path in links)
+    with tarfile.open(folder / "report.tar.gz") as archive:
+        assert not [name for name in archive.getnames() if os.path.isabs(name) or ".." in name]
+
+
+def test_a_refused_config_is_what_it_is_needed_for(daemon, kubelet, host, report):
+    host.add_hca("mlx5_0", PF)
+    daemon.start('[[rdma]]\nresource = "example.com/hca"')
+    kubelet.expect("example.com/hca", ["mlx5_0"])
+    daemon.stop()
+    daemon.configure("[[rdma]]\nslot = 2")
+    unpacked = report()
+    assert "did you mean 'slots'" in (unpacked / "check.txt").read_text()
+    assert replay(unpacked)[0][0]["resource"] == "example.com/hca"
+
+
+@pytest.mark.parametrize("name", ["etc/devwarden.toml", "no/such/folder"])
+def test_it_overwrites_nothing(daemon, folder, name):
+    daemon.configure()
+    before = daemon.config.read_text()
+    result = daemon.cli("report", "--output", folder / name)
+    assert result.returncode == 2 and f"cannot write {folder / name}" in result.stderr
+    assert daemon.config.read_text() == before
