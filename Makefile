@@ -45,7 +45,7 @@ chaos: $(VENV)/ready
 clean:
 	rm -rf $(VENV) build dist *.egg-info
 
-.PHONY: deb test-kubelet test-guest
+.PHONY: deb test-kubelet test-arm64 test-guest
 
 ARCH := $(shell dpkg --print-architecture 2>/dev/null)
 DEPENDENCIES := build/deb-dependencies-$(ARCH)
@@ -58,6 +58,9 @@ deb: $(VENV)/ready $(DEPENDENCIES)
 
 test-kubelet: $(VENV)/ready
 	$(PYTEST) --timeout 600 $(or $(TESTS),tests/kubelet) $(ARGS)
+
+test-arm64: $(VENV)/ready
+	$(PYTEST) --timeout 900 tests/arm64 $(ARGS)
 
 # The limit leaves out fixtures, which may build an image or queue behind another run's guest.
 test-guest: $(VENV)/ready

@@ -41,6 +41,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} runs on its last good config; `devwarden check` says why"
+      - alert: DevwardenStaticPodDown
+        expr: max without (state) (devwarden_static_pod_state{state=~"waiting|rejected|failed"}) == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "The static pod of {{ $labels.file }} on {{ $labels.instance }} does not run"
+          description: "`devwarden status` says what it waits for, or why it was rejected."
       - alert: DevwardenGpuHot
         expr: devwarden_gpu_temperature_celsius > 87
         for: 10m

@@ -52,7 +52,8 @@ def samples(metrics):
 
 
 class Daemon:
-    def __init__(self, folder, host_root, plugin_dir):
+    def __init__(self, folder, host_root, plugin_dir, command=(COMMAND,)):
+        self._command = command
         self.config = folder / "etc/devwarden.toml"
         self.run_dir, self.state_dir = folder / "run", folder / "state"
         self.log_file = folder / "daemon.log"
@@ -81,7 +82,7 @@ class Daemon:
         with open(self.log_file, "a") as log:
             self._log_start = log.tell()
             self.process = subprocess.Popen(
-                [*prefix, COMMAND, "run", *self.flags, *flags],
+                [*prefix, *self._command, "run", *self.flags, *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=stderr or log,
@@ -109,7 +110,7 @@ class Daemon:
         own = command in ("run", "discover", "check", "topology", "report")
         flags = self.flags if own else self.flags[:4]
         result = subprocess.run(
-            [COMMAND, command, *flags, *arguments],
+            [*self._command, command, *flags, *arguments],
             capture_output=True,
             text=True,
             timeout=90,

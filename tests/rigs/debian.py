@@ -1,4 +1,4 @@
-"""A Debian root file system with a kernel, RDMA tools and containerd, as a tar file."""
+"""Debian root file systems: the guest's, as a tar file, and one with an arm64 Python."""
 
 import subprocess
 from pathlib import Path
@@ -26,6 +26,18 @@ OPTIONS = (
     # The exclusions are for this build; a package under test must be installed whole.
     '--customize-hook=rm "$1/etc/dpkg/dpkg.cfg.d/99mmdebstrap"',
 )
+
+
+def arm64_python() -> Path:
+    """Unpacked only, which runs nothing of that architecture."""
+    options = "--variant=extract", "--architectures=arm64", "--include=python3,libstdc++6"
+
+    def build(folder: Path) -> None:
+        require("mmdebstrap", "debian-archive-keyring")
+        command = ["mmdebstrap", *options, SUITES[13], folder / "root"]
+        subprocess.run(command, check=True, stdin=subprocess.DEVNULL)
+
+    return cached("debian-arm64", options, build) / "root"
 
 
 def root_tar(release: int) -> Path:
