@@ -1,5 +1,6 @@
 """The arm64 package, built on this machine, serves a kubelet under user-mode emulation."""
 
+import compileall
 import subprocess
 import tempfile
 from contextlib import closing
@@ -17,6 +18,7 @@ AARCH64 = (183).to_bytes(2, "little")
 # Workers are started through it too, as the kernel has not been told of the emulator.
 PYTHON = """\
 #!/bin/sh
+unset PYTHONDONTWRITEBYTECODE
 export PYTHONEXECUTABLE="$0" PYTHONHOME={root}/usr PYTHONPATH={private}
 exec qemu-aarch64-static -L {root} {root}/usr/bin/python3 "$@"
 """
@@ -30,6 +32,7 @@ def unpack(folder):
     assert {path.read_bytes()[18:20] for path in private.rglob("*.so")} == {AARCH64}
     program, python = folder / "usr/bin/devwarden", folder / "python"
     program.write_text(program.read_text().replace("/usr/lib/devwarden", str(private)))
+    compileall.compile_dir(private, quiet=2)  # As an install does, and far faster than emulated.
     python.write_text(PYTHON.format(root=arm64_python(), private=private))
     python.chmod(0o755)
     return python, program

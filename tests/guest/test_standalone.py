@@ -76,18 +76,20 @@ def test_a_pod_waits_for_devices_and_a_rejected_one_is_tried_again(guest: Guest,
     assert pods.wait("b", "waiting", "1 Healthy, 1 free")["exit"] == 1
     # So the first pod in a boot's order has the second card.
     pods.write(app("b"), "YAML")
+    scratch = {"volumes": [{"name": "data", "emptyDir": {}}]}
+    plain = pod("plain", "echo boot >>/data/boots; exec sleep 1d", **scratch)
+    plain["spec"]["containers"][0]["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
+    pods.write(plain)
     pods.write(pod("hog", limits={"cpu": 5}))
     pods.wait("b", "running")
     pods.wait("hog", "running")
-    scratch = {"volumes": [{"name": "data", "emptyDir": {}}]}
-    plain = pod("plain", "echo boot >>/data/boots; exec sleep 1d", {"cpu": 5}, **scratch)
-    plain["spec"]["containers"][0]["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
-    pods.write(plain)
+    pods.write(pod("late", limits={"cpu": 5}))
     pods.write(app("a"))
-    assert pods.wait("plain", "rejected", "OutOfcpu")["exit"] == 2
+    assert pods.wait("late", "rejected", "res: cpu")["exit"] == 2
     guest.sh(f"rm {SOURCE}/hog.yaml; ip link set net1 up")
     pods.wait("a", "running")
-    pods.wait("plain", "running")
+    pods.wait("late", "running")
+    guest.sh(f"rm {SOURCE}/late.yaml")
 
     # A second daemon is as good as any other plugin.
     pods.write(pod("foreign", limits={"example.com/shared": 1}))

@@ -1,5 +1,6 @@
 """Debian root file systems: the guest's, as a tar file, and one with an arm64 Python."""
 
+import compileall
 import subprocess
 from pathlib import Path
 
@@ -29,13 +30,14 @@ OPTIONS = (
 
 
 def arm64_python() -> Path:
-    """Unpacked only, which runs nothing of that architecture."""
+    """Debian 12's, with bytecode if this Python is of its version. Nothing in it is run here."""
     options = "--variant=extract", "--architectures=arm64", "--include=python3,libstdc++6"
 
     def build(folder: Path) -> None:
         require("mmdebstrap", "debian-archive-keyring")
-        command = ["mmdebstrap", *options, SUITES[13], folder / "root"]
+        command = ["mmdebstrap", *options, SUITES[12], folder / "root"]
         subprocess.run(command, check=True, stdin=subprocess.DEVNULL)
+        compileall.compile_dir(folder / "root/usr/lib/python3.11", quiet=2)
 
     return cached("debian-arm64", options, build) / "root"
 

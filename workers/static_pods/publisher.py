@@ -25,6 +25,8 @@ PORT_GRACE = 30.0
 AT_REST = 5
 # Seconds between looks while a pod is being admitted.
 HURRIED = 0.2
+# Seconds for which a pod must wait for one thing to get a line in the log. Each start has waits.
+LOGGED_AFTER = 15.0
 _NOTHING_KNOWN = Capacity(False, {}, ())
 
 
@@ -47,7 +49,9 @@ class Publisher(Worker[PublisherSpec]):
         self._turn: StaticPod | None = None
         self._turn_wanted = False
         self._wishes = Wishes(0, (), {})
-        self._shown: dict[str, StaticPodStatus] = {}
+        # By source: its status with the time that it began, and the last that was logged.
+        self._shown: dict[str, tuple[StaticPodStatus, float]] = {}
+        self._logged: dict[str, StaticPodStatus] = {}
         self._note, self._at_rest = "", False
 
     def period(self) -> float:
@@ -69,7 +73,7 @@ class Publisher(Worker[PublisherSpec]):
         except OSError as error:
             problems.append(f"{published.FOLDER} cannot be written: {error.strerror}")
         shown = {source: pod.status() for source, pod in sorted(self._pods.items()) if world}
-        self._note, self._shown = "; ".join(self._changes(shown)) or self._note, shown
+        self._note = "; ".join(self._changes(shown) if world else ()) or self._note
         busy = (s.edit or s.state in ("waiting", "rejected") for s in shown.values())
         self._at_rest = not (problems or self._missing_since or any(busy))
         self.probe_within(HURRIED if self._turn else self.period())
@@ -185,8 +189,16 @@ class Publisher(Worker[PublisherSpec]):
                     yield f"{path}:{request.line}: {unknown}"
 
     def _changes(self, shown: dict[str, StaticPodStatus]) -> Iterator[str]:
+        now, before, self._shown = time.monotonic(), self._shown, {}
         for source, status in shown.items():
-            if status != self._shown.get(source) and status.state != "rejected":
-                yield status.describe()
+            last, since = before.get(source, (None, now))
+            self._shown[source] = status, (since := since if status == last else now)
+            is_passing = (status.state == "waiting" or status.edit) and now < since + LOGGED_AFTER
+            if status != self._logged.get(source) and not is_passing:
+                self._logged[source] = status
+                if status.state != "rejected":  # That is logged as a problem.
+                    yield status.describe()
         names = {status.name for status in shown.values()}
-        yield from (f"{s.name} is withdrawn" for s in self._shown.values() if s.name not in names)
+        for source in sorted(self._logged.keys() - shown.keys()):
+            if (name := self._logged.pop(source).name) not in names and name:
+                yield f"{name} is withdrawn"
