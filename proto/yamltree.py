@@ -3,6 +3,8 @@
 A loader's own guessing would read the CPU list 010 as 8 and the PCI ID 1e10 as a float.
 """
 
+import json
+import re
 from collections.abc import Iterable
 from functools import cached_property, partial
 from itertools import islice
@@ -16,6 +18,8 @@ from devwarden.proto.documents import Allowance, BadFile, did_you_mean
 MAX_VALUES = 50_000
 MAX_CHARACTERS = 4 << 20
 MAX_DEPTH = 20
+# JSON escapes an emoji as two halves, which YAML refuses. An escaped backslash starts no escape.
+_ESCAPE = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})")
 
 
 class Item:
@@ -192,6 +196,7 @@ def parse(
     """
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids.
+        text = _ESCAPE.sub(lambda pair: json.loads(f'"{pair[0]}"') if pair[1] else pair[0], text)
     try:
         loader: Any = partial(_Loader, path=path, shared=values, repeats=like_kubelet)
         documents = (Item(path, _line(node), "", node) for node in yaml.compose_all(text, loader))

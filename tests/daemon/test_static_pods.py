@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from tests.kit.daemon import samples
 from tests.kit.host import put
@@ -80,6 +81,13 @@ def test_the_unit_alone_publishes_only_pods_without_devices(folders):
     assert folders.run_unit().returncode == 0 and folders.texts() == {"a.yaml": POD}
     (folders.source / "a.yaml").unlink()
     assert folders.run_unit().returncode == 0 and folders.texts() == {}
+
+
+def test_json_is_published_as_a_program_wrote_it(folders):
+    pod = yaml.safe_load(POD)
+    pod["spec"]["containers"][0]["args"] = ["echo", "\N{ROCKET}", r"\ud83d\ude80"]
+    (folders.source / "app.json").write_text(text := json.dumps(pod, indent="\t"))
+    assert folders.run_unit().returncode == 0 and folders.texts() == {"app.json": text}
 
 
 def test_check_validates_the_manifests(daemon, host, folders):
