@@ -23,6 +23,7 @@ EventKind = Literal["failed", "recovered", "drained", "undrained"]
 # Taken as it is written, with any spaces around it.
 Argument = Annotated[str, Meta(description="argument")]
 MAX_HOOKS = 16
+RUN_DIR = "/run/devwarden"
 _FATAL_XIDS = (46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 _MAX_GROUP_ID = 2**32 - 1
 _IS_GLOB = re.compile(r"[*?\[]").search
@@ -49,7 +50,7 @@ class Paths(Table, frozen=True):
     """[paths]: the folders that the daemon works in."""
 
     plugin_dir: PathName = "/var/lib/kubelet/device-plugins"
-    run_dir: PathName = "/run/devwarden"
+    run_dir: PathName = RUN_DIR
     state_dir: PathName = "/var/lib/devwarden"
     host_root: PathName = "/"
 

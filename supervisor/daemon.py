@@ -83,6 +83,7 @@ class Daemon:
             parts.allocations,
             parts.files.holds,
             folder,
+            settings.paths.run_dir,
             settings.node.kubelet_root,
             parts.problems,
             reconciler.refresh,

@@ -12,19 +12,22 @@ from msgspec import Struct
 
 from devwarden.proto import checkpoint
 from devwarden.proto.devices import DeviceNode, Grant
+from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from devwarden.supervisor.inventory.allocation import Allocation, Share
 
 ANNOTATION = "devwarden.local/allocation"
 
 
-class _Annotation(Struct, frozen=True):
+class _Annotation(Struct, frozen=True, omit_defaults=True):
     """The annotation's value. It is a stored format, and lasts for as long as a pod does."""
 
     version: int
     kind: str
     boot_id: str
     shares: tuple[Share, ...]
+    # Says whose grant it is, where one kubelet has several daemons.
+    run_dir: str = RUN_DIR
 
 
 class _Entry(Struct, frozen=True):
@@ -59,16 +62,16 @@ class Reading(NamedTuple):
     problem: str = ""
 
 
-def annotation(kind: str, boot_id: str, shares: tuple[Share, ...]) -> str:
-    return msgspec.json.encode(_Annotation(1, kind, boot_id, shares)).decode()
+def annotation(kind: str, boot_id: str, shares: tuple[Share, ...], run_dir: str) -> str:
+    return msgspec.json.encode(_Annotation(1, kind, boot_id, shares, run_dir)).decode()
 
 
-def read(plugin_dir: str) -> Reading:
+def read(plugin_dir: str, run_dir: str) -> Reading:
     """It may block."""
     path, stamp = checkpoint.path(plugin_dir), checkpoint.stamp(plugin_dir)
     try:
         with open(path, "rb") as file:
-            return Reading(stamp, parse(file.read()))
+            return Reading(stamp, parse(file.read(), run_dir))
     except FileNotFoundError:
         return Reading(stamp)  # A kubelet that has never run has granted nothing.
     except (OSError, ValueError) as error:
@@ -76,18 +79,18 @@ def read(plugin_dir: str) -> Reading:
         return Reading(stamp, None, f"{path} cannot be read ({error}); {fix}")
 
 
-def parse(data: bytes) -> list[Allocation]:
+def parse(data: bytes, run_dir: str) -> list[Allocation]:
     """Raise ValueError on a file that is not a checkpoint."""
     try:
         entries = msgspec.json.decode(data, type=_File).Data.PodDeviceEntries or []
-        return list(map(_allocation, entries))
+        return [_allocation(entry, run_dir) for entry in entries]
     except (msgspec.MsgspecError, DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from error
 
 
-def _allocation(entry: _Entry) -> Allocation:
+def _allocation(entry: _Entry, run_dir: str) -> Allocation:
     given = ContainerGrant.FromString(entry.AllocResp or b"")
-    ours = _parse_annotation(given.annotations.get(ANNOTATION, ""))
+    ours = _parse_annotation(given.annotations.get(ANNOTATION, ""), run_dir)
     placed = {} if ours else {i: n for n, ids in entry.DeviceIDs.items() if n >= 0 for i in ids}
     return Allocation(
         entry.ResourceName,
@@ -108,9 +111,9 @@ def _allocation(entry: _Entry) -> Allocation:
     )
 
 
-def _parse_annotation(text: str) -> _Annotation | None:
+def _parse_annotation(text: str, run_dir: str) -> _Annotation | None:
     try:
         parsed = msgspec.json.decode(text, type=_Annotation)
     except msgspec.MsgspecError:
         return None
-    return parsed if parsed.version == 1 else None
+    return parsed if parsed.version == 1 and parsed.run_dir == run_dir else None

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from devwarden.proto import checkpoint as checkpoint_file
 from devwarden.proto.facts import Granted, Holding, KubeletPods
+from devwarden.proto.text import encodable
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import Allocations, PodList
 from devwarden.supervisor.kubelet import checkpoint, pod_resources
@@ -34,11 +35,14 @@ class HolderTracker:
         allocations: Allocations,
         file: StateFile[list[Allocation]],
         folder: PluginDir,
+        run_dir: str,
         kubelet_root: str,
         problems: Problems,
         refresh: Callable[[], None],
         refresh_soon: Callable[[], None],
     ) -> None:
+        # Marks a grant as ours.
+        self.run_dir = encodable(run_dir)
         # Empty: a host tree with no kubelet of its own, which has no pods.
         self._kubelet_root = kubelet_root
         # PodResources has answered the last question.
@@ -62,7 +66,7 @@ class HolderTracker:
         self._rewritten: tuple[float, frozenset[str]] = -math.inf, frozenset()
         self._wanted, self._answered, self._folder_changed = (asyncio.Event() for _ in range(3))
         # Before anything is served: the first list must already leave out what is held.
-        self._take_checkpoint(checkpoint.read(folder.path))
+        self._take_checkpoint(self._read_checkpoint())
         self._note_kubelet()
         folder.checkpoint_watchers.add(self._folder_changed)
         self._tasks = [tasks.start_essential(job) for job in (self._follow(), self._poll())]
@@ -155,8 +159,11 @@ class HolderTracker:
         while await self._folder_changed.wait():
             self._folder_changed.clear()
             if self._checkpoint_problem or self.stamp() != self._stamp:
-                self._take_checkpoint(await asyncio.to_thread(checkpoint.read, self._folder.path))
+                self._take_checkpoint(await asyncio.to_thread(self._read_checkpoint))
                 self._refresh_soon()
+
+    def _read_checkpoint(self) -> checkpoint.Reading:
+        return checkpoint.read(self._folder.path, self.run_dir)
 
     def _take_checkpoint(self, reading: checkpoint.Reading) -> None:
         self._stamp, self._checkpoint_problem = reading.stamp, reading.problem

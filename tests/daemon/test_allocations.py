@@ -9,6 +9,7 @@ import pytest
 
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from tests.daemon.test_cdi import resolve
+from tests.kit.daemon import Daemon
 from tests.kit.host import put
 from tests.kit.kubelet import nodes
 from tests.kit.nvml import NvidiaDriver
@@ -144,6 +145,21 @@ def test_an_hca_moves_between_our_table_and_a_shared_file(node, kubelet, to_shar
     kubelet.end(POD)
     kubelet.expect(new, ids)
     node.withdrawn(old)
+
+
+def test_a_second_daemon_keeps_the_resource_that_it_has_granted(node, kubelet, host, folder):
+    node.pools(exclusive_a="2")
+    node.start("[[rdma]]")
+    other = Daemon(folder / "other", host.root, kubelet.folder)
+    other.configure(node.cpu)
+    try:
+        other.start()
+        kubelet.expect(A, [2])
+        kubelet.admit("telco/du", A, 2)
+        node.admit(RDMA, "mlx5_0")  # The checkpoint that has this grant has the other, too.
+        assert [each["name"] for each in node.daemon.status()["resources"]] == [RDMA]
+    finally:
+        other.close()
 
 
 def test_the_two_plugins_files_still_apply_side_by_side(node, kubelet, folder):

@@ -100,9 +100,11 @@ def test_a_pod_waits_for_devices_and_a_rejected_one_is_tried_again(guest: Guest,
     folders = "--run-dir /run/other --state-dir /run/other/state --config /run/other/config"
     guest.sh(f"systemd-run --collect --unit other devwarden run {folders}")
     try:
-        assert pods.wait("foreign", "running")["exit"] == 0
+        served = {each["name"] for each in pods.wait("foreign", "running")["resources"]}
+        assert served == {RDMA, CPUS}
     finally:
         guest.sh(f"rm {SOURCE}/foreign.yaml; systemctl stop other; rm -r /run/other")
+    guest.wait_for(lambda: pods.status()["exit"] == 0, "all to be well")
 
 
 def test_no_bad_edit_reaches_a_running_pod(guest: Guest, pods: StaticPods):

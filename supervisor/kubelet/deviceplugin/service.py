@@ -225,7 +225,8 @@ class Service:
         grant = grants.combine(snapshot, granted, extra)
         cdi = self._backend.specs.names(snapshot, granted)
         shares = shares_of(resource, picked, {key: snapshot.by_key[key].device for key in granted})
-        note = checkpoint.annotation(resource.kind, self._backend.holders.boot_id, shares)
+        holders = self._backend.holders
+        note = checkpoint.annotation(resource.kind, holders.boot_id, shares, holders.run_dir)
         allocation = Allocation(resource.name, (), shares, grant, tuple(cdi), kind=resource.kind)
         return _Decision(_encode(grant, cdi, note), allocation)
 

@@ -10,6 +10,7 @@ from contextlib import suppress
 from devwarden.proto import cpulist, isolation
 from devwarden.proto.facts import Confined
 from devwarden.proto.isolation import Order, Outcome
+from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.text import printable
 from devwarden.workers.cpu.isolation import cgroups, irqbalance, masks
 from devwarden.workers.cpu.isolation.masks import Mask
@@ -19,7 +20,7 @@ from devwarden.workers.host.sysfs import Tree
 
 # Seconds between looks at the order, and at the node, where IRQs, threads and pods come and go.
 POLL, SWEEP = 0.5, 5.0
-RUN_DIR, OWN_DIR, UNDO = "/run/devwarden", "/run/devwarden-isolation", "undo.json"
+OWN_DIR, UNDO = "/run/devwarden-isolation", "undo.json"
 # The kernel places that IRQ or thread itself.
 _FIXED = errno.EIO, errno.EPERM, errno.EINVAL
 _GONE = errno.ENOENT, errno.ESRCH, errno.ECONNREFUSED

@@ -22,7 +22,7 @@ from hypothesis.stateful import (
 )
 
 from devwarden.proto.devices import Bundle, Device, Location, Offer, Resource, Skipped
-from devwarden.proto.settings import Health
+from devwarden.proto.settings import RUN_DIR, Health
 from devwarden.proto.status import Drain
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from devwarden.supervisor.inventory import allocation, withholding
@@ -95,7 +95,7 @@ class Node(RuleBasedStateMachine):
         self.lists, self.sent = DeviceLists(Problems()), {}
         self.allocations.set_kubelet(f"kubelet {self.kubelets}", self.now)
         if self.file:
-            self.allocations.take_checkpoint(checkpoint.parse(self.file))
+            self.allocations.take_checkpoint(checkpoint.parse(self.file, RUN_DIR))
         self.report()
 
     def devices(self, card):
@@ -140,7 +140,7 @@ class Node(RuleBasedStateMachine):
     def write_checkpoint(self):
         last, self.file = self.file, self.manager.checkpoint().encode()
         if self.file != last:
-            self.allocations.take_checkpoint(checkpoint.parse(self.file))
+            self.allocations.take_checkpoint(checkpoint.parse(self.file, RUN_DIR))
             self.refresh()
 
     def ask_pod_resources(self):
@@ -201,7 +201,7 @@ class Node(RuleBasedStateMachine):
         ids = tuple(sorted(self.grantable(resource)[:: 1 if lowest else -1][:count]))
         shares, uses = self.decide(pod, resource, ids)
         self.uses, self.pods = self.uses + uses, self.pods + 1
-        note = {checkpoint.ANNOTATION: checkpoint.annotation("test", "boot", shares)}
+        note = {checkpoint.ANNOTATION: checkpoint.annotation("test", "boot", shares, RUN_DIR)}
         grant = ContainerGrant(annotations=note).SerializeToString()
         self.manager.forget_ended()
         for container in containers:

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from devwarden.proto.checkpoint import NAME
+from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from devwarden.supervisor.inventory.allocation import Share
 from devwarden.supervisor.kubelet import checkpoint as reader
@@ -24,7 +25,7 @@ def with_annotation(text):
     grant = ContainerGrant(annotations={reader.ANNOTATION: text}).SerializeToString()
     entry = {"AllocResp": base64.b64encode(grant).decode(), "DeviceIDs": {"1": ["4"]}}
     file["Data"]["PodDeviceEntries"][0] |= entry
-    (allocation,) = reader.parse(json.dumps(file).encode())
+    (allocation,) = reader.parse(json.dumps(file).encode(), RUN_DIR)
     return allocation
 
 
@@ -53,9 +54,9 @@ def test_any_other_grant_is_left_to_be_worked_out(text):
     ],
 )
 def test_a_broken_or_missing_checkpoint_says_nothing_of_any_pod(tmp_path, data):
-    assert reader.read(str(tmp_path)) == ((), None, "")
+    assert reader.read(str(tmp_path), RUN_DIR) == ((), None, "")
     (tmp_path / NAME).write_bytes(checkpoint(CORE))
-    assert [each.ids for each in reader.read(str(tmp_path)).allocations] == [("4",)]
+    assert [each.ids for each in reader.read(str(tmp_path), RUN_DIR).allocations] == [("4",)]
     (tmp_path / NAME).write_bytes(data)
-    broken = reader.read(str(tmp_path))
+    broken = reader.read(str(tmp_path), RUN_DIR)
     assert broken.allocations is None and str(tmp_path / NAME) in broken.problem
