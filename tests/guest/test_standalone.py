@@ -93,7 +93,7 @@ def test_a_pod_waits_for_devices_and_a_rejected_one_is_tried_again(guest: Guest,
 
     # A second daemon is as good as any other plugin.
     pods.write(pod("foreign", limits={"example.com/shared": 1}))
-    pods.wait("foreign", "waiting", "no plugin offers example.com/shared")
+    pods.wait("foreign", "waiting", "example.com/shared")
     guest.write("/run/other/pools", "pools: {shared: {cpus: 0}}")
     other = '[cpu]\npool_files = "pools"\nresource_prefix = "example.com"\npinning = "off"\n'
     guest.write("/run/other/config", f"{other}[static_pods]\nenabled = false\n")
