@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.daemon.test_static_pods import CONFIG, POD, Folders
 from tests.kit.daemon import samples
 from tests.kit.host import put
 from tests.rigs.waiting import wait_for
@@ -37,9 +38,11 @@ def test_http_beside_a_stalled_scraper(daemon, kubelet, host):
     put(host.port("mlx5_0") / "counters/port_xmit_data", 25)
     kubelet.serve_pod_resources()
     kubelet.pods = {'ml/a"b': {RDMA: ["mlx5_0"]}}
+    put(Folders(host.root).source / "app.yaml", POD)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        daemon.start(f'metrics.listen = "127.0.0.1:{port}"\nnode.kubelet_root = "{kubelet.root}"')
+        listen = f'metrics.listen = "127.0.0.1:{port}"\n'
+        daemon.start(f'{CONFIG}{listen}node.kubelet_root = "{kubelet.root}"')
         daemon.wait_log("metrics cannot listen")
     wait_for(lambda: scrape(port), "the first scrape")
     with socket.create_connection(("127.0.0.1", port)) as stalled:
@@ -50,6 +53,7 @@ def test_http_beside_a_stalled_scraper(daemon, kubelet, host):
             ("device_healthy", "mlx5_0", RDMA): 1,
             ("device_pod", 'a"b', "ml", "mlx5_0", RDMA): 1,
             ("resource_registered", RDMA): 1,
+            ("static_pod_state", "app", "app.yaml", "default", "published"): 1,
             ("port_transmit_bytes_total", "1", "mlx5_0"): 100,
             ("port_rate_bytes_per_second", "1", "mlx5_0"): 50e9,
             ("worker_hangs_total", "rdma/0000:10:00"): 0,
@@ -83,4 +87,5 @@ def test_the_textfile_follows_health(daemon, kubelet, host, folder):
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
 def test_promtool_accepts_the_alert_rules():
     result = subprocess.run(["promtool", "check", "rules", ALERTS], capture_output=True, text=True)
-    assert result.returncode == 0 and "12 rules" in result.stdout, result.stderr
+    rules = ALERTS.read_text().count("- alert:")
+    assert result.returncode == 0 and f" {rules} rules" in result.stdout, result.stderr
