@@ -13,6 +13,7 @@ from tests.rigs.static_pods import StaticPods
 
 RDMA = "tencent.com/rdma"
 SLEEP = "exec sleep 1d"
+SHOW_POD_RESOURCES = "ln -s /var/lib/kubelet /run/kubelet"
 CONFIG = """
 [health]
 recover_after = 0
@@ -20,7 +21,7 @@ boot_hold = {boot_hold}
 [[rdma]]
 link.flaps.action = "off"
 [node]
-kubelet_root = "/var/lib/kubelet"
+kubelet_root = "/run/kubelet"
 [static_pods]
 kubelet_address = "{address}"
 """
@@ -36,7 +37,7 @@ class Standalone(StaticPods):
             (self.host.root / folder).mkdir()
             (self.host.root / folder).chmod(0o777)
         jail.lend_nodes(self.host.nodes)
-        jail.sh(f"mkdir -p {self.source} {self.published}")
+        jail.sh(f"mkdir -p {self.source} {self.published}; {SHOW_POD_RESOURCES}")
         jail.stop_kubelet()
 
     def start_daemon(self, boot_hold: int = 1, address: str = "127.0.0.1:10255") -> None:
@@ -180,13 +181,20 @@ def test_after_a_reboot_each_container_has_the_devices_that_it_had(node: Standal
     for old, new in ("mlx5_1", "x"), ("mlx5_2", "mlx5_1"), ("x", "mlx5_2"):
         node.host.rename_hca(old, new)
     node.set_links("DOWN", 3)
+    # The kubelet keeps the last boot's grants until PodResources is asked, which can be late too.
+    node.jail.sh("rm /run/kubelet")
     node.start_daemon(boot_hold=600)
     node.start_kubelet()
+    node.wait("b", "waiting", "its last run")
+    node.jail.sh(SHOW_POD_RESOURCES)
     node.wait("b", "running")
     node.wait("a", "waiting", "the devices that it had")
     node.set_links("ACTIVE", 3)
     node.wait("a", "running")
     assert {name: node.devices(name) for name in "ab"} == before
+    # An old ID that lived on in a new pod would shut out the HCA that has this name now.
+    ids = {each["key"]: each["id"] for each in node.status()["devices"]}
+    assert (ids["0000:11:00.0"], ids["0000:12:00.0"]) == ("mlx5_2", "mlx5_1")
 
     # One whose device stays away takes the one that is no other pod's.
     node.cut_power()

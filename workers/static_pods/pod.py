@@ -21,6 +21,8 @@ FIRST_RETRY, LONGEST_RETRY = 5.0, 300.0
 TAKE_LIMIT = 30.0
 # Seconds after which a pod that an edit has not replaced is taken to be unchanged by it.
 UNCHANGED_AFTER = 5.0
+# Seconds that a pod waits for the devices of its last run to be freed, before it is tried anyway.
+RELEASE_LIMIT = 30.0
 NOT_TAKEN = "the kubelet does not take it; `journalctl -u kubelet` says why"
 
 
@@ -211,7 +213,11 @@ class StaticPod:
         if new.pod in (world.pods or ()):
             return "the kubelet still has a pod of this name"
         self._could_start_since = min(self._could_start_since, world.now)
-        if world.now < self._could_start_since + world.patience and not world.supply.can_keep(
+        waited = world.now - self._could_start_since
+        # A held device keeps its ID, which since a reboot can be another device's name.
+        if waited < RELEASE_LIMIT and world.supply.awaits_release(new.pod):
+            return "for the kubelet to free the devices of its last run"
+        if waited < world.patience and not world.supply.can_keep(
             new, self.kept.devices, world.kept_for_others(self)
         ):
             return f"for up to {world.patience:g} s, for each pod to get the devices that it had"

@@ -84,6 +84,11 @@ class Supply:
         name = f"{pod}-{self._node}"
         return [h for h in self._capacity.held if (h.pod_uid == uid if uid else h.pod == name)]
 
+    def awaits_release(self, pod: str) -> bool:
+        """Whether an earlier pod of this name still holds devices. That hurries their release."""
+        self.contended |= (holds := bool(self.held_by(pod)))
+        return holds
+
     def count_by_key(self, resource: str, ids: Iterable[str]) -> dict[str, int]:
         """Empty where IDs do not say which device they are of."""
         served = self._capacity.served.get(resource)
