@@ -94,7 +94,7 @@ def test_check_validates_the_manifests(daemon, host, folders):
     host.add_hca("mlx5_0", "0000:10:00.0")
     daemon.configure(CONFIG)
     put(folders.source / "a.yaml", WITH_HCA)
-    assert "1 manifests, all valid" in daemon.cli("check").stdout
+    assert "every manifest is valid (1)" in daemon.cli("check").stdout
     scratch = "  hostNetwrok: true\n  volumes: [{name: a, emptyDir: {}}]"
     put(folders.source / "a.yaml", WITH_HCA.replace("rdma", "rmda") + scratch)
     put(folders.source / "b.yaml", POD.replace("app", "twin"))

@@ -26,7 +26,7 @@ def findings(tree: Tree, config: StaticPodsSpec) -> Findings:
     fix = "correct it; until then its last good manifest, if it had one, stays in force"
     lines = [Finding("error", _SUBJECT, text, fix) for text in found.errors]
     if good and not found.errors:
-        lines.append(Finding("ok", _SUBJECT, f"{len(good)} manifests, all valid"))
+        lines.append(Finding("ok", _SUBJECT, f"every manifest is valid ({len(good)})"))
     lines += (Finding("warning", _SUBJECT, text, "correct or remove it") for text in found.warnings)
     lines += (line for path, each in good.items() for line in _empty_dirs(path, each))
     devices = KubeletDevices(config.plugin_dir)
