@@ -103,8 +103,9 @@ def test_a_removed_folder_is_written_again(daemon, kubelet, how):
     wait_for(lambda: {p.name for p in daemon.state_dir.iterdir()} == FILES, "every file")
     daemon.state_dir.rename(daemon.state_dir.with_name("removed"))
     if how == signal.SIGKILL:
-        for name in FILES:
-            daemon.wait_log(f"{name} was removed")
+        # Of the others, a write that was due anyway can come first, and says nothing.
+        daemon.wait_log("drains.json was removed")
+        wait_for(lambda: {p.name for p in daemon.state_dir.iterdir()} == FILES, "every file again")
     daemon.stop(how)
     assert {path.name for path in daemon.state_dir.glob("*.json")} == FILES
     assert drained(daemon.start()) == ["mlx5_0"]
