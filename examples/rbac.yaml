@@ -1,5 +1,5 @@
-# What devwarden may do in the API server. It needs none of this without [node] kubeconfig.
-# For node labels alone, the first rule is enough. docs/gpus.md shows how to make the kubeconfig.
+# What devwarden may do in the API server. The kubelet's own kubeconfig is enough for all but
+# Volcano, and unlike this role is confined to its node. docs/cluster.md shows how to use either.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -21,18 +21,33 @@ kind: ClusterRole
 metadata:
   name: devwarden
 rules:
-  # The Node's labels, for the nodeSelector of CPU pool files; what Volcano has been told.
+  # Everything: the Node as it is. Without `watch` it is polled.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get]
-  # Volcano: the second resource's capacity, the unhealthy GPUs and the scheduler's lock.
+    verbs: [get, watch]
+  # [cluster]: labels and the condition. Volcano: capacity, the unhealthy GPUs and the lock.
   - apiGroups: [""]
     resources: [nodes/status]
     verbs: [patch]
-  # Volcano: find the pod that is being admitted, and mark it as assigned.
+  # [cluster]: Events.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
+  # [dra]: offer the devices, and learn which a claim has.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch, create, update, delete]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
+  # [dra]: which containers have a claim. Volcano: the pod that is being admitted.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, patch]
+    verbs: [list]
+  # Volcano: mark that pod as assigned.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -10,9 +10,13 @@ def path(plugin_dir: str) -> str:
 
 
 def stamp(plugin_dir: str) -> tuple[int, ...]:
+    return file_stamp(path(plugin_dir))
+
+
+def file_stamp(file: str) -> tuple[int, ...]:
     """Empty while there is no file."""
     try:
-        info = os.stat(path(plugin_dir))
+        info = os.stat(file)
     except OSError:
         return ()
     return info.st_ino, info.st_ctime_ns, info.st_size

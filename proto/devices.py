@@ -62,6 +62,10 @@ class Attributes(Struct, frozen=True, gc=False, omit_defaults=True):
     # Its number among its kind, as its driver or a scheduler counts.
     index: int | None = None
     memory_mib: int | None = None
+    # Of its fastest port that is up, or last was. A VF has its PF's.
+    rate_gbps: int | None = None
+    # Of a part of a device, such as a MIG instance's "1g.10gb".
+    profile: str = ""
 
 
 # Which other resources may offer a device's hardware beside it, from the strictest:
@@ -160,6 +164,12 @@ Placement = Literal["none", "spread", "pack", "compact", "single"]
 Role = Literal["gpu", "hca", "cpu"]
 ROLES: tuple[Role, ...] = ("gpu", "hca", "cpu")
 
+# The kubelet API through which a resource is served.
+Api = Literal["deviceplugin", "dra"]
+# Under DRA a resource is a different one, with this before its name. So a move from one API to the
+# other is a rename, and what pods hold stays behind under the name that they got it by.
+DRA_PREFIX = "dra:"
+
 
 class Resource(Struct, frozen=True):
     """A name that pods ask for, and how its IDs are counted, placed and joined into a grant."""
@@ -180,6 +190,10 @@ class Resource(Struct, frozen=True):
     one_unit_only: bool = False
     # With fewer devices, some are missing.
     expected: int = 0
+
+    @property
+    def api(self) -> Api:
+        return "dra" if self.name.startswith(DRA_PREFIX) else "deviceplugin"
 
     @property
     def ids_name_devices(self) -> bool:

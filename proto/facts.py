@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from devwarden.proto.claims import SliceDevice
 from devwarden.proto.devices import Attributes, Place
 from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Holder, StaticPodStatus
@@ -25,7 +26,52 @@ class BaseFact(Struct, frozen=True, tag=True):
 class NodeLabels(BaseFact, frozen=True):
     """The Node's labels, as the API server has them."""
 
-    labels: dict[str, str]
+    # None: they have never been fetched, and the last try has failed.
+    labels: dict[str, str] | None
+
+
+class Alike(Struct, frozen=True):
+    """The devices of one resource that differ only in where they are."""
+
+    resource: str
+    kind: str
+    attributes: Attributes
+    slots: int
+    count: int
+
+
+class Census(BaseFact, frozen=True):
+    """What the node has, for its labels, and what of that has failed."""
+
+    groups: tuple[Alike, ...]
+    # Each device's name, and the reason.
+    failed: tuple[tuple[str, str], ...]
+
+
+class MigStrategy(BaseFact, frozen=True):
+    """The one in force, which the file of NVIDIA's plugin can set."""
+
+    name: str
+
+
+class Slices(BaseFact, frozen=True):
+    """The ResourceSlices that the node should have."""
+
+    serial: int
+    slices: tuple[tuple[SliceDevice, ...], ...]
+
+
+class SlicesPublished(BaseFact, frozen=True):
+    """The `Slices` that the API server last had in full."""
+
+    serial: int
+
+
+class RuntimeCdi(BaseFact, frozen=True):
+    """Whether the container runtime acts on our CDI specs."""
+
+    # Why it does not. Empty: it does.
+    objection: str
 
 
 class Drained(BaseFact, frozen=True):
@@ -97,6 +143,10 @@ class Granted(BaseFact, frozen=True):
     stamp: tuple[int, ...]
     # None while there is a checkpoint and it has never been readable.
     holdings: tuple[Holding, ...] | None
+    # The same stamp of the kubelet's record of claims. None: DRA is off.
+    claims_stamp: tuple[int, ...] | None = None
+    # The UIDs of pods with a claim, of which it is not known which containers have it.
+    undecided_pods: tuple[str, ...] = ()
 
 
 class KubeletPods(BaseFact, frozen=True):
@@ -177,7 +227,7 @@ class DeviceEvent(Struct, frozen=True):
 
 
 class DeviceEvents(BaseFact, frozen=True):
-    """The next events for the hook with this unit's name, each after its serial number."""
+    """The next events for the unit with this name, each after its serial number."""
 
     subject: str
     events: tuple[tuple[int, DeviceEvent], ...]
@@ -221,6 +271,11 @@ class Findings(BaseFact, frozen=True):
 
 Fact = (
     NodeLabels
+    | Census
+    | MigStrategy
+    | Slices
+    | SlicesPublished
+    | RuntimeCdi
     | Drained
     | GpuCard
     | Listing

@@ -2,14 +2,17 @@
 
 import os
 from collections import Counter
+from typing import Literal
 
 from msgspec import Struct
 
-from devwarden.proto.facts import DeviceEvents, NodeLabels
+from devwarden.proto.facts import Census, DeviceEvents, Listing, MigStrategy, NodeLabels, Slices
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import (
+    Cluster,
     Compat,
     Cpu,
+    Dra,
     Hook,
     IntelGpu,
     Metrics,
@@ -22,6 +25,11 @@ from devwarden.proto.settings import (
 from devwarden.proto.worker_classes import WorkerClass
 
 STATIC_POD_PUBLISHER = "static-pods/publisher"
+KUBE = "kube"
+# The resource of each strategy of Volcano's.
+VOLCANO_RESOURCES = {"share": "volcano.sh/gpu-memory", "number": "volcano.sh/gpu-number"}
+# Seconds beyond the deadline. An Allocate for Volcano tries a failing API server for 10.
+_KUBE_PATIENCE = 25.0
 
 
 class RdmaSpec(Struct, frozen=True):
@@ -60,6 +68,28 @@ class NvidiaSpec(Struct, frozen=True):
     pinning: bool = False
 
 
+class KubeSpec(Struct, frozen=True):
+    """What the worker that talks to the API server is told."""
+
+    # Only "serve" changes anything.
+    purpose: Literal["serve", "look", "check"]
+    node: NodeInfo
+    # Once any of them exists, the Node's labels are needed.
+    pool_files: tuple[str, ...]
+    # Only while Volcano's scheduler picks the cards.
+    volcano: Nvidia | None
+    cluster: Cluster | None
+    dra: Dra | None
+
+
+class RuntimeCdiSpec(Struct, frozen=True):
+    """What the worker that asks the container runtime about CDI is told."""
+
+    # Empty: the usual ones.
+    cri_socket: str
+    cdi_dir: str
+
+
 class MetricsSpec(Struct, frozen=True):
     """What the metrics worker is told."""
 
@@ -87,10 +117,15 @@ class CheckSpec(Struct, frozen=True):
     static_pods: StaticPodsSpec | None
     hooks: tuple[Hook, ...]
     run_dir: str
+    runtime_cdi: RuntimeCdiSpec | None
+
+
+def _has_device_table(s: Settings) -> bool:
+    return bool(s.rdma or s.compat or s.cpu or s.intel_gpu or s.nvidia)
 
 
 def scanners(s: Settings) -> list[Unit]:
-    configured = bool(s.rdma or s.compat or s.cpu or s.intel_gpu or s.nvidia)
+    configured = _has_device_table(s)
     rdma, cpu, intel = (
         (s.rdma, s.cpu, s.intel_gpu) if configured else ((Rdma(),), Cpu(), (IntelGpu(),))
     )
@@ -120,9 +155,33 @@ def scanners(s: Settings) -> list[Unit]:
     return units
 
 
+def kube(s: Settings, purpose: Literal["serve", "look", "check"]) -> list[Unit]:
+    """The one unit that talks to the API server, or none."""
+    if not s.node.kubeconfig:
+        return []
+    cpu = s.cpu if _has_device_table(s) else Cpu()
+    volcano = s.nvidia if s.nvidia and s.nvidia.strategy in VOLCANO_RESOURCES else None
+    needs = [Slices.topic_of()]
+    if volcano:
+        needs.append(Listing.topic_of(VOLCANO_RESOURCES[volcano.strategy]))
+    if s.cluster and (s.cluster.labels or s.cluster.condition):
+        needs += Census.topic_of(), MigStrategy.topic_of()
+    if s.cluster and s.cluster.events:
+        needs.append(DeviceEvents.topic_of(KUBE))
+    spec = KubeSpec(purpose, s.node, cpu.pool_files if cpu else (), volcano, s.cluster, s.dra)
+    memo = "cpu/labels"  # The stored format has this name.
+    return [
+        Unit(KUBE, WorkerClass.KUBE, spec, (*needs,), _KUBE_PATIENCE, durable=True, memo_name=memo)
+    ]
+
+
 def helpers(s: Settings) -> list[Unit]:
     """The daemon's units that serve no devices."""
-    units = []
+    units = kube(s, "serve")
+    if s.dra and s.dra.resources:
+        socket = s.dra.cri_socket or (s.cpu.cri_socket if s.cpu else "")
+        runtime = RuntimeCdiSpec(socket, s.cdi.dir)
+        units.append(Unit("runtime-cdi", WorkerClass.RUNTIME_CDI, runtime, patience=10))
     if s.metrics.listen or s.metrics.textfile:
         metrics = MetricsSpec(s.metrics, s.paths.run_dir)
         units.append(Unit("metrics", WorkerClass.METRICS, metrics, acts=True))
@@ -138,8 +197,10 @@ def helpers(s: Settings) -> list[Unit]:
     return units
 
 
-def checker(s: Settings) -> Unit:
+def checkers(s: Settings) -> list[Unit]:
     specs = {unit.name: unit.spec for unit in (*scanners(s), *helpers(s))}.get
     kinds, pods = (specs("rdma"), specs("cpu"), specs("nvidia")), specs("static-pods")
-    spec = CheckSpec(*kinds, s.node.kubelet_root, pods, s.hooks, s.paths.run_dir)
-    return Unit("check", WorkerClass.CHECK, spec, patience=10)
+    spec = CheckSpec(
+        *kinds, s.node.kubelet_root, pods, s.hooks, s.paths.run_dir, specs("runtime-cdi")
+    )
+    return [Unit("check", WorkerClass.CHECK, spec, patience=10), *kube(s, "check")]

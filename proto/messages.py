@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from devwarden.proto.claims import AllocatedClaim, ClaimRef
 from devwarden.proto.devices import Grant, Offer, Skipped
 from devwarden.proto.facts import Fact
 from devwarden.proto.problems import Problem
@@ -31,6 +32,8 @@ class Unit(Struct, frozen=True):
     subject: str = ""
     # It stops watching a drained device, and takes an Ask as the order to probe that once more.
     reprobes: bool = False
+    # The name that its memo is stored under, where that is not the unit's.
+    memo_name: str = ""
 
 
 class Host(Struct, frozen=True):
@@ -74,6 +77,8 @@ class Ask(Struct, frozen=True):
     expires: float
     # The key of a device whose remembered faults are to be forgotten, if it probes clean.
     clear: str = ""
+    # In place of an Allocate: a claim to fetch from the API server.
+    claim: ClaimRef | None = None
 
 
 # From a worker.
@@ -144,6 +149,7 @@ class Answer(Struct, frozen=True):
     # Added to the devices' own grants, over whose variables it wins.
     grant: Grant = Grant()
     refusal: str = ""
+    claim: AllocatedClaim | None = None
 
 
 class Crash(Struct, frozen=True):

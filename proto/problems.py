@@ -16,6 +16,7 @@ Kind = Literal[
     "worker",
     "kubelet",
     "api_server",
+    "dra",
     "pinning",
     "static_pod",
     "hook",

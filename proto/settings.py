@@ -23,6 +23,7 @@ EventKind = Literal["failed", "recovered", "drained", "undrained"]
 # Taken as it is written, with any spaces around it.
 Argument = Annotated[str, Meta(description="argument")]
 MAX_HOOKS = 16
+_MAX_DRA_PATTERNS, _MAX_RESOURCE_NAME = 256, 308
 RUN_DIR = "/run/devwarden"
 _FATAL_XIDS = (46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
 _MAX_GROUP_ID = 2**32 - 1
@@ -322,6 +323,33 @@ class NodeInfo(Table, frozen=True):
     topology_file: PathName = ""
 
 
+class Cluster(Table, frozen=True):
+    """[cluster]: what the API server is told of the devices."""
+
+    events: bool = True
+    condition: bool = True
+    labels: bool = True
+
+
+class Dra(Table, frozen=True):
+    """[dra]: the resources that are served through Dynamic Resource Allocation."""
+
+    # Names or globs.
+    resources: tuple[str, ...] = ()
+    # Taint a failed device where the API server keeps taints. Otherwise it leaves its slice.
+    taints: bool = True
+    # Empty: that of [cpu], or the runtime's usual socket.
+    cri_socket: PathName = ""
+
+    def __post_init__(self) -> None:
+        if len(self.resources) > _MAX_DRA_PATTERNS:
+            raise ValueError(f"resources: there can be at most {_MAX_DRA_PATTERNS}; use globs")
+        if any(len(pattern) > _MAX_RESOURCE_NAME for pattern in self.resources):
+            raise ValueError(f"resources: a name has at most {_MAX_RESOURCE_NAME} characters")
+        for name in filterfalse(_IS_GLOB, self.resources):
+            check_resource_name(name)
+
+
 class Placing(Table, frozen=True):
     """[placement]: the advice that the kubelet is given."""
 
@@ -399,6 +427,8 @@ class Settings(Table, frozen=True):
     intel_gpu: tuple[IntelGpu, ...] = ()
     nvidia: Nvidia | None = None
     node: NodeInfo = NodeInfo()
+    cluster: Cluster | None = None
+    dra: Dra | None = None
     placement: Placing = Placing()
     # Left out: the defaults, but off under another host root.
     static_pods: StaticPodSettings | None = None

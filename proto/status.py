@@ -1,10 +1,11 @@
 """What the commands and the metrics are told. The field names are those of the `--json` output."""
 
+from bisect import bisect_left
 from typing import Literal
 
 from msgspec import Struct, field
 
-from devwarden.proto.devices import Attributes, Grant, Place, Role, Skipped
+from devwarden.proto.devices import Api, Attributes, Grant, Place, Role, Skipped
 from devwarden.proto.problems import Problem
 
 # The upper bounds, in seconds, of all but the last of `Latency.buckets`.
@@ -66,6 +67,8 @@ class DeviceStatus(Struct, frozen=True):
     cache: int | None = None
     # The names of the GPUs that NVLinks lead straight to.
     nvlink_peers: tuple[str, ...] = ()
+    # The prepared claims that have it, as "namespace/name".
+    claims: tuple[str, ...] = ()
     # Only when the request names the device.
     history: tuple[Change, ...] = ()
     # Likewise, and in `discover`.
@@ -94,6 +97,7 @@ class ResourceStatus(Struct, frozen=True):
     # What is listed only because a pod holds it, in words.
     retired: tuple[str, ...] = ()
     role: Role | None = None
+    api: Api = "deviceplugin"
 
 
 class WorkerStatus(Struct, frozen=True):
@@ -116,6 +120,10 @@ class Latency(Struct):
     buckets: list[int] = field(default_factory=lambda: [0] * (len(LATENCY_BOUNDS) + 1))
     seconds: float = 0.0
     refusals: int = 0
+
+    def observe(self, seconds: float) -> None:
+        self.seconds += seconds
+        self.buckets[bisect_left(LATENCY_BOUNDS, seconds)] += 1
 
 
 class Sample(Struct, frozen=True):
@@ -146,12 +154,29 @@ class AllocationStatus(Struct, frozen=True):
     id_count: int
     # The keys of what no other resource may offer meanwhile.
     hardware: tuple[str, ...]
+    # "namespace/name" of the claim through which it is held.
+    claim: str = ""
+
+
+class ClaimStatus(Struct, frozen=True):
+    """A ResourceClaim that the kubelet has asked us to prepare."""
+
+    # "namespace/name".
+    name: str
+    uid: str
+    # By name. Empty until it is prepared.
+    devices: tuple[str, ...]
+    pods: tuple[str, ...]
+    # Why it is not prepared.
+    reason: str = ""
 
 
 # Under one PCIe switch, on one NUMA node, or on several.
 Spread = Literal["switch", "numa", "split"]
 # Why a container is not aligned. Scripts go by these, and docs/placement.md explains each.
-Miss = Literal["", "request", "none_free", "order", "kubelet", "policy", "interrupted", "unknown"]
+Miss = Literal[
+    "", "request", "none_free", "order", "kubelet", "policy", "interrupted", "claim", "unknown"
+]
 
 
 class Layout(Struct, frozen=True):
@@ -206,6 +231,7 @@ class Status(Struct, frozen=True):
     problem_details: tuple[Problem, ...] = ()
     drains: tuple[Drain, ...] = ()
     allocations: tuple[AllocationStatus, ...] = ()
+    claims: tuple[ClaimStatus, ...] = ()
     containers: tuple[Layout, ...] = ()
     static_pods: tuple[StaticPodStatus, ...] = ()
     pid: int = 0

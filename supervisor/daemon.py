@@ -7,15 +7,17 @@ import signal
 import sys
 import time
 from contextlib import redirect_stderr, suppress
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from devwarden.proto.control import ControlError, Request
-from devwarden.proto.facts import Capacity, Confined, Granted, KubeletPods
+from devwarden.proto.facts import Capacity, Census, Confined, Granted, KubeletPods, Slices
 from devwarden.proto.isolation import Order
 from devwarden.proto.kinds import helpers
 from devwarden.proto.status import Status
+from devwarden.supervisor.census import CensusSource
 from devwarden.supervisor.config.load import ConfigError
 from devwarden.supervisor.config_keeper import ConfigKeeper, Start
 from devwarden.supervisor.draining import Draining
@@ -37,6 +39,9 @@ from devwarden.supervisor.system.control_socket import ControlServer
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.log import Writer, log, open_pipe
 from devwarden.supervisor.system.sd_notify import Notifier
+
+if TYPE_CHECKING:
+    from devwarden.supervisor.kubelet.dra.front_end import DraFrontEnd
 
 # Seconds that a reload waits for the workers to report on the new config, and for a group's lookup.
 RELOAD_LIMIT, GROUP_LIMIT = 15.0, 5.0
@@ -60,6 +65,24 @@ def serve(start: Start, forkserver: Forkserver) -> None:
         # Not asyncio.run, whose clean-up would wait for threads that a slow disk may hold.
         asyncio.new_event_loop().run_until_complete(run())
     writer.flush()
+
+
+def _load_dra(parts: Parts, folder: PluginDir) -> "DraFrontEnd":
+    from devwarden.supervisor.kubelet.dra.front_end import DraFrontEnd
+
+    reconciler = parts.reconciler
+    front_end = DraFrontEnd(
+        parts.allocations,
+        parts.files.claims,
+        folder,
+        parts.units,
+        reconciler,
+        parts.placer.machine,
+        parts.problems,
+    )
+    reconciler.front_ends.append(front_end)
+    reconciler.fact_sources[Slices.topic_of()] = front_end.slices
+    return front_end
 
 
 class Daemon:
@@ -100,7 +123,14 @@ class Daemon:
             reconciler.refresh_soon,
         )
         reconciler.front_ends.append(self._front_end)
-        reconciler.fact_sources[Granted.topic_of()] = self._holders.fact
+        self._dra: DraFrontEnd | None = None
+        self._load_dra = partial(_load_dra, parts, folder)
+        self._claims = parts.allocations.claims
+        census = CensusSource(parts.inventory, parts.history)
+        reconciler.fact_sources[Census.topic_of()] = lambda: census.fact() if self._ready else None
+        reconciler.fact_sources[Granted.topic_of()] = lambda: self._holders.fact(
+            self._dra.keeper.stamp if self._dra else None
+        )
         reconciler.fact_sources[KubeletPods.topic_of()] = lambda: self._holders.pods
         capacity = CapacitySource(parts.inventory, parts.allocations, self._front_end.is_registered)
         reconciler.fact_sources[Capacity.topic_of()] = lambda: capacity.fact(reconciler.settled)
@@ -135,6 +165,8 @@ class Daemon:
         await self._state.close()
         self._control.unlink()
         self._front_end.remove_sockets()
+        if self._dra:
+            self._dra.remove_socket()
 
     def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
@@ -153,6 +185,9 @@ class Daemon:
         self._specs.configure(settings.cdi)
         self._placer.joint = settings.placement.joint
         self._holders.set_kubelet_root(settings.node.kubelet_root)
+        if self._dra or settings.dra or self._claims:
+            self._dra = self._dra or self._load_dra()
+            self._dra.configure(settings)
         sources, units = self._reconciler.fact_sources, helpers(settings)
         self._reconciler.configure(settings, self._boot_id, units)
         sources |= self._hooks.configure(units)
@@ -227,21 +262,25 @@ class Daemon:
             return min(due, self._hold_until)
         devices = sum(len(snapshot.entries) for snapshot in snapshots.values())
         refused = "CONFIG REFUSED, the last good one is in force; " if self._config.refused else ""
+        registered = self._front_end.registered + (
+            self._dra.registered(snapshots) if self._dra else 0
+        )
         self._systemd.status(
-            f"{refused}{self._front_end.registered} of {len(self._inventory.resources)} resources "
+            f"{refused}{registered} of {len(self._inventory.resources)} resources "
             f"registered, {sum(map(len, healthy.values()))} of {devices} devices Healthy, "
             f"{len(self._problems.all())} problems"
         )
         # Never wait for registration: the kubelet is waiting for us.
-        if not self._ready and self._reconciler.settled:
+        if starts := not self._ready and self._reconciler.settled:
             self._ready = True
             gc.freeze()  # The devices' records last, and looking through them would stall RPCs.
             self._systemd.send(READY=1)
             if not self._inventory.resources:
                 log.warning("nothing to serve yet; `devwarden discover` says why")
         # Not before: a link that is still coming up in a boot has not failed.
-        if self._ready:
-            self._history.review(self._hooks.add)
+        news = self._ready and self._history.review(self._hooks.add)
+        if (news or starts) and self._config.settings.cluster:
+            self._reconciler.refresh_soon()  # For the census.
         return due
 
     def _order_isolation(self, reserved: set[int]) -> None:
@@ -282,15 +321,18 @@ class Daemon:
         await asyncio.sleep(0)
         # A command on many devices would otherwise hold up the loop, for details that go unused.
         status = self._status.build(keys.__contains__ if request.only_looks else lambda _: False)
-        status = with_registrations(
-            status, map(self._front_end.with_registration, status.resources)
-        )
+        resources = map(self._front_end.with_registration, status.resources)
+        if dra := self._dra:
+            resources = map(dra.with_registration, resources)
+            status = replace(status, claims=tuple(map(dra.with_refusal, status.claims)))
+        status = with_registrations(status, resources)
         pods_known = self._holders.pods_known
         status = replace(status, pid=os.getpid(), ready=self._ready, pods_known=pods_known)
         if request.command == "metrics":
             samples = tuple(s for worker in self._units.workers.values() for s in worker.samples)
             samples += tuple(self._layouts.samples())
-            return replace(status, latencies=self._front_end.latencies(), samples=samples)
+            latencies = self._front_end.latencies() + (dra.latencies() if dra else ())
+            return replace(status, latencies=latencies, samples=samples)
         if request.command == "report":
             return replace(status, histories=tuple(self._history.all()))
         if request.words or request.all:

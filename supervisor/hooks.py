@@ -1,13 +1,14 @@
-"""Keeps each hook's events until its worker has run the command for them."""
+"""Keeps the events of each hook, and of the cluster, until their worker is done with them."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from typing import get_args
 
 from devwarden.proto.facts import DeviceEvent, DeviceEvents, Fact
 from devwarden.proto.messages import Unit
-from devwarden.proto.settings import Hook
+from devwarden.proto.settings import EventKind, Hook
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system.log import log
 
@@ -22,7 +23,7 @@ class HookQueues:
         self._units = units
         self._on_change = on_change
         # By unit name.
-        self._hooks: dict[str, Hook] = {}
+        self._wanted: dict[str, tuple[EventKind, ...]] = {}
         self._queues: dict[str, deque[tuple[int, DeviceEvent]]] = {}
         self._overflowing: set[str] = set()
         # It goes on rising through a restart, since a worker's memo has the last that it ran.
@@ -30,16 +31,20 @@ class HookQueues:
 
     def configure(self, units: Iterable[Unit]) -> dict[str, Callable[[], Fact]]:
         """Return the source of each hook's fact, by topic."""
-        self._hooks = {unit.name: unit.spec for unit in units if isinstance(unit.spec, Hook)}
-        self._queues = {
-            name: self._queues.get(name) or deque(maxlen=BACKLOG) for name in self._hooks
+        self._wanted = {
+            unit.name: unit.spec.events if isinstance(unit.spec, Hook) else get_args(EventKind)
+            for unit in units
+            if DeviceEvents.topic_of(unit.name) in unit.needs
         }
-        return {DeviceEvents.topic_of(name): partial(self._fact, name) for name in self._hooks}
+        self._queues = {
+            name: self._queues.get(name) or deque(maxlen=BACKLOG) for name in self._wanted
+        }
+        return {DeviceEvents.topic_of(name): partial(self._fact, name) for name in self._wanted}
 
     def add(self, event: DeviceEvent) -> None:
         self._serial += 1
         for name, queue in self._queues.items():
-            if event.event in self._hooks[name].events:
+            if event.event in self._wanted[name]:
                 if len(queue) == BACKLOG and name not in self._overflowing:
                     self._overflowing.add(name)
                     log.warning("%s is %d events behind; the oldest are dropped", name, BACKLOG)

@@ -12,6 +12,7 @@ from devwarden.supervisor.config.load import ConfigFiles
 from devwarden.supervisor.config_keeper import config_file
 from devwarden.supervisor.inventory.allocation import Allocation, from_version_1
 from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.history import History, Past
 from devwarden.supervisor.inventory.inventory import Inventory
@@ -38,6 +39,7 @@ class StateFiles(NamedTuple):
     healthy: StateFile[HealthyDevices]
     memos: StateFile[dict[str, Memo]]
     history: StateFile[dict[str, Past]]
+    claims: StateFile[list[Claim]]
 
 
 class Parts(NamedTuple):
@@ -67,6 +69,7 @@ def _state_files(paths: Paths, problems: Problems) -> StateFiles:
         StateFile(paths, "healthy.json", HealthyDevices, problems),
         memos_file(paths, problems),
         StateFile(paths, "history.json", dict[str, Past], problems),
+        StateFile(paths, "claims.json", list[Claim], problems),
     )
 
 
@@ -84,6 +87,7 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
     boot_id, now = read_boot_id(paths.host_root), asyncio.get_running_loop().time()
     drains, memos = Drains(files.drains), Memos(files.memos, boot_id)
     allocations = Allocations(files.holds.initial() or (), boot_id, now)
+    allocations.load_claims(files.claims.initial() or ())
     inventory, lists = Inventory(allocations, settings.health), DeviceLists(problems)
     units = UnitTree(spawner, memos, problems, may_act=may_act)
     reconciler = Reconciler(inventory, units, drains, problems)

@@ -11,6 +11,7 @@ from devwarden.proto.messages import Host, Unit
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory, UnitDevices
+from devwarden.supervisor.inventory.routing import Routing
 from devwarden.supervisor.inventory.snapshot import FrontEnd, Snapshot
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system import tasks
@@ -34,7 +35,7 @@ class Reconciler:
     ) -> None:
         self.front_ends: list[FrontEnd] = []
         # More facts for the workers, by topic. Each is made only while a worker needs it.
-        self.fact_sources: dict[str, Callable[[], Fact]] = {}
+        self.fact_sources: dict[str, Callable[[], Fact | None]] = {}
         # Called after each refresh. It returns when it wants another.
         self.after_refresh: Callable[[], float] = lambda: math.inf
         # Whether the kubelet is waiting for advice, which a refresh would slow down.
@@ -48,6 +49,7 @@ class Reconciler:
         self._rested_at = -math.inf
         # The units with news that the inventory has yet to hear, in order of arrival.
         self._changed_units: dict[str, None] = {}
+        self._routing = Routing()
         self._listings: dict[str, tuple[Snapshot, Listing]] = {}
         units.on_change = self._unit_changed
         drains.on_change = self.refresh_soon
@@ -65,6 +67,9 @@ class Reconciler:
             if (running := self._units.workers.get(root.name)) and running.unit != root:
                 self._inventory.forget_missing(root.name)
         self._inventory.set_health(health)
+        if (patterns := settings.dra.resources if settings.dra else ()) != self._routing.patterns:
+            self._routing = Routing(patterns)
+            self._changed_units |= dict.fromkeys(self._units.workers)
         sampling = bool(settings.metrics.listen or settings.metrics.textfile)
         root_dir = settings.paths.host_root
         host = Host(root_dir, boot_id, health.interval, health.deadline, sampling, capture)
@@ -85,7 +90,8 @@ class Reconciler:
             inventory.set_drains(self._drains.by_key)
             in_use = {key for report in self._units.reports() for key in report.in_use}
             due = inventory.refresh(now, self._unsettled_roots(), self._in_effect, in_use)
-            self._problems.set("inventory", "resource", inventory.problems())
+            misrouted = self._routing.problems(r.resource for r in inventory.resources.values())
+            self._problems.set("inventory", "resource", (*inventory.problems(), *misrouted))
             for front_end in self.front_ends:
                 front_end.publish(inventory.snapshots())
             self._units.share_facts(self._own_facts())
@@ -125,12 +131,13 @@ class Reconciler:
 
     def _devices_of(self, name: str) -> UnitDevices:
         worker, root = self._units.workers[name], self._units.root_of(name)
+        route = self._routing.apply
         if report := worker.report:
-            return UnitDevices(root, report.offers, report.skipped, worker.fault)
+            return UnitDevices(root, route(report.offers), report.skipped, worker.fault)
         # Until its time is up, a worker that is merely new shows nothing rather than a fault.
         offers = [o if worker.overdue else Offer(o.resource) for o in worker.preview]
         fault = worker.fault or f"worker {name} has not finished its first probe"
-        return UnitDevices(root, tuple(offers), (), fault, starting=not worker.fault)
+        return UnitDevices(root, route(tuple(offers)), (), fault, starting=not worker.fault)
 
     def _unsettled_roots(self) -> set[str]:
         workers = self._units.workers
@@ -146,7 +153,8 @@ class Reconciler:
         drains = self._drains.by_key
         yield Drained(tuple(drains), tuple(drain.time for drain in drains.values()))
         topics, last, self._listings = self._units.needed_topics(), self._listings, {}
-        yield from (make() for topic, make in self.fact_sources.items() if topic in topics)
+        made = (make() for topic, make in self.fact_sources.items() if topic in topics)
+        yield from filter(None, made)
         for name, snapshot in self._inventory.snapshots().items():
             if Listing.topic_of(name) in topics:
                 known = name in last and last[name][0] is snapshot

@@ -9,6 +9,7 @@ from devwarden.proto.facts import StaticPods
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import (
     AllocationStatus,
+    ClaimStatus,
     DeviceStatus,
     ResourceStatus,
     StaticPodStatus,
@@ -16,6 +17,7 @@ from devwarden.proto.status import (
 )
 from devwarden.supervisor.inventory import grants
 from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.ids import IdRun
@@ -66,6 +68,8 @@ class StatusBuilder:
                 bundled = resource.resource.bundle
                 pods = all_pods if bundled else holdings.pods(name, record.device.key)
                 device = _device(resource.snapshot, record, pods, machine)
+                if self._allocations.claims:
+                    device = replace(device, claims=holdings.claims(name, device.key))
                 full = in_full(device.key) and device.key in resource.snapshot.by_key
                 devices.append(self._in_full(device, resource.snapshot, record) if full else device)
         workers = self._units.workers
@@ -84,11 +88,18 @@ class StatusBuilder:
             containers=self._layouts.current(),
             allocations=tuple(
                 AllocationStatus(
-                    a.resource, a.pod, a.pod_uid, a.container, len(a.ids), tuple(sorted(a.hardware))
+                    a.resource,
+                    a.pod,
+                    a.pod_uid,
+                    a.container,
+                    len(a.ids),
+                    tuple(sorted(a.hardware)),
+                    a.claim,
                 )
-                for a in self._allocations.by_key.values()
+                for a in self._allocations.everything().values()
                 if a.kind or a.shares
             ),
+            claims=tuple(map(_claim, self._allocations.claims.values())),
         )
 
     def _in_full(
@@ -100,20 +111,28 @@ class StatusBuilder:
 
     def _resource(self, record: ResourceRecord, pods: tuple[str, ...]) -> ResourceStatus:
         listed, refusal = self._lists.describe(record.snapshot)
+        is_listed = record.resource.api == "deviceplugin"
         return ResourceStatus(
             name=listed.resource.name,
             kind=listed.resource.kind,
             registered=False,
             reason=refusal if record.complete else "waiting for its workers' first reports",
-            healthy=0 if listed.oversize else listed.healthy,
+            healthy=0 if is_listed and listed.oversize else listed.healthy,
             total=listed.total,
             bundled=listed.resource.bundle is not None,
             tracked=listed.resource.ids_name_devices,
-            list_bytes=listed.worst_size,
+            list_bytes=listed.worst_size if is_listed else 0,
             pods=pods,
             retired=_retired(listed.ids.runs),
             role=listed.resource.role,
+            api=listed.resource.api,
         )
+
+
+def _claim(claim: Claim) -> ClaimStatus:
+    devices = dict.fromkeys(device.name or device.choice.device for device in claim.devices)
+    pods = {uid: uid for uid in claim.pod_uids} | {user.pod_uid: user.pod for user in claim.users}
+    return ClaimStatus(str(claim.ref), claim.ref.uid, tuple(devices), tuple(sorted(pods.values())))
 
 
 def with_registrations(status: Status, resources: Iterable[ResourceStatus]) -> Status:

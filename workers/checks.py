@@ -77,6 +77,10 @@ class CheckWorker(Worker[CheckSpec]):
                 if path := nvidia.compat_file:
                     table = compat.read(path, read_text(path), table).table
             yield toolkit.finding(self.tree, table)
+        if self.spec.runtime_cdi:
+            from devwarden.workers import runtime_cdi  # It loads gRPC.
+
+            yield runtime_cdi.finding(self.spec.runtime_cdi, self.tree.real)
         for wrong in filter(None, map(hooks.unusable, self.spec.hooks)):
             yield Finding("error", "hook", wrong, "correct its [[hooks]] command")
         yield manager.finding(self.tree, self.spec.kubelet_root)

@@ -52,6 +52,15 @@ def _samples(status: Status) -> Iterator[Sample]:
         for namespace, _, pod in (name.partition("/") for name in d.pods):
             held = on | {"namespace": namespace, "pod": pod}
             yield Sample("device_pod", "1 for each pod that holds it", held, 1)
+        for namespace, _, claim in (name.partition("/") for name in d.claims):
+            held = on | {"namespace": namespace, "claim": claim}
+            yield Sample("device_claim", "1 for each claim that has it", held, 1)
+    for each in status.claims:
+        namespace, _, claim = each.name.partition("/")
+        on, prepared = {"namespace": namespace, "claim": claim}, each.devices and not each.reason
+        yield Sample(
+            "claim_prepared", "1 once it is prepared; 0 while it waits", on, bool(prepared)
+        )
     layouts = Counter((each.spread, each.miss or "none") for each in status.containers)
     for (spread, miss), count in layouts.items():
         on = {"spread": spread, "miss": miss}

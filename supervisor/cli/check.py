@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Collection, Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
-from devwarden.proto.documents import not_offered
+from devwarden.proto.claims import socket_path
+from devwarden.proto.devices import DRA_PREFIX
+from devwarden.proto.documents import closest, not_offered
 from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Fact, Finding, Findings
-from devwarden.proto.kinds import checker
+from devwarden.proto.kinds import checkers
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.supervisor.cli.client import print_json
@@ -53,7 +56,9 @@ def _served(status: Status) -> Iterator[Finding]:
             size = (
                 f"its list takes {resource.list_bytes / encoding.LIMIT:.1%} of the kubelet's limit"
             )
-            yield Finding("ok", resource.name, f"{counts}; {size}")
+            yield Finding(
+                "ok", resource.name, counts if resource.api == "dra" else f"{counts}; {size}"
+            )
         else:
             yield Finding("warning", resource.name, counts, why)
 
@@ -76,6 +81,28 @@ def _sockets(settings: Settings) -> Iterator[Finding]:
             yield Finding("ok", subject, f"listens on {path}")
         else:
             yield Finding("warning", subject, f"nothing listens on {path}", fix)
+
+
+def _dra(status: Status, settings: Settings) -> Iterator[Finding]:
+    names = {resource.name.removeprefix(DRA_PREFIX) for resource in status.resources}
+    for pattern in settings.dra.resources if settings.dra else ():
+        if not any(fnmatchcase(name, pattern) for name in names):
+            guess = closest(pattern, names)
+            fix = f"did you mean {guess!r}?" if guess else "`devwarden discover` lists them"
+            yield Finding("warning", "DRA", f"[dra] resources: no resource is {pattern}", fix)
+    if settings.dra and not settings.dra.resources:
+        yield Finding("warning", "DRA", "no resource is served through it", "set [dra] resources")
+    registry = os.path.dirname(socket_path(settings.node.kubelet_root))
+    if settings.dra and not os.path.isdir(registry):
+        fix = "start the kubelet, or set [node] kubelet_root to its --root-dir"
+        yield Finding("warning", "DRA", f"there is no {registry}", fix)
+    offered = {device.name for device in status.devices if device.resource.startswith(DRA_PREFIX)}
+    for claim in status.claims:
+        if left := [name for name in claim.devices if name not in offered]:
+            wrong = f"it keeps {fold_names(left)}, which this config does not serve through DRA"
+            yield Finding("warning", f"claim {claim.name}", wrong, "let its pods end")
+        elif claim.devices:
+            yield Finding("ok", f"claim {claim.name}", f"it has {fold_names(claim.devices)}")
 
 
 def _group(name: str) -> Iterator[Finding]:
@@ -118,7 +145,7 @@ def refused(why: str) -> list[Finding]:
 
 
 def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[Finding]:
-    """From a survey that has run the `checker`."""
+    """From a survey that has run the `checkers`."""
     declared = {each for fact in facts if isinstance(fact, DeclaredPlaces) for each in fact.places}
     found = [fact for fact in facts if isinstance(fact, Findings)]
     on_node = [each for f in found for each in (*f.findings, *_unknown_resources(status, f))]
@@ -128,6 +155,7 @@ def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[
         *_served(status),
         *_group(settings.control.group),
         *_sockets(settings),
+        *_dra(status, settings),
         *_placement(status, settings, declared),
         *(each for each in on_node if mixed or each.subject != TOPOLOGY_MANAGER),
     ]
@@ -147,7 +175,7 @@ def main(flags: dict[str, Any]) -> int:
     except ConfigError as error:
         found = refused(str(error))
     else:
-        found = findings(settings, *survey(settings, [checker(settings)]))
+        found = findings(settings, *survey(settings, checkers(settings)))
     if flags["json"]:
         print_json({"findings": found})
     else:

@@ -54,7 +54,7 @@ def files(settings: Settings, facts: Iterable[Fact], state_dir: str) -> dict[str
     if compat := settings.compat:
         keys = "rdma_shared_config", "sriov_config", "nvidia_config"
         compat = replace(compat, **{key: copy(getattr(compat, key), key) for key in keys})
-    fetched = next((fact.labels for fact in facts if isinstance(fact, NodeLabels)), {})
+    fetched = next((fact.labels or {} for fact in facts if isinstance(fact, NodeLabels)), {})
     node = replace(
         settings.node,
         labels=fetched | settings.node.labels,
@@ -68,6 +68,9 @@ def files(settings: Settings, facts: Iterable[Fact], state_dir: str) -> dict[str
         cpu=settings.cpu and replace(settings.cpu, pool_files=("pools/*",)),
         compat=compat,
         node=node,
+        # A replay talks to no API server.
+        cluster=None,
+        dra=None,
         hooks=tuple(hooks),
     )
     return texts | _state(state_dir) | {CONFIG: tomlkit.dumps(_written(settings))}

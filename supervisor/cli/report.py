@@ -21,7 +21,7 @@ import msgspec
 
 from devwarden.proto import control
 from devwarden.proto.capture import Seen
-from devwarden.proto.kinds import checker
+from devwarden.proto.kinds import checkers
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.proto.text import printable
@@ -107,7 +107,7 @@ def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
     settings, refusal = _settings(flags)
     # First, since it shows the node before our own workers have touched it.
     live = _ask_daemon(settings.paths.run_dir)
-    found, facts = survey(settings, [checker(settings)], capture=scratch)
+    found, facts = survey(settings, checkers(settings), capture=scratch)
     findings = [*check.refused(refusal), *check.findings(settings, found, facts)]
     units = [f"--unit=devwarden{name}.service" for name in ("", "-static-pods", "-isolation")]
     texts = {

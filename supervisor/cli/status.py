@@ -28,6 +28,7 @@ def exit_code(status: Status) -> int:
     if any(pod.state == "rejected" for pod in status.static_pods):
         return CRITICAL
     pods = any(pod.needs_attention for pod in status.static_pods)
+    pods |= any(claim.reason for claim in status.claims)
     empty = not status.resources or any(not resource.total for resource in status.resources)
     return WARNING if failed or empty or pods or status.problems else OK
 
@@ -62,6 +63,16 @@ def show_containers(screen: Screen, status: Status) -> None:
     for name, each in zip(names, layouts, strict=True):
         if each.reason:
             screen.line(f"{name}: {each.reason}", "yellow", indent=2)
+
+
+def show_claims(screen: Screen, status: Status) -> None:
+    if claims := sorted(status.claims, key=lambda claim: claim.name):
+        rows = [(each.name, fold_names(each.devices), " ".join(each.pods)) for each in claims]
+        screen.table(("CLAIM", "DEVICES", "PODS"), rows)
+        for claim in claims:
+            if claim.reason:
+                screen.line(f"{claim.name} is not prepared: {claim.reason}", "yellow", indent=2)
+        screen.line()
 
 
 def _show_static_pods(screen: Screen, status: Status) -> None:
@@ -128,6 +139,7 @@ def show(screen: Screen, status: Status, *, unfolded: bool = False) -> None:
     if not status.resources:
         screen.line("No resources are served; `devwarden discover` says why.")
     _show_static_pods(screen, status)
+    show_claims(screen, status)
     show_containers(screen, status)
     listed = {device.key for device in status.devices}
     for drain in status.drains:
@@ -151,6 +163,7 @@ def _show_device(screen: Screen, status: Status) -> None:
         facts += [("identity", device.key), ("NUMA node", _numa(device))]
         facts += [("PCIe path", " ".join(device.pcie_path)), ("part of", device.parent)]
         facts += [*device.details.items(), ("pods", " ".join(device.pods))]
+        facts.append(("claims", " ".join(device.claims)))
         if worker:
             process = f"{worker.state}, PID {worker.pid or '-'}, {worker.restarts} restarts"
             facts.append(("worker", f"{worker.name}, {process}, {worker.hangs} hangs"))

@@ -15,6 +15,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from devwarden.proto.facts import Fact
+from devwarden.proto.kinds import KUBE, kube
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Status
@@ -43,6 +44,8 @@ def survey(
     """
     require_host_root(settings.paths)
     logging.disable()
+    if not any(unit.name == KUBE for unit in helpers):
+        helpers = [*helpers, *kube(settings, "look")]
     with tempfile.TemporaryDirectory(prefix="devwarden-", ignore_cleanup_errors=True) as scratch:
         run_dir = _lasting_run_dir(settings.paths) or scratch
         # A process that outlived us with our stderr would keep a script waiting for its end.
@@ -80,8 +83,8 @@ async def _take_turn(run_dir: str) -> None:
 
 
 def _copy_state(state_dir: str, scratch: str) -> None:
-    """To know what the daemon knows: drains, history, cached labels, HCAs in pods."""
-    for name in ("drains.json", "memos.json", "history.json"):
+    """To know what the daemon knows: drains, history, claims, cached labels, HCAs in pods."""
+    for name in ("drains.json", "memos.json", "history.json", "claims.json"):
         with suppress(OSError):
             os.replace(shutil.copy(f"{state_dir}/{name}", f"{scratch}/draft"), f"{scratch}/{name}")
 

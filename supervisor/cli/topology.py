@@ -11,7 +11,7 @@ from devwarden.proto.status import DeviceStatus, Status
 from devwarden.supervisor.cli.client import print_json, run_dir
 from devwarden.supervisor.cli.parser import OK
 from devwarden.supervisor.cli.screen import Screen, fold_names
-from devwarden.supervisor.cli.status import health_word, show_containers, show_problems
+from devwarden.supervisor.cli.status import health_word, show_claims, show_containers, show_problems
 from devwarden.supervisor.config.load import load
 
 _TITLES = {"numa": "NUMA node", "root": "root complex", "switch": "switch", "cache": "cache of cpu"}
@@ -30,6 +30,7 @@ class Leaf(Struct, frozen=True):
     # The PF of a VF.
     parent: str
     nvlink_peers: tuple[str, ...]
+    claims: tuple[str, ...]
 
 
 class Branch(Struct):
@@ -67,7 +68,16 @@ def tree(status: Status) -> Branch:
             branch = branch.child(*step)
         state = health_word(d), d.reason, d.pods
         branch.devices.append(
-            Leaf(d.name, d.key, roles[d.resource], d.resource, *state, d.parent, d.nvlink_peers)
+            Leaf(
+                d.name,
+                d.key,
+                roles[d.resource],
+                d.resource,
+                *state,
+                d.parent,
+                d.nvlink_peers,
+                d.claims,
+            )
         )
     return machine
 
@@ -135,7 +145,7 @@ def main(flags: dict[str, Any]) -> int:
     machine = tree(status)
     if flags["json"]:
         rest = {"containers": status.containers, "problem_details": status.problem_details}
-        print_json({"daemon": live, "machine": machine, **rest})
+        print_json({"daemon": live, "machine": machine, "claims": status.claims, **rest})
         return OK
     screen = Screen()
     lines = ("|- ", "`- ", "|  ") if screen.console.options.ascii_only else ("├─ ", "└─ ", "│  ")
@@ -143,8 +153,9 @@ def main(flags: dict[str, Any]) -> int:
         screen.table(("PLACE", "RESOURCE", "HEALTH", "PODS"), _rows(machine, lines))
     else:
         screen.line("No devices are served; `devwarden discover` says why.")
-    if status.containers:
+    if status.containers or status.claims:
         screen.line()
+    show_claims(screen, status)
     show_containers(screen, status)
     if not live:
         screen.line("No daemon could be asked, so no pods are shown.")

@@ -6,6 +6,7 @@ import time
 from typing import Any
 
 from devwarden.proto import control
+from devwarden.proto.devices import DRA_PREFIX
 from devwarden.proto.status import Status
 from devwarden.proto.text import printable
 from devwarden.supervisor.cli.client import run_dir
@@ -19,7 +20,9 @@ def _obstacle(status: Status, names: list[str], any_health: bool) -> str:
         return "the daemon is still starting"
     served = {resource.name: resource for resource in status.resources}
     for name in names or served:
-        resource = served.get(name)
+        # After a move, the side that it has left has only what pods still hold.
+        both = filter(None, (served.get(name), served.get(DRA_PREFIX + name) if names else None))
+        resource = max(both, key=lambda each: each.healthy, default=None)
         if not resource:
             return f"{name} is not served (these are: {', '.join(served) or 'none'})"
         if not (resource.registered and resource.lists_sent):

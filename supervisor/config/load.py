@@ -126,6 +126,8 @@ def _build(toml: Mapping[str, str], known: Mapping[str, str], flags: Mapping[str
 
     settings = overrides.apply(_from_toml(toml), flags, text_of)
     settings = _with_machines_defaults(settings)
+    if wrong := _lacking(settings):
+        raise BadFile(_main_path(flags), wrong)
     if len(repr(msgspec.to_builtins(settings))) > MAX_ENCODED_BYTES:
         limit = f"{MAX_ENCODED_BYTES >> 20} MiB"
         raise BadFile(_main_path(flags), f"the settings take over {limit} with their defaults")
@@ -156,6 +158,16 @@ def _merge(old: Any, new: Any, written: Any) -> Any:
         return old | new
     merged = {key: _merge(getattr(old, key), getattr(new, key), written[key]) for key in written}
     return changed(old, **merged)
+
+
+def _lacking(settings: Settings) -> str:
+    """What one table needs of another, which may come from any file, flag or variable."""
+    if (settings.cluster or settings.dra) and not settings.node.kubeconfig:
+        table = "[dra]" if settings.dra else "[cluster]"
+        return f"{table} needs the API server; set [node] kubeconfig, for one to the kubelet's own"
+    if settings.dra and not settings.node.kubelet_root:
+        return "[dra] needs the kubelet's folder; under another host root, set [node] kubelet_root"
+    return ""
 
 
 def _with_machines_defaults(settings: Settings) -> Settings:

@@ -6,7 +6,7 @@ from functools import cached_property
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Device, Grant, Resource, Sharing
+from devwarden.proto.devices import Api, Device, Grant, Resource, Sharing
 
 DIGITS = "0123456789"
 
@@ -83,7 +83,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     # "namespace/name", once it is known.
     pod: str = ""
     # The front end that granted it.
-    api: str = "deviceplugin"
+    api: Api = "deviceplugin"
     # The resource's kind, if the resource is or was one of ours. Otherwise another plugin's.
     kind: str = ""
     # Its grant did not carry its shares, so they are worked out from the devices that we see.
@@ -95,12 +95,14 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     boot_id: str = ""
     admitted_by: str = ""
     listed_by: str = ""
+    # "namespace/name" of the claim that it is a part of.
+    claim: str = ""
 
     @property
     def holder(self) -> str:
         if self.pod or self.pod_uid:
             return f"pod {self.pod or self.pod_uid}"
-        return "a recent grant"
+        return f"claim {self.claim}" if self.claim else "a recent grant"
 
     @property
     def hardware(self) -> set[str]:

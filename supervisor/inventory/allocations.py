@@ -6,6 +6,8 @@ Three sources feed it: our own grants, the kubelet's checkpoint, and its PodReso
   kubelet has noticed the end and then writes the file again.
 - PodResources is up to date, and has the pods' names. But it leaves out init containers, and a
   kubelet that has restarted lists no pod of the API server's until it has reached that server.
+
+Claims are in it too. The kubelet says when one ends, so nothing of that applies to them.
 """
 
 import math
@@ -15,6 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.supervisor.inventory.allocation import Allocation
+from devwarden.supervisor.inventory.claim import Claim
 
 # Seconds for which PodResources may say nothing of a grant that it has never listed.
 GRACE = 10.0
@@ -48,10 +51,14 @@ class Allocations:
     """Every allocation that may still be held. It does no I/O, and the time is handed in."""
 
     def __init__(self, stored: Iterable[Allocation], boot_id: str, now: float) -> None:
+        # Those of the device plugin API.
         self.by_key = {_key(allocation): allocation for allocation in stored}
+        # By UID, and the allocations that each is made of.
+        self.claims: dict[str, Claim] = {}
+        self._claimed: dict[str, dict[Key, Allocation]] = {}
         # Those that a kubelet which has restarted in this boot has yet to admit again.
         self.readmitting: frozenset[Key] = frozenset()
-        # Rises with every change of those two.
+        # Rises with every change of any of those.
         self.version = 0
         self.boot_id = boot_id
         # What tells the running kubelet from any other, and since when it has run.
@@ -73,9 +80,33 @@ class Allocations:
     def needs_fresh_checkpoint(self) -> bool:
         return not self._unlisted.isdisjoint(self.by_key)
 
+    def everything(self) -> dict[Key, Allocation]:
+        """Through either API."""
+        of_claims = (pair for each in self._claimed.values() for pair in each.items())
+        return self.by_key | dict(of_claims)
+
     def live(self) -> list[Allocation]:
         """Without those whose holder is known to have gone."""
-        return [allocation for key, allocation in self.by_key.items() if key not in self._ended]
+        return [each for key, each in self.everything().items() if key not in self._ended]
+
+    def load_claims(self, stored: Iterable[Claim]) -> None:
+        for claim in stored:
+            rebooted = tuple(replace(device, stale=True) for device in claim.devices)
+            same_boot = claim.boot_id == self.boot_id
+            self.set_claim(claim.ref.uid, claim if same_boot else replace(claim, devices=rebooted))
+
+    def set_claim(self, uid: str, claim: Claim | None) -> None:
+        if claim == self.claims.get(uid):
+            return
+        self.version += 1
+        if claim:
+            self.claims[uid] = claim
+            self._claimed[uid] = {
+                (each.resource, each.pod_uid, f"{each.container}/{uid}"): each
+                for each in claim.allocations()
+            }
+        else:
+            del self.claims[uid], self._claimed[uid]
 
     def grant(self, allocation: Allocation, now: float) -> None:
         """We have just answered an Allocate. Its IDs are sorted."""

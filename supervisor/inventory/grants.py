@@ -2,11 +2,14 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Grant, Join, natural
 from devwarden.supervisor.inventory.snapshot import Snapshot
+
+# A device's name, its grant, and how many of its IDs are granted.
+Part = tuple[str, Grant, int]
 
 
 def _join(how: Join, values: list[tuple[str, int]]) -> str:
@@ -20,30 +23,51 @@ def _join(how: Join, values: list[tuple[str, int]]) -> str:
         case "sum":
             return str(sum(int(text) * count for text, count in values))
         case "exact":
-            return "=" + ",".join(dict.fromkeys(texts))
+            return "=" + ",".join(dict.fromkeys(text.removeprefix("=") for text in texts))
         case "list" | "same":
             return ",".join(dict.fromkeys(texts))
 
 
-def combine(snapshot: Snapshot, picked: Mapping[str, int], extra: Grant | None = None) -> Grant:
-    """`picked` counts the IDs by device key. The variables of `extra` win."""
-    devices = [snapshot.by_key[key].device for key in picked]
-    devices.sort(key=lambda device: natural(device.name))
-    extra = extra or Grant()
-    values: dict[str, list[tuple[str, int]]] = defaultdict(list)
-    for device in devices:
-        for name, value in device.grant.env.items():
-            values[name].append((value, picked[device.key]))
-    joins = snapshot.resource.joins
-    env = {
-        name: _join(joins.get(name, "list"), given)
-        for name, given in values.items()
-        if joins.get(name) != "same" or [t for t, _ in given] == [given[0][0]] * len(devices)
-    }
-    grants = [*(device.grant for device in devices), extra]
+def _together(grants: Sequence[Grant], env: dict[str, str]) -> Grant:
     return Grant(
         nodes=tuple({node.path: node for grant in grants for node in grant.nodes}.values()),
         mounts=tuple(dict.fromkeys(mount for grant in grants for mount in grant.mounts)),
-        env=env | extra.env,
+        env=env,
         cdi=tuple(dict.fromkeys(name for grant in grants for name in grant.cdi)),
     )
+
+
+def _values(parts: Iterable[Part]) -> dict[str, list[tuple[str, int]]]:
+    values: dict[str, list[tuple[str, int]]] = defaultdict(list)
+    for _, grant, count in parts:
+        for name, value in grant.env.items():
+            values[name].append((value, count))
+    return values
+
+
+def join(parts: Iterable[Part], joins: Mapping[str, Join]) -> Grant:
+    """Of devices of one resource."""
+    parts = sorted(parts, key=lambda part: natural(part[0]))
+    env = {
+        name: _join(joins.get(name, "list"), given)
+        for name, given in _values(parts).items()
+        if joins.get(name) != "same" or [t for t, _ in given] == [given[0][0]] * len(parts)
+    }
+    return _together([grant for _, grant, _ in parts], env)
+
+
+def join_resources(grants: Sequence[Grant], joins: Mapping[str, Join]) -> Grant:
+    """Of what `join` has made of each of several resources."""
+    env = {
+        name: _join(joins.get(name, "list"), given)
+        for name, given in _values(("", grant, 1) for grant in grants).items()
+        if joins.get(name) != "same" or len(set(given)) == 1
+    }
+    return _together(grants, env)
+
+
+def combine(snapshot: Snapshot, picked: Mapping[str, int], extra: Grant | None = None) -> Grant:
+    """`picked` counts the IDs by device key. The variables of `extra` win."""
+    devices = ((snapshot.by_key[key].device, count) for key, count in picked.items())
+    grant = join(((d.name, d.grant, count) for d, count in devices), snapshot.resource.joins)
+    return _together([grant, extra], grant.env | extra.env) if extra else grant

@@ -46,6 +46,10 @@ def advance(last: Past, name: str, fault: str, drain: str) -> tuple[Past, list[E
     return Past(name, changes, failed, bool(drain)), events
 
 
+def _is_out(past: Past) -> bool:
+    return bool(past.failed and past.changes and not past.drained)
+
+
 def _joined(past: Past | None, recent: Sequence[Change]) -> tuple[Change, ...]:
     earlier = [change for change in past.changes if change.time < recent[0].time] if past else []
     repeats = bool(earlier) and earlier[-1].reason == recent[0].reason[:MAX_REASON]
@@ -60,25 +64,32 @@ class History:
         self._inventory = inventory
         # The one that has been unchanged for longest comes first.
         self._by_key = dict(file.initial() or {})
+        # Those that have failed, and have been neither repaired nor drained.
+        self.failed = {key: past for key, past in self._by_key.items() if _is_out(past)}
         self._timer: asyncio.TimerHandle | None = None
         self._unsaved = False
         self._late = None if file.reading.done() else tasks.start_essential(self._read_late())
 
-    def review(self, tell: Callable[[DeviceEvent], None]) -> None:
-        """Take in what has changed in the inventory."""
+    def review(self, tell: Callable[[DeviceEvent], None]) -> bool:
+        """Take in what has changed in the inventory. True if that has changed `failed`."""
+        failed = dict(self.failed)
         for key, resources, name, fault, drain in self._inventory.take_conditions():
             last = self._by_key.get(key) or Past(name)
             past, events = advance(last, name, fault, drain)
             if past != last:
                 self._by_key.pop(key, None)
                 self._by_key[key], self._unsaved = past, True
+                self.failed.pop(key, None)
+                self.failed |= {key: past} if _is_out(past) else {}
             for kind in events:
                 holders = self._inventory.holders([key])
                 tell(DeviceEvent(kind, time.time(), name, key, resources, drain or fault, holders))
         while len(self._by_key) > MAX_DEVICES:
-            del self._by_key[next(iter(self._by_key))]
+            del self._by_key[oldest := next(iter(self._by_key))]
+            self.failed.pop(oldest, None)
         if not self._timer:
             self._save_and_rest()
+        return failed != self.failed
 
     def lead_up_to(self, key: str, recent: Sequence[Change]) -> tuple[Change, ...]:
         """`recent`, which a resource has in memory, after what is stored of the time before."""

@@ -11,11 +11,12 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Attributes, Device, Grant, Offer, Resource, Skipped
+from devwarden.proto.devices import DRA_PREFIX, Attributes, Device, Grant, Offer, Resource, Skipped
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain, Holder
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.inventory.claim import by_dra_name, identify
 from devwarden.supervisor.inventory.health import judge
 from devwarden.supervisor.inventory.inference import index_signs, infer
 from devwarden.supervisor.inventory.ownership import Ownership, Ref
@@ -115,6 +116,8 @@ class Inventory:
             name: [record.entry.device for record in resource.devices.values() if record.entry]
             for name, resource in self.resources.items()
         }
+        for name in [name for name in by_resource if name.startswith(DRA_PREFIX)]:
+            by_resource.setdefault(name.removeprefix(DRA_PREFIX), []).extend(by_resource[name])
         return Names([*self.devices(), *unlisted], by_resource)
 
     def keys_of(self, unit: str) -> Iterable[str]:
@@ -154,8 +157,20 @@ class Inventory:
             if record.complete and (found := len(record.devices)) < record.resource.expected:
                 short = f"has {found} devices, not the {record.resource.expected} expected"
                 yield f"{record.resource.name} {short}; see `devwarden discover` and `lspci`"
+        yield from self._offered_twice()
         for (name, _), texts in self._outdated_grants.items():
             yield from (f"{name}: {text}" for text in texts)
+
+    def _offered_twice(self) -> Iterator[str]:
+        rivals: dict[tuple[str, str], None] = {}
+        for name, key in sorted(ref for ref in self._waiting if ref[0].startswith(DRA_PREFIX)):
+            sharers = self._ownership.sharers(name, self.resources[name].devices[key].device)
+            rivals |= {(name, other): None for other in sharers}
+        for name, other in rivals:
+            yield (
+                f"{name} does not offer the devices that {other} has too: the scheduler and the "
+                "kubelet could each give one out; leave them out of either resource"
+            )
 
     def set_unit(self, unit: str, new: UnitDevices, now: float) -> None:
         old = self._units.get(unit) or UnitDevices(new.root)
@@ -248,7 +263,16 @@ class Inventory:
                 self._allocations.update(
                     key, infer(allocation, resource, present.get(name, {}), signs)
                 )
+        self._identify_claims()
         self._inferred_at = self._allocations.version, self._new_signs
+
+    def _identify_claims(self) -> None:
+        claims = self._allocations.claims.values()
+        if unknown := [claim for claim in claims if not all(d.resource for d in claim.devices)]:
+            records = ((each, r) for each in self.resources.values() for r in each.devices.values())
+            present = by_dra_name((e.resource, r.device) for e, r in records if r.gone_at is None)
+            for claim in unknown:
+                self._allocations.set_claim(claim.ref.uid, identify(claim, present))
 
     def _take_allocations(self) -> None:
         if self.holdings.version == self._allocations.version and self._holdings_taken:
@@ -391,6 +415,13 @@ class Inventory:
         self._changed_resources.add(name)
 
     def _entry(self, resource: Resource, record: DeviceRecord) -> Entry:
+        entry = self._verdict_on(resource, record)
+        starting = record.gone_at is None and self._units.get(record.unit, _NO_UNIT).starting
+        if record.drain or starting:
+            return replace(entry, drained=bool(record.drain), starting=starting)
+        return entry
+
+    def _verdict_on(self, resource: Resource, record: DeviceRecord) -> Entry:
         name, holdings = resource.name, self.holdings
         device, faulty = record.device, bool(record.verdict.fault)
         if (served_id := holdings.served_id(name, device)) != device.id:
@@ -404,7 +435,7 @@ class Inventory:
             return Entry(device, _drain_reason(record.drain), withheld=True, faulty=faulty)
         room, holders = holdings.room(name, device)
         shortage = holders and f"it is still held by {holders}, under IDs that it no longer has"
-        obstacle = holdings.obstacle(resource, device) or self._ownership.obstacle(name, device)
+        obstacle = holdings.obstacle(resource, device) or self._ownership.obstacle(resource, device)
         if obstacle or shortage or device is not record.device:
             self._waiting.add((name, device.key))
         if obstacle or (shortage and not room):

@@ -7,7 +7,7 @@ one no longer has it.
 import math
 from collections.abc import Callable, Iterable
 
-from devwarden.proto.devices import Device, Sharing, may_overlap
+from devwarden.proto.devices import Device, Resource, Sharing, may_overlap
 
 # A device in a resource: the resource's name, and the device's key.
 Ref = tuple[str, str]
@@ -72,13 +72,22 @@ class Ownership:
     def next_change(self) -> float:
         return min(self._given_up_at.values(), default=math.inf) + HEAD_START
 
-    def obstacle(self, resource: str, device: Device) -> str:
+    def obstacle(self, resource: Resource, device: Device) -> str:
         """Why the resource cannot offer the device yet, or ""."""
         for key in device.hardware:
-            if self._owners[key].get(resource) != device.sharing:
-                others = ", ".join(name for name in self._owners[key] if name != resource)
+            owners = self._owners[key]
+            # The scheduler and the kubelet would each give it out, and know nothing of the other.
+            races = resource.api == "dra" and len(owners) > 1
+            if races or owners.get(resource.name) != device.sharing:
+                others = ", ".join(name for name in owners if name != resource.name)
                 return f"{key} is still offered by {others}"
         return ""
+
+    def sharers(self, resource: str, device: Device) -> list[str]:
+        """The other resources that the config has offer the device's hardware beside this one."""
+        wishes = (each for key in device.hardware for each in self._wanted_by.get(key, {}).items())
+        found = {name for (name, _), how in wishes if may_overlap(how, device.sharing)}
+        return sorted(found - {resource})
 
     def _still_owns(
         self, key: str, owner: str, wants: bool, in_effect: Callable[[str], bool], now: float

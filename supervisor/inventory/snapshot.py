@@ -23,6 +23,9 @@ class Entry(Struct, frozen=True):
     # Where pods hold a part of it under IDs that it no longer has: how many IDs are left, and why.
     room: int | None = None
     shortage: str = ""
+    drained: bool = False
+    # Its worker has yet to probe it, so being `faulty` says nothing of the hardware.
+    starting: bool = False
 
 
 class Snapshot(Struct, frozen=True, dict=True):

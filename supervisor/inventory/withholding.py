@@ -16,7 +16,7 @@ class Holdings:
 
     def __init__(self, allocations: Allocations) -> None:
         self.version = allocations.version
-        self._by_key = dict(allocations.by_key)
+        self._by_key = allocations.everything()
         self._readmitting = allocations.readmitting
         # By resource. They have only allocations of resources that are, or were, ours.
         self.kinds: dict[str, str] = {}
@@ -65,6 +65,9 @@ class Holdings:
         else:
             found = (a for a, share in self._by_device.get((resource, key), ()) if share.hardware)
         return tuple(sorted({allocation.pod for allocation in found if allocation.pod}))
+
+    def claims(self, resource: str, key: str) -> tuple[str, ...]:
+        return tuple(sorted({a.claim for a, _ in self._by_device.get((resource, key), ())} - {""}))
 
     def holders(
         self, keys: Iterable[str], hardware: Iterable[str], resources: Iterable[str]
@@ -143,7 +146,7 @@ def retired_units(held: Iterable[HeldIds], units: int, unit_size: float) -> int:
 
 def _in_the_way(allocation: Allocation, share: Share, resource: Resource, device: Device) -> bool:
     if (allocation.resource, share.key) != (resource.name, device.key):
-        return not may_overlap(share.sharing, device.sharing)
+        return allocation.api != resource.api or not may_overlap(share.sharing, device.sharing)
     # The same device in the same resource, where the kubelet counts for us if it counts alike.
     if not resource.ids_name_devices:
         # A delegate would count the holder's larger units as today's, and so see too much room.

@@ -21,7 +21,9 @@ class CapacitySource:
 
     def fact(self, settled: bool) -> Capacity:
         self._complete |= settled
-        snapshots = {name: record.snapshot for name, record in self._inventory.resources.items()}
+        # A static pod can have no claim.
+        records = (r for r in self._inventory.resources.values() if r.resource.api != "dra")
+        snapshots = {record.resource.name: record.snapshot for record in records}
         watched = set(filter(self._is_watched, snapshots))
         inputs = self._complete, self._allocations.version, watched, snapshots
         if not self._last or self._last[0] != inputs:

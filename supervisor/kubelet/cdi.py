@@ -53,16 +53,16 @@ def edits(snapshot: Snapshot) -> dict[str, Grant]:
     return {name: Grant(g.nodes, g.mounts) for name, g in named.items() if g.nodes or g.mounts}
 
 
-def _render(resource: str, named: dict[str, Grant]) -> bytes:
-    def container_edits(grant: Grant) -> dict[str, object]:
-        options = ["ro", "nosuid", "nodev", "bind"]
-        return {
-            "deviceNodes": [{"path": n.path, "permissions": n.permissions} for n in grant.nodes],
-            "mounts": [
-                {"hostPath": m, "containerPath": m, "options": options} for m in grant.mounts
-            ],
-        }
+def container_edits(grant: Grant) -> dict[str, object]:
+    """Without the variables."""
+    options = ["ro", "nosuid", "nodev", "bind"]
+    return {
+        "deviceNodes": [{"path": n.path, "permissions": n.permissions} for n in grant.nodes],
+        "mounts": [{"hostPath": m, "containerPath": m, "options": options} for m in grant.mounts],
+    }
 
+
+def _render(resource: str, named: dict[str, Grant]) -> bytes:
     devices = [{"name": name, "containerEdits": container_edits(g)} for name, g in named.items()]
     spec = {"cdiVersion": "0.5.0", "kind": f"{VENDOR}/{_class(resource)}", "devices": devices}
     return json.dumps(spec).encode() + b"\n"
@@ -71,7 +71,7 @@ def _render(resource: str, named: dict[str, Grant]) -> bytes:
 def _read_specs(folder: str) -> dict[str, dict[str, Grant]]:
     """The reverse of `_render`, for each of our files that is whole."""
     found = {}
-    for name in glob(f"{VENDOR}-*.json", root_dir=folder):
+    for name in glob(f"{VENDOR}-r-*.json", root_dir=folder):
         errors = OSError, ValueError, KeyError, TypeError
         with suppress(*errors), open(os.path.join(folder, name), "rb") as file:
             found[name] = {

@@ -132,12 +132,15 @@ class HolderTracker:
         if self.pods.asked < after:
             self._wanted.set()
 
-    def fact(self) -> Granted:
-        inputs = self._allocations.version, self._stamp, self._checkpoint_problem
+    def fact(self, claims_stamp: tuple[int, ...] | None) -> Granted:
+        inputs = self._allocations.version, self._stamp, self._checkpoint_problem, claims_stamp
         if not self._fact or self._fact[0] != inputs:
             known = self._checkpoint_read or not self._checkpoint_problem
-            holdings = tuple(map(_holding, self._allocations.by_key.values()))
-            self._fact = inputs, Granted(self._stamp, holdings if known else None)
+            holdings = tuple(map(_holding, self._allocations.everything().values()))
+            claims = self._allocations.claims.values()
+            undecided = tuple(sorted(uid for claim in claims for uid in claim.undecided_pods))
+            granted = Granted(self._stamp, holdings if known else None, claims_stamp, undecided)
+            self._fact = inputs, granted
         return self._fact[1]
 
     async def freshen(self) -> None:

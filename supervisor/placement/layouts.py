@@ -22,6 +22,7 @@ _WORDS: dict[Miss, str] = {
     "kubelet": "the kubelet chose without advice: see its Topology Manager, or an init container",
     "policy": "joint placement was off, or a resource has a placement of its own",
     "interrupted": "the kubelet's calls for it could not be told to belong together",
+    "claim": "the scheduler chose for a claim; give that constraints on pcieSwitch and numaNode",
     "unknown": "it was placed before this daemon started, or its topology file changed",
 }
 # A container, and the IDs that it has of each resource.
@@ -52,6 +53,8 @@ def _miss(machine: Machine, held: Sequence[Allocation], groups: Sequence[Group |
         return "request"
     if alignment.is_met:
         return ""
+    if any(allocation.claim for allocation in held):
+        return "claim"
     advice = {}
     for allocation, group in zip(held, groups, strict=True):
         if not group:

@@ -42,7 +42,7 @@ class Memos:
         self._file = file
         self._boot = boot
         self._memos = self._valid(file.initial())
-        # Called with the name of a unit whose memo has been read only now.
+        # Called with the name of a memo that has been read only now.
         self.on_late: Callable[[str], None] = lambda _: None
         if not file.reading.done():
             self._reading = tasks.start_essential(self._read_late(set(self._memos)))
@@ -51,8 +51,8 @@ class Memos:
         return self._memos[name].value if name in self._memos else None
 
     def set(self, unit: Unit, value: Any) -> None:
-        if value != self.get(unit.name):
-            self._memos[unit.name] = Memo("" if unit.durable else self._boot, value)
+        if value != self.get(name := unit.memo_name or unit.name):
+            self._memos[name] = Memo("" if unit.durable else self._boot, value)
             self._file.save_soon(dict(self._memos))
 
     def _valid(self, stored: dict[str, Memo] | None) -> dict[str, Memo]:

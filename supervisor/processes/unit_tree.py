@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
+from devwarden.proto.claims import ClaimRef
 from devwarden.proto.facts import BaseFact, Fact
 from devwarden.proto.messages import Answer, Assign, Host, Report, Unit
 from devwarden.supervisor.processes.memos import Memos
@@ -71,11 +72,11 @@ class UnitTree:
             if worker.unit.needs:
                 worker.tell(self._facts_for(worker.unit))
 
-    async def ask(self, name: str, picked: dict[str, int]) -> Answer:
-        """Have a delegate decide an Allocate."""
+    async def ask(self, name: str, picked: dict[str, int], claim: ClaimRef | None = None) -> Answer:
+        """Have a delegate decide an Allocate, or fetch a claim."""
         if name not in self.workers:
             return Answer(0, refusal=f"worker {name} is not running")
-        return await self.workers[name].ask(picked)
+        return await self.workers[name].ask(picked, claim=claim)
 
     def pids(self) -> Iterator[int]:
         """Of every process beneath the supervisor."""
@@ -87,8 +88,9 @@ class UnitTree:
             worker.stop()
 
     def _hand_over_memo(self, name: str) -> None:
-        if name in self.workers:
-            self.workers[name].restart(self._memos.get(name))
+        for worker in self.workers.values():
+            if name == (worker.unit.memo_name or worker.unit.name):
+                worker.restart(self._memos.get(name))
 
     def _facts_for(self, unit: Unit) -> tuple[Fact, ...]:
         return tuple(self._facts[topic] for topic in unit.needs if topic in self._facts)
@@ -100,7 +102,7 @@ class UnitTree:
                 self._remove(name)
         for name, unit in wanted.items():
             if name not in self.workers:
-                memo = self._memos.get(name)
+                memo = self._memos.get(unit.memo_name or name)
                 assignment = Assign(self._host, unit.spec, memo, self._facts_for(unit))
                 self._parents[name] = parent
                 self.workers[name] = SupervisedWorker(

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
+from devwarden.proto.claims import ClaimRef
 from devwarden.proto.devices import Offer
 from devwarden.proto.facts import Fact
 from devwarden.proto.framing import FrameError
@@ -155,11 +156,17 @@ class SupervisedWorker:
             if self._pipes:
                 self._pipes.send(Facts(facts))
 
-    async def ask(self, picked: dict[str, int], patience: float = 0.0, clear: str = "") -> Answer:
+    async def ask(
+        self,
+        picked: dict[str, int],
+        patience: float = 0.0,
+        clear: str = "",
+        claim: ClaimRef | None = None,
+    ) -> Answer:
         """A worker that is away or late gives a refusal, never a wait without end."""
         limit = self._deadline() + patience
         ask, answer = (
-            Ask(next(self._serials), picked, self._loop.time() + limit, clear),
+            Ask(next(self._serials), picked, self._loop.time() + limit, clear, claim),
             asyncio.Future[Answer](),
         )
         self._asks[ask.serial] = ask, answer

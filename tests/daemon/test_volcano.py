@@ -173,7 +173,7 @@ def test_a_slow_allocate_meets_no_list_of_pods_and_outlives_its_worker(
     node = f'{api.table}\nkubelet_root = "{kubelet.root}"'
     daemon.start(f'[nvidia]\nstrategy = "number"\n{node}', env=driver.env)
     kubelet.expect(NUMBER, [card.uuid])
-    pid = daemon.worker_pid("nvidia/volcano")
+    pid = daemon.worker_pid("kube")
     api.schedule("job", NUMBER, [1], "0")
     api.failure = 503
     with ThreadPoolExecutor() as pool:

@@ -10,7 +10,7 @@ from tests.rigs.jail import Jail
 os.umask(0o022)
 
 
-def _jail(**options: bool) -> Iterator[Jail]:
+def _jail(**options) -> Iterator[Jail]:
     with Jail(**options) as jail:
         yield jail
         print(jail.report())  # pytest shows it only when the test has failed.
@@ -34,3 +34,10 @@ def cluster_jail() -> Iterator[Jail]:
 def nri_jail() -> Iterator[Jail]:
     """A kubelet with an API server, on containerd 2."""
     yield from _jail(api_server=True, nri=True)
+
+
+@pytest.fixture
+def gated_jail() -> Iterator[Jail]:
+    """The same, with the features of DRA that Kubernetes 1.34 has off."""
+    gates = "DRADeviceTaints", "ResourceHealthStatus", "DRAExtendedResource"
+    yield from _jail(api_server=True, nri=True, gates=gates)

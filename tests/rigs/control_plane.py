@@ -1,4 +1,4 @@
-"""etcd and kube-apiserver inside the jail, with RBAC and service-account tokens."""
+"""etcd, kube-apiserver and the scheduler inside the jail, with RBAC and service-account tokens."""
 
 import json
 import secrets
@@ -15,10 +15,11 @@ SERVER = "https://127.0.0.1:6443"
 
 
 class ControlPlane:
-    """No controllers run, and no scheduler unless a test spawns it: give pods a `nodeName`."""
+    """Until `start_scheduling`, no scheduler and no controllers run: give pods a `nodeName`."""
 
-    def __init__(self, jail: "Jail") -> None:
+    def __init__(self, jail: "Jail", gates: tuple[str, ...]) -> None:
         self.jail = jail
+        self._gates = [f"--feature-gates={gate}=true" for gate in gates]
         self.certificate = f"{jail.dir}/server.crt"
 
     def start(self) -> None:
@@ -38,6 +39,10 @@ class ControlPlane:
         self.kubelet_kubeconfig = self.kubeconfig("kubelet", kubelet)
 
         jail.spawn("etcd", "--data-dir=/var/lib/etcd")
+        self.start_api_server()
+
+    def start_api_server(self) -> None:
+        jail, key = self.jail, f"{self.jail.dir}/server.key"
         flags = f"""
             --etcd-servers=http://127.0.0.1:2379 --service-cluster-ip-range=10.96.0.0/24
             --bind-address=127.0.0.1 --advertise-address={NODE_IP}
@@ -48,9 +53,18 @@ class ControlPlane:
             --enable-admission-plugins=NodeRestriction
             --disable-admission-plugins=ServiceAccount,TaintNodesByCondition
         """
-        self.api_server = jail.spawn("kube-apiserver", *flags.split())
+        # With the taints gate, the scheduler waits for this API and places nothing without it.
+        flags += " --runtime-config=resource.k8s.io/v1alpha3=true" * bool(self._gates)
+        self.api_server = jail.spawn("kube-apiserver", *flags.split(), *self._gates)
         ready = "kubectl get --raw /readyz && kubectl get namespace default"
         jail.wait_for(lambda: jail.succeeds(ready), "the API server", timeout=150)
+
+    def start_scheduling(self) -> None:
+        """The scheduler, and the controllers that make claims from templates and free them."""
+        flags = f"--kubeconfig={self.admin_kubeconfig} --leader-elect=false --secure-port=0".split()
+        controllers = "--controllers=resourceclaim-controller,garbage-collector-controller"
+        self.jail.spawn("kube-scheduler", *flags, *self._gates)
+        self.jail.spawn("kube-controller-manager", *flags, controllers, *self._gates)
 
     def kubeconfig(self, name: str, token: str) -> str:
         """Write a kubeconfig for this token, and return its path."""

@@ -109,13 +109,23 @@ class Jail(Node):
     poll_every = 0.1
     manifests = "/run/manifests"
 
-    def __init__(self, api_server: bool = False, kubelet: bool = True, nri: bool = False) -> None:
-        """With `nri` the runtime is containerd 2, which has NRI and CDI, and not the machine's."""
+    def __init__(
+        self,
+        api_server: bool = False,
+        kubelet: bool = True,
+        nri: bool = False,
+        gates: tuple[str, ...] = (),
+    ) -> None:
+        """With `nri` the runtime is containerd 2, which has NRI and CDI, and not the machine's.
+
+        `gates` are the feature gates to turn on, in all of Kubernetes' programs.
+        """
+        self._gates = gates
         self._containerd_2 = nri
         # Not pytest's tmp_path, which only its owner may enter. It has the same path inside.
         self.dir = Path(tempfile.mkdtemp(prefix="devwarden-jail-", dir="/tmp"))
         self.processes: list[Process] = []
-        self.cluster = ControlPlane(self) if api_server else None
+        self.cluster = ControlPlane(self, gates) if api_server else None
         self._with_kubelet = kubelet
         self._serial = itertools.count()
         self._env = {
@@ -177,7 +187,7 @@ class Jail(Node):
         config = {
             **KUBELET_CONFIG,
             "staticPodPath": self.manifests,
-            "featureGates": {"KubeletInUserNamespace": True},
+            "featureGates": dict.fromkeys(("KubeletInUserNamespace", *self._gates), True),
             "cgroupsPerQOS": False,
             "enforceNodeAllocatable": [],
             "nodeStatusUpdateFrequency": "1s",

@@ -27,8 +27,9 @@ def require(*packages: str) -> None:
 
 
 def kubernetes() -> Path:
-    """A folder with kubelet, kube-apiserver, kube-scheduler, kubectl and etcd."""
-    names = ("kubelet", "kube-apiserver", "kube-scheduler", "kubectl", "etcd")
+    """A folder with the kubelet, kubectl and the control plane."""
+    names = ("kubelet", "kubectl", "etcd")
+    names += ("kube-apiserver", "kube-scheduler", "kube-controller-manager")
     return _from_conda_forge("kubernetes", KUBERNETES, names)
 
 
@@ -51,7 +52,7 @@ def _from_conda_forge(name: str, packages: tuple[str, ...], programs: tuple[str,
                 shutil.copy(prefix / "bin" / program, folder)
         os.chmod(folder, 0o755)
 
-    return cached(name, packages, build)
+    return cached(name, (packages, programs), build)
 
 
 def containerd_2() -> Path:

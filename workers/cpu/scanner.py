@@ -1,5 +1,6 @@
 """Says which pools exist, and reports what is wrong with the pool files."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +18,7 @@ from devwarden.workers.cpu.pinning.spec import PinningSpec, pinning_units
 from devwarden.workers.cpu.pool import PoolSpec, resource_name
 from devwarden.workers.cpu.source import PoolSource
 from devwarden.workers.cpu.topology import CpuInfo
+from devwarden.workers.host.files import any_file
 from devwarden.workers.runtime.base import Scanner, recall
 
 
@@ -53,10 +55,18 @@ class CpuScanner(Scanner[CpuSpec]):
 
     def _labels(self) -> dict[str, str]:
         node, last = self.spec.node, self._source.accepted
-        fetched = self.fact(NodeLabels)
-        if node.kubeconfig and not fetched and last:
+        if node.kubeconfig and not (last or self._report) and any_file(self.spec.table.pool_files):
+            self._await_labels()
+        fetched = (self.fact(NodeLabels) or NodeLabels(None)).labels
+        if node.kubeconfig and fetched is None and last:
             return last.labels | node.labels  # The real ones are on their way.
-        return (fetched.labels if fetched else {}) | node.labels
+        return (fetched or {}) | node.labels
+
+    def _await_labels(self) -> None:
+        """At the very first start. Without them, the wrong pools could be offered meanwhile."""
+        until = time.monotonic() + self.host.deadline / 2
+        while not self.fact(NodeLabels) and (left := until - time.monotonic()) > 0:
+            self.receive_facts(left)
 
     def _describe(self) -> Report:
         source, spec = self._source, self.spec
@@ -78,10 +88,6 @@ class CpuScanner(Scanner[CpuSpec]):
             pinning = PinningSpec(spec, next(shared, ""), *sets, nodes)
             units += pinning_units(pinning, self.tree.real)
         found = bool(source.accepted or source.problems)
-        if spec.node.kubeconfig and found:
-            units.append(
-                Unit("cpu/labels", WorkerClass.NODE_LABELS, spec.node, durable=True, patience=30)
-            )
         problems = list(source.problems)
         if spec.configured and not found:
             patterns = ", ".join(spec.table.pool_files)

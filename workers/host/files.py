@@ -4,9 +4,10 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
-from devwarden.proto.documents import BadFile, read_text
+from devwarden.proto.documents import BadFile, find_files, read_text
 from devwarden.workers.host.events import FolderWatch
 from devwarden.workers.runtime.base import Worker
 
@@ -14,6 +15,12 @@ from devwarden.workers.runtime.base import Worker
 SETTLE = 0.25
 # A writer that has been idle this long is taken to be done. NFS refuses leases with no writer.
 WRITER_LIMIT = 60.0
+
+
+def any_file(patterns: Sequence[str]) -> bool:
+    with suppress(BadFile):
+        return any(map(find_files, patterns))
+    return False
 
 
 def _signature(path: str) -> tuple[object, ...]:

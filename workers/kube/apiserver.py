@@ -1,75 +1,166 @@
-"""The API server, as one node sees it. It is heavy: import it only in workers that need it."""
+"""The API server, as one node sees it. It is heavy: import it only once it is needed."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
 
 import httpx2
-from lightkube import ApiError, Client, ConfigError, KubeConfig
-from lightkube.resources.core_v1 import Node, Pod
+import msgspec
+from lightkube import ApiError, AsyncClient, KubeConfig
+from lightkube.config.models import Cluster, User
+from lightkube.generic_resource import create_global_resource, create_namespaced_resource
 from lightkube.types import PatchType
 
+from devwarden.proto.claims import DRIVER
 from devwarden.proto.settings import NodeInfo
+from devwarden.workers.kube.connection import WATCH_LIMIT, Connection
+from devwarden.workers.kube.kubeconfig import Unusable
 
-# Seconds that a request may stall.
-TIMEOUT = 5.0
+# An object, as the JSON data that the server sent.
+Object = dict[str, Any]
+# Seconds that a request may take. An Allocate cannot wait that long, and sets its own limit.
+TIMEOUT = 15.0
+SLICE_VERSION = "resource.k8s.io/v1"
+# Plain data, and not lightkube's models: they load slowly, and drop fields of later versions.
+_Node: Any = create_global_resource("", "v1", "Node", "nodes")
+_Pod: Any = create_namespaced_resource("", "v1", "Pod", "pods")
+_Event: Any = create_namespaced_resource("", "v1", "Event", "events")
+_Slice: Any = create_global_resource("resource.k8s.io", "v1", "ResourceSlice", "resourceslices")
+_Claim: Any = create_namespaced_resource("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims")
 _ADVICE = {
-    401: "; renew the credentials in {node.kubeconfig}",
-    403: "; give the user in {node.kubeconfig} the role in examples/rbac.yaml",
-    404: "; check that this node's name is {node.name}",
+    401: "renew the credentials in {node.kubeconfig}",
+    403: "give the user in {node.kubeconfig} the role in examples/rbac.yaml",
 }
 
 
 class ApiTrouble(Exception):
     """The same trouble has the same text, so that it is logged once."""
 
+    def __init__(self, text: str, code: int = 0) -> None:
+        super().__init__(text)
+        # The HTTP status, if the server has answered.
+        self.code = code
+
 
 class ApiServer:
-    """Objects come back as the JSON data that the server sent."""
+    """Every call that devwarden makes. Each raises only ApiTrouble."""
 
-    def __init__(self, client: Client, node: str) -> None:
-        self._client = client
+    def __init__(self, node: NodeInfo) -> None:
+        self.name = node.name
+        self.connection = Connection(node.kubeconfig)
         self._node = node
+        nowhere = Cluster("http://kubeconfig.invalid", insecure=True)
+        self._client: Any = AsyncClient(
+            KubeConfig.from_one(cluster=nowhere, user=User()),
+            timeout=httpx2.Timeout(None),
+            field_manager="devwarden",
+            trust_env=False,
+            transport=self.connection,
+        )
 
-    def node(self) -> dict[str, Any]:
-        return self._client.get(Node, self._node).to_dict()
+    async def node(self) -> Object:
+        async with self._request(f"check that this node's name is {self.name}"):
+            return dict(await self._client.get(_Node, self.name))
 
-    def patch_node(self, patch: Mapping[str, Any]) -> None:
-        """Through `status`, which takes annotations too and gives no right to taint or cordon."""
-        self._client.patch(Node.Status, self._node, dict(patch), patch_type=PatchType.MERGE)
+    async def patch_node(self, patch: Object, *, dry_run: bool = False) -> Object:
+        """Through `status`, which takes labels too and gives no right to taint or cordon."""
+        async with self._request(f"check that this node's name is {self.name}"):
+            return dict(await self._client.patch(_Node.Status, self.name, patch, dry_run=dry_run))
 
-    def pending_pods(self) -> list[dict[str, Any]]:
-        fields = {"spec.nodeName": self._node, "status.phase": "Pending"}
-        return [pod.to_dict() for pod in self._client.list(Pod, namespace="*", fields={**fields})]
+    async def watch_node(self, version: str, until: Callable[[str, Object], bool]) -> None:
+        await self._watch(_Node, {"metadata.name": self.name}, version, until)
 
-    def annotate_pod(
+    async def pods(self, namespace: str = "*", phase: str = "") -> list[Object]:
+        """Those on this node."""
+        fields = {"spec.nodeName": self.name} | ({"status.phase": phase} if phase else {})
+        async with self._request():
+            return [
+                pod async for pod in self._client.list(_Pod, namespace=namespace, fields=fields)
+            ]
+
+    async def annotate_pod(
         self, namespace: str, name: str, uid: str, annotations: Mapping[str, str | None]
     ) -> None:
         # A UID cannot change, so the patch fails on another pod that has taken the name.
         patch = {"metadata": {"uid": uid, "annotations": dict(annotations)}}
-        self._client.patch(Pod, name, patch, namespace=namespace, patch_type=PatchType.MERGE)
+        async with self._request():
+            await self._client.patch(
+                _Pod, name, patch, namespace=namespace, patch_type=PatchType.MERGE
+            )
+
+    async def create_event(self, event: Object, *, dry_run: bool = False) -> None:
+        async with self._request():
+            await self._client.create(_Event(event), dry_run=dry_run)
+
+    async def claim(self, namespace: str, name: str) -> Object:
+        async with self._request():
+            return dict(await self._client.get(_Claim, name, namespace=namespace))
+
+    async def slices(self) -> tuple[list[Object], str]:
+        """Ours, and the version from which to watch them."""
+        async with self._request(f"DRA needs {SLICE_VERSION}, which came with Kubernetes 1.34"):
+            listing = self._client.list(_Slice, fields=self._our_slices())
+            return [each async for each in listing], listing.resourceVersion
+
+    async def watch_slices(self, version: str, until: Callable[[str, Object], bool]) -> None:
+        await self._watch(_Slice, self._our_slices(), version, until)
+
+    async def write_slice(self, content: Object, *, dry_run: bool = False) -> Object:
+        """One that has a name is replaced. Return it as the server has kept it."""
+        write = self._client.replace if "name" in content["metadata"] else self._client.create
+        async with self._request():
+            return dict(await write(_Slice(content), dry_run=dry_run))
+
+    async def delete_slice(self, name: str) -> None:
+        async with self._request():
+            await self._client.delete(_Slice, name)
+
+    def _our_slices(self) -> dict[str, str]:
+        return {"spec.nodeName": self.name, "spec.driver": DRIVER}
+
+    async def _watch(
+        self, kind: Any, fields: dict[str, str], version: str, until: Callable[[str, Object], bool]
+    ) -> None:
+        """Return once `until` is true of an event's type and object, or after WATCH_LIMIT."""
+        async with self._request(limit=None):
+            watch = self._client.watch(kind, fields=fields, resource_version=version)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(WATCH_LIMIT), aclosing(watch) as events:
+                    async for change, content in events:
+                        if until(change, content):
+                            return
+
+    @asynccontextmanager
+    async def _request(
+        self, if_missing: str = "", limit: float | None = TIMEOUT
+    ) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(limit):
+                yield
+        except Unusable as error:
+            path = self._node.kubeconfig
+            raise ApiTrouble(f"{path} is not a usable kubeconfig: {error}") from None
+        except ApiError as error:
+            code = error.status.code or 0
+            advice = if_missing if code == 404 else _ADVICE.get(code, "").format(node=self._node)
+            said = f"{self} says: {str(error.status.message).strip()[:500]}"
+            raise ApiTrouble(f"{said}; {advice}" if advice else said, code) from None
+        except TimeoutError:
+            raise ApiTrouble(f"{self} does not answer") from None
+        except (httpx2.HTTPError, OSError, msgspec.MsgspecError) as error:
+            raise ApiTrouble(f"cannot use {self}: {_cause(error)}") from None
+
+    def __str__(self) -> str:
+        return f"the API server at {self.connection.server}"
 
 
-@contextmanager
-def connect(node: NodeInfo, timeout: float = TIMEOUT) -> Iterator[ApiServer]:
-    """Reads the kubeconfig anew, so rotated credentials count. Failures become ApiTrouble."""
-    try:
-        config = KubeConfig.from_file(node.kubeconfig)
-        client = Client(
-            config, timeout=httpx2.Timeout(timeout), field_manager="devwarden", trust_env=False
-        )
-    except Exception as error:  # lightkube lets the errors of YAML, TLS and its own lookups out.
-        # A parser's message would quote the file, and with it a credential.
-        why = error if isinstance(error, OSError | ConfigError) else type(error).__name__
-        raise ApiTrouble(f"{node.kubeconfig} is not a usable kubeconfig: {why}") from error
-    server = f"the API server at {client.config.cluster.server}"
-    try:
-        with client:
-            yield ApiServer(client, node.name)
-    except ApiError as error:
-        advice = _ADVICE.get(error.response.status_code, "").format(node=node)
-        raise ApiTrouble(f"{server} says: {error.status.message}{advice}") from error
-    except httpx2.TimeoutException as error:
-        raise ApiTrouble(f"{server} does not answer") from error
-    except (httpx2.HTTPError, ConfigError, OSError, ValueError) as error:
-        raise ApiTrouble(f"cannot use {server}: {error}") from error
+def _cause(error: BaseException) -> str:
+    """The HTTP library's own words are often none, or "All connection attempts failed"."""
+    while earlier := error.__cause__ or error.__context__:
+        error = earlier
+    if isinstance(error, ssl.SSLCertVerificationError):
+        fix = "check the kubeconfig's certificate-authority and tls-server-name"
+        return f"its certificate is refused: {error.verify_message.rstrip('.')}; {fix}"
+    return str(error) or type(error).__name__

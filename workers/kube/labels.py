@@ -1,68 +1,94 @@
-"""Fetches the Node's labels for the pool files' `nodeSelector`, and remembers them."""
+"""Labels for choosing nodes by their devices. Those that we did not set are never touched."""
 
-import time
-from typing import Any
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
-from msgspec import Struct
+import msgspec
 
-from devwarden.proto.facts import NodeLabels
-from devwarden.proto.messages import Host, Report
-from devwarden.proto.problems import Problem
-from devwarden.proto.settings import NodeInfo
-from devwarden.workers.kube import apiserver
-from devwarden.workers.runtime.base import Worker, recall
+from devwarden.proto.devices import DRA_PREFIX
+from devwarden.proto.facts import Alike
+from devwarden.workers.kube.apiserver import Object
 
-# In polls, which come every second by default.
-_REFRESH = 30
-_RETRY = 5
-
-
-class Cache(Struct, frozen=True):
-    """The labels last fetched. This is a stored format."""
-
-    node: str
-    labels: dict[str, str]
+# The labels that we have set, with their values, as JSON.
+OURS = "devwarden.local/labels"
+_GPU, _RDMA = "nvidia.com/gpu", "devwarden.local/rdma"
+# By name. None: its value is not known just now, so it stays as it is.
+Labels = dict[str, str | None]
 
 
-class LabelWorker(Worker[NodeInfo]):
-    """Publishes the Node's labels, from its cache while the API server is away."""
+def wanted(groups: Sequence[Alike], mig_strategy: str) -> Labels:
+    gpus, hcas = ([g for g in groups if g.kind == kind] for kind in ("nvidia", "rdma"))
+    pairs = *_of_gpus(gpus, mig_strategy), *_of_hcas(hcas)
+    return {name: None if value is None else _value(str(value)) for name, value in pairs}
 
-    spec_type = NodeInfo
 
-    def __init__(self, host: Host, spec: NodeInfo, memo: Any) -> None:
-        super().__init__(host, spec, memo)
-        self._cache = recall(memo, Cache)
-        self._trouble = ""
-        self._fetch_at = 0.0
-        self._started = False
+def _value(text: str) -> str:
+    return "-".join(re.sub(r"[^-\w. ]", "", text, flags=re.ASCII).split())[:63].strip("-_.")
 
-    def reconfigure(self, spec: NodeInfo) -> None:
-        super().reconfigure(spec)
-        self._fetch_at = 0.0
 
-    def probe(self) -> Report:
-        if self._cache and self._cache.node != self.spec.name:
-            self._cache = None
-        if self._cache and not self._started:
-            # At boot the API server may be away, or even wait for this node's pods.
-            self.probe_within(0)
-        elif time.monotonic() >= self._fetch_at:
-            self._fetch()
-        self._started = True
-        using = "the last known ones are used" if self._cache else "none are known yet"
-        problem = f"cannot fetch the labels of node {self.spec.name}, so {using}: {self._trouble}"
-        return Report(
-            problems=(Problem("api_server", problem),) if self._trouble else (),
-            facts=(NodeLabels(self._cache.labels),) if self._cache else (),
-            memo=self._cache,
+def _of_gpus(groups: Sequence[Alike], mig_strategy: str) -> Iterator[tuple[str, object]]:
+    """As NVIDIA's GPU feature discovery writes them."""
+    if groups and mig_strategy != "none":
+        yield "nvidia.com/mig.strategy", mig_strategy
+    by_prefix: dict[str, dict[str, list[Alike]]] = {}
+    for group in groups:
+        model, profile = group.attributes.model, re.sub("[+,]", ".", group.attributes.profile)
+        prefix = f"nvidia.com/mig-{profile}" if profile and mig_strategy == "mixed" else _GPU
+        product = f"{model} MIG {profile}" if profile else model
+        by_prefix.setdefault(prefix, {}).setdefault(product, []).append(group)
+    for prefix, products in by_prefix.items():
+        # There is one label for all models, so it tells of the most numerous.
+        product, found = max(sorted(products.items()), key=lambda p: sum(g.count for g in p[1]))
+        renamed = any(group.resource.removeprefix(DRA_PREFIX) != prefix for group in found)
+        slots = max(group.slots for group in found)
+        shared = slots > 1 and not renamed
+        yield f"{prefix}.product", product + " SHARED" * shared if product else None
+        yield f"{prefix}.count", sum(group.count for group in found)
+        yield f"{prefix}.memory", max(group.attributes.memory_mib or 0 for group in found) or None
+
+
+def _of_hcas(groups: Sequence[Alike]) -> Iterator[tuple[str, object]]:
+    rates: dict[str, int] = {}
+    for attributes in (group.attributes for group in groups):
+        if layer := attributes.link_layer:
+            rates[layer] = max(rates.get(layer, 0), attributes.rate_gbps or 0)
+    if rates:
+        fastest = max(sorted(rates, reverse=True), key=rates.__getitem__)
+        yield f"{_RDMA}.link-layer", fastest
+        yield f"{_RDMA}.rate", rates[fastest] or None
+    for layer, rate in rates.items():
+        yield f"{_RDMA}.{_value(layer).lower()}.rate", rate or None
+
+
+def ours(node: Object) -> dict[str, str]:
+    """A label that someone has changed since is no longer ours."""
+    meta = node["metadata"]
+    with suppress(msgspec.MsgspecError):
+        noted = msgspec.json.decode(
+            meta.get("annotations", {}).get(OURS, "{}"), type=dict[str, str]
         )
+        return {
+            name: value
+            for name, value in noted.items()
+            if meta.get("labels", {}).get(name) == value
+        }
+    return {}
 
-    def _fetch(self) -> None:
-        try:
-            with apiserver.connect(self.spec) as api:
-                self._cache = Cache(self.spec.name, api.node()["metadata"].get("labels", {}))
-            self._trouble = ""
-        except apiserver.ApiTrouble as trouble:
-            self._trouble = str(trouble)
-        polls = _RETRY if self._trouble else _REFRESH
-        self._fetch_at = time.monotonic() + polls * self.host.interval
+
+def patch(node: Object, labels: Mapping[str, str | None]) -> Object:
+    """Empty when nothing must change."""
+    meta, owned = node["metadata"], ours(node)
+    present = meta.get("labels", {})
+    free = (name for name in labels if name in owned or name not in present)
+    mine = {name: value for name in free if (value := labels[name] or owned.get(name))}
+    changes = {name: mine.get(name) for name in owned | mine if owned.get(name) != mine.get(name)}
+    note = json.dumps(mine, sort_keys=True) if mine else None
+    if not changes and note == meta.get("annotations", {}).get(OURS):
+        return {}
+    # With the version, the patch fails if someone has set one of these labels in the meantime.
+    version = meta["resourceVersion"]
+    return {
+        "metadata": {"resourceVersion": version, "labels": changes, "annotations": {OURS: note}}
+    }

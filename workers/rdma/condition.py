@@ -19,6 +19,8 @@ class Condition(Struct, frozen=True):
     unreachable: bool = False
     # No port is up, and none should be until a CNI has set it up for a pod.
     idle: bool = False
+    # Gb/s of its fastest port, when one was last up. 0: none has been.
+    rate: float = 0.0
 
 
 class Uplink(Struct, frozen=True):
@@ -29,6 +31,7 @@ class Uplink(Struct, frozen=True):
     # The PF's netdev is down on purpose, or gone, which says nothing of the cable.
     switched_off: bool = False
     unreachable: bool = False
+    rate: float = 0.0
 
 
 class Standing(Struct, frozen=True):
@@ -58,6 +61,7 @@ def settle(last: Standing | None, seen: Standing, now: float, grace: float) -> S
 
 def behind(uplink: Uplink, own: Condition) -> Condition:
     """A VF reaches no other node without its PF's link."""
+    own = replace(own, rate=uplink.rate) if uplink.rate not in (0, own.rate) else own
     # With some drivers a VF works on while its PF's netdev is down, and then its port says so.
     if not uplink.fault or (uplink.switched_off and own.ports):
         return own

@@ -50,6 +50,7 @@ class Monitor:
         self._tree = tree
         self._query: Query
         self._ports: list[Port] = []
+        self._rate = 0.0
         # PCIe lanes: those in use, and the most that both ends have. 0: not known.
         self._lanes, self._readings = (0, 0), 0
         self._tallies: dict[tuple[int, str], Tally] = {}
@@ -193,6 +194,6 @@ class Monitor:
         rates = "+".join(f"{port.rate:g}" for port in self._ports if port.rate)
         stuck = ", ".join(name for port in self._ports for name in quality.saturated(port))
         details = {"probe": method, "link": rates and f"{rates} Gb/s", "saturated": stuck}
-        return Condition(
-            fault, tuple(warnings), {k: v for k, v in details.items() if v}, tuple(good)
-        )
+        details = {name: text for name, text in details.items() if text}
+        self._rate = max((port.rate for port in self._ports), default=0) or self._rate
+        return Condition(fault, tuple(warnings), details, tuple(good), rate=self._rate)

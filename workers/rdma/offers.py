@@ -169,7 +169,12 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         warnings=tuple(warnings),
         location=_location(hca, rule.topology),
         attributes=Attributes(
-            hca.pci, hca.vendor, hca.device_id, hca.driver, link_layer="".join(hca.link_layers[:1])
+            hca.pci,
+            hca.vendor,
+            hca.device_id,
+            hca.driver,
+            link_layer="".join(hca.link_layers[:1]),
+            rate_gbps=int(condition.rate) if 1 <= condition.rate < 1e6 else None,
         ),
         hardware=(hca.key,),
         sharing=_SHARING[rule.style],

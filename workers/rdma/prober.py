@@ -82,7 +82,8 @@ class Prober(Struct):
         if pf.ethernet and monitor.all_down and not pf.bonds and _switched_off(folders):
             return _switched_off_uplink(vf)
         warnings = tuple(f"{pf.name} {text}" for text in condition.warnings)
-        return Uplink(condition.fault and f"its PF {pf.name}: {condition.fault}", warnings)
+        fault = condition.fault and f"its PF {pf.name}: {condition.fault}"
+        return Uplink(fault, warnings, rate=condition.rate)
 
     def unchanged(self, hcas: Iterable[Hca]) -> bool:
         """A quick look, at the nodes and the port states alone, of HCAs that were just read."""

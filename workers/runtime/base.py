@@ -39,6 +39,7 @@ class Worker(Generic[Spec]):
         # Waits up to so many seconds for newer facts, in the middle of a probe or a handler.
         self.receive_facts: Callable[[float], None] = lambda _: None
         self.announce_busy: Callable[[float], None] = lambda _: None
+        self.send_answer: Callable[[Answer], None] = lambda _: None
         # When the next probe is due, on the monotonic clock.
         self.due = 0.0
         self._poll = select.poll()
@@ -59,8 +60,8 @@ class Worker(Generic[Spec]):
         """Called after each probe while metrics are on."""
         return ()
 
-    def answer(self, ask: Ask) -> Answer:
-        """Decide an Allocate for a resource that names this unit as its delegate."""
+    def answer(self, ask: Ask) -> Answer | None:
+        """None: it will be given later, through `send_answer`."""
         raise NotImplementedError
 
     def fact(self, kind: type[F], subject: str = "") -> F | None:
@@ -100,6 +101,9 @@ class Worker(Generic[Spec]):
     def unwatch(self, fd: int) -> None:
         del self._handlers[fd]
         self._poll.unregister(fd)
+
+    def watched(self) -> list[int]:
+        return list(self._handlers)
 
     def handle(self, seconds: float) -> bool:
         """Handle the events that come first within this time. True if they call for a probe."""

@@ -64,6 +64,7 @@ class Loop:
         self._worker.watch(link.inbound, lambda: self._obey(link.receive(0)))
         self._worker.receive_facts = self._receive_facts
         self._worker.announce_busy = lambda seconds: link.send(Busy(seconds))
+        self._worker.send_answer = link.send
         # Messages that came while the worker was busy.
         self._backlog: list[Message] = []
         self._report: Report | None = None
@@ -98,8 +99,8 @@ class Loop:
                 worker.reconfigure(msgspec.convert(message.spec, worker.spec_type))
             elif isinstance(message, Facts):
                 worker.facts = message.facts
-            elif isinstance(message, Ask):
-                self._link.send(worker.answer(message))
+            elif isinstance(message, Ask) and (answer := worker.answer(message)):
+                self._link.send(answer)
         return bool(messages)
 
     def _probe(self) -> None:

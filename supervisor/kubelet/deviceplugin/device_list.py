@@ -141,6 +141,9 @@ class DeviceLists:
         self._refusals: dict[str, str] = {}
 
     def update(self, snapshots: Mapping[str, Snapshot]) -> None:
+        snapshots = {
+            n: each for n, each in snapshots.items() if each.resource.api == "deviceplugin"
+        }
         for name in self._latest.keys() - snapshots.keys():
             for table in (self._latest, self.servable, self._refusals):
                 table.pop(name, None)

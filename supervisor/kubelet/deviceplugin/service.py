@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Grant
 from devwarden.proto.messages import Answer
-from devwarden.proto.status import LATENCY_BOUNDS, Latency
+from devwarden.proto.status import Latency
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.inventory import grants
 from devwarden.supervisor.inventory.allocation import Allocation, shares_of
@@ -166,9 +165,7 @@ class Service:
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal)[:1000])
             finally:
                 self._backend.holders.call_ended()
-                seconds = time.perf_counter() - started
-                latency.seconds += seconds
-                latency.buckets[bisect_left(LATENCY_BOUNDS, seconds)] += 1
+                latency.observe(time.perf_counter() - started)
 
         return handle
 

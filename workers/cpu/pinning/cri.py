@@ -56,7 +56,7 @@ class Cri:
     def greet(self, seconds: float) -> bool:
         """Whether the socket speaks CRI. containerd listens on it with CRI disabled too."""
         try:
-            version = pb.VersionResponse.FromString(self._call("Version", b"", seconds))
+            version = pb.VersionResponse.FromString(self.call("Version", b"", seconds))
         except grpc.RpcError as error:
             self._failed(error)
             return False
@@ -69,7 +69,7 @@ class Cri:
         if not (self.version or self.greet(seconds)):
             return
         try:
-            listing = self._call("ListContainers", b"", until - time.monotonic())
+            listing = self.call("ListContainers", b"", until - time.monotonic())
             live = {
                 each.id: each
                 for each in pb.ListContainersResponse.FromString(listing).containers
@@ -121,7 +121,7 @@ class Cri:
     def _method(self, name: str) -> "grpc.UnaryUnaryMultiCallable[bytes, bytes]":
         return self._channel.unary_unary(_SERVICE + name)
 
-    def _call(self, name: str, request: bytes, seconds: float) -> bytes:
+    def call(self, name: str, request: bytes, seconds: float) -> bytes:
         return self._method(name)(request, max(seconds, 0))
 
     def _failed(self, error: grpc.RpcError) -> None:
@@ -142,7 +142,7 @@ class Cri:
     def _read(self, id: str, seconds: float) -> None:
         request = pb.ContainerStatusRequest(container_id=id).SerializeToString()
         try:
-            answer = self._call("ContainerStatus", request, seconds)
+            answer = self.call("ContainerStatus", request, seconds)
         except grpc.RpcError as error:
             if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.UNKNOWN):
                 return  # It has been removed since the listing.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from devwarden.proto import checkpoint, cpulist
+from devwarden.proto.claims import KUBELET_STATE
 from devwarden.proto.facts import Confined, Drained, Granted
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
@@ -48,7 +49,7 @@ class PinningWorker(Worker[PinningSpec]):
         self._held = frozenset(recall(memo, tuple[int, ...]) or ())
         self._hurried = False
         self._confined = Confined()
-        self._waited_in_vain_for: tuple[int, ...] | None = None
+        self._waited_in_vain_for: object = None
         self._logs = FolderWatch(self)
         self._set_up()
         on_uevent(self, lambda event: event.get("SUBSYSTEM") == "cpu")
@@ -131,7 +132,9 @@ class PinningWorker(Worker[PinningSpec]):
         # The CPUs that a new grant names. With none left, the pool's containers had better stay.
         shared = tuple(c for c in self.spec.shared if c not in held and f"cpu{c}" not in drained)
         spec = replace(self.spec, shared=shared or self.spec.shared, nodes=self._nodes())
-        return plan(spec, online, grants, containers)
+        # One that may have CPUs from a claim stays where it is, until that is known.
+        known = [c for c in containers if not (c.started and c.pod_uid in granted.undecided_pods)]
+        return plan(spec, online, grants, known)
 
     def _nodes(self) -> tuple[tuple[int, int], ...]:
         """A container cannot start on a node that has no memory."""
@@ -144,12 +147,23 @@ class PinningWorker(Worker[PinningSpec]):
         """NRI can ask about a pod that was admitted so lately that the record is still behind."""
         until = time.monotonic() + _RECORD_DELAY
         while True:
-            granted, stamp = self.fact(Granted), checkpoint.stamp(self.spec.config.plugin_dir)
-            if (granted and granted.stamp == stamp) or stamp == self._waited_in_vain_for:
+            granted = self.fact(Granted)
+            stamps = self._stamps(with_claims=bool(granted and granted.claims_stamp is not None))
+            taken_in = granted and (granted.stamp, granted.claims_stamp)
+            if stamps in (taken_in, self._waited_in_vain_for):
                 return granted
             if time.monotonic() >= until:
-                self._waited_in_vain_for = stamp  # The next facts call for a probe, which mends it.
+                self._waited_in_vain_for = (
+                    stamps  # The next facts call for a probe, which mends it.
+                )
             self.receive_facts(until - time.monotonic())
+
+    def _stamps(self, with_claims: bool) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
+        """Of the kubelet's two records."""
+        config = self.spec.config
+        claims = os.path.join(config.node.kubelet_root, KUBELET_STATE)
+        of_claims = checkpoint.file_stamp(claims) if with_claims else None
+        return checkpoint.stamp(config.plugin_dir), of_claims
 
     def _report(self, note: str, problems: list[str]) -> Report:
         held = tuple(sorted(self._held))

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Attributes, Device, DeviceNode, Grant, Resource, Scale, Sign
-from devwarden.proto.kinds import NvidiaSpec
+from devwarden.proto.kinds import KUBE, NvidiaSpec
 from devwarden.workers.gpu.nvidia import selection, toolkit
 from devwarden.workers.gpu.nvidia.compat import Slicing
 from devwarden.workers.gpu.nvidia.mig import Instance
@@ -46,7 +46,7 @@ def resource(spec: NvidiaSpec, slicing: Slicing) -> Resource:
         setting = "[nvidia] memory_factor (--gpu-memory-factor)"
         scale = Scale(setting, table.memory_factor, divides=True)
         plain = Resource(volcano.MEMORY, _KIND, "single", {volcano.ALLOCATED: "sum"}, scale=scale)
-    return replace(plain, role="gpu", delegate=volcano.UNIT if scheduled(spec) else "")
+    return replace(plain, role="gpu", delegate=KUBE if scheduled(spec) else "")
 
 
 def slicing(spec: CardSpec, card: Identity, instance: Instance | None = None) -> Slicing:
@@ -100,7 +100,12 @@ def device(
         units=units,
         unit_size=table.memory_factor if table.strategy == "share" else 1,
         attributes=Attributes(
-            card.address, model=card.model, index=card.index, memory_mib=memory or None
+            card.address,
+            vendor="10de",
+            model=card.model,
+            index=card.index,
+            memory_mib=memory or None,
+            profile=instance.profile if instance else "",
         ),
         hardware=(uuid,),
         part_of=card.uuid if instance else "",

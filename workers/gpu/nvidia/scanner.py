@@ -1,4 +1,4 @@
-"""Asks for a worker for each NVIDIA GPU, and for the one that talks to Volcano's scheduler."""
+"""Asks for a worker for each NVIDIA GPU."""
 
 import os
 import time
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer
 from devwarden.proto.documents import BadFile
-from devwarden.proto.facts import Drained, GpuCard, Listing
+from devwarden.proto.facts import Drained, GpuCard, MigStrategy
 from devwarden.proto.kinds import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem, of_kind
@@ -21,7 +21,6 @@ from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.card import DRIVER_CARDS
 from devwarden.workers.gpu.nvidia.offers import CardSpec
 from devwarden.workers.gpu.nvidia.watch import OPEN_LIMIT
-from devwarden.workers.gpu.volcano import names as volcano
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.runtime.base import Scanner, recall
@@ -83,12 +82,6 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             )
             for place in places
         ]
-        declared = self._declared(reading, places)
-        for resource in (offer.resource for offer in declared if offer.resource.delegate):
-            needs = (Listing.topic_of(resource.name),)
-            units.append(
-                Unit(volcano.UNIT, WorkerClass.VOLCANO, spec, needs, volcano.PATIENCE, acts=True)
-            )
         if not places:
             why = self._trouble or "the driver has none"
             problems.append(Problem("device", f"no NVIDIA GPU to offer: {why} (will retry)"))
@@ -98,7 +91,13 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             )
             problems.append(Problem("device", f"{short}; see `lspci -d 10de:` and `dmesg`"))
         memo = Memo(self._last_good) if self._last_good else None
-        return Report(declared, units=tuple(units), problems=tuple(problems), memo=memo)
+        return Report(
+            self._declared(reading, places),
+            units=tuple(units),
+            problems=tuple(problems),
+            facts=(MigStrategy(spec.table.mig_strategy),),
+            memo=memo,
+        )
 
     def _declared(self, reading: compat.Reading, places: Sequence[object]) -> tuple[Offer, ...]:
         """The usual resource, even while it is empty, unless the cards may all be in others."""

@@ -1,7 +1,8 @@
-"""The names that Volcano's scheduler and pods rely on, and the unit that speaks to them."""
+"""The names that Volcano's scheduler and pods rely on."""
 
-MEMORY = "volcano.sh/gpu-memory"
-NUMBER = "volcano.sh/gpu-number"
+from devwarden.proto.kinds import VOLCANO_RESOURCES
+
+MEMORY, NUMBER = VOLCANO_RESOURCES["share"], VOLCANO_RESOURCES["number"]
 ALLOCATED = "VOLCANO_GPU_ALLOCATED"
 TOTAL = "VOLCANO_GPU_MEMORY_TOTAL"
 
@@ -12,9 +13,3 @@ UNHEALTHY = "volcano.sh/gpu-unhealthy-ids"
 LOCK = "gpu"
 # Our own: how many of a pod's GPU containers have been served, while some have not.
 SERVED = "devwarden-gpu-containers-served"
-
-UNIT = "nvidia/volcano"
-# Seconds for which an Allocate tries a failing API server.
-RETRY_FOR = 10.0
-# Covers that, and the two requests of the probe that follows.
-PATIENCE = 25.0

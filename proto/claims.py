@@ -1,0 +1,59 @@
+"""Dynamic Resource Allocation as plain data: what the API server says of a claim, and is told."""
+
+from msgspec import Struct
+
+DRIVER = "devwarden.local"
+# The kubelet's record of claims, beneath its root.
+KUBELET_STATE = "dra_manager_state"
+
+
+def socket_path(kubelet_root: str) -> str:
+    return f"{kubelet_root}/plugins_registry/{DRIVER}-reg.sock"
+
+
+class ClaimRef(Struct, frozen=True):
+    """A ResourceClaim, as the kubelet names it. This is a stored format."""
+
+    namespace: str
+    name: str
+    uid: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+class ClaimUser(Struct, frozen=True, omit_defaults=True):
+    """A container that is given a claim. This is a stored format."""
+
+    # "namespace/name".
+    pod: str
+    pod_uid: str
+    # Empty: the pod has the claim, and none of its containers asks for it.
+    container: str = ""
+    # Those of the claim's requests that it asks for. Empty: all of them.
+    requests: tuple[str, ...] = ()
+
+
+class Choice(Struct, frozen=True):
+    """One of our devices that the scheduler has given to a claim."""
+
+    request: str
+    device: str
+    # With admin access, a claim gets a device beside its holder, and does not hold it.
+    admin: bool = False
+
+
+class AllocatedClaim(Struct, frozen=True):
+    """A claim's devices, and its users on this node."""
+
+    choices: tuple[Choice, ...]
+    users: tuple[ClaimUser, ...]
+
+
+class SliceDevice(Struct, frozen=True, gc=False, array_like=True):
+    """One device of a ResourceSlice."""
+
+    name: str
+    attributes: dict[str, str | int]
+    # Why it must not be scheduled, as one word. Empty: it may be.
+    taint: str = ""

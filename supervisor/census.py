@@ -1,0 +1,47 @@
+"""What the node has and what of it has failed, for the worker that tells the cluster."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from devwarden.proto.facts import Alike, Census
+from devwarden.supervisor.inventory.history import History
+from devwarden.supervisor.inventory.inventory import Inventory
+from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
+
+
+class CensusSource:
+    """Counts a resource again only when its devices have changed."""
+
+    def __init__(self, inventory: Inventory, history: History) -> None:
+        self._inventory = inventory
+        self._history = history
+        # By resource.
+        self._counted: dict[str, tuple[tuple[Entry, ...], list[Alike]]] = {}
+
+    def fact(self) -> Census:
+        last, snapshots = self._counted, self._inventory.snapshots()
+        self._counted = {
+            name: last[name]
+            if name in last and last[name][0] == snapshot.entries
+            else (snapshot.entries, _groups(snapshot))
+            for name, snapshot in sorted(snapshots.items())
+        }
+        groups = tuple(group for _, each in self._counted.values() for group in each)
+        failed = (
+            (past.name, past.changes[-1].reason)
+            for key, past in self._history.failed.items()
+            if any(key in snapshot.by_key for snapshot in snapshots.values())
+        )
+        return Census(groups, tuple(failed))
+
+
+def _groups(snapshot: Snapshot) -> list[Alike]:
+    resource = snapshot.resource
+    # Units of memory are no slots.
+    sliced = resource.placement != "single"
+    counts = Counter(
+        (replace(device.attributes, pci_address="", index=None), (sliced and device.units) or 1)
+        for device in (entry.device for entry in snapshot.entries)
+    )
+    return [Alike(resource.name, resource.kind, *alike, count) for alike, count in counts.items()]

@@ -1,0 +1,124 @@
+"""One claim in the record of allocations: its devices, its users, and what each of them holds."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto.claims import Choice, ClaimRef, ClaimUser
+from devwarden.proto.devices import DRA_PREFIX, Device, Grant, Join, Resource
+from devwarden.supervisor.inventory import grants
+from devwarden.supervisor.inventory.allocation import Allocation, Share, id_share
+from devwarden.supervisor.inventory.routing import SLOT, dra_name, under_dra
+
+
+class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
+    """One device of a claim, as it was when it was given. This is a stored format."""
+
+    choice: Choice
+    # The rest is empty for as long as only the kubelet has told us of the device.
+    resource: str = ""
+    kind: str = ""
+    # As an operator calls it.
+    name: str = ""
+    share: Share = Share()
+    grant: Grant = Grant()
+    joins: dict[str, Join] = {}
+    # The grant is that of an earlier boot, or of a card that has gone. It may lead to another card.
+    stale: bool = True
+
+
+class Claim(Struct, frozen=True, omit_defaults=True):
+    """A claim that the kubelet has asked us to prepare, and not to unprepare. A stored format."""
+
+    ref: ClaimRef
+    # Empty until it is prepared.
+    devices: tuple[ClaimedDevice, ...] = ()
+    users: tuple[ClaimUser, ...] = ()
+    # The pods that the kubelet has it for.
+    pod_uids: tuple[str, ...] = ()
+    # The last boot in which it was prepared.
+    boot_id: str = ""
+
+    @property
+    def undecided_pods(self) -> set[str]:
+        """Those of which it is not known which containers have its devices."""
+        known = {user.pod_uid for user in self.users}
+        return set(self.pod_uids) - known if self.devices else set()
+
+    def allocations(self) -> Iterator[Allocation]:
+        """One for each container and resource. What no container asks for is held by the pods."""
+        held = [each for each in self.devices if each.resource and not each.choice.admin]
+        for user in self.users:
+            yield from self._allocations(user, given_to(user, held))
+        taken = {each.choice for user in self.users for each in given_to(user, held)}
+        pods = {user.pod_uid: user.pod for user in self.users} or {"": ""}
+        for uid, pod in pods.items():
+            rest = (each for each in held if each.choice not in taken)
+            yield from self._allocations(ClaimUser(pod, uid), rest)
+
+    def _allocations(
+        self, user: ClaimUser, devices: Iterable[ClaimedDevice]
+    ) -> Iterator[Allocation]:
+        by_resource: dict[str, list[ClaimedDevice]] = {}
+        for device in devices:
+            by_resource.setdefault(device.resource, []).append(device)
+        for resource, own in by_resource.items():
+            yield Allocation(
+                resource,
+                tuple(sorted(each.choice.device for each in own)),
+                tuple(dict.fromkeys(each.share for each in own)),
+                joined(own),
+                pod_uid=user.pod_uid,
+                container=user.container,
+                pod=user.pod,
+                api="dra",
+                kind=own[0].kind,
+                claim=str(self.ref),
+            )
+
+
+def given_to(user: ClaimUser, devices: Iterable[ClaimedDevice]) -> list[ClaimedDevice]:
+    asked = (each for each in devices if each.choice.request in user.requests or not user.requests)
+    return list(asked) if user.container else []
+
+
+def joined(devices: Iterable[ClaimedDevice]) -> Grant:
+    """What a container gets that has all these."""
+    devices = list(devices)
+    joins = {name: how for each in devices for name, how in each.joins.items()}
+    by_resource: dict[str, list[grants.Part]] = {}
+    for each in devices:
+        by_resource.setdefault(each.resource, []).append((each.name, each.grant, 1))
+    # In two steps: a variable that must be the same for all HCAs is not a GPU's to give.
+    each_resource = [grants.join(parts, joins) for parts in by_resource.values()]
+    return grants.join_resources(each_resource, joins)
+
+
+def claimed(choice: Choice, resource: Resource, device: Device) -> ClaimedDevice:
+    """`device` may be one that is served through the device plugin API."""
+    name = DRA_PREFIX + resource.name.removeprefix(DRA_PREFIX)
+    share = id_share(under_dra(device), device.hardware)
+    stem, slot, _ = choice.device.partition(SLOT)
+    share = replace(share, id=stem + slot, numbered=bool(slot))
+    parts = name, resource.kind, device.name, share, device.grant, resource.joins
+    return ClaimedDevice(choice, *parts, stale=False)
+
+
+def identify(claim: Claim, present: Mapping[str, tuple[Resource, Device]]) -> Claim:
+    """Say what the devices are that only the kubelet has told us of. `present` is by DRA name."""
+
+    def known(device: ClaimedDevice) -> ClaimedDevice:
+        found = not device.resource and present.get(device.choice.device.partition(SLOT)[0])
+        # The device may not have been probed yet, so its grant is taken later.
+        return replace(claimed(device.choice, *found), stale=True) if found else device
+
+    return replace(claim, devices=tuple(map(known, claim.devices)))
+
+
+def by_dra_name(
+    devices: Iterable[tuple[Resource, Device]],
+) -> dict[str, tuple[Resource, Device]]:
+    """Of a device that several resources have, the one that DRA could serve counts."""
+    ordered = sorted(devices, key=lambda pair: pair[0].ids_name_devices)
+    return {dra_name(device.key): (resource, device) for resource, device in ordered}

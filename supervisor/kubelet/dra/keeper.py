@@ -1,0 +1,197 @@
+"""Keeps the claims in the record, on disk and in their CDI specs, in step with the kubelet."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from devwarden.proto.claims import KUBELET_STATE, ClaimRef
+from devwarden.proto.messages import Answer
+from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, specs
+from devwarden.supervisor.kubelet.dra.catalog import Catalog
+from devwarden.supervisor.kubelet.dra.preparing import Refusal
+from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.disk import SerialThread, done_within
+from devwarden.supervisor.system.folder_watch import FolderWatch
+from devwarden.supervisor.system.problems import Problems
+from devwarden.supervisor.system.state_files import PATIENCE, StateFile
+
+# Seconds between looks at the specs and the pods' folders, of which nothing tells us.
+RECHECK = 5.0
+# Seconds that Unprepare waits for the disk. It must succeed without it, or the pod would not end.
+BRIEF = 1.0
+
+# Has the kube worker fetch a claim.
+Fetch = Callable[[ClaimRef], Awaitable[Answer]]
+
+
+class ClaimKeeper:
+    """The one place that changes claims. After any change, `refreshed` writes them down."""
+
+    def __init__(
+        self,
+        allocations: Allocations,
+        file: StateFile[list[Claim]],
+        problems: Problems,
+        fetch: Fetch,
+        refresh: Callable[[], None],
+    ) -> None:
+        # Of the kubelet's record, when all that it had to tell was last taken in.
+        self.stamp: tuple[int, ...] = ()
+        self._allocations = allocations
+        self._file = file
+        self._problems = problems
+        self._fetch = fetch
+        self._refresh = refresh
+        self._kubelet_root = self._cdi_dir = ""
+        self._watch: FolderWatch | None = None
+        self._released: set[str] = set()
+        self._stored = dict(allocations.claims)
+        # None until every worker has reported: before that, nothing is known of any device.
+        self._catalog: Catalog | None = None
+        # By UID.
+        self._specs: dict[str, tuple[Claim, bytes | None]] = {}
+        self._thread = SerialThread("claims")
+        self._state_changed, self._specs_changed, self._users_wanted = (
+            asyncio.Event() for _ in range(3)
+        )
+        self._read_stamp: tuple[int, ...] = ()
+        jobs = self._follow_kubelet(), self._keep_specs(), self._find_users()
+        self._tasks = list(map(tasks.start_essential, jobs))
+
+    def configure(self, kubelet_root: str, cdi_dir: str) -> None:
+        self._cdi_dir = cdi_dir
+        self._specs_changed.set()
+        if kubelet_root and kubelet_root != self._kubelet_root:
+            self._kubelet_root = kubelet_root
+            if self._watch:
+                self._watch.close()
+            self._watch = FolderWatch(kubelet_root, self._heard)
+            # Before anything is served: the first list must already leave out what is held.
+            self._take(kubelet_state.read(kubelet_root))
+
+    def renew(self, catalog: Catalog) -> bool:
+        """Give the claims the nodes that their cards have now. True if that has changed any."""
+        version, self._catalog = self._allocations.version, catalog
+        for claim in list(self._allocations.claims.values()):
+            devices = tuple(preparing.renewed(device, catalog) for device in claim.devices)
+            self._allocations.set_claim(claim.ref.uid, replace(claim, devices=devices))
+        self._specs_changed.set()
+        return version != self._allocations.version
+
+    def refreshed(self) -> None:
+        claims = self._allocations.claims
+        if claims != self._stored:
+            self._stored = dict(claims)
+            self._file.save_soon(list(claims.values()))
+            self._specs_changed.set()
+            self._problems.set("clashes", "dra", specs.clashes(claims.values()))
+
+    async def add(self, claim: Claim) -> None:
+        """Return once it is stored and its spec is written. It is held even if that fails."""
+        self._released.discard(claim.ref.uid)
+        self._allocations.set_claim(claim.ref.uid, claim)
+        self._refresh()
+        await _written(self._file.path, self._store(), PATIENCE)
+        await _written(f"its CDI spec in {self._cdi_dir}", self._write_specs(), PATIENCE)
+
+    async def remove(self, uid: str) -> None:
+        self._released.add(uid)
+        if uid in self._allocations.claims:
+            self._allocations.set_claim(uid, None)
+            self._refresh()
+            with suppress(Refusal):  # The next reading of the kubelet's record would end it too.
+                await _written("", self._store(), BRIEF)
+
+    def _store(self) -> asyncio.Future[None]:
+        return self._file.save(list(self._allocations.claims.values()))
+
+    def _write_specs(self) -> asyncio.Future[None]:
+        last = self._specs
+        self._specs = {
+            uid: last[uid]
+            if uid in last and last[uid][0] is claim
+            else (claim, specs.render(claim))
+            for uid, claim in self._allocations.claims.items()
+        }
+        wanted = {uid: spec for uid, (_, spec) in self._specs.items()}
+        return self._thread.run(specs.write, self._cdi_dir, wanted)
+
+    async def _keep_specs(self) -> None:
+        """The kubelet does not prepare a claim again for a container that restarts."""
+        while True:
+            await self._until(self._specs_changed)
+            if self._catalog:
+                writing = self._write_specs()
+                try:
+                    await _written(f"the claims' CDI specs in {self._cdi_dir}", writing, PATIENCE)
+                except Refusal as refusal:
+                    self._problems.set("claim specs", "cdi", [str(refusal)])
+                    await asyncio.wait([writing])
+                else:
+                    self._problems.clear("claim specs")
+
+    def _heard(self, names: list[str] | None) -> None:
+        if (names is None or KUBELET_STATE in names) and self._current_stamp() != self._read_stamp:
+            self._state_changed.set()
+
+    def _current_stamp(self) -> tuple[int, ...]:
+        return kubelet_state.stamp(self._kubelet_root)
+
+    async def _follow_kubelet(self) -> None:
+        while True:
+            await self._until(self._state_changed)
+            if self._kubelet_root:
+                reading = await asyncio.to_thread(kubelet_state.read, self._kubelet_root)
+                if reading.stamp != self._current_stamp():
+                    self._state_changed.set()  # It could undo a Prepare that has come since.
+                elif self._take(reading):
+                    self._refresh()
+
+    def _take(self, reading: kubelet_state.Reading) -> bool:
+        """True if there was any news in it."""
+        record, before = self._allocations, (self._allocations.version, self.stamp)
+        self._problems.set("kubelet's claims", "kubelet", [reading.problem])
+        self._released.intersection_update(reading.claims or ())
+        merged = kubelet_state.merge(record.claims, reading, self._released, record.boot_id)
+        for uid in {*record.claims, *merged}:
+            record.set_claim(uid, merged.get(uid))
+        self._read_stamp = reading.stamp
+        if any(claim.undecided_pods for claim in merged.values()):
+            self._users_wanted.set()
+        else:
+            self.stamp = reading.stamp
+        return before != (record.version, self.stamp)
+
+    async def _find_users(self) -> None:
+        """Of a pod that has joined a prepared claim. Its containers wait a moment to be pinned."""
+        record = self._allocations
+        while await self._users_wanted.wait():
+            self._users_wanted.clear()
+            stamp = self._read_stamp
+            for asked in [claim for claim in record.claims.values() if claim.undecided_pods]:
+                fetched = (await self._fetch(asked.ref)).claim
+                if fetched and (claim := record.claims.get(asked.ref.uid)):
+                    record.set_claim(asked.ref.uid, preparing.with_users(claim, fetched))
+            if not self._users_wanted.is_set():
+                self.stamp = stamp
+            self._refresh()
+
+    async def _until(self, event: asyncio.Event) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(event.wait(), RECHECK)
+        event.clear()
+
+
+async def _written(what: str, job: asyncio.Future[None], limit: float) -> None:
+    # So that an error which comes too late for anyone to look at it is not logged as forgotten.
+    job.add_done_callback(lambda done: done.cancelled() or done.exception())
+    if not await done_within(limit, job):
+        raise Refusal(f"{what} cannot be written: the disk does not answer")
+    try:
+        job.result()
+    except OSError as error:
+        raise Refusal(f"{what} cannot be written: {error.strerror}") from None

@@ -1,0 +1,124 @@
+"""The kubelet's own record of claims, and what it means for ours.
+
+It has a claim from just before Prepare until just after Unprepare, with all the pods that share it.
+We hear of no pod but the first, and of nothing at all if our state folder is lost.
+"""
+
+import os
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto.checkpoint import file_stamp
+from devwarden.proto.claims import DRIVER, KUBELET_STATE, Choice, ClaimRef
+from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice
+from devwarden.supervisor.kubelet.dra.specs import WHOLE
+
+
+class _Device(Struct, frozen=True):
+    """One device of our answer to Prepare, under the kubelet's own field names."""
+
+    DeviceName: str
+    RequestNames: list[str] | None = None
+
+
+class _Driver(Struct, frozen=True):
+    """One driver's part of a claim."""
+
+    Devices: list[_Device] | None = None
+
+
+class _Claim(Struct, frozen=True):
+    """One claim."""
+
+    ClaimUID: str
+    ClaimName: str
+    Namespace: str
+    PodUIDs: dict[str, object] | None = None
+    DriverState: dict[str, _Driver] | None = None
+
+
+class _Data(Struct, frozen=True):
+    """The part of the file that its checksum covers."""
+
+    ClaimInfoStateList: list[_Claim] | None = None
+
+
+class _File(Struct, frozen=True):
+    """The whole file. Its data is JSON again, as text."""
+
+    Data: str
+
+
+class Reading(NamedTuple):
+    """One look at the kubelet's folder."""
+
+    stamp: tuple[int, ...]
+    # By UID, with the devices' names and no more. None if the file is missing or broken.
+    claims: dict[str, Claim] | None = None
+    # The UIDs of the pods that have a folder.
+    pods: frozenset[str] = frozenset()
+    problem: str = ""
+
+
+def stamp(kubelet_root: str) -> tuple[int, ...]:
+    return file_stamp(os.path.join(kubelet_root, KUBELET_STATE))
+
+
+def read(kubelet_root: str) -> Reading:
+    """It may block."""
+    path, at, pods = (
+        os.path.join(kubelet_root, KUBELET_STATE),
+        stamp(kubelet_root),
+        f"{kubelet_root}/pods",
+    )
+    try:
+        with open(path, "rb") as file:
+            claims = parse(file.read())
+        return Reading(at, claims, frozenset(os.listdir(pods) if os.path.isdir(pods) else ()))
+    except FileNotFoundError:
+        return Reading(at)
+    except (OSError, msgspec.MsgspecError, RecursionError) as error:
+        fix = "look for checkpoint errors in the kubelet's log"
+        return Reading(at, problem=f"{path} cannot be read ({error}); {fix}")
+
+
+def parse(content: bytes) -> dict[str, Claim]:
+    data = msgspec.json.decode(msgspec.json.decode(content, type=_File).Data, type=_Data)
+    claims = {}
+    for each in data.ClaimInfoStateList or ():
+        if ours := (each.DriverState or {}).get(DRIVER):
+            # A kubelet that prepares a claim again adds its devices again.
+            choices = {
+                Choice("".join(d.RequestNames or ()), d.DeviceName): 0 for d in ours.Devices or ()
+            }
+            claims[each.ClaimUID] = Claim(
+                ClaimRef(each.Namespace, each.ClaimName, each.ClaimUID),
+                tuple(ClaimedDevice(choice) for choice in choices if choice.request != WHOLE),
+                pod_uids=tuple(sorted(each.PodUIDs or ())),
+            )
+    return claims
+
+
+def merge(
+    ours: Mapping[str, Claim], reading: Reading, released: Collection[str], boot_id: str
+) -> dict[str, Claim]:
+    """`released` are those that we have unprepared, which the kubelet has yet to write down."""
+    if reading.claims is None:
+        return dict(ours)
+    # A kubelet that has lost its file never unprepares a claim, whose pods may still run.
+    merged = {
+        uid: claim
+        for uid, claim in ours.items()
+        if claim.boot_id in (boot_id, "") and not reading.pods.isdisjoint(claim.pod_uids)
+    }
+    for uid, theirs in reading.claims.items():
+        if uid not in released:
+            claim = ours.get(uid) or theirs
+            users = tuple(user for user in claim.users if user.pod_uid in theirs.pod_uids)
+            devices = claim.devices or theirs.devices
+            merged[uid] = replace(claim, devices=devices, users=users, pod_uids=theirs.pod_uids)
+    return merged

@@ -1,0 +1,105 @@
+"""Whether a claim may have its devices, and what they grant just now. These are pure functions."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef
+from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice, claimed
+from devwarden.supervisor.kubelet.dra.catalog import Catalog
+
+
+class Refusal(Exception):
+    """Its text goes to the kubelet, and from there into the pod's events."""
+
+
+def prepare(
+    ref: ClaimRef,
+    allocated: AllocatedClaim,
+    claims: Mapping[str, Claim],
+    catalog: Catalog,
+    boot_id: str,
+) -> Claim:
+    """What a claim already has, it keeps: through a fault, a drain and any change of the config."""
+    earlier = claims.get(ref.uid) or Claim(ref)
+    had = {device.choice: device for device in earlier.devices if device.resource}
+    devices = tuple(
+        _again(had[choice], catalog, rebooted=earlier.boot_id != boot_id)
+        if choice in had
+        else _new(choice, ref, claims, catalog)
+        for choice in allocated.choices
+    )
+    _check_slots(devices, catalog)
+    pod_uids = earlier.pod_uids or tuple(dict.fromkeys(user.pod_uid for user in allocated.users))
+    return Claim(ref, devices, allocated.users, pod_uids, boot_id)
+
+
+def _new(
+    choice: Choice, ref: ClaimRef, claims: Mapping[str, Claim], catalog: Catalog
+) -> ClaimedDevice:
+    if not (item := catalog.items.get(choice.device)):
+        raise Refusal(f"{choice.device[:100]} is not served through DRA; re-create the pod")
+    device = item.entry.device
+    if item.reason and not choice.admin:
+        raise Refusal(f"{device.name} is Unhealthy: {item.reason}")
+    # The scheduler frees the device of a pod that is deleted by force while it still runs.
+    for other in () if choice.admin else claims.values():
+        same = (each for each in other.devices if each.choice.device == choice.device)
+        if other.ref.uid != ref.uid and any(not each.choice.admin for each in same):
+            raise Refusal(f"{device.name} is still held by claim {other.ref}")
+    return claimed(choice, item.resource, device)
+
+
+def _again(device: ClaimedDevice, catalog: Catalog, *, rebooted: bool) -> ClaimedDevice:
+    found = catalog.find(device.share.key, device.resource)
+    # After a reboot the pod is not running, and must not start on a failed or drained device.
+    if found and rebooted and (found[1].faulty or found[1].drained) and not device.choice.admin:
+        raise Refusal(f"{device.name} is Unhealthy: {found[1].reason}")
+    if (device := renewed(device, catalog)).stale:
+        raise Refusal(f"{device.name} is gone, or is no longer offered; re-create the pod")
+    return device
+
+
+def _check_slots(devices: tuple[ClaimedDevice, ...], catalog: Catalog) -> None:
+    slots = (each for each in devices if each.share.numbered)
+    for (resource, request), count in Counter(
+        (d.resource, d.choice.request) for d in slots
+    ).items():
+        if count > 1 and catalog.one_slot_only(resource):
+            why = "more slots of a shared device are not more of it"
+            raise Refusal(f"request {request} must ask for 1, not {count}: {why}")
+
+
+def renewed(device: ClaimedDevice, catalog: Catalog) -> ClaimedDevice:
+    """With the nodes that its card has now. Its variables change only once it has been stale."""
+    found = catalog.find(device.share.key, device.resource)
+    if not found or found[1].starting:
+        return device
+    resource, entry = found
+    now = entry.device
+    if entry.faulty and not now.grant.nodes and (device.stale or device.grant.nodes):
+        return replace(device, stale=True)
+    if now.hardware != device.share.hardware:
+        # A CPU is offered with other siblings by now. It has no nodes that could have changed.
+        return replace(device, stale=device.stale and bool(device.grant.nodes))
+    if device.stale:
+        return replace(device, name=now.name, grant=now.grant, joins=resource.joins, stale=False)
+    if not now.grant.nodes:
+        return device  # The config no longer grants any, which applies to what is free.
+    return replace(
+        device, grant=replace(device.grant, nodes=now.grant.nodes, mounts=now.grant.mounts)
+    )
+
+
+def with_users(claim: Claim, fetched: AllocatedClaim) -> Claim:
+    """The API server forgets a pod that is deleted by force, so a known user stays."""
+    wanted = claim.undecided_pods
+    users = (*claim.users, *(user for user in fetched.users if user.pod_uid in wanted))
+    # The kubelet's record does not say which devices were given with admin access.
+    choices = {(choice.request, choice.device): choice for choice in fetched.choices}
+    devices = tuple(
+        replace(each, choice=choices.get((each.choice.request, each.choice.device), each.choice))
+        for each in claim.devices
+    )
+    return replace(claim, devices=devices, users=users)

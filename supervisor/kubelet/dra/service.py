@@ -1,0 +1,166 @@
+"""The kubelet's calls to a DRA driver: Prepare, Unprepare and the stream of health."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+import grpc
+
+from devwarden.proto.claims import DRIVER, AllocatedClaim, ClaimRef
+from devwarden.proto.status import Latency
+from devwarden.proto.stubs import dra_pb2 as api
+from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.kubelet.dra import specs
+from devwarden.supervisor.kubelet.dra.health import Health
+from devwarden.supervisor.kubelet.dra.keeper import ClaimKeeper, Fetch
+from devwarden.supervisor.kubelet.dra.preparing import Refusal
+from devwarden.supervisor.system.log import log
+
+PLUGIN = "v1.DRAPlugin"
+HEALTH = ("v1alpha1.DRAResourceHealth", "v1.DRAResourceHealth")
+# Seconds for which Prepare keeps trying, and between tries. The kubelet gives it 45, and after an
+# error takes over a minute to call again.
+PATIENCE, RETRY = 30.0, 0.5
+# Seconds between repeats of the health, which the kubelet forgets after 30.
+RESEND = 10.0
+_HEALTH_CODES = {
+    None: api.HealthResponse.UNKNOWN,
+    True: api.HealthResponse.HEALTHY,
+    False: api.HealthResponse.UNHEALTHY,
+}
+
+Context = grpc.aio.ServicerContext[bytes, bytes]
+_Methods = dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]
+
+
+class Backend(NamedTuple):
+    """What the calls need."""
+
+    keeper: ClaimKeeper
+    fetch: Fetch
+    # The claim as it would be prepared just now. It raises Refusal.
+    decide: Callable[[ClaimRef, AllocatedClaim], Claim]
+
+
+class Service:
+    """Each call is right when repeated, and answers for every claim that it was asked about."""
+
+    def __init__(self, backend: Backend) -> None:
+        # The name of the node, and of its one pool.
+        self.pool = ""
+        # By claim UID: why it has not been prepared.
+        self.refusals: dict[str, str] = {}
+        self.latencies = tuple(
+            Latency(DRIVER, f"Node{x}Resources") for x in ("Prepare", "Unprepare")
+        )
+        self._backend = backend
+        self._health: dict[str, Health] = {}
+        self._streams: set[asyncio.Event] = set()
+        calls = zip(self.latencies, (self._prepare, self._unprepare), strict=True)
+        unary: _Methods = {
+            each.method: grpc.unary_unary_rpc_method_handler(_timed(each, call))
+            for each, call in calls
+        }
+        stream: _Methods = {"NodeWatchResources": grpc.unary_stream_rpc_method_handler(self._watch)}
+        self.handlers = [
+            grpc.method_handlers_generic_handler(f"k8s.io.kubelet.pkg.apis.dra.{PLUGIN}", unary),
+            *(grpc.method_handlers_generic_handler(name, stream) for name in HEALTH),
+        ]
+
+    def show(self, health: dict[str, Health]) -> None:
+        if health != self._health:
+            self._health = health
+            for wake in self._streams:
+                wake.set()
+
+    async def _prepare(self, refs: list[ClaimRef], context: Context) -> bytes:
+        patience = min(PATIENCE, (context.time_remaining() or 2 * PATIENCE) * 2 / 3)
+        results = await asyncio.gather(*(self._prepare_one(ref, patience) for ref in refs))
+        claims = {ref.uid: result for ref, result in zip(refs, results, strict=True)}
+        return api.PrepareResponse(claims=claims).SerializeToString()
+
+    async def _prepare_one(self, ref: ClaimRef, patience: float) -> api.PrepareResponse.Result:
+        try:
+            claim = await self._decide(ref, patience)
+            await self._backend.keeper.add(claim)
+        except Refusal as refusal:
+            self.latencies[0].refusals += 1
+            self.refusals[ref.uid] = str(refusal)
+            log.warning("refused claim %s: %s", ref, refusal)
+            return api.PrepareResponse.Result(error=str(refusal)[:1000])
+        self.refusals.pop(ref.uid, None)
+        result = api.PrepareResponse.Result()
+        for part in specs.parts(claim):
+            result.devices.add(
+                request_names=[part.request],
+                pool_name=self.pool,
+                device_name=part.device,
+                cdi_device_ids=part.cdi_ids,
+            )
+        return result
+
+    async def _decide(self, ref: ClaimRef, patience: float) -> Claim:
+        """Most refusals pass: the API server is restarting, or a link is still coming up."""
+        allocated, why = None, "the API server has not answered"
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                while True:
+                    if not allocated:
+                        answer = await self._backend.fetch(ref)
+                        allocated, why = answer.claim, f"cannot read it: {answer.refusal}"
+                    try:
+                        if allocated:
+                            return self._backend.decide(ref, allocated)
+                    except Refusal as refusal:
+                        why = str(refusal)
+                    self.refusals[ref.uid] = why
+                    await asyncio.sleep(RETRY if allocated else 4 * RETRY)
+        raise Refusal(why)
+
+    async def _unprepare(self, refs: list[ClaimRef], _context: Context) -> bytes:
+        """It asks nobody and cannot fail: until it succeeds, the pod cannot end."""
+        for ref in refs:
+            self.refusals.pop(ref.uid, None)
+        await asyncio.gather(*(self._backend.keeper.remove(ref.uid) for ref in refs))
+        claims = {ref.uid: api.UnprepareResponse.Result() for ref in refs}
+        return api.UnprepareResponse(claims=claims).SerializeToString()
+
+    async def _watch(self, _request: bytes, context: Context) -> None:
+        self._streams.add(wake := asyncio.Event())
+        try:
+            while True:
+                wake.clear()
+                await context.write(self._encoded_health())
+                # Each message makes the kubelet write a file, so a node with no claims sends none.
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(wake.wait(), RESEND if self._health else None)
+        except grpc.aio.BaseError:
+            pass  # The kubelet left in the middle of a write.
+        finally:
+            self._streams.discard(wake)
+
+    def _encoded_health(self) -> bytes:
+        response = api.HealthResponse()
+        for name, health in self._health.items():
+            response.devices.add(
+                device=api.HealthResponse.Identifier(pool_name=self.pool, device_name=name),
+                health=_HEALTH_CODES[health.healthy],
+                last_updated_time=int(time.time()),
+                message=health.reason[:250],
+            )
+        return response.SerializeToString()
+
+
+def _timed(
+    latency: Latency, call: Callable[[list[ClaimRef], Context], Awaitable[bytes]]
+) -> Callable[[bytes, Context], Awaitable[bytes]]:
+    async def handle(request: bytes, context: Context) -> bytes:
+        started, claims = time.perf_counter(), api.ClaimsRequest.FromString(request).claims
+        try:
+            return await call([ClaimRef(c.namespace, c.name, c.uid) for c in claims], context)
+        finally:
+            latency.observe(time.perf_counter() - started)
+
+    return handle

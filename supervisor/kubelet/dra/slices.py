@@ -1,0 +1,92 @@
+"""What the ResourceSlices say: each device's attributes, and whether it may be scheduled."""
+
+from collections.abc import Iterator
+
+from devwarden.proto.claims import SliceDevice
+from devwarden.proto.devices import DRA_PREFIX, Attributes, Device, Resource
+from devwarden.proto.text import printable
+from devwarden.supervisor.kubelet.dra.catalog import Catalog, Item
+from devwarden.supervisor.placement.machine import Machine
+
+# The API server takes 128 devices in a slice, and half as many once any has a taint.
+PER_SLICE = 64
+_LONGEST_TEXT = 64
+_STANDARD = "resource.kubernetes.io"
+
+
+def slices(catalog: Catalog, machine: Machine) -> tuple[tuple[SliceDevice, ...], ...]:
+    """A device that is left out keeps its place, so that a fault changes one slice alone."""
+    switches = _switches(machine)
+    listed = [
+        SliceDevice(name, dict(_attributes(item, machine, switches)), taint)
+        if (taint := _taint(item)) or not item.reason
+        else None
+        for name, item in catalog.items.items()
+    ]
+    chunks = (listed[start : start + PER_SLICE] for start in range(0, len(listed), PER_SLICE))
+    return tuple(tuple(filter(None, chunk)) for chunk in chunks)
+
+
+def _taint(item: Item) -> str:
+    """One that only waits for a pod to let go of it gets none, and is left out."""
+    return "drained" if item.entry.drained else "unhealthy" if item.entry.faulty else ""
+
+
+def _switches(machine: Machine) -> dict[str, str]:
+    """By key: the nearest switch that it shares with another kind of device, else the outermost.
+
+    A constraint can only ask for equal values, and a card can have a switch of its own inside it.
+    """
+    beneath: dict[str, set[str]] = {}
+    for role, keys in machine.keys.items():
+        for switch in {switch for key in keys for switch in machine.places[key].switches}:
+            beneath.setdefault(switch, set()).add(role)
+    return {
+        key: next((s for s in reversed(above) if len(beneath.get(s, ())) > 1), above[0])
+        for key, place in machine.places.items()
+        if (above := place.switches)
+    }
+
+
+def _attributes(
+    item: Item, machine: Machine, switches: dict[str, str]
+) -> Iterator[tuple[str, str | int]]:
+    device = item.entry.device
+    # These are left out where they are not known, or two such devices would match by them.
+    where = {
+        f"{_STANDARD}/numaNode": machine.places[device.key].numa,
+        # Other drivers read it from sysfs, so a topology file has no say.
+        f"{_STANDARD}/pcieRoot": next(iter(device.location.pcie_path), None),
+        f"{_STANDARD}/pciBusID": device.attributes.pci_address or None,
+        "pcieSwitch": switches.get(device.key),
+        "cacheID": device.location.cache,
+        "coreID": device.location.core,
+    }
+    for name, value in (_what(item.resource, device) | where).items():
+        if isinstance(value, str):
+            yield name, printable(value).encode()[:_LONGEST_TEXT].decode(errors="ignore")
+        elif value is not None:
+            yield name, value
+
+
+def _what(resource: Resource, device: Device) -> dict[str, str | int | None]:
+    """What is not known is empty or 0: a selector that meets a missing one fails the whole pod."""
+    named: dict[str, str | int | None] = {
+        "resource": resource.name.removeprefix(DRA_PREFIX),
+        "kind": resource.kind,
+        "role": resource.role or "",
+        "name": device.name,
+        "key": device.key,
+        "parent": device.location.parent,
+    }
+    if (card := device.attributes) == Attributes():
+        return named
+    return named | {
+        "vendor": card.vendor,
+        "deviceID": card.device_id,
+        "model": card.model,
+        "profile": card.profile,
+        "memoryMiB": card.memory_mib or 0,
+        "linkLayer": card.link_layer,
+        "rateGbps": card.rate_gbps or 0,
+    }

@@ -1,0 +1,322 @@
+"""The DRA driver under the real scheduler, controller manager, kubelet and containerd."""
+
+import json
+import re
+
+import pytest
+import yaml
+
+from devwarden.proto import cpulist
+from tests.kit.host import HostTree
+from tests.kit.machines import CPU, GPU, HCA, Machine, switches_xml
+from tests.rigs.cache import CHECKOUT
+from tests.rigs.jail import KUBELET_VERSION, Jail
+from tests.rigs.node import CTR, NODE_NAME, container, pod
+from tests.rigs.pod_image import IMAGE
+
+pytestmark = pytest.mark.skipif(KUBELET_VERSION < "1.34", reason="DRA needs Kubernetes 1.34")
+
+EXAMPLES = CHECKOUT / "examples"
+DRIVER = "devwarden.local"
+REPORT = "env; ls /dev/infiniband/*; echo ready; exec sleep 1d"
+RUNTIME = """
+nri_socket = "/var/run/nri/nri.sock"
+cri_socket = "/run/containerd/containerd.sock"
+"""
+# The Node authorizer can learn of a new claim after the kubelet has asked for it, which then waits
+# for over a minute.
+KUBELETS_READ_CLAIMS = """
+kubectl create clusterrole claims --verb=get --resource=resourceclaims.resource.k8s.io
+kubectl create clusterrolebinding claims --clusterrole=claims --group=system:nodes
+"""
+
+
+def claim(name, **requests):
+    """Each request is a class, or a class and the name of the one device that will do."""
+
+    def exactly(kind, device=""):
+        named = [{"cel": {"expression": f'device.attributes["{DRIVER}"].name == "{device}"'}}]
+        return {"deviceClassName": f"{kind}.{DRIVER}", "selectors": named if device else []}
+
+    asked = [{"name": each, "exactly": exactly(*what.split())} for each, what in requests.items()]
+    return {
+        "apiVersion": "resource.k8s.io/v1",
+        "kind": "ResourceClaim",
+        "metadata": {"name": name},
+        "spec": {"devices": {"requests": asked}},
+    }
+
+
+def user(name, claim_name, **requests):
+    """A pod with one container that has the whole claim, and more with one request each."""
+    containers = [container(each, REPORT) for each in ("main", *requests)]
+    for each in containers:
+        part = {"request": requests[each["name"]]} if each["name"] in requests else {}
+        each["resources"] = {"claims": [{"name": claim_name, **part}]}
+    claims = [{"name": claim_name, "resourceClaimName": claim_name}]
+    return pod(name, containers=containers, resourceClaims=claims)
+
+
+class Lab:
+    """Four GPUs, each under a switch with an HCA, and ten CPUs on each of two NUMA nodes."""
+
+    def __init__(self, jail: Jail, kubeconfig: str = "") -> None:
+        self.jail, self.cluster = jail, jail.cluster
+        self.machine = Machine(jail.dir, HostTree(jail.dir / "host"), switches_xml(2), cpus=24)
+        self.host, self.kubeconfig = (
+            self.machine.host,
+            kubeconfig or self.cluster.kubelet_kubeconfig,
+        )
+        jail.lend_nodes(self.host.nodes)
+        jail.sh(KUBELETS_READ_CLAIMS)
+        self.cluster.apply((EXAMPLES / "device-classes.yaml").read_text())
+        self.cluster.start_scheduling()
+
+    def config(self, resources) -> str:
+        return (
+            self.machine.config.replace("[node]", f"{RUNTIME}[node]")
+            + f'kubelet_root = "/var/lib/kubelet"\nkubeconfig = "{self.kubeconfig}"\n'
+            + f"[cluster]\n[dra]\nresources = {list(resources)}\n"
+            + "[health]\ninterval = 0.2\nrecover_after = 0\n"
+        )
+
+    def start(self, *resources) -> None:
+        flags = "--host-root", self.host.root
+        self.daemon = self.jail.devwarden(
+            self.config(resources), *flags, env=self.machine.driver.env
+        )
+        self.jail.wait_registered(GPU, HCA, CPU)
+        self.wait(lambda: "through NRI" in json.dumps(self.status()["workers"]), "NRI")
+
+    def reload(self, *resources) -> None:
+        self.jail.write(f"{self.jail.dir}/etc/devwarden.toml", self.config(resources))
+        self.jail.sh("devwarden reload")
+
+    def wait(self, probe, what):
+        return self.jail.wait_for(probe, what)
+
+    def status(self):
+        return json.loads(self.jail.run("devwarden status --json").stdout)
+
+    def slices(self):
+        return json.loads(self.cluster.kubectl("get", "resourceslices", "--output=json"))["items"]
+
+    def offered(self, role):
+        """The taints of each device in the slices, by its name for people."""
+        devices = (d for each in self.slices() for d in each["spec"].get("devices", ()))
+        return {
+            d["attributes"]["name"]["string"]: [taint["value"] for taint in d.get("taints", ())]
+            for d in devices
+            if d["attributes"]["role"]["string"] == role
+        }
+
+    def wait_offered(self, role, wanted) -> None:
+        self.wait(lambda: self.offered(role) == wanted, f"the slices to have {wanted}")
+
+    def apply(self, *manifests) -> None:
+        self.cluster.apply({"apiVersion": "v1", "kind": "List", "items": manifests})
+
+    def seen_by(self, name, container_name="main", starts=1):
+        """A container's variables, and its nodes."""
+        self.wait(lambda: self.jail.logs(name, container_name).count("ready\n") >= starts, name)
+        lines = self.jail.logs(name, container_name).split("ready\n")[starts - 1].splitlines()
+        env = dict(line.split("=", 1) for line in lines if "=" in line)
+        return env, sorted(line for line in lines if line.startswith("/dev/"))
+
+    def container_id(self, name, container_name="main"):
+        def running():
+            found = self.cluster.get("pod", name)["status"].get("containerStatuses", ())
+            own = (c for c in found if c["name"] == container_name and "running" in c["state"])
+            return next(own, {}).get("containerID", "").removeprefix("containerd://")
+
+        return self.wait(running, f"pod {name} to run")
+
+    def bundle(self, name, container_name="main"):
+        task = "io.containerd.runtime.v2.task/k8s.io"
+        return f"/run/containerd/{task}/{self.container_id(name, container_name)}"
+
+    def first_cpus(self, name, container_name="main"):
+        spec = self.jail.sh(f"cat {self.bundle(name, container_name)}/config.json.at-start")
+        return json.loads(spec)["linux"]["resources"]["cpu"].get("cpus")
+
+    def cpus(self, container_id):
+        spec = self.jail.sh(f"{CTR} containers info --spec {container_id}")
+        return json.loads(spec)["linux"]["resources"]["cpu"].get("cpus")
+
+    def wait_described(self, kind, name, pattern) -> None:
+        def described():
+            return re.search(pattern, self.cluster.kubectl("describe", kind, name))
+
+        self.wait(described, f"`kubectl describe {kind} {name}` to show {pattern!r}")
+
+    def wait_unschedulable(self, name) -> None:
+        self.wait_described("pod", name, "FailedScheduling.*cannot allocate all claims")
+
+    def delete(self, *names) -> None:
+        self.cluster.kubectl("delete", "pod", *names)
+
+    def example(self, name):
+        text = (EXAMPLES / "pod-claim.yaml").read_text().replace("claim-demo", name)
+        text = text.replace("image: busybox", f"image: {IMAGE}\n      imagePullPolicy: Never")
+        self.apply(*yaml.safe_load_all(text))
+
+
+HCAS = {f"mlx5_{n}": [] for n in range(4)}
+
+
+def without(name):
+    return {each: [] for each in HCAS if each != name}
+
+
+def test_a_claim_gets_aligned_devices_and_keeps_them_through_faults_and_restarts(nri_jail: Jail):
+    """On the kubelet's own credentials, with no gate on."""
+    jail, lab = nri_jail, Lab(nri_jail)
+    lab.start("*")
+    check = f"devwarden check --config {jail.dir}/etc/*.toml --host-root {lab.host.root} || true"
+    checked = jail.sh(check)
+    assert "allows all that this config needs" in checked and "acts on specs" in checked, checked
+
+    # The first HCA has failed, so only the second NUMA node has two pairs.
+    lab.host.set_state("mlx5_0", "DOWN")
+    lab.wait_offered("hca", without("mlx5_0"))
+    lab.example("train")
+    env, nodes = lab.seen_by("train")
+    given = {
+        GPU: env["NVIDIA_VISIBLE_DEVICES"].split(","),
+        HCA: env["RDMA_HCAS_TENCENT_COM_RDMA"].split(","),
+        CPU: list(map(str, cpulist.parse(env["EXCLUSIVE_CPUS"]))),
+    }
+    assert given[GPU] == lab.machine.gpus[2:] and given[HCA] == ["mlx5_2", "mlx5_3"]
+    assert len(given[CPU]) == 4 and lab.machine.nodes(given) == {1}
+    assert lab.machine.is_aligned(given)
+    (allocated,) = json.loads(lab.cluster.kubectl("get", "resourceclaims", "-ojson"))["items"]
+    results = allocated["status"]["allocation"]["devices"]["results"]
+    assert {r["device"] for r in results if r["request"] == "cpus"} == {
+        f"cpu{n}" for n in given[CPU]
+    }
+    rdma = [f"/dev/infiniband/{node}" for node in ("rdma_cm", "uverbs2", "uverbs3")]
+    assert nodes == [*rdma, "/dev/nvidia2", "/dev/nvidia3"]
+    assert lab.first_cpus("train") == env["EXCLUSIVE_CPUS"]
+    (layout,) = lab.status()["containers"]
+    assert (layout["pod"], layout["aligned"]) == ("default/train", True)
+
+    lab.example("second")
+    lab.wait_unschedulable("second")
+    lab.wait_described("node", NODE_NAME, r"DeviceFailure +True .* mlx5_0: port 1 DOWN")
+    lab.wait_described("node", NODE_NAME, r"Warning +DeviceFailed .* mlx5_0: port 1 DOWN")
+    lab.host.set_state("mlx5_2", "INIT")
+    lab.wait_described("pod", "train", "Warning +DeviceFailed .* mlx5_2: port 1 INIT: no subnet")
+    for name in ("mlx5_0", "mlx5_2"):
+        lab.host.set_state(name, "ACTIVE")
+    lab.wait_described("node", NODE_NAME, r"DeviceFailure +False")
+    assert lab.seen_by("second")[0]["RDMA_HCAS_TENCENT_COM_RDMA"] == "mlx5_0,mlx5_1"
+    running = lab.container_id("train")
+
+    # The daemon restarts without its state and its specs, while the API server is away.
+    lab.daemon.stop("KILL")
+    lab.cluster.api_server.stop("KILL")
+    jail.sh("rm -r /var/lib/devwarden /run/devwarden /run/cdi")
+    lab.start_without_waiting = jail.devwarden(
+        lab.config("*"), "--host-root", lab.host.root, env=lab.machine.driver.env
+    )
+    lab.wait(lambda: jail.run("ls /run/cdi").stdout.count("claim") == 2, "the specs")
+    lab.wait(lambda: "pinning through" in json.dumps(lab.status()["workers"]), "pinning")
+    assert lab.cpus(running) == env["EXCLUSIVE_CPUS"]
+    lab.cluster.start_api_server()
+    pods = [["default/second"], ["default/train"]]
+    lab.wait(lambda: sorted(c["pods"] for c in lab.status()["claims"]) == pods, "the pods' names")
+    jail.wait_registered(GPU, HCA, CPU)
+
+    # A starting kubelet deletes the slices.
+    before = {each["metadata"]["uid"] for each in lab.slices()}
+    jail.restart_kubelet()
+    lab.wait(lambda: {each["metadata"]["uid"] for each in lab.slices()} - before, "new slices")
+    lab.wait_offered("hca", HCAS)
+    assert lab.container_id("train") == running and lab.cpus(running) == env["EXCLUSIVE_CPUS"]
+    jail.sh(f"kill -9 $(cat {lab.bundle('train')}/init.pid)")
+    assert lab.seen_by("train", starts=2) == (env, nodes)
+
+    # The API server stops answering as soon as the kubelet has heard of the deletion.
+    jail.wait_registered(GPU, HCA, CPU)
+    stopping = f'StopContainer for \\"{lab.container_id("second")}'
+    lab.cluster.kubectl("delete", "pod", "second", "--wait=false", "--grace-period=5")
+    lab.wait(lambda: stopping in jail.containerd.log, "the pod to be stopped")
+    lab.cluster.api_server.signal("STOP")
+    lab.wait(lambda: len(lab.status()["claims"]) == 1, "the claim to be unprepared")
+    lab.wait(lambda: jail.run("ls /run/cdi").stdout.count("claim") == 1, "its spec to go")
+    lab.cluster.api_server.signal("CONT")
+    lab.wait(lambda: not jail.succeeds("kubectl get pod second"), "the pod to end")
+
+
+def test_a_resource_moves_to_dra_and_back_under_running_pods(gated_jail: Jail):
+    """On the role that is shipped, with the gates for taints, health and extended resources."""
+    jail, cluster = gated_jail, gated_jail.cluster
+    cluster.apply((EXAMPLES / "rbac.yaml").read_text())
+    lab = Lab(jail, cluster.service_account("devwarden", "kube-system"))
+    lab.start(CPU)
+
+    def hcas(name, container_name="main"):
+        return lab.seen_by(name, container_name)[0]["RDMA_HCAS_TENCENT_COM_RDMA"].split(",")
+
+    def health(name):
+        (status, *_) = cluster.get("pod", name)["status"]["containerStatuses"]
+        (of_claim,) = status.get("allocatedResourcesStatus") or [{"resources": []}]
+        return sorted(each["health"] for each in of_claim["resources"])
+
+    # A starting kubelet checks the devices of a pod whose init container has had them.
+    init = [container("init", "true", {HCA: 1})]
+    lab.apply(pod("old", REPORT, {HCA: 1}, initContainers=init))
+    (held,) = hcas("old")
+    old = lab.container_id("old")
+    lab.reload(CPU, HCA)
+    lab.wait_offered("hca", without(held))
+    lab.apply(claim("wanted", hca=f"hca {held}"), user("waiting", "wanted"))
+    lab.wait_unschedulable("waiting")
+
+    # Containers with one request each, and then a second pod, which the driver is not told of.
+    lab.apply(claim("job", a="hca", b="hca", cpu="cpu"), user("job", "job", first="a", cpu="cpu"))
+    both, own = hcas("job"), lab.seen_by("job", "cpu")[0]["EXCLUSIVE_CPUS"]
+    assert len(set(both) - {held}) == 2 and hcas("job", "first") in ([each] for each in both)
+    assert len(lab.seen_by("job", "first")[1]) == 2
+    assert [lab.first_cpus("job", each) for each in ("main", "cpu", "first")] == [own, own, "0"]
+    lab.apply(user("sharer", "job"))
+    assert hcas("sharer") == both
+    lab.wait(lambda: lab.cpus(lab.container_id("sharer")) == own, "the second pod to be pinned")
+
+    (free,) = set(HCAS) - {held, *both}
+    lab.wait(lambda: set(health("job")) == {"Healthy"}, "the devices' health")
+    lab.host.set_state(both[0], "DOWN")
+    jail.sh(f"devwarden drain {free} --reason cable")
+    lab.wait_offered("hca", {both[0]: ["unhealthy"], both[1]: [], free: ["drained"]})
+    # The last stands for the whole claim.
+    lab.wait(lambda: health("job") == ["Healthy"] * 2 + ["Unhealthy"] * 2, "the pod's status")
+    lab.wait_described("node", NODE_NAME, f"DeviceDrained .* {free}: drained: cable")
+    lab.apply(claim("any", hca="hca"), user("late", "any"))
+    lab.wait_unschedulable("late")
+    lab.delete("late")
+    lab.host.set_state(both[0], "ACTIVE")
+    jail.sh("devwarden undrain --all")
+
+    cluster.api_server.signal("STOP")
+    jail.restart_kubelet(wait_for_node=False)
+    jail.wait_healthy(HCA, [held])
+    cluster.api_server.signal("CONT")
+    jail.wait_healthy(HCA, [])
+    assert lab.container_id("old") == old
+    lab.delete("old")
+    assert hcas("waiting") == [held]
+
+    lab.reload(CPU)
+    jail.wait_healthy(HCA, [free])
+    lab.wait_offered("hca", {})
+    lab.apply(pod("back", REPORT, {HCA: 1}))
+    assert hcas("back") == [free]
+    lab.delete("job", "sharer")
+    jail.wait_healthy(HCA, [free, *both])
+
+    # A manifest from before DRA.
+    name = {"spec": {"extendedResourceName": "example.com/cpu"}}
+    cluster.kubectl("patch", "deviceclass", f"cpu.{DRIVER}", "--type=merge", "-p", json.dumps(name))
+    lab.apply(pod("plain", REPORT, {"example.com/cpu": 2}))
+    cpus = lab.seen_by("plain")[0]["EXCLUSIVE_CPUS"]
+    assert len(cpulist.parse(cpus)) == 2 and lab.first_cpus("plain") == cpus

@@ -1,0 +1,105 @@
+"""The way to the API server, as the kubeconfig has it at the moment of each request.
+
+lightkube's own would ignore `tls-server-name` and `proxy-url`, run only some exec plugins, and keep
+a client certificate until it expires.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from typing import NamedTuple
+
+import httpx2
+
+from devwarden.proto.checkpoint import file_stamp
+from devwarden.workers.kube import credentials, kubeconfig
+from devwarden.workers.kube.credentials import Credentials
+from devwarden.workers.kube.kubeconfig import Kubeconfig, Unusable
+
+# Seconds after which a watch is started anew, as a connection can die without a sign.
+WATCH_LIMIT = 120.0
+
+
+class _Route(NamedTuple):
+    """What was made of the kubeconfig and its files while they had these stamps."""
+
+    config: Kubeconfig
+    stamps: dict[str, tuple[int, ...]]
+    credentials: Credentials
+    transport: httpx2.AsyncHTTPTransport
+
+    @property
+    def is_current(self) -> bool:
+        unchanged = all(file_stamp(path) == stamp for path, stamp in self.stamps.items())
+        return unchanged and time.time() < self.credentials.expires
+
+
+class Connection(httpx2.AsyncBaseTransport):
+    """Sends each request to the kubeconfig's server, whatever host it names."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        # For messages.
+        self.server = "its address"
+        self.requests = Counter[str]()
+        self._route: _Route | None = None
+        self._opening: asyncio.Task[_Route] | None = None
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        route = await self._current()
+        request.url = httpx2.URL(route.config.server + request.url.raw_path.decode())
+        request.headers["Host"] = request.url.netloc.decode()
+        request.headers["User-Agent"] = "devwarden"
+        if route.credentials.authorization:
+            request.headers["Authorization"] = route.credentials.authorization
+        if name := route.config.cluster.tls_server_name:
+            request.extensions["sni_hostname"] = name
+        self.requests["WATCH" if "watch" in request.url.params else request.method] += 1
+        response = await route.transport.handle_async_request(request)
+        if response.status_code == 401 and route is self._route:
+            self.retire()
+        return response
+
+    def retire(self) -> None:
+        """The next request starts afresh. Those that are under way may end in their own time."""
+
+        async def close(transport: httpx2.AsyncHTTPTransport) -> None:
+            await asyncio.sleep(WATCH_LIMIT)
+            await transport.aclose()
+
+        if self._route:
+            self._closing.add(task := asyncio.create_task(close(self._route.transport)))
+            task.add_done_callback(self._closing.discard)
+        self._route = None
+
+    async def _current(self) -> _Route:
+        if self._route and self._route.is_current:
+            return self._route
+        if not self._opening or self._opening.done():
+            self.retire()
+            self._opening = asyncio.create_task(self._open())
+            self._opening.add_done_callback(lambda task: task.cancelled() or task.exception())
+        # An exec plugin may take longer than the request that has started it can wait.
+        return await asyncio.shield(self._opening)
+
+    async def _open(self) -> _Route:
+        stamps = {self.path: file_stamp(self.path)}
+        config = kubeconfig.load(self.path)
+        stamps |= {path: file_stamp(path) for path in config.files()}
+        try:
+            self.server = str(httpx2.URL(config.server).copy_with(userinfo=b""))
+            proof = await credentials.obtain(config)
+            transport = httpx2.AsyncHTTPTransport(
+                config.tls(proof.client_pem),
+                trust_env=False,
+                proxy=config.cluster.proxy_url or None,
+            )
+        except httpx2.InvalidURL:
+            raise Unusable("its server or its proxy-url is not a URL") from None
+        except ValueError:
+            raise Unusable(
+                "a field that ends in -data is not base64, or a value has a NUL"
+            ) from None
+        self._route = _Route(config, stamps, proof, transport)
+        return self._route

@@ -1,0 +1,114 @@
+"""What all lasting work with the API server has in common: back-off, watching, and a budget."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble
+
+# In ticks: the first and the longest wait after a failure, and between polls that replace a watch.
+FIRST_RETRY, LAST_RETRY, POLL = 0.25, 10.0, 30.0
+
+
+class Context(NamedTuple):
+    """What every duty is given."""
+
+    api: ApiServer
+    # The unit of all waits: a second, or the poll interval where that is shorter.
+    tick: float
+    # To be called when the worker's report may have changed.
+    changed: Callable[[], None]
+
+
+class Budget:
+    """Allows a burst of so many, and from then on one in each period."""
+
+    def __init__(self, burst: int, period: float) -> None:
+        self._slack, self._period = (burst - 1) * period, period
+        self._whole_at = 0.0
+
+    @property
+    def next_at(self) -> float:
+        return self._whole_at - self._slack
+
+    def is_whole(self, now: float) -> bool:
+        return now >= self._whole_at
+
+    def spend(self, now: float) -> None:
+        self._whole_at = max(self._whole_at, now) + self._period
+
+    async def wait(self) -> None:
+        await asyncio.sleep(self.next_at - time.monotonic())
+
+    async def take(self) -> None:
+        await self.wait()
+        self.spend(time.monotonic())
+
+
+class Duty:
+    """Brings something in step, at first and after each `poke`, and keeps trying until it is."""
+
+    # Begins the problem that a failure is reported as.
+    purpose = ""
+
+    def __init__(self, context: Context) -> None:
+        self.api, self.tick, self.changed = context
+        # Why the last try failed. None: there has been none yet.
+        self.trouble: str | None = None
+        self._poked = asyncio.Event()
+        self._watch_retry = 0.0
+
+    async def sync(self) -> None:
+        raise NotImplementedError
+
+    async def watch(self) -> None:
+        """Return when something other than a poke calls for a sync."""
+        await asyncio.Future()
+
+    def poke(self) -> None:
+        self._poked.set()
+
+    async def run(self) -> None:
+        retry = FIRST_RETRY
+        while True:
+            self._poked.clear()
+            try:
+                await self.sync()
+            except ApiTrouble as trouble:
+                # A conflict says only that someone else has written first.
+                if trouble.code != 409 or retry == LAST_RETRY:
+                    self._report(str(trouble))
+                # Or all nodes would come back at once, to a server that has only just started.
+                await asyncio.sleep(retry * self.tick * random.uniform(0.7, 1))
+                retry = min(retry * 2, LAST_RETRY)
+            else:
+                self._report("")
+                retry = FIRST_RETRY
+                await self._rest()
+
+    def _report(self, trouble: str) -> None:
+        if trouble != self.trouble:
+            self.trouble = trouble
+            self.changed()
+
+    async def _rest(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            watching = group.create_task(self._watch_or_poll())
+            await self._poked.wait()
+            watching.cancel()
+
+    async def _watch_or_poll(self) -> None:
+        """A watch may fail. One that always does, as without the right to it, becomes a poll."""
+        began = time.monotonic()
+        with suppress(ApiTrouble):
+            await self.watch()
+            return self.poke()
+        lasted = time.monotonic() - began > POLL * self.tick
+        self._watch_retry = (
+            FIRST_RETRY if lasted else min(self._watch_retry * 2 or FIRST_RETRY, POLL)
+        )
+        await asyncio.sleep(self._watch_retry * self.tick)
+        self.poke()

@@ -1,0 +1,198 @@
+"""A kubeconfig's current context, read as kubectl reads it. No error quotes the file."""
+
+import base64
+import os
+import ssl
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+from msgspec import Struct, field
+
+from devwarden.proto.documents import BadFile, read_text
+
+T = TypeVar("T")
+_EXEC_VERSIONS = [f"client.authentication.k8s.io/{v}" for v in ("v1", "v1beta1", "v1alpha1")]
+
+
+class Unusable(Exception):
+    """Its text says what is wrong with the kubeconfig."""
+
+
+class Cluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
+    """Where the API server is, and how to trust it."""
+
+    server: str = "http://localhost:8080"
+    tls_server_name: str = ""
+    proxy_url: str = ""
+    insecure_skip_tls_verify: bool = False
+    certificate_authority: str = ""
+    certificate_authority_data: str = ""
+
+
+class Variable(Struct, frozen=True):
+    """One of an exec plugin's environment."""
+
+    name: str
+    value: str
+
+
+class Exec(Struct, frozen=True, rename="camel"):
+    """A program that prints credentials."""
+
+    api_version: str
+    command: str
+    args: tuple[str, ...] = ()
+    env: tuple[Variable, ...] = ()
+    install_hint: str = ""
+    provide_cluster_info: bool = False
+    interactive_mode: str = ""
+
+
+class User(Struct, frozen=True, rename="kebab"):
+    """Who we are to the API server."""
+
+    token: str = ""
+    token_file: str = field(name="tokenFile", default="")
+    username: str = ""
+    password: str = ""
+    client_certificate: str = ""
+    client_certificate_data: str = ""
+    client_key: str = ""
+    client_key_data: str = ""
+    exec: Exec | None = None
+    auth_provider: Any = None
+
+
+class _Context(Struct, frozen=True):
+    """Which cluster and which user."""
+
+    cluster: str
+    user: str = ""
+
+
+class Kubeconfig(Struct, frozen=True):
+    """The cluster and the user of the current context."""
+
+    path: str
+    cluster: Cluster
+    user: User
+
+    @property
+    def server(self) -> str:
+        server = self.cluster.server.rstrip("/")
+        return server if "://" in server else f"https://{server}"
+
+    def beside(self, path: str) -> str:
+        return os.path.join(os.path.dirname(self.path), path)
+
+    def files(self) -> list[str]:
+        """Those that it names, any of which may be replaced when credentials are rotated."""
+        user = self.user
+        named = user.token_file, user.client_certificate, user.client_key
+        return [self.beside(path) for path in (*named, self.cluster.certificate_authority) if path]
+
+    def content(self, data: str, path: str) -> bytes:
+        """Of something that is given either in base64 or as a file."""
+        if data or not path:
+            return base64.b64decode(data)
+        try:
+            return read_text(self.beside(path)).encode()
+        except BadFile as error:
+            raise Unusable(error) from None
+
+    def authority(self) -> bytes:
+        cluster = self.cluster
+        return self.content(cluster.certificate_authority_data, cluster.certificate_authority)
+
+    def client_pem(self) -> bytes:
+        """The certificate and its key. The kubelet keeps both in one file."""
+        user = self.user
+        certificate = self.content(user.client_certificate_data, user.client_certificate)
+        key = self.content(user.client_key_data, user.client_key)
+        return certificate and b"\n".join((certificate, key))
+
+    def tls(self, client_pem: bytes) -> ssl.SSLContext:
+        # Not create_default_context. From Python 3.13 that refuses a CA which lacks extensions,
+        # as those of clusters made before 2020 do, although every other client takes it.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        with ExitStack() as files, _explained("a certificate or a key cannot be loaded"):
+            if authority := self.authority():
+                context.load_verify_locations(_in_memory(authority, files))
+            elif self.cluster.insecure_skip_tls_verify:
+                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            else:
+                context.load_default_certs()
+            if client_pem:
+                context.load_cert_chain(_in_memory(client_pem, files), password="")
+        return context
+
+
+def _in_memory(data: bytes, files: ExitStack) -> str:
+    """A path, as OpenSSL wants one, that leaves no key on any disk."""
+    file = files.enter_context(open(os.memfd_create("pem"), "wb", buffering=0))  # noqa: SIM115
+    file.write(data)
+    return f"/proc/self/fd/{file.fileno()}"
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ssl.SSLError, ValueError) as error:  # msgspec names the place, and not the value.
+        raise Unusable(f"{what}: {getattr(error, 'reason', None) or error}") from None
+
+
+def _entry(document: Any, table: str, name: object, kind: type[T]) -> T:
+    entries = document.get(f"{table}s")
+    for entry in entries if isinstance(entries, list) else ():
+        if isinstance(entry, dict) and entry.get("name") == name:
+            with _explained(f"its {table} {name}"):
+                return msgspec.convert(_without_nulls(entry.get(table) or {}), kind, strict=False)
+    raise Unusable(f"it has no {table} called {name}")
+
+
+def _without_nulls(value: Any) -> Any:
+    """kubectl writes `env: null`."""
+    if isinstance(value, dict):
+        return {
+            k: _without_nulls(v) if k == "exec" else v for k, v in value.items() if v is not None
+        }
+    return value
+
+
+def load(path: str) -> Kubeconfig:
+    try:
+        document = yaml.safe_load(read_text(path))
+    except BadFile as error:
+        raise Unusable(str(error).removeprefix(f"{path}: ")) from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        raise Unusable("it is not YAML" + (f", at line {mark.line + 1}" if mark else "")) from None
+    current = document.get("current-context") if isinstance(document, dict) else None
+    if not (current and isinstance(current, str)):
+        raise Unusable("it has no current-context; choose one with `kubectl config use-context`")
+    context = _entry(document, "context", current, _Context)
+    user = _entry(document, "user", context.user, User) if context.user else User()
+    config = Kubeconfig(path, _entry(document, "cluster", context.cluster, Cluster), user)
+    if wrong := _objection(config):
+        raise Unusable(wrong)
+    return config
+
+
+def _objection(config: Kubeconfig) -> str:
+    user, proxy = config.user, config.cluster.proxy_url
+    if proxy and not proxy.lower().startswith(("http://", "https://")):
+        return "its proxy-url must start with http:// or https://; SOCKS is not supported"
+    if user.token or user.token_file:
+        return ""
+    if user.exec and user.exec.api_version not in _EXEC_VERSIONS:
+        return f"its exec plugin needs an apiVersion such as {_EXEC_VERSIONS[0]}"
+    if user.exec and user.exec.interactive_mode == "Always":
+        return "its exec plugin needs a terminal, and a service has none; use a token"
+    if user.auth_provider and not (user.exec or user.username):
+        return "auth-provider is not supported; use the provider's exec plugin, or a token"
+    return ""

@@ -1,0 +1,67 @@
+"""Following this machine's Node, and keeping parts of it as they should be."""
+
+import time
+from collections.abc import Callable
+
+from devwarden.workers.kube.apiserver import Object
+from devwarden.workers.kube.duty import Budget, Context, Duty
+
+# So many patches may go at once. Then one goes in so many ticks, however a port may flap.
+BURST, PERIOD = 10, 30.0
+
+
+class NodeFollower(Duty):
+    """Has the Node as it was last seen."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self.purpose = f"cannot read node {self.api.name}"
+        self.node: Object | None = None
+        # Those that are poked when it changes.
+        self.listeners: list[Duty] = []
+
+    async def sync(self) -> None:
+        self.take(await self.api.node())
+
+    async def watch(self) -> None:
+        def is_gone(change: str, node: Object) -> bool:
+            self.take(node)
+            return change == "DELETED"
+
+        assert self.node
+        await self.api.watch_node(self.node["metadata"]["resourceVersion"], is_gone)
+
+    def take(self, node: Object) -> None:
+        if node != self.node:
+            self.node = node
+            self.changed()
+            for listener in self.listeners:
+                listener.poke()
+
+
+class NodeWriter(Duty):
+    """Patches the Node whenever `patch_for` finds something to change in it."""
+
+    def __init__(
+        self,
+        context: Context,
+        follower: NodeFollower,
+        purpose: str,
+        patch_for: Callable[[Object], Object],
+    ) -> None:
+        super().__init__(context)
+        self.purpose = purpose
+        self._follower = follower
+        self._patch_for = patch_for
+        self._budget = Budget(BURST, PERIOD * self.tick)
+        follower.listeners.append(self)
+
+    async def sync(self) -> None:
+        if self._follower.node and self._patch_for(self._follower.node):
+            await self._budget.wait()
+            # What is watched can be behind our own last patch.
+            node = await self.api.node()
+            if patch := self._patch_for(node):
+                node = await self.api.patch_node(patch)
+                self._budget.spend(time.monotonic())
+            self._follower.take(node)

@@ -1,0 +1,199 @@
+"""The duties that one config calls for, side by side on one event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from devwarden.proto.facts import (
+    Census,
+    DeviceEvents,
+    Finding,
+    Listing,
+    MigStrategy,
+    Slices,
+)
+from devwarden.proto.kinds import KUBE, KubeSpec
+from devwarden.proto.messages import Answer, Ask
+from devwarden.proto.problems import Problem
+from devwarden.proto.settings import Cluster, Dra
+from devwarden.proto.status import Sample
+from devwarden.workers.gpu.volcano.delegate import VolcanoDelegate
+from devwarden.workers.kube import checks, claims, condition, labels
+from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
+from devwarden.workers.kube.duty import Context, Duty
+from devwarden.workers.kube.events import Backlog, EventWriter
+from devwarden.workers.kube.node import NodeFollower, NodeWriter
+from devwarden.workers.kube.slices import SliceWriter
+from devwarden.workers.runtime.base import Worker
+
+D = TypeVar("D", bound=Duty)
+_NOTHING = Cluster(events=False, condition=False, labels=False)
+
+
+class Session:
+    """The loop runs while the worker waits, so a duty that hangs it silences the worker."""
+
+    def __init__(self, worker: Worker[KubeSpec]) -> None:
+        self.events_done = 0
+        self._worker = worker
+        self._loop = asyncio.new_event_loop()
+        self._changed = asyncio.Event()
+        self._backlog = Backlog(self._tick)
+        self._running: dict[Duty, asyncio.Task[None]] = {}
+        self._answering: set[asyncio.Task[None]] = set()
+        self._crash: BaseException | None = None
+        self._spec: KubeSpec | None = None
+        self._api: ApiServer | None = None
+        self._census: tuple[Census | None, MigStrategy | None] = None, None
+        self._slices: SliceWriter | None = None
+
+    @property
+    def node(self) -> Object | None:
+        return self._follower.node
+
+    @property
+    def has_tried(self) -> bool:
+        """Whether reading the Node has either worked or failed."""
+        return self._follower.trouble is not None
+
+    @property
+    def has_marked_node(self) -> bool:
+        return bool(self.node and (labels.ours(self.node) or condition.present(self.node)))
+
+    @property
+    def slices_published(self) -> int | None:
+        return self._slices.published if self._slices else None
+
+    def update(self) -> None:
+        """Take in the worker's spec and facts."""
+        worker = self._worker
+        if worker.spec != self._spec:
+            self._configure(worker.spec)
+        if worker.spec.purpose != "serve":
+            return
+        if (census := (worker.fact(Census), worker.fact(MigStrategy))) != self._census:
+            self._census = census
+            for writer in self._writers:
+                writer.poke()
+        if self._volcano:
+            self._volcano.show(worker.fact(Listing, self._volcano.resource))
+        if self._events and (fact := worker.fact(DeviceEvents, KUBE)):
+            self._events.add(event for serial, event in fact.events if serial > self.events_done)
+            self.events_done = max([self.events_done, *(serial for serial, _ in fact.events)])
+        if wanted := worker.fact(Slices):
+            # It can come without [dra], to take away the slices of a config that had one.
+            taints = (worker.spec.dra or Dra()).taints
+            self._slices = self._slices or self._start(SliceWriter(self._context, taints))
+            self._slices.want(wanted)
+
+    def wait(self, fds: Iterable[int], until: float) -> None:
+        """Work until that time, or until there is news or any of the files can be read."""
+
+        async def wait() -> None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(until - time.monotonic()):
+                    await self._changed.wait()
+
+        for fd in fds:
+            self._loop.add_reader(fd, self._changed.set)
+        self._loop.run_until_complete(wait())
+        self._changed.clear()
+        if self._crash:
+            raise self._crash
+
+    def answer(self, ask: Ask) -> None:
+        async def send() -> None:
+            self._worker.send_answer(await self._answer(ask))
+
+        self._answering.add(task := self._task(send()))
+        task.add_done_callback(self._answering.discard)
+
+    def check(self) -> tuple[Finding, ...]:
+        return self._loop.run_until_complete(checks.findings(self._context.api, self._worker.spec))
+
+    def problems(self, of_node: str) -> Iterator[Problem]:
+        """`of_node` can say more of what follows when the Node cannot be read."""
+        told = set()
+        for duty in self._running:
+            # While the server is away, one line says so.
+            if duty.trouble and duty.trouble not in told:
+                told.add(duty.trouble)
+                purpose = of_node if of_node and duty is self._follower else duty.purpose
+                yield Problem("api_server", f"{purpose}: {duty.trouble}")
+        yield from self._volcano.problems() if self._volcano else ()
+
+    def samples(self) -> Iterator[Sample]:
+        for method, count in sorted(self._context.api.connection.requests.items()):
+            yield Sample(
+                "api_requests_total", "Requests to the API server", {"method": method}, count
+            )
+
+    @property
+    def _tick(self) -> float:
+        return min(self._worker.host.interval, 1.0)
+
+    def _configure(self, spec: KubeSpec) -> None:
+        for task in self._running.values():
+            task.cancel()
+        if not (self._api and self._spec and self._spec.node == spec.node):
+            if self._api:
+                self._loop.call_soon(self._api.connection.retire)
+            self._api = ApiServer(spec.node)
+        self._spec, self._running = spec, {}
+        self._context = context = Context(self._api, self._tick, self._changed.set)
+        self._follower = follower = self._start(NodeFollower(context))
+        self._writers: list[NodeWriter] = []
+        self._volcano: VolcanoDelegate | None = None
+        self._events: EventWriter | None = None
+        self._slices = None
+        if spec.purpose != "serve":
+            return
+        # These run while they are switched off too, and then take away what they have written.
+        writers: dict[str, Callable[[Object], Object]] = {
+            "cannot label the Node": self._label_patch,
+            "cannot set the Node's condition": self._condition_patch,
+        }
+        self._writers = [self._start(NodeWriter(context, follower, *w)) for w in writers.items()]
+        if spec.volcano:
+            self._volcano = self._start(VolcanoDelegate(context, follower, spec.volcano))
+        if spec.cluster and spec.cluster.events:
+            self._events = self._start(EventWriter(context, self._backlog))
+
+    def _label_patch(self, node: Object) -> Object:
+        census, mig = self._census
+        if not (self._worker.spec.cluster or _NOTHING).labels:
+            return labels.patch(node, {})
+        strategy = mig.name if mig else "none"
+        return labels.patch(node, labels.wanted(census.groups, strategy)) if census else {}
+
+    def _condition_patch(self, node: Object) -> Object:
+        census, _ = self._census
+        if not (self._worker.spec.cluster or _NOTHING).condition:
+            return condition.patch(node, None)
+        return condition.patch(node, census.failed) if census else {}
+
+    async def _answer(self, ask: Ask) -> Answer:
+        if ask.claim:
+            try:
+                return Answer(ask.serial, claim=await claims.fetch(self._context.api, ask.claim))
+            except ApiTrouble as trouble:
+                return Answer(ask.serial, refusal=str(trouble))
+        if self._volcano:
+            return await self._volcano.answer(ask)
+        return Answer(ask.serial, refusal="Volcano's scheduler no longer picks the cards")
+
+    def _start(self, duty: D) -> D:
+        self._running[duty] = self._task(duty.run())
+        return duty
+
+    def _task(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                self._crash = error
+                self._changed.set()
+
+        task = self._loop.create_task(job)
+        task.add_done_callback(ended)
+        return task

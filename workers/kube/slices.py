@@ -1,0 +1,152 @@
+"""Keeps the node's ResourceSlices as the supervisor wants them, with as few writes as it can."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from devwarden.proto.claims import DRIVER, SliceDevice
+from devwarden.proto.facts import Slices
+from devwarden.workers.kube.apiserver import ApiTrouble, Object
+from devwarden.workers.kube.duty import Budget, Context, Duty
+
+# So many rounds may go at once. Then one goes in so many ticks, even if another program fights us.
+BURST, PERIOD = 20, 2.0
+_TAINT = f"{DRIVER}/unavailable"
+
+
+class Plan(NamedTuple):
+    """The slices to create or replace, and the names of those to delete afterwards."""
+
+    writes: list[Object]
+    deletions: list[str]
+
+
+def _device(device: SliceDevice) -> Object:
+    attributes = {
+        name: {"int" if isinstance(value, int) else "string": value}
+        for name, value in device.attributes.items()
+    }
+    taints = [{"key": _TAINT, "value": device.taint, "effect": "NoSchedule"}]
+    return {"name": device.name, "attributes": attributes} | (
+        {"taints": taints} if device.taint else {}
+    )
+
+
+def _devices_of(content: Object) -> list[Object]:
+    """Without what the server adds, such as the time of a taint."""
+
+    def as_written(device: Object) -> Object:
+        own = {"name": device["name"], "attributes": device.get("attributes", {})}
+        taints = [
+            {k: t.get(k) for k in ("key", "value", "effect")} for t in device.get("taints", ())
+        ]
+        return own | ({"taints": taints} if taints else {})
+
+    return list(map(as_written, content["spec"].get("devices") or ()))
+
+
+def _names(devices: Sequence[Object]) -> set[str]:
+    return {device["name"] for device in devices}
+
+
+def _prefix(node: str, number: int) -> str:
+    """The server makes a name of it. It says which of the pool's slices one is."""
+    return f"{number:03}-devwarden-{node[:40].rstrip('-.')}-"
+
+
+def new_slice(node: Object, number: int, pool: Object, devices: list[Object]) -> Object:
+    name, uid = node["metadata"]["name"], node["metadata"]["uid"]
+    owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid, "controller": True}
+    return {
+        "metadata": {"generateName": _prefix(name, number), "ownerReferences": [owner]},
+        "spec": {
+            "driver": DRIVER,
+            "nodeName": name,
+            "pool": {"name": name, **pool},
+            "devices": devices,
+        },
+    }
+
+
+def plan(node: Object, wanted: Slices, present: Sequence[Object], *, taints: bool) -> Plan:
+    name = node["metadata"]["name"]
+    contents = [[_device(d) for d in each if taints or not d.taint] for each in wanted.slices]
+    by_prefix = {
+        each["metadata"].get("generateName"): each
+        for each in present
+        if each["spec"]["pool"]["name"] == name and not each["metadata"].get("deletionTimestamp")
+    }
+    kept = [by_prefix.get(_prefix(name, number)) for number in range(len(contents))]
+    generation = max((each["spec"]["pool"]["generation"] for each in present), default=0)
+    latest = [each for each in present if each["spec"]["pool"]["generation"] == generation]
+    # The scheduler looks only at the latest generation. A new one costs a write of every slice, and
+    # hides the steps between two states, in which a count would be wrong or a device there twice.
+    moves = any(
+        not _names(devices).isdisjoint(_names(_devices_of(each)))
+        for number, devices in enumerate(contents)
+        for each in latest
+        if each is not kept[number]
+    )
+    counts = {each["spec"]["pool"]["resourceSliceCount"] for each in latest}
+    generation += moves or counts != {len(contents)}
+    pool, writes = {"generation": generation, "resourceSliceCount": len(contents)}, []
+    for number, (devices, last) in enumerate(zip(contents, kept, strict=True)):
+        new = new_slice(node, number, pool, devices)
+        if not last:
+            writes.append(new)
+        elif (last["spec"]["pool"], _devices_of(last)) != (new["spec"]["pool"], devices):
+            writes.append({"metadata": last["metadata"] | new["metadata"], "spec": new["spec"]})
+    unwanted = (each for each in present if not any(each is other for other in kept))
+    return Plan(writes, [each["metadata"]["name"] for each in unwanted])
+
+
+class SliceWriter(Duty):
+    """Writes on a change, and restores what the kubelet deletes as it starts."""
+
+    purpose = "cannot publish the ResourceSlices"
+
+    def __init__(self, context: Context, taints: bool) -> None:
+        super().__init__(context)
+        self.published: int | None = None
+        self._may_taint = taints
+        self._wanted: Slices | None = None
+        self._budget = Budget(BURST, PERIOD * self.tick)
+        self._version = ""
+        # The name and version of each slice that the last sync wrote.
+        self._known: set[tuple[str, str]] = set()
+
+    def want(self, wanted: Slices) -> None:
+        if wanted != self._wanted:
+            self._wanted = wanted
+            self.poke()
+
+    async def sync(self) -> None:
+        await self._budget.take()
+        present, self._version = await self.api.slices()
+        # Asked for each time: a Node that is made anew has another UID, and slices go with the old.
+        node = await self.api.node()
+        wanted, self._known = self._wanted, set()
+        assert wanted
+        tainted = [device for each in wanted.slices for device in each if device.taint]
+        taints = bool(self._may_taint and tainted) and await self._keeps_taints(node, tainted[0])
+        writes, deletions = plan(node, wanted, present, taints=taints)
+        for content in writes:
+            kept = await self.api.write_slice(content)
+            self._known.add((kept["metadata"]["name"], kept["metadata"]["resourceVersion"]))
+            if _devices_of(kept) != content["spec"]["devices"]:
+                raise ApiTrouble(f"{self.api} has altered a slice; see its admission webhooks")
+        for name in deletions:
+            await self.api.delete_slice(name)
+        self.published = wanted.serial
+        self.changed()
+
+    async def watch(self) -> None:
+        def is_news(_change: str, content: Object) -> bool:
+            meta = content["metadata"]
+            return (meta["name"], meta["resourceVersion"]) not in self._known
+
+        await self.api.watch_slices(self._version, is_news)
+
+    async def _keeps_taints(self, node: Object, device: SliceDevice) -> bool:
+        """With its gate off the server drops them in silence, which would offer the device."""
+        trial = new_slice(node, 0, {"generation": 1, "resourceSliceCount": 1}, [_device(device)])
+        return "taints" in _devices_of(await self.api.write_slice(trial, dry_run=True))[0]

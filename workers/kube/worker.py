@@ -1,0 +1,112 @@
+"""The one worker that talks to the API server. With nothing to do, it loads no client."""
+
+import time
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from devwarden.proto.facts import Fact, Findings, NodeLabels, Slices, SlicesPublished
+from devwarden.proto.kinds import KubeSpec
+from devwarden.proto.messages import Ask, Host, Report
+from devwarden.proto.status import Sample
+from devwarden.workers.host.files import any_file
+from devwarden.workers.runtime.base import Worker, recall
+
+if TYPE_CHECKING:
+    from devwarden.workers.kube.session import Session
+
+# Seconds that a command which only looks waits for the Node.
+LOOK_LIMIT = 5.0
+
+
+class Memo(Struct, frozen=True, omit_defaults=True):
+    """What was last seen of the Node. This is a stored format."""
+
+    node: str
+    labels: dict[str, str]
+    # It has labels or a condition of ours, which must go even if [cluster] already has.
+    marked: bool = False
+
+
+class KubeWorker(Worker[KubeSpec]):
+    """Runs the duties, and publishes the Node's labels: from its memo while the server is away."""
+
+    spec_type = KubeSpec
+    niceness = 0  # Allocate and Prepare wait for it.
+
+    def __init__(self, host: Host, spec: KubeSpec, memo: Any) -> None:
+        super().__init__(host, spec, memo)
+        self._memo = recall(memo, Memo)
+        self._session: Session | None = None
+        self._started = self._has_pools = False
+        self._findings: Findings | None = None
+
+    def probe(self) -> Report:
+        spec = self.spec
+        if self._memo and self._memo.node != spec.node.name:
+            self._memo = None
+        self._has_pools = bool(spec.pool_files) and (self._has_pools or any_file(spec.pool_files))
+        if spec.purpose != "serve":
+            self._look()
+        elif not self._started:
+            # The kubelet starts once every worker has reported, and may host the API server.
+            self.probe_within(0)
+        elif self._session or self._has_duties():
+            self._updated()
+        self._started = True
+        return self._report()
+
+    def answer(self, ask: Ask) -> None:
+        self._updated().answer(ask)
+
+    def wait(self) -> None:
+        if self._session:
+            self._session.wait(self.watched(), self.due)
+            self.handle(0)
+        else:
+            super().wait()
+
+    def samples(self) -> tuple[Sample, ...]:
+        return tuple(self._session.samples()) if self._session else ()
+
+    def _has_duties(self) -> bool:
+        spec, marked = self.spec, self._memo and self._memo.marked
+        return bool(self._has_pools or spec.volcano or spec.cluster or marked or self.fact(Slices))
+
+    def _updated(self) -> "Session":
+        from devwarden.workers.kube.session import Session
+
+        self._session = self._session or Session(self)
+        self._session.update()
+        return self._session
+
+    def _look(self) -> None:
+        spec, until = self.spec, time.monotonic() + LOOK_LIMIT
+        while self._has_pools and not self._updated().has_tried and time.monotonic() < until:
+            self._updated().wait((), until)
+        if spec.purpose == "check" and (spec.cluster or spec.dra) and not self._findings:
+            with self.taking_up_to(60):
+                self._findings = Findings(self._updated().check())
+
+    def _report(self) -> Report:
+        session, name = self._session, self.spec.node.name
+        if session and session.node:
+            labels = session.node["metadata"].get("labels", {})
+            self._memo = Memo(name, labels, session.has_marked_node)
+        facts: list[Fact] = [self._findings] if self._findings else []
+        if self._memo or (session and session.has_tried):
+            facts.append(NodeLabels(self._memo.labels if self._memo else None))
+        if not session:
+            return Report(facts=tuple(facts), memo=self._memo)
+        if session.slices_published is not None:
+            facts.append(SlicesPublished(session.slices_published))
+        using = "the last known ones are used" if self._memo else "none are known yet"
+        of_node = f"cannot fetch the labels of node {name}, so {using}" if self._has_pools else ""
+        # `check` gives its own findings, of which a server that is away is only a warning.
+        shown = self._has_pools or self.spec.purpose == "serve"
+        return Report(
+            problems=tuple(session.problems(of_node)) if shown else (),
+            facts=tuple(facts),
+            memo=self._memo,
+            events_done=session.events_done,
+        )
