@@ -10,7 +10,7 @@ spec:
         expression: >-
           device.driver == "devwarden.local" &&
           device.attributes["devwarden.local"].role == "gpu" &&
-          device.attributes[devwarden.local].profile == ""
+          device.attributes["devwarden.local"].profile == ""
 ---
 # A MIG instance.
 apiVersion: resource.k8s.io/v1
@@ -23,7 +23,7 @@ spec:
         expression: >-
           device.driver == "devwarden.local" &&
           device.attributes["devwarden.local"].role == "gpu" &&
-          device.attributes[devwarden.local].profile != ""
+          device.attributes["devwarden.local"].profile != ""
 ---
 # A whole HCA.
 apiVersion: resource.k8s.io/v1
@@ -36,7 +36,7 @@ spec:
         expression: >-
           device.driver == "devwarden.local" &&
           device.attributes["devwarden.local"].role == "hca" &&
-          device.attributes[devwarden.local].parent == ""
+          device.attributes["devwarden.local"].parent == ""
 ---
 # A VF or SF of an HCA.
 apiVersion: resource.k8s.io/v1
@@ -49,7 +49,7 @@ spec:
         expression: >-
           device.driver == "devwarden.local" &&
           device.attributes["devwarden.local"].role == "hca" &&
-          device.attributes[devwarden.local].parent != ""
+          device.attributes["devwarden.local"].parent != ""
 ---
 # An exclusive CPU, with its siblings if its pool is multiThreaded.
 apiVersion: resource.k8s.io/v1

@@ -216,7 +216,7 @@ def test_a_claim_gets_aligned_devices_and_keeps_them_through_faults_and_restarts
     lab.daemon.stop("KILL")
     lab.cluster.api_server.stop("KILL")
     jail.sh("rm -r /var/lib/devwarden /run/devwarden /run/cdi")
-    lab.start_without_waiting = jail.devwarden(
+    jail.devwarden(
         lab.config("*"), "--host-root", lab.host.root, env=lab.machine.driver.env
     )
     lab.wait(lambda: jail.run("ls /run/cdi").stdout.count("claim") == 2, "the specs")
