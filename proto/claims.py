@@ -1,10 +1,17 @@
 """Dynamic Resource Allocation as plain data: what the API server says of a claim, and is told."""
 
+import zlib
+
 from msgspec import Struct
 
 DRIVER = "devwarden.local"
 # The kubelet's record of claims, beneath its root.
 KUBELET_STATE = "dra_manager_state"
+
+
+def note_prefix(run_dir: str) -> str:
+    """Starts each note that we leave in that record. It says whose, for a kubelet with several."""
+    return f"{DRIVER}/{zlib.crc32(run_dir.encode(errors='replace')):08x}:"
 
 
 def socket_path(kubelet_root: str) -> str:

@@ -145,7 +145,7 @@ class Granted(BaseFact, frozen=True):
     holdings: tuple[Holding, ...] | None
     # The same stamp of the kubelet's record of claims. None: DRA is off.
     claims_stamp: tuple[int, ...] | None = None
-    # The UIDs of pods with a claim, of which it is not known which containers have it.
+    # The UIDs of pods with a claim, of which it is not known which container has what.
     undecided_pods: tuple[str, ...] = ()
 
 

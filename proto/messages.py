@@ -114,6 +114,8 @@ class Report(Struct, frozen=True):
     awaits_release: bool = False
     # The serial number of the last of its `DeviceEvents` that it is done with.
     events_done: int = 0
+    # How many devices it has found, in words, if the config expects more.
+    shortfall: str = ""
 
 
 class Preview(Struct, frozen=True):

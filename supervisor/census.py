@@ -1,6 +1,7 @@
 """What the node has and what of it has failed, for the worker that tells the cluster."""
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -8,14 +9,16 @@ from devwarden.proto.facts import Alike, Census
 from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
+from devwarden.supervisor.processes.unit_tree import UnitTree
 
 
 class CensusSource:
     """Counts a resource again only when its devices have changed."""
 
-    def __init__(self, inventory: Inventory, history: History) -> None:
+    def __init__(self, inventory: Inventory, history: History, units: UnitTree) -> None:
         self._inventory = inventory
         self._history = history
+        self._units = units
         # By resource.
         self._counted: dict[str, tuple[tuple[Entry, ...], list[Alike]]] = {}
 
@@ -33,7 +36,16 @@ class CensusSource:
             for key, past in self._history.failed.items()
             if any(key in snapshot.by_key for snapshot in snapshots.values())
         )
-        return Census(groups, tuple(failed))
+        return Census(groups, (*failed, *self._missing(snapshots.values())))
+
+    def _missing(self, snapshots: Iterable[Snapshot]) -> Iterator[tuple[str, str]]:
+        """A card that does not come back from a reboot shows only in a count."""
+        for snapshot in snapshots:
+            if (found := len(snapshot.entries)) < (expected := snapshot.resource.expected):
+                yield snapshot.resource.name, f"has {found} devices, not the {expected} expected"
+        for name, worker in self._units.workers.items():
+            if worker.report and worker.report.shortfall:
+                yield name, worker.report.shortfall
 
 
 def _groups(snapshot: Snapshot) -> list[Alike]:

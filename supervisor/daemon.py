@@ -25,6 +25,7 @@ from devwarden.supervisor.hooks import HookQueues
 from devwarden.supervisor.isolation import IsolationOrders
 from devwarden.supervisor.kubelet.capacity import CapacitySource
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
+from devwarden.supervisor.kubelet.checkpoint import has_our_claims
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
 from devwarden.supervisor.kubelet.holders import HolderTracker
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
@@ -125,9 +126,13 @@ class Daemon:
         reconciler.front_ends.append(self._front_end)
         self._dra: DraFrontEnd | None = None
         self._load_dra = partial(_load_dra, parts, folder)
-        self._claims = parts.allocations.claims
-        census = CensusSource(parts.inventory, parts.history)
-        reconciler.fact_sources[Census.topic_of()] = lambda: census.fact() if self._ready else None
+        root, run_dir = settings.node.kubelet_root, settings.paths.run_dir
+        self._had_claims = parts.allocations.claims or (root and has_our_claims(root, run_dir))
+        census = CensusSource(parts.inventory, parts.history, parts.units)
+        # With only a part of the devices, a label could go, and with it the pods that select by it.
+        reconciler.fact_sources[Census.topic_of()] = lambda: (
+            census.fact() if self._ready and reconciler.settled else None
+        )
         reconciler.fact_sources[Granted.topic_of()] = lambda: self._holders.fact(
             self._dra.keeper.stamp if self._dra else None
         )
@@ -185,7 +190,7 @@ class Daemon:
         self._specs.configure(settings.cdi)
         self._placer.joint = settings.placement.joint
         self._holders.set_kubelet_root(settings.node.kubelet_root)
-        if self._dra or settings.dra or self._claims:
+        if self._dra or settings.dra or self._had_claims:
             self._dra = self._dra or self._load_dra()
             self._dra.configure(settings)
         sources, units = self._reconciler.fact_sources, helpers(settings)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from devwarden.proto.devices import Offer
 from devwarden.proto.facts import Drained, Fact, Listed, Listing
@@ -90,8 +91,8 @@ class Reconciler:
             inventory.set_drains(self._drains.by_key)
             in_use = {key for report in self._units.reports() for key in report.in_use}
             due = inventory.refresh(now, self._unsettled_roots(), self._in_effect, in_use)
-            misrouted = self._routing.problems(r.resource for r in inventory.resources.values())
-            self._problems.set("inventory", "resource", (*inventory.problems(), *misrouted))
+            problems = *inventory.problems(), *self._routing.problems()
+            self._problems.set("inventory", "resource", problems)
             for front_end in self.front_ends:
                 front_end.publish(inventory.snapshots())
             self._units.share_facts(self._own_facts())
@@ -128,10 +129,11 @@ class Reconciler:
                 taken += sum(len(offer.devices) for offer in devices.offers)
             else:
                 self._inventory.remove_unit(name, now)
+                self._routing.apply(name, ())
 
     def _devices_of(self, name: str) -> UnitDevices:
         worker, root = self._units.workers[name], self._units.root_of(name)
-        route = self._routing.apply
+        route = partial(self._routing.apply, name)
         if report := worker.report:
             return UnitDevices(root, route(report.offers), report.skipped, worker.fault)
         # Until its time is up, a worker that is merely new shows nothing rather than a fault.

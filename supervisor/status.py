@@ -130,7 +130,7 @@ class StatusBuilder:
 
 
 def _claim(claim: Claim) -> ClaimStatus:
-    devices = dict.fromkeys(device.name or device.choice.device for device in claim.devices)
+    devices = dict.fromkeys(device.name for device in claim.devices)
     pods = {uid: uid for uid in claim.pod_uids} | {user.pod_uid: user.pod for user in claim.users}
     return ClaimStatus(str(claim.ref), claim.ref.uid, tuple(devices), tuple(sorted(pods.values())))
 

@@ -91,9 +91,7 @@ class Allocations:
 
     def load_claims(self, stored: Iterable[Claim]) -> None:
         for claim in stored:
-            rebooted = tuple(replace(device, stale=True) for device in claim.devices)
-            same_boot = claim.boot_id == self.boot_id
-            self.set_claim(claim.ref.uid, claim if same_boot else replace(claim, devices=rebooted))
+            self.set_claim(claim.ref.uid, claim.in_boot(self.boot_id))
 
     def set_claim(self, uid: str, claim: Claim | None) -> None:
         if claim == self.claims.get(uid):
@@ -214,8 +212,8 @@ class Allocations:
             return set(in_use).difference(*(each.hardware for each in by if each.pod_uid))
 
         # Hardware in use keeps an allocation, unless it is that of another one's container.
-        by_live = unexplained(a for key, a in self.by_key.items() if key not in self._ended)
-        by_any = unexplained(self.by_key.values())
+        by_live = unexplained(self.live())
+        by_any = unexplained(self.everything().values())
         for key in list(self._ended):
             if (by_live if key[1] else by_any).isdisjoint(self.by_key[key].hardware):
                 if key in (self._checkpointed or ()):

@@ -1,31 +1,29 @@
 """One claim in the record of allocations: its devices, its users, and what each of them holds."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.claims import Choice, ClaimRef, ClaimUser
-from devwarden.proto.devices import DRA_PREFIX, Device, Grant, Join, Resource
+from devwarden.proto.devices import Device, Grant, Join, Resource
 from devwarden.supervisor.inventory import grants
 from devwarden.supervisor.inventory.allocation import Allocation, Share, id_share
-from devwarden.supervisor.inventory.routing import SLOT, dra_name, under_dra
 
 
 class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
     """One device of a claim, as it was when it was given. This is a stored format."""
 
     choice: Choice
-    # The rest is empty for as long as only the kubelet has told us of the device.
-    resource: str = ""
-    kind: str = ""
+    resource: str
+    kind: str
     # As an operator calls it.
-    name: str = ""
-    share: Share = Share()
-    grant: Grant = Grant()
+    name: str
+    share: Share
+    grant: Grant
     joins: dict[str, Join] = {}
     # The grant is that of an earlier boot, or of a card that has gone. It may lead to another card.
-    stale: bool = True
+    stale: bool = False
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):
@@ -46,9 +44,14 @@ class Claim(Struct, frozen=True, omit_defaults=True):
         known = {user.pod_uid for user in self.users}
         return set(self.pod_uids) - known if self.devices else set()
 
+    def in_boot(self, boot_id: str) -> "Claim":
+        """As it is to be read in this boot."""
+        stale = tuple(replace(device, stale=True) for device in self.devices)
+        return self if self.boot_id == boot_id else replace(self, devices=stale)
+
     def allocations(self) -> Iterator[Allocation]:
         """One for each container and resource. What no container asks for is held by the pods."""
-        held = [each for each in self.devices if each.resource and not each.choice.admin]
+        held = [each for each in self.devices if not each.choice.admin]
         for user in self.users:
             yield from self._allocations(user, given_to(user, held))
         taken = {each.choice for user in self.users for each in given_to(user, held)}
@@ -96,29 +99,6 @@ def joined(devices: Iterable[ClaimedDevice]) -> Grant:
 
 
 def claimed(choice: Choice, resource: Resource, device: Device) -> ClaimedDevice:
-    """`device` may be one that is served through the device plugin API."""
-    name = DRA_PREFIX + resource.name.removeprefix(DRA_PREFIX)
-    share = id_share(under_dra(device), device.hardware)
-    stem, slot, _ = choice.device.partition(SLOT)
-    share = replace(share, id=stem + slot, numbered=bool(slot))
-    parts = name, resource.kind, device.name, share, device.grant, resource.joins
-    return ClaimedDevice(choice, *parts, stale=False)
-
-
-def identify(claim: Claim, present: Mapping[str, tuple[Resource, Device]]) -> Claim:
-    """Say what the devices are that only the kubelet has told us of. `present` is by DRA name."""
-
-    def known(device: ClaimedDevice) -> ClaimedDevice:
-        found = not device.resource and present.get(device.choice.device.partition(SLOT)[0])
-        # The device may not have been probed yet, so its grant is taken later.
-        return replace(claimed(device.choice, *found), stale=True) if found else device
-
-    return replace(claim, devices=tuple(map(known, claim.devices)))
-
-
-def by_dra_name(
-    devices: Iterable[tuple[Resource, Device]],
-) -> dict[str, tuple[Resource, Device]]:
-    """Of a device that several resources have, the one that DRA could serve counts."""
-    ordered = sorted(devices, key=lambda pair: pair[0].ids_name_devices)
-    return {dra_name(device.key): (resource, device) for resource, device in ordered}
+    share = id_share(device, device.hardware)
+    parts = resource.name, resource.kind, device.name, share, device.grant, resource.joins
+    return ClaimedDevice(choice, *parts)

@@ -16,7 +16,6 @@ from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain, Holder
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import by_dra_name, identify
 from devwarden.supervisor.inventory.health import judge
 from devwarden.supervisor.inventory.inference import index_signs, infer
 from devwarden.supervisor.inventory.ownership import Ownership, Ref
@@ -157,20 +156,8 @@ class Inventory:
             if record.complete and (found := len(record.devices)) < record.resource.expected:
                 short = f"has {found} devices, not the {record.resource.expected} expected"
                 yield f"{record.resource.name} {short}; see `devwarden discover` and `lspci`"
-        yield from self._offered_twice()
         for (name, _), texts in self._outdated_grants.items():
             yield from (f"{name}: {text}" for text in texts)
-
-    def _offered_twice(self) -> Iterator[str]:
-        rivals: dict[tuple[str, str], None] = {}
-        for name, key in sorted(ref for ref in self._waiting if ref[0].startswith(DRA_PREFIX)):
-            sharers = self._ownership.sharers(name, self.resources[name].devices[key].device)
-            rivals |= {(name, other): None for other in sharers}
-        for name, other in rivals:
-            yield (
-                f"{name} does not offer the devices that {other} has too: the scheduler and the "
-                "kubelet could each give one out; leave them out of either resource"
-            )
 
     def set_unit(self, unit: str, new: UnitDevices, now: float) -> None:
         old = self._units.get(unit) or UnitDevices(new.root)
@@ -263,16 +250,7 @@ class Inventory:
                 self._allocations.update(
                     key, infer(allocation, resource, present.get(name, {}), signs)
                 )
-        self._identify_claims()
         self._inferred_at = self._allocations.version, self._new_signs
-
-    def _identify_claims(self) -> None:
-        claims = self._allocations.claims.values()
-        if unknown := [claim for claim in claims if not all(d.resource for d in claim.devices)]:
-            records = ((each, r) for each in self.resources.values() for r in each.devices.values())
-            present = by_dra_name((e.resource, r.device) for e, r in records if r.gone_at is None)
-            for claim in unknown:
-                self._allocations.set_claim(claim.ref.uid, identify(claim, present))
 
     def _take_allocations(self) -> None:
         if self.holdings.version == self._allocations.version and self._holdings_taken:

@@ -76,18 +76,12 @@ class Ownership:
         """Why the resource cannot offer the device yet, or ""."""
         for key in device.hardware:
             owners = self._owners[key]
-            # The scheduler and the kubelet would each give it out, and know nothing of the other.
+            # The scheduler knows nothing of what the kubelet gives out, so DRA shares nothing.
             races = resource.api == "dra" and len(owners) > 1
             if races or owners.get(resource.name) != device.sharing:
                 others = ", ".join(name for name in owners if name != resource.name)
                 return f"{key} is still offered by {others}"
         return ""
-
-    def sharers(self, resource: str, device: Device) -> list[str]:
-        """The other resources that the config has offer the device's hardware beside this one."""
-        wishes = (each for key in device.hardware for each in self._wanted_by.get(key, {}).items())
-        found = {name for (name, _), how in wishes if may_overlap(how, device.sharing)}
-        return sorted(found - {resource})
 
     def _still_owns(
         self, key: str, owner: str, wants: bool, in_effect: Callable[[str], bool], now: float

@@ -8,10 +8,10 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import DRA_PREFIX, Device, Offer, Resource
+from devwarden.proto.devices import DRA_PREFIX, Device, Offer, Resource, may_overlap
 
 # Between a device's name and the number of one of its slots.
-SLOT = "-slot-"
+_SLOT = "-slot-"
 # A DNS label has 63 characters, and a slot takes some of them.
 _LONGEST = 48
 _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
@@ -25,14 +25,14 @@ def dra_name(key: str) -> str:
         return f"pci-{plain}"
     # The letters of a UUID lose nothing in lower case.
     exact = plain == key or re.fullmatch("[A-Z]{3}-[-0-9a-f]{36}", key)
-    if exact and len(plain) <= _LONGEST and plain == plain.strip("-") and SLOT not in plain:
+    if exact and len(plain) <= _LONGEST and plain == plain.strip("-") and _SLOT not in plain:
         return plain
     digest = f"{zlib.crc32(key.encode(errors='replace')):08x}"
-    return f"{plain.replace(SLOT, '-')[: _LONGEST - 9].strip('-')}x{digest}"
+    return f"{plain.replace(_SLOT, '-')[: _LONGEST - 9].strip('-')}x{digest}"
 
 
-def under_dra(device: Device) -> Device:
-    return replace(device, id=dra_name(device.key) + SLOT * (device.units > 0))
+def _under_dra(device: Device) -> Device:
+    return replace(device, id=dra_name(device.key) + _SLOT * (device.units > 0))
 
 
 def _objection(resource: Resource) -> str:
@@ -41,25 +41,55 @@ def _objection(resource: Resource) -> str:
     return "another scheduler picks its devices" if resource.delegate else ""
 
 
+def _shared_by(device: Device, offers: Iterable[Offer]) -> list[str]:
+    """The bundles that have its hardware too."""
+    return [
+        offer.resource.name
+        for offer in offers
+        if offer.resource.bundle
+        for other in offer.devices
+        if other.key == device.key and may_overlap(other.sharing, device.sharing)
+    ]
+
+
 class Routing:
-    """Applies `[dra] resources`."""
+    """Applies `[dra] resources`. What DRA cannot serve stays as it is."""
 
     def __init__(self, patterns: Sequence[str] = ()) -> None:
         self.patterns = tuple(patterns)
+        # By unit.
+        self._problems: dict[str, list[str]] = {}
 
-    def apply(self, offers: tuple[Offer, ...]) -> tuple[Offer, ...]:
-        return tuple(map(self._routed, offers)) if self.patterns else offers
+    def problems(self) -> Iterator[str]:
+        return (text for texts in self._problems.values() for text in texts)
 
-    def problems(self, resources: Iterable[Resource]) -> Iterator[str]:
-        """A glob passes over a resource that DRA cannot serve. Naming one is a mistake."""
-        for resource in resources:
-            if resource.name in self.patterns and (why := _objection(resource)):
-                fix = "take it out of [dra] resources"
-                yield f"{resource.name} stays with the device plugin API: {why}; {fix}"
+    def apply(self, unit: str, offers: tuple[Offer, ...]) -> tuple[Offer, ...]:
+        """To all that the unit offers."""
+        self._problems.pop(unit, None)
+        if not self.patterns:
+            return offers
+        return tuple(part for offer in offers for part in self._routed(unit, offer, offers))
 
-    def _routed(self, offer: Offer) -> Offer:
-        resource = offer.resource
-        if _objection(resource) or not any(fnmatchcase(resource.name, p) for p in self.patterns):
-            return offer
-        renamed = replace(resource, name=DRA_PREFIX + resource.name)
-        return Offer(renamed, tuple(map(under_dra, offer.devices)))
+    def _routed(self, unit: str, offer: Offer, offers: Iterable[Offer]) -> Iterator[Offer]:
+        resource, name = offer.resource, offer.resource.name
+        # A glob passes over a resource that DRA cannot serve. Naming one is a mistake.
+        if (why := _objection(resource)) and name in self.patterns:
+            self._refuse(unit, name, f"{why}; take it out of [dra] resources")
+        if why or not any(fnmatchcase(name, pattern) for pattern in self.patterns):
+            yield offer
+            return
+        sharers = {device.key: _shared_by(device, offers) for device in offer.devices}
+        for other in {other for found in sharers.values() for other in found}:
+            race = "the scheduler and the kubelet could each give one out"
+            fix = "leave them out of either resource"
+            self._refuse(unit, f"what {name} shares with {other}", f"{race}; {fix}")
+        staying = tuple(device for device in offer.devices if sharers[device.key])
+        moving = tuple(_under_dra(device) for device in offer.devices if not sharers[device.key])
+        if staying:
+            yield Offer(resource, staying)
+        if moving or not staying:
+            yield Offer(replace(resource, name=DRA_PREFIX + name), moving)
+
+    def _refuse(self, unit: str, what: str, why: str) -> None:
+        text = f"{what} stays with the device plugin API: {why}"
+        self._problems.setdefault(unit, []).append(text)

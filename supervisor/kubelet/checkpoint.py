@@ -4,6 +4,7 @@ The kubelet stores each grant whole. So a grant that says what its IDs stand for
 again after any change of the config, even if our state folder has been lost.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -11,6 +12,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 
 from devwarden.proto import checkpoint
+from devwarden.proto.claims import KUBELET_STATE, note_prefix
 from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
@@ -77,6 +79,13 @@ def read(plugin_dir: str, run_dir: str) -> Reading:
     except (OSError, ValueError) as error:
         fix = "look for checkpoint errors in the kubelet's log"
         return Reading(stamp, None, f"{path} cannot be read ({error}); {fix}")
+
+
+def has_our_claims(kubelet_root: str, run_dir: str) -> bool:
+    """Whether the kubelet will have us unprepare any, whatever the config says. It may block."""
+    with suppress(OSError), open(f"{kubelet_root}/{KUBELET_STATE}", "rb") as file:
+        return note_prefix(run_dir).encode() in file.read()
+    return False
 
 
 def parse(data: bytes, run_dir: str) -> list[Allocation]:

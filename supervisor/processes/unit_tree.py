@@ -124,6 +124,8 @@ class UnitTree:
         last = self._last_reports.get(name, Report())
         if report and report is not last:
             self._last_reports[name] = report
+            # The front ends go by these in the refresh that this brings about.
+            self._facts |= {fact.topic: fact for fact in report.facts}
             if report.units != last.units:
                 self._set_children(name, report.units)
             self._memos.set(worker.unit, report.memo)

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.kit.apiserver import ApiServer
 from tests.kit.daemon import Daemon
+from tests.kit.dra import stand_in_cluster
 from tests.kit.host import HostTree
 from tests.kit.kubelet import Kubelet
 
@@ -38,3 +40,15 @@ def daemon(folder, host, kubelet):
     daemon.close()
     print(daemon.whole_log)
     assert not daemon.unexpected_crashes()
+
+
+@pytest.fixture
+def api(folder):
+    with ApiServer(folder) as api:
+        yield api
+
+
+@pytest.fixture
+def cluster(folder, kubelet):
+    with stand_in_cluster(folder, kubelet) as cluster:
+        yield cluster

@@ -34,6 +34,7 @@ ADDRESSES = ["127.0.0.1:65535", "[::1]:65535", "\0:1", "..:1", "a" * 64 + ":1", 
 SPECIAL = {
     ("metrics", "listen"): ADDRESSES,
     ("static_pods", "kubelet_address"): ADDRESSES,
+    ("dra", "resources"): ["*", *TEXTS],
     ("hooks", "command"): ["/", "/bin/false", "/" + "a" * 5000, *(["/bin/true", t] for t in TEXTS)],
     # With a shorter one, workers are rightly taken for hung.
     ("health", "deadline"): [20, 86400 * 30],
@@ -61,6 +62,7 @@ def candidates(kind, key=()):
 
 def toml(values):
     tables = {"rdma": {}, "intel_gpu": {}, "nvidia": {}, "cpu": {"pool_files": "pools.yaml"}}
+    tables["node"] = {"kubeconfig": "file", "kubelet_root": "."}
     tables["hooks"] = {"command": "/bin/true"}
     for key, value in values.items():
         table = tables

@@ -1,21 +1,18 @@
 """Pool files chosen by the Node's labels, from a stand-in API server that can fail."""
 
+import json
+
 import pytest
 
-from tests.kit.apiserver import ApiServer
+from tests.kit.host import put
+from tests.rigs.waiting import wait_for
 
 POOL = "cmss.cn/exclusive"
 
 
 @pytest.fixture
-def api(folder):
-    with ApiServer(folder) as api:
-        api.node["metadata"]["labels"] = {"rack": "b"}
-        yield api
-
-
-@pytest.fixture
 def config(folder, host, api):
+    api.node["metadata"]["labels"] = {"rack": "b"}
     host.add_cpus(4)
     for cpu, rack in enumerate("ab", 1):
         text = f"nodeSelector: {{rack: {rack}}}\npools: {{exclusive: {{cpus: {cpu}}}}}"
@@ -36,6 +33,33 @@ def test_labels_are_followed_and_remembered_across_a_reboot(daemon, api, config,
     daemon.start()
     daemon.wait_log("cannot fetch the labels of node node1", "the last known ones are used")
     daemon.wait_status("resources", POOL, lambda row: row["registered"])
+    kubelet.expect(POOL, [1])
+
+
+def test_the_right_to_get_the_node_is_enough(daemon, api, config, kubelet):
+    api.forbidden = "WATCH", "PATCH", "POST"
+    daemon.start(config)
+    kubelet.expect(POOL, [2])
+    wait_for(lambda: api.requests.count("WATCH nodes") > 1, "a second refusal")
+    api.node["metadata"]["labels"] = {"rack": "a"}
+    kubelet.expect(POOL, [1])
+    assert "API server" not in daemon.log and not api.writes()
+
+
+def test_the_first_pools_are_those_of_the_labels(daemon, api, config, folder, kubelet):
+    put(folder / "pools-z.yaml", "pools: {exclusive: {cpus: 3}}")
+    daemon.configure(config, deadline=60)
+    found = json.loads(daemon.cli("discover", "--json").stdout)["devices"]
+    assert [device["name"] for device in found] == ["cpu2"]
+    daemon.start()
+    assert len(kubelet.expect(POOL, [2]).lists) == 1
+
+
+def test_labels_that_the_last_release_stored_are_used(daemon, api, config, kubelet):
+    memo = {"boot_id": "", "value": {"node": "node1", "labels": {"rack": "a"}}}
+    put(daemon.state_dir / "memos.json", json.dumps({"version": 1, "data": {"cpu/labels": memo}}))
+    api.failure = 503
+    daemon.start(config)
     kubelet.expect(POOL, [1])
 
 

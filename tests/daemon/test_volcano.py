@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.kit.apiserver import ApiServer
 from tests.kit.daemon import alive
 from tests.kit.nvml import NvidiaDriver
 from tests.rigs.waiting import wait_for
@@ -19,12 +18,6 @@ SHARE = '[nvidia]\nstrategy = "share"\n'
 @pytest.fixture
 def driver(folder, host):
     return NvidiaDriver(folder / "nvml", host.root)
-
-
-@pytest.fixture
-def api(folder):
-    with ApiServer(folder) as api:
-        yield api
 
 
 def test_a_flag_beats_a_variable_beats_volcanos_file_beats_the_toml(daemon, driver, folder):

@@ -51,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(code)
         if method == "WATCH" and code == 200:
             self.end_headers()
-            return self._watch(path, query["resourceVersion"][0])
+            return self._watch(path, query.get("resourceVersion", "0")[0])
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
@@ -61,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _watch(self, path: str, version: str) -> None:
         """Tests edit the objects in place, so it looks for changes."""
         server = self.server
+        if server.ends_watches:
+            return
         while not (server.closed.wait(0.02) or server.failure):
             with server.lock:
                 now, seen = server.version(), server.seen[version]
@@ -105,7 +107,7 @@ class ApiServer(ThreadingHTTPServer):
         # The status code that every request fails with, and the starts of requests that get 403.
         self.failure = 0
         self.forbidden: tuple[str, ...] = ()
-        self.keeps_taints = False
+        self.keeps_taints = self.ends_watches = False
         self.lock, self.closed = threading.RLock(), threading.Event()
         # The objects that can be watched, as they were at each version.
         self.seen: dict[str, dict[str, Any]] = {"0": {}}

@@ -75,6 +75,8 @@ class Runtime:
         self.nri_socket, self.cri_socket = folder / "nri.sock", folder / "cri.sock"
         self.boxes: dict[str, Box] = {}
         self.name, self.version = "standin", "1"
+        # As containerd tells it.
+        self.config: dict[str, object] = {}
         self.nri: NriServer | None = None
         self._grpc: grpc.Server | None = None
         self._serial = itertools.count()
@@ -90,6 +92,7 @@ class Runtime:
     def serve_cri(self) -> None:
         methods = {
             "Version": self._version,
+            "Status": self._runtime_status,
             "ListContainers": self._list,
             "ContainerStatus": self._status,
             "UpdateContainerResources": self._update,
@@ -163,6 +166,9 @@ class Runtime:
     def _version(self, request: bytes, context) -> bytes:
         version = cri.VersionResponse(runtime_name=self.name, runtime_version=self.version)
         return version.SerializeToString()
+
+    def _runtime_status(self, request: bytes, context) -> bytes:
+        return cri.StatusResponse(info={"config": json.dumps(self.config)}).SerializeToString()
 
     def _list(self, request: bytes, context) -> bytes:
         response = cri.ListContainersResponse()

@@ -80,11 +80,14 @@ class Lab:
             + "[health]\ninterval = 0.2\nrecover_after = 0\n"
         )
 
-    def start(self, *resources) -> None:
+    def launch(self, *resources) -> None:
         flags = "--host-root", self.host.root
         self.daemon = self.jail.devwarden(
             self.config(resources), *flags, env=self.machine.driver.env
         )
+
+    def start(self, *resources) -> None:
+        self.launch(*resources)
         self.jail.wait_registered(GPU, HCA, CPU)
         self.wait(lambda: "through NRI" in json.dumps(self.status()["workers"]), "NRI")
 
@@ -216,9 +219,7 @@ def test_a_claim_gets_aligned_devices_and_keeps_them_through_faults_and_restarts
     lab.daemon.stop("KILL")
     lab.cluster.api_server.stop("KILL")
     jail.sh("rm -r /var/lib/devwarden /run/devwarden /run/cdi")
-    jail.devwarden(
-        lab.config("*"), "--host-root", lab.host.root, env=lab.machine.driver.env
-    )
+    lab.launch("*")
     lab.wait(lambda: jail.run("ls /run/cdi").stdout.count("claim") == 2, "the specs")
     lab.wait(lambda: "pinning through" in json.dumps(lab.status()["workers"]), "pinning")
     assert lab.cpus(running) == env["EXCLUSIVE_CPUS"]
@@ -236,8 +237,26 @@ def test_a_claim_gets_aligned_devices_and_keeps_them_through_faults_and_restarts
     jail.sh(f"kill -9 $(cat {lab.bundle('train')}/init.pid)")
     assert lab.seen_by("train", starts=2) == (env, nodes)
 
+    # A reboot, as far as the pods and the daemon can tell.
+    before_reboot = lab.container_id("second")
+    lab.daemon.stop()
+    jail.stop_kubelet()
+    jail.sh(f"{CTR} tasks list -q | xargs -n 1 {CTR} tasks kill --signal KILL; rm -r /run/cdi")
+    lab.host.reboot("second")
+    lab.host.rename_hca("mlx5_3", "ibp3")
+    # Frozen, so that the kubelet knows the driver before it knows the pods. It retries slowly.
+    lab.cluster.api_server.signal("STOP")
+    jail.start_kubelet(wait_for_node=False)
+    lab.launch("*")
+    lab.wait(lambda: "registered as the DRA driver" in lab.daemon.log, "the driver")
+    lab.cluster.api_server.signal("CONT")
+    lab.wait(lambda: "=ibp3,mlx5_2" in jail.logs("train"), "the same cards under their new names")
+    lab.wait(lambda: lab.cpus(lab.container_id("train")) == env["EXCLUSIVE_CPUS"], "its CPUs")
+    lab.seen_by("second", starts=2)
+
     # The API server stops answering as soon as the kubelet has heard of the deletion.
     jail.wait_registered(GPU, HCA, CPU)
+    lab.wait(lambda: lab.container_id("second") != before_reboot, "its new container")
     stopping = f'StopContainer for \\"{lab.container_id("second")}'
     lab.cluster.kubectl("delete", "pod", "second", "--wait=false", "--grace-period=5")
     lab.wait(lambda: stopping in jail.containerd.log, "the pod to be stopped")

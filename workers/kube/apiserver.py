@@ -69,8 +69,9 @@ class ApiServer:
         async with self._request(f"check that this node's name is {self.name}"):
             return dict(await self._client.patch(_Node.Status, self.name, patch, dry_run=dry_run))
 
-    async def watch_node(self, version: str, until: Callable[[str, Object], bool]) -> None:
-        await self._watch(_Node, {"metadata.name": self.name}, version, until)
+    async def watch_node(self, until: Callable[[str, Object], bool]) -> None:
+        """The first event is the Node as it is. Its own version can be too old to start from."""
+        await self._watch(_Node, {"metadata.name": self.name}, None, until)
 
     async def pods(self, namespace: str = "*", phase: str = "") -> list[Object]:
         """Those on this node."""
@@ -121,7 +122,11 @@ class ApiServer:
         return {"spec.nodeName": self.name, "spec.driver": DRIVER}
 
     async def _watch(
-        self, kind: Any, fields: dict[str, str], version: str, until: Callable[[str, Object], bool]
+        self,
+        kind: Any,
+        fields: dict[str, str],
+        version: str | None,
+        until: Callable[[str, Object], bool],
     ) -> None:
         """Return once `until` is true of an event's type and object, or after WATCH_LIMIT."""
         async with self._request(limit=None):

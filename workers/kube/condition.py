@@ -7,11 +7,13 @@ from devwarden.workers.kube.apiserver import Object
 from devwarden.workers.kube.wording import summary, timestamp
 
 TYPE = "DeviceFailure"
+_FAILED, _FINE = "DeviceFailed", "NoDeviceFailed"
 
 
 def present(node: Object) -> Object:
-    conditions = node.get("status", {}).get("conditions") or ()
-    return next((each for each in conditions if each.get("type") == TYPE), {})
+    """Not one of this type that another program has set."""
+    found = (c for c in node.get("status", {}).get("conditions") or () if c.get("type") == TYPE)
+    return next((each for each in found if each.get("reason") in (_FAILED, _FINE)), {})
 
 
 def patch(node: Object, failed: Sequence[tuple[str, str]] | None) -> Object:
@@ -22,7 +24,7 @@ def patch(node: Object, failed: Sequence[tuple[str, str]] | None) -> Object:
     new = {
         "type": TYPE,
         "status": str(bool(failed)),
-        "reason": "DeviceFailed" if failed else "NoDeviceFailed",
+        "reason": _FAILED if failed else _FINE,
         "message": summary(failed) or "no device has failed",
     }
     if new.items() <= last.items():

@@ -13,11 +13,14 @@ import httpx2
 
 from devwarden.proto.checkpoint import file_stamp
 from devwarden.workers.kube import credentials, kubeconfig
+from devwarden.workers.kube.budget import Budget
 from devwarden.workers.kube.credentials import Credentials
 from devwarden.workers.kube.kubeconfig import Kubeconfig, Unusable
 
 # Seconds after which a watch is started anew, as a connection can die without a sign.
 WATCH_LIMIT = 120.0
+# So many watches may start at once, and then one a second. lightkube starts the next at once.
+WATCH_BURST = 20
 
 
 class _Route(NamedTuple):
@@ -42,11 +45,14 @@ class Connection(httpx2.AsyncBaseTransport):
         # For messages.
         self.server = "its address"
         self.requests = Counter[str]()
+        self._watches = Budget(WATCH_BURST, 1.0)
         self._route: _Route | None = None
         self._opening: asyncio.Task[_Route] | None = None
         self._closing: set[asyncio.Task[None]] = set()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        if watching := "watch" in request.url.params:
+            await self._watches.take()
         route = await self._current()
         request.url = httpx2.URL(route.config.server + request.url.raw_path.decode())
         request.headers["Host"] = request.url.netloc.decode()
@@ -55,7 +61,7 @@ class Connection(httpx2.AsyncBaseTransport):
             request.headers["Authorization"] = route.credentials.authorization
         if name := route.config.cluster.tls_server_name:
             request.extensions["sni_hostname"] = name
-        self.requests["WATCH" if "watch" in request.url.params else request.method] += 1
+        self.requests["WATCH" if watching else request.method] += 1
         response = await route.transport.handle_async_request(request)
         if response.status_code == 401 and route is self._route:
             self.retire()
@@ -88,7 +94,10 @@ class Connection(httpx2.AsyncBaseTransport):
         config = kubeconfig.load(self.path)
         stamps |= {path: file_stamp(path) for path in config.files()}
         try:
-            self.server = str(httpx2.URL(config.server).copy_with(userinfo=b""))
+            server, proxy = map(httpx2.URL, (config.server, config.cluster.proxy_url))
+            if not all(0 <= (url.port or 0) < 1 << 16 for url in (server, proxy)):
+                raise Unusable("its server or its proxy-url has a port that is out of range")
+            self.server = str(server.copy_with(userinfo=b""))
             proof = await credentials.obtain(config)
             transport = httpx2.AsyncHTTPTransport(
                 config.tls(proof.client_pem),

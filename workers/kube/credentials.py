@@ -91,6 +91,8 @@ async def _run(config: Kubeconfig, plugin: Exec) -> _Status:
         if child.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(child.communicate(), 1)
     if child.returncode:
         said = errors.decode(errors="replace").strip().rpartition("\n")[2][:300]
         raise Unusable(f"{who} exited with status {child.returncode}: {said}")

@@ -1,4 +1,4 @@
-"""What all lasting work with the API server has in common: back-off, watching, and a budget."""
+"""What all lasting work with the API server has in common: watching, and back-off."""
 
 import asyncio
 import random
@@ -21,31 +21,6 @@ class Context(NamedTuple):
     tick: float
     # To be called when the worker's report may have changed.
     changed: Callable[[], None]
-
-
-class Budget:
-    """Allows a burst of so many, and from then on one in each period."""
-
-    def __init__(self, burst: int, period: float) -> None:
-        self._slack, self._period = (burst - 1) * period, period
-        self._whole_at = 0.0
-
-    @property
-    def next_at(self) -> float:
-        return self._whole_at - self._slack
-
-    def is_whole(self, now: float) -> bool:
-        return now >= self._whole_at
-
-    def spend(self, now: float) -> None:
-        self._whole_at = max(self._whole_at, now) + self._period
-
-    async def wait(self) -> None:
-        await asyncio.sleep(self.next_at - time.monotonic())
-
-    async def take(self) -> None:
-        await self.wait()
-        self.spend(time.monotonic())
 
 
 class Duty:

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.settings import EventKind
 from devwarden.workers.kube.apiserver import ApiTrouble, Object
-from devwarden.workers.kube.duty import Budget, Context, Duty
+from devwarden.workers.kube.budget import Budget
+from devwarden.workers.kube.duty import Context, Duty
 from devwarden.workers.kube.wording import summary, timestamp
 
 # In ticks. One device is told of so many times at once, and then once in each period.
@@ -113,9 +114,9 @@ class EventWriter(Duty):
 
     purpose = "cannot post Events"
 
-    def __init__(self, context: Context, backlog: Backlog) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._backlog = backlog
+        self._backlog = Backlog(self.tick)
         self._budget = Budget(ROUND_BURST, ROUND_PERIOD * self.tick)
         self._outbox: deque[Object] = deque()
 

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -185,8 +186,11 @@ def load(path: str) -> Kubeconfig:
 
 def _objection(config: Kubeconfig) -> str:
     user, proxy = config.user, config.cluster.proxy_url
+    name = config.cluster.tls_server_name.removesuffix(".")
     if proxy and not proxy.lower().startswith(("http://", "https://")):
         return "its proxy-url must start with http:// or https://; SOCKS is not supported"
+    if name and not all(re.fullmatch(r"[\w:-]{1,63}", part, re.ASCII) for part in name.split(".")):
+        return "its tls-server-name is not a host name"
     if user.token or user.token_file:
         return ""
     if user.exec and user.exec.api_version not in _EXEC_VERSIONS:

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 
 from devwarden.workers.kube.apiserver import Object
-from devwarden.workers.kube.duty import Budget, Context, Duty
+from devwarden.workers.kube.budget import Budget
+from devwarden.workers.kube.duty import Context, Duty
 
 # So many patches may go at once. Then one goes in so many ticks, however a port may flap.
 BURST, PERIOD = 10, 30.0
@@ -28,8 +29,7 @@ class NodeFollower(Duty):
             self.take(node)
             return change == "DELETED"
 
-        assert self.node
-        await self.api.watch_node(self.node["metadata"]["resourceVersion"], is_gone)
+        await self.api.watch_node(is_gone)
 
     def take(self, node: Object) -> None:
         if node != self.node:

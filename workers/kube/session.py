@@ -17,13 +17,13 @@ from devwarden.proto.facts import (
 from devwarden.proto.kinds import KUBE, KubeSpec
 from devwarden.proto.messages import Answer, Ask
 from devwarden.proto.problems import Problem
-from devwarden.proto.settings import Cluster, Dra
+from devwarden.proto.settings import Cluster, Dra, NodeInfo
 from devwarden.proto.status import Sample
 from devwarden.workers.gpu.volcano.delegate import VolcanoDelegate
 from devwarden.workers.kube import checks, claims, condition, labels
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
 from devwarden.workers.kube.duty import Context, Duty
-from devwarden.workers.kube.events import Backlog, EventWriter
+from devwarden.workers.kube.events import EventWriter
 from devwarden.workers.kube.node import NodeFollower, NodeWriter
 from devwarden.workers.kube.slices import SliceWriter
 from devwarden.workers.runtime.base import Worker
@@ -40,12 +40,13 @@ class Session:
         self._worker = worker
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
-        self._backlog = Backlog(self._tick)
         self._running: dict[Duty, asyncio.Task[None]] = {}
         self._answering: set[asyncio.Task[None]] = set()
         self._crash: BaseException | None = None
         self._spec: KubeSpec | None = None
-        self._api: ApiServer | None = None
+        self._writers: list[NodeWriter] = []
+        self._volcano: VolcanoDelegate | None = None
+        self._events: EventWriter | None = None
         self._census: tuple[Census | None, MigStrategy | None] = None, None
         self._slices: SliceWriter | None = None
 
@@ -84,9 +85,8 @@ class Session:
             self.events_done = max([self.events_done, *(serial for serial, _ in fact.events)])
         if wanted := worker.fact(Slices):
             # It can come without [dra], to take away the slices of a config that had one.
-            taints = (worker.spec.dra or Dra()).taints
-            self._slices = self._slices or self._start(SliceWriter(self._context, taints))
-            self._slices.want(wanted)
+            self._slices = self._slices or self._start(SliceWriter(self._context))
+            self._slices.want(wanted, may_taint=(worker.spec.dra or Dra()).taints)
 
     def wait(self, fds: Iterable[int], until: float) -> None:
         """Work until that time, or until there is news or any of the files can be read."""
@@ -134,32 +134,44 @@ class Session:
     def _tick(self) -> float:
         return min(self._worker.host.interval, 1.0)
 
-    def _configure(self, spec: KubeSpec) -> None:
-        for task in self._running.values():
-            task.cancel()
-        if not (self._api and self._spec and self._spec.node == spec.node):
-            if self._api:
-                self._loop.call_soon(self._api.connection.retire)
-            self._api = ApiServer(spec.node)
-        self._spec, self._running = spec, {}
-        self._context = context = Context(self._api, self._tick, self._changed.set)
-        self._follower = follower = self._start(NodeFollower(context))
-        self._writers: list[NodeWriter] = []
-        self._volcano: VolcanoDelegate | None = None
-        self._events: EventWriter | None = None
-        self._slices = None
-        if spec.purpose != "serve":
-            return
+    def _connect(self, node: NodeInfo) -> None:
+        """Start afresh, with the duties that every config has."""
+        self._stop(*self._running)
+        if self._spec:
+            self._loop.call_soon(self._context.api.connection.retire)
+        self._context: Context = Context(ApiServer(node), self._tick, self._changed.set)
+        self._follower = follower = self._start(NodeFollower(self._context))
+        self._volcano = self._events = self._slices = None
         # These run while they are switched off too, and then take away what they have written.
         writers: dict[str, Callable[[Object], Object]] = {
             "cannot label the Node": self._label_patch,
             "cannot set the Node's condition": self._condition_patch,
         }
-        self._writers = [self._start(NodeWriter(context, follower, *w)) for w in writers.items()]
-        if spec.volcano:
-            self._volcano = self._start(VolcanoDelegate(context, follower, spec.volcano))
-        if spec.cluster and spec.cluster.events:
-            self._events = self._start(EventWriter(context, self._backlog))
+        if self._worker.spec.purpose == "serve":
+            made = (NodeWriter(self._context, follower, *each) for each in writers.items())
+            self._writers = list(map(self._start, made))
+
+    def _configure(self, spec: KubeSpec) -> None:
+        """A duty that stays keeps what it has yet to do."""
+        last = self._spec.node if self._spec else NodeInfo()
+        if (last.name, last.kubeconfig) != (spec.node.name, spec.node.kubeconfig):
+            self._connect(spec.node)
+        self._spec, context, serves = spec, self._context, spec.purpose == "serve"
+        if serves and spec.volcano:
+            self._volcano = self._volcano or self._start(
+                VolcanoDelegate(context, self._follower, spec.volcano)
+            )
+            self._volcano.table = spec.volcano
+        else:
+            self._stop(self._volcano)
+            self._volcano = None
+        if serves and spec.cluster and spec.cluster.events:
+            self._events = self._events or self._start(EventWriter(context))
+        else:
+            self._stop(self._events)
+            self._events = None
+        for duty in self._running:
+            duty.poke()
 
     def _label_patch(self, node: Object) -> Object:
         census, mig = self._census
@@ -187,6 +199,10 @@ class Session:
     def _start(self, duty: D) -> D:
         self._running[duty] = self._task(duty.run())
         return duty
+
+    def _stop(self, *duties: Duty | None) -> None:
+        for duty in filter(None, duties):
+            self._running.pop(duty).cancel()
 
     def _task(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 from devwarden.proto.claims import DRIVER, SliceDevice
 from devwarden.proto.facts import Slices
 from devwarden.workers.kube.apiserver import ApiTrouble, Object
-from devwarden.workers.kube.duty import Budget, Context, Duty
+from devwarden.workers.kube.budget import Budget
+from devwarden.workers.kube.duty import Context, Duty
 
 # So many rounds may go at once. Then one goes in so many ticks, even if another program fights us.
 BURST, PERIOD = 20, 2.0
@@ -104,19 +105,19 @@ class SliceWriter(Duty):
 
     purpose = "cannot publish the ResourceSlices"
 
-    def __init__(self, context: Context, taints: bool) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.published: int | None = None
-        self._may_taint = taints
+        self._may_taint = False
         self._wanted: Slices | None = None
         self._budget = Budget(BURST, PERIOD * self.tick)
         self._version = ""
         # The name and version of each slice that the last sync wrote.
         self._known: set[tuple[str, str]] = set()
 
-    def want(self, wanted: Slices) -> None:
-        if wanted != self._wanted:
-            self._wanted = wanted
+    def want(self, wanted: Slices, *, may_taint: bool) -> None:
+        if (wanted, may_taint) != (self._wanted, self._may_taint):
+            self._wanted, self._may_taint = wanted, may_taint
             self.poke()
 
     async def sync(self) -> None:

@@ -66,7 +66,8 @@ class DraFrontEnd:
 
     def configure(self, settings: Settings) -> None:
         self._settings, self._service.pool = settings, settings.node.name
-        self.keeper.configure(settings.node.kubelet_root, settings.cdi.dir)
+        self._service.run_dir = settings.paths.run_dir
+        self.keeper.configure(settings)
 
     def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
         claims, settings = self._allocations.claims, self._settings
@@ -74,7 +75,7 @@ class DraFrontEnd:
             self._take_devices(snapshots)
         self.keeper.refreshed()
         # Until the slices are empty the scheduler can still send a claim, which needs an answer.
-        needed = settings.dra or claims or not self._in_effect
+        needed = settings.dra or claims or self.keeper.released or not self._in_effect
         self._endpoint.listen(settings.node.kubelet_root if needed else "")
         if not needed:
             self._service.refusals.clear()
@@ -160,6 +161,7 @@ class DraFrontEnd:
             published = self._units.fact(SlicesPublished)
             if not last or (published and published.serial == last.serial):
                 self._offered_at = self._loop.time()
+                self._loop.call_later(HANDOVER_LIMIT + 0.1, self._reconciler.refresh_soon)
             last = Slices(last.serial + 1 if last else 1, content)
         self._offered = (catalog, may), last
 

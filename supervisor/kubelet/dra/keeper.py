@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.claims import KUBELET_STATE, ClaimRef
 from devwarden.proto.messages import Answer
+from devwarden.proto.settings import Settings
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, specs
@@ -41,6 +42,8 @@ class ClaimKeeper:
     ) -> None:
         # Of the kubelet's record, when all that it had to tell was last taken in.
         self.stamp: tuple[int, ...] = ()
+        # Those that we have unprepared and the kubelet still has, with the pods that they had.
+        self.released: dict[str, tuple[str, ...]] = {}
         self._allocations = allocations
         self._file = file
         self._problems = problems
@@ -48,7 +51,6 @@ class ClaimKeeper:
         self._refresh = refresh
         self._kubelet_root = self._cdi_dir = ""
         self._watch: FolderWatch | None = None
-        self._released: set[str] = set()
         self._stored = dict(allocations.claims)
         # None until every worker has reported: before that, nothing is known of any device.
         self._catalog: Catalog | None = None
@@ -62,8 +64,8 @@ class ClaimKeeper:
         jobs = self._follow_kubelet(), self._keep_specs(), self._find_users()
         self._tasks = list(map(tasks.start_essential, jobs))
 
-    def configure(self, kubelet_root: str, cdi_dir: str) -> None:
-        self._cdi_dir = cdi_dir
+    def configure(self, settings: Settings) -> None:
+        kubelet_root, self._cdi_dir = settings.node.kubelet_root, settings.cdi.dir
         self._specs_changed.set()
         if kubelet_root and kubelet_root != self._kubelet_root:
             self._kubelet_root = kubelet_root
@@ -92,15 +94,15 @@ class ClaimKeeper:
 
     async def add(self, claim: Claim) -> None:
         """Return once it is stored and its spec is written. It is held even if that fails."""
-        self._released.discard(claim.ref.uid)
+        self.released.pop(claim.ref.uid, None)
         self._allocations.set_claim(claim.ref.uid, claim)
         self._refresh()
         await _written(self._file.path, self._store(), PATIENCE)
         await _written(f"its CDI spec in {self._cdi_dir}", self._write_specs(), PATIENCE)
 
     async def remove(self, uid: str) -> None:
-        self._released.add(uid)
-        if uid in self._allocations.claims:
+        if claim := self._allocations.claims.get(uid):
+            self.released[uid] = claim.pod_uids
             self._allocations.set_claim(uid, None)
             self._refresh()
             with suppress(Refusal):  # The next reading of the kubelet's record would end it too.
@@ -153,10 +155,16 @@ class ClaimKeeper:
 
     def _take(self, reading: kubelet_state.Reading) -> bool:
         """True if there was any news in it."""
-        record, before = self._allocations, (self._allocations.version, self.stamp)
+        record, before = self._allocations, self._summary()
         self._problems.set("kubelet's claims", "kubelet", [reading.problem])
-        self._released.intersection_update(reading.claims or ())
-        merged = kubelet_state.merge(record.claims, reading, self._released, record.boot_id)
+        theirs = reading.claims or {}
+        # It keeps one until every driver has unprepared it, and lets pods join it meanwhile.
+        self.released = {
+            uid: pods
+            for uid, pods in self.released.items()
+            if uid in theirs and set(theirs[uid].pod_uids) <= set(pods)
+        }
+        merged = kubelet_state.merge(record.claims, reading, self.released, record.boot_id)
         for uid in {*record.claims, *merged}:
             record.set_claim(uid, merged.get(uid))
         self._read_stamp = reading.stamp
@@ -164,7 +172,10 @@ class ClaimKeeper:
             self._users_wanted.set()
         else:
             self.stamp = reading.stamp
-        return before != (record.version, self.stamp)
+        return before != self._summary()
+
+    def _summary(self) -> object:
+        return self._allocations.version, self.stamp, len(self.released)
 
     async def _find_users(self) -> None:
         """Of a pod that has joined a prepared claim. Its containers wait a moment to be pinned."""
@@ -175,7 +186,8 @@ class ClaimKeeper:
             for asked in [claim for claim in record.claims.values() if claim.undecided_pods]:
                 fetched = (await self._fetch(asked.ref)).claim
                 if fetched and (claim := record.claims.get(asked.ref.uid)):
-                    record.set_claim(asked.ref.uid, preparing.with_users(claim, fetched))
+                    new = (u for u in fetched.users if u.pod_uid in claim.undecided_pods)
+                    record.set_claim(asked.ref.uid, replace(claim, users=(*claim.users, *new)))
             if not self._users_wanted.is_set():
                 self.stamp = stamp
             self._refresh()

@@ -1,11 +1,16 @@
 """The kubelet's own record of claims, and what it means for ours.
 
 It has a claim from just before Prepare until just after Unprepare, with all the pods that share it.
-We hear of no pod but the first, and of nothing at all if our state folder is lost.
+We ourselves hear of no pod but the first.
+
+It also keeps each answer to Prepare. So among the names of a device's requests, which it only
+compares with those that a container asks for, goes a note that says what the device stands for.
+That is all there is to know of a claim if our state folder is lost.
 """
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
@@ -13,15 +18,21 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.checkpoint import file_stamp
-from devwarden.proto.claims import DRIVER, KUBELET_STATE, Choice, ClaimRef
+from devwarden.proto.claims import DRIVER, KUBELET_STATE, ClaimRef, note_prefix
 from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice
-from devwarden.supervisor.kubelet.dra.specs import WHOLE
+
+
+class _Note(Struct, frozen=True):
+    """This is a stored format, and lasts for as long as a claim does."""
+
+    version: int
+    boot_id: str
+    device: ClaimedDevice
 
 
 class _Device(Struct, frozen=True):
     """One device of our answer to Prepare, under the kubelet's own field names."""
 
-    DeviceName: str
     RequestNames: list[str] | None = None
 
 
@@ -57,11 +68,21 @@ class Reading(NamedTuple):
     """One look at the kubelet's folder."""
 
     stamp: tuple[int, ...]
-    # By UID, with the devices' names and no more. None if the file is missing or broken.
+    # By UID, without their users. None if the file is missing or broken.
     claims: dict[str, Claim] | None = None
     # The UIDs of the pods that have a folder.
     pods: frozenset[str] = frozenset()
     problem: str = ""
+
+
+def note(device: ClaimedDevice, boot_id: str, run_dir: str) -> str:
+    return note_prefix(run_dir) + msgspec.json.encode(_Note(1, boot_id, device)).decode()
+
+
+def _notes(driver: _Driver) -> Iterator[_Note]:
+    for name in (name for device in driver.Devices or () for name in device.RequestNames or ()):
+        with suppress(msgspec.MsgspecError):
+            yield msgspec.json.decode(name.partition(":")[2], type=_Note)
 
 
 def stamp(kubelet_root: str) -> tuple[int, ...]:
@@ -91,14 +112,13 @@ def parse(content: bytes) -> dict[str, Claim]:
     claims = {}
     for each in data.ClaimInfoStateList or ():
         if ours := (each.DriverState or {}).get(DRIVER):
-            # A kubelet that prepares a claim again adds its devices again.
-            choices = {
-                Choice("".join(d.RequestNames or ()), d.DeviceName): 0 for d in ours.Devices or ()
-            }
+            notes = [note for note in _notes(ours) if note.version == 1]
             claims[each.ClaimUID] = Claim(
                 ClaimRef(each.Namespace, each.ClaimName, each.ClaimUID),
-                tuple(ClaimedDevice(choice) for choice in choices if choice.request != WHOLE),
+                # A kubelet that prepares a claim again adds the new answer to the last.
+                tuple({note.device.choice: note.device for note in notes}.values()),
                 pod_uids=tuple(sorted(each.PodUIDs or ())),
+                boot_id=notes[-1].boot_id if notes else "",
             )
     return claims
 
@@ -113,12 +133,11 @@ def merge(
     merged = {
         uid: claim
         for uid, claim in ours.items()
-        if claim.boot_id in (boot_id, "") and not reading.pods.isdisjoint(claim.pod_uids)
+        if claim.boot_id == boot_id and not reading.pods.isdisjoint(claim.pod_uids)
     }
     for uid, theirs in reading.claims.items():
         if uid not in released:
-            claim = ours.get(uid) or theirs
+            claim = ours[uid] if uid in ours and ours[uid].devices else theirs.in_boot(boot_id)
             users = tuple(user for user in claim.users if user.pod_uid in theirs.pod_uids)
-            devices = claim.devices or theirs.devices
-            merged[uid] = replace(claim, devices=devices, users=users, pod_uids=theirs.pod_uids)
+            merged[uid] = replace(claim, users=users, pod_uids=theirs.pod_uids)
     return merged

@@ -23,7 +23,7 @@ def prepare(
 ) -> Claim:
     """What a claim already has, it keeps: through a fault, a drain and any change of the config."""
     earlier = claims.get(ref.uid) or Claim(ref)
-    had = {device.choice: device for device in earlier.devices if device.resource}
+    had = {device.choice: device for device in earlier.devices}
     devices = tuple(
         _again(had[choice], catalog, rebooted=earlier.boot_id != boot_id)
         if choice in had
@@ -90,16 +90,3 @@ def renewed(device: ClaimedDevice, catalog: Catalog) -> ClaimedDevice:
     return replace(
         device, grant=replace(device.grant, nodes=now.grant.nodes, mounts=now.grant.mounts)
     )
-
-
-def with_users(claim: Claim, fetched: AllocatedClaim) -> Claim:
-    """The API server forgets a pod that is deleted by force, so a known user stays."""
-    wanted = claim.undecided_pods
-    users = (*claim.users, *(user for user in fetched.users if user.pod_uid in wanted))
-    # The kubelet's record does not say which devices were given with admin access.
-    choices = {(choice.request, choice.device): choice for choice in fetched.choices}
-    devices = tuple(
-        replace(each, choice=choices.get((each.choice.request, each.choice.device), each.choice))
-        for each in claim.devices
-    )
-    return replace(claim, devices=devices, users=users)

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import zip_longest
 from typing import NamedTuple
 
 import grpc
@@ -12,7 +13,7 @@ from devwarden.proto.claims import DRIVER, AllocatedClaim, ClaimRef
 from devwarden.proto.status import Latency
 from devwarden.proto.stubs import dra_pb2 as api
 from devwarden.supervisor.inventory.claim import Claim
-from devwarden.supervisor.kubelet.dra import specs
+from devwarden.supervisor.kubelet.dra import kubelet_state, specs
 from devwarden.supervisor.kubelet.dra.health import Health
 from devwarden.supervisor.kubelet.dra.keeper import ClaimKeeper, Fetch
 from devwarden.supervisor.kubelet.dra.preparing import Refusal
@@ -50,6 +51,7 @@ class Service:
     def __init__(self, backend: Backend) -> None:
         # The name of the node, and of its one pool.
         self.pool = ""
+        self.run_dir = ""
         # By claim UID: why it has not been prepared.
         self.refusals: dict[str, str] = {}
         self.latencies = tuple(
@@ -91,15 +93,7 @@ class Service:
             log.warning("refused claim %s: %s", ref, refusal)
             return api.PrepareResponse.Result(error=str(refusal)[:1000])
         self.refusals.pop(ref.uid, None)
-        result = api.PrepareResponse.Result()
-        for part in specs.parts(claim):
-            result.devices.add(
-                request_names=[part.request],
-                pool_name=self.pool,
-                device_name=part.device,
-                cdi_device_ids=part.cdi_ids,
-            )
-        return result
+        return encode(claim, self.pool, self.run_dir)
 
     async def _decide(self, ref: ClaimRef, patience: float) -> Claim:
         """Most refusals pass: the API server is restarting, or a link is still coming up."""
@@ -151,6 +145,19 @@ class Service:
                 message=health.reason[:250],
             )
         return response.SerializeToString()
+
+
+def encode(claim: Claim, pool: str, run_dir: str) -> api.PrepareResponse.Result:
+    result = api.PrepareResponse.Result()
+    for part, device in zip_longest(specs.parts(claim), claim.devices):
+        notes = [kubelet_state.note(device, claim.boot_id, run_dir)] if device else []
+        result.devices.add(
+            request_names=[part.request, *notes],
+            pool_name=pool,
+            device_name=part.device,
+            cdi_device_ids=part.cdi_ids,
+        )
+    return result
 
 
 def _timed(

@@ -20,13 +20,13 @@ from devwarden.supervisor.kubelet.cdi import VENDOR, container_edits
 from devwarden.supervisor.system.disk import replace_file
 
 # No request can be called so.
-WHOLE = "*"
+_WHOLE = "*"
 _KIND = f"{VENDOR}/claim"
 _FILE = f"{VENDOR}-claim-{{}}.json"
 
 
 class Part(NamedTuple):
-    """One device of the answer to Prepare."""
+    """One device of the answer to Prepare. They are in the order of the claim's."""
 
     request: str
     device: str
@@ -68,7 +68,7 @@ def parts(claim: Claim) -> list[Part]:
         found.append(Part(choice.request, choice.device, name, grant, device.stale))
     if _clashing(envs.values()):
         grant, stale = Grant(env=joined(claim.devices).env), any(part.stale for part in found)
-        found.append(Part(WHOLE, whole_name(claim), whole_name(claim), grant, stale))
+        found.append(Part(_WHOLE, whole_name(claim), whole_name(claim), grant, stale))
     return found
 
 

@@ -91,7 +91,7 @@ class Session:
         self._free_events()
         _shut_down()
 
-    def identify(self, with_memory: bool) -> Identity:
+    def identify(self) -> Identity:
         card, place = self._card, self._place
         with translated():
             pci = optional(pynvml.nvmlDeviceGetPciInfo, card)
@@ -101,7 +101,7 @@ class Session:
                 model=optional(pynvml.nvmlDeviceGetName, card) or "",
                 minor=optional(pynvml.nvmlDeviceGetMinorNumber, card),
                 index=place if isinstance(place, int) else pynvml.nvmlDeviceGetIndex(card),
-                memory=self._memory() if with_memory else 0,
+                memory=self._memory(),
             )
 
     def in_mig_mode(self) -> bool:

@@ -82,13 +82,13 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             )
             for place in places
         ]
+        short = ""
+        if len(places) < (expected := spec.table.expected):
+            short = f"the driver has {len(places)} NVIDIA GPUs, not the {expected} expected"
         if not places:
             why = self._trouble or "the driver has none"
             problems.append(Problem("device", f"no NVIDIA GPU to offer: {why} (will retry)"))
-        elif len(places) < spec.table.expected:
-            short = (
-                f"the driver has {len(places)} NVIDIA GPUs, not the {spec.table.expected} expected"
-            )
+        elif short:
             problems.append(Problem("device", f"{short}; see `lspci -d 10de:` and `dmesg`"))
         memo = Memo(self._last_good) if self._last_good else None
         return Report(
@@ -97,6 +97,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             problems=tuple(problems),
             facts=(MigStrategy(spec.table.mig_strategy),),
             memo=memo,
+            shortfall=short,
         )
 
     def _declared(self, reading: compat.Reading, places: Sequence[object]) -> tuple[Offer, ...]:

@@ -91,9 +91,9 @@ class Watch:
         return self._worker.tree.path(f"/sys/bus/pci/devices/{card.address}")
 
     def configure(self, table: Nvidia) -> None:
-        # Another strategy may need the memory's size, and other checks may need the events.
+        # Other checks may need the events.
         old, self.table, self._retry_at, self._slow_at = self.table, table, 0.0, 0.0
-        if (old.strategy, old.disable_healthchecks) != (table.strategy, table.disable_healthchecks):
+        if old.disable_healthchecks != table.disable_healthchecks:
             self.close()
 
     def fault(self, instance: Instance | None = None) -> str:
@@ -166,7 +166,7 @@ class Watch:
         with self._worker.taking_up_to(OPEN_LIMIT * self._worker.host.deadline):
             self._session = session = Session(self._place)
         try:
-            card = session.identify(with_memory=self.table.strategy != "whole")
+            card = session.identify()
             binding, old = drm.binding(self.function(card)), self.card
             same = old is not None and old.uuid == card.uuid
             if not same or binding != self._binding:

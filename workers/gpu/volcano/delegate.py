@@ -30,8 +30,7 @@ class VolcanoDelegate(Duty):
 
     def __init__(self, context: Context, follower: NodeFollower, table: Nvidia) -> None:
         super().__init__(context)
-        self.resource = VOLCANO_RESOURCES[table.strategy]
-        self._factor = table.memory_factor
+        self.table = table
         self._follower = follower
         # None: the cards are not known yet, which is not to say that there are none.
         self._cards: list[Listed] | None = None
@@ -41,6 +40,10 @@ class VolcanoDelegate(Duty):
         self._ended = 0
         # A kubelet's restart can rob the Node of the patched capacity.
         follower.listeners.append(self)
+
+    @property
+    def resource(self) -> str:
+        return VOLCANO_RESOURCES[self.table.strategy]
 
     def show(self, listing: Listing | None) -> None:
         if (cards := list(listing.devices) if listing else None) != self._cards:
@@ -76,13 +79,15 @@ class VolcanoDelegate(Duty):
         except Refusal as refusal:
             self._end_admission()
             return Answer(ask.serial, refusal=str(refusal))
-        env = {volcano.ALLOCATED: str(count * self._factor)}
+        env = {volcano.ALLOCATED: str(count * self.table.memory_factor)}
         return Answer(ask.serial, tuple(card.key for card in cards), Grant(env=env))
 
     async def _assign(self, count: int, until: float) -> list[Listed]:
         pod = await self._retry(lambda: self._find(count), until)
         try:
-            cards = handshake.cards_for(pod, self.resource, self._cards or (), self._factor)
+            cards = handshake.cards_for(
+                pod, self.resource, self._cards or (), self.table.memory_factor
+            )
             # Retried apart from the search: a patch can land although its reply is lost.
             notes = handshake.progress(pod)
             await self._retry(

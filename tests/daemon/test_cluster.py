@@ -1,0 +1,193 @@
+"""Events, the Node's condition and its labels, on a stand-in API server."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.kit.nvml import GPU_IS_LOST, NvidiaDriver
+from tests.rigs.waiting import wait_for
+
+RDMA = "tencent.com/rdma"
+RDMA_LABELS = {
+    "devwarden.local/rdma.link-layer": "InfiniBand",
+    "devwarden.local/rdma.rate": "400",
+    "devwarden.local/rdma.infiniband.rate": "400",
+}
+
+
+@pytest.fixture(autouse=True)
+def two_hcas(host):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    host.add_hca("mlx5_1", "0000:11:00.0")
+
+
+def labels(api):
+    return api.node["metadata"].get("labels", {})
+
+
+def condition(api):
+    found = [c for c in api.node["status"].get("conditions", ()) if c["type"] == "DeviceFailure"]
+    return "".join(f"{each['status']} {each['message']}" for each in found)
+
+
+def wait_condition(api, start):
+    wait_for(lambda: condition(api).startswith(start), f"the condition to be {start!r}")
+
+
+def told(api, name):
+    own = (each for each in api.events if each["involvedObject"]["name"] == name)
+    return [f"{each['reason']} {each['message']}" for each in own]
+
+
+def test_a_fault_shows_on_the_node_and_on_the_pods_that_hold_the_device(daemon, api, host, kubelet):
+    host.add_hca("uncabled", "0000:12:00.0", states=["DOWN"])
+    api.node["status"]["conditions"] = [ready := {"type": "Ready", "status": "True"}]
+    kubelet.serve_pod_resources()
+    daemon.start(f'{api.table}kubelet_root = "{kubelet.root}"\n[cluster]')
+    wait_condition(api, "False")
+    kubelet.admit("ml/train", RDMA, "mlx5_0")
+    daemon.wait_status("devices", "mlx5_0", lambda row: row["pods"])
+
+    host.set_state("mlx5_0", "INIT")
+    wait_condition(api, "True mlx5_0: port 1 INIT: no subnet manager?")
+    wait_for(lambda: told(api, "train"), "the pod's Event")
+    daemon.stop()
+    daemon.start()
+    daemon.wait_status("resources", RDMA, lambda row: row["registered"])
+    assert daemon.cli("drain", "mlx5_0", "mlx5_1", "--reason", "new\nswitch").returncode == 0
+    wait_condition(api, "False")
+    wait_for(lambda: len(told(api, "train")) == 2, "the drain's Events")
+    failed = "DeviceFailed mlx5_0: port 1 INIT: no subnet manager?"
+    assert told(api, "node1") == [failed, r"DeviceDrained mlx5_0, mlx5_1: drained: new\nswitch"]
+    assert told(api, "train") == [failed, r"DeviceDrained mlx5_0: drained: new\nswitch"]
+    assert api.events[-1]["involvedObject"]["uid"] == kubelet.manager.running["ml/train"]
+    assert api.events[-1]["metadata"]["namespace"] == "ml"
+
+    host.set_state("mlx5_0", "ACTIVE")
+    daemon.cli("undrain", "mlx5_0")
+    wait_for(lambda: "DeviceRecovered mlx5_0: Healthy again" in told(api, "train"), "its recovery")
+    assert api.node["status"]["conditions"][0] == ready
+
+
+def test_a_flapping_port_does_not_flood_the_server(daemon, api, host, kubelet):
+    daemon.start(f'rdma.link.flaps.action = "off"\n{api.table}[cluster]', interval=0.03)
+    wait_condition(api, "False")
+    for _ in range(flaps := 40):
+        host.set_state("mlx5_0", "DOWN")
+        kubelet.expect(RDMA, ["mlx5_1"], ["mlx5_0"])
+        host.set_state("mlx5_0", "ACTIVE")
+        kubelet.expect(RDMA, ["mlx5_0", "mlx5_1"])
+    host.set_state("mlx5_0", "INIT")
+    wait_condition(api, "True mlx5_0: port 1 INIT")
+    wait_for(lambda: "port 1 INIT" in told(api, "node1")[-1], "the last word to be the true one")
+    assert len(api.events) < flaps and any("times since" in each for each in told(api, "node1"))
+
+
+def test_an_outage_delays_nothing_else_and_loses_no_event(daemon, api, host, kubelet):
+    api.answering.clear()
+    daemon.start(f"{api.table}[cluster]")
+    kubelet.expect(RDMA, ["mlx5_0", "mlx5_1"])
+    wait_for(lambda: daemon.status()["ready"], "readiness")
+    api.failure = 503
+    api.answering.set()
+    host.set_state("mlx5_0", "DOWN")
+    kubelet.expect(RDMA, ["mlx5_1"], ["mlx5_0"])
+    wait_for(lambda: api.requests.count("POST namespaces/default/events") > 1, "a second try")
+    assert len(daemon.problems("api_server")) == 1
+    api.failure = 0
+    wait_condition(api, "True mlx5_0")
+    wait_for(lambda: len(api.events) == 1 and not daemon.problems("api_server"), "the Event")
+
+    os.kill(daemon.worker_pid("kube"), signal.SIGKILL)
+    host.set_state("mlx5_0", "ACTIVE")
+    wait_for(lambda: "DeviceRecovered" in told(api, "node1")[-1], "the next worker's Event")
+
+
+@pytest.mark.parametrize(
+    ("table", "profiles", "wanted"),
+    [
+        ("", (), {"gpu.product": "Test-GPU", "gpu.count": "2", "gpu.memory": "16"}),
+        ("slots = 2", (), {"gpu.product": "Test-GPU-SHARED", "gpu.count": "2", "gpu.memory": "16"}),
+        (
+            'mig_strategy = "single"',
+            ("1g.10gb", "1g.10gb"),
+            {"gpu.product": "Test-GPU-MIG-1g.10gb", "gpu.count": "4", "gpu.memory": "9728"}
+            | {"mig.strategy": "single"},
+        ),
+        (
+            'mig_strategy = "mixed"',
+            ("1g.10gb+me",),
+            {"mig-1g.10gb.me.product": "Test-GPU-MIG-1g.10gb.me", "mig-1g.10gb.me.count": "2"}
+            | {"mig-1g.10gb.me.memory": "9728", "mig.strategy": "mixed"},
+        ),
+    ],
+    ids=["whole", "slots", "single", "mixed"],
+)
+def test_gpus_have_the_labels_of_gpu_feature_discovery(
+    daemon, api, folder, host, table, profiles, wanted
+):
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    for card in (driver.add(), driver.add()):
+        if profiles:
+            card.divide(*profiles)
+    daemon.start(f"[nvidia]\n{table}\n{api.table}[cluster]", env=driver.env)
+    wanted = {f"nvidia.com/{name}": value for name, value in wanted.items()}
+    wait_for(lambda: labels(api) == wanted, str(wanted))
+    card.set(error=GPU_IS_LOST)
+    wait_condition(api, "True gpu1")
+    assert labels(api) == wanted
+
+
+def test_only_our_own_labels_are_touched(daemon, api, host):
+    theirs = {"rack": "a", "devwarden.local/rdma.rate": "200"}
+    api.node["metadata"]["labels"] = dict(theirs)
+    daemon.start(f"{api.table}[cluster]")
+    wait_for(lambda: labels(api) == RDMA_LABELS | theirs, "the labels")
+    with api.lock:
+        del labels(api)["devwarden.local/rdma.infiniband.rate"]
+        theirs["devwarden.local/rdma.link-layer"] = "by-hand"
+        labels(api).update(theirs)
+    wait_for(lambda: labels(api) == RDMA_LABELS | theirs, "the lost one")
+
+    # No port tells its rate now.
+    daemon.stop()
+    for name in ("mlx5_0", "mlx5_1"):
+        host.set_state(name, "DOWN")
+    daemon.start()
+    wait_condition(api, "True mlx5_0, mlx5_1: port 1 DOWN")
+    assert labels(api) == RDMA_LABELS | theirs
+
+    daemon.stop()
+    daemon.start(api.table)
+    wait_for(lambda: labels(api) == theirs and not condition(api), "ours to be taken away")
+    assert api.node["metadata"]["annotations"] == {}
+
+
+def test_missing_cards_are_in_the_condition(daemon, api, folder, host):
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    driver.add()
+    daemon.start(f"rdma.expected = 3\nnvidia.expected = 2\n{api.table}[cluster]", env=driver.env)
+    wait_condition(api, "True nvidia: the driver has 1 NVIDIA GPUs, not the 2 expected")
+    assert f"{RDMA}: has 2 devices, not the 3 expected" in condition(api)
+
+
+def test_a_server_that_ends_each_watch_at_once_is_not_flooded(daemon, api):
+    api.ends_watches = True
+    theirs = {"type": "DeviceFailure", "status": "True", "reason": "Theirs", "message": "theirs"}
+    api.node["status"]["conditions"] = [theirs]
+    daemon.start(f"{api.table}[cluster]\ncondition = false")
+    wait_for(lambda: api.requests.count("WATCH nodes") > 20, "the first watches")
+    for _ in range(3):
+        daemon.cli("status")
+    assert api.requests.count("WATCH nodes") < 100 and condition(api) == "True theirs"
+
+
+def test_a_kubeconfig_alone_turns_nothing_on(daemon, api, kubelet, host):
+    daemon.start(api.table)
+    kubelet.expect(RDMA, ["mlx5_0", "mlx5_1"])
+    host.set_state("mlx5_0", "DOWN")
+    kubelet.expect(RDMA, ["mlx5_1"], ["mlx5_0"])
+    assert json.loads(daemon.cli("check", "--json").stdout)["findings"]
+    assert api.requests == []

@@ -1,0 +1,335 @@
+"""Prepare, Unprepare, and what a claim keeps through all that can happen to its node."""
+
+import json
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.kit.daemon import samples
+from tests.kit.dra import kubelet_state
+from tests.kit.host import block, put
+from tests.kit.machines import CPU, HCA
+from tests.kit.troubles import hung
+from tests.rigs.waiting import wait_for
+
+A, B = "pci-0000-10-00-0", "pci-0000-11-00-0"
+NAMES = "RDMA_HCAS_TENCENT_COM_RDMA"
+
+
+@pytest.fixture(autouse=True)
+def hardware(host):
+    host.reboot("first")
+    host.add_hca("mlx5_0", "0000:10:00.0", uverbs=0)
+    host.add_hca("mlx5_1", "0000:11:00.0", uverbs=1)
+
+
+@pytest.fixture
+def served(daemon, cluster):
+    daemon.start(cluster.config(HCA))
+    cluster.expect(A, B)
+
+
+def restart(daemon, toml=None, how=signal.SIGKILL):
+    daemon.stop(how)
+    daemon.start(toml)
+
+
+def wait_driver(daemon):
+    daemon.wait_status("resources", f"dra:{HCA}", lambda row: row["registered"])
+
+
+def test_each_container_gets_its_requests_and_the_whole_claim_has_all(daemon, cluster, served):
+    cluster.allocate("job", a=A, **{"b/fallback": B})
+    cluster.add_pod("job", "job", main="", first="a")
+    assert cluster.prepare("job") == ""
+    stored = json.loads((daemon.state_dir / "claims.json").read_text())["data"]
+    assert [each["ref"]["name"] for each in stored] == ["job"]
+    for _ in range(2):
+        assert cluster.given("job") == ({NAMES: "mlx5_0,mlx5_1"}, ["rdma_cm", "uverbs0", "uverbs1"])
+        assert cluster.given("job", "b") == ({NAMES: "mlx5_1"}, ["rdma_cm", "uverbs1"])
+        shutil.rmtree(cluster.cdi_dir)
+        assert cluster.prepare("job") == ""
+    held = {(each["container"], *each["hardware"]) for each in daemon.status()["allocations"]}
+    assert held == {("main", "0000:10:00.0", "0000:11:00.0"), ("first", "0000:10:00.0")}
+    assert not daemon.status()["problems"]
+    cluster.expect(A, B)
+
+    cluster.add_pod("odd", "job", main="a b")
+    daemon.wait_problem("dra", f"pod default/odd has several claims or requests that set {NAMES}")
+
+
+def test_unprepare_needs_neither_the_api_server_nor_the_disk(daemon, cluster, served):
+    cluster.start("job", hca=A)
+    restart(daemon, how=signal.SIGTERM)  # So that no write is under way.
+    wait_driver(daemon)
+    cluster.api.answering.clear()
+    os.kill(daemon.worker_pid("kube"), signal.SIGSTOP)
+    with hung(daemon.state_dir / ".claims.json.tmp"):
+        for claim in ("job", "job", "unknown"):
+            cluster.unprepare(claim)
+        assert daemon.status()["claims"] == []
+        restart(daemon)
+    assert daemon.status()["claims"] == []
+    wait_for(lambda: not any(cluster.cdi_dir.iterdir()), "the spec to go")
+
+
+def test_prepare_sits_out_brief_faults(daemon, cluster, host, served):
+    def wait_reason(words):
+        wait_for(lambda: any(words in c["reason"] for c in daemon.status()["claims"]), words)
+
+    host.set_state("mlx5_0", "INIT")
+    cluster.expect(B)
+    cluster.allocate("job", hca=A)
+    cluster.add_pod("job", "job")
+    cluster.api.failure = 503
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(cluster.prepare, "job")
+        wait_reason("cannot read it: the API server")
+        os.kill(daemon.worker_pid("kube"), signal.SIGKILL)
+        cluster.api.failure = 0
+        wait_reason("mlx5_0 is Unhealthy: port 1 INIT")
+        assert "default/job is not prepared: mlx5_0" in daemon.cli("status").stdout
+        host.set_state("mlx5_0", "ACTIVE")
+        assert asked.result() == ""
+
+
+def test_what_prepare_refuses(daemon, cluster, served):
+    cluster.start("first", hca=A)
+    for claim, device in ("second", A), ("stranger", "pci-0000-99-00-0"), ("replaced", B):
+        cluster.allocate(claim, hca=device)
+        cluster.add_pod(claim, claim)
+    cluster.api.claims["replaced"]["metadata"]["uid"] = "another"
+    with ThreadPoolExecutor() as pool:
+        refusals = list(pool.map(cluster.refusal, ("second", "stranger", "replaced")))
+    assert "mlx5_0 is still held by claim default/first" in refusals[0]
+    assert "pci-0000-99-00-0 is not served through DRA" in refusals[1]
+    assert "another claim has its name" in refusals[2]
+
+    assert cluster.start("monitor", admin=True, hca=A)[1] == ["rdma_cm", "uverbs0"]
+    cluster.unprepare("first")
+    restart(daemon, how=signal.SIGTERM)  # So that no write is under way.
+    wait_driver(daemon)
+    with hung(daemon.state_dir / ".claims.json.tmp"):
+        assert "claims.json cannot be written" in cluster.prepare("second")
+    assert cluster.prepare("second") == ""
+
+
+def test_health_is_that_of_the_hardware(daemon, cluster, host, served):
+    def expect(health):
+        wait_for(lambda: cluster.health() == {A: health}, health)
+
+    cluster.start("job", hca=A)
+    expect("HEALTHY")
+    host.set_state("mlx5_0", "DOWN")
+    wait_for(lambda: cluster.health()[A].startswith("UNHEALTHY mlx5_0: port 1 DOWN"), "the fault")
+    # Its pod's sandbox may be made again, and it keeps what it has.
+    assert cluster.prepare("job") == ""
+    host.set_state("mlx5_0", "ACTIVE")
+    assert "default/job" in daemon.cli("drain", "mlx5_0").stdout
+    expect("UNHEALTHY mlx5_0: drained")
+    daemon.cli("undrain", "mlx5_0")
+    daemon.reload(cluster.config())
+    daemon.wait_reason("mlx5_0", "held by pod default/job")
+    expect("HEALTHY")
+
+    # A worker that is slow to start has found no fault.
+    block(host.port("mlx5_0") / "state")
+    restart(daemon)
+    wait_driver(daemon)
+    expect("UNKNOWN")
+
+
+@pytest.mark.parametrize("lose_state", [False, True])
+def test_after_a_reboot_a_claim_has_the_same_card_under_its_new_nodes(
+    daemon, cluster, host, served, lose_state
+):
+    cluster.start("job", hca=A)
+    daemon.stop()
+    shutil.rmtree(cluster.cdi_dir)
+    if lose_state:
+        shutil.rmtree(daemon.state_dir)
+    host.reboot("second")
+    for name in ("mlx5_0", "mlx5_1"):
+        host.remove_hca(name)
+    host.add_hca("mlx5_0", "0000:11:00.0", uverbs=0)
+    daemon.start()
+    cluster.expect(B)
+    assert "is gone" in cluster.refusal("job")
+    assert cluster.given("job") is None
+
+    host.add_hca("mlx5_1", "0000:10:00.0", uverbs=1)
+    wait_for(lambda: cluster.given("job"), "the spec, without a Prepare")
+    assert daemon.cli("drain", "mlx5_1").returncode == 0
+    assert "mlx5_1 is Unhealthy: drained" in cluster.refusal("job")
+    daemon.cli("undrain", "--all")
+    assert cluster.prepare("job") == ""
+    assert cluster.given("job") == ({NAMES: "mlx5_1"}, ["rdma_cm", "uverbs1"])
+    cluster.expect(A, B)
+
+
+def test_a_container_can_restart_on_its_own_card_and_on_no_other(daemon, cluster, host, served):
+    before = cluster.start("job", hca=A)
+    shutil.rmtree(cluster.cdi_dir)
+    wait_for(lambda: cluster.given("job") == before, "the spec to be written again")
+    host.remove_hca("mlx5_0")
+    wait_for(lambda: cluster.given("job") is None, "its former node to be taken away")
+    host.add_hca("mlx5_0", "0000:10:00.0", uverbs=7)
+    after = before[0], ["rdma_cm", "uverbs7"]
+    wait_for(lambda: cluster.given("job") == after, "its new node")
+
+    shutil.rmtree(cluster.cdi_dir)
+    restart(daemon, 'rdma.exclude.names = "mlx5_0"\n' + cluster.config(HCA))
+    cluster.expect(B)
+    wait_for(lambda: cluster.given("job") == after, "the spec of a card that is left out")
+
+
+@pytest.mark.parametrize("how", ["reload", "restart", "lost state"])
+def test_a_resource_moves_between_the_apis_and_nothing_is_offered_twice(
+    daemon, cluster, kubelet, how
+):
+    def move(*resources):
+        if how == "reload":
+            return daemon.reload(cluster.config(*resources))
+        daemon.stop()
+        if how == "lost state":
+            shutil.rmtree(daemon.state_dir)
+        daemon.start(cluster.config(*resources))
+
+    daemon.start(cluster.config())
+    kubelet.expect(HCA, ["mlx5_0", "mlx5_1"])
+    kubelet.admit("ml/old", HCA, "mlx5_0")
+    daemon.wait_status("devices", "mlx5_0", lambda row: row["pods"])
+    move(HCA)
+    cluster.expect(B)
+    kubelet.expect(HCA, [], ["mlx5_0"])
+    assert daemon.cli("wait", HCA).returncode == 0
+    cluster.allocate("early", hca=A)
+    assert "held by pod ml/old" in cluster.refusal("early")
+    given = cluster.start("job", hca=B)
+    kubelet.end("ml/old")
+    cluster.expect(A, B)
+
+    move()
+    plugin = kubelet.expect(HCA, ["mlx5_0"], ["mlx5_1"])
+    assert not any(d.health == "Healthy" for _, m in plugin.lists for d in m.devices[1:])
+    assert "through dra:tencent.com/rdma" in kubelet.refusal(HCA, "mlx5_1")
+    wait_driver(daemon)
+    assert cluster.prepare("job") == "" and cluster.given("job") == given
+    assert "not served through DRA" in cluster.refusal("early")
+    cluster.unprepare("job")
+    kubelet.expect(HCA, ["mlx5_0", "mlx5_1"])
+
+
+def test_a_claim_that_the_kubelet_has_lost_ends_with_its_pod(daemon, cluster, kubelet, served):
+    for claim, device in ("lost", A), ("other", B):
+        cluster.start(claim, hca=device)
+    state = kubelet.root / "dra_manager_state"
+    put(state, "{")
+    daemon.wait_problem("kubelet", "dra_manager_state cannot be read")
+    (kubelet.root / "pods/other").rmdir()
+    put(state, kubelet_state({}))
+    wait_for(lambda: [c["name"] for c in daemon.status()["claims"]] == ["default/lost"], "one")
+    (kubelet.root / "pods/lost").rmdir()
+    wait_for(lambda: not daemon.status()["claims"], "none")
+
+
+def test_a_claim_that_another_driver_has_yet_to_unprepare(daemon, cluster, kubelet, served):
+    given = cluster.start("job", hca=A)
+    cluster.unprepare("job", forget=False)
+    wait_for(lambda: cluster.given("job") is None, "the spec to go")
+    cluster.add_pod("next", "job")
+    wait_for(lambda: cluster.given("job") == given, "a pod that joins it to get its device")
+
+    daemon.reload(cluster.config())
+    wait_for(lambda: not cluster.api.slices, "the slices to go")
+    cluster.unprepare("job", forget=False)
+    kubelet.expect(HCA, ["mlx5_0", "mlx5_1"])
+    restart(daemon)
+    wait_driver(daemon)
+    cluster.unprepare("job")
+    wait_for(lambda: not cluster.socket.exists(), "the driver to leave")
+
+
+def test_cpus_from_a_claim_are_pinned(daemon, cluster, folder, host):
+    host.add_cpus(8, threads=1)
+    pools = "default: {cpus: 0}, exclusive_a: {cpus: 2-3}, exclusive_b: {cpus: 4}"
+    put(folder / "pools.yaml", f"pools: {{{pools}}}")
+    runtime = cluster.runtime
+    daemon.start(f"""
+        cpu.pool_files = "{folder}/pools.yaml"
+        cpu.nri_socket = "{runtime.nri_socket}"
+        cpu.cri_socket = "{runtime.cri_socket}"
+        {cluster.config(f"{CPU}*")}
+    """)
+    cluster.expect("cpu2", "cpu3", "cpu4")
+    daemon.wait_status("workers", "cpu/pinning", lambda row: "through NRI" in row["note"])
+    cluster.allocate("job", a="cpu2 cpu3", b="cpu4")
+    cluster.add_pod("job", "job", main="", second="b")
+    assert cluster.prepare("job") == ""
+    own = {"EXCLUSIVE_CPUS_EXCLUSIVE_A": "2-3", "EXCLUSIVE_CPUS_EXCLUSIVE_B": "4"}
+    assert cluster.given("job")[0] == {"EXCLUSIVE_CPUS": "2-4", **own}
+    cluster.add_pod("sharer", "job", main="a")
+    names = ("job", "main"), ("job", "second"), ("job", "sidecar"), ("sharer", "main")
+    boxes = [runtime.run(*name) for name in names]
+    wanted = ["2-4", "4", "0", "2-3"]
+    wait_for(lambda: [box.cpus for box in boxes] == wanted, "the containers' CPUs")
+
+    # Only the API server can say again which container has what.
+    updates = [box.updates for box in boxes]
+    cluster.api.failure = 503
+    daemon.stop()
+    shutil.rmtree(daemon.state_dir)
+    witness = runtime.run("witness")
+    daemon.start()
+    wait_for(lambda: witness.cpus == "0", "pinning")
+    cluster.api.failure = 0
+    daemon.wait_status("devices", "cpu2", lambda row: len(row["pods"]) == 2)
+    assert [box.updates for box in boxes] == updates
+
+    # Its CPUs are in no pool now.
+    daemon.stop()
+    shutil.rmtree(daemon.state_dir)
+    put(folder / "pools.yaml", "pools: {default: {cpus: 0}}")
+    daemon.start()
+    wait_for(lambda: "default/job" in str([c["pods"] for c in daemon.status()["claims"]]), "users")
+    put(folder / "pools.yaml", "pools: {default: {cpus: 1}}")
+    wait_for(lambda: witness.cpus == "1", "pinning")
+    wait_for(lambda: [box.cpus for box in boxes] == ["2-4", "4", "1", "2-3"], "one move")
+    assert cluster.given("job")
+
+
+def test_the_commands_and_the_metrics_know_claims(daemon, cluster, folder):
+    textfile = folder / "metrics.prom"
+    metrics = f'metrics = {{textfile = "{textfile}", textfile_interval = 0.1}}\n'
+    daemon.start(metrics + cluster.config(HCA))
+    cluster.expect(A, B)
+    cluster.start("job", hca=f"{A} {B}")
+    for command in ("status", "topology"):
+        result = daemon.cli(command)
+        assert result.returncode == 0
+        assert ["default/job", "mlx5_0-1", "default/job"] in map(
+            str.split, result.stdout.split("\n")
+        )
+    assert '"claims": [' in daemon.cli("topology", "--json").stdout
+    assert "claim default/job: it has mlx5_0-1" in daemon.cli("check").stdout
+    prepared = "claim_prepared", "default", "job"
+    wait_for(lambda: textfile.exists() and samples(textfile.read_text()).get(prepared), "metrics")
+    found = samples(textfile.read_text())
+    assert found["device_claim", "default", f"dra:{HCA}", "job", "mlx5_1"] == 1
+    assert found["rpc_seconds_count", "NodePrepareResources", "devwarden.local"] == 1
+
+
+@pytest.mark.parametrize("name", ["claims.json", "dra_manager_state"])
+def test_version_1_of_a_claim_opens_whole(daemon, cluster, kubelet, name):
+    """The second is the kubelet's file, with our notes in it."""
+    sample = Path(__file__).with_name("state-v3") / name
+    put((daemon.state_dir if name == "claims.json" else kubelet.root) / name, sample.read_text())
+    daemon.start(cluster.config("a.io/none"))
+    kubelet.expect(HCA, [], ["mlx5_0", "mlx5_1"])
+    assert "default/job" in kubelet.refusal(HCA, "mlx5_1")
+    (spec,) = wait_for(lambda: list(cluster.cdi_dir.glob("*.json")), "its spec")
+    assert f"{NAMES}=mlx5_0,mlx5_1" in spec.read_text() and "uverbs1" in spec.read_text()

@@ -1,0 +1,156 @@
+"""The same state machine, with resources that move to DRA and back, and with claims.
+
+The scheduler is as unhelpful as it can be: it gives out any device that it has ever been offered.
+"""
+
+from contextlib import suppress
+
+import msgspec
+import pytest
+from hypothesis import Phase
+from hypothesis import strategies as st
+from hypothesis.stateful import invariant, precondition, rule
+
+from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef, ClaimUser
+from devwarden.proto.devices import DRA_PREFIX
+from devwarden.supervisor.inventory import withholding
+from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.inventory.routing import Routing
+from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, service
+from devwarden.supervisor.kubelet.dra.catalog import Catalog
+from tests.kit import dra
+from tests.unit.supervisor.inventory.test_never_twice import Node, Use, overbooked, run
+
+ROUTES = st.sampled_from([(), ("*",), ("a.io/a",), ("a.io/b", "a.io/memory")])
+
+
+class NodeWithClaims(Node):
+    def __init__(self):
+        super().__init__()
+        self.routing, self.allocations = Routing(["a.io/a"]), None
+        # The kubelet's record of claims, and the names that the scheduler has seen.
+        self.prepared, self.ever_offered = {}, {}
+
+    def start_daemon(self, stored):
+        """The claims are lost with the holds, and when there are no holds."""
+        claims = list(self.allocations.claims.values()) if stored else []
+        self.stored_claims = msgspec.json.decode(msgspec.json.encode(claims), type=list[Claim])
+        super().start_daemon(stored)
+
+    def report(self):
+        if self.stored_claims is not None:
+            self.allocations.load_claims(self.stored_claims)
+            self.stored_claims = None
+            self.read_kubelets_claims()
+        super().report()
+
+    def devices(self, card):
+        return self.routing.apply(card, tuple(super().devices(card)))
+
+    def refresh(self):
+        super().refresh()
+        self.catalog = Catalog(self.inventory.snapshots())
+        self.ever_offered |= {name: None for name, i in self.catalog.items.items() if not i.reason}
+
+    def read_kubelets_claims(self):
+        record, theirs = self.allocations, dra.kubelet_state(self.prepared).encode()
+        reading = kubelet_state.Reading((), kubelet_state.parse(theirs))
+        merged = kubelet_state.merge(record.claims, reading, (), "boot")
+        for uid in {*record.claims, *merged}:
+            record.set_claim(uid, merged.get(uid))
+
+    def decide_claim(self, name, devices, claims):
+        """The claim that the daemon would record, and what its pod would really have."""
+        ref, user = ClaimRef("default", name, f"uid-{name}"), ClaimUser(name, name, "main")
+        allocated = AllocatedClaim(tuple(Choice("r", each) for each in devices), (user,))
+        claim, uses = preparing.prepare(ref, allocated, claims, self.catalog, "boot"), []
+        for device in claim.devices:
+            style, number = self.styles[device.resource.removeprefix(DRA_PREFIX)]
+            amount = number if style == "memory" else 1
+            uses += (Use(name, device.resource, style, c, amount) for c in device.share.hardware)
+        return claim, uses
+
+    @precondition(lambda self: self.ever_offered)
+    @rule(which=st.lists(st.integers(0, 20), min_size=1, max_size=2))
+    def start_claim(self, which):
+        names, name = list(self.ever_offered), f"claim{self.pods}"
+        devices = dict.fromkeys(names[-1 - number % len(names)] for number in which)
+        with suppress(preparing.Refusal):
+            claim, uses = self.decide_claim(name, devices, self.allocations.claims)
+            self.allocations.set_claim(claim.ref.uid, claim)
+            self.prepared[name] = [name], service.encode(claim, "node", "/run").devices
+            self.uses, self.pods = self.uses + uses, self.pods + 1
+            self.refresh()
+
+    @precondition(lambda self: self.prepared)
+    @rule(which=st.integers(0, 9), stored=st.booleans())
+    def end_claim(self, which, stored):
+        """Where that is not stored, only the kubelet's record ends it."""
+        name = list(self.prepared)[which % len(self.prepared)]
+        del self.prepared[name]
+        self.uses = [use for use in self.uses if use.pod != name]
+        if stored:
+            self.allocations.set_claim(f"uid-{name}", None)
+        self.read_kubelets_claims()
+        self.refresh()
+
+    @rule(patterns=ROUTES)
+    def move(self, patterns):
+        self.routing = Routing(patterns)
+        self.report()
+
+    @invariant()
+    def never_is_more_granted_than_the_hardware_has(self):
+        """Even if new claims took all that Prepare allows, and new pods all that is free."""
+        before, claims = self.uses, dict(self.allocations.claims)
+        for name in self.ever_offered:
+            with suppress(preparing.Refusal):
+                claim, new = self.decide_claim(f"next-{name}", [name], claims)
+                slots = self.styles[new[0].resource.removeprefix(DRA_PREFIX)][1]
+                twice = [use for use in new if overbooked(self.uses, use, slots)]
+                assert not twice, f"granted twice: {twice} beside {self.uses}"
+                self.uses, claims[claim.ref.uid] = self.uses + new, claim
+        super().never_is_more_granted_than_the_hardware_has()
+        self.uses = before
+
+    @invariant()
+    def a_claim_can_be_prepared_again(self):
+        for claim in [] if self.only_double_grants else self.allocations.claims.values():
+            choices = AllocatedClaim(tuple(device.choice for device in claim.devices), ())
+            if self.missing.isdisjoint(device.share.key for device in claim.devices):
+                preparing.prepare(claim.ref, choices, self.allocations.claims, self.catalog, "boot")
+
+    def teardown(self):
+        if hasattr(self, "manager"):
+            self.prepared.clear()
+            self.read_kubelets_claims()
+        super().teardown()
+
+
+def test_nothing_is_granted_twice_or_lost_through_both_apis():
+    run(NodeWithClaims, 300)
+
+
+def within_one_api(allocation, share, resource, device, real=withholding._in_the_way):
+    return allocation.api == resource.api and real(allocation, share, resource, device)
+
+
+def trusting_the_scheduler(choice, ref, _claims, catalog, real=preparing._new):
+    return real(choice, ref, {}, catalog)
+
+
+TAKEN_OUT = {
+    "claims are in the record": (Allocations, "everything", lambda self: dict(self.by_key)),
+    "a hold counts in the other API": (withholding, "_in_the_way", within_one_api),
+    "a device is one claim's": (preparing, "_new", trusting_the_scheduler),
+    "the kubelet keeps our notes": (kubelet_state, "note", lambda *_: "none"),
+}
+
+
+@pytest.mark.parametrize("fix", TAKEN_OUT)
+def test_it_finds_a_double_grant_once_a_fix_is_taken_out(monkeypatch, fix):
+    monkeypatch.setattr(*TAKEN_OUT[fix])
+    machine = type("Sabotaged", (NodeWithClaims,), {"only_double_grants": True})
+    with pytest.raises(AssertionError, match="granted twice"):
+        run(machine, 3000, phases=[Phase.generate], report_multiple_bugs=False)

@@ -1,0 +1,30 @@
+import re
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from devwarden.supervisor.inventory.routing import dra_name
+
+UUID = "6f1c0ffe-0000-4000-8000-00000000000a"
+
+
+def test_the_names_that_claims_hold_never_change():
+    keys = "0000:8a:00.0", f"GPU-{UUID}", f"MIG-{UUID}", "cpu4", "on-eth0", "on-eth0.5"
+    names = (
+        "pci-0000-8a-00-0",
+        f"gpu-{UUID}",
+        f"mig-{UUID}",
+        "cpu4",
+        "on-eth0",
+        "on-eth0-5xddfe9f9b",
+    )
+    assert tuple(map(dra_name, keys)) == names
+
+
+@given(st.lists(st.text("aA0-_.:é", min_size=1) | st.text(min_size=1), unique=True))
+def test_any_key_gives_a_dns_label_of_its_own_with_room_for_a_slot(keys):
+    names = {dra_name(key * repeats): key * repeats for key in keys for repeats in (1, 40)}
+    assert len(names) == len({key * repeats for key in keys for repeats in (1, 40)})
+    for name in names:
+        assert re.fullmatch("[a-z0-9]([-a-z0-9]*[a-z0-9])?", name)
+        assert len(f"{name}-slot-999999999") <= 63

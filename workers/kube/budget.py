@@ -1,0 +1,30 @@
+"""A limit on how often something is done."""
+
+import asyncio
+import time
+
+
+class Budget:
+    """Allows a burst of so many, and from then on one in each period."""
+
+    def __init__(self, burst: int, period: float) -> None:
+        self._slack, self._period = (burst - 1) * period, period
+        self._whole_at = 0.0
+
+    @property
+    def next_at(self) -> float:
+        return self._whole_at - self._slack
+
+    def is_whole(self, now: float) -> bool:
+        return now >= self._whole_at
+
+    def spend(self, now: float) -> None:
+        self._whole_at = max(self._whole_at, now) + self._period
+
+    async def wait(self) -> None:
+        await asyncio.sleep(self.next_at - time.monotonic())
+
+    async def take(self) -> None:
+        now, turn = time.monotonic(), self.next_at
+        self.spend(now)
+        await asyncio.sleep(turn - now)
