@@ -15,6 +15,7 @@ from statistics import median, quantiles
 from devwarden.proto import control
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.cli.fake_kubelet import Plugin
+from tests.bench.cluster import dra
 from tests.bench.nodes import EXCLUSIVE, RDMA, SHARED, baseline_env, node
 from tests.bench.placement import aligned, preference
 from tests.kit.host import block, put
@@ -263,4 +264,5 @@ ALL = (
     scale,
     aligned,
     preference,
+    dra,
 )

@@ -12,23 +12,25 @@ from pathlib import Path
 
 os.environ["GRPC_VERBOSITY"] = "NONE"
 
-from tests.chaos import checks, faults
+from tests.chaos import checks, cluster, faults
 from tests.chaos.world import HCAS, World
 from tests.rigs.crashes import crashes
 
 TICK = 0.25
 # Each storm's faults, its share of the time, and how many more HCAs it has.
 STORMS = {
-    "faults": (faults.WHILE_IT_RUNS, 1 / 3, 0),
+    "faults": (faults.WHILE_IT_RUNS, 1 / 4, 0),
+    "faults in a cluster, with claims": (cluster.FAULTS, 1 / 4, 0),
     "faults and pauses": ((*faults.WHILE_IT_RUNS, *faults.HOLDING_UP), 1 / 6, 0),
     "its own troubles": (faults.OWN_TROUBLES, 1 / 6, 0),
-    "16 busy loops on the CPU of 256 HCAs": ([faults.crowd_cpu], 1 / 3, 256 - len(HCAS)),
+    "16 busy loops on the CPU of 256 HCAs": ([faults.crowd_cpu], 1 / 6, 256 - len(HCAS)),
 }
 # A daemon with this built in must, under these faults, fail the check that says this.
 SABOTAGE = {
     "waits for its workers": ([faults.kill_worker], "an RPC took over"),
     "books twice": ([faults.edit_pools], "are Healthy in both"),
     "forgets its pods": ([faults.start_pods, faults.edit_pools], "went to a second pod"),
+    "forgets its claims": ([cluster.start_claims], "a second pod, through a claim"),
     "drops held IDs": ([faults.start_pods, faults.edit_pools], "are held, and not listed"),
     "never recovers": ([faults.flap_port], "is not the truth"),
     "leaks": ([faults.kill_worker], "has grown"),
@@ -88,7 +90,7 @@ def run(world, seed, seconds, kinds):
     if crashed := world.daemon.unexpected_crashes():
         raise checks.Broken(f"the daemon logged a crash: {crashed[0]}")
     return (
-        f"{tally.total()} faults of {len(tally)} kinds, {world.pods_started} pods; "
+        f"{tally.total()} faults of {len(tally)} kinds, {world.tally()}; "
         f"the slowest of {watchman.calls} RPCs took "
         f"{watchman.slowest * 1000:.0f} ms; true after {took:.1f} s; growth {growth}"
     )
@@ -106,7 +108,8 @@ def keep_log(world, seed):
 def attempt(seed, seconds, kinds, sabotage="", more_hcas=0):
     """Return whether every check held, and the story."""
     with tempfile.TemporaryDirectory(prefix="dw-") as folder:
-        world = World(Path(folder), sabotage, more_hcas)
+        kind = cluster.ClusterWorld if cluster.start_claims in kinds else World
+        world = kind(Path(folder), sabotage, more_hcas)
         if not world.isolated:
             print("No user namespaces here, so no disk or inotify faults.")
             kinds = [kind for kind in kinds if kind not in faults.NEED_ISOLATION]
@@ -123,9 +126,12 @@ def main():
     parser.add_argument("--seconds", type=float, default=90)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--no-sabotage", action="store_true")
+    parser.add_argument("--storm", default="", help="only those with these words in their name")
     flags = parser.parse_args()
     results = []
     for name, (kinds, share, more_hcas) in STORMS.items():
+        if flags.storm not in name:
+            continue
         held, story = attempt(flags.seed, flags.seconds * share, kinds, more_hcas=more_hcas)
         print(f"{name}, seed {flags.seed}: {story}", flush=True)
         results.append(held)

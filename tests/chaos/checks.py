@@ -132,9 +132,9 @@ class Watchman(threading.Thread):
 
 def settle(world):
     """Wait for the kubelet's view to equal the truth, and return how long that took."""
-    world.end_pods(world.has)
     started, truth = time.monotonic(), world.truth()
-    while (seen := {name: p.health() for name, p in _live(world.kubelet).items()}) != truth:
+    while (seen := world.view()) != truth or world.has:
+        world.end_pods(world.has)
         if time.monotonic() > started + SETTLE_LIMIT:
             wrong = {
                 n: (str(seen.get(n))[:200], str(truth.get(n))[:200])

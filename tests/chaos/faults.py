@@ -28,8 +28,8 @@ def _worker(world, dice, name=""):
     return [(pid, titles[pid]) for pid in pids[int(dice.random() * len(pids)) :][:1]]
 
 
-def kill_worker(world, dice):
-    for pid, _ in _worker(world, dice):
+def kill_worker(world, dice, name=""):
+    for pid, _ in _worker(world, dice, name):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
     yield
@@ -99,7 +99,7 @@ def reload(world, dice):
     put(world.daemon.config, "[broken")
     world.daemon.process.send_signal(signal.SIGHUP)
     yield
-    world.write_config(dice.choice(MOVING))
+    world.write_config(dice.choice(world.moves_between))
     world.daemon.process.send_signal(signal.SIGHUP)
 
 

@@ -22,7 +22,13 @@ time.time_ns = lambda: int(_stepped_time() * 1e9)
 
 
 def sabotage(how):
-    from devwarden.supervisor.inventory import inventory, ownership, records, withholding
+    from devwarden.supervisor.inventory import (
+        allocations,
+        inventory,
+        ownership,
+        records,
+        withholding,
+    )
     from devwarden.supervisor.processes import pipes, worker
     from devwarden.supervisor.system import clock
 
@@ -34,6 +40,8 @@ def sabotage(how):
         ownership.Ownership.obstacle = lambda *_: ""
     elif how == "forgets its pods":
         withholding.Holdings.obstacle = lambda *_: ""
+    elif how == "forgets its claims":
+        allocations.Allocations.set_claim = lambda *_: None
     elif how == "drops held IDs":
         records.ResourceRecord.take_snapshot = lambda self, _: take_snapshot(self, ())
     elif how == "never recovers":

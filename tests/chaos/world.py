@@ -45,6 +45,9 @@ class Journal(threading.Thread):
 
 
 class World:
+    # The resources that two of the HCAs are in by turns.
+    moves_between = MOVING
+
     def __init__(self, folder, sabotage="", more_hcas=0):
         """The further HCAs are in the steady resource, and no fault picks them."""
         self.folder = folder
@@ -62,7 +65,7 @@ class World:
         self._more_hcas = [f"more_{n}" for n in range(more_hcas)]
         for n, name in enumerate(self._more_hcas):
             self.host.add_hca(name, f"0001:{n:02x}:00.0")
-        self.kubelet.serve_pod_resources()
+        self._more_tables = self.surround()
         self.host.add_cpus()
         self.reset()
         self.daemon.state_dir.mkdir()
@@ -74,6 +77,11 @@ class World:
         self.journal = Journal(folder / "journal", self.daemon.log_file)
         with open(self.journal.path, "wb") as pipe:
             self.daemon.start(env=env | {"GRPC_VERBOSITY": "NONE"}, prefix=prefix, stderr=pipe)
+
+    def surround(self):
+        """Start what the daemon talks to. Return the config's tables for that."""
+        self.kubelet.serve_pod_resources()
+        return f'[node]\nkubelet_root = "{self.kubelet.root}"\n'
 
     def close(self):
         self.daemon.close()
@@ -93,8 +101,9 @@ class World:
 
     def state_files(self):
         """As the daemon sees them, which may be on a disk of its own."""
+        names = "holds", "healthy", "memos", "config", "claims"
         folder = Path(f"/proc/{self.daemon.process.pid}/root{self.daemon.state_dir}")
-        return [folder / f"{name}.json" for name in ("holds", "healthy", "memos", "config")]
+        return [folder / f"{name}.json" for name in names]
 
     def reset(self):
         for name in HCAS:
@@ -125,11 +134,10 @@ class World:
         self.moving = moving
         table = '[[rdma]]\nresource = "{}"\nselect.names = {}\nlink.flaps.action = "off"\n'
         cpu = f'[cpu]\npool_files = "{self.pool_file}"\nunits_per_cpu = {UNITS}\n'
-        node = f'[node]\nkubelet_root = "{self.kubelet.root}"\n'
         tables = table.format(STEADY, ["mlx5_[0-2]", "more_*"]) + table.format(
             moving, ["mlx5_[34]"]
         )
-        self.daemon.configure(tables + cpu + node, **HEALTH)
+        self.daemon.configure(tables + cpu + self._more_tables, **HEALTH)
 
     def end_pods(self, pods):
         for pod in list(pods):
@@ -146,6 +154,14 @@ class World:
             "--preserve-credentials",
         ]
         subprocess.run([*enter, "sh", "-c", script], capture_output=True, check=True)
+
+    def tally(self):
+        return f"{self.pods_started} pods"
+
+    def view(self):
+        """What the kubelet sees."""
+        live = ((name, self.kubelet.live(name)) for name in list(self.kubelet.plugins))
+        return {name: plugin.health() for name, plugin in live if plugin}
 
     def truth(self):
         """What the kubelet should see, by resource and ID."""

@@ -1,9 +1,10 @@
-"""Reach the guest that `make test-guest KEEP=1` leaves behind."""
+"""Build the rigs ahead of time, or reach the guest that `make test-guest KEEP=1` leaves behind."""
 
 import argparse
 import os
 import sys
 
+from tests.rigs import debian, guest_image, programs
 from tests.rigs.cache import locked
 from tests.rigs.guest import Guest, booted
 
@@ -12,9 +13,16 @@ parser.add_argument("--debian", type=int, default=os.environ.get("DEBIAN", "13")
 actions = parser.add_subparsers(dest="action", required=True)
 actions.add_parser("sh", help="run a shell command in it").add_argument("command")
 actions.add_parser("stop", help="throw it away")
+actions.add_parser("build", help="fill the cache, and start nothing")
 arguments = parser.parse_args()
 
-if arguments.action == "stop":
+if arguments.action == "build":
+    guest_image.image(arguments.debian)
+    debian.arm64_python()
+    programs.containerd_2()
+    for version in programs.KUBELETS:
+        programs.kubelet(version)
+elif arguments.action == "stop":
     with locked("guest"):
         Guest(arguments.debian, keep=True).machine.monitor("quit")
 else:

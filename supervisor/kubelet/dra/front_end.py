@@ -15,12 +15,13 @@ from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.inventory.snapshot import Snapshot
-from devwarden.supervisor.kubelet.dra import health, preparing, slices
+from devwarden.supervisor.kubelet.dra import health, preparing
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.dra.keeper import ClaimKeeper
 from devwarden.supervisor.kubelet.dra.preparing import Refusal
 from devwarden.supervisor.kubelet.dra.registration import Endpoint
 from devwarden.supervisor.kubelet.dra.service import Backend, Service
+from devwarden.supervisor.kubelet.dra.slices import Slicer
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.processes.unit_tree import UnitTree
@@ -57,6 +58,7 @@ class DraFrontEnd:
         self._service = Service(Backend(self.keeper, fetch, self._decide))
         self._endpoint = Endpoint(self._service.handlers, folder, reconciler.refresh_soon)
         self._settings = Settings()
+        self._slicer = Slicer()
         # None until every worker has reported. Part of the devices would look like a change.
         self._catalog: Catalog | None = None
         self._made_of: Machine | None = None
@@ -155,7 +157,7 @@ class DraFrontEnd:
     def _offer(self, catalog: Catalog, machine: Machine, *, may: bool) -> None:
         if self._offered and self._offered[0] == (catalog, may):
             return
-        last, content = self.slices(), slices.slices(catalog, machine) if may else ()
+        last, content = self.slices(), self._slicer.slices(catalog, machine) if may else ()
         if not last or last.slices != content:
             # A flapping port must not put the limit off for ever.
             published = self._units.fact(SlicesPublished)

@@ -14,17 +14,30 @@ _LONGEST_TEXT = 64
 _STANDARD = "resource.kubernetes.io"
 
 
-def slices(catalog: Catalog, machine: Machine) -> tuple[tuple[SliceDevice, ...], ...]:
-    """A device that is left out keeps its place, so that a fault changes one slice alone."""
-    switches = _switches(machine)
-    listed = [
-        SliceDevice(name, dict(_attributes(item, machine, switches)), taint)
-        if (taint := _taint(item)) or not item.reason
-        else None
-        for name, item in catalog.items.items()
-    ]
-    chunks = (listed[start : start + PER_SLICE] for start in range(0, len(listed), PER_SLICE))
-    return tuple(tuple(filter(None, chunk)) for chunk in chunks)
+class Slicer:
+    """Describes a device again only when it has changed."""
+
+    def __init__(self) -> None:
+        # By name, each with what it was made of.
+        self._described: dict[str, tuple[object, SliceDevice | None]] = {}
+
+    def slices(self, catalog: Catalog, machine: Machine) -> tuple[tuple[SliceDevice, ...], ...]:
+        """A device that is left out keeps its place, so that a fault changes one slice alone."""
+        switches, last, self._described = _switches(machine), self._described, {}
+        for name, item in catalog.items.items():
+            key = item.entry.device.key
+            inputs = item, machine.places[key].numa, switches.get(key)
+            known = name in last and last[name][0] == inputs
+            self._described[name] = last[name] if known else (inputs, _describe(name, *inputs))
+        listed = [device for _, device in self._described.values()]
+        chunks = (listed[start : start + PER_SLICE] for start in range(0, len(listed), PER_SLICE))
+        return tuple(tuple(filter(None, chunk)) for chunk in chunks)
+
+
+def _describe(name: str, item: Item, numa: int | None, switch: str | None) -> SliceDevice | None:
+    if item.reason and not _taint(item):
+        return None
+    return SliceDevice(name, dict(_attributes(item, numa, switch)), _taint(item))
 
 
 def _taint(item: Item) -> str:
@@ -49,16 +62,16 @@ def _switches(machine: Machine) -> dict[str, str]:
 
 
 def _attributes(
-    item: Item, machine: Machine, switches: dict[str, str]
+    item: Item, numa: int | None, switch: str | None
 ) -> Iterator[tuple[str, str | int]]:
     device = item.entry.device
     # These are left out where they are not known, or two such devices would match by them.
     where = {
-        f"{_STANDARD}/numaNode": machine.places[device.key].numa,
+        f"{_STANDARD}/numaNode": numa,
         # Other drivers read it from sysfs, so a topology file has no say.
         f"{_STANDARD}/pcieRoot": next(iter(device.location.pcie_path), None),
         f"{_STANDARD}/pciBusID": device.attributes.pci_address or None,
-        "pcieSwitch": switches.get(device.key),
+        "pcieSwitch": switch,
         "cacheID": device.location.cache,
         "coreID": device.location.core,
     }
