@@ -15,7 +15,7 @@ try: $(VENV)/ready
 	$(BIN)/devwarden try
 
 test: $(VENV)/ready
-	$(PYTEST) -n 3 $(ARGS)
+	$(PYTEST) -n 4 $(ARGS)
 
 # The three folders install as devwarden.*, which static tools can only see through links.
 build/tree/devwarden:

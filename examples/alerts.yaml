@@ -25,6 +25,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The kubelet on {{ $labels.instance }} does not see {{ $labels.resource }}"
+      - alert: DevwardenClaimNotPrepared
+        expr: devwarden_claim_prepared == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Claim {{ $labels.namespace }}/{{ $labels.claim }} waits on {{ $labels.instance }}"
+          description: "`devwarden status` gives the reason."
       - alert: DevwardenWorkerHanging
         expr: increase(devwarden_worker_hangs_total[15m]) > 1
         labels: {severity: warning}

@@ -164,7 +164,7 @@ def _lacking(settings: Settings) -> str:
     """What one table needs of another, which may come from any file, flag or variable."""
     if (settings.cluster or settings.dra) and not settings.node.kubeconfig:
         table = "[dra]" if settings.dra else "[cluster]"
-        return f"{table} needs the API server; set [node] kubeconfig, for one to the kubelet's own"
+        return f"{table} needs the API server; set [node] kubeconfig, such as the kubelet's own"
     if settings.dra and not settings.node.kubelet_root:
         return "[dra] needs the kubelet's folder; under another host root, set [node] kubelet_root"
     return ""

@@ -394,8 +394,8 @@ class Inventory:
 
     def _entry(self, resource: Resource, record: DeviceRecord) -> Entry:
         entry = self._verdict_on(resource, record)
-        starting = record.gone_at is None and self._units.get(record.unit, _NO_UNIT).starting
-        if record.drain or starting:
+        starting = self._units.get(record.unit, _NO_UNIT).starting
+        if record.gone_at is None and (record.drain or starting):
             return replace(entry, drained=bool(record.drain), starting=starting)
         return entry
 

@@ -71,7 +71,7 @@ def _render(resource: str, named: dict[str, Grant]) -> bytes:
 def _read_specs(folder: str) -> dict[str, dict[str, Grant]]:
     """The reverse of `_render`, for each of our files that is whole."""
     found = {}
-    for name in glob(f"{VENDOR}-r-*.json", root_dir=folder):
+    for name in glob(f"{VENDOR}-*.json", root_dir=folder):
         errors = OSError, ValueError, KeyError, TypeError
         with suppress(*errors), open(os.path.join(folder, name), "rb") as file:
             found[name] = {

@@ -46,10 +46,12 @@ class BootHold:
     ) -> float:
         """`healthy` has the device keys of each resource. Return when to call again."""
         if self.awaited:
+            # A resource may have been renamed, or moved to the other API, before the reboot.
+            anywhere = frozenset[str]().union(*healthy.values())
             self.awaited = {
                 (resource, key)
                 for resource, key in self._stored.healthy
-                if key not in healthy.get(resource, ()) and key not in drained
+                if key not in healthy.get(resource, anywhere) and key not in drained
             }
             if self.awaited and now < self._until:
                 return self._until

@@ -224,6 +224,14 @@ def test_a_resource_moves_between_the_apis_and_nothing_is_offered_twice(
     kubelet.expect(HCA, ["mlx5_0", "mlx5_1"])
 
 
+def test_a_move_by_reboot_does_not_hold_up_the_boot(daemon, cluster, host, served):
+    daemon.stop()
+    host.reboot("second")
+    daemon.start(cluster.config(), boot_hold=600)
+    daemon.wait_log("waiting for 2 devices")
+    wait_for(lambda: daemon.status()["ready"], "readiness")
+
+
 def test_a_claim_that_the_kubelet_has_lost_ends_with_its_pod(daemon, cluster, kubelet, served):
     for claim, device in ("lost", A), ("other", B):
         cluster.start(claim, hca=device)

@@ -165,5 +165,5 @@ def test_a_device_has_attributes_and_a_place(daemon, host):
     assert (first["parent"], second["parent"]) == ("", "0000:10:00.0")
     assert second["attributes"] == {
         **{"pci_address": "0000:10:00.2", "vendor": "15b3", "device_id": "101e"},
-        **{"driver": "mlx5_core", "link_layer": "InfiniBand"},
+        **{"driver": "mlx5_core", "link_layer": "InfiniBand", "rate_gbps": 400},
     }

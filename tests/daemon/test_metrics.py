@@ -63,7 +63,9 @@ def test_http_beside_a_stalled_scraper(daemon, kubelet, host):
         wait_for(lambda: wanted.items() <= samples(scrape(port)).items(), "every metric")
     text = scrape(port)
     assert [
-        name for name in re.findall(r"devwarden_(?!gpu)\w+", ALERTS.read_text()) if name not in text
+        name
+        for name in re.findall(r"devwarden_(?!gpu|claim)\w+", ALERTS.read_text())
+        if name not in text
     ] == []
 
 

@@ -115,7 +115,7 @@ def test_status_and_metrics_show_a_pod_that_waits(daemon, kubelet, host, folder,
     host.add_hca("mlx5_0", "0000:10:00.0")
     put(folders.source / "app.yaml", WITH_HCA.replace("rdma", "rmda"))
     metrics = folder / "devwarden.prom"
-    daemon.start(f'{CONFIG}metrics.textfile = "{metrics}"')
+    daemon.start(f'{CONFIG}metrics = {{textfile = "{metrics}", textfile_interval = 0.2}}')
     daemon.wait_problem("static_pod", "app.yaml:9: no plugin offers tencent.com/rmda; did you")
     assert "default/app" in daemon.cli("status").stdout and folders.texts() == {}
 

@@ -5,6 +5,7 @@ import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any
+from urllib.parse import quote
 
 import httpx2
 import msgspec
@@ -51,6 +52,7 @@ class ApiServer:
         self.name = node.name
         self.connection = Connection(node.kubeconfig)
         self._node = node
+        self._in_url = quote(node.name, safe="", errors="replace")
         nowhere = Cluster("http://kubeconfig.invalid", insecure=True)
         self._client: Any = AsyncClient(
             KubeConfig.from_one(cluster=nowhere, user=User()),
@@ -62,12 +64,14 @@ class ApiServer:
 
     async def node(self) -> Object:
         async with self._request(f"check that this node's name is {self.name}"):
-            return dict(await self._client.get(_Node, self.name))
+            return dict(await self._client.get(_Node, self._in_url))
 
     async def patch_node(self, patch: Object, *, dry_run: bool = False) -> Object:
         """Through `status`, which takes labels too and gives no right to taint or cordon."""
         async with self._request(f"check that this node's name is {self.name}"):
-            return dict(await self._client.patch(_Node.Status, self.name, patch, dry_run=dry_run))
+            return dict(
+                await self._client.patch(_Node.Status, self._in_url, patch, dry_run=dry_run)
+            )
 
     async def watch_node(self, until: Callable[[str, Object], bool]) -> None:
         """The first event is the Node as it is. Its own version can be too old to start from."""
@@ -154,7 +158,7 @@ class ApiServer:
             raise ApiTrouble(f"{said}; {advice}" if advice else said, code) from None
         except TimeoutError:
             raise ApiTrouble(f"{self} does not answer") from None
-        except (httpx2.HTTPError, OSError, msgspec.MsgspecError) as error:
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, msgspec.MsgspecError) as error:
             raise ApiTrouble(f"cannot use {self}: {_cause(error)}") from None
 
     def __str__(self) -> str:

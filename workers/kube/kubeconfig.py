@@ -4,6 +4,7 @@ import base64
 import os
 import re
 import ssl
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
@@ -122,19 +123,19 @@ class Kubeconfig(Struct, frozen=True):
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         with ExitStack() as files, _explained("a certificate or a key cannot be loaded"):
             if authority := self.authority():
-                context.load_verify_locations(_in_memory(authority, files))
+                context.load_verify_locations(_as_path(authority, files))
             elif self.cluster.insecure_skip_tls_verify:
                 context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
             else:
                 context.load_default_certs()
             if client_pem:
-                context.load_cert_chain(_in_memory(client_pem, files), password="")
+                context.load_cert_chain(_as_path(client_pem, files), password="")
         return context
 
 
-def _in_memory(data: bytes, files: ExitStack) -> str:
-    """A path, as OpenSSL wants one, that leaves no key on any disk."""
-    file = files.enter_context(open(os.memfd_create("pem"), "wb", buffering=0))  # noqa: SIM115
+def _as_path(data: bytes, files: ExitStack) -> str:
+    """A path, as OpenSSL wants one, to a file that has no name and is never left behind."""
+    file = files.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
     file.write(data)
     return f"/proc/self/fd/{file.fileno()}"
 

@@ -38,6 +38,7 @@ class Reading(Struct, frozen=True):
     ecc_errors: int = 0
     # What the driver says that the card needs. None: it is too old to say.
     recovery_action: int | None = None
+    memory: int = 0
 
 
 class Event(NamedTuple):
@@ -91,7 +92,7 @@ class Session:
         self._free_events()
         _shut_down()
 
-    def identify(self) -> Identity:
+    def identify(self, with_memory: bool) -> Identity:
         card, place = self._card, self._place
         with translated():
             pci = optional(pynvml.nvmlDeviceGetPciInfo, card)
@@ -101,7 +102,7 @@ class Session:
                 model=optional(pynvml.nvmlDeviceGetName, card) or "",
                 minor=optional(pynvml.nvmlDeviceGetMinorNumber, card),
                 index=place if isinstance(place, int) else pynvml.nvmlDeviceGetIndex(card),
-                memory=self._memory(),
+                memory=self._memory() if with_memory else 0,
             )
 
     def in_mig_mode(self) -> bool:
@@ -129,7 +130,7 @@ class Session:
         """`contained` ECC errors are known to have cost only an application."""
         with translated():
             # Every card answers this one, so it finds a lost card that supports none of the rest.
-            self._memory()
+            memory = self._memory()
             kinds = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
             errors = optional(pynvml.nvmlDeviceGetTotalEccErrors, self._card, *kinds) or 0
             named = fields(self._card, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
@@ -143,7 +144,7 @@ class Session:
             "it has had uncorrectable ECC errors, which cost only the applications that they hit"
         )
         warnings = (harmless,) if errors and not fault else ()
-        return Reading(fault, bool(fault), warnings, errors, action)
+        return Reading(fault, bool(fault), warnings, errors, action, memory)
 
     def listen(self) -> None:
         """Start to record events, where the card has any."""

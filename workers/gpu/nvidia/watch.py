@@ -91,9 +91,9 @@ class Watch:
         return self._worker.tree.path(f"/sys/bus/pci/devices/{card.address}")
 
     def configure(self, table: Nvidia) -> None:
-        # Other checks may need the events.
+        # Another strategy may need the memory's size, and other checks may need the events.
         old, self.table, self._retry_at, self._slow_at = self.table, table, 0.0, 0.0
-        if old.disable_healthchecks != table.disable_healthchecks:
+        if (old.strategy, old.disable_healthchecks) != (table.strategy, table.disable_healthchecks):
             self.close()
 
     def fault(self, instance: Instance | None = None) -> str:
@@ -166,7 +166,7 @@ class Watch:
         with self._worker.taking_up_to(OPEN_LIMIT * self._worker.host.deadline):
             self._session = session = Session(self._place)
         try:
-            card = session.identify()
+            card = session.identify(with_memory=self.table.strategy != "whole")
             binding, old = drm.binding(self.function(card)), self.card
             same = old is not None and old.uuid == card.uuid
             if not same or binding != self._binding:
@@ -249,6 +249,9 @@ class Watch:
             self.reading, self.vitals = Reading(), session.vitals() if slow else self.vitals
             return
         self.reading = session.examine(self._contained)
+        if self.card and not self.card.memory:
+            # Not asked for earlier, so that a whole card is listed even if that call hangs.
+            self.card = replace(self.card, memory=self.reading.memory)
         if (errors := self.reading.ecc_errors) != self._contained:
             self._hear(session, 0)  # The count rises just before its XID comes.
             if self._xids_tell or errors < self._contained:
