@@ -60,9 +60,11 @@ def user(name, claim_name, **requests):
 class Lab:
     """Four GPUs, each under a switch with an HCA, and ten CPUs on each of two NUMA nodes."""
 
-    def __init__(self, jail: Jail, kubeconfig: str = "") -> None:
+    def __init__(self, jail: Jail, kubeconfig: str = "", **sizes) -> None:
         self.jail, self.cluster = jail, jail.cluster
-        self.machine = Machine(jail.dir, HostTree(jail.dir / "host"), switches_xml(2), cpus=24)
+        self.machine = Machine(
+            jail.dir, HostTree(jail.dir / "host"), switches_xml(2), **({"cpus": 24} | sizes)
+        )
         self.host, self.kubeconfig = (
             self.machine.host,
             kubeconfig or self.cluster.kubelet_kubeconfig,
@@ -339,3 +341,20 @@ def test_a_resource_moves_to_dra_and_back_under_running_pods(gated_jail: Jail):
     lab.apply(pod("plain", REPORT, {"example.com/cpu": 2}))
     cpus = lab.seen_by("plain")[0]["EXCLUSIVE_CPUS"]
     assert len(cpulist.parse(cpus)) == 2 and lab.first_cpus("plain") == cpus
+
+
+def test_mig_instances_and_vfs_from_a_pool_of_several_slices(nri_jail: Jail):
+    lab = Lab(nri_jail, cpus=96, vfs=8)
+    uuids = lab.machine.driver.cards[3].divide("1g.10gb", "2g.20gb")
+    lab.machine.config = lab.machine.config.replace("[nvidia]", '[nvidia]\nmig_strategy = "mixed"')
+    lab.start("*")
+    lab.wait(lambda: len(lab.slices()) == 3, "every slice")
+    wanted = claim("small", mig="mig", vf="vf")
+    devices, large = wanted["spec"]["devices"], f'device.attributes["{DRIVER}"].memoryMiB > 16000'
+    devices["requests"][0]["exactly"]["selectors"] = [{"cel": {"expression": large}}]
+    devices["constraints"] = [{"matchAttribute": f"{DRIVER}/pcieSwitch"}]
+    lab.apply(wanted, user("small", "small"))
+    env, _ = lab.seen_by("small")
+    assert env["NVIDIA_VISIBLE_DEVICES"] == uuids[1]
+    assert re.fullmatch(r"vf\d_mlx5_3", env["RDMA_HCAS_TENCENT_COM_RDMA"])
+    lab.wait_described("node", NODE_NAME, "nvidia.com/mig-2g.20gb.count=1")
