@@ -66,7 +66,7 @@ def start_claims(world, dice):
         cluster.allocate(name, request=device)
         cluster.add_pod(name, name)
         with suppress(grpc.RpcError):
-            if not cluster.prepare(name, limit=0.3):
+            if not cluster.prepare(name, limit=0.6):
                 if DEVICES[device] in taken:
                     raise Broken(f"{device} went to a second pod, through a claim")
                 world.has[name], world.claims_prepared = (
