@@ -221,14 +221,24 @@ def stall_log(world, dice):
 
 
 def pause_supervisor(world, dice):
-    with world.holding_up(), paused(world.daemon.process.pid):
-        yield
+    with world.holding_up():
+        world.daemon.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            # Running again while its workers are still stopped, it would rightly find them hung.
+            if not world.service_paused:
+                world.daemon.process.send_signal(signal.SIGCONT)
 
 
 def pause_service(world, dice):
     pid = world.daemon.process.pid
     with world.holding_up(), paused(pid, *descendants(pid)):
-        yield
+        world.service_paused = True
+        try:
+            yield
+        finally:
+            world.service_paused = False
 
 
 def crowd_cpu(world, dice):

@@ -62,6 +62,7 @@ class World:
         self.has, self.pods_started = {}, 0
         # How many faults keep the daemon from running, and when the last one ended.
         self._held_up, self._let_go_at = 0, -math.inf
+        self.service_paused = False
         self._more_hcas = [f"more_{n}" for n in range(more_hcas)]
         for n, name in enumerate(self._more_hcas):
             self.host.add_hca(name, f"0001:{n:02x}:00.0")
