@@ -1,12 +1,23 @@
 """Dynamic Resource Allocation as plain data: what the API server says of a claim, and is told."""
 
+import os
 import zlib
 
 from msgspec import Struct
 
+from devwarden.proto.checkpoint import file_stamp
+
 DRIVER = "devwarden.local"
 # The kubelet's record of claims, beneath its root.
 KUBELET_STATE = "dra_manager_state"
+
+
+def state_path(kubelet_root: str) -> str:
+    return os.path.join(kubelet_root, KUBELET_STATE)
+
+
+def state_stamp(kubelet_root: str) -> tuple[int, ...]:
+    return file_stamp(state_path(kubelet_root))
 
 
 def note_prefix(run_dir: str) -> str:

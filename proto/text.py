@@ -8,6 +8,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
+def clipped(text: str, size: int) -> str:
+    """Printable, and of at most so many bytes."""
+    return printable(text).encode()[:size].decode(errors="ignore")
+
+
 def encodable(text: str) -> str:
     """A file's name or an argument need not be UTF-8, and JSON must be."""
     return text.encode(errors="replace").decode()

@@ -18,7 +18,7 @@ from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.proto.stubs import cri_pb2 as pb
 from devwarden.workers.cpu.pinning.cri import Cri
-from devwarden.workers.cpu.pinning.endpoints import CRI_SOCKETS
+from devwarden.workers.cpu.pinning.endpoints import cri_sockets
 from devwarden.workers.host.sockets import first_listening
 from devwarden.workers.runtime.base import Worker, recall
 
@@ -52,13 +52,9 @@ def objection(runtime: str, config: str, cdi_dir: str) -> str:
     return ""
 
 
-def _sockets(spec: RuntimeCdiSpec, real_root: bool) -> tuple[str, ...]:
-    return (spec.cri_socket,) if spec.cri_socket else CRI_SOCKETS if real_root else ()
-
-
 def ask(spec: RuntimeCdiSpec, real_root: bool) -> RuntimeCdi | None:
     """None when no runtime answers."""
-    if not (path := first_listening(_sockets(spec, real_root))):
+    if not (path := first_listening(cri_sockets(spec.cri_socket, real_root))):
         return None
     cri = Cri(path, reread_every=0)
     try:
@@ -100,7 +96,8 @@ class RuntimeCdiWorker(Worker[RuntimeCdiSpec]):
         return self.slow_period()
 
     def probe(self) -> Report:
-        now = self.spec, [file_stamp(path) for path in _sockets(self.spec, self.tree.real)]
+        sockets = cri_sockets(self.spec.cri_socket, self.tree.real)
+        now = self.spec, [file_stamp(path) for path in sockets]
         if now != self._asked and (verdict := ask(self.spec, self.tree.real)):
             self._asked, self._verdict = now, verdict
         if self._verdict:

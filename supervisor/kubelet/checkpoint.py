@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from msgspec import Struct
 
 from devwarden.proto import checkpoint
-from devwarden.proto.claims import KUBELET_STATE, note_prefix
+from devwarden.proto.claims import note_prefix, state_path
 from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
@@ -83,7 +83,7 @@ def read(plugin_dir: str, run_dir: str) -> Reading:
 
 def has_our_claims(kubelet_root: str, run_dir: str) -> bool:
     """Whether the kubelet will have us unprepare any, whatever the config says. It may block."""
-    with suppress(OSError), open(f"{kubelet_root}/{KUBELET_STATE}", "rb") as file:
+    with suppress(OSError), open(state_path(kubelet_root), "rb") as file:
         return note_prefix(run_dir).encode() in file.read()
     return False
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 
 from devwarden.proto.devices import natural
-from devwarden.proto.text import printable
+from devwarden.proto.text import clipped
 
 # In bytes. An Event's message has at most 1,024, and these leave room for what is left out.
 _ROOM, _REASON, _NAMES = 980, 400, 500
@@ -14,15 +14,11 @@ def timestamp(unix_time: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(unix_time))
 
 
-def _cut(text: str, size: int) -> str:
-    return printable(text).encode()[:size].decode(errors="ignore")
-
-
 def summary(devices: Iterable[tuple[str, str]]) -> str:
     """Of each device's name and what there is to say of it. Like ones are named together."""
     by_text: dict[str, list[str]] = {}
     for name, text in sorted(devices, key=lambda device: natural(device[0])):
-        by_text.setdefault(text, []).append(_cut(name, 64))
+        by_text.setdefault(text, []).append(clipped(name, 64))
     parts: list[str] = []
     left_out = 0
     for text, names in by_text.items():
@@ -30,7 +26,7 @@ def summary(devices: Iterable[tuple[str, str]]) -> str:
         if len(named) > _NAMES:
             named = named[:_NAMES].rpartition(b", ")[0]
             named += b" and %d more" % (len(names) - named.count(b", ") - 1)
-        part = f"{named.decode()}: {_cut(text, _REASON)}"
+        part = f"{named.decode()}: {clipped(text, _REASON)}"
         if len("; ".join([*parts, part]).encode()) <= _ROOM:
             parts.append(part)
         else:

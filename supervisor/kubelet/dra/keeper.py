@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from devwarden.proto.claims import KUBELET_STATE, ClaimRef
+from devwarden.proto.claims import KUBELET_STATE, ClaimRef, state_stamp
 from devwarden.proto.messages import Answer
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.inventory.allocations import Allocations
@@ -141,7 +141,7 @@ class ClaimKeeper:
             self._state_changed.set()
 
     def _current_stamp(self) -> tuple[int, ...]:
-        return kubelet_state.stamp(self._kubelet_root)
+        return state_stamp(self._kubelet_root)
 
     async def _follow_kubelet(self) -> None:
         while True:

@@ -17,8 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.checkpoint import file_stamp
-from devwarden.proto.claims import DRIVER, KUBELET_STATE, ClaimRef, note_prefix
+from devwarden.proto.claims import DRIVER, ClaimRef, note_prefix, state_path, state_stamp
 from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice
 
 
@@ -85,17 +84,9 @@ def _notes(driver: _Driver) -> Iterator[_Note]:
             yield msgspec.json.decode(name.partition(":")[2], type=_Note)
 
 
-def stamp(kubelet_root: str) -> tuple[int, ...]:
-    return file_stamp(os.path.join(kubelet_root, KUBELET_STATE))
-
-
 def read(kubelet_root: str) -> Reading:
     """It may block."""
-    path, at, pods = (
-        os.path.join(kubelet_root, KUBELET_STATE),
-        stamp(kubelet_root),
-        f"{kubelet_root}/pods",
-    )
+    path, at, pods = state_path(kubelet_root), state_stamp(kubelet_root), f"{kubelet_root}/pods"
     try:
         with open(path, "rb") as file:
             claims = parse(file.read())

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from devwarden.proto.claims import SliceDevice
 from devwarden.proto.devices import DRA_PREFIX, Attributes, Device, Resource
-from devwarden.proto.text import printable
+from devwarden.proto.text import clipped
 from devwarden.supervisor.kubelet.dra.catalog import Catalog, Item
 from devwarden.supervisor.placement.machine import Machine
 
@@ -77,7 +77,7 @@ def _attributes(
     }
     for name, value in (_what(item.resource, device) | where).items():
         if isinstance(value, str):
-            yield name, printable(value).encode()[:_LONGEST_TEXT].decode(errors="ignore")
+            yield name, clipped(value, _LONGEST_TEXT)
         elif value is not None:
             yield name, value
 

@@ -37,9 +37,13 @@ class Endpoints(Struct, frozen=True):
         return f'start the runtime at {paths}{hint}, or set [cpu] {keys}, or pinning = "off"'
 
 
+def cri_sockets(configured: str, real_root: bool) -> tuple[str, ...]:
+    return (configured,) if configured else CRI_SOCKETS if real_root else ()
+
+
 def endpoints(table: Cpu, real_root: bool) -> Endpoints:
     nri = table.nri_socket or (NRI_SOCKET if real_root else "")
-    cri = (table.cri_socket,) if table.cri_socket else CRI_SOCKETS if real_root else ()
+    cri = cri_sockets(table.cri_socket, real_root)
     nri = nri if table.pinning in ("auto", "nri") else ""
     cri = cri if nri or table.pinning in ("auto", "cri") else ()
     return Endpoints(nri, cri, table.pinning == "nri", table.runtime_log)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from devwarden.proto import checkpoint, cpulist
-from devwarden.proto.claims import KUBELET_STATE
+from devwarden.proto.claims import state_stamp
 from devwarden.proto.facts import Confined, Drained, Granted
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
@@ -153,16 +153,14 @@ class PinningWorker(Worker[PinningSpec]):
             if stamps in (taken_in, self._waited_in_vain_for):
                 return granted
             if time.monotonic() >= until:
-                self._waited_in_vain_for = (
-                    stamps  # The next facts call for a probe, which mends it.
-                )
+                # The next facts call for a probe, which mends it.
+                self._waited_in_vain_for = stamps
             self.receive_facts(until - time.monotonic())
 
     def _stamps(self, with_claims: bool) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
         """Of the kubelet's two records."""
         config = self.spec.config
-        claims = os.path.join(config.node.kubelet_root, KUBELET_STATE)
-        of_claims = checkpoint.file_stamp(claims) if with_claims else None
+        of_claims = state_stamp(config.node.kubelet_root) if with_claims else None
         return checkpoint.stamp(config.plugin_dir), of_claims
 
     def _report(self, note: str, problems: list[str]) -> Report:
