@@ -64,8 +64,9 @@ class Attributes(Struct, frozen=True, gc=False, omit_defaults=True):
     memory_mib: int | None = None
     # Of its fastest port that is up, or last was. A VF has its PF's.
     rate_gbps: int | None = None
-    # Of a part of a device, such as a MIG instance's "1g.10gb".
+    # Of a part of a device, such as a MIG instance's "1g.10gb"; and the memory of the whole.
     profile: str = ""
+    whole_memory_mib: int | None = None
 
 
 # Which other resources may offer a device's hardware beside it, from the strictest:
@@ -106,6 +107,8 @@ class Device(Struct, frozen=True, gc=False):
     unit_size: float = 1.0
     # Why it cannot be used. Empty when it is good.
     fault: str = ""
+    # That fault is a state which someone has chosen, and so no failure.
+    set_aside: bool = False
     warnings: tuple[str, ...] = ()
     location: Location = Location()
     attributes: Attributes = Attributes()

@@ -38,6 +38,8 @@ class Alike(Struct, frozen=True):
     attributes: Attributes
     slots: int
     count: int
+    # The keys of the cards that they are parts of.
+    cut_from: tuple[str, ...] = ()
 
 
 class Census(BaseFact, frozen=True):
@@ -241,6 +243,13 @@ class Confined(BaseFact, frozen=True):
     containers: tuple[str, ...] = ()
 
 
+class RunningPods(BaseFact, frozen=True):
+    """The pods that had a container when the runtime last answered."""
+
+    # None: it has yet to answer, and is not late.
+    uids: tuple[str, ...] | None
+
+
 class DeclaredPlaces(BaseFact, frozen=True):
     """What the topology file says, by PCI address."""
 
@@ -288,4 +297,5 @@ Fact = (
     | StaticPods
     | DeviceEvents
     | Confined
+    | RunningPods
 )

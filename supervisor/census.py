@@ -1,10 +1,10 @@
 """What the node has and what of it has failed, for the worker that tells the cluster."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from devwarden.proto.devices import Attributes
 from devwarden.proto.facts import Alike, Census
 from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.inventory import Inventory
@@ -36,13 +36,11 @@ class CensusSource:
             for key, past in self._history.failed.items()
             if any(key in snapshot.by_key for snapshot in snapshots.values())
         )
-        return Census(groups, (*failed, *self._missing(snapshots.values())))
+        return Census(groups, (*failed, *self._missing()))
 
-    def _missing(self, snapshots: Iterable[Snapshot]) -> Iterator[tuple[str, str]]:
+    def _missing(self) -> Iterator[tuple[str, str]]:
         """A card that does not come back from a reboot shows only in a count."""
-        for snapshot in snapshots:
-            if (found := len(snapshot.entries)) < (expected := snapshot.resource.expected):
-                yield snapshot.resource.name, f"has {found} devices, not the {expected} expected"
+        yield from self._inventory.shortfalls()
         for name, worker in self._units.workers.items():
             if worker.report and worker.report.shortfall:
                 yield name, worker.report.shortfall
@@ -52,8 +50,11 @@ def _groups(snapshot: Snapshot) -> list[Alike]:
     resource = snapshot.resource
     # Units of memory are no slots.
     sliced = resource.placement != "single"
-    counts = Counter(
-        (replace(device.attributes, pci_address="", index=None), (sliced and device.units) or 1)
-        for device in (entry.device for entry in snapshot.entries)
-    )
-    return [Alike(resource.name, resource.kind, *alike, count) for alike, count in counts.items()]
+    groups: dict[tuple[Attributes, int], list[str]] = {}
+    for device in (entry.device for entry in snapshot.entries):
+        attributes = replace(device.attributes, pci_address="", index=None)
+        groups.setdefault((attributes, (sliced and device.units) or 1), []).append(device.part_of)
+    return [
+        Alike(resource.name, resource.kind, *alike, len(wholes), tuple(sorted({*wholes} - {""})))
+        for alike, wholes in groups.items()
+    ]

@@ -73,6 +73,7 @@ def _load_dra(parts: Parts, folder: PluginDir) -> "DraFrontEnd":
 
     reconciler = parts.reconciler
     front_end = DraFrontEnd(
+        parts.inventory,
         parts.allocations,
         parts.files.claims,
         folder,

@@ -22,8 +22,6 @@ POLL = 0.05
 MAX_STUCK = 4
 # Bytes at the end of a command's output that are kept, to say why it failed.
 LAST_WORDS = 300
-# These are meant for the daemon itself.
-_OWN_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "JOURNAL_STREAM", "PYTHONPATH", "GRPC_")
 
 
 def unusable(hook: Hook) -> str:
@@ -53,7 +51,7 @@ class _Run:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd="/",
-                env={k: v for k, v in os.environ.items() if not k.startswith(_OWN_VARIABLES)},
+                env=process.command_environment(),
                 start_new_session=True,
                 preexec_fn=process.become_command,
             )

@@ -1,6 +1,6 @@
 """One claim in the record of allocations: its devices, its users, and what each of them holds."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,7 +27,7 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):
-    """A claim that the kubelet has asked us to prepare, and not to unprepare. A stored format."""
+    """A claim that the kubelet has, or that a pod still runs on. This is a stored format."""
 
     ref: ClaimRef
     # Empty until it is prepared.
@@ -37,6 +37,8 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     pod_uids: tuple[str, ...] = ()
     # The last boot in which it was prepared.
     boot_id: str = ""
+    # The kubelet has asked us to unprepare it. That alone does not end it: see kubelet_state.merge.
+    unprepared: bool = False
 
     @property
     def undecided_pods(self) -> set[str]:
@@ -48,6 +50,10 @@ class Claim(Struct, frozen=True, omit_defaults=True):
         """As it is to be read in this boot."""
         stale = tuple(replace(device, stale=True) for device in self.devices)
         return self if self.boot_id == boot_id else replace(self, devices=stale)
+
+    def for_pods(self, pod_uids: Collection[str]) -> "Claim":
+        users = tuple(user for user in self.users if user.pod_uid in pod_uids)
+        return replace(self, users=users, pod_uids=tuple(sorted(pod_uids)))
 
     def allocations(self) -> Iterator[Allocation]:
         """One for each container and resource. What no container asks for is held by the pods."""

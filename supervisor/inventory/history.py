@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Change, DeviceHistory
-from devwarden.supervisor.inventory.inventory import Inventory
+from devwarden.supervisor.inventory.inventory import Condition, Inventory
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.state_files import StateFile
 
@@ -26,24 +26,27 @@ class Past(Struct, frozen=True, gc=False):
 
     name: str
     changes: tuple[Change, ...] = ()
-    # None: it has never been Healthy, like a port with no cable, and so cannot have failed.
+    # None: it is not in service, like a port that has never had a cable, and so cannot have failed.
     failed: bool | None = None
     drained: bool = False
 
 
-def advance(last: Past, name: str, fault: str, drain: str) -> tuple[Past, list[EventKind]]:
+def advance(last: Past, now: Condition) -> tuple[Past, list[EventKind]]:
     """Faults under a drain do not count: that is when cables are pulled and cards are reset."""
     events: list[EventKind] = []
+    fault, drain = now.fault, now.drain
     failed, changes, reason = last.failed, last.changes, (drain or fault)[:MAX_REASON]
     if bool(drain) != last.drained:
         events.append("drained" if drain else "undrained")
-    if not drain and not (fault and failed is None):
+    if fault and now.meant:
+        failed = None if failed else failed
+    elif not drain and not (fault and failed is None):
         if bool(fault) != bool(failed):
             events.append("failed" if fault else "recovered")
         failed = bool(fault)
     if not changes or changes[-1].reason != reason:
         changes = (*changes, Change(time.time(), not reason, reason))[-MAX_CHANGES:]
-    return Past(name, changes, failed, bool(drain)), events
+    return Past(now.name, changes, failed, bool(drain)), events
 
 
 def _is_out(past: Past) -> bool:
@@ -73,9 +76,10 @@ class History:
     def review(self, tell: Callable[[DeviceEvent], None]) -> bool:
         """Take in what has changed in the inventory. True if that has changed `failed`."""
         failed = dict(self.failed)
-        for key, resources, name, fault, drain in self._inventory.take_conditions():
-            last = self._by_key.get(key) or Past(name)
-            past, events = advance(last, name, fault, drain)
+        for now in self._inventory.take_conditions():
+            key, reason = now.key, now.drain or now.fault
+            last = self._by_key.get(key) or Past(now.name)
+            past, events = advance(last, now)
             if past != last:
                 self._by_key.pop(key, None)
                 self._by_key[key], self._unsaved = past, True
@@ -83,7 +87,7 @@ class History:
                 self.failed |= {key: past} if _is_out(past) else {}
             for kind in events:
                 holders = self._inventory.holders([key])
-                tell(DeviceEvent(kind, time.time(), name, key, resources, drain or fault, holders))
+                tell(DeviceEvent(kind, time.time(), now.name, key, now.resources, reason, holders))
         while len(self._by_key) > MAX_DEVICES:
             del self._by_key[oldest := next(iter(self._by_key))]
             self.failed.pop(oldest, None)

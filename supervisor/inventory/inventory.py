@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from devwarden.proto.devices import DRA_PREFIX, Attributes, Device, Grant, Offer, Resource, Skipped
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain, Holder
-from devwarden.supervisor.inventory.allocation import Allocation
+from devwarden.supervisor.inventory.allocation import Allocation, Share
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.health import judge
 from devwarden.supervisor.inventory.inference import index_signs, infer
@@ -56,6 +56,8 @@ class Condition(NamedTuple):
     name: str
     fault: str
     drain: str
+    # That fault is someone's doing, such as a free VF that has been destroyed.
+    meant: bool
 
 
 def _drain_reason(drain: Drain) -> str:
@@ -146,16 +148,34 @@ class Inventory:
             if records:
                 fault = next((r.verdict.fault for r in records if r.verdict.fault), "")
                 drain = next((_drain_reason(r.drain) for r in records if r.drain), "")
-                yield Condition(key, tuple(sorted(found)), records[0].device.name, fault, drain)
+                meant = all(self._is_meant(r) for r in records if r.verdict.fault)
+                name = records[0].device.name
+                yield Condition(key, tuple(sorted(found)), name, fault, drain, meant)
+
+    def lacks(self, root: str, share: Share) -> bool:
+        """True if every worker of that kind is answering, and none has found the hardware."""
+        if self._accounted_for[share.key] or (share.part_of and self._accounted_for[share.part_of]):
+            return False
+        faults = (unit.fault for unit in self._units.values() if unit.root == root)
+        return root in self._units and not any(faults)
+
+    def shortfalls(self) -> Iterator[tuple[str, str]]:
+        """The resources with fewer devices than expected. During a move, both its APIs count."""
+        for name, record in self.resources.items():
+            if record.resource.expected and record.complete and record.offers:
+                plain = name.removeprefix(DRA_PREFIX)
+                both = (self.resources.get(each) for each in (plain, DRA_PREFIX + plain))
+                found = len({key for each in both if each for key in each.devices})
+                if found < (expected := record.resource.expected):
+                    yield name, f"has {found} devices, not the {expected} expected"
 
     def problems(self) -> Iterator[str]:
         for clashes in self._name_clashes.values():
             yield from clashes.values()
         for record in self.resources.values():
             yield from record.id_clashes
-            if record.complete and (found := len(record.devices)) < record.resource.expected:
-                short = f"has {found} devices, not the {record.resource.expected} expected"
-                yield f"{record.resource.name} {short}; see `devwarden discover` and `lspci`"
+        for name, short in self.shortfalls():
+            yield f"{name} {short}; see `devwarden discover` and `lspci`"
         for (name, _), texts in self._outdated_grants.items():
             yield from (f"{name}: {text}" for text in texts)
 
@@ -166,6 +186,8 @@ class Inventory:
         self._units[unit] = new
         self._accounted_for.update(new.keys())
         self._accounted_for.subtract(old.keys())
+        # Whether a VF's going was meant depends on its PF.
+        self._judged.update(key for _, key in self._gone)
         offers = {offer.resource.name: offer for offer in new.offers}
         self._name_clashes.pop(unit, None)
         for name in dict.fromkeys((*(offer.resource.name for offer in old.offers), *offers)):
@@ -232,6 +254,13 @@ class Inventory:
                 for key in (entry.device.key for entry in record.snapshot.entries if entry.reason):
                     record.devices[key].log_health(record.resource.name, self.holders([key]))
         return min(due, self._ownership.next_change(), *self._recovering.values())
+
+    def _is_meant(self, record: DeviceRecord) -> bool:
+        device = record.device
+        if record.gone_at is None:
+            return device.set_aside and record.verdict.fault == device.fault
+        parent = device.location.parent
+        return bool(parent and self._accounted_for[parent] and not self.holders([device.key]))
 
     def _infer(self) -> None:
         """Once for each change of the allocations, or of what the devices are known by."""

@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.kit.host import put
 from tests.kit.nvml import GPU_IS_LOST, NvidiaDriver
 from tests.rigs.waiting import wait_for
 
@@ -120,7 +121,8 @@ def test_an_outage_delays_nothing_else_and_loses_no_event(daemon, api, host, kub
             'mig_strategy = "mixed"',
             ("1g.10gb+me",),
             {"mig-1g.10gb.me.product": "Test-GPU-MIG-1g.10gb.me", "mig-1g.10gb.me.count": "2"}
-            | {"mig-1g.10gb.me.memory": "9728", "mig.strategy": "mixed"},
+            | {"mig-1g.10gb.me.memory": "9728", "mig.strategy": "mixed"}
+            | {"gpu.product": "Test-GPU", "gpu.count": "2", "gpu.memory": "16"},
         ),
     ],
     ids=["whole", "slots", "single", "mixed"],
@@ -163,6 +165,54 @@ def test_only_our_own_labels_are_touched(daemon, api, host):
     daemon.start(api.table)
     wait_for(lambda: labels(api) == theirs and not condition(api), "ours to be taken away")
     assert api.node["metadata"]["annotations"] == {}
+
+
+def test_the_fastest_link_layer_stays_through_a_restart_while_it_is_down(daemon, api, host):
+    host.add_hca("mlx5_2", "0000:12:00.0", link_layer="Ethernet")
+    put(host.port("mlx5_2") / "rate", "100 Gb/sec (4X EDR)")
+    wanted = RDMA_LABELS | {"devwarden.local/rdma.ethernet.rate": "100"}
+    daemon.start(f"{api.table}[cluster]")
+    wait_for(lambda: labels(api) == wanted, "the labels")
+    daemon.stop()
+    for name in ("mlx5_0", "mlx5_1"):
+        host.set_state(name, "INIT")
+    put(host.port("mlx5_2") / "rate", "200 Gb/sec (4X HDR)")
+    daemon.start()
+    wanted["devwarden.local/rdma.ethernet.rate"] = "200"
+    wait_for(lambda: labels(api) == wanted, "the Ethernet rate alone to change")
+
+
+def test_a_free_vf_that_is_destroyed_has_not_failed(daemon, api, host, kubelet):
+    for number in (1, 2):
+        host.add_hca(f"vf{number}", f"0000:10:00.{number}", pf="0000:10:00.0")
+    kubelet.serve_pod_resources()
+    daemon.start(f'{api.table}kubelet_root = "{kubelet.root}"\n[cluster]')
+    wait_condition(api, "False")
+    kubelet.expect(RDMA, ["mlx5_0", "mlx5_1", "vf1", "vf2"])
+    kubelet.admit("ml/train", RDMA, "vf2")
+    daemon.wait_status("devices", "vf2", lambda row: row["pods"])
+    for name in ("vf1", "vf2"):
+        host.remove_hca(name)
+    wait_condition(api, "True vf2: gone")
+    wait_for(lambda: told(api, "node1"), "the held one's Event")
+    assert "vf1" not in f"{condition(api)} {told(api, 'node1')}"
+
+    # As when the driver lets go of the whole card, which takes the VFs first.
+    host.remove_hca("mlx5_0")
+    wait_for(lambda: "vf1" in condition(api), "it to count once its PF has gone too")
+
+
+def test_a_card_that_is_put_into_mig_mode_under_volcano_has_not_failed(daemon, api, folder, host):
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    first, second = driver.add(), driver.add()
+    daemon.start(f'[nvidia]\nstrategy = "number"\n{api.table}[cluster]', env=driver.env)
+    wait_condition(api, "False")
+    first.divide("1g.10gb")
+    daemon.wait_reason("gpu0", "in MIG mode")
+    second.set(error=GPU_IS_LOST)
+    wait_condition(api, "True gpu1")
+    wait_for(lambda: told(api, "node1"), "the lost one's Event")
+    assert "gpu0" not in f"{condition(api)} {told(api, 'node1')}"
 
 
 def test_missing_cards_are_in_the_condition(daemon, api, folder, host):

@@ -12,7 +12,8 @@ import pytest
 from tests.kit.daemon import samples
 from tests.kit.dra import kubelet_state
 from tests.kit.host import block, put
-from tests.kit.machines import CPU, HCA
+from tests.kit.machines import CPU, GPU, HCA
+from tests.kit.nvml import NvidiaDriver
 from tests.kit.troubles import hung
 from tests.rigs.waiting import wait_for
 
@@ -71,7 +72,7 @@ def test_unprepare_needs_neither_the_api_server_nor_the_disk(daemon, cluster, se
     with hung(daemon.state_dir / ".claims.json.tmp"):
         for claim in ("job", "job", "unknown"):
             cluster.unprepare(claim)
-        assert daemon.status()["claims"] == []
+        wait_for(lambda: not daemon.status()["claims"], "the claim to end")
         restart(daemon)
     assert daemon.status()["claims"] == []
     wait_for(lambda: not any(cluster.cdi_dir.iterdir()), "the spec to go")
@@ -116,6 +117,19 @@ def test_what_prepare_refuses(daemon, cluster, served):
     with hung(daemon.state_dir / ".claims.json.tmp"):
         assert "claims.json cannot be written" in cluster.prepare("second")
     assert cluster.prepare("second") == ""
+
+
+def test_one_slot_only_applies_to_new_claims(daemon, cluster, folder, host):
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    driver.add()
+    daemon.start(f"nvidia.slots = 4\n{cluster.config(GPU)}", env=driver.env)
+    slots = wait_for(lambda: sorted(cluster.offered()), "the slots")
+    cluster.start("old", gpu=" ".join(slots[:2]))
+    daemon.reload(f"nvidia = {{slots = 4, one_slot_only = true}}\n{cluster.config(GPU)}")
+    cluster.allocate("new", gpu=" ".join(slots[2:]))
+    assert "must ask for 1, not 2" in cluster.refusal("new")
+    assert cluster.prepare("old") == ""
+    assert cluster.start("monitor", admin=True, gpu=" ".join(slots))
 
 
 def test_health_is_that_of_the_hardware(daemon, cluster, host, served):
@@ -171,12 +185,47 @@ def test_after_a_reboot_a_claim_has_the_same_card_under_its_new_nodes(
     cluster.expect(A, B)
 
 
+def test_after_a_reboot_a_claim_has_the_variables_of_a_card_that_is_up(daemon, cluster, host):
+    host.add_hca("mlx5_2", "0000:12:00.0", netdevs=["eth2"], link_layer="Ethernet")
+    host.set_gids("mlx5_2", ("eth2", "10.0.0.2"))
+    daemon.start(f"rdma.library_env = true\n{cluster.config(HCA)}")
+    cluster.expect(A, B, roce := "pci-0000-12-00-0")
+    before = cluster.start("job", hca=roce)
+    assert "NCCL_IB_GID_INDEX" in before[0]
+    daemon.stop()
+    host.reboot("second")
+    host.set_state("mlx5_2", "DOWN")
+    host.set_gids("mlx5_2")
+    daemon.start()
+    cluster.expect(A, B)
+    assert "mlx5_2 is Unhealthy" in cluster.refusal("job")
+    host.set_gids("mlx5_2", ("eth2", "10.0.0.2"))
+    daemon.wait_status("devices", "mlx5_2", lambda row: "10.0.0.2" in str(row["details"]))
+    host.set_state("mlx5_2", "ACTIVE")
+    assert cluster.prepare("job") == ""
+    assert cluster.given("job") == before
+
+
+def test_a_card_that_goes_while_the_daemon_is_stopped_loses_its_nodes(
+    daemon, cluster, host, served
+):
+    cluster.start("job", hca=A)
+    daemon.stop()
+    host.remove_hca("mlx5_0")
+    host.add_hca("mlx5_2", "0000:12:00.0", uverbs=0)
+    daemon.start()
+    wait_for(lambda: cluster.given("job") is None, "its former node to be taken away")
+    assert "mlx5_0 is gone" in cluster.refusal("job")
+
+
 def test_a_container_can_restart_on_its_own_card_and_on_no_other(daemon, cluster, host, served):
     before = cluster.start("job", hca=A)
     shutil.rmtree(cluster.cdi_dir)
     wait_for(lambda: cluster.given("job") == before, "the spec to be written again")
     host.remove_hca("mlx5_0")
     wait_for(lambda: cluster.given("job") is None, "its former node to be taken away")
+    cluster.allocate("monitor", admin=True, hca=A)
+    assert "mlx5_0 is Unhealthy: gone" in cluster.refusal("monitor")
     host.add_hca("mlx5_0", "0000:10:00.0", uverbs=7)
     after = before[0], ["rdma_cm", "uverbs7"]
     wait_for(lambda: cluster.given("job") == after, "its new node")
@@ -185,6 +234,17 @@ def test_a_container_can_restart_on_its_own_card_and_on_no_other(daemon, cluster
     restart(daemon, 'rdma.exclude.names = "mlx5_0"\n' + cluster.config(HCA))
     cluster.expect(B)
     wait_for(lambda: cluster.given("job") == after, "the spec of a card that is left out")
+
+
+def test_a_move_does_not_make_a_resource_short_of_what_is_expected(daemon, cluster, kubelet):
+    daemon.start(f"rdma.expected = 2\n{cluster.config()}")
+    kubelet.expect(HCA, ["mlx5_0", "mlx5_1"])
+    kubelet.admit("ml/old", HCA, "mlx5_0")
+    daemon.wait_status("devices", "mlx5_0", lambda row: row["pods"])
+    daemon.reload(f"rdma.expected = 2\n{cluster.config(HCA)}[cluster]")
+    cluster.expect(B)
+    (condition,) = wait_for(lambda: cluster.api.node["status"].get("conditions"), "the condition")
+    assert condition["status"] == "False" and "expected" not in daemon.log
 
 
 @pytest.mark.parametrize("how", ["reload", "restart", "lost state"])
@@ -247,22 +307,33 @@ def test_a_claim_that_the_kubelet_has_lost_ends_with_its_pod(daemon, cluster, ku
 
 def test_a_claim_that_another_driver_has_yet_to_unprepare(daemon, cluster, kubelet, served):
     given = cluster.start("job", hca=A)
-    cluster.unprepare("job", forget=False)
-    wait_for(lambda: cluster.given("job") is None, "the spec to go")
-    cluster.add_pod("next", "job")
-    wait_for(lambda: cluster.given("job") == given, "a pod that joins it to get its device")
-
     daemon.reload(cluster.config())
     wait_for(lambda: not cluster.api.slices, "the slices to go")
     cluster.unprepare("job", forget=False)
-    kubelet.expect(HCA, ["mlx5_0", "mlx5_1"])
     restart(daemon)
     wait_driver(daemon)
+    kubelet.expect(HCA, ["mlx5_1"], ["mlx5_0"])
+
+    # The kubelet starts a pod that joins it with no Prepare.
+    cluster.add_pod("next", "job")
+    daemon.wait_reason("mlx5_0", "pod default/next")
+    assert cluster.given("job") == given
     cluster.unprepare("job")
+    kubelet.expect(HCA, ["mlx5_0", "mlx5_1"])
     wait_for(lambda: not cluster.socket.exists(), "the driver to leave")
 
 
-def test_cpus_from_a_claim_are_pinned(daemon, cluster, folder, host):
+def test_claims_without_a_kubeconfig_are_a_problem(daemon, cluster, kubelet, served):
+    given = cluster.start("job", hca=A)
+    daemon.reload(cluster.config().replace("kubeconfig =", "# "))
+    daemon.wait_problem("dra", "set [node] kubeconfig again")
+    assert cluster.given("job") == given
+    cluster.unprepare("job")
+    wait_for(lambda: not daemon.problems("dra"), "the problem to end with the claim")
+
+
+@pytest.fixture
+def pinning(daemon, cluster, folder, host):
     host.add_cpus(8, threads=1)
     pools = "default: {cpus: 0}, exclusive_a: {cpus: 2-3}, exclusive_b: {cpus: 4}"
     put(folder / "pools.yaml", f"pools: {{{pools}}}")
@@ -275,6 +346,40 @@ def test_cpus_from_a_claim_are_pinned(daemon, cluster, folder, host):
     """)
     cluster.expect("cpu2", "cpu3", "cpu4")
     daemon.wait_status("workers", "cpu/pinning", lambda row: "through NRI" in row["note"])
+    return runtime
+
+
+def test_a_running_pod_keeps_a_claim_that_the_kubelet_unprepares(daemon, cluster, pinning):
+    """Kubernetes 1.34 does that as it ends a second pod of the claim, which it never started."""
+
+    def pods():
+        return [pod for claim in daemon.status()["claims"] for pod in claim["pods"]]
+
+    cluster.start("job", cpus="cpu2")
+    box = pinning.run("job")
+    wait_for(lambda: box.cpus == "2", "its CPU")
+    updates = box.updates
+    cluster.unprepare("job", forget=False)
+    cluster.forget("job")
+    restart(daemon)
+    witness = pinning.run("witness")
+    wait_for(lambda: witness.cpus == "0", "pinning")
+    assert pods() == ["default/job"]
+
+    cluster.add_pod("second", "job")
+    assert cluster.prepare("job") == ""
+    second = pinning.run("second")
+    wait_for(lambda: second.cpus == "2", "the second pod's CPU")
+    assert box.updates == updates
+    pinning.end(box)
+    wait_for(lambda: pods() == ["default/second"], "the first pod to let go")
+    pinning.end(second)
+    cluster.unprepare("job")
+    wait_for(lambda: not daemon.status()["claims"], "the claim to end")
+
+
+def test_cpus_from_a_claim_are_pinned(daemon, cluster, folder, pinning):
+    runtime = pinning
     cluster.allocate("job", a="cpu2 cpu3", b="cpu4")
     cluster.add_pod("job", "job", main="", second="b")
     assert cluster.prepare("job") == ""

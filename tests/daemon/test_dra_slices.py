@@ -171,13 +171,26 @@ def test_what_dra_cannot_serve_is_refused_alone(daemon, cluster, folder, host, k
 def test_check_names_each_right_that_is_missing(daemon, cluster, two_hcas):
     daemon.configure(cluster.config(HCA) + "[cluster]")
     assert "allows all that this config needs" in findings(daemon)
-    cluster.api.forbidden = "POST", "GET namespaces/default/resourceclaims"
+    cluster.api.forbidden = "POST", "PUT", "DELETE", "GET namespaces/default/resourceclaims"
     errors = [line for line in findings(daemon).splitlines() if line.startswith("error")]
+    of_slices = (f"{verb} ResourceSlices" for verb in ("create", "update", "delete"))
     assert [line.partition(":")[0] for line in errors] == [
-        f"error cannot {what}" for what in ("post Events", "write ResourceSlices", "read claims")
+        f"error cannot {what}" for what in ("post Events", *of_slices, "read claims")
     ]
     assert not cluster.api.writes()
     cluster.api.failure = 503
+    assert daemon.cli("check").returncode == 0
+
+
+def test_check_fails_a_kubeconfig_that_cannot_work_but_not_one_that_is_yet_to_come(
+    daemon, api, two_hcas
+):
+    daemon.configure(f"{api.table}[cluster]")
+    api.failure = 401
+    assert "error the API server" in findings(daemon)
+    api.write_kubeconfig({"server": api.url}, {"auth-provider": {"name": "oidc"}})
+    assert f"error {api.kubeconfig} is not a usable kubeconfig" in findings(daemon)
+    api.kubeconfig.unlink()
     assert daemon.cli("check").returncode == 0
 
 

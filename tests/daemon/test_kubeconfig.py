@@ -155,6 +155,13 @@ def test_an_exec_plugin_is_run_again_only_when_its_token_is_no_good(api, folder,
     assert json.loads(request)["spec"] == {"interactive": False, "cluster": api.cluster}
 
 
+def test_an_exec_plugin_does_not_get_the_daemons_own_variables(api, folder, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", "/usr/lib/devwarden")
+    monkeypatch.setenv("AWS_PROFILE", "north")
+    script = 'echo "$AWS_PROFILE:$PYTHONPATH:" >&2; exit 1'
+    assert outcome(api, plugin(folder, {}, command="sh", args=["-c", script])).endswith("north::")
+
+
 def test_an_exec_plugin_can_give_a_certificate(api, folder, pki):
     files = {"clientCertificateData": "first.crt", "clientKeyData": "first.key"}
     status = {field: (pki / name).read_text() for field, name in files.items()}

@@ -48,11 +48,19 @@ def test_the_right_to_get_the_node_is_enough(daemon, api, config, kubelet):
 
 def test_the_first_pools_are_those_of_the_labels(daemon, api, config, folder, kubelet):
     put(folder / "pools-z.yaml", "pools: {exclusive: {cpus: 3}}")
-    daemon.configure(config, deadline=60)
+    daemon.configure(config)
     found = json.loads(daemon.cli("discover", "--json").stdout)["devices"]
     assert [device["name"] for device in found] == ["cpu2"]
     daemon.start()
     assert len(kubelet.expect(POOL, [2]).lists) == 1
+
+
+def test_discover_says_that_the_server_is_silent(daemon, api, config, folder):
+    put(folder / "pools-z.yaml", "pools: {exclusive: {cpus: 3}}")
+    daemon.configure(config)
+    api.answering.clear()
+    result = daemon.cli("discover")
+    assert result.returncode == 1 and "does not answer" in result.stdout
 
 
 def test_labels_that_the_last_release_stored_are_used(daemon, api, config, kubelet):

@@ -158,10 +158,14 @@ class Cluster:
         assert api.UnprepareResponse.FromString(answer).claims == {
             f"uid-{claim}": api.UnprepareResponse.Result()
         }
-        if not forget:
-            return
-        for pod in self._pods.pop(claim, ()):
-            (self.kubelet.root / "pods" / pod).rmdir()
+        if forget:
+            for pod in self._pods.get(claim, ()):
+                (self.kubelet.root / "pods" / pod).rmdir()
+            self.forget(claim)
+
+    def forget(self, claim):
+        """Take it out of the kubelet's record."""
+        self._pods.pop(claim, None)
         self._devices.pop(claim, None)
         self._write_state()
 

@@ -1,6 +1,7 @@
 """The API server, as one node sees it. It is heavy: import it only once it is needed."""
 
 import asyncio
+import os
 import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -39,10 +40,12 @@ _ADVICE = {
 class ApiTrouble(Exception):
     """The same trouble has the same text, so that it is logged once."""
 
-    def __init__(self, text: str, code: int = 0) -> None:
+    def __init__(self, text: str, code: int = 0, *, misconfigured: bool = False) -> None:
         super().__init__(text)
         # The HTTP status, if the server has answered.
         self.code = code
+        # Waiting will not mend it.
+        self.misconfigured = misconfigured or code in _ADVICE
 
 
 class ApiServer:
@@ -118,9 +121,9 @@ class ApiServer:
         async with self._request():
             return dict(await write(_Slice(content), dry_run=dry_run))
 
-    async def delete_slice(self, name: str) -> None:
+    async def delete_slice(self, name: str, *, dry_run: bool = False) -> None:
         async with self._request():
-            await self._client.delete(_Slice, name)
+            await self._client.delete(_Slice, name, dry_run=dry_run)
 
     def _our_slices(self) -> dict[str, str]:
         return {"spec.nodeName": self.name, "spec.driver": DRIVER}
@@ -150,7 +153,9 @@ class ApiServer:
                 yield
         except Unusable as error:
             path = self._node.kubeconfig
-            raise ApiTrouble(f"{path} is not a usable kubeconfig: {error}") from None
+            text = f"{path} is not a usable kubeconfig: {error}"
+            # The kubelet's own is written only when the node joins its cluster.
+            raise ApiTrouble(text, misconfigured=os.path.exists(path)) from None
         except ApiError as error:
             code = error.status.code or 0
             advice = if_missing if code == 404 else _ADVICE.get(code, "").format(node=self._node)
@@ -159,17 +164,17 @@ class ApiServer:
         except TimeoutError:
             raise ApiTrouble(f"{self} does not answer") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, msgspec.MsgspecError) as error:
-            raise ApiTrouble(f"cannot use {self}: {_cause(error)}") from None
+            raise self._trouble_behind(error) from None
+
+    def _trouble_behind(self, error: BaseException) -> ApiTrouble:
+        """The HTTP library's own words are often none, or "All connection attempts failed"."""
+        while earlier := error.__cause__ or error.__context__:
+            error = earlier
+        if isinstance(error, ssl.SSLCertVerificationError):
+            why = f"its certificate is refused: {error.verify_message.rstrip('.')}"
+            fix = "check the kubeconfig's certificate-authority and tls-server-name"
+            return ApiTrouble(f"cannot use {self}: {why}; {fix}", misconfigured=True)
+        return ApiTrouble(f"cannot use {self}: {str(error) or type(error).__name__}")
 
     def __str__(self) -> str:
         return f"the API server at {self.connection.server}"
-
-
-def _cause(error: BaseException) -> str:
-    """The HTTP library's own words are often none, or "All connection attempts failed"."""
-    while earlier := error.__cause__ or error.__context__:
-        error = earlier
-    if isinstance(error, ssl.SSLCertVerificationError):
-        fix = "check the kubeconfig's certificate-authority and tls-server-name"
-        return f"its certificate is refused: {error.verify_message.rstrip('.')}; {fix}"
-    return str(error) or type(error).__name__

@@ -9,14 +9,16 @@ from devwarden.workers.kube import events, slices
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
 
 _SUBJECT = "API server"
+# The name of a claim and of a slice that do not exist.
+_ABSENT = "devwarden-check"
 
 
 async def findings(api: ApiServer, spec: KubeSpec) -> tuple[Finding, ...]:
     try:
         node = await api.node()
     except ApiTrouble as trouble:
-        # Not an error: a node is often checked before it has joined its cluster.
-        return (Finding("warning", _SUBJECT, str(trouble)),)
+        # A node is often checked before it has joined its cluster.
+        return (Finding("error" if trouble.misconfigured else "warning", _SUBJECT, str(trouble)),)
     refused = []
     for purpose, attempt in _attempts(api, spec, node).items():
         try:
@@ -38,17 +40,25 @@ def _attempts(
         attempts["post Events"] = lambda: api.create_event(event, dry_run=True)
     if spec.dra:
         empty = slices.new_slice(node, 0, {"generation": 1, "resourceSliceCount": 1}, [])
+        named = empty | {"metadata": {"name": _ABSENT, "resourceVersion": "1"}}
         attempts["list ResourceSlices"] = api.slices
-        attempts["write ResourceSlices"] = lambda: api.write_slice(empty, dry_run=True)
+        attempts["create ResourceSlices"] = lambda: api.write_slice(empty, dry_run=True)
+        attempts["update ResourceSlices"] = lambda: _on_absent(
+            api, api.write_slice(named, dry_run=True)
+        )
+        attempts["delete ResourceSlices"] = lambda: _on_absent(
+            api, api.delete_slice(_ABSENT, dry_run=True)
+        )
         attempts["list the node's pods"] = api.pods
-        attempts["read claims"] = lambda: _read_a_claim(api)
+        attempts["read claims"] = lambda: _on_absent(api, api.claim("default", _ABSENT))
     return attempts
 
 
-async def _read_a_claim(api: ApiServer) -> None:
+async def _on_absent(api: ApiServer, call: Awaitable[object]) -> None:
+    """The server looks at the right before it looks for the object."""
     try:
-        await api.claim("default", "devwarden-check")
+        await call
     except ApiTrouble as trouble:
-        # A kubelet may read the claims of its own pods, and so cannot be shown to.
+        # A kubelet has rights to its own node's objects alone, and so cannot be shown to.
         if trouble.code != 404 and f'"system:node:{api.name}"' not in str(trouble):
             raise

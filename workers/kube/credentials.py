@@ -113,4 +113,4 @@ def _environment(config: Kubeconfig, plugin: Exec) -> dict[str, str]:
         spec["cluster"] = msgspec.to_builtins(cluster)
     request = {"kind": "ExecCredential", "apiVersion": plugin.api_version, "spec": spec}
     own = {variable.name: variable.value for variable in plugin.env}
-    return os.environ | own | {"KUBERNETES_EXEC_INFO": json.dumps(request)}
+    return process.command_environment() | own | {"KUBERNETES_EXEC_INFO": json.dumps(request)}

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from devwarden.proto.devices import DRA_PREFIX
+from devwarden.proto.devices import DRA_PREFIX, Attributes
 from devwarden.proto.facts import Alike
 from devwarden.workers.kube.apiserver import Object
 
@@ -18,9 +18,10 @@ _GPU, _RDMA = "nvidia.com/gpu", "devwarden.local/rdma"
 Labels = dict[str, str | None]
 
 
-def wanted(groups: Sequence[Alike], mig_strategy: str) -> Labels:
+def wanted(groups: Sequence[Alike], mig_strategy: str, last: Mapping[str, str]) -> Labels:
+    """`last` has those that we have set."""
     gpus, hcas = ([g for g in groups if g.kind == kind] for kind in ("nvidia", "rdma"))
-    pairs = *_of_gpus(gpus, mig_strategy), *_of_hcas(hcas)
+    pairs = *_of_gpus(gpus, mig_strategy), *_of_hcas(hcas, last)
     return {name: None if value is None else _value(str(value)) for name, value in pairs}
 
 
@@ -33,7 +34,7 @@ def _of_gpus(groups: Sequence[Alike], mig_strategy: str) -> Iterator[tuple[str, 
     if groups and mig_strategy != "none":
         yield "nvidia.com/mig.strategy", mig_strategy
     by_prefix: dict[str, dict[str, list[Alike]]] = {}
-    for group in groups:
+    for group in (*groups, *(_divided_cards(groups) if mig_strategy == "mixed" else ())):
         model, profile = group.attributes.model, re.sub("[+,]", ".", group.attributes.profile)
         prefix = f"nvidia.com/mig-{profile}" if profile and mig_strategy == "mixed" else _GPU
         product = f"{model} MIG {profile}" if profile else model
@@ -49,17 +50,32 @@ def _of_gpus(groups: Sequence[Alike], mig_strategy: str) -> Iterator[tuple[str, 
         yield f"{prefix}.memory", max(group.attributes.memory_mib or 0 for group in found) or None
 
 
-def _of_hcas(groups: Sequence[Alike]) -> Iterator[tuple[str, object]]:
+def _divided_cards(groups: Sequence[Alike]) -> Iterator[Alike]:
+    cards = {key: group.attributes for group in groups for key in group.cut_from}
+    for part in cards.values():
+        whole = Attributes(model=part.model, memory_mib=part.whole_memory_mib)
+        yield Alike(_GPU, "nvidia", whole, slots=1, count=1)
+
+
+def _rate_label(layer: str) -> str:
+    return f"{_RDMA}.{_value(layer).lower()}.rate"
+
+
+def _of_hcas(groups: Sequence[Alike], last: Mapping[str, str]) -> Iterator[tuple[str, object]]:
     rates: dict[str, int] = {}
     for attributes in (group.attributes for group in groups):
         if layer := attributes.link_layer:
             rates[layer] = max(rates.get(layer, 0), attributes.rate_gbps or 0)
+    # A port that has been down since the daemon started shows no rate.
+    for layer in rates:
+        if not rates[layer] and (before := last.get(_rate_label(layer), "")).isdecimal():
+            rates[layer] = int(before)
     if rates:
         fastest = max(sorted(rates, reverse=True), key=rates.__getitem__)
         yield f"{_RDMA}.link-layer", fastest
         yield f"{_RDMA}.rate", rates[fastest] or None
     for layer, rate in rates.items():
-        yield f"{_RDMA}.{_value(layer).lower()}.rate", rate or None
+        yield _rate_label(layer), rate or None
 
 
 def ours(node: Object) -> dict[str, str]:

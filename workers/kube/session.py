@@ -103,6 +103,14 @@ class Session:
         if self._crash:
             raise self._crash
 
+    def read_node_within(self, seconds: float) -> None:
+        """Or count the server as silent, which a request would find out only later."""
+        until = time.monotonic() + seconds
+        while not self.has_tried and time.monotonic() < until:
+            self.wait((), until)
+        if not self.has_tried:
+            self._follower.trouble = f"{self._context.api} does not answer"
+
     def answer(self, ask: Ask) -> None:
         async def send() -> None:
             self._worker.send_answer(await self._answer(ask))
@@ -177,8 +185,10 @@ class Session:
         census, mig = self._census
         if not (self._worker.spec.cluster or _NOTHING).labels:
             return labels.patch(node, {})
+        if not census:
+            return {}
         strategy = mig.name if mig else "none"
-        return labels.patch(node, labels.wanted(census.groups, strategy)) if census else {}
+        return labels.patch(node, labels.wanted(census.groups, strategy, labels.ours(node)))
 
     def _condition_patch(self, node: Object) -> Object:
         census, _ = self._census

@@ -1,6 +1,5 @@
 """The one worker that talks to the API server. With nothing to do, it loads no client."""
 
-import time
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
@@ -81,9 +80,10 @@ class KubeWorker(Worker[KubeSpec]):
         return self._session
 
     def _look(self) -> None:
-        spec, until = self.spec, time.monotonic() + LOOK_LIMIT
-        while self._has_pools and not self._updated().has_tried and time.monotonic() < until:
-            self._updated().wait((), until)
+        spec = self.spec
+        if self._has_pools:
+            with self.taking_up_to(2 * LOOK_LIMIT):
+                self._updated().read_node_within(LOOK_LIMIT)
         if spec.purpose == "check" and (spec.cluster or spec.dra) and not self._findings:
             with self.taking_up_to(60):
                 self._findings = Findings(self._updated().check())

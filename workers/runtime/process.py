@@ -18,6 +18,8 @@ _PR_SET_NO_NEW_PRIVS = 38
 _CAPABILITY_VERSION_3 = 0x20080522
 # The first two reach the whole process group from a terminal; a broken lease sends the third.
 _IGNORED = signal.SIGINT, signal.SIGHUP, signal.SIGIO
+# These are meant for the daemon itself.
+_OWN_VARIABLES = ("NOTIFY_SOCKET", "WATCHDOG_", "JOURNAL_STREAM", "PYTHONPATH", "GRPC_")
 _libc = ctypes.CDLL(None, use_errno=True)
 _forkserver = 0
 
@@ -50,6 +52,11 @@ def become_worker(name: str, output: int) -> None:
     # An adapter's worker holds two descriptors for each of its VFs.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def command_environment() -> dict[str, str]:
+    """For a program of the user's."""
+    return {k: v for k, v in os.environ.items() if not k.startswith(_OWN_VARIABLES)}
 
 
 def become_command() -> None:

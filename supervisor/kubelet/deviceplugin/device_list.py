@@ -10,11 +10,8 @@ from devwarden.supervisor.inventory.ids import Ids
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.deviceplugin import encoding
 from devwarden.supervisor.kubelet.deviceplugin.encoding import Run
+from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system.problems import Problems
-
-
-class Refusal(Exception):
-    """Its text goes to the kubelet, and from there into the pod's events."""
 
 
 def _holders_leave_no_mark(snapshot: Snapshot) -> bool:

@@ -17,8 +17,9 @@ from devwarden.supervisor.inventory import grants
 from devwarden.supervisor.inventory.allocation import Allocation, shares_of
 from devwarden.supervisor.kubelet import checkpoint
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
-from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList, Refusal
+from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList
 from devwarden.supervisor.kubelet.holders import HolderTracker
+from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.placement.placer import Placer, Question
 from devwarden.supervisor.system.log import log
 

@@ -8,21 +8,22 @@ from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, ClaimRef
 from devwarden.proto.devices import DRA_PREFIX
-from devwarden.proto.facts import RuntimeCdi, Slices, SlicesPublished
+from devwarden.proto.facts import RunningPods, RuntimeCdi, Slices, SlicesPublished
 from devwarden.proto.kinds import KUBE
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.dra import health, preparing
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.dra.keeper import ClaimKeeper
-from devwarden.supervisor.kubelet.dra.preparing import Refusal
 from devwarden.supervisor.kubelet.dra.registration import Endpoint
 from devwarden.supervisor.kubelet.dra.service import Backend, Service
 from devwarden.supervisor.kubelet.dra.slices import Slicer
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
+from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.reconciler import Reconciler
@@ -32,6 +33,10 @@ from devwarden.supervisor.system.state_files import StateFile
 # Seconds that hardware waits for the slices to give it up, before it passes on all the same.
 # Prepare would refuse it, so waiting only spares a pod that would then never start.
 HANDOVER_LIMIT = 10.0
+_NO_KUBECONFIG = (
+    "pods still have claims, which cannot be prepared again without the API server; "
+    "set [node] kubeconfig again until they have ended"
+)
 
 
 class DraFrontEnd:
@@ -39,6 +44,7 @@ class DraFrontEnd:
 
     def __init__(
         self,
+        inventory: Inventory,
         allocations: Allocations,
         file: StateFile[list[Claim]],
         folder: PluginDir,
@@ -47,6 +53,7 @@ class DraFrontEnd:
         machine: Callable[[], Machine],
         problems: Problems,
     ) -> None:
+        self._inventory = inventory
         self._allocations = allocations
         self._units = units
         self._reconciler = reconciler
@@ -75,9 +82,12 @@ class DraFrontEnd:
         claims, settings = self._allocations.claims, self._settings
         if self._catalog or self._reconciler.settled:
             self._take_devices(snapshots)
+        self.keeper.set_running(self._running_pods())
         self.keeper.refreshed()
+        cut_off = claims and not settings.node.kubeconfig
+        self._problems.set("kubeconfig", "dra", [_NO_KUBECONFIG] if cut_off else [])
         # Until the slices are empty the scheduler can still send a claim, which needs an answer.
-        needed = settings.dra or claims or self.keeper.released or not self._in_effect
+        needed = settings.dra or claims or not self._in_effect
         self._endpoint.listen(settings.node.kubelet_root if needed else "")
         if not needed:
             self._service.refusals.clear()
@@ -127,6 +137,19 @@ class DraFrontEnd:
             return True
         return self._loop.time() > self._offered_at + HANDOVER_LIMIT
 
+    def _running_pods(self) -> tuple[str, ...] | None:
+        """Only the pinning worker sees containers. Without it, the kubelet's word must do."""
+        if fact := self._units.fact(RunningPods):
+            return fact.uids
+        return () if self._reconciler.settled else None
+
+    def _missing_cards(self) -> set[str]:
+        """One that went while we were stopped is in no snapshot, but its nodes are in a spec."""
+        devices = (each for claim in self._allocations.claims.values() for each in claim.devices)
+        cards = ((d.kind, d.share) for d in devices if d.grant.nodes)
+        missing = {share.key for kind, share in cards if self._inventory.lacks(kind, share)}
+        return missing if missing and self._reconciler.settled else set()
+
     def _objection(self) -> str:
         """Why a pod would start without its devices."""
         runtime = self._units.fact(RuntimeCdi)
@@ -144,11 +167,11 @@ class DraFrontEnd:
             self._made_of, self._catalog = machine, Catalog(snapshots)
             refusals = (f"{name}: {why}" for name, why in self._catalog.refusals.items())
             self._problems.set("slices", "resource", refusals)
-        catalog = self._catalog
-        if (catalog, self._allocations.claims) != self._health_of:
-            if self.keeper.renew(catalog):
+        catalog, missing = self._catalog, self._missing_cards()
+        if (catalog, missing, self._allocations.claims) != self._health_of:
+            if self.keeper.renew(catalog, missing):
                 self._reconciler.refresh_soon()
-            self._health_of = catalog, dict(self._allocations.claims)
+            self._health_of = catalog, missing, dict(self._allocations.claims)
             self._service.show(dict(health.of_claims(self._allocations.claims.values(), catalog)))
         # After a restart, the slices stay as they are until it is known that they can be honoured.
         if not self._in_use or (self._endpoint.registrations and self._units.fact(RuntimeCdi)):

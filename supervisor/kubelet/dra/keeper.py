@@ -1,7 +1,7 @@
 """Keeps the claims in the record, on disk and in their CDI specs, in step with the kubelet."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, specs
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
-from devwarden.supervisor.kubelet.dra.preparing import Refusal
+from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.folder_watch import FolderWatch
@@ -42,8 +42,8 @@ class ClaimKeeper:
     ) -> None:
         # Of the kubelet's record, when all that it had to tell was last taken in.
         self.stamp: tuple[int, ...] = ()
-        # Those that we have unprepared and the kubelet still has, with the pods that they had.
-        self.released: dict[str, tuple[str, ...]] = {}
+        # The UIDs of the pods that are known to have a container. None: any pod may have one.
+        self._running: Collection[str] | None = None
         self._allocations = allocations
         self._file = file
         self._problems = problems
@@ -75,11 +75,24 @@ class ClaimKeeper:
             # Before anything is served: the first list must already leave out what is held.
             self._take(kubelet_state.read(kubelet_root))
 
-    def renew(self, catalog: Catalog) -> bool:
-        """Give the claims the nodes that their cards have now. True if that has changed any."""
+    def set_running(self, pod_uids: Collection[str] | None) -> None:
+        if pod_uids != self._running and self._allocations.claims:
+            self._state_changed.set()
+        self._running = pod_uids
+
+    def renew(self, catalog: Catalog, missing: Collection[str]) -> bool:
+        """Give the claims the nodes that their cards have now. True if that has changed any.
+
+        `missing` has the keys of the cards that the node no longer has.
+        """
         version, self._catalog = self._allocations.version, catalog
         for claim in list(self._allocations.claims.values()):
-            devices = tuple(preparing.renewed(device, catalog) for device in claim.devices)
+            devices = tuple(
+                replace(each, stale=True)
+                if each.share.key in missing
+                else preparing.renewed(each, catalog)
+                for each in claim.devices
+            )
             self._allocations.set_claim(claim.ref.uid, replace(claim, devices=devices))
         self._specs_changed.set()
         return version != self._allocations.version
@@ -94,18 +107,18 @@ class ClaimKeeper:
 
     async def add(self, claim: Claim) -> None:
         """Return once it is stored and its spec is written. It is held even if that fails."""
-        self.released.pop(claim.ref.uid, None)
         self._allocations.set_claim(claim.ref.uid, claim)
         self._refresh()
         await _written(self._file.path, self._store(), PATIENCE)
         await _written(f"its CDI spec in {self._cdi_dir}", self._write_specs(), PATIENCE)
 
-    async def remove(self, uid: str) -> None:
+    async def unprepare(self, uid: str) -> None:
+        """It ends once the kubelet has let go of it too, and none of its pods runs."""
         if claim := self._allocations.claims.get(uid):
-            self.released[uid] = claim.pod_uids
-            self._allocations.set_claim(uid, None)
+            self._allocations.set_claim(uid, replace(claim, unprepared=True))
+            self._state_changed.set()
             self._refresh()
-            with suppress(Refusal):  # The next reading of the kubelet's record would end it too.
+            with suppress(Refusal):  # Without this mark, it ends when its pods' folders go.
                 await _written("", self._store(), BRIEF)
 
     def _store(self) -> asyncio.Future[None]:
@@ -157,14 +170,7 @@ class ClaimKeeper:
         """True if there was any news in it."""
         record, before = self._allocations, self._summary()
         self._problems.set("kubelet's claims", "kubelet", [reading.problem])
-        theirs = reading.claims or {}
-        # It keeps one until every driver has unprepared it, and lets pods join it meanwhile.
-        self.released = {
-            uid: pods
-            for uid, pods in self.released.items()
-            if uid in theirs and set(theirs[uid].pod_uids) <= set(pods)
-        }
-        merged = kubelet_state.merge(record.claims, reading, self.released, record.boot_id)
+        merged = kubelet_state.merge(record.claims, reading, self._running, record.boot_id)
         for uid in {*record.claims, *merged}:
             record.set_claim(uid, merged.get(uid))
         self._read_stamp = reading.stamp
@@ -175,7 +181,7 @@ class ClaimKeeper:
         return before != self._summary()
 
     def _summary(self) -> object:
-        return self._allocations.version, self.stamp, len(self.released)
+        return self._allocations.version, self.stamp
 
     async def _find_users(self) -> None:
         """Of a pod that has joined a prepared claim. Its containers wait a moment to be pinned."""

@@ -8,9 +8,9 @@ compares with those that a container asks for, goes a note that says what the de
 That is all there is to know of a claim if our state folder is lost.
 """
 
-import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from glob import glob
 from typing import NamedTuple
 
 import msgspec
@@ -86,16 +86,16 @@ def _notes(driver: _Driver) -> Iterator[_Note]:
 
 def read(kubelet_root: str) -> Reading:
     """It may block."""
-    path, at, pods = state_path(kubelet_root), state_stamp(kubelet_root), f"{kubelet_root}/pods"
+    path, at = state_path(kubelet_root), state_stamp(kubelet_root)
+    pods = frozenset(glob("*", root_dir=f"{kubelet_root}/pods"))
     try:
         with open(path, "rb") as file:
-            claims = parse(file.read())
-        return Reading(at, claims, frozenset(os.listdir(pods) if os.path.isdir(pods) else ()))
+            return Reading(at, parse(file.read()), pods)
     except FileNotFoundError:
-        return Reading(at)
+        return Reading(at, None, pods)
     except (OSError, msgspec.MsgspecError, RecursionError) as error:
         fix = "look for checkpoint errors in the kubelet's log"
-        return Reading(at, problem=f"{path} cannot be read ({error}); {fix}")
+        return Reading(at, None, pods, f"{path} cannot be read ({error}); {fix}")
 
 
 def parse(content: bytes) -> dict[str, Claim]:
@@ -115,20 +115,31 @@ def parse(content: bytes) -> dict[str, Claim]:
 
 
 def merge(
-    ours: Mapping[str, Claim], reading: Reading, released: Collection[str], boot_id: str
+    ours: Mapping[str, Claim], reading: Reading, running: Collection[str] | None, boot_id: str
 ) -> dict[str, Claim]:
-    """`released` are those that we have unprepared, which the kubelet has yet to write down."""
-    if reading.claims is None:
-        return dict(ours)
-    # A kubelet that has lost its file never unprepares a claim, whose pods may still run.
-    merged = {
-        uid: claim
-        for uid, claim in ours.items()
-        if claim.boot_id == boot_id and not reading.pods.isdisjoint(claim.pod_uids)
-    }
-    for uid, theirs in reading.claims.items():
-        if uid not in released:
-            claim = ours[uid] if uid in ours and ours[uid].devices else theirs.in_boot(boot_id)
-            users = tuple(user for user in claim.users if user.pod_uid in theirs.pod_uids)
-            merged[uid] = replace(claim, users=users, pod_uids=theirs.pod_uids)
+    """`running` has the UIDs of the pods with a container. None: any pod may have one.
+
+    Unprepare does not prove that a claim is over. While another driver has yet to unprepare it, the
+    kubelet lets new pods join it. And as it ends a second pod of the claim that it never started,
+    Kubernetes 1.34 unprepares the claim under the first.
+    """
+    alive = reading.pods if running is None else reading.pods.intersection(running)
+    merged = {}
+    for uid, claim in ours.items():
+        in_this_boot = claim.boot_id == boot_id
+        if claim.unprepared:
+            if in_this_boot and (pods := alive.intersection(claim.pod_uids)):
+                merged[uid] = claim.for_pods(pods)
+        # A kubelet that has lost its file never unprepares a claim, whose pods may still run.
+        elif reading.claims is None or (in_this_boot and reading.pods.intersection(claim.pod_uids)):
+            merged[uid] = claim
+    for uid, theirs in (reading.claims or {}).items():
+        claim = ours.get(uid) or Claim(theirs.ref)
+        pods = alive.intersection(claim.pod_uids)
+        rejoined = claim.unprepared and not set(theirs.pod_uids) <= set(claim.pod_uids)
+        if not claim.devices or (rejoined and not pods):
+            claim = theirs.in_boot(boot_id)
+        elif rejoined:
+            claim = replace(claim, unprepared=False)
+        merged[uid] = claim.for_pods(pods.union(theirs.pod_uids))
     return merged

@@ -1,17 +1,15 @@
 """Whether a claim may have its devices, and what they grant just now. These are pure functions."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef
+from devwarden.proto.devices import Grant
 from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice, claimed
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
-
-
-class Refusal(Exception):
-    """Its text goes to the kubelet, and from there into the pod's events."""
+from devwarden.supervisor.kubelet.refusal import Refusal
 
 
 def prepare(
@@ -23,16 +21,18 @@ def prepare(
 ) -> Claim:
     """What a claim already has, it keeps: through a fault, a drain and any change of the config."""
     earlier = claims.get(ref.uid) or Claim(ref)
-    had = {device.choice: device for device in earlier.devices}
+    had = {} if earlier.unprepared else {device.choice: device for device in earlier.devices}
     devices = tuple(
         _again(had[choice], catalog, rebooted=earlier.boot_id != boot_id)
         if choice in had
         else _new(choice, ref, claims, catalog)
         for choice in allocated.choices
     )
-    _check_slots(devices, catalog)
-    pod_uids = earlier.pod_uids or tuple(dict.fromkeys(user.pod_uid for user in allocated.users))
-    return Claim(ref, devices, allocated.users, pod_uids, boot_id)
+    _check_slots((d for d in devices if not (d.choice in had or d.choice.admin)), catalog)
+    pod_uids = set(earlier.pod_uids)
+    if earlier.unprepared or not pod_uids:
+        pod_uids.update(user.pod_uid for user in allocated.users)
+    return Claim(ref, devices, allocated.users, tuple(sorted(pod_uids)), boot_id)
 
 
 def _new(
@@ -41,7 +41,8 @@ def _new(
     if not (item := catalog.items.get(choice.device)):
         raise Refusal(f"{choice.device[:100]} is not served through DRA; re-create the pod")
     device = item.entry.device
-    if item.reason and not choice.admin:
+    # An administrator may have a failed device, unless it has gone and so grants nothing.
+    if item.reason and (not choice.admin or device.grant == Grant()):
         raise Refusal(f"{device.name} is Unhealthy: {item.reason}")
     # The scheduler frees the device of a pod that is deleted by force while it still runs.
     for other in () if choice.admin else claims.values():
@@ -53,15 +54,18 @@ def _new(
 
 def _again(device: ClaimedDevice, catalog: Catalog, *, rebooted: bool) -> ClaimedDevice:
     found = catalog.find(device.share.key, device.resource)
+    if found and rebooted:
+        device = replace(device, stale=True)
     # After a reboot the pod is not running, and must not start on a failed or drained device.
-    if found and rebooted and (found[1].faulty or found[1].drained) and not device.choice.admin:
+    failed = found and (found[1].faulty or (rebooted and found[1].drained))
+    if found and failed and device.stale and not device.choice.admin:
         raise Refusal(f"{device.name} is Unhealthy: {found[1].reason}")
     if (device := renewed(device, catalog)).stale:
         raise Refusal(f"{device.name} is gone, or is no longer offered; re-create the pod")
     return device
 
 
-def _check_slots(devices: tuple[ClaimedDevice, ...], catalog: Catalog) -> None:
+def _check_slots(devices: Iterable[ClaimedDevice], catalog: Catalog) -> None:
     slots = (each for each in devices if each.share.numbered)
     for (resource, request), count in Counter(
         (d.resource, d.choice.request) for d in slots
@@ -83,6 +87,8 @@ def renewed(device: ClaimedDevice, catalog: Catalog) -> ClaimedDevice:
     if now.hardware != device.share.hardware:
         # A CPU is offered with other siblings by now. It has no nodes that could have changed.
         return replace(device, stale=device.stale and bool(device.grant.nodes))
+    if device.stale and entry.faulty and not device.choice.admin:
+        return device  # A card that is down lacks some of its variables, such as a GID index.
     if device.stale:
         return replace(device, name=now.name, grant=now.grant, joins=resource.joins, stale=False)
     if not now.grant.nodes:

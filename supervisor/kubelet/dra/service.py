@@ -16,7 +16,7 @@ from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.kubelet.dra import kubelet_state, specs
 from devwarden.supervisor.kubelet.dra.health import Health
 from devwarden.supervisor.kubelet.dra.keeper import ClaimKeeper, Fetch
-from devwarden.supervisor.kubelet.dra.preparing import Refusal
+from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system.log import log
 
 PLUGIN = "v1.DRAPlugin"
@@ -117,7 +117,7 @@ class Service:
         """It asks nobody and cannot fail: until it succeeds, the pod cannot end."""
         for ref in refs:
             self.refusals.pop(ref.uid, None)
-        await asyncio.gather(*(self._backend.keeper.remove(ref.uid) for ref in refs))
+        await asyncio.gather(*(self._backend.keeper.unprepare(ref.uid) for ref in refs))
         claims = {ref.uid: api.UnprepareResponse.Result() for ref in refs}
         return api.UnprepareResponse(claims=claims).SerializeToString()
 

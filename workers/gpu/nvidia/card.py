@@ -245,9 +245,11 @@ class NvidiaCardWorker(Worker[CardSpec]):
         location = sysfs.location(sysfs.follow(function := watch.function(card)) or function)
         peers = () if part else tuple(filter(None, watch.vitals.links.values()))
         location = replace(location, peers=peers, parent=card.uuid if part else location.parent)
+        divided = watch.instances is not None and not part
         device = replace(
             device,
-            fault=_MIG if watch.instances is not None and not part else watch.fault(part),
+            fault=_MIG if divided else watch.fault(part),
+            set_aside=divided,
             warnings=(*watch.warnings(), *self._own_warnings(device.key)),
             # A hint would describe the kubelet's pick, which the scheduler's replaces.
             location=replace(location, numa=None) if offers.scheduled(spec) else location,

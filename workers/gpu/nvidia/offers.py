@@ -106,6 +106,7 @@ def device(
             index=card.index,
             memory_mib=memory or None,
             profile=instance.profile if instance else "",
+            whole_memory_mib=(card.memory or None) if instance else None,
         ),
         hardware=(uuid,),
         part_of=card.uuid if instance else "",

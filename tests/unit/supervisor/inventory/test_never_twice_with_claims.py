@@ -10,6 +10,7 @@ import pytest
 from hypothesis import Phase
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule
+from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef, ClaimUser
 from devwarden.proto.devices import DRA_PREFIX
@@ -19,6 +20,7 @@ from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.inventory.routing import Routing
 from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, service
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
+from devwarden.supervisor.kubelet.refusal import Refusal
 from tests.kit import dra
 from tests.unit.supervisor.inventory.test_never_twice import Node, Use, overbooked, run
 
@@ -76,7 +78,7 @@ class NodeWithClaims(Node):
     def start_claim(self, which):
         names, name = list(self.ever_offered), f"claim{self.pods}"
         devices = dict.fromkeys(names[-1 - number % len(names)] for number in which)
-        with suppress(preparing.Refusal):
+        with suppress(Refusal):
             claim, uses = self.decide_claim(name, devices, self.allocations.claims)
             self.allocations.set_claim(claim.ref.uid, claim)
             self.prepared[name] = [name], service.encode(claim, "node", "/run").devices
@@ -91,7 +93,8 @@ class NodeWithClaims(Node):
         del self.prepared[name]
         self.uses = [use for use in self.uses if use.pod != name]
         if stored:
-            self.allocations.set_claim(f"uid-{name}", None)
+            claim = self.allocations.claims[f"uid-{name}"]
+            self.allocations.set_claim(claim.ref.uid, replace(claim, unprepared=True))
         self.read_kubelets_claims()
         self.refresh()
 
@@ -105,7 +108,7 @@ class NodeWithClaims(Node):
         """Even if new claims took all that Prepare allows, and new pods all that is free."""
         before, claims = self.uses, dict(self.allocations.claims)
         for name in self.ever_offered:
-            with suppress(preparing.Refusal):
+            with suppress(Refusal):
                 claim, new = self.decide_claim(f"next-{name}", [name], claims)
                 slots = self.styles[new[0].resource.removeprefix(DRA_PREFIX)][1]
                 twice = [use for use in new if overbooked(self.uses, use, slots)]
