@@ -28,14 +28,14 @@ def common_depth(one: Area, other: Area) -> int:
     return next(differences, min(len(one), len(other)))
 
 
-def _from_sysfs(device: Device) -> Place:
-    path = device.location.pcie_path
+@lru_cache(maxsize=1024)
+def _from_sysfs(numa: int | None, path: tuple[str, ...]) -> Place:
     # Behind Intel's VMD a second root complex follows the first.
     roots = [n for n, part in enumerate(path) if part.startswith("pci")]
     # Beneath the root port, each switch shows as two bridges: its upstream port, and one of its
     # downstream ports.
     switches = path[roots[-1] + 2 : -1 : 2] if roots else ()
-    return Place(device.location.numa, path[0] if path else "", switches)
+    return Place(numa, path[0] if path else "", switches)
 
 
 class Machine:
@@ -142,4 +142,4 @@ class Machine:
         for address in (device.attributes.pci_address, *device.location.pcie_path[-1:]):
             if address in self.declared:
                 return self.declared[address]
-        return _from_sysfs(device)
+        return _from_sysfs(device.location.numa, device.location.pcie_path)

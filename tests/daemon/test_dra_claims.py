@@ -125,7 +125,8 @@ def test_one_slot_only_applies_to_new_claims(daemon, cluster, folder, host):
     daemon.start(f"nvidia.slots = 4\n{cluster.config(GPU)}", env=driver.env)
     slots = wait_for(lambda: sorted(cluster.offered()), "the slots")
     cluster.start("old", gpu=" ".join(slots[:2]))
-    daemon.reload(f"nvidia = {{slots = 4, one_slot_only = true}}\n{cluster.config(GPU)}")
+    daemon.configure(f"nvidia = {{slots = 4, one_slot_only = true}}\n{cluster.config(GPU)}")
+    assert daemon.cli("reload").returncode == 0
     cluster.allocate("new", gpu=" ".join(slots[2:]))
     assert "must ask for 1, not 2" in cluster.refusal("new")
     assert cluster.prepare("old") == ""
