@@ -1,6 +1,7 @@
 """Devices as plain data: all that the supervisor knows about any kind of hardware."""
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Literal
 
@@ -12,6 +13,11 @@ class DeviceNode(Struct, frozen=True, gc=False):
 
     path: str
     permissions: str = "rw"
+
+
+def numbered(nodes: Iterable[DeviceNode]) -> set[str]:
+    """Return the paths that can pass from one card to another. The rest, as rdma_cm, are common."""
+    return {node.path for node in nodes if node.path[-1:].isdigit()}
 
 
 class Grant(Struct, frozen=True, gc=False):
@@ -119,8 +125,15 @@ class Device(Struct, frozen=True, gc=False):
     part_of: str = ""
     signs: tuple[Sign, ...] = ()
     grant: Grant = Grant()
+    # The paths of the numbered nodes that lead to it, whether or not they are granted.
+    own_nodes: tuple[str, ...] = ()
     # For people only. `status` shows them, and gives "link" and "probe" columns of their own.
     details: dict[str, str] = {}
+
+    @property
+    def drained_by(self) -> tuple[str, ...]:
+        """The keys whose drain covers it: its own hardware, and then the card that it is on."""
+        return self.key, *self.hardware, self.part_of, self.location.parent
 
 
 class Bundle(Struct, frozen=True):
@@ -219,7 +232,9 @@ class Skipped(Struct, frozen=True):
     reason: str
     # Its worker has it open, and lets go of it when it is drained.
     drainable: bool = False
+    # With an address it can be drained by name, which covers its VFs.
     pci_address: str = ""
+    own_nodes: tuple[str, ...] = ()
 
 
 _DOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")

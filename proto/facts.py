@@ -243,11 +243,24 @@ class Confined(BaseFact, frozen=True):
     containers: tuple[str, ...] = ()
 
 
-class RunningPods(BaseFact, frozen=True):
-    """The pods that had a container when the runtime last answered."""
+class PodQuestions(BaseFact, frozen=True):
+    """The pods, by UID, that the container runtime is to be asked about."""
 
-    # None: it has yet to answer, and is not late.
-    uids: tuple[str, ...] | None
+    serial: int
+    # The kubelet has let go of their claims, but they may still run.
+    ending: tuple[str, ...]
+    # Their containers may still have these nodes, which their cards no longer have.
+    renumbered: dict[str, tuple[str, ...]]
+
+
+class PodAnswers(BaseFact, frozen=True):
+    """What the container runtime has just said about the `PodQuestions` with this serial."""
+
+    serial: int
+    # The pods that have neither a container nor a sandbox.
+    ended: tuple[str, ...]
+    # For each renumbered pod that has containers, all the device nodes that those have.
+    nodes: dict[str, tuple[str, ...]]
 
 
 class DeclaredPlaces(BaseFact, frozen=True):
@@ -297,5 +310,6 @@ Fact = (
     | StaticPods
     | DeviceEvents
     | Confined
-    | RunningPods
+    | PodQuestions
+    | PodAnswers
 )

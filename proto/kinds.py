@@ -6,7 +6,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-from devwarden.proto.facts import Census, DeviceEvents, Listing, MigStrategy, NodeLabels, Slices
+from devwarden.proto.facts import (
+    Census,
+    DeviceEvents,
+    Listing,
+    MigStrategy,
+    NodeLabels,
+    PodQuestions,
+    Slices,
+)
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import (
     Cluster,
@@ -26,6 +34,7 @@ from devwarden.proto.worker_classes import WorkerClass
 
 STATIC_POD_PUBLISHER = "static-pods/publisher"
 KUBE = "kube"
+CONTAINER_RUNTIME = "runtime-cdi"
 # The resource of each strategy of Volcano's.
 VOLCANO_RESOURCES = {"share": "volcano.sh/gpu-memory", "number": "volcano.sh/gpu-number"}
 # Seconds beyond the deadline. An Allocate for Volcano tries a failing API server for 10.
@@ -82,12 +91,24 @@ class KubeSpec(Struct, frozen=True):
     dra: Dra | None
 
 
-class RuntimeCdiSpec(Struct, frozen=True):
-    """What the worker that asks the container runtime about CDI is told."""
+class RuntimeSpec(Struct, frozen=True):
+    """What the worker that asks the container runtime about CDI and about pods is told."""
 
-    # Empty: the usual ones.
+    # Empty: the one that the kubelet uses, or else the usual ones.
     cri_socket: str
     cdi_dir: str
+    plugin_dir: str
+    kubelet_root: str
+    serves_claims: bool
+    # The config demands CDI names, whatever the runtime says.
+    forced: bool
+
+    @property
+    def needed_for(self) -> str:
+        """What goes wrong without CDI. It is empty where plain device nodes will do."""
+        if self.serves_claims:
+            return "nothing is offered through DRA"
+        return "with [cdi] enabled = true, pods get no device nodes" if self.forced else ""
 
 
 class MetricsSpec(Struct, frozen=True):
@@ -117,7 +138,7 @@ class CheckSpec(Struct, frozen=True):
     static_pods: StaticPodsSpec | None
     hooks: tuple[Hook, ...]
     run_dir: str
-    runtime_cdi: RuntimeCdiSpec | None
+    runtime: RuntimeSpec | None
 
 
 def _has_device_table(s: Settings) -> bool:
@@ -136,20 +157,33 @@ def scanners(s: Settings) -> list[Unit]:
     ):
         units.append(
             Unit(
-                "rdma", WorkerClass.RDMA_SCANNER, RdmaSpec(rdma, s.compat, configured), durable=True
+                "rdma",
+                WorkerClass.RDMA_SCANNER,
+                RdmaSpec(rdma, s.compat, configured),
+                durable=True,
+                kind="rdma",
             )
         )
     if cpu:
         spec = CpuSpec(cpu, s.node, s.paths.plugin_dir, configured)
         units.append(
-            Unit("cpu", WorkerClass.CPU_SCANNER, spec, needs=(NodeLabels.topic_of(),), durable=True)
+            Unit(
+                "cpu",
+                WorkerClass.CPU_SCANNER,
+                spec,
+                needs=(NodeLabels.topic_of(),),
+                durable=True,
+                kind="cpu",
+            )
         )
     if intel:
-        units.append(Unit("intel", WorkerClass.INTEL_SCANNER, IntelSpec(intel, configured)))
+        units.append(
+            Unit("intel", WorkerClass.INTEL_SCANNER, IntelSpec(intel, configured), kind="intel_gpu")
+        )
     if s.nvidia or nvidia_file:
         pinning = bool(cpu and cpu.pinning != "off")
         gpus = NvidiaSpec(s.nvidia or Nvidia(), s.node, nvidia_file, pinning)
-        units.append(Unit("nvidia", WorkerClass.NVIDIA_SCANNER, gpus, durable=True))
+        units.append(Unit("nvidia", WorkerClass.NVIDIA_SCANNER, gpus, durable=True, kind="nvidia"))
     if s.node.topology_file:
         units.append(Unit("topology", WorkerClass.TOPOLOGY, s.node.topology_file))
     return units
@@ -175,13 +209,25 @@ def kube(s: Settings, purpose: Literal["serve", "look", "check"]) -> list[Unit]:
     ]
 
 
+def _container_runtime(s: Settings) -> list[Unit]:
+    """Return the unit that asks the runtime, unless there is none to ask or nothing to ask it."""
+    socket = s.cdi.cri_socket or next(
+        (table.cri_socket for table in (s.dra, s.cpu) if table and table.cri_socket), ""
+    )
+    serves_claims = bool(s.dra and s.dra.resources)
+    # Claims outlive [dra], and only a node with a kubeconfig can have any.
+    is_of_use = s.cdi.enabled is not False or s.node.kubeconfig
+    if not (serves_claims or (is_of_use and (socket or s.paths.is_real_root))):
+        return []
+    folders = s.cdi.dir, s.paths.plugin_dir, s.node.kubelet_root
+    spec = RuntimeSpec(socket, *folders, serves_claims, forced=bool(s.cdi.enabled))
+    needs = (PodQuestions.topic_of(),)
+    return [Unit(CONTAINER_RUNTIME, WorkerClass.CONTAINER_RUNTIME, spec, needs, patience=10)]
+
+
 def helpers(s: Settings) -> list[Unit]:
     """The daemon's units that serve no devices."""
-    units = kube(s, "serve")
-    if s.dra and s.dra.resources:
-        socket = s.dra.cri_socket or (s.cpu.cri_socket if s.cpu else "")
-        runtime = RuntimeCdiSpec(socket, s.cdi.dir)
-        units.append(Unit("runtime-cdi", WorkerClass.RUNTIME_CDI, runtime, patience=10))
+    units = [*kube(s, "serve"), *_container_runtime(s)]
     if s.metrics.listen or s.metrics.textfile:
         metrics = MetricsSpec(s.metrics, s.paths.run_dir)
         units.append(Unit("metrics", WorkerClass.METRICS, metrics, acts=True))
@@ -201,6 +247,6 @@ def checkers(s: Settings) -> list[Unit]:
     specs = {unit.name: unit.spec for unit in (*scanners(s), *helpers(s))}.get
     kinds, pods = (specs("rdma"), specs("cpu"), specs("nvidia")), specs("static-pods")
     spec = CheckSpec(
-        *kinds, s.node.kubelet_root, pods, s.hooks, s.paths.run_dir, specs("runtime-cdi")
+        *kinds, s.node.kubelet_root, pods, s.hooks, s.paths.run_dir, specs(CONTAINER_RUNTIME)
     )
     return [Unit("check", WorkerClass.CHECK, spec, patience=10), *kube(s, "check")]

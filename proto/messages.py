@@ -34,6 +34,10 @@ class Unit(Struct, frozen=True):
     reprobes: bool = False
     # The name that its memo is stored under, where that is not the unit's.
     memo_name: str = ""
+    # A scanner has the kind of the resources that are offered beneath it.
+    kind: str = ""
+    # Its reports have `in_use`, so no allocation of its kind may end before the first has come.
+    sees_containers: bool = False
 
 
 class Host(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """The configuration: one class for each table, one field for each key."""
 
+import os
 import re
 from collections import Counter
 from itertools import filterfalse
@@ -54,6 +55,10 @@ class Paths(Table, frozen=True):
     run_dir: PathName = RUN_DIR
     state_dir: PathName = "/var/lib/devwarden"
     host_root: PathName = "/"
+
+    @property
+    def is_real_root(self) -> bool:
+        return os.path.realpath(self.host_root) == "/"
 
 
 class Health(Table, frozen=True):
@@ -338,7 +343,7 @@ class Dra(Table, frozen=True):
     resources: tuple[str, ...] = ()
     # Taint a failed device where the API server keeps taints. Otherwise it leaves its slice.
     taints: bool = True
-    # Empty: that of [cpu], or the runtime's usual socket.
+    # It is used where [cdi] names none.
     cri_socket: PathName = ""
 
     def __post_init__(self) -> None:
@@ -359,8 +364,11 @@ class Placing(Table, frozen=True):
 class Cdi(Table, frozen=True):
     """[cdi]: granting devices by CDI name."""
 
-    enabled: bool = False
+    # Left out: wherever the container runtime is known to act on CDI names.
+    enabled: bool | None = None
     dir: PathName = "/run/cdi"
+    # Empty: that of [dra] or [cpu], or else the one that the kubelet uses.
+    cri_socket: PathName = ""
 
 
 class Metrics(Table, frozen=True):

@@ -17,7 +17,7 @@ class WorkerClass(StrEnum):
     NVIDIA_SCANNER = "gpu.nvidia.scanner:NvidiaScanner"
     NVIDIA_CARD = "gpu.nvidia.card:NvidiaCardWorker"
     KUBE = "kube.worker:KubeWorker"
-    RUNTIME_CDI = "runtime_cdi:RuntimeCdiWorker"
+    CONTAINER_RUNTIME = "containers.worker:RuntimeWorker"
     TOPOLOGY = "topology.worker:TopologyWorker"
     STATIC_POD_SCANNER = "static_pods.scanner:StaticPodScanner"
     STATIC_POD_PUBLISHER = "static_pods.publisher:Publisher"

@@ -13,7 +13,15 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from devwarden.proto.control import ControlError, Request
-from devwarden.proto.facts import Capacity, Census, Confined, Granted, KubeletPods, Slices
+from devwarden.proto.facts import (
+    Capacity,
+    Census,
+    Confined,
+    Granted,
+    KubeletPods,
+    PodQuestions,
+    Slices,
+)
 from devwarden.proto.isolation import Order
 from devwarden.proto.kinds import helpers
 from devwarden.proto.status import Status
@@ -29,6 +37,7 @@ from devwarden.supervisor.kubelet.checkpoint import has_our_claims
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
 from devwarden.supervisor.kubelet.holders import HolderTracker
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
+from devwarden.supervisor.kubelet.runtime import RuntimeEvidence
 from devwarden.supervisor.parts import Parts, assemble
 from devwarden.supervisor.processes.forkserver import Forkserver
 from devwarden.supervisor.processes.spawner import START_LIMIT, Spawner
@@ -114,7 +123,14 @@ class Daemon:
             reconciler.refresh,
             reconciler.refresh_soon,
         )
-        self._specs = CdiSpecs(parts.allocations, parts.problems, reconciler.refresh_soon)
+        self._runtime = RuntimeEvidence(parts.allocations, parts.units)
+        self._specs = CdiSpecs(
+            parts.allocations,
+            parts.inventory.renumbering.is_stale,
+            self._runtime.has_cdi,
+            parts.problems,
+            reconciler.refresh_soon,
+        )
         self._front_end = DevicePluginFrontEnd(
             parts.lists,
             folder,
@@ -138,6 +154,9 @@ class Daemon:
             self._dra.keeper.stamp if self._dra else None
         )
         reconciler.fact_sources[KubeletPods.topic_of()] = lambda: self._holders.pods
+        reconciler.fact_sources[PodQuestions.topic_of()] = lambda: self._runtime.questions(
+            self._dra.keeper.ending if self._dra else (), parts.inventory.renumbering.former_nodes
+        )
         capacity = CapacitySource(parts.inventory, parts.allocations, self._front_end.is_registered)
         reconciler.fact_sources[Capacity.topic_of()] = lambda: capacity.fact(reconciler.settled)
         self._holders.cause_rewrite = self._front_end.cause_checkpoint
@@ -243,6 +262,8 @@ class Daemon:
 
     def _refreshed(self) -> float:
         """Bring what depends on the inventory up to date. Return when to be called again."""
+        if self._runtime.take_answers():
+            self._reconciler.refresh_soon()
         awaited = any(report.awaits_release for report in self._units.reports())
         self._holders.refreshed(
             contended=awaited or self._inventory.contended, sparing=self._front_end.sparing
@@ -254,7 +275,7 @@ class Daemon:
         self._affinity.avoid(reserved, self._units.pids())
         snapshots = self._inventory.snapshots()
         healthy = {name: snapshot.healthy_keys for name, snapshot in snapshots.items()}
-        due = self._hold.update(healthy, self._drains.by_key, self._loop.time())
+        due = self._hold.update(healthy, self._not_worth_awaiting(), self._loop.time())
         due = min(due, self._layouts.review(self._loop.time()))
         if self._reconciler.settled:
             self._settled.set()
@@ -288,6 +309,14 @@ class Daemon:
         if (news or starts) and self._config.settings.cluster:
             self._reconciler.refresh_soon()  # For the census.
         return due
+
+    def _not_worth_awaiting(self) -> set[str]:
+        """Return the keys of the devices that are drained, or that only the kubelet can free."""
+        if not self._hold.awaited:
+            return set()
+        entries = (e for snapshot in self._inventory.snapshots().values() for e in snapshot.entries)
+        excused = (e.device.key for e in entries if e.drained or (e.reason and not e.faulty))
+        return {*self._drains.by_key, *excused}
 
     def _order_isolation(self, reserved: set[int]) -> None:
         cpu, scanner = self._config.settings.cpu, self._units.workers.get("cpu")

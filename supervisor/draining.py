@@ -38,7 +38,8 @@ def _to_lift(request: Request, names: Names, drains: Mapping[str, Drain]) -> set
             devices = []
         own = {key for device in devices for key in (device.key, *device.hardware)}
         keys |= own if len(devices) == 1 and not own.isdisjoint(drains) else own | absent
-        wholes |= {device.part_of for device in devices if device.key not in drains}
+        covered = (device for device in devices if device.key not in drains)
+        wholes |= {key for d in covered for key in (d.part_of, d.location.parent)}
     if left := [drains[key].name for key in (wholes - keys) & drains.keys()]:
         raise ControlError(f"nothing was changed: all of {min(left)} is drained; undrain that")
     return keys

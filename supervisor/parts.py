@@ -85,16 +85,16 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
     state = StateFolder(paths, files, problems)
     await state.open()
     boot_id, now = read_boot_id(paths.host_root), asyncio.get_running_loop().time()
-    drains, memos = Drains(files.drains), Memos(files.memos, boot_id)
     allocations = Allocations(files.holds.initial() or (), boot_id, now)
     allocations.load_claims(files.claims.initial() or ())
     inventory, lists = Inventory(allocations, settings.health), DeviceLists(problems)
+    history = History(files.history, inventory)
+    drains, memos = Drains(files.drains, history.drains), Memos(files.memos, boot_id)
     units = UnitTree(spawner, memos, problems, may_act=may_act)
     reconciler = Reconciler(inventory, units, drains, problems)
     places, wishes = partial(_declared_places, units), partial(units.fact, Wishes)
     placer = Placer(allocations, inventory.snapshots, places, wishes)
     layouts = Layouts(placer, allocations)
-    history = History(files.history, inventory)
     status = StatusBuilder(
         inventory, history, allocations, lists, units, drains, problems, placer, layouts
     )

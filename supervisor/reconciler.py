@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from devwarden.proto.devices import Offer
-from devwarden.proto.facts import Drained, Fact, Listed, Listing
+from devwarden.proto.facts import Drained, Fact, Listed, Listing, RuntimeCdi
 from devwarden.proto.kinds import scanners
 from devwarden.proto.messages import Host, Unit
 from devwarden.proto.settings import Settings
@@ -58,7 +58,7 @@ class Reconciler:
     @property
     def settled(self) -> bool:
         """True while the inventory has heard from every worker, or has waited long enough."""
-        return not self._unsettled_roots()
+        return not self._unsettled()
 
     def configure(
         self, settings: Settings, boot_id: str, helpers: Iterable[Unit] = (), capture: str = ""
@@ -88,9 +88,11 @@ class Reconciler:
         with tasks.exit_on_error():
             now, inventory = self._loop.time(), self._inventory
             self._take_reports(now)
-            inventory.set_drains(self._drains.by_key)
-            in_use = {key for report in self._units.reports() for key in report.in_use}
-            due = inventory.refresh(now, self._unsettled_roots(), self._in_effect, in_use)
+            inventory.set_drains(self._drains.by_key if self._drains.known else None)
+            runtime = self._units.fact(RuntimeCdi)
+            inventory.renumbering.runtime_ignores_cdi = bool(runtime and runtime.objection)
+            due = inventory.refresh(now, self._unsettled_roots(), self._in_effect, self._in_use())
+            self._problems.set("grants", "device", inventory.holdings.problems())
             problems = *inventory.problems(), *self._routing.problems()
             self._problems.set("inventory", "resource", problems)
             for front_end in self.front_ends:
@@ -133,20 +135,34 @@ class Reconciler:
 
     def _devices_of(self, name: str) -> UnitDevices:
         worker, root = self._units.workers[name], self._units.root_of(name)
-        route = partial(self._routing.apply, name)
+        route, kind = partial(self._routing.apply, name), worker.unit.kind
         if report := worker.report:
-            return UnitDevices(root, route(report.offers), report.skipped, worker.fault)
+            return UnitDevices(root, route(report.offers), report.skipped, worker.fault, kind=kind)
         # Until its time is up, a worker that is merely new shows nothing rather than a fault.
         offers = [o if worker.overdue else Offer(o.resource) for o in worker.preview]
         fault = worker.fault or f"worker {name} has not finished its first probe"
-        return UnitDevices(root, route(tuple(offers)), (), fault, starting=not worker.fault)
+        return UnitDevices(root, route(tuple(offers)), (), fault, not worker.fault, kind)
+
+    def _unsettled(self) -> list[str]:
+        workers = self._units.workers.items()
+        return [name for name, w in workers if not w.settled or name in self._changed_units]
 
     def _unsettled_roots(self) -> set[str]:
+        """A worker that only watches containers has no devices for a first list to wait for."""
         workers = self._units.workers
-        waiting = (
-            n for n, worker in workers.items() if not worker.settled or n in self._changed_units
-        )
+        waiting = (name for name in self._unsettled() if not workers[name].unit.sees_containers)
         return set(map(self._units.root_of, waiting))
+
+    def _in_use(self) -> set[str]:
+        """Return the hardware that containers run on, or may run on for all that is known."""
+        workers, in_use = self._units.workers, set[str]()
+        for name, worker in workers.items():
+            if worker.report:
+                in_use.update(worker.report.in_use)
+            elif worker.unit.sees_containers or (worker.unit.kind and not worker.settled):
+                kind = workers[self._units.root_of(name)].unit.kind
+                in_use.update(self._inventory.held_hardware(kind))
+        return in_use
 
     def _in_effect(self, resource: str) -> bool:
         return all(front_end.in_effect(resource) for front_end in self.front_ends)

@@ -9,6 +9,7 @@ from devwarden.proto.facts import Finding, Findings
 from devwarden.proto.kinds import CheckSpec
 from devwarden.proto.messages import Report
 from devwarden.workers import hooks
+from devwarden.workers.containers import worker as containers
 from devwarden.workers.cpu.isolation import checks as isolation
 from devwarden.workers.cpu.pinning import checks as pinning
 from devwarden.workers.cpu.source import PoolSource
@@ -77,10 +78,8 @@ class CheckWorker(Worker[CheckSpec]):
                 if path := nvidia.compat_file:
                     table = compat.read(path, read_text(path), table).table
             yield toolkit.finding(self.tree, table)
-        if self.spec.runtime_cdi:
-            from devwarden.workers import runtime_cdi  # It loads gRPC.
-
-            yield runtime_cdi.finding(self.spec.runtime_cdi, self.tree.real)
+        if self.spec.runtime:
+            yield containers.finding(self.spec.runtime, self.tree)
         for wrong in filter(None, map(hooks.unusable, self.spec.hooks)):
             yield Finding("error", "hook", wrong, "correct its [[hooks]] command")
         yield manager.finding(self.tree, self.spec.kubelet_root)

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vwarden/proto/stubs/cri.proto\x12\x03\x63ri\"@\n\x0fVersionResponse\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\" \n\rStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"j\n\x0eStatusResponse\x12+\n\x04info\x18\x02 \x03(\x0b\x32\x1d.cri.StatusResponse.InfoEntry\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xcd\x02\n\x16ListContainersResponse\x12\x39\n\ncontainers\x18\x01 \x03(\x0b\x32%.cri.ListContainersResponse.Container\x1a\xbb\x01\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x30\n\x05state\x18\x06 \x01(\x0e\x32!.cri.ListContainersResponse.State\x12\x41\n\x06labels\x18\x08 \x03(\x0b\x32\x31.cri.ListContainersResponse.Container.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\":\n\x05State\x12\x0b\n\x07\x43REATED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\x12\n\n\x06\x45XITED\x10\x02\x12\x0b\n\x07UNKNOWN\x10\x03\"\\\n\tResources\x12\x12\n\ncpu_period\x18\x01 \x01(\x03\x12\x11\n\tcpu_quota\x18\x02 \x01(\x03\x12\x13\n\x0b\x63puset_cpus\x18\x06 \x01(\t\x12\x13\n\x0b\x63puset_mems\x18\x07 \x01(\t\".\n\x16\x43ontainerStatusRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\"\xbf\x01\n\x17\x43ontainerStatusResponse\x12\x33\n\x06status\x18\x01 \x01(\x0b\x32#.cri.ContainerStatusResponse.Status\x1a\x43\n\x06Status\x12\x39\n\tresources\x18\x10 \x01(\x0b\x32&.cri.ContainerStatusResponse.Platforms\x1a*\n\tPlatforms\x12\x1d\n\x05linux\x18\x01 \x01(\x0b\x32\x0e.cri.Resources\"V\n\x1fUpdateContainerResourcesRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x1d\n\x05linux\x18\x02 \x01(\x0b\x32\x0e.cri.Resourcesb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vwarden/proto/stubs/cri.proto\x12\x03\x63ri\"@\n\x0fVersionResponse\x12\x14\n\x0cruntime_name\x18\x02 \x01(\t\x12\x17\n\x0fruntime_version\x18\x03 \x01(\t\" \n\rStatusRequest\x12\x0f\n\x07verbose\x18\x01 \x01(\x08\"j\n\x0eStatusResponse\x12+\n\x04info\x18\x02 \x03(\x0b\x32\x1d.cri.StatusResponse.InfoEntry\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x9d\x02\n\x16ListPodSandboxResponse\x12\x32\n\x05items\x18\x01 \x03(\x0b\x32#.cri.ListPodSandboxResponse.Sandbox\x1a\xab\x01\n\x07Sandbox\x12\x30\n\x05state\x18\x03 \x01(\x0e\x32!.cri.ListPodSandboxResponse.State\x12?\n\x06labels\x18\x05 \x03(\x0b\x32/.cri.ListPodSandboxResponse.Sandbox.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"!\n\x05State\x12\t\n\x05READY\x10\x00\x12\r\n\tNOT_READY\x10\x01\"\xcd\x02\n\x16ListContainersResponse\x12\x39\n\ncontainers\x18\x01 \x03(\x0b\x32%.cri.ListContainersResponse.Container\x1a\xbb\x01\n\tContainer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x30\n\x05state\x18\x06 \x01(\x0e\x32!.cri.ListContainersResponse.State\x12\x41\n\x06labels\x18\x08 \x03(\x0b\x32\x31.cri.ListContainersResponse.Container.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\":\n\x05State\x12\x0b\n\x07\x43REATED\x10\x00\x12\x0b\n\x07RUNNING\x10\x01\x12\n\n\x06\x45XITED\x10\x02\x12\x0b\n\x07UNKNOWN\x10\x03\"\\\n\tResources\x12\x12\n\ncpu_period\x18\x01 \x01(\x03\x12\x11\n\tcpu_quota\x18\x02 \x01(\x03\x12\x13\n\x0b\x63puset_cpus\x18\x06 \x01(\t\x12\x13\n\x0b\x63puset_mems\x18\x07 \x01(\t\"?\n\x16\x43ontainerStatusRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x0f\n\x07verbose\x18\x02 \x01(\x08\"\xa2\x02\n\x17\x43ontainerStatusResponse\x12\x33\n\x06status\x18\x01 \x01(\x0b\x32#.cri.ContainerStatusResponse.Status\x12\x34\n\x04info\x18\x02 \x03(\x0b\x32&.cri.ContainerStatusResponse.InfoEntry\x1a\x43\n\x06Status\x12\x39\n\tresources\x18\x10 \x01(\x0b\x32&.cri.ContainerStatusResponse.Platforms\x1a*\n\tPlatforms\x12\x1d\n\x05linux\x18\x01 \x01(\x0b\x32\x0e.cri.Resources\x1a+\n\tInfoEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"V\n\x1fUpdateContainerResourcesRequest\x12\x14\n\x0c\x63ontainer_id\x18\x01 \x01(\t\x12\x1d\n\x05linux\x18\x02 \x01(\x0b\x32\x0e.cri.Resourcesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STATUSRESPONSE_INFOENTRY']._loaded_options = None
   _globals['_STATUSRESPONSE_INFOENTRY']._serialized_options = b'8\001'
+  _globals['_LISTPODSANDBOXRESPONSE_SANDBOX_LABELSENTRY']._loaded_options = None
+  _globals['_LISTPODSANDBOXRESPONSE_SANDBOX_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_LISTCONTAINERSRESPONSE_CONTAINER_LABELSENTRY']._loaded_options = None
   _globals['_LISTCONTAINERSRESPONSE_CONTAINER_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_CONTAINERSTATUSRESPONSE_INFOENTRY']._loaded_options = None
+  _globals['_CONTAINERSTATUSRESPONSE_INFOENTRY']._serialized_options = b'8\001'
   _globals['_VERSIONRESPONSE']._serialized_start=40
   _globals['_VERSIONRESPONSE']._serialized_end=104
   _globals['_STATUSREQUEST']._serialized_start=106
@@ -43,24 +47,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STATUSRESPONSE']._serialized_end=246
   _globals['_STATUSRESPONSE_INFOENTRY']._serialized_start=203
   _globals['_STATUSRESPONSE_INFOENTRY']._serialized_end=246
-  _globals['_LISTCONTAINERSRESPONSE']._serialized_start=249
-  _globals['_LISTCONTAINERSRESPONSE']._serialized_end=582
-  _globals['_LISTCONTAINERSRESPONSE_CONTAINER']._serialized_start=335
-  _globals['_LISTCONTAINERSRESPONSE_CONTAINER']._serialized_end=522
-  _globals['_LISTCONTAINERSRESPONSE_CONTAINER_LABELSENTRY']._serialized_start=477
-  _globals['_LISTCONTAINERSRESPONSE_CONTAINER_LABELSENTRY']._serialized_end=522
-  _globals['_LISTCONTAINERSRESPONSE_STATE']._serialized_start=524
-  _globals['_LISTCONTAINERSRESPONSE_STATE']._serialized_end=582
-  _globals['_RESOURCES']._serialized_start=584
-  _globals['_RESOURCES']._serialized_end=676
-  _globals['_CONTAINERSTATUSREQUEST']._serialized_start=678
-  _globals['_CONTAINERSTATUSREQUEST']._serialized_end=724
-  _globals['_CONTAINERSTATUSRESPONSE']._serialized_start=727
-  _globals['_CONTAINERSTATUSRESPONSE']._serialized_end=918
-  _globals['_CONTAINERSTATUSRESPONSE_STATUS']._serialized_start=807
-  _globals['_CONTAINERSTATUSRESPONSE_STATUS']._serialized_end=874
-  _globals['_CONTAINERSTATUSRESPONSE_PLATFORMS']._serialized_start=876
-  _globals['_CONTAINERSTATUSRESPONSE_PLATFORMS']._serialized_end=918
-  _globals['_UPDATECONTAINERRESOURCESREQUEST']._serialized_start=920
-  _globals['_UPDATECONTAINERRESOURCESREQUEST']._serialized_end=1006
+  _globals['_LISTPODSANDBOXRESPONSE']._serialized_start=249
+  _globals['_LISTPODSANDBOXRESPONSE']._serialized_end=534
+  _globals['_LISTPODSANDBOXRESPONSE_SANDBOX']._serialized_start=328
+  _globals['_LISTPODSANDBOXRESPONSE_SANDBOX']._serialized_end=499
+  _globals['_LISTPODSANDBOXRESPONSE_SANDBOX_LABELSENTRY']._serialized_start=454
+  _globals['_LISTPODSANDBOXRESPONSE_SANDBOX_LABELSENTRY']._serialized_end=499
+  _globals['_LISTPODSANDBOXRESPONSE_STATE']._serialized_start=501
+  _globals['_LISTPODSANDBOXRESPONSE_STATE']._serialized_end=534
+  _globals['_LISTCONTAINERSRESPONSE']._serialized_start=537
+  _globals['_LISTCONTAINERSRESPONSE']._serialized_end=870
+  _globals['_LISTCONTAINERSRESPONSE_CONTAINER']._serialized_start=623
+  _globals['_LISTCONTAINERSRESPONSE_CONTAINER']._serialized_end=810
+  _globals['_LISTCONTAINERSRESPONSE_CONTAINER_LABELSENTRY']._serialized_start=454
+  _globals['_LISTCONTAINERSRESPONSE_CONTAINER_LABELSENTRY']._serialized_end=499
+  _globals['_LISTCONTAINERSRESPONSE_STATE']._serialized_start=812
+  _globals['_LISTCONTAINERSRESPONSE_STATE']._serialized_end=870
+  _globals['_RESOURCES']._serialized_start=872
+  _globals['_RESOURCES']._serialized_end=964
+  _globals['_CONTAINERSTATUSREQUEST']._serialized_start=966
+  _globals['_CONTAINERSTATUSREQUEST']._serialized_end=1029
+  _globals['_CONTAINERSTATUSRESPONSE']._serialized_start=1032
+  _globals['_CONTAINERSTATUSRESPONSE']._serialized_end=1322
+  _globals['_CONTAINERSTATUSRESPONSE_STATUS']._serialized_start=1166
+  _globals['_CONTAINERSTATUSRESPONSE_STATUS']._serialized_end=1233
+  _globals['_CONTAINERSTATUSRESPONSE_PLATFORMS']._serialized_start=1235
+  _globals['_CONTAINERSTATUSRESPONSE_PLATFORMS']._serialized_end=1277
+  _globals['_CONTAINERSTATUSRESPONSE_INFOENTRY']._serialized_start=203
+  _globals['_CONTAINERSTATUSRESPONSE_INFOENTRY']._serialized_end=246
+  _globals['_UPDATECONTAINERRESOURCESREQUEST']._serialized_start=1324
+  _globals['_UPDATECONTAINERRESOURCESREQUEST']._serialized_end=1410
 # @@protoc_insertion_point(module_scope)

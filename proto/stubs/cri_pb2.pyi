@@ -34,6 +34,32 @@ class StatusResponse(_message.Message):
     info: _containers.ScalarMap[str, str]
     def __init__(self, info: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
+class ListPodSandboxResponse(_message.Message):
+    __slots__ = ("items",)
+    class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        READY: _ClassVar[ListPodSandboxResponse.State]
+        NOT_READY: _ClassVar[ListPodSandboxResponse.State]
+    READY: ListPodSandboxResponse.State
+    NOT_READY: ListPodSandboxResponse.State
+    class Sandbox(_message.Message):
+        __slots__ = ("state", "labels")
+        class LabelsEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: str
+            value: str
+            def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        STATE_FIELD_NUMBER: _ClassVar[int]
+        LABELS_FIELD_NUMBER: _ClassVar[int]
+        state: ListPodSandboxResponse.State
+        labels: _containers.ScalarMap[str, str]
+        def __init__(self, state: _Optional[_Union[ListPodSandboxResponse.State, str]] = ..., labels: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    items: _containers.RepeatedCompositeFieldContainer[ListPodSandboxResponse.Sandbox]
+    def __init__(self, items: _Optional[_Iterable[_Union[ListPodSandboxResponse.Sandbox, _Mapping]]] = ...) -> None: ...
+
 class ListContainersResponse(_message.Message):
     __slots__ = ("containers",)
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -79,13 +105,15 @@ class Resources(_message.Message):
     def __init__(self, cpu_period: _Optional[int] = ..., cpu_quota: _Optional[int] = ..., cpuset_cpus: _Optional[str] = ..., cpuset_mems: _Optional[str] = ...) -> None: ...
 
 class ContainerStatusRequest(_message.Message):
-    __slots__ = ("container_id",)
+    __slots__ = ("container_id", "verbose")
     CONTAINER_ID_FIELD_NUMBER: _ClassVar[int]
+    VERBOSE_FIELD_NUMBER: _ClassVar[int]
     container_id: str
-    def __init__(self, container_id: _Optional[str] = ...) -> None: ...
+    verbose: bool
+    def __init__(self, container_id: _Optional[str] = ..., verbose: _Optional[bool] = ...) -> None: ...
 
 class ContainerStatusResponse(_message.Message):
-    __slots__ = ("status",)
+    __slots__ = ("status", "info")
     class Status(_message.Message):
         __slots__ = ("resources",)
         RESOURCES_FIELD_NUMBER: _ClassVar[int]
@@ -96,9 +124,18 @@ class ContainerStatusResponse(_message.Message):
         LINUX_FIELD_NUMBER: _ClassVar[int]
         linux: Resources
         def __init__(self, linux: _Optional[_Union[Resources, _Mapping]] = ...) -> None: ...
+    class InfoEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     STATUS_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
     status: ContainerStatusResponse.Status
-    def __init__(self, status: _Optional[_Union[ContainerStatusResponse.Status, _Mapping]] = ...) -> None: ...
+    info: _containers.ScalarMap[str, str]
+    def __init__(self, status: _Optional[_Union[ContainerStatusResponse.Status, _Mapping]] = ..., info: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class UpdateContainerResourcesRequest(_message.Message):
     __slots__ = ("container_id", "linux")

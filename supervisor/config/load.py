@@ -171,7 +171,7 @@ def _lacking(settings: Settings) -> str:
 
 
 def _with_machines_defaults(settings: Settings) -> Settings:
-    real = os.path.realpath(settings.paths.host_root) == "/"
+    real = settings.paths.is_real_root
     usual_root = os.path.dirname(settings.paths.plugin_dir) if real else ""
     node = changed(
         settings.node,

@@ -6,7 +6,7 @@ from functools import cached_property
 from msgspec import Struct, convert
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Api, Device, Grant, Resource, Sharing
+from devwarden.proto.devices import Api, Device, Grant, Resource, Sharing, numbered
 
 DIGITS = "0123456789"
 
@@ -37,6 +37,13 @@ class Share(Struct, frozen=True, omit_defaults=True):
     hardware: tuple[str, ...] = ()
     sharing: Sharing = "never"
     part_of: str = ""
+    # The key of a VF's or SF's PF, whose drain waits for the holder.
+    parent: str = ""
+
+    @property
+    def cards(self) -> set[str]:
+        """The keys of the hardware whose nodes it is meant to have."""
+        return {self.key, self.part_of, *self.hardware} - {""}
 
     @property
     def has_ids(self) -> bool:
@@ -58,6 +65,10 @@ class HeldIds(Struct, frozen=True, dict=True):
     holder: str
     # A kubelet that has restarted in this boot has yet to admit the holder again.
     readmitting: bool = False
+    # The holder's grant has come to mean another card.
+    misdirected: bool = False
+    # Why the kubelet must reject the holder after a reboot. Empty: it need not.
+    void: str = ""
 
     @cached_property
     def numbers(self) -> frozenset[int]:
@@ -97,6 +108,11 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     listed_by: str = ""
     # "namespace/name" of the claim that it is a part of.
     claim: str = ""
+    # Where the runtime looks the nodes up as a container starts, all that it may have found in
+    # this boot. A running container keeps them when its card gets others.
+    started_with: tuple[str, ...] = ()
+    # It was granted in an earlier boot, and has not been admitted and found right in this one.
+    rebooted: bool = False
 
     @property
     def holder(self) -> str:
@@ -107,6 +123,25 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     @property
     def hardware(self) -> set[str]:
         return {key for share in self.shares for key in share.hardware}
+
+    @cached_property
+    def cards(self) -> set[str]:
+        """The keys of the hardware that it was meant to have.
+
+        A card that only its nodes point to may have got those nodes since, so the IDs come first.
+        """
+        shares = [share for share in self.shares if share.hardware]
+        by_id = [share for share in shares if share.has_ids]
+        return {key for share in by_id or shares for key in share.cards}
+
+    @cached_property
+    def fixed_nodes(self) -> set[str]:
+        """The numbered nodes that the kubelet replays by their paths."""
+        return numbered(self.grant.nodes) if self.api == "deviceplugin" else set()
+
+    def in_boot(self, boot_id: str) -> "Allocation":
+        """Return it as it is to be read in this boot."""
+        return self if self.boot_id == boot_id else replace(self, started_with=(), rebooted=True)
 
     @cached_property
     def held_ids(self) -> tuple[HeldIds, ...]:
@@ -147,13 +182,14 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
 
 
 def id_share(device: Device, hardware: tuple[str, ...]) -> Share:
-    numbered, numa = device.units > 0, device.location.numa
-    occupied = hardware, device.sharing, device.part_of
-    return Share(device.key, device.id, numbered, device.unit_size, numa, *occupied)
+    ids = device.id, device.units > 0, device.unit_size, device.location.numa
+    occupied = hardware, device.sharing, device.part_of, device.location.parent
+    return Share(device.key, *ids, *occupied)
 
 
 def hardware_share(device: Device, size: float = 0.0) -> Share:
-    return Share(device.key, size=size, hardware=device.hardware, sharing=device.sharing)
+    occupied = device.hardware, device.sharing, device.part_of, device.location.parent
+    return Share(device.key, "", False, size, None, *occupied)
 
 
 def bundle_share(resource: Resource) -> Share:

@@ -52,7 +52,7 @@ class Allocations:
 
     def __init__(self, stored: Iterable[Allocation], boot_id: str, now: float) -> None:
         # Those of the device plugin API.
-        self.by_key = {_key(allocation): allocation for allocation in stored}
+        self.by_key = {_key(allocation): allocation.in_boot(boot_id) for allocation in stored}
         # By UID, and the allocations that each is made of.
         self.claims: dict[str, Claim] = {}
         self._claimed: dict[str, dict[Key, Allocation]] = {}
@@ -101,7 +101,7 @@ class Allocations:
             self.claims[uid] = claim
             self._claimed[uid] = {
                 (each.resource, each.pod_uid, f"{each.container}/{uid}"): each
-                for each in claim.allocations()
+                for each in claim.allocations(self.boot_id)
             }
         else:
             del self.claims[uid], self._claimed[uid]
@@ -178,6 +178,18 @@ class Allocations:
         """For whoever has worked out more of an allocation's shares."""
         self._set(key, allocation)
 
+    def keep_only_nodes(self, by_pod: Mapping[str, Collection[str]]) -> None:
+        """Take in the nodes that the containers of some pods really have, by pod UID."""
+        for key, allocation in list(self.by_key.items()):
+            # The runtime shows the nodes that came through CDI, but not those that a hook added.
+            if allocation.pod_uid in by_pod and (allocation.cdi_names or allocation.grant.cdi):
+                nodes = (n for n in allocation.started_with if n in by_pod[allocation.pod_uid])
+                self._set(key, replace(allocation, started_with=tuple(nodes)))
+        for uid, claim in list(self.claims.items()):
+            if claim.pod_uids and all(pod in by_pod for pod in claim.pod_uids):
+                seen = {node for pod in claim.pod_uids for node in by_pod[pod]}
+                self.set_claim(uid, claim.with_only_nodes(seen))
+
     def advance(self, in_use: Collection[str], now: float) -> float:
         """End what has ended, and say who is being admitted again. Return when to call next.
 
@@ -238,6 +250,7 @@ class Allocations:
                 pod=old.pod if old.ids else "",
                 boot_id=old.boot_id or entry.boot_id,
                 admitted_by=old.admitted_by,
+                started_with=old.started_with,
             )
             if old_key in self._granted_at:
                 self._granted_at[key] = self._granted_at[old_key]
@@ -245,7 +258,7 @@ class Allocations:
                 self._set(old_key, old.without(ids))
         self._released.pop(key, None)
         self._ended.discard(key)
-        self._set(key, entry)
+        self._set(key, entry.in_boot(self.boot_id))
 
     def _listed_as(self, allocation: Allocation, pods: PodList) -> tuple[str, list[str]] | None:
         """The pod under which PodResources has the allocation, and with which IDs."""

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.claims import Choice, ClaimRef, ClaimUser
-from devwarden.proto.devices import Device, Grant, Join, Resource
+from devwarden.proto.devices import Device, Grant, Join, Resource, numbered
 from devwarden.supervisor.inventory import grants
 from devwarden.supervisor.inventory.allocation import Allocation, Share, id_share
 
@@ -24,6 +24,8 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
     joins: dict[str, Join] = {}
     # The grant is that of an earlier boot, or of a card that has gone. It may lead to another card.
     stale: bool = False
+    # The nodes that its card had earlier in this boot, and that a running container may still have.
+    former_nodes: tuple[str, ...] = ()
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):
@@ -48,31 +50,46 @@ class Claim(Struct, frozen=True, omit_defaults=True):
 
     def in_boot(self, boot_id: str) -> "Claim":
         """As it is to be read in this boot."""
-        stale = tuple(replace(device, stale=True) for device in self.devices)
+        stale = tuple(replace(device, stale=True, former_nodes=()) for device in self.devices)
         return self if self.boot_id == boot_id else replace(self, devices=stale)
+
+    def with_devices(self, devices: Iterable[ClaimedDevice], boot_id: str) -> "Claim":
+        """Return it with newer grants for its devices, and a note of the nodes that they lose."""
+        renewed = []
+        for old, new in zip(self.devices, devices, strict=True):
+            had = numbered(old.grant.nodes) if self.boot_id == boot_id else set()
+            former = had.union(old.former_nodes) - numbered(new.grant.nodes)
+            renewed.append(replace(new, former_nodes=tuple(sorted(former))))
+        return replace(self, devices=tuple(renewed))
+
+    def with_only_nodes(self, seen: Collection[str]) -> "Claim":
+        """Return it without the former nodes that no container has been seen to have."""
+        kept = ((d, tuple(node for node in d.former_nodes if node in seen)) for d in self.devices)
+        return replace(self, devices=tuple(replace(d, former_nodes=nodes) for d, nodes in kept))
 
     def for_pods(self, pod_uids: Collection[str]) -> "Claim":
         users = tuple(user for user in self.users if user.pod_uid in pod_uids)
         return replace(self, users=users, pod_uids=tuple(sorted(pod_uids)))
 
-    def allocations(self) -> Iterator[Allocation]:
+    def allocations(self, boot_id: str) -> Iterator[Allocation]:
         """One for each container and resource. What no container asks for is held by the pods."""
         held = [each for each in self.devices if not each.choice.admin]
         for user in self.users:
-            yield from self._allocations(user, given_to(user, held))
+            yield from self._allocations(user, given_to(user, held), boot_id)
         taken = {each.choice for user in self.users for each in given_to(user, held)}
         pods = {user.pod_uid: user.pod for user in self.users} or {"": ""}
         for uid, pod in pods.items():
             rest = (each for each in held if each.choice not in taken)
-            yield from self._allocations(ClaimUser(pod, uid), rest)
+            yield from self._allocations(ClaimUser(pod, uid), rest, boot_id)
 
     def _allocations(
-        self, user: ClaimUser, devices: Iterable[ClaimedDevice]
+        self, user: ClaimUser, devices: Iterable[ClaimedDevice], boot_id: str
     ) -> Iterator[Allocation]:
         by_resource: dict[str, list[ClaimedDevice]] = {}
         for device in devices:
             by_resource.setdefault(device.resource, []).append(device)
         for resource, own in by_resource.items():
+            nodes = {n for each in own for n in (*numbered(each.grant.nodes), *each.former_nodes)}
             yield Allocation(
                 resource,
                 tuple(sorted(each.choice.device for each in own)),
@@ -84,6 +101,8 @@ class Claim(Struct, frozen=True, omit_defaults=True):
                 api="dra",
                 kind=own[0].kind,
                 claim=str(self.ref),
+                # No container runs on a claim until it has been prepared in this boot.
+                started_with=tuple(sorted(nodes)) if self.boot_id == boot_id else (),
             )
 
 

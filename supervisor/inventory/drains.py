@@ -13,10 +13,13 @@ from devwarden.supervisor.system.state_files import PATIENCE, StateFile
 class Drains:
     """The drains in force, by key. `by_key` is replaced on each change, never edited."""
 
-    def __init__(self, file: StateFile[list[Drain]]) -> None:
-        self.by_key = {drain.key: drain for drain in file.initial() or ()}
+    def __init__(self, file: StateFile[list[Drain]], recall: Callable[[], list[Drain]]) -> None:
+        """`recall` returns the drains that the history knows of, to replace a damaged file."""
+        self._file, self._recall = file, recall
+        self.by_key = self._read(file.initial())
+        # False while the state folder hangs and this boot has made no copy of the file.
+        self.known = file.is_known
         self.on_change: Callable[[], None] = lambda: None
-        self._file = file
         # The read or write that is under way. `by_key` follows the disk, however late that ends.
         self._busy = None if file.reading.done() else asyncio.create_task(self._read_late())
 
@@ -52,12 +55,18 @@ class Drains:
         self._take(drains)
         return wrong
 
+    def _read(self, stored: list[Drain] | None) -> dict[str, Drain]:
+        if self._file.was_damaged and (stored := self._recall()):
+            log.warning("%d drains were restored from the history", len(stored))
+            self._file.save_soon(stored)
+        return {drain.key: drain for drain in stored or ()}
+
     async def _read_late(self) -> str:
-        self._take({drain.key: drain for drain in await self._file.reading or ()})
+        self._take(self._read(await self._file.reading))
         return ""
 
     def _take(self, drains: dict[str, Drain]) -> None:
         for key in self.by_key.keys() - drains.keys():
             log.info("%s is no longer drained", self.by_key[key].name)
-        self.by_key = drains
+        self.by_key, self.known = drains, True
         self.on_change()

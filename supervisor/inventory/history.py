@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.settings import EventKind
-from devwarden.proto.status import Change, DeviceHistory
+from devwarden.proto.status import Change, DeviceHistory, Drain
 from devwarden.supervisor.inventory.inventory import Condition, Inventory
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.state_files import StateFile
@@ -98,6 +98,15 @@ class History:
     def lead_up_to(self, key: str, recent: Sequence[Change]) -> tuple[Change, ...]:
         """`recent`, which a resource has in memory, after what is stored of the time before."""
         return _joined(self._by_key.get(key), recent)
+
+    def drains(self) -> list[Drain]:
+        """Return a drain for each device that was last seen drained."""
+        return [
+            Drain(key, past.name, change.reason.partition(": ")[2], change.time)
+            for key, past in self._by_key.items()
+            if past.drained
+            for change in past.changes[-1:]
+        ]
 
     def all(self) -> Iterator[DeviceHistory]:
         return (DeviceHistory(past.name, key, past.changes) for key, past in self._by_key.items())

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import count, groupby, islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.supervisor.inventory.allocation import HeldIds, split_id
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
@@ -42,9 +43,14 @@ class Ids:
         for each in snapshot.held:
             held.setdefault((each.share.id, each.share.numbered), []).append(each)
         if snapshot.resource.bundle:
-            self._add(_of_bundle(snapshot, held.pop(("", True), [])))
+            holders, entries = held.pop(("", True), []), snapshot.entries
+            enough = all if snapshot.resource.bundle.needs_all else any
+            keeps = enough(entry.keeps_holders or not entry.reason for entry in entries)
+            keeps = keeps and any(entry.keeps_holders for entry in entries)
+            self._add(_for_holders(_of_bundle(snapshot, holders), holders, keeps))
         for entry in () if snapshot.resource.bundle else snapshot.entries:
-            self._add(_of_device(entry, held.pop((entry.device.id, entry.device.units > 0), [])))
+            holders = held.pop((entry.device.id, entry.device.units > 0), [])
+            self._add(_for_holders(_of_device(entry, holders), holders, entry.keeps_holders))
         for (stem, numbered), holders in held.items():
             if numbered:
                 self._add(sorted(_retired(holders, 0, 0), key=_start))
@@ -69,6 +75,35 @@ class Ids:
             self._plain[runs[0].stem] = runs[0]
         elif runs:
             self._numbered[runs[0].stem] = list(runs), list(map(_start, runs))
+
+
+def _for_holders(runs: list[IdRun], held: list[HeldIds], keeps_holders: bool) -> list[IdRun]:
+    """Spare the IDs of the holders that may stay, and fail those of a grant that is void."""
+    for each in held:
+        if each.void:
+            runs = list(_with_verdict(runs, each, each.void, spared=False))
+        elif keeps_holders and not each.misdirected:
+            runs = list(_with_verdict(runs, each, "", spared=True))
+    return runs
+
+
+def _with_verdict(runs: list[IdRun], held: HeldIds, why: str, *, spared: bool) -> Iterator[IdRun]:
+    """Cut the held IDs out of the runs, and yield them in their place with another verdict."""
+    parts = list(_ranges(held.numbers)) if held.share.numbered else []
+    for run in runs:
+        changed = run if run.retired else replace(run, reason=why or run.reason, spared=spared)
+        if run.numbers is None:
+            yield changed
+            continue
+        start, stop = run.numbers.start, run.numbers.stop
+        for part in parts:
+            if common := range(max(part.start, start), min(part.stop, stop)):
+                if start < common.start:
+                    yield replace(run, numbers=range(start, common.start))
+                yield replace(changed, numbers=common)
+                start = common.stop
+        if start < stop:
+            yield replace(run, numbers=range(start, stop))
 
 
 def _of_device(entry: Entry, held: list[HeldIds]) -> list[IdRun]:

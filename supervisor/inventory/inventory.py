@@ -11,21 +11,24 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import DRA_PREFIX, Attributes, Device, Grant, Offer, Resource, Skipped
+from devwarden.proto.devices import DRA_PREFIX, Device, Grant, Offer, Resource, Skipped
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain, Holder
 from devwarden.supervisor.inventory.allocation import Allocation, Share
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.health import judge
 from devwarden.supervisor.inventory.inference import index_signs, infer
+from devwarden.supervisor.inventory.nodes import Card
 from devwarden.supervisor.inventory.ownership import Ownership, Ref
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
+from devwarden.supervisor.inventory.renumbering import Renumbering
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.inventory.spelling import Names
 from devwarden.supervisor.inventory.withholding import Holdings
 from devwarden.supervisor.system.log import log
 
 GONE = "gone from the node: removed, or its driver is unloaded"
+DRAINS_UNKNOWN = "it may be drained, and the state folder that has the drains does not answer"
 
 
 class UnitDevices(Struct, frozen=True):
@@ -39,6 +42,14 @@ class UnitDevices(Struct, frozen=True):
     fault: str = ""
     # That fault is only the lack of a first report, which says nothing of the hardware.
     starting: bool = False
+    # A scanner has the kind of its resources.
+    kind: str = ""
+
+    def cards(self) -> Iterator[Card]:
+        """Yield the hardware that has device nodes, offered or not."""
+        devices = (device for offer in self.offers for device in offer.devices)
+        found: Iterable[Device | Skipped] = (*devices, *self.skipped)
+        return (Card(each.name, each.key, each.own_nodes) for each in found if each.own_nodes)
 
     def keys(self) -> Iterator[str]:
         yield from (device.key for offer in self.offers for device in offer.devices)
@@ -70,7 +81,8 @@ class Inventory:
     def __init__(self, allocations: Allocations, health: Health) -> None:
         self.resources: dict[str, ResourceRecord] = {}
         self.health = health
-        self.holdings = Holdings(Allocations((), "", 0))
+        self.holdings = Holdings(Allocations((), "", 0), {})
+        self.renumbering = Renumbering(allocations, self.lacks)
         self._allocations = allocations
         self._holdings_taken = False
         # Counts the changes of devices that can tell more of an allocation, and its last value.
@@ -78,7 +90,10 @@ class Inventory:
         self._inferred_at: object = None
         self._ownership = Ownership()
         self._units: dict[str, UnitDevices] = {}
-        self._drains: Mapping[str, Drain] = {}
+        # None while the state folder hangs, and they are not known.
+        self._drains: Mapping[str, Drain] | None = {}
+        # The roots beneath which a worker had yet to report at the last refresh.
+        self._unsettled: Collection[str] = ()
         # How many units offer or skip each key. A device that one of them names has not failed.
         self._accounted_for: Counter[str] = Counter()
         # By unit: the resource names that it offers and another kind of device has.
@@ -96,7 +111,7 @@ class Inventory:
     @property
     def contended(self) -> bool:
         """Whether anything waits for a pod to let go of it."""
-        return bool(self._waiting)
+        return bool(self._waiting) or any(m.void for m in self.holdings.mismatches.values())
 
     def snapshots(self) -> dict[str, Snapshot]:
         """Those that may be shown to the kubelet."""
@@ -109,17 +124,14 @@ class Inventory:
 
     def names(self) -> Names:
         """Of those, and of the cards that are not offered themselves but can be drained."""
-        skipped = (each for unit in self._units.values() for each in unit.skipped if each.drainable)
-        unlisted = (
-            Device(s.name, s.key, "", attributes=Attributes(s.pci_address)) for s in skipped
-        )
+        skipped = [each for unit in self._units.values() for each in unit.skipped]
         by_resource = {
             name: [record.entry.device for record in resource.devices.values() if record.entry]
             for name, resource in self.resources.items()
         }
         for name in [name for name in by_resource if name.startswith(DRA_PREFIX)]:
             by_resource.setdefault(name.removeprefix(DRA_PREFIX), []).extend(by_resource[name])
-        return Names([*self.devices(), *unlisted], by_resource)
+        return Names(self.devices(), by_resource, skipped)
 
     def keys_of(self, unit: str) -> Iterable[str]:
         """Of the devices that it offers or skips."""
@@ -138,6 +150,12 @@ class Inventory:
                     blind.add(resource.resource.name)
         return self.holdings.holders(keys, hardware, blind)
 
+    def held_hardware(self, kind: str) -> set[str]:
+        held = self._allocations.by_key.values()
+        return {
+            key for allocation in held if allocation.kind == kind for key in allocation.hardware
+        }
+
     def take_conditions(self) -> Iterator[Condition]:
         """Of the devices that have been judged since the last call."""
         keys, self._judged = self._judged, set()
@@ -152,12 +170,13 @@ class Inventory:
                 name = records[0].device.name
                 yield Condition(key, tuple(sorted(found)), name, fault, drain, meant)
 
-    def lacks(self, root: str, share: Share) -> bool:
-        """True if every worker of that kind is answering, and none has found the hardware."""
+    def lacks(self, kind: str, share: Share) -> bool:
+        """Return True if every worker of that kind is answering, and none has found the card."""
         if self._accounted_for[share.key] or (share.part_of and self._accounted_for[share.part_of]):
             return False
-        faults = (unit.fault for unit in self._units.values() if unit.root == root)
-        return root in self._units and not any(faults)
+        root = next((unit.root for unit in self._units.values() if unit.kind == kind), "")
+        silent = (u.fault or u.starting for u in self._units.values() if u.root == root)
+        return bool(kind and root) and root not in self._unsettled and not any(silent)
 
     def shortfalls(self) -> Iterator[tuple[str, str]]:
         """The resources with fewer devices than expected. During a move, both its APIs count."""
@@ -184,6 +203,7 @@ class Inventory:
         if unit in self._units and new == old:
             return
         self._units[unit] = new
+        self.renumbering.set_cards(unit, tuple(new.cards()))
         self._accounted_for.update(new.keys())
         self._accounted_for.subtract(old.keys())
         # Whether a VF's going was meant depends on its PF.
@@ -205,17 +225,15 @@ class Inventory:
         for name, key in [ref for ref in self._gone if self.resources[ref[0]].root == root]:
             self._drop(name, key)
 
-    def set_drains(self, drains: Mapping[str, Drain]) -> None:
-        if drains != self._drains:
-            keys = {
-                key for key in {*drains, *self._drains} if drains.get(key) != self._drains.get(key)
-            }
-            self._drains = drains
-            self._changed_devices |= self._ownership.devices_on(keys)
-            self._changed_devices.update((name, key) for name in self.resources for key in keys)
-            for name, resource in self.resources.items():
-                parts = (key for key, r in resource.devices.items() if r.device.part_of in keys)
-                self._changed_devices.update((name, key) for key in parts)
+    def set_drains(self, drains: Mapping[str, Drain] | None) -> None:
+        """With None, the drains are not known, and pods keep what they hold but get no more."""
+        last, self._drains = self._drains, drains
+        if drains is last:
+            return
+        if drains is None or last is None:
+            self._judge_again(None)
+        elif keys := {key for key in {*drains, *last} if drains.get(key) != last.get(key)}:
+            self._judge_again(keys)
 
     def set_health(self, health: Health) -> None:
         self.health = health
@@ -233,8 +251,10 @@ class Inventory:
         `unsettled` has the roots beneath which a worker has yet to report. `in_use` has the
         hardware that containers run on.
         """
+        self._unsettled = unsettled
         self._infer()
         due = self._allocations.advance(in_use, now)
+        self.renumbering.compare(unsettled)
         self._take_allocations()
         due = min(due, self._forget_gone(now))
         changed = self._changed_devices
@@ -282,9 +302,14 @@ class Inventory:
         self._inferred_at = self._allocations.version, self._new_signs
 
     def _take_allocations(self) -> None:
-        if self.holdings.version == self._allocations.version and self._holdings_taken:
+        last, mismatches = self.holdings, self.renumbering.mismatches
+        same = (last.version, last.mismatches) == (self._allocations.version, mismatches)
+        if same and self._holdings_taken:
             return
-        last, self.holdings, self._holdings_taken = self.holdings, Holdings(self._allocations), True
+        self.holdings, self._holdings_taken = Holdings(self._allocations, mismatches), True
+        if cards := self.holdings.cards_with_other_mismatches(last):
+            self._judge_again(cards)
+            self._changed_resources.update(self.resources)
         for name, kind in self.holdings.kinds.items():
             if name not in self.resources:
                 self.resources[name] = ResourceRecord(Resource(name, kind), root="")
@@ -433,7 +458,7 @@ class Inventory:
         device, faulty = record.device, bool(record.verdict.fault)
         if (served_id := holdings.served_id(name, device)) != device.id:
             device = replace(device, id=served_id)
-        record.drain = self._drain_of((device.key, *device.hardware, device.part_of))
+        record.drain = self._drain_of(device.drained_by)
         self._waiting.discard((name, device.key))
         if record.gone_at is not None:
             # Its nodes may be another card's by now.
@@ -443,10 +468,15 @@ class Inventory:
         room, holders = holdings.room(name, device)
         shortage = holders and f"it is still held by {holders}, under IDs that it no longer has"
         obstacle = holdings.obstacle(resource, device) or self._ownership.obstacle(resource, device)
-        if obstacle or shortage or device is not record.device:
+        node_obstacle = holdings.node_obstacle(device)
+        if obstacle or node_obstacle or shortage or device is not record.device:
             self._waiting.add((name, device.key))
         if obstacle or (shortage and not room):
             return Entry(device, obstacle or shortage, withheld=True, faulty=faulty)
+        if node_obstacle:
+            return Entry(device, node_obstacle, True, faulty, keeps_holders=not faulty)
+        if self._drains is None and not faulty:
+            return Entry(device, DRAINS_UNKNOWN, keeps_holders=True)
         if shortage:
             warning = f"only {room} of its {device.units} IDs are offered, since {shortage}"
             device = replace(device, warnings=(*device.warnings, warning))
@@ -456,3 +486,10 @@ class Inventory:
 
     def _drain_of(self, keys: Iterable[str]) -> Drain | None:
         return next(filter(None, map(self._drains.get, keys)), None) if self._drains else None
+
+    def _judge_again(self, keys: set[str] | None) -> None:
+        """Mark the devices that have, or are a part of, this hardware. None marks all."""
+        for name, resource in self.resources.items():
+            for key, record in resource.devices.items():
+                if keys is None or not keys.isdisjoint(record.device.drained_by):
+                    self._changed_devices.add((name, key))

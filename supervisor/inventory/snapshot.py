@@ -26,6 +26,8 @@ class Entry(Struct, frozen=True):
     drained: bool = False
     # Its worker has yet to probe it, so being `faulty` says nothing of the hardware.
     starting: bool = False
+    # It is kept only from new pods, so the IDs of its rightful holders stay Healthy.
+    keeps_holders: bool = False
 
 
 class Snapshot(Struct, frozen=True, dict=True):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from devwarden.proto import cpulist
 from devwarden.proto.control import ControlError
-from devwarden.proto.devices import Device
+from devwarden.proto.devices import Attributes, Device, Skipped
 from devwarden.proto.documents import closest, did_you_mean
 from devwarden.supervisor.inventory.allocation import DIGITS
 
@@ -33,8 +33,23 @@ class Named(NamedTuple):
 class Names:
     """The devices of one moment, by all that they answer to."""
 
-    def __init__(self, devices: Sequence[Device], resources: Mapping[str, list[Device]]) -> None:
-        self._devices = devices
+    def __init__(
+        self,
+        offered: Sequence[Device],
+        resources: Mapping[str, list[Device]],
+        skipped: Sequence[Skipped] = (),
+    ) -> None:
+        """A card that is not offered can be named too, since its drain covers its parts."""
+        cards = {each.key: each for each in skipped if each.drainable or each.pci_address}
+        self._all = [*offered, *(_unlisted(each) for each in cards.values() if each.drainable)]
+        known = {device.key for device in offered}
+        # The second PF of a bond has VFs, but no HCA of its own.
+        for address in {device.location.parent for device in offered} - known - {"", *cards}:
+            cards[address] = Skipped(address, address, "", pci_address=address)
+        self._devices = devices = [
+            *offered,
+            *(_unlisted(cards[key]) for key in cards.keys() - known),
+        ]
         self._resources = resources
         self._by_name: dict[str, list[Device]] = {}
         self._by_identity: dict[str, list[Device]] = {}
@@ -44,7 +59,7 @@ class Names:
                 self._by_identity.setdefault(identity, []).append(device)
 
     def all(self) -> list[Named]:
-        return _in_bulk(self._devices)
+        return _in_bulk(self._all)
 
     def find(self, word: str) -> list[Named]:
         """Raise ControlError for a word that means nothing, or could mean either of two."""
@@ -79,6 +94,10 @@ class Names:
                 yield device
 
 
+def _unlisted(card: Skipped) -> Device:
+    return Device(card.name, card.key, "", attributes=Attributes(card.pci_address))
+
+
 def unfold(word: str) -> Iterator[str]:
     """The names that a folded one stands for. Any other word gives none."""
     if match := _NUMBERS.search(word):
@@ -98,5 +117,5 @@ def _only(word: str, found: list[Device]) -> Named:
 def _in_bulk(devices: Iterable[Device]) -> list[Named]:
     """The drain of a card covers its parts."""
     by_key = {device.key: device for device in devices}
-    whole = (device for device in by_key.values() if device.part_of not in by_key)
+    whole = (d for d in by_key.values() if by_key.keys().isdisjoint((d.part_of, d.location.parent)))
     return [Named(device, device.key, device.name, in_bulk=True) for device in whole]

@@ -1,7 +1,7 @@
 """What the allocations mean for a device: a change applies to what is free."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -9,13 +9,15 @@ from devwarden.proto.devices import Device, Resource, may_overlap
 from devwarden.proto.status import Holder
 from devwarden.supervisor.inventory.allocation import Allocation, HeldIds, Share
 from devwarden.supervisor.inventory.allocations import Allocations, Key
+from devwarden.supervisor.inventory.nodes import Mismatch
 
 
 class Holdings:
     """The allocations at one moment, indexed for the questions that the inventory has."""
 
-    def __init__(self, allocations: Allocations) -> None:
+    def __init__(self, allocations: Allocations, mismatches: Mapping[Key, Mismatch]) -> None:
         self.version = allocations.version
+        self.mismatches = mismatches
         self._by_key = allocations.everything()
         self._readmitting = allocations.readmitting
         # By resource. They have only allocations of resources that are, or were, ours.
@@ -27,22 +29,33 @@ class Holdings:
         self._by_hardware: dict[str, list[tuple[Allocation, Share]]] = {}
         # By the key of the hardware that they have parts of.
         self._with_parts: dict[str, list[Allocation]] = {}
+        # By the key of the PF whose VFs or SFs they have.
+        self._beneath: dict[str, list[Allocation]] = {}
+        # By the key of a card that they do not hold, each with the node that it has of that card.
+        self._reaching: dict[str, list[tuple[Allocation, str]]] = {}
         # By resource.
         self._without_hardware: dict[str, list[Allocation]] = {}
         for key, allocation in self._by_key.items():
-            name = allocation.resource
+            name, mismatch = allocation.resource, mismatches.get(key)
+            for card, node in mismatch.reaches.items() if mismatch else ():
+                self._reaching.setdefault(card, []).append((allocation, node))
             if not any(share.hardware for share in allocation.shares):
                 self._without_hardware.setdefault(name, []).append(allocation)
             for share in allocation.shares:
                 self._by_device.setdefault((name, share.key), []).append((allocation, share))
                 if share.part_of:
                     self._with_parts.setdefault(share.part_of, []).append(allocation)
+                if share.parent and share.hardware:
+                    self._beneath.setdefault(share.parent, []).append(allocation)
                 for hardware in share.hardware:
                     self._by_hardware.setdefault(hardware, []).append((allocation, share))
             if allocation.kind and allocation.ids:
                 self.kinds[name] = allocation.kind
                 for held in allocation.held_ids:
                     held = replace(held, readmitting=True) if key in self._readmitting else held
+                    if mismatch:
+                        void = f"{held.holder} {mismatch.wrong}" if mismatch.void else ""
+                        held = replace(held, misdirected=True, void=void)
                     self.held_ids.setdefault(name, []).append(held)
                     self._by_id.setdefault((name, held.share.id), []).append(held)
 
@@ -55,15 +68,31 @@ class Holdings:
             if old is not new or key in readmitted:
                 yield from filter(None, (old, new))
 
+    def cards_with_other_mismatches(self, last: "Holdings") -> set[str]:
+        """Return the keys of the cards that a new or an ended mismatch concerns."""
+        cards: set[str] = set()
+        for one, other in (self, last), (last, self):
+            for key, mismatch in one.mismatches.items():
+                if mismatch != other.mismatches.get(key):
+                    cards.update(mismatch.reaches, (s.key for s in one._by_key[key].shares))
+        return cards
+
+    def problems(self) -> Iterator[str]:
+        for key, mismatch in self.mismatches.items():
+            allocation = self._by_key[key]
+            fix = "the kubelet is told to reject it" if mismatch.void else "re-create it"
+            yield f"{allocation.resource}: {allocation.holder} {mismatch.wrong}; {fix}"
+
     def holds(self, resource: str, key: str) -> bool:
         return (resource, key) in self._by_device
 
     def pods(self, resource: str, key: str | None = None) -> tuple[str, ...]:
         """The pods that have a device of the resource, or this one. Nameless ones are left out."""
         if key is None:
-            found = (a for a in self._by_key.values() if a.resource == resource)
+            found = [a for a in self._by_key.values() if a.resource == resource]
         else:
-            found = (a for a, share in self._by_device.get((resource, key), ()) if share.hardware)
+            found = [a for a, share in self._by_device.get((resource, key), ()) if share.hardware]
+            found += (a for a, _ in self._reaching.get(key, ()))
         return tuple(sorted({allocation.pod for allocation in found if allocation.pod}))
 
     def claims(self, resource: str, key: str) -> tuple[str, ...]:
@@ -74,7 +103,9 @@ class Holdings:
     ) -> tuple[Holder, ...]:
         """Who has this hardware, parts of those `keys`, or unknown devices of those `resources`."""
         found = [a for key in hardware for a, _ in self._by_hardware.get(key, ())]
+        found += (a for key in hardware for a, _ in self._reaching.get(key, ()))
         found += (a for key in keys for a in self._with_parts.get(key, ()))
+        found += (a for key in keys for a in self._beneath.get(key, ()))
         found += (a for name in resources for a in self._without_hardware.get(name, ()))
         return tuple(sorted({Holder(a.pod, a.pod_uid, a.container, a.resource) for a in found}))
 
@@ -99,8 +130,20 @@ class Holdings:
         if resource.bundle:
             return ""
         with_its_id = self._by_id.get((resource.name, device.id), ())
-        holders = _names(held.holder for held in with_its_id if held.share.key != device.key)
-        return holders and f"its ID is still held by {holders}, for other hardware"
+        if holders := _names(held.holder for held in with_its_id if held.share.key != device.key):
+            return f"its ID is still held by {holders}, for other hardware"
+        return "" if device.units else next((held.void for held in with_its_id if held.void), "")
+
+    def node_obstacle(self, device: Device) -> str:
+        """Say which pods have one of the device's nodes from when that was another card's."""
+        found = [
+            (allocation.holder, node)
+            for key in (device.key, device.part_of)
+            for allocation, node in self._reaching.get(key, ())
+            if not any(may_overlap(share.sharing, device.sharing) for share in allocation.shares)
+        ]
+        holders = _names(holder for holder, _ in found)
+        return holders and f"its node {found[0][1]} is still held by {holders}, for another card"
 
     def room(self, resource: str, device: Device) -> tuple[int, str]:
         """How many IDs the device's former ones leave room for, and who holds those."""

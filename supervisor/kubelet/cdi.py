@@ -14,10 +14,11 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import Cdi
-from devwarden.supervisor.inventory.allocation import hardware_share
+from devwarden.supervisor.inventory.allocation import Allocation, Share, hardware_share
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.clock import until_next
 from devwarden.supervisor.system.disk import RETRY, SerialThread, done_within, replace_file
 from devwarden.supervisor.system.problems import Problems
 
@@ -27,6 +28,11 @@ VENDOR = "devwarden.local"
 _BUNDLE = "all"
 # Seconds that registration waits for a spec.
 PATIENCE = 2.0
+# Seconds between looks for specs that have been removed, of which nothing tells us.
+RECHECK = 5.0
+# A kubelet tells no version but that of its gRPC library, and this one came with Kubernetes 1.29.
+# An earlier kubelet drops CDI names in silence.
+_FIRST_GRPC_WITH_CDI = 58
 
 
 def _class(resource: str) -> str:
@@ -85,18 +91,47 @@ def _read_specs(folder: str) -> dict[str, dict[str, Grant]]:
     return found
 
 
+def _missing_specs(folder: str, resources: Iterable[str]) -> list[str]:
+    return [name for name in resources if not os.path.exists(os.path.join(folder, _file(name)))]
+
+
+def _our_names(allocation: Allocation) -> list[str]:
+    prefix = f"{VENDOR}/{_class(allocation.resource)}="
+    return [name.removeprefix(prefix) for name in allocation.cdi_names if name.startswith(prefix)]
+
+
 def _has_lost_nodes(snapshot: Snapshot, name: str) -> bool:
     """Its former nodes may be another card's by now."""
     lost = (e.device.key for e in snapshot.entries if e.faulty and not e.device.grant.nodes)
     return any(name in (_BUNDLE, _name(key)) for key in lost)
 
 
+def _as_one(shares: list[Share]) -> Share:
+    """Join the shares that one name stands for: a single device's, or all of a bundle's."""
+    first = shares[0] if shares else Share()
+    return replace(first, hardware=tuple(key for share in shares for key in share.hardware))
+
+
 class CdiSpecs:
-    """Keeps the spec files in step with the snapshots, and says which names may be granted."""
+    """Keeps the spec files in step with the snapshots, and says which names may be granted.
+
+    A name that a pod holds is kept up to date even while no new ones are granted.
+    """
 
     def __init__(
-        self, allocations: Allocations, problems: Problems, changed: Callable[[], None]
+        self,
+        allocations: Allocations,
+        is_stale: Callable[[str, Share, Grant], bool],
+        runtime_has_cdi: Callable[[], bool | None],
+        problems: Problems,
+        changed: Callable[[], None],
     ) -> None:
+        """`runtime_has_cdi` returns None while the runtime's answer is worth waiting for."""
+        self._is_stale = is_stale
+        self._runtime_has_cdi = runtime_has_cdi
+        self._kubelet_has_cdi = True
+        # Whether new grants carry CDI names. None: that is about to be known.
+        self._granting: bool | None = False
         self._allocations = allocations
         self._problems = problems
         self._changed = changed
@@ -111,23 +146,32 @@ class CdiSpecs:
         self._failed = False
         self._thread = SerialThread("cdi")
         self._task: asyncio.Task[None] | None = None
+        self._upkeep: asyncio.Task[None] | None = None
 
     def configure(self, settings: Cdi) -> None:
-        if settings != self._settings:
+        last, self._settings = self._settings, settings
+        if settings.dir != last.dir:
             # Files in an earlier folder stay: running pods may need them to restart.
-            self._settings, self._snapshots, self._wanted, self._written = settings, {}, {}, {}
-            self._found = None
+            self._snapshots, self._wanted, self._written, self._found = {}, {}, {}, None
+            if self._upkeep:
+                self._upkeep.cancel()
+            self._upkeep = None
             self._recover()
-            if settings.enabled:
-                self._reading = tasks.start_essential(self._read_earlier_specs(settings.dir))
+
+    def set_kubelet(self, user_agent: str) -> None:
+        library = re.search(r"grpc-go/1\.([0-9]{1,9})", user_agent)
+        self._kubelet_has_cdi = not library or int(library[1]) >= _FIRST_GRPC_WITH_CDI
 
     def update(self, snapshots: Iterable[Snapshot]) -> None:
-        if not self._settings.enabled or self._found is None:
+        enabled = self._settings.enabled
+        self._granting = self._runtime_has_cdi() if enabled is None else enabled
+        held = {a.resource for a in self._allocations.by_key.values() if a.cdi_names}
+        if not self._upkeep and (self._granting or held):
+            self._upkeep = tasks.start_essential(self._keep_in_place(self._settings.dir))
+        if self._found is None:
             return
-        last, self._snapshots = (
-            self._snapshots,
-            {snapshot.resource.name: snapshot for snapshot in snapshots},
-        )
+        named = (each for each in snapshots if self._granting or each.resource.name in held)
+        last, self._snapshots = self._snapshots, {each.resource.name: each for each in named}
         self._listed = {
             name: self._listed[name] if last.get(name) is snapshot else edits(snapshot)
             for name, snapshot in self._snapshots.items()
@@ -135,7 +179,7 @@ class CdiSpecs:
         self._record_new_members()
         self._wanted = self._with_held()
         if self._wanted != self._written and (not self._task or self._task.done()):
-            self._task = asyncio.create_task(self._write())
+            self._task = tasks.start_essential(self._write())
 
     def _record_new_members(self) -> None:
         """A bundle's name gives a container that restarts the members that have joined since."""
@@ -153,26 +197,35 @@ class CdiSpecs:
         wanted = dict(self._listed)
         for allocation in self._allocations.by_key.values():
             resource, snapshot = allocation.resource, self._snapshots.get(allocation.resource)
-            prefix = f"{VENDOR}/{_class(resource)}="
-            for name in (n.removeprefix(prefix) for n in allocation.cdi_names if prefix in n):
+            for name in _our_names(allocation):
                 listed = name in wanted.get(resource, ())
                 if listed or not snapshot or _has_lost_nodes(snapshot, name):
                     continue
                 # A bundle's name is the same in every resource. A device's says which it is.
                 others = () if name == _BUNDLE else self._listed.values()
                 places = (*others, self._wanted.get(resource, {}), self._earlier(resource))
-                if grant := next((named[name] for named in places if name in named), None):
+                grant = next((named[name] for named in places if name in named), None)
+                shares = [s for s in allocation.shares if s.hardware]
+                own = [share for share in shares if name in (_BUNDLE, _name(share.key))]
+                if grant and self._is_stale(allocation.kind, _as_one(own), grant):
+                    self._earlier(resource).pop(name, None)
+                elif grant:
                     wanted[resource] = wanted.get(resource, {}) | {name: grant}
         return wanted
 
     def _earlier(self, resource: str) -> dict[str, Grant]:
         return (self._found or {}).get(_file(resource), {})
 
-    async def _read_earlier_specs(self, folder: str) -> None:
-        found = await self._on_disk(_read_specs, folder)
-        if folder == self._settings.dir:
-            self._found = found
-            self._recover()
+    async def _keep_in_place(self, folder: str) -> None:
+        """Read the specs that were there before us, and then look for ours being removed."""
+        self._found = await self._on_disk(_read_specs, folder)
+        self._recover()
+        while True:
+            await asyncio.sleep(until_next(RECHECK))
+            filled = [resource for resource, named in self._written.items() if named]
+            for resource in await self._thread.run(_missing_specs, folder, filled):
+                self._written.pop(resource, None)
+                self._changed()
 
     async def _on_disk(self, call: Callable[..., T], *arguments: object) -> T:
         job = self._thread.run(call, *arguments)
@@ -193,7 +246,9 @@ class CdiSpecs:
 
     def ready(self, resource: str) -> bool:
         """Its spec is on disk, or cannot be written, in which case grants carry plain nodes."""
-        if self._settings.enabled and self._found is None:
+        if self._granting is None:
+            return False
+        if self._upkeep and self._found is None:
             return self._failed
         return self._failed or self._wanted.get(resource) == self._written.get(resource)
 
@@ -201,7 +256,7 @@ class CdiSpecs:
         """The qualified names to grant, and what each stands for."""
         resource = snapshot.resource.name
         written, wanted = self._written.get(resource), self._wanted.get(resource, {})
-        if not written:
+        if not (written and self._granting and (self._kubelet_has_cdi or self._settings.enabled)):
             return {}
         names = [_BUNDLE] if snapshot.resource.bundle else map(_name, keys)
         return {
@@ -224,7 +279,7 @@ class CdiSpecs:
                 await asyncio.sleep(RETRY)
                 continue
             if named is None:
-                del written[resource]
+                written.pop(resource, None)
             else:
                 written[resource] = named
         self._recover()

@@ -42,7 +42,7 @@ class BootHold:
             )
 
     def update(
-        self, healthy: Mapping[str, frozenset[str]], drained: Collection[str], now: float
+        self, healthy: Mapping[str, frozenset[str]], excused: Collection[str], now: float
     ) -> float:
         """`healthy` has the device keys of each resource. Return when to call again."""
         if self.awaited:
@@ -51,7 +51,7 @@ class BootHold:
             self.awaited = {
                 (resource, key)
                 for resource, key in self._stored.healthy
-                if key not in healthy.get(resource, anywhere) and key not in drained
+                if key not in healthy.get(resource, anywhere) and key not in excused
             }
             if self.awaited and now < self._until:
                 return self._until

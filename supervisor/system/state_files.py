@@ -76,6 +76,7 @@ class StateFile(Generic[T]):
         self._content: bytes | None = None
         # What is there could be neither read nor moved, so it must not be written over.
         self._blocked = ""
+        self.was_damaged = False
         self._pending: T | None = None
         self._task: asyncio.Task[None] | None = None
         self._last_was_killed = os.path.exists(running_mark(paths))
@@ -94,15 +95,21 @@ class StateFile(Generic[T]):
         """An empty one says that there was no file."""
         return os.path.exists(self._copy)
 
+    @property
+    def is_known(self) -> bool:
+        """Whether `initial` can say what was stored."""
+        return self.reading.done() or self.has_copy
+
     def save(self, value: T) -> asyncio.Future[None]:
         """It is done once the value is on disk, or fails with OSError."""
         return self._thread.run(self._write, value)
 
-    def save_soon(self, value: T) -> None:
-        """Write in the background, the newest value only, and keep trying."""
+    def save_soon(self, value: T) -> asyncio.Task[None]:
+        """Write in the background, the newest value only, and keep trying until the task ends."""
         self._pending = value
         if not self._task or self._task.done():
             self._task = asyncio.create_task(self._flush())
+        return self._task
 
     def is_missing(self) -> bool:
         """It may block."""
@@ -136,7 +143,7 @@ class StateFile(Generic[T]):
                     content = file.read() or None
             value = None if content is None else self._decode(content)
         except _DAMAGE as error:
-            content = None
+            content, self.was_damaged = None, True
             if os.path.lexists(self.path):
                 self._set_aside(error)
         self._keep(content)
@@ -177,6 +184,10 @@ class StateFile(Generic[T]):
 
     def _keep(self, content: bytes | None) -> None:
         self._content = content
+        # A start leaves the folder of copies untouched, so its time tells when a daemon last ran.
+        with suppress(OSError), open(self._copy, "rb") as file:
+            if file.read() == (content or b""):
+                return
         try:
             replace_file(self._copy, content or b"", 0o600)
         except OSError:
@@ -210,6 +221,6 @@ class StateFile(Generic[T]):
             self._blocked = "it is damaged and still in the way"
             outcome = f"it cannot be moved ({error.strerror}): move it, then restart"
         else:
-            outcome = f"it was set aside as {aside}, and what it held is not in force"
+            outcome = f"it was set aside as {aside}, and what it held may be lost"
         wrong = f"{self.path} is damaged ({why}); {outcome}"
         self._loop.call_soon_threadsafe(self._problems.set, aside, "state", [wrong])

@@ -37,7 +37,8 @@ class StateFolder:
             limit = LIMIT_WITH_COPY if copied else LIMIT
             log.warning("waiting up to %g s for the state folder %s", limit, self._path)
             if not await done_within(limit, *(file.reading for file in unread)):
-                meanwhile = "its copy from this boot is used" if copied else "drains are unknown"
+                unknown = "drains are unknown, so pods keep what they hold and no more is offered"
+                meanwhile = "its copy from this boot is used" if copied else unknown
                 wrong = f"the state folder {self._path} does not answer; until it does, {meanwhile}"
                 self._problems.set(self._path, "state", [wrong])
         with suppress(OSError):

@@ -1,6 +1,10 @@
 """CDI specs, and the grants that name them."""
 
 import json
+import shutil
+
+import grpc
+import pytest
 
 from tests.kit.host import put
 from tests.kit.kubelet import nodes
@@ -40,6 +44,66 @@ def test_a_name_means_the_same_card_after_renumbering(daemon, kubelet, host, fol
     host.add_hca("mlx5_1", "0000:10:00.0", uverbs=5)
     wait_for(lambda: "/dev/infiniband/uverbs5" in resolve(cdi, name), "the spec to follow the card")
     assert (cdi / "nvidia.json").read_text() == '{"kind": "nvidia.com/gpu"}\n'
+
+
+@pytest.mark.parametrize(
+    ("runtime", "config", "key", "named"),
+    [
+        ("containerd v2.1.0", {}, "", True),
+        ("containerd 1.7.24", {"enableCDI": True}, "", True),
+        ("cri-o 1.31.0", {}, "", True),
+        ("containerd 1.7.24", {"enableCDI": False}, "", False),
+        ("containerd 1.7.1", {"enableCDI": True}, "", False),
+        ("containerd 1.6.20~ds1", {}, "", False),
+        ("containerd v2.1.0", {"cdiSpecDirs": ["/elsewhere"]}, "", False),
+        ("docker 28.0.0", {}, "", False),
+        ("", {}, "", False),
+        ("containerd v2.1.0", {}, "enabled = false", False),
+        ("containerd 1.6.20", {}, "enabled = true", True),
+    ],
+)
+def test_names_are_granted_where_the_runtime_is_known_to_act_on_them(
+    daemon, kubelet, host, cluster, runtime, config, key, named
+):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    cluster.runtime.name, _, cluster.runtime.version = runtime.partition(" ")
+    cluster.runtime.config = config
+    if not runtime:
+        cluster.runtime.stop_serving()
+    daemon.start(asking(cluster) + key)
+    grant = kubelet.allocate(RDMA, "mlx5_0")
+    assert (bool(grant.cdi_devices), bool(grant.devices)) == (named, not named)
+    assert bool(daemon.status()["problems"]) == (key == "enabled = true")
+
+
+def asking(cluster):
+    return f'[cdi]\ndir = "{cluster.cdi_dir}"\ncri_socket = "{cluster.runtime.cri_socket}"\n'
+
+
+@pytest.mark.parametrize(("agent", "named"), [("grpc-go/1.56.3", False), ("grpc-go/1.58.3", True)])
+def test_a_kubelet_that_would_drop_names_gets_nodes(daemon, kubelet, host, cluster, agent, named):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    daemon.start(asking(cluster))
+    options = [("grpc.primary_user_agent", agent)]
+    with grpc.insecure_channel(f"unix:{kubelet.plugin(RDMA).path}", options) as channel:
+        next(stream := channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b""))
+        assert bool(kubelet.allocate(RDMA, "mlx5_0").cdi_devices) == named
+        stream.cancel()
+
+
+def test_a_held_name_is_kept_up_when_names_are_switched_off_or_specs_removed(
+    daemon, kubelet, host, cluster
+):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    daemon.start(asking(cluster))
+    (device,) = kubelet.admit("ml/train", RDMA, "mlx5_0").cdi_devices
+    daemon.configure(asking(cluster) + "enabled = false")
+    assert daemon.cli("reload").returncode == 0
+    host.remove_hca("mlx5_0")
+    node = host.add_hca("mlx5_0", "0000:10:00.0", uverbs=5)
+    wait_for(lambda: node in resolve(cluster.cdi_dir, device.name), "the spec to follow the card")
+    shutil.rmtree(cluster.cdi_dir)
+    wait_for(lambda: node in resolve(cluster.cdi_dir, device.name), "the spec to be written again")
 
 
 def test_a_bundle_is_one_name(daemon, kubelet, host, folder):

@@ -379,6 +379,29 @@ def test_a_running_pod_keeps_a_claim_that_the_kubelet_unprepares(daemon, cluster
     wait_for(lambda: not daemon.status()["claims"], "the claim to end")
 
 
+@pytest.mark.parametrize("runtime", ["silent", "between two containers"])
+def test_a_claim_ends_only_when_the_runtime_says_that_its_pod_has(daemon, cluster, served, runtime):
+    """Nothing is pinned here."""
+    given = cluster.start("job", hca=A)
+    cluster.runtime.sandboxes.add("job")
+    if runtime == "silent":
+        cluster.runtime.stop_serving()
+    cluster.unprepare("job", forget=False)
+    cluster.forget("job")
+    daemon.stop()
+    daemon.start(cluster.config(HCA), deadline=1)
+    wait_driver(daemon)
+    cluster.allocate("next", hca=A)
+    for _ in range(4):  # These take longer than any grace that the runtime is given.
+        assert "still held by claim default/job" in cluster.refusal("next")
+    assert given[1][1] in next(cluster.cdi_dir.glob("*uid-job*")).read_text()
+
+    cluster.runtime.sandboxes.clear()
+    if runtime == "silent":
+        cluster.runtime.serve_cri()
+    wait_for(lambda: not daemon.status()["claims"], "the claim to end")
+
+
 def test_cpus_from_a_claim_are_pinned(daemon, cluster, folder, pinning):
     runtime = pinning
     cluster.allocate("job", a="cpu2 cpu3", b="cpu4")

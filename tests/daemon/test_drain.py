@@ -15,7 +15,8 @@ import pytest
 
 from devwarden.proto import control
 from tests.kit.daemon import COMMAND
-from tests.kit.host import put
+from tests.kit.gpu import DrmCard
+from tests.kit.host import link, put
 from tests.rigs.waiting import wait_for
 
 RDMA = "tencent.com/rdma"
@@ -124,6 +125,64 @@ def test_a_drain_can_wait_for_the_last_holder(daemon, kubelet, folder, shared):
             assert waiting.wait(60) == 0
         finally:
             waiting.kill()
+
+
+@pytest.mark.parametrize("served", ["with its PF", "alone", "as a shared resource"])
+def test_a_cards_drain_covers_its_vfs_and_sfs_and_waits_for_their_pods(
+    daemon, kubelet, host, folder, served
+):
+    pf, resource, held = "0000:10:00.0", RDMA, "vf0"
+    host.add_hca("vf0", "0000:10:00.2", pf=pf)
+    host.add_hca("sf0", pf, sf=1)
+    config = '[[rdma]]\nexclude.names = "mlx5_0"' if served == "alone" else "[[rdma]]"
+    if served == "as a shared resource":
+        entry = {"resourceName": "a", "rdmaHcaMax": 1, "selectors": {"deviceIDs": ["101e"]}}
+        put(host.function("0000:10:00.2") / "device", "0x101e")
+        put(folder / "shared.json", json.dumps({"configList": [entry]}))
+        config = f'[compat]\nrdma_shared_config = "{folder}/shared.json"'
+        resource, held = "rdma/a", "0"
+    kubelet.serve_pod_resources()
+    daemon.start(f'{config}\n[node]\nkubelet_root = "{kubelet.root}"')
+    kubelet.admit("ml/train", resource, held)
+    daemon.wait_status("devices", "vf0", lambda row: row["pods"])
+
+    result = daemon.cli("drain", "mlx5_0", "--reason", "firmware", "--wait", "--timeout", "0.5")
+    assert result.returncode == 1 and "Still held by: ml/train" in result.stdout
+    host.add_hca("vf1", "0000:10:00.3", pf=pf, device="101e")
+    daemon.wait_reason("vf1", "drained: firmware")
+    healthy = [device["name"] for device in daemon.status()["devices"] if device["healthy"]]
+    assert healthy == (["mlx5_1"] if resource == RDMA else [])
+    assert "all of mlx5_0 is drained" in daemon.cli("undrain", "vf1").stderr
+
+    kubelet.end("ml/train")
+    assert daemon.cli("drain", "mlx5_0", "--wait").returncode == 0
+    assert daemon.cli("undrain", "mlx5_0").returncode == 0
+    assert all(device["healthy"] for device in daemon.status()["devices"])
+
+
+def test_the_drain_of_an_intel_card_covers_its_vfs(daemon, kubelet, host):
+    pf, vf = DrmCard(host.root, 0), DrmCard(host.root, 1)
+    pf.set("sriov_numvfs", 1)
+    link(vf.function / "physfn", pf.function)
+    daemon.start("[[intel_gpu]]")
+    kubelet.expect("intel.com/gpu", ["card1"])
+    assert daemon.cli("drain", "card0").returncode == 0
+    kubelet.expect("intel.com/gpu", [], ["card1"])
+
+
+def test_drains_outlive_damage_to_their_file(daemon, kubelet, host):
+    daemon.start()
+    kubelet.expect(RDMA, BOTH)
+    assert daemon.cli("drain", "mlx5_0", "--reason", "bad cable").returncode == 0
+    daemon.stop()
+    put(daemon.state_dir / "drains.json", "{")
+    host.reboot("second")
+    for _ in range(2):
+        kubelet.restart()
+        daemon.start()
+        assert len(kubelet.expect(RDMA, ["mlx5_1"], ["mlx5_0"]).lists) == 1
+        daemon.wait_reason("mlx5_0", "drained: bad cable")
+        daemon.stop()
 
 
 def test_unknown_and_absent_devices(daemon, kubelet, host):

@@ -83,10 +83,11 @@ def test_check_warns_of_pools_that_cannot_be_exclusive(daemon, host, folder):
     host.add_cpus(16)
     daemon.configure(f'[cpu]\npool_files = "{folder}/p.yaml"\npinning = "off"')
     put(folder / "p.yaml", "pools: {exclusive: {cpus: '0,2,3,8'}, shared: {cpus: 10}}")
-    zero, with_host, with_pool, default = warnings(daemon, "pool exclusive", "CPU pools")
+    zero, with_host, with_pool = warnings(daemon, "pool exclusive", "CPU pools")
     assert "sells CPU 0" in zero and "with the host, which has their threads 11:" in with_host
     assert "with pool shared, which has their threads 10:" in with_pool
-    assert "no default pool" in default and "'1,4-7,9,11-15'" in default
+    put(folder / "p.yaml", "pools: {exclusive: {cpus: 0-15}}")
+    assert "every CPU is in an exclusive pool" in warnings(daemon, "CPU pools")[0]
     put(folder / "p.yaml", "pools: {exclusive: {cpus: '2,10'}, default: {cpus: '0,8'}}")
     assert warnings(daemon, "pool exclusive", "CPU pools") == []
 

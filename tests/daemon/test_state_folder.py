@@ -127,21 +127,26 @@ def test_a_restart_during_a_hang_keeps_drains_and_holds(daemon, kubelet):
     assert daemon.cli("undrain", "mlx5_0").returncode == 0
 
 
-def test_a_boot_during_a_hang_serves_and_loses_nothing(daemon, kubelet, host, folder):
+def test_a_boot_during_a_hang_offers_only_what_is_held_and_loses_nothing(
+    daemon, kubelet, host, folder
+):
     host.add_cpus()
     put(folder / "pools.yaml", "pools: {exclusive: {cpus: 3}}")
     daemon.start(f'[[rdma]]\n[cpu]\npool_files = "{folder}/pools.yaml"')
     kubelet.expect("cmss.cn/exclusive", [3])
     daemon.wait_status("devices", "mlx5_0")
     daemon.cli("drain", "mlx5_0")
+    kubelet.admit("ml/train", RDMA, "mlx5_1")
     daemon.stop()
+    kubelet.restart()
     put(folder / "pools.yaml", "pools: [")
     host.reboot("second")
     shutil.rmtree(daemon.run_dir)
     with hung(*daemon.state_dir.glob("*.json")):
         daemon.start()
         daemon.wait_problem("state", "drains are unknown")
-        kubelet.expect(RDMA, ALL)
+        assert len(kubelet.expect(RDMA, ["mlx5_1"], ["mlx5_0", "mlx5_2"]).lists) == 1
+        assert all("it may be drained" in kubelet.refusal(RDMA, name) for name in ALL)
     kubelet.expect(RDMA, ["mlx5_1", "mlx5_2"], ["mlx5_0"])
     kubelet.expect("cmss.cn/exclusive", [3])
     assert stored(daemon) == ["mlx5_0"]

@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from devwarden.proto.stubs import cri_pb2 as cri
 from devwarden.proto.stubs import nri_pb2 as nri
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from tests.kit.runtime_nri import NriServer
+from tests.rigs.waiting import wait_for
 
 
 def checkpoint(*entries: tuple[str, str, str, list[str], dict[str, str]]) -> bytes:
@@ -48,6 +50,8 @@ class Box:
     refuses: bool = False
     updates: int = 0
     mems: str = ""
+    # The paths of the device nodes that it was created with.
+    nodes: Sequence[str] = ()
 
     def set(self, cpus: str, quota: int, period: int) -> None:
         self.cpus = cpus or self.cpus
@@ -74,6 +78,9 @@ class Runtime:
     def __init__(self, folder: Path) -> None:
         self.nri_socket, self.cri_socket = folder / "nri.sock", folder / "cri.sock"
         self.boxes: dict[str, Box] = {}
+        # The pods that have a sandbox without a container, as between two restarts.
+        self.sandboxes: set[str] = set()
+        self.listings = 0
         self.name, self.version = "standin", "1"
         # As containerd tells it.
         self.config: dict[str, object] = {}
@@ -93,6 +100,7 @@ class Runtime:
         methods = {
             "Version": self._version,
             "Status": self._runtime_status,
+            "ListPodSandbox": self._list_sandboxes,
             "ListContainers": self._list,
             "ContainerStatus": self._status,
             "UpdateContainerResources": self._update,
@@ -136,6 +144,11 @@ class Runtime:
             self._tell("StopContainer", box.as_request())
             self._tell("RemoveContainer", box.as_request())
 
+    def wait_listed(self, times: int) -> None:
+        """Until its containers have been listed so many more times."""
+        listings = self.listings + times
+        wait_for(lambda: self.listings >= listings, "listings of the containers")
+
     def resize(self, box: Box, cpus: str = "", quota: int = 0) -> None:
         """An update from someone else, such as the kubelet."""
         with self._lock:
@@ -170,7 +183,14 @@ class Runtime:
     def _runtime_status(self, request: bytes, context) -> bytes:
         return cri.StatusResponse(info={"config": json.dumps(self.config)}).SerializeToString()
 
+    def _list_sandboxes(self, request: bytes, context) -> bytes:
+        response = cri.ListPodSandboxResponse()
+        for pod in self.sandboxes.union(box.pod for box in list(self.boxes.values())):
+            response.items.add(state=response.READY, labels={"io.kubernetes.pod.uid": pod})
+        return response.SerializeToString()
+
     def _list(self, request: bytes, context) -> bytes:
+        self.listings += 1
         response = cri.ListContainersResponse()
         for box in list(self.boxes.values()):
             labels = {
@@ -187,8 +207,11 @@ class Runtime:
         return self.boxes.get(id) or context.abort(grpc.StatusCode.NOT_FOUND, "no such container")
 
     def _status(self, request: bytes, context) -> bytes:
-        box = self._find(cri.ContainerStatusRequest.FromString(request).container_id, context)
-        response = cri.ContainerStatusResponse()
+        asked = cri.ContainerStatusRequest.FromString(request)
+        box, response = self._find(asked.container_id, context), cri.ContainerStatusResponse()
+        if asked.verbose:
+            spec = {"linux": {"devices": [{"path": path} for path in box.nodes]}}
+            response.info["info"] = json.dumps({"runtimeSpec": spec})
         linux = response.status.resources.linux
         linux.cpuset_cpus, linux.cpu_quota, linux.cpu_period = box.cpus, box.quota, box.period
         return response.SerializeToString()

@@ -51,6 +51,10 @@ class Hca(Struct, frozen=True):
         return self.role == "sf" or self.vf_index is not None
 
     @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.uverbs, *self.umads, *self.issms)))
+
+    @property
     def ethernet(self) -> bool:
         return "Ethernet" in self.link_layers
 

@@ -183,6 +183,7 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
             nodes=tuple(DeviceNode(path, permissions) for path in paths),
             env=_env(rule, hca, nodes, condition.ports or hca.ports),
         ),
+        own_nodes=hca.nodes,
         details=condition.details | _roce_details(hca),
     )
 

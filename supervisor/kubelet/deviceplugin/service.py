@@ -119,6 +119,8 @@ class Service:
         return b""
 
     async def _list_and_watch(self, _request: bytes, context: Context) -> None:
+        metadata = context.invocation_metadata() or ()
+        self._backend.specs.set_kubelet(" ".join(str(v) for k, v in metadata if k == "user-agent"))
         wake, sent = asyncio.Event(), None
         self._streams[wake] = -1
         self.streams_opened += 1
@@ -225,6 +227,7 @@ class Service:
         shares = shares_of(resource, picked, {key: snapshot.by_key[key].device for key in granted})
         holders = self._backend.holders
         note = checkpoint.annotation(resource.kind, holders.boot_id, shares, holders.run_dir)
+        grant = _without_named(grant, cdi)
         allocation = Allocation(resource.name, (), shares, grant, tuple(cdi), kind=resource.kind)
         return _Decision(_encode(grant, cdi, note), allocation)
 
@@ -251,23 +254,25 @@ def _accept(listed: DeviceList, answer: Answer) -> dict[str, int]:
     return dict.fromkeys(answer.keys, 1)
 
 
+def _without_named(grant: Grant, cdi: dict[str, Grant]) -> Grant:
+    """Leave out what the CDI names stand for, since its paths may be stale when it is replayed."""
+    named = {each for given in cdi.values() for each in (*given.nodes, *given.mounts)}
+    nodes = tuple(node for node in grant.nodes if node not in named)
+    return replace(grant, nodes=nodes, mounts=tuple(m for m in grant.mounts if m not in named))
+
+
 def _encode(grant: Grant, cdi: dict[str, Grant], annotation: str) -> bytes:
     """A response for one container. Joined, several make the response for all of them."""
     response = api.AllocateResponse()
     container = response.containers.add()
     container.annotations[checkpoint.ANNOTATION] = annotation
-    # What the CDI names stand for is left out: its paths may be stale when this is replayed.
-    nodes = {node for named in cdi.values() for node in named.nodes}
-    mounts = {mount for named in cdi.values() for mount in named.mounts}
     for name, value in grant.env.items():
         container.envs[name] = value
     for name in (*cdi, *grant.cdi):
         container.cdi_devices.add(name=name)
     for node in grant.nodes:
-        if node not in nodes:
-            path = node.path
-            container.devices.add(container_path=path, host_path=path, permissions=node.permissions)
+        path = node.path
+        container.devices.add(container_path=path, host_path=path, permissions=node.permissions)
     for path in grant.mounts:
-        if path not in mounts:
-            container.mounts.add(container_path=path, host_path=path, read_only=True)
+        container.mounts.add(container_path=path, host_path=path, read_only=True)
     return response.SerializeToString()

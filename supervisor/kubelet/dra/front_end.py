@@ -8,12 +8,12 @@ from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, ClaimRef
 from devwarden.proto.devices import DRA_PREFIX
-from devwarden.proto.facts import RunningPods, RuntimeCdi, Slices, SlicesPublished
+from devwarden.proto.facts import PodAnswers, RuntimeCdi, Slices, SlicesPublished
 from devwarden.proto.kinds import KUBE
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
 from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.dra import health, preparing
@@ -82,7 +82,8 @@ class DraFrontEnd:
         claims, settings = self._allocations.claims, self._settings
         if self._catalog or self._reconciler.settled:
             self._take_devices(snapshots)
-        self.keeper.set_running(self._running_pods())
+        if answers := self._units.fact(PodAnswers):
+            self.keeper.pods_ended(answers.ended)
         self.keeper.refreshed()
         cut_off = claims and not settings.node.kubeconfig
         self._problems.set("kubeconfig", "dra", [_NO_KUBECONFIG] if cut_off else [])
@@ -137,18 +138,9 @@ class DraFrontEnd:
             return True
         return self._loop.time() > self._offered_at + HANDOVER_LIMIT
 
-    def _running_pods(self) -> tuple[str, ...] | None:
-        """Only the pinning worker sees containers. Without it, the kubelet's word must do."""
-        if fact := self._units.fact(RunningPods):
-            return fact.uids
-        return () if self._reconciler.settled else None
-
-    def _missing_cards(self) -> set[str]:
-        """One that went while we were stopped is in no snapshot, but its nodes are in a spec."""
-        devices = (each for claim in self._allocations.claims.values() for each in claim.devices)
-        cards = ((d.kind, d.share) for d in devices if d.grant.nodes)
-        missing = {share.key for kind, share in cards if self._inventory.lacks(kind, share)}
-        return missing if missing and self._reconciler.settled else set()
+    def _is_stale(self, device: ClaimedDevice) -> bool:
+        """A card that went while we were stopped is in no snapshot, but its nodes are in a spec."""
+        return self._inventory.renumbering.is_stale(device.kind, device.share, device.grant)
 
     def _objection(self) -> str:
         """Why a pod would start without its devices."""
@@ -167,12 +159,13 @@ class DraFrontEnd:
             self._made_of, self._catalog = machine, Catalog(snapshots)
             refusals = (f"{name}: {why}" for name, why in self._catalog.refusals.items())
             self._problems.set("slices", "resource", refusals)
-        catalog, missing = self._catalog, self._missing_cards()
-        if (catalog, missing, self._allocations.claims) != self._health_of:
-            if self.keeper.renew(catalog, missing):
+        catalog, claims = self._catalog, self._allocations.claims
+        stale = [self._is_stale(device) for claim in claims.values() for device in claim.devices]
+        if (catalog, stale, claims) != self._health_of:
+            if self.keeper.renew(catalog, self._is_stale):
                 self._reconciler.refresh_soon()
-            self._health_of = catalog, missing, dict(self._allocations.claims)
-            self._service.show(dict(health.of_claims(self._allocations.claims.values(), catalog)))
+            self._health_of = catalog, stale, dict(claims)
+            self._service.show(dict(health.of_claims(claims.values(), catalog)))
         # After a restart, the slices stay as they are until it is known that they can be honoured.
         if not self._in_use or (self._endpoint.registrations and self._units.fact(RuntimeCdi)):
             self._offer(catalog, machine, may=self._in_use and not self._objection())

@@ -10,7 +10,7 @@ from devwarden.proto.claims import KUBELET_STATE, ClaimRef, state_stamp
 from devwarden.proto.messages import Answer
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice
 from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, specs
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
@@ -40,10 +40,12 @@ class ClaimKeeper:
         fetch: Fetch,
         refresh: Callable[[], None],
     ) -> None:
-        # Of the kubelet's record, when all that it had to tell was last taken in.
+        # The version of `dra_manager_state` that was last read in full.
         self.stamp: tuple[int, ...] = ()
-        # The UIDs of the pods that are known to have a container. None: any pod may have one.
-        self._running: Collection[str] | None = None
+        # The UIDs of the pods that have a claim only because they may still run, and those of them
+        # that the runtime has since found to have ended.
+        self.ending: set[str] = set()
+        self._ended: set[str] = set()
         self._allocations = allocations
         self._file = file
         self._problems = problems
@@ -75,25 +77,20 @@ class ClaimKeeper:
             # Before anything is served: the first list must already leave out what is held.
             self._take(kubelet_state.read(kubelet_root))
 
-    def set_running(self, pod_uids: Collection[str] | None) -> None:
-        if pod_uids != self._running and self._allocations.claims:
+    def pods_ended(self, pod_uids: Collection[str]) -> None:
+        """Take in the runtime's word that these pods no longer run."""
+        if news := self.ending.intersection(pod_uids) - self._ended:
+            self._ended |= news
             self._state_changed.set()
-        self._running = pod_uids
 
-    def renew(self, catalog: Catalog, missing: Collection[str]) -> bool:
-        """Give the claims the nodes that their cards have now. True if that has changed any.
-
-        `missing` has the keys of the cards that the node no longer has.
-        """
-        version, self._catalog = self._allocations.version, catalog
-        for claim in list(self._allocations.claims.values()):
-            devices = tuple(
-                replace(each, stale=True)
-                if each.share.key in missing
-                else preparing.renewed(each, catalog)
-                for each in claim.devices
-            )
-            self._allocations.set_claim(claim.ref.uid, replace(claim, devices=devices))
+    def renew(self, catalog: Catalog, is_stale: Callable[[ClaimedDevice], bool]) -> bool:
+        """Give the claims the nodes that their cards have now. True if that has changed any."""
+        record = self._allocations
+        version, self._catalog = record.version, catalog
+        for claim in list(record.claims.values()):
+            renewed = (preparing.renewed(each, catalog) for each in claim.devices)
+            devices = (replace(each, stale=True) if is_stale(each) else each for each in renewed)
+            record.set_claim(claim.ref.uid, claim.with_devices(devices, record.boot_id))
         self._specs_changed.set()
         return version != self._allocations.version
 
@@ -170,7 +167,9 @@ class ClaimKeeper:
         """True if there was any news in it."""
         record, before = self._allocations, self._summary()
         self._problems.set("kubelet's claims", "kubelet", [reading.problem])
-        merged = kubelet_state.merge(record.claims, reading, self._running, record.boot_id)
+        merged = kubelet_state.merge(record.claims, reading, self._ended, record.boot_id)
+        self.ending = kubelet_state.ending_pods(merged, reading)
+        self._ended &= self.ending
         for uid in {*record.claims, *merged}:
             record.set_claim(uid, merged.get(uid))
         self._read_stamp = reading.stamp
@@ -181,7 +180,7 @@ class ClaimKeeper:
         return before != self._summary()
 
     def _summary(self) -> object:
-        return self._allocations.version, self.stamp
+        return self._allocations.version, self.stamp, self.ending
 
     async def _find_users(self) -> None:
         """Of a pod that has joined a prepared claim. Its containers wait a moment to be pinned."""

@@ -114,16 +114,26 @@ def parse(content: bytes) -> dict[str, Claim]:
     return claims
 
 
+def ending_pods(claims: Mapping[str, Claim], reading: Reading) -> set[str]:
+    """Return the UIDs of the pods that keep a claim only for as long as they run."""
+    ending: set[str] = set()
+    for uid, claim in claims.items():
+        theirs = (reading.claims or {}).get(uid)
+        if theirs or claim.unprepared:
+            ending.update(set(claim.pod_uids).difference(theirs.pod_uids if theirs else ()))
+    return ending
+
+
 def merge(
-    ours: Mapping[str, Claim], reading: Reading, running: Collection[str] | None, boot_id: str
+    ours: Mapping[str, Claim], reading: Reading, ended: Collection[str], boot_id: str
 ) -> dict[str, Claim]:
-    """`running` has the UIDs of the pods with a container. None: any pod may have one.
+    """Return the claims that remain. Any pod with a folder may run, unless it has `ended`.
 
     Unprepare does not prove that a claim is over. While another driver has yet to unprepare it, the
     kubelet lets new pods join it. And as it ends a second pod of the claim that it never started,
     Kubernetes 1.34 unprepares the claim under the first.
     """
-    alive = reading.pods if running is None else reading.pods.intersection(running)
+    alive = reading.pods.difference(ended)
     merged = {}
     for uid, claim in ours.items():
         in_this_boot = claim.boot_id == boot_id

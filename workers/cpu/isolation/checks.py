@@ -46,11 +46,10 @@ def _pools(pools: Sequence[Pool], topology: Topology) -> Iterator[Finding]:
                 f"it splits cores with {other}, which has their threads {cpulist.render(theirs)}"
             )
             yield Finding("warning", subject, wrong, "put all threads of a core in one pool")
-    if not any(pool.role == "default" for pool in pools):
-        wrong = "there is no default pool, so a container that asks for no pool runs on every CPU"
-        rest = cpulist.render(topology.present - owners.keys())
-        fix = f"add `default: {{cpus: {rest!r}}}`" if rest else "give a pool `default` some CPUs"
-        yield Finding("warning", "CPU pools", wrong, f"{fix} in the pool file")
+    sold = {cpu for cpu, pool in owners.items() if pool.role == "exclusive"}
+    if topology.present <= sold:
+        wrong = "every CPU is in an exclusive pool, so other containers must run on those too"
+        yield Finding("warning", "CPU pools", wrong, "give a pool `default` some CPUs")
 
 
 def _host(

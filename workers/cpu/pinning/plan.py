@@ -67,8 +67,10 @@ def plan(
     held = frozenset[int]().union(*(grant.exclusive for grant in granted.values()))
     free = online - held
     shared, default = free.intersection(spec.shared), free.intersection(spec.default)
+    reserved = held.union(spec.exclusive)
+    unreserved = online - reserved
     # Left with only offline CPUs, a container would run on all others, exclusive ones included.
-    refuge = default or free.difference(spec.exclusive) or free or online
+    refuge = default or unreserved or free or online
 
     changes, problems = {}, []
     for container in containers:
@@ -79,8 +81,10 @@ def plan(
                 problems.append(_stranded(f"{container}", _source(spec, grant), refuge))
         elif spec.default:
             cpus = default
+        elif reserved:
+            cpus = unreserved
         elif container.limits.cpus:
-            cpus = online  # It still has the CPUs of a default pool that is gone.
+            cpus = online  # It still has the CPUs of a pool file that has changed since.
         else:
             continue
         cpus = cpus or refuge
@@ -96,6 +100,8 @@ def plan(
                 changes[container.id] = Limits(cpus, quota, period, mems)
     if spec.default and not default:
         problems.append(_stranded("every other container", "the default pool", refuge))
+    elif not spec.default and not unreserved:
+        problems.append(_stranded("every other container", "the rest of the machine", refuge))
     return Plan(changes, held, tuple(sorted(problems)))
 
 

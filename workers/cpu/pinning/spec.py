@@ -31,4 +31,14 @@ def pinning_units(spec: PinningSpec, real_root: bool) -> tuple[Unit, ...]:
     if not (allowed.nri or allowed.cri):
         return ()
     needs = Granted.topic_of(), Drained.topic_of(), KubeletPods.topic_of()
-    return (Unit("cpu/pinning", WorkerClass.CPU_PINNING, spec, needs, PATIENCE, acts=True),)
+    return (
+        Unit(
+            "cpu/pinning",
+            WorkerClass.CPU_PINNING,
+            spec,
+            needs,
+            PATIENCE,
+            acts=True,
+            sees_containers=True,
+        ),
+    )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from devwarden.proto import checkpoint, cpulist
 from devwarden.proto.claims import state_stamp
-from devwarden.proto.facts import Confined, Drained, Granted, RunningPods
+from devwarden.proto.facts import Confined, Drained, Granted
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.workers.cpu.pinning import cpu_manager, inheritance
@@ -48,7 +48,7 @@ class PinningWorker(Worker[PinningSpec]):
         # While the runtime cannot be asked, its containers still run on these.
         self._held = frozenset(recall(memo, tuple[int, ...]) or ())
         self._hurried = False
-        self._confined, self._running = Confined(), RunningPods(None)
+        self._confined = Confined()
         self._waited_in_vain_for: object = None
         self._logs = FolderWatch(self)
         self._set_up()
@@ -76,7 +76,7 @@ class PinningWorker(Worker[PinningSpec]):
         if conflict := cpu_manager.conflict(cpu_manager.policy(root)):
             self._runtime.close()
             self._held, self._answered_at = frozenset(), time.monotonic()
-            self._confined, self._running = Confined(), RunningPods(())
+            self._confined = Confined()
             return self._report("not pinning", [f"{conflict}; {cpu_manager.remedy(root)}"])
 
         method = self._runtime.poll()
@@ -89,10 +89,7 @@ class PinningWorker(Worker[PinningSpec]):
         )
         if method and not method.trouble:
             self._answered_at = time.monotonic()
-            pods = {container.pod_uid for container in method.containers.values()}
-            self._running = RunningPods(tuple(sorted(pods)))
         elif time.monotonic() - self._answered_at > self.host.deadline * _RUNTIME_GRACE:
-            self._running = RunningPods(self._running.uids or ())
             why = (
                 self._runtime.trouble or self._runtime.why_no_nri or "no container runtime answers"
             )
@@ -171,7 +168,7 @@ class PinningWorker(Worker[PinningSpec]):
         return Report(
             note=note,
             problems=of_kind("pinning", problems),
-            facts=(self._confined, self._running),
+            facts=(self._confined,),
             memo=list(held),
             in_use=tuple(f"cpu{cpu}" for cpu in held),
             reserved_cpus=held,

@@ -13,7 +13,6 @@ from devwarden.proto.devices import (
     Resource,
     Scale,
     Sign,
-    Skipped,
 )
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import IntelGpu
@@ -76,7 +75,7 @@ class IntelCardWorker(Worker[CardSpec]):
         if self._wedge and self._wedge.binding != drm.binding(card.function):
             self._wedge = None
         if sysfs.read(f"{card.function}/sriov_numvfs") not in ("", "0"):
-            skipped = Skipped(card.name, card.key, "it has VFs, which are offered in its place")
+            skipped = drm.skipped(card, "it has VFs, which are offered in its place")
             return Report(skipped=(skipped,), memo=self._wedge)
         device = self._device()
         return Report((self._offer(replace(device, fault=self._fault(device))),), memo=self._wedge)
@@ -95,15 +94,11 @@ class IntelCardWorker(Worker[CardSpec]):
             id=f"{card.name}-" if slots > 1 else card.name,
             units=slots if slots > 1 else 0,
             location=sysfs.location(card.function),
-            attributes=Attributes(
-                card.key if sysfs.PCI_ADDRESS.fullmatch(card.key) else "",
-                card.vendor,
-                card.device_id,
-                card.driver,
-            ),
+            attributes=Attributes(card.pci_address, card.vendor, card.device_id, card.driver),
             hardware=(card.key,),
             signs=tuple(Sign(text, card.key) for text in (f"={card.key}", *nodes)),
             grant=grant,
+            own_nodes=drm.own_nodes(card),
             details={"probe": "sysfs", "driver": card.driver, "device_id": card.device_id},
         )
 

@@ -5,7 +5,7 @@ import re
 
 from msgspec import Struct
 
-from devwarden.proto.devices import DeviceNode, Grant, natural
+from devwarden.proto.devices import DeviceNode, Grant, Skipped, natural
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.sysfs import Tree
 
@@ -25,6 +25,10 @@ class Card(Struct, frozen=True):
     driver: str
     vendor: str
     device_id: str
+
+    @property
+    def pci_address(self) -> str:
+        return self.key if sysfs.PCI_ADDRESS.fullmatch(self.key) else ""
 
 
 def cards(tree: Tree) -> list[Card]:
@@ -55,9 +59,18 @@ def _card(name: str, link: str) -> Card | None:
     return card if sysfs.exists(link) else None
 
 
+def own_nodes(card: Card) -> tuple[str, ...]:
+    """Return the paths as sysfs names them, which udev may have yet to create."""
+    names = sysfs.names(f"{card.device}/drm")
+    return tuple(f"/dev/dri/{name}" for name in names if not name.startswith("controlD"))
+
+
+def skipped(card: Card, reason: str) -> Skipped:
+    return Skipped(card.name, card.key, reason, False, card.pci_address, own_nodes(card))
+
+
 def grant(tree: Tree, card: Card) -> Grant:
-    names = [name for name in sysfs.names(f"{card.device}/drm") if not name.startswith("controlD")]
-    nodes = [path for name in names if tree.has_node(path := f"/dev/dri/{name}")]
+    nodes = list(filter(tree.has_node, own_nodes(card)))
     # A link's name proves nothing: a stale one would bring another card's node into the container.
     links = [
         path

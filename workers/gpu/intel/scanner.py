@@ -46,7 +46,7 @@ class IntelScanner(Scanner[IntelSpec]):
         for card in cards:
             objections = [objection(table, card) for table in self.spec.tables]
             if all(objections):
-                skipped.append(Skipped(card.name, card.key, "; ".join(dict.fromkeys(objections))))
+                skipped.append(drm.skipped(card, "; ".join(dict.fromkeys(objections))))
                 continue
             table = self.spec.tables[objections.index("")]
             spec = CardSpec(table, card)

@@ -170,8 +170,8 @@ class NvidiaCardWorker(Worker[CardSpec]):
 
     def _skip(self, card: Identity | None, reason: str, *, drainable: bool = False) -> Report:
         name, key = (offers.name(card), card.uuid) if card else (self._where(),) * 2
-        address = card.address if card else ""
-        return Report(skipped=(Skipped(name, key, reason, drainable, address),))
+        address, nodes = (card.address, offers.own_nodes(card)) if card else ("", ())
+        return Report(skipped=(Skipped(name, key, reason, drainable, address, nodes),))
 
     def _report(self, card: Identity) -> Report:
         spec, watch = self.spec.nvidia, self._watch
@@ -258,6 +258,8 @@ class NvidiaCardWorker(Worker[CardSpec]):
         if part:
             self._minors = self._minors or mig.read_minors(self.tree)
             nodes += mig.capability_nodes(self._minors, card.minor, part)
+        # The card's node is common to its instances, and so is none of theirs.
+        device = replace(device, own_nodes=tuple(nodes[1:]) if part else offers.own_nodes(card))
         return offers.with_nodes(self.tree, spec, device, nodes)
 
     def _own_warnings(self, uuid: str) -> list[str]:

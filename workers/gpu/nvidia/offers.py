@@ -60,6 +60,10 @@ def name(card: Identity) -> str:
     return card.address if card.index is None else f"gpu{card.index}"
 
 
+def own_nodes(card: Identity) -> tuple[str, ...]:
+    return () if card.minor is None else (f"/dev/nvidia{card.minor}",)
+
+
 def objection(spec: NvidiaSpec, card: Identity) -> str:
     """Why the card can have no IDs, or ""."""
     factor = spec.table.memory_factor

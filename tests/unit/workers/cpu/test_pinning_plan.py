@@ -35,6 +35,16 @@ def test_each_kind_of_container_gets_its_cpus():
     assert cpus(*wanted) == wanted
 
 
+def test_without_a_default_pool_others_run_on_the_cpus_of_no_exclusive_pool():
+    pools = replace(POOLS, default=())
+    assert cpus("other", pools=pools) == {"other": "0-3,7"}
+    edited = replace(pools, exclusive=())
+    assert cpus("exclusive", "other", pools=edited) == {"exclusive": "4-5", "other": "0-3,6-7"}
+    assert cpus("other", pools=edited) == {}
+    sold_out = plan(replace(pools, exclusive=tuple(ONLINE)), ONLINE, GRANTS, [box("other")])
+    assert "every other container runs on CPUs 0-7" in sold_out.problems[0]
+
+
 def test_a_grant_is_for_one_pod():
     stranger = replace(box("exclusive"), pod_uid="another")
     assert plan(POOLS, ONLINE, GRANTS, [stranger]).changes["exclusive"].cpus == {0, 1}

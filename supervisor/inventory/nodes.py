@@ -1,0 +1,99 @@
+"""Compares the device nodes that pods were given with the nodes that their cards have now.
+
+The kernel numbers nodes in the order in which it finds the cards, so a reboot or a driver reload
+can give a pod's node to another card. The kubelet replays the old grant all the same.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from devwarden.supervisor.inventory.allocation import DIGITS, Allocation, Share
+
+
+class Card(NamedTuple):
+    """One piece of hardware that the workers see, whether or not it is offered."""
+
+    name: str
+    key: str
+    nodes: tuple[str, ...]
+
+
+class Mismatch(NamedTuple):
+    """How one allocation has come to mean other hardware than it holds."""
+
+    # It follows the holder's name in a sentence.
+    wrong: str
+    # The nodes that its containers have of cards that it does not hold, by the key of each card.
+    reaches: dict[str, str]
+    # The node has rebooted since, so the pod is not running and must not start with this grant.
+    void: bool
+
+
+class NodeOwners:
+    """Which card each numbered node leads to at one moment, and which card has each name."""
+
+    def __init__(self, cards: Iterable[Card]) -> None:
+        self._nodes: dict[str, set[str]] = {}
+        # By node or name. A hung worker's card can still claim what another card has by now.
+        self._owners: dict[str, list[Card]] = {}
+        for card in cards:
+            self._nodes.setdefault(card.key, set()).update(card.nodes)
+            for word in (card.name, *card.nodes):
+                self._owners.setdefault(word, []).append(card)
+
+    def nodes_of(self, keys: Iterable[str]) -> set[str]:
+        return {node for key in keys for node in self._nodes.get(key, ())}
+
+    def other_owners(self, words: Iterable[str], keys: set[str]) -> Iterator[tuple[str, Card]]:
+        """Yield each node or name that belongs to a card outside `keys`, with that card."""
+        for word in sorted(words):
+            yield from ((word, c) for c in self._owners.get(word, ()) if c.key not in keys)
+
+    def moves(self, nodes: set[str], keys: set[str]) -> Iterator[tuple[str, str]]:
+        """Yield each of the nodes that these cards have under another number, with the new node.
+
+        A node that is only missing has not moved, since its module may still be loading.
+        """
+        own = self.nodes_of(keys)
+        new = {node.rstrip(DIGITS): node for node in sorted(own - nodes)}
+        for node in sorted(nodes - own):
+            if successor := new.get(node.rstrip(DIGITS)):
+                yield node, successor
+
+    def lead_elsewhere(self, nodes: set[str], share: Share) -> bool:
+        """Return whether any of the nodes no longer leads to the share's hardware."""
+        return any(self.other_owners(nodes, share.cards)) or any(self.moves(nodes, share.cards))
+
+
+def mismatch(
+    allocation: Allocation,
+    owners: NodeOwners,
+    is_gone: Callable[[str, Share], bool],
+    *,
+    runtime_ignores_cdi: bool,
+) -> Mismatch | None:
+    """Return None while the grant is right. `is_gone` tells if a share's card has left the node."""
+    cards, fixed = allocation.cards, allocation.fixed_nodes
+    if not cards:
+        return None
+    reached = list(owners.other_owners(fixed.union(allocation.started_with), cards))
+    reaches = {card.key: node for node, card in reached}
+    wrong = [f"has {node}, which is now {card.name}'s" for node, card in reached]
+    wrong += (f"has {node}, but its card now has {new}" for node, new in owners.moves(fixed, cards))
+    if allocation.api == "deviceplugin":
+        named = owners.other_owners(_words(allocation.grant.env), cards)
+        wrong += (f"has variables that name {word}, which is now another card" for word, _ in named)
+    if runtime_ignores_cdi and allocation.cdi_names:
+        wrong.append("has CDI names, which the container runtime now ignores")
+    # Elsewhere the ID of a card that has gone is Unhealthy, but a bundle's IDs name no card.
+    members = (share for share in allocation.shares if share.sharing == "bundle")
+    if allocation.rebooted and any(is_gone(allocation.kind, share) for share in members):
+        lost = sorted(fixed - owners.nodes_of(cards))
+        wrong += (f"has {node}, whose card has gone" for node in lost)
+    return Mismatch(wrong[0], reaches, allocation.rebooted) if wrong else None
+
+
+def _words(env: Mapping[str, str]) -> set[str]:
+    """Split the values into what could be a card's name or a node's path."""
+    return set(re.findall(r"[\w./-]+", " ".join(env.values())))

@@ -1,0 +1,85 @@
+"""Follows the cards' nodes over time, and knows which allocations they no longer match."""
+
+from collections.abc import Callable, Collection
+
+from msgspec.structs import replace
+
+from devwarden.proto.devices import Grant, numbered
+from devwarden.supervisor.inventory.allocation import Allocation, Share
+from devwarden.supervisor.inventory.allocations import Allocations, Key
+from devwarden.supervisor.inventory.nodes import Card, Mismatch, NodeOwners, mismatch
+
+
+class Renumbering:
+    """Compares an allocation again only when it, or any card's nodes, have changed."""
+
+    def __init__(self, allocations: Allocations, is_gone: Callable[[str, Share], bool]) -> None:
+        self.runtime_ignores_cdi = False
+        self.mismatches: dict[Key, Mismatch] = {}
+        # By pod UID: the nodes that its containers may have, and that its cards no longer have.
+        self.former_nodes: dict[str, tuple[str, ...]] = {}
+        self._allocations = allocations
+        self._is_gone = is_gone
+        # By unit.
+        self._cards: dict[str, tuple[Card, ...]] = {}
+        self._owners: NodeOwners | None = None
+        # The allocations that were found right, and all else that this depended on.
+        self._right: dict[Key, Allocation] = {}
+        self._inputs: object = None
+        self._version = -1
+
+    def set_cards(self, unit: str, cards: tuple[Card, ...]) -> None:
+        if cards != self._cards.pop(unit, ()):
+            self._owners = None
+        if cards:
+            self._cards[unit] = cards
+
+    def is_stale(self, kind: str, share: Share, grant: Grant) -> bool:
+        """Return whether the grant's nodes may lead to another card than that of the share."""
+        nodes = numbered(grant.nodes)
+        return bool(nodes) and (
+            self._is_gone(kind, share) or self._node_owners().lead_elsewhere(nodes, share)
+        )
+
+    def compare(self, unsettled: Collection[str]) -> None:
+        """Bring `mismatches` up to date. `unsettled` has the scanners that are still looking."""
+        record = self._allocations
+        inputs = self._node_owners(), set(unsettled), self.runtime_ignores_cdi
+        if (inputs, record.version) == (self._inputs, self._version):
+            return
+        known = self._right if inputs == self._inputs else {}
+        self._right, self.mismatches, self.former_nodes = {}, {}, {}
+        for key, allocation in record.everything().items():
+            if known.get(key) is allocation:
+                self._right[key] = allocation
+            else:
+                self._compare(key, allocation, is_settled=not unsettled)
+        self._inputs, self._version = inputs, record.version
+
+    def _compare(self, key: Key, allocation: Allocation, *, is_settled: bool) -> None:
+        record, owners = self._allocations, self._node_owners()
+        found = mismatch(
+            allocation, owners, self._is_gone, runtime_ignores_cdi=self.runtime_ignores_cdi
+        )
+        own = owners.nodes_of(allocation.cards)
+        if allocation.api == "deviceplugin" and allocation.boot_id == record.boot_id:
+            if allocation.rebooted and is_settled and not found:
+                allocation = replace(allocation, rebooted=False)
+            if own and (allocation.cdi_names or not allocation.fixed_nodes):
+                nodes = tuple(sorted(own.union(allocation.started_with)))
+                allocation = replace(allocation, started_with=nodes)
+            record.update(key, allocation)
+            allocation = record.by_key[key]
+        former = set(allocation.started_with) - own if own else set()
+        if former and allocation.pod_uid:
+            earlier = self.former_nodes.get(allocation.pod_uid, ())
+            self.former_nodes[allocation.pod_uid] = tuple(sorted(former.union(earlier)))
+        if found:
+            self.mismatches[key] = found
+        elif not former:
+            self._right[key] = allocation
+
+    def _node_owners(self) -> NodeOwners:
+        if not self._owners:
+            self._owners = NodeOwners(card for cards in self._cards.values() for card in cards)
+        return self._owners

@@ -1,0 +1,320 @@
+"""The kernel gives a node's number to another card, and no grant comes to mean that card."""
+
+import json
+import shutil
+
+import pytest
+
+from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
+from tests.daemon.test_cdi import resolve
+from tests.kit.gpu import DrmCard
+from tests.kit.host import put
+from tests.kit.kubelet import nodes
+from tests.kit.nvml import NvidiaDriver
+from tests.kit.troubles import paused
+from tests.rigs.waiting import wait_for
+
+RDMA, INTEL, NVIDIA = "tencent.com/rdma", "intel.com/gpu", "nvidia.com/gpu"
+A, B, C = "ibp10s0", "ibp11s0", "ibp12s0"
+ADDRESSES = {A: "0000:10:00.0", B: "0000:11:00.0", C: "0000:12:00.0"}
+
+
+class Node:
+    """Three HCAs with udev's lasting names, on uverbs0 to uverbs2."""
+
+    def __init__(self, daemon, kubelet, host, cluster):
+        self.daemon, self.kubelet, self.host = daemon, kubelet, host
+        self.runtime, self.cdi_dir = cluster.runtime, cluster.cdi_dir
+        host.reboot("first")
+        self.load_driver(A, B, C)
+
+    def load_driver(self, *order, addresses=ADDRESSES):
+        """The HCAs get their numbers in this order."""
+        for hca in list((self.host.sys / "class/infiniband").iterdir()):
+            self.host.remove_hca(hca.name)
+        for number, name in enumerate(order):
+            self.host.add_hca(name, addresses[name], uverbs=number)
+
+    def start(self, toml="[[rdma]]", *, cdi=False, **more):
+        self.runtime.config = {"enableCDI": cdi}
+        sockets = f'dir = "{self.cdi_dir}"\ncri_socket = "{self.runtime.cri_socket}"'
+        node = f'kubelet_root = "{self.kubelet.root}"'
+        self.daemon.start(f"{toml}\n[cdi]\n{sockets}\n[node]\n{node}", boot_hold=600, **more)
+
+    def admit(self, pod, resource, *ids, **how):
+        grant = self.kubelet.admit(pod, resource, *ids, **how)
+
+        def is_recorded():
+            return any(
+                a["pod"] == pod and a["pod_uid"] for a in self.daemon.status()["allocations"]
+            )
+
+        wait_for(is_recorded, "the allocation to be recorded")
+        return grant
+
+    def power_off(self, *, lose_state=False):
+        self.daemon.stop()
+        self.kubelet.restart()
+        self.host.reboot("second")
+        for folder in (self.daemon.run_dir, self.cdi_dir, *[self.daemon.state_dir] * lose_state):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def first_list(self, resource=RDMA):
+        """Its Healthy IDs."""
+        devices = self.kubelet.plugin(resource).lists[0][1].devices
+        return sorted(device.id for device in devices if device.health == "Healthy")
+
+
+@pytest.fixture
+def node(daemon, kubelet, host, cluster):
+    return Node(daemon, kubelet, host, cluster)
+
+
+@pytest.mark.parametrize("lose_state", [False, True])
+def test_after_a_reboot_a_grant_with_another_cards_node_is_failed(node, kubelet, lose_state):
+    node.start()
+    assert "/dev/infiniband/uverbs1" in nodes(node.admit("ml/train", RDMA, B))
+    node.power_off(lose_state=lose_state)
+    node.load_driver(B, C)
+    node.daemon.start()
+    assert node.first_list() == []
+    assert "uverbs1" in node.daemon.wait_problem("device", "pod ml/train")
+    kubelet.wait_asked(4)  # The kubelet lists a pod before it admits it, which changes nothing.
+    assert len(kubelet.expect(RDMA, [], [B, C]).lists) == 1
+    kubelet.end("ml/train")
+    kubelet.expect(RDMA, [B, C])
+    assert not node.daemon.status()["problems"]
+
+
+def test_the_grant_of_another_plugin_is_failed_too(node, kubelet):
+    grant = ContainerGrant()
+    grant.devices.add(host_path="/dev/infiniband/uverbs1", permissions="rw")
+    node.start()
+    kubelet.plugin(RDMA)
+    node.admit("ml/train", RDMA, B, grant=grant)
+    node.power_off()
+    node.load_driver(B, C, A)
+    node.daemon.start()
+    assert node.first_list() == [A]
+
+
+@pytest.mark.parametrize("change", ["none", "among its own", "rename", "umad is late"])
+def test_a_grant_that_is_still_right_is_never_failed(node, kubelet, host, change):
+    node.start("[[rdma]]\numad = true")
+    node.admit("ml/train", RDMA, A, B)
+    node.power_off()
+    node.load_driver(*((B, A, C) if change == "among its own" else (A, B, C)))
+    if change == "rename":
+        host.rename_hca(A, "other")
+    if change == "umad is late":
+        (host.nodes / "umad0").unlink()
+    node.daemon.start()
+    assert node.first_list() == [A, B, C]
+    assert not node.daemon.status()["problems"]
+
+
+def test_a_right_grant_is_spared_when_a_wrong_one_has_its_node(node, kubelet):
+    """The second pod was admitted while a spec could be written, and the first was not."""
+    node.start()
+    node.admit("ml/plain", RDMA, B)
+    node.daemon.stop()
+    node.runtime.stop_serving()
+    node.runtime.serve_cri()
+    node.start(cdi=True)
+    wait_for(lambda: list(node.cdi_dir.glob("*.json")), "a spec")
+    assert node.admit("ml/cdi", RDMA, C).cdi_devices
+    node.power_off()
+    node.load_driver(B, C, A)
+    node.daemon.start()
+    assert node.first_list() == [A, C]
+    assert "ml/plain" in kubelet.refusal(RDMA, C)
+    wait_for(lambda: node.daemon.status()["ready"], "the boot not to wait for withheld cards")
+
+
+def test_only_the_slots_of_a_wrong_grant_are_failed(node, kubelet):
+    node.start("[[rdma]]\nslots = 3")
+    node.admit("ml/train", RDMA, f"{C}::1")
+    node.power_off()
+    node.load_driver(C)
+    node.daemon.start()
+    assert node.first_list() == [f"{C}::0", f"{C}::2"]
+    assert "uverbs2" in kubelet.refusal(RDMA, f"{C}::1")
+    kubelet.end("ml/train")
+    kubelet.expect(RDMA, [f"{C}::{n}" for n in range(3)])
+
+
+@pytest.mark.parametrize(("order", "healthy"), [((C, A, B), "012"), ((A, B), "02")])
+def test_a_shared_resource_is_failed_once_one_of_its_nodes_is_lost(node, folder, order, healthy):
+    entry = {"resourceName": "hca", "rdmaHcaMax": 3, "selectors": {"vendors": ["15b3"]}}
+    put(folder / "shared.json", json.dumps({"configList": [entry]}))
+    node.start(f'[compat]\nrdma_shared_config = "{folder}/shared.json"')
+    node.admit("ml/train", "rdma/hca", 1)
+    node.power_off()
+    node.load_driver(*order)
+    node.daemon.start()
+    assert node.first_list("rdma/hca") == list(healthy)
+
+
+def test_an_intel_card_that_has_moved_down_is_failed(node, kubelet, host):
+    cards = [DrmCard(host.root, number) for number in range(3)]
+    node.start("[[intel_gpu]]")
+    node.admit("ml/train", INTEL, "card2")
+    node.power_off()
+    cards[1].remove()
+    cards[2].unbind()
+    cards[2].bind("i915", 1)
+    node.daemon.start()
+    assert node.first_list(INTEL) == ["card0"]
+    kubelet.end("ml/train")
+    kubelet.expect(INTEL, ["card0", "card1"])
+
+
+def test_nvidia_cards_that_swap_their_minors(node, kubelet, host, folder):
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    first, second, third = (driver.add() for _ in range(3))
+    node.start("[nvidia]\ndevice_nodes = true", env=driver.env)
+    node.admit("ml/train", NVIDIA, first.uuid)
+    node.power_off()
+    first.set(minor=1)
+    second.set(minor=0)
+    node.daemon.start(env=driver.env)
+    assert node.first_list(NVIDIA) == [third.uuid]
+
+
+def test_instances_of_one_card_share_its_node(node, kubelet, host, folder):
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    driver.add_capabilities(card := driver.add(mib=81920))
+    held, free = card.divide("1g.10gb", "1g.10gb")
+    node.start('[nvidia]\ndevice_nodes = true\nmig_strategy = "single"', env=driver.env)
+    kubelet.expect(NVIDIA, [held, free])
+    assert "/dev/nvidia0" in nodes(node.admit("ml/train", NVIDIA, held))
+    assert kubelet.allocate(NVIDIA, free) and not node.daemon.status()["problems"]
+
+
+@pytest.mark.parametrize("cdi", [False, True])
+def test_a_driver_reload_under_a_running_pod_withholds_the_card_that_has_its_node(
+    node, kubelet, daemon, cdi
+):
+    node.start(cdi=cdi)
+    assert bool(node.admit("ml/train", RDMA, A).cdi_devices) == cdi
+    node.load_driver(B, A, C)
+    kubelet.expect(RDMA, [A, C], [B])
+    assert f"uverbs0, which is now {B}'s" in daemon.wait_problem("device", "pod ml/train")
+    assert daemon.wait_status("devices", B)["pods"] == ["ml/train"]
+    assert "Still held by: ml/train" in daemon.cli("drain", B).stdout
+    daemon.cli("undrain", B)
+
+    daemon.stop()
+    kubelet.restart()
+    daemon.start()
+    assert node.first_list() == [A, C]
+    kubelet.end("ml/train")
+    kubelet.expect(RDMA, [A, B, C])
+
+
+def test_a_card_is_withheld_while_the_last_owner_of_its_node_hangs(node, kubelet, host):
+    node.start(deadline=600)
+    node.admit("ml/train", RDMA, A)
+    with paused(node.daemon.worker_pid("rdma/0000:10:00")):
+        node.load_driver(B, A, C)
+        node.daemon.wait_reason(B, "uverbs0 is still held by pod ml/train")
+
+
+def test_a_container_that_has_restarted_on_its_new_node_frees_the_old_one(node, kubelet):
+    node.start(cdi=True)
+    (name,) = (device.name for device in node.admit("ml/train", RDMA, A).cdi_devices)
+    uid = kubelet.manager.running["ml/train"]
+    box = node.runtime.run(uid, nodes=resolve(node.cdi_dir, name))
+    node.load_driver(B, A, C)
+    kubelet.expect(RDMA, [A, C], [B])
+    wait_for(lambda: "/dev/infiniband/uverbs1" in resolve(node.cdi_dir, name), "the new spec")
+    node.runtime.wait_listed(3)
+    kubelet.expect(RDMA, [A, C], [B])
+    node.runtime.end(box)
+    node.runtime.run(uid, nodes=resolve(node.cdi_dir, name))
+    kubelet.expect(RDMA, [A, B, C])
+    assert not node.daemon.status()["problems"]
+
+
+def test_a_cdi_name_follows_its_card_through_a_reboot(node, kubelet):
+    node.start(cdi=True)
+    (name,) = (device.name for device in node.admit("ml/train", RDMA, B).cdi_devices)
+    node.power_off()
+    node.load_driver(B, C)
+    node.runtime.stop_serving()  # The name must be there, whatever is known of the runtime.
+    node.daemon.start()
+    assert node.first_list() == [B, C]
+    assert "/dev/infiniband/uverbs0" in resolve(node.cdi_dir, name)
+
+
+def test_a_cdi_grant_whose_variables_name_another_card_is_failed(node, kubelet):
+    names = "mlx5_0", "mlx5_1"
+    node.load_driver(*names, addresses=dict(zip(names, (ADDRESSES[A], ADDRESSES[B]), strict=True)))
+    node.start(cdi=True)
+    assert list(node.admit("ml/train", RDMA, "mlx5_0").envs.values()) == ["mlx5_0"]
+    node.power_off()
+    node.load_driver(*names, addresses=dict(zip(names, (ADDRESSES[B], ADDRESSES[A]), strict=True)))
+    node.daemon.start()
+    assert node.first_list() == []
+    node.daemon.wait_problem("device", "variables that name mlx5_0")
+    kubelet.end("ml/train")
+    kubelet.expect(RDMA, ["mlx5_0", "mlx5_1"])
+
+
+def test_a_cdi_grant_is_failed_after_a_reboot_into_a_runtime_without_cdi(node, kubelet):
+    node.start(cdi=True)
+    node.admit("ml/train", RDMA, B)
+    node.power_off()
+    node.runtime.config = {"enableCDI": False}
+    node.daemon.start()
+    assert node.first_list() == [A, C]
+    node.daemon.wait_problem("device", "the container runtime now ignores")
+
+
+@pytest.mark.parametrize("fate", ["gone", "excluded"])
+def test_a_cdi_name_never_leads_to_a_card_that_took_its_node_while_we_were_stopped(node, fate):
+    node.start(cdi=True)
+    (name,) = (device.name for device in node.admit("ml/train", RDMA, A).cdi_devices)
+    node.daemon.stop()
+    node.kubelet.restart()
+    node.load_driver(*((B, C) if fate == "gone" else (B, C, A)))
+    node.start(f'[[rdma]]\nexclude.names = "{A}"', cdi=True)
+    assert B not in node.first_list()
+    assert "/dev/infiniband/uverbs0" not in resolve(node.cdi_dir, name)
+
+
+def test_a_claims_intel_card_goes_while_we_are_stopped(daemon, cluster, host):
+    first, second = DrmCard(host.root, 0), DrmCard(host.root, 1)
+    held, other = "pci-0000-a0-00-0", "pci-0000-a1-00-0"
+    daemon.start(f"[[intel_gpu]]\n{cluster.config(INTEL)}")
+    cluster.expect(held, other)
+    assert cluster.start("job", gpu=held)[1] == ["card0", "renderD128"]
+    daemon.stop()
+    first.remove()
+    daemon.start()
+    wait_for(lambda: cluster.given("job") is None, "its former nodes to be taken away")
+
+    second.unbind()
+    second.bind("i915", 0)
+    cluster.expect()
+    cluster.allocate("next", gpu=other)
+    assert "is still held by pod default/job" in cluster.refusal("next")
+    cluster.unprepare("job")
+    cluster.expect(other)
+
+
+def test_a_driver_reload_under_a_claim(node, daemon, cluster):
+    a, b, c = (f"pci-0000-1{n}-00-0" for n in range(3))
+    daemon.start(cluster.config(RDMA))
+    cluster.expect(a, b, c)
+    cluster.start("job", hca=a)
+    box = node.runtime.run("job", nodes=["/dev/infiniband/uverbs0"])
+    node.load_driver(B, A, C)
+    wait_for(lambda: (cluster.given("job") or [0, ()])[1] == ["rdma_cm", "uverbs1"], "its new node")
+    daemon.stop()
+    daemon.start()
+    daemon.wait_reason(B, "uverbs0 is still held by pod default/job")
+    cluster.expect(a, c)
+    node.runtime.end(box)
+    node.runtime.run("job", nodes=["/dev/infiniband/uverbs1"])
+    cluster.expect(a, b, c)

@@ -1,0 +1,64 @@
+"""Which pods have ended, and which device nodes the containers of the others really have."""
+
+from collections.abc import Iterable
+
+import msgspec
+from msgspec import Struct
+
+from devwarden.proto.facts import PodAnswers, PodQuestions
+from devwarden.proto.stubs import cri_pb2 as pb
+from devwarden.workers.cpu.pinning.cri import Cri
+
+_POD_UID = "io.kubernetes.pod.uid"
+
+
+class _Device(Struct, frozen=True):
+    """One device node of a container."""
+
+    path: str
+
+
+class _Linux(Struct, frozen=True):
+    """The part of an OCI spec that has the device nodes."""
+
+    devices: list[_Device] = []
+
+
+class _Spec(Struct, frozen=True):
+    """A container's OCI spec."""
+
+    linux: _Linux
+
+
+class _Info(Struct, frozen=True, rename="camel"):
+    """What containerd and CRI-O add to a container's verbose status."""
+
+    runtime_spec: _Spec
+
+
+def ask(cri: Cri, questions: PodQuestions, seconds: float) -> PodAnswers:
+    """Raise gRPC's or msgspec's error if any answer is missing, since a part proves nothing."""
+    containers: dict[str, list[str]] = {}
+    listing = pb.ListContainersResponse.FromString(cri.call("ListContainers", b"", seconds))
+    for container in listing.containers:
+        if container.state != listing.EXITED:
+            containers.setdefault(container.labels.get(_POD_UID, ""), []).append(container.id)
+    ended = set(questions.ending) - containers.keys()
+    if ended:
+        # A pod has no container between two restarts, but it keeps its sandbox.
+        pods = pb.ListPodSandboxResponse.FromString(cri.call("ListPodSandbox", b"", seconds))
+        ended -= {pod.labels.get(_POD_UID, "") for pod in pods.items if pod.state == pods.READY}
+    running = (uid for uid in questions.renumbered if uid in containers)
+    nodes = {uid: _nodes(cri, containers[uid], seconds) for uid in running}
+    return PodAnswers(questions.serial, tuple(sorted(ended)), nodes)
+
+
+def _nodes(cri: Cri, container_ids: Iterable[str], seconds: float) -> tuple[str, ...]:
+    paths: set[str] = set()
+    for container_id in container_ids:
+        request = pb.ContainerStatusRequest(container_id=container_id, verbose=True)
+        answer = cri.call("ContainerStatus", request.SerializeToString(), seconds)
+        info = pb.ContainerStatusResponse.FromString(answer).info.get("info", "")
+        spec = msgspec.json.decode(info, type=_Info).runtime_spec
+        paths.update(device.path for device in spec.linux.devices)
+    return tuple(sorted(paths))

@@ -1,0 +1,127 @@
+"""The worker that puts the supervisor's questions to the container runtime."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from devwarden.proto.checkpoint import file_stamp
+from devwarden.proto.facts import Finding, PodAnswers, PodQuestions, RuntimeCdi
+from devwarden.proto.kinds import RuntimeSpec
+from devwarden.proto.messages import Host, Report
+from devwarden.proto.problems import Kind, of_kind
+from devwarden.workers.cpu.pinning.endpoints import cri_sockets
+from devwarden.workers.host import kubelet
+from devwarden.workers.host.sockets import first_listening
+from devwarden.workers.host.sysfs import Tree
+from devwarden.workers.runtime.base import Worker, recall
+
+if TYPE_CHECKING:
+    from devwarden.workers.cpu.pinning.cri import Cri
+
+# In deadlines. devwarden starts before the runtime, so a short absence is no news.
+_GRACE = 6
+# Seconds that one call may take.
+_CALL_LIMIT = 3.0
+_FIX = "start it, or set [cdi] cri_socket"
+_ENDPOINT = "--container-runtime-endpoint", "containerRuntimeEndpoint", ""
+
+
+def _sockets(spec: RuntimeSpec, tree: Tree) -> tuple[str, ...]:
+    """A node can run several runtimes, and only the kubelet's own counts."""
+    if spec.cri_socket or not tree.real:
+        return cri_sockets(spec.cri_socket, tree.real)
+    endpoint = kubelet.setting(tree, spec.kubelet_root, *_ENDPOINT)
+    return cri_sockets(endpoint.removeprefix("unix://"), real_root=True)
+
+
+@contextmanager
+def _connected(path: str) -> Iterator["Cri"]:
+    """The block ends early, and in silence, at the first call that is not answered."""
+    import grpc  # Only now, so that a node without a runtime never loads it.
+
+    from devwarden.workers.cpu.pinning.cri import Cri
+
+    with closing(Cri(path, reread_every=0)) as cri, suppress(grpc.RpcError, msgspec.MsgspecError):
+        yield cri
+
+
+def _ask_about_cdi(sockets: tuple[str, ...], cdi_dir: str) -> RuntimeCdi | None:
+    """Return None when no runtime answers."""
+    if path := first_listening(sockets):
+        from devwarden.workers.containers import cdi
+
+        with _connected(path) as cri:
+            if cri.greet(_CALL_LIMIT):
+                return RuntimeCdi(cdi.ask(cri, cdi_dir, _CALL_LIMIT))
+    return None
+
+
+def _ask_about_pods(sockets: tuple[str, ...], questions: PodQuestions) -> PodAnswers | None:
+    """Return None when no runtime answers."""
+    if path := first_listening(sockets):
+        from devwarden.workers.containers import pods
+
+        with _connected(path) as cri:
+            return pods.ask(cri, questions, _CALL_LIMIT)
+    return None
+
+
+def finding(spec: RuntimeSpec, tree: Tree) -> Finding:
+    verdict = _ask_about_cdi(_sockets(spec, tree), spec.cdi_dir)
+    if verdict and not verdict.objection:
+        return Finding("ok", "CDI", f"the container runtime acts on specs in {spec.cdi_dir}")
+    why, fix = (verdict.objection, "") if verdict else ("no container runtime answers", _FIX)
+    if not spec.needed_for:
+        return Finding("ok", "CDI", f"grants carry plain device nodes: {why}")
+    return Finding("error" if verdict else "warning", "CDI", f"{spec.needed_for}: {why}", fix)
+
+
+class RuntimeWorker(Worker[RuntimeSpec]):
+    """Asks about CDI whenever the runtime or the kubelet has restarted, and about pods on demand.
+
+    While the runtime is away, its last word on CDI holds, and nothing is said of any pod.
+    """
+
+    spec_type = RuntimeSpec
+
+    def __init__(self, host: Host, spec: RuntimeSpec, memo: Any) -> None:
+        super().__init__(host, spec, memo)
+        # The memo is the objection, as text.
+        last = recall(memo, str)
+        self._verdict = None if last is None else RuntimeCdi(last)
+        # The first list waits for the first report, which therefore comes straight from the memo.
+        self._from_memo = bool(self._verdict)
+        self._sockets: tuple[str, ...] = ()
+        self._found_for: object = None
+        self._asked: object = None
+        self._started = time.monotonic()
+
+    def probe(self) -> Report:
+        if self._from_memo:
+            self._from_memo = False
+            return self._report(None)
+        kubelet_socket = os.path.join(self.spec.plugin_dir, "kubelet.sock")
+        if (inputs := (self.spec, file_stamp(kubelet_socket))) != self._found_for:
+            self._found_for, self._sockets = inputs, _sockets(self.spec, self.tree)
+        now = self.spec, [file_stamp(path) for path in self._sockets]
+        if now != self._asked and (verdict := _ask_about_cdi(self._sockets, self.spec.cdi_dir)):
+            self._asked, self._verdict = now, verdict
+        questions = self.fact(PodQuestions)
+        if questions and (questions.ending or questions.renumbered):
+            return self._report(_ask_about_pods(self._sockets, questions))
+        return self._report(None)
+
+    def _report(self, answers: PodAnswers | None) -> Report:
+        verdict, needed_for = self._verdict, self.spec.needed_for
+        overdue = time.monotonic() - self._started > _GRACE * self.host.deadline
+        why = verdict.objection if verdict else f"no container runtime answers; {_FIX}" * overdue
+        kind: Kind = "dra" if self.spec.serves_claims else "cdi"
+        return Report(
+            problems=of_kind(kind, [needed_for and why and f"{needed_for}: {why}"]),
+            facts=tuple(filter(None, (verdict, answers))),
+            memo=verdict and verdict.objection,
+        )
