@@ -115,6 +115,8 @@ class Device(Struct, frozen=True, gc=False):
     fault: str = ""
     # That fault is a state which someone has chosen, and so no failure.
     set_aside: bool = False
+    # That fault is only the lack of a link, which is normal for a port that never had a cable.
+    unplugged: bool = False
     warnings: tuple[str, ...] = ()
     location: Location = Location()
     attributes: Attributes = Attributes()
@@ -225,7 +227,7 @@ class Offer(Struct, frozen=True):
 
 
 class Skipped(Struct, frozen=True):
-    """A device that was found and is deliberately not offered."""
+    """A device that was found and is not offered."""
 
     name: str
     key: str
@@ -235,6 +237,8 @@ class Skipped(Struct, frozen=True):
     # With an address it can be drained by name, which covers its VFs.
     pci_address: str = ""
     own_nodes: tuple[str, ...] = ()
+    # It is too broken to be offered at all, and `reason` is its fault.
+    failed: bool = False
 
 
 _DOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")

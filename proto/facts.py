@@ -215,7 +215,7 @@ class StaticPods(BaseFact, frozen=True):
 
 
 class DeviceEvent(Struct, frozen=True):
-    """What a hook is told. The field names are those of its JSON."""
+    """What a hook is told. The field names are those of its JSON. This is a stored format."""
 
     event: EventKind
     # Unix time.
@@ -226,6 +226,8 @@ class DeviceEvent(Struct, frozen=True):
     # Why it is Unhealthy now. Empty: it is not.
     reason: str
     pods: tuple[Holder, ...]
+    # It is the same when the event is repeated, and no other event has it.
+    id: str = ""
 
 
 class DeviceEvents(BaseFact, frozen=True):

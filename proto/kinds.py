@@ -1,7 +1,5 @@
 """Which scanner each config table starts, and what that scanner is told."""
 
-import os
-from collections import Counter
 from typing import Literal
 
 from msgspec import Struct
@@ -109,6 +107,15 @@ class RuntimeSpec(Struct, frozen=True):
         if self.serves_claims:
             return "nothing is offered through DRA"
         return "with [cdi] enabled = true, pods get no device nodes" if self.forced else ""
+
+
+class HookSpec(Struct, frozen=True):
+    """What the worker of one hook is told."""
+
+    table: Hook
+    # Its unit's name, and the folder in which that names the lock of its runs.
+    name: str
+    run_dir: str
 
 
 class MetricsSpec(Struct, frozen=True):
@@ -226,7 +233,7 @@ def _container_runtime(s: Settings) -> list[Unit]:
 
 
 def helpers(s: Settings) -> list[Unit]:
-    """The daemon's units that serve no devices."""
+    """The daemon's units that serve no devices, but for the hooks', which its log names."""
     units = [*kube(s, "serve"), *_container_runtime(s)]
     if s.metrics.listen or s.metrics.textfile:
         metrics = MetricsSpec(s.metrics, s.paths.run_dir)
@@ -235,11 +242,6 @@ def helpers(s: Settings) -> list[Unit]:
         pods = StaticPodsSpec(s.static_pods, s.paths.plugin_dir, s.node.name, s.health.boot_hold)
         scanner = WorkerClass.STATIC_POD_SCANNER
         units.append(Unit("static-pods", scanner, pods, patience=10, durable=True))
-    programs = Counter[str]()
-    for hook in s.hooks:
-        programs[program := os.path.basename(hook.command[0])[:50]] += 1
-        name = f"hook/{program}" + (f"/{programs[program]}" if programs[program] > 1 else "")
-        units.append(Unit(name, WorkerClass.HOOK, hook, (DeviceEvents.topic_of(name),), acts=True))
     return units
 
 

@@ -31,11 +31,8 @@ class CensusSource:
             for name, snapshot in sorted(snapshots.items())
         }
         groups = tuple(group for _, each in self._counted.values() for group in each)
-        failed = (
-            (past.name, past.changes[-1].reason)
-            for key, past in self._history.failed.items()
-            if any(key in snapshot.by_key for snapshot in snapshots.values())
-        )
+        listed = (past for key, past in self._history.failed.items() if self._inventory.has(key))
+        failed = ((past.name, past.changes[-1].reason) for past in listed)
         return Census(groups, (*failed, *self._missing()))
 
     def _missing(self) -> Iterator[tuple[str, str]]:

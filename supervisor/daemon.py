@@ -29,7 +29,7 @@ from devwarden.supervisor.census import CensusSource
 from devwarden.supervisor.config.load import ConfigError
 from devwarden.supervisor.config_keeper import ConfigKeeper, Start
 from devwarden.supervisor.draining import Draining
-from devwarden.supervisor.hooks import HookQueues
+from devwarden.supervisor.events import EventLog
 from devwarden.supervisor.isolation import IsolationOrders
 from devwarden.supervisor.kubelet.capacity import CapacitySource
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
@@ -111,7 +111,10 @@ class Daemon:
         self._placer, self._layouts = parts.placer, parts.layouts
         self._reconciler = reconciler = parts.reconciler
         self._draining = Draining(parts.drains, parts.inventory, parts.units)
-        self._history, self._hooks = parts.history, HookQueues(parts.units, reconciler.refresh_soon)
+        self._history = history = parts.history
+        self._events = EventLog(
+            parts.files.events, history, parts.units, parts.problems, reconciler.refresh_soon
+        )
         folder = PluginDir(settings.paths.plugin_dir)
         self._holders = HolderTracker(
             parts.allocations,
@@ -165,6 +168,8 @@ class Daemon:
         self._hold_until = until = self._loop.time() + settings.health.boot_hold
         self._hold = BootHold(parts.files.healthy, parts.boot_id, until)
         self._state = parts.state
+        if self._state.was_just_in_use:
+            reconciler.was_healthy = self._hold.healthy_in_this_boot() & history.working()
         self._systemd = Notifier()
         self._affinity = Affinity()
         self._isolation = IsolationOrders(settings.paths.run_dir, parts.problems)
@@ -181,10 +186,12 @@ class Daemon:
         self._systemd.feed_watchdog()
         await self._control.start()
         self._apply()
-        reloads = tasks.start_essential(self._reload_on(reload))
+        jobs = list(map(tasks.start_essential, (self._reload_on(reload), self._start_hooks_late())))
         await stop.wait()
-        reloads.cancel()
+        for job in jobs:
+            job.cancel()
         self._systemd.send(STOPPING=1)
+        await self._events.finish()
         self._units.stop()
         self._history.save()
         await self._state.close()
@@ -213,11 +220,17 @@ class Daemon:
         if self._dra or settings.dra or self._had_claims:
             self._dra = self._dra or self._load_dra()
             self._dra.configure(settings)
-        sources, units = self._reconciler.fact_sources, helpers(settings)
+        units = [*helpers(settings), *self._events.configure(settings)]
+        self._reconciler.fact_sources |= self._events.fact_sources()
         self._reconciler.configure(settings, self._boot_id, units)
-        sources |= self._hooks.configure(units)
         self._settled.clear()
         self._sharing = tasks.start_essential(self._share_socket(settings.control.group))
+
+    async def _start_hooks_late(self) -> None:
+        """While the state folder hangs, it is not known which events the hooks are still owed."""
+        if not self._events.known:
+            await self._events.read_late()
+            self._apply()
 
     async def _share_socket(self, group: str) -> None:
         sharing = self._group_lookups.run(self._control.share_with, group)
@@ -274,7 +287,7 @@ class Daemon:
         reserved = {cpu for report in self._units.reports() for cpu in report.reserved_cpus}
         self._affinity.avoid(reserved, self._units.pids())
         snapshots = self._inventory.snapshots()
-        healthy = {name: snapshot.healthy_keys for name, snapshot in snapshots.items()}
+        healthy = {name: each.healthy_keys for name, each in snapshots.items() if each.entries}
         due = self._hold.update(healthy, self._not_worth_awaiting(), self._loop.time())
         due = min(due, self._layouts.review(self._loop.time()))
         if self._reconciler.settled:
@@ -305,10 +318,12 @@ class Daemon:
             if not self._inventory.resources:
                 log.warning("nothing to serve yet; `devwarden discover` says why")
         # Not before: a link that is still coming up in a boot has not failed.
-        news = self._ready and self._history.review(self._hooks.add)
+        can_tell = self._ready and self._events.known and self._drains.known
+        news = can_tell and self._history.review(self._events.add)
+        self._events.store()
         if (news or starts) and self._config.settings.cluster:
             self._reconciler.refresh_soon()  # For the census.
-        return due
+        return min(due, self._history.due)
 
     def _not_worth_awaiting(self) -> set[str]:
         """Return the keys of the devices that are drained, or that only the kubelet can free."""

@@ -10,6 +10,7 @@ from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Drain
 from devwarden.supervisor.config.load import ConfigFiles
 from devwarden.supervisor.config_keeper import config_file
+from devwarden.supervisor.events import StoredEvents
 from devwarden.supervisor.inventory.allocation import Allocation, from_version_1
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.claim import Claim
@@ -40,6 +41,7 @@ class StateFiles(NamedTuple):
     memos: StateFile[dict[str, Memo]]
     history: StateFile[dict[str, Past]]
     claims: StateFile[list[Claim]]
+    events: StateFile[StoredEvents]
 
 
 class Parts(NamedTuple):
@@ -70,6 +72,7 @@ def _state_files(paths: Paths, problems: Problems) -> StateFiles:
         memos_file(paths, problems),
         StateFile(paths, "history.json", dict[str, Past], problems),
         StateFile(paths, "claims.json", list[Claim], problems),
+        StateFile(paths, "events.json", StoredEvents, problems),
     )
 
 

@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from devwarden.proto.devices import Offer
+from msgspec.structs import replace
+
+from devwarden.proto.devices import Device, Offer
 from devwarden.proto.facts import Drained, Fact, Listed, Listing, RuntimeCdi
 from devwarden.proto.kinds import scanners
 from devwarden.proto.messages import Host, Unit
@@ -41,6 +43,8 @@ class Reconciler:
         self.after_refresh: Callable[[], float] = lambda: math.inf
         # Whether the kubelet is waiting for advice, which a refresh would slow down.
         self.is_advising: Callable[[], bool] = lambda: False
+        # The keys of the devices that the last daemon saw Healthy a moment ago.
+        self.was_healthy: set[str] = set()
         self._inventory = inventory
         self._units = units
         self._drains = drains
@@ -132,16 +136,32 @@ class Reconciler:
             else:
                 self._inventory.remove_unit(name, now)
                 self._routing.apply(name, ())
+        if self.was_healthy and all(w.report or w.fault for w in self._units.workers.values()):
+            self.was_healthy = set()
 
     def _devices_of(self, name: str) -> UnitDevices:
         worker, root = self._units.workers[name], self._units.root_of(name)
         route, kind = partial(self._routing.apply, name), worker.unit.kind
         if report := worker.report:
             return UnitDevices(root, route(report.offers), report.skipped, worker.fault, kind=kind)
+        if not worker.settled and any(
+            self._was_healthy(d) for o in worker.preview for d in o.devices
+        ):
+            worker.hurry()
         # Until its time is up, a worker that is merely new shows nothing rather than a fault.
-        offers = [o if worker.overdue else Offer(o.resource) for o in worker.preview]
-        fault = worker.fault or f"worker {name} has not finished its first probe"
-        return UnitDevices(root, route(tuple(offers)), (), fault, not worker.fault, kind)
+        offers = tuple(
+            self._unprobed(o, name) if worker.overdue else Offer(o.resource) for o in worker.preview
+        )
+        return UnitDevices(root, route(offers), (), worker.fault, not worker.fault, kind)
+
+    def _was_healthy(self, device: Device) -> bool:
+        return device.key in self.was_healthy and not device.fault
+
+    def _unprobed(self, preview: Offer, unit: str) -> Offer:
+        """Return the devices as they are listed until their worker's first report."""
+        fault = f"worker {unit} has not finished its first probe"
+        devices = (d if self._was_healthy(d) else replace(d, fault=fault) for d in preview.devices)
+        return Offer(preview.resource, tuple(devices))
 
     def _unsettled(self) -> list[str]:
         workers = self._units.workers.items()

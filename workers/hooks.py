@@ -6,15 +6,17 @@ import subprocess
 import time
 from contextlib import suppress
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 
 from devwarden.proto.facts import DeviceEvent, DeviceEvents
+from devwarden.proto.kinds import HookSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.proto.settings import Hook
 from devwarden.workers.runtime import process
-from devwarden.workers.runtime.base import Worker, recall
+from devwarden.workers.runtime.base import Worker
 
 # Seconds between looks at a command that runs.
 POLL = 0.05
@@ -36,9 +38,16 @@ def unusable(hook: Hook) -> str:
 class _Run:
     """One run of the command, in a process group of its own."""
 
-    def __init__(self, worker: Worker[Hook], serial: int, event: DeviceEvent) -> None:
+    def __init__(self, worker: Worker[HookSpec], serial: int, event: DeviceEvent) -> None:
         self.serial, self.event = serial, event
-        self._worker, self._timeout = worker, worker.spec.timeout
+        spec = worker.spec
+        self._worker, self._timeout = worker, spec.table.timeout
+        # A run outlives its worker. The next worker's waits for it, so that the order holds.
+        in_turn = (
+            "flock",
+            "--close",
+            os.path.join(spec.run_dir, quote(spec.name, safe="") + ".lock"),
+        )
         self._started, self._output = time.monotonic(), b""
         # A file, since a pipe would fill if the command did not read it.
         with open(os.memfd_create("event"), "w+b") as stdin:
@@ -46,7 +55,7 @@ class _Run:
             stdin.seek(0)
             # `timeout` kills the whole group, even if this worker has gone by then.
             self._process = subprocess.Popen(
-                ("timeout", "-s", "KILL", f"{self._timeout:f}", *worker.spec.command),
+                (*in_turn, "timeout", "-s", "KILL", f"{self._timeout:f}", *spec.table.command),
                 stdin=stdin,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -63,7 +72,7 @@ class _Run:
 
     @property
     def timed_out(self) -> bool:
-        killed = self._process.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        killed = self._process.returncode == 128 + signal.SIGKILL
         return killed and time.monotonic() >= self._started + self._timeout
 
     def outcome(self) -> str | None:
@@ -93,21 +102,25 @@ class _Run:
         return self.pipe.closed
 
 
-class HookWorker(Worker[Hook]):
+class HookWorker(Worker[HookSpec]):
     """It never waits for the command, so it stays alive to the supervisor whatever that does."""
 
-    spec_type = Hook
+    spec_type = HookSpec
 
-    def __init__(self, host: Host, spec: Hook, memo: Any) -> None:
+    def __init__(self, host: Host, spec: HookSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         # The serial of the last event that the command has been run for.
-        self._done = recall(memo, int) or 0
+        self._done = 0
         self._run: _Run | None = None
         self._killed: list[_Run] = []
         self._failure = ""
 
-    def reconfigure(self, spec: Hook) -> None:
+    def reconfigure(self, spec: HookSpec) -> None:
         self.spec, self._failure = spec, ""
+
+    @property
+    def _program(self) -> str:
+        return self.spec.table.command[0]
 
     def probe(self) -> Report:
         if (run := self._run) and (outcome := run.outcome()) is not None:
@@ -118,28 +131,30 @@ class HookWorker(Worker[Hook]):
             self._finish(run.serial, run.event, outcome)
         self._killed = [each for each in self._killed if not each.pipe.closed]
         stuck = len(self._killed) >= MAX_STUCK
-        if not (self._run or stuck):
+        # Events wait for a program that cannot be started, since it has not had them.
+        missing = unusable(self.spec.table)
+        if not (self._run or stuck or missing):
             self._start_next()
         if self._run:
             self.probe_within(POLL)
-        held_up = f"{self.spec.command[0]} waits, as {MAX_STUCK} killed runs of it have not ended"
-        wrong = unusable(self.spec) or (held_up if stuck else self._failure)
+        held_up = f"{self._program} waits, as {MAX_STUCK} killed runs of it have not ended"
+        wrong = missing or (held_up if stuck else self._failure)
         return Report(
             problems=of_kind("hook", [wrong and f"hook: {wrong}"]),
-            memo=self._done or None,
             events_done=self._done,
         )
 
     def _start_next(self) -> None:
         facts = (fact for fact in self.facts if isinstance(fact, DeviceEvents))
         for serial, event in (each for fact in facts for each in fact.events):
-            if serial > self._done and not self._run:
+            if serial > self._done:
                 try:
                     self._run = _Run(self, serial, event)
                 except OSError as error:
-                    self._finish(serial, event, f"could not be started: {error.strerror}")
+                    self._finish(self._done, event, f"could not be started: {error.strerror}")
+                return
 
     def _finish(self, serial: int, event: DeviceEvent, wrong: str) -> None:
         self._run, self._done = None, serial
-        about = f"{self.spec.command[0]}, run for {event.device} {event.event},"
+        about = f"{self._program}, run for {event.device} {event.event},"
         self._failure = wrong and f"{about} {wrong}"

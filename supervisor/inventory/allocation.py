@@ -109,8 +109,9 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     # "namespace/name" of the claim that it is a part of.
     claim: str = ""
     # Where the runtime looks the nodes up as a container starts, all that it may have found in
-    # this boot. A running container keeps them when its card gets others.
+    # the boot `started_in`. A running container keeps them when its card gets others.
     started_with: tuple[str, ...] = ()
+    started_in: str = ""
     # It was granted in an earlier boot, and has not been admitted and found right in this one.
     rebooted: bool = False
 
@@ -141,7 +142,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
 
     def in_boot(self, boot_id: str) -> "Allocation":
         """Return it as it is to be read in this boot."""
-        return self if self.boot_id == boot_id else replace(self, started_with=(), rebooted=True)
+        nodes = self.started_with if self.started_in == boot_id else ()
+        return replace(self, started_with=nodes, rebooted=self.rebooted or self.boot_id != boot_id)
 
     @cached_property
     def held_ids(self) -> tuple[HeldIds, ...]:
@@ -178,7 +180,9 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         """What is left once the kubelet has given these IDs out again."""
         left = tuple(device_id for device_id in self.ids if device_id not in ids)
         shares = (s for s in self.shares if not s.has_ids or any(map(s.covers, left)))
-        return replace(self, ids=left, shares=tuple(shares)) if left else None
+        # The grant was for all of its IDs, and would now seem to lead to cards that it lacks.
+        rest = replace(self, ids=left, shares=tuple(shares), grant=Grant(), started_with=())
+        return rest if left else None
 
 
 def id_share(device: Device, hardware: tuple[str, ...]) -> Share:

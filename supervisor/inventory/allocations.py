@@ -80,6 +80,11 @@ class Allocations:
     def needs_fresh_checkpoint(self) -> bool:
         return not self._unlisted.isdisjoint(self.by_key)
 
+    @property
+    def kubelet_has_started(self) -> bool:
+        """Whether one has in this boot, whose clock starts at zero. Its socket outlives a boot."""
+        return bool(self._kubelet) and self._kubelet_since >= 0
+
     def everything(self) -> dict[Key, Allocation]:
         """Through either API."""
         of_claims = (pair for each in self._claimed.values() for pair in each.items())
@@ -251,6 +256,7 @@ class Allocations:
                 boot_id=old.boot_id or entry.boot_id,
                 admitted_by=old.admitted_by,
                 started_with=old.started_with,
+                started_in=old.started_in,
             )
             if old_key in self._granted_at:
                 self._granted_at[key] = self._granted_at[old_key]

@@ -1,8 +1,11 @@
 """Each device's failures, recoveries and drains, through restarts and reboots."""
 
 import asyncio
+import math
+import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,8 +13,8 @@ from msgspec.structs import replace
 from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Change, DeviceHistory, Drain
-from devwarden.supervisor.inventory.inventory import Condition, Inventory
-from devwarden.supervisor.system import tasks
+from devwarden.supervisor.inventory.allocation import Share
+from devwarden.supervisor.inventory.inventory import GONE, Condition, Inventory
 from devwarden.supervisor.system.state_files import StateFile
 
 # Of one device, and of devices. The oldest go first.
@@ -19,6 +22,14 @@ MAX_CHANGES, MAX_DEVICES = 50, 4096
 MAX_REASON = 300
 # Seconds between writes, so that a flapping link does not keep the disk busy.
 WRITE_GAP = 2.0
+
+
+class Told(Struct, frozen=True, gc=False, array_like=True):
+    """What the events have said of one device: the fields of `Past`. This is a stored format."""
+
+    failed: bool | None = None
+    drained: bool = False
+    unplugged: bool = False
 
 
 class Past(Struct, frozen=True, gc=False):
@@ -29,34 +40,49 @@ class Past(Struct, frozen=True, gc=False):
     # None: it is not in service, like a port that has never had a cable, and so cannot have failed.
     failed: bool | None = None
     drained: bool = False
+    # It has never had a cable, and has failed only because its resource expects more devices.
+    unplugged: bool = False
+    # These are as its last `Condition` had them, to tell of a card that does not come back.
+    kind: str = ""
+    address: str = ""
+    resources: tuple[str, ...] = ()
+
+    @property
+    def told(self) -> Told:
+        return Told(self.failed, self.drained, self.unplugged)
+
+    @property
+    def in_service(self) -> bool:
+        return self.failed is not None and not self.unplugged
 
 
-def advance(last: Past, now: Condition) -> tuple[Past, list[EventKind]]:
-    """Faults under a drain do not count: that is when cables are pulled and cards are reset."""
+def advance(last: Past, now: Condition, *, overdue: bool = False) -> tuple[Past, list[EventKind]]:
+    """Faults under a drain do not count: that is when cables are pulled and cards are reset.
+
+    A device that has never been in service has failed only once it is `overdue`.
+    """
     events: list[EventKind] = []
     fault, drain = now.fault, now.drain
     failed, changes, reason = last.failed, last.changes, (drain or fault)[:MAX_REASON]
+    unplugged = last.unplugged
     if bool(drain) != last.drained:
         events.append("drained" if drain else "undrained")
     if fault and now.meant:
         failed = None if failed else failed
-    elif not drain and not (fault and failed is None):
+    elif not drain and (not fault or last.in_service or overdue):
         if bool(fault) != bool(failed):
             events.append("failed" if fault else "recovered")
-        failed = bool(fault)
+        failed, unplugged = bool(fault), now.unplugged and not last.in_service
+    elif not drain and now.unplugged:
+        failed, unplugged = None, False  # Its resource has enough devices without it.
     if not changes or changes[-1].reason != reason:
         changes = (*changes, Change(time.time(), not reason, reason))[-MAX_CHANGES:]
-    return Past(now.name, changes, failed, bool(drain)), events
+    where = now.kind, now.address, now.resources
+    return Past(now.name, changes, failed, bool(drain), unplugged, *where), events
 
 
 def _is_out(past: Past) -> bool:
     return bool(past.failed and past.changes and not past.drained)
-
-
-def _joined(past: Past | None, recent: Sequence[Change]) -> tuple[Change, ...]:
-    earlier = [change for change in past.changes if change.time < recent[0].time] if past else []
-    repeats = bool(earlier) and earlier[-1].reason == recent[0].reason[:MAX_REASON]
-    return (*earlier, *recent[1 if repeats else 0 :])
 
 
 class History:
@@ -65,29 +91,57 @@ class History:
     def __init__(self, file: StateFile[dict[str, Past]], inventory: Inventory) -> None:
         self._file = file
         self._inventory = inventory
+        self._loop = asyncio.get_running_loop()
+        # False while the state folder hangs and this boot has made no copy of the file.
+        self.known = file.is_known
         # The one that has been unchanged for longest comes first.
-        self._by_key = dict(file.initial() or {})
+        self._by_key: dict[str, Past] = {}
         # Those that have failed, and have been neither repaired nor drained.
-        self.failed = {key: past for key, past in self._by_key.items() if _is_out(past)}
+        self.failed: dict[str, Past] = {}
+        # Rises whenever what `told` returns has changed.
+        self.version = 0
+        self._load(file.initial() or {})
+        # The devices with a fault that have never been in service, and since when they have had it.
+        self._unproven: dict[str, tuple[Condition, float]] = {}
+        # Since when the next of those to be overdue has had its fault.
+        self._next_since = math.inf
+        self._started, self._reviewed = self._loop.time(), False
         self._timer: asyncio.TimerHandle | None = None
         self._unsaved = False
-        self._late = None if file.reading.done() else tasks.start_essential(self._read_late())
+
+    @property
+    def due(self) -> float:
+        """The time at which the clock alone will make a device fail."""
+        return self._next_since + self._inventory.health.boot_hold if self._unproven else math.inf
+
+    async def read_late(self) -> None:
+        if not self.known:
+            self._load(await self._file.reading or {})
+            self.known = True
+
+    def told(self) -> dict[str, Told]:
+        return {key: past.told for key, past in self._by_key.items()}
+
+    def restore(self, told: Mapping[str, Told]) -> None:
+        """Go by the log of events where the two differ, since that is written first."""
+        restored = {}
+        for key in {**self._by_key, **told}:
+            said = told.get(key, Told())
+            flags = {"failed": said.failed, "drained": said.drained, "unplugged": said.unplugged}
+            restored[key] = replace(self._by_key.get(key) or Past(key), **flags)
+        self._load(restored)
 
     def review(self, tell: Callable[[DeviceEvent], None]) -> bool:
         """Take in what has changed in the inventory. True if that has changed `failed`."""
-        failed = dict(self.failed)
-        for now in self._inventory.take_conditions():
-            key, reason = now.key, now.drain or now.fault
-            last = self._by_key.get(key) or Past(now.name)
-            past, events = advance(last, now)
-            if past != last:
-                self._by_key.pop(key, None)
-                self._by_key[key], self._unsaved = past, True
-                self.failed.pop(key, None)
-                self.failed |= {key: past} if _is_out(past) else {}
-            for kind in events:
-                holders = self._inventory.holders([key])
-                tell(DeviceEvent(kind, time.time(), now.name, key, now.resources, reason, holders))
+        failed, now = dict(self.failed), self._loop.time()
+        conditions = list(self._inventory.take_conditions())
+        if not self._reviewed:
+            conditions += self._missing_cards({each.address for each in conditions})
+        for condition in conditions:
+            self._take(condition, now if self._reviewed else self._started, tell)
+        if self._unproven and (conditions or now >= self.due):
+            self._judge_unproven(now, tell)
+        self._reviewed = True
         while len(self._by_key) > MAX_DEVICES:
             del self._by_key[oldest := next(iter(self._by_key))]
             self.failed.pop(oldest, None)
@@ -97,7 +151,12 @@ class History:
 
     def lead_up_to(self, key: str, recent: Sequence[Change]) -> tuple[Change, ...]:
         """`recent`, which a resource has in memory, after what is stored of the time before."""
-        return _joined(self._by_key.get(key), recent)
+        past = self._by_key.get(key)
+        earlier = (
+            [change for change in past.changes if change.time < recent[0].time] if past else []
+        )
+        repeats = bool(earlier) and earlier[-1].reason == recent[0].reason[:MAX_REASON]
+        return (*earlier, *recent[1 if repeats else 0 :])
 
     def drains(self) -> list[Drain]:
         """Return a drain for each device that was last seen drained."""
@@ -108,23 +167,77 @@ class History:
             for change in past.changes[-1:]
         ]
 
+    def working(self) -> set[str]:
+        """Return the keys of the devices that were last seen without a fault."""
+        return {key for key, past in self._by_key.items() if past.failed is False}
+
     def all(self) -> Iterator[DeviceHistory]:
         return (DeviceHistory(past.name, key, past.changes) for key, past in self._by_key.items())
 
     def save(self) -> None:
-        if self._unsaved and not self._late:
+        if self._unsaved:
             self._unsaved = False
             self._file.save_soon(dict(self._by_key))
 
-    def _save_and_rest(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(WRITE_GAP, self._save_and_rest) if self._unsaved else None
-        self.save()
+    def _load(self, stored: Mapping[str, Past]) -> None:
+        self._by_key = dict(stored)
+        self.failed = {key: past for key, past in stored.items() if _is_out(past)}
 
-    async def _read_late(self) -> None:
-        """The state folder hung at the start, and what has happened since goes after its own."""
-        stored = await self._file.reading or {}
+    def _missing_cards(self, addresses: set[str]) -> Iterator[Condition]:
+        """Yield the cards that went while no daemon ran, unless another is in their place."""
         for key, past in self._by_key.items():
-            changes = _joined(stored.get(key), past.changes)
-            self._by_key[key] = replace(past, changes=changes[-MAX_CHANGES:])
-        self._by_key, self._late = stored | self._by_key, None
+            is_replaced = bool(past.address) and past.address in addresses
+            should_be_there = past.failed is False and not (past.drained or is_replaced)
+            if should_be_there and self._inventory.lacks(past.kind, Share(key)):
+                yield Condition(key, past.resources, past.name, GONE, kind=past.kind)
+
+    def _take(self, now: Condition, since: float, tell: Callable[[DeviceEvent], None]) -> None:
+        # A card that its driver could not identify has failed under its PCI address.
+        unnamed = self._by_key.get(now.address)
+        if not now.fault and now.address != now.key and unnamed and not unnamed.resources:
+            self._advance(now._replace(key=now.address, resources=(), kind=""), tell)
+        last, began = self._unproven.pop(now.key, (now, since))
+        in_service = now.key in self._by_key and self._by_key[now.key].in_service
+        if now.fault and not (in_service or now.drain or now.meant):
+            self._unproven[now.key] = now, began if last.unplugged == now.unplugged else since
+        else:
+            self._advance(now, tell)
+
+    def _judge_unproven(self, now: float, tell: Callable[[DeviceEvent], None]) -> None:
+        """A sign of a fault counts after `boot_hold`. A missing cable counts if it is needed."""
+        inventory, self._next_since = self._inventory, math.inf
+        self._unproven = {k: each for k, each in self._unproven.items() if inventory.has(k)}
+        conditions = (condition for condition, _ in self._unproven.values())
+        unplugged = Counter(name for c in conditions if c.unplugged for name in c.resources)
+        short = {name for name, count in unplugged.items() if inventory.is_short(name, count)}
+        for key, (condition, since) in list(self._unproven.items()):
+            counts = not condition.unplugged or not short.isdisjoint(condition.resources)
+            due = since + inventory.health.boot_hold
+            overdue = counts and (now >= due or (condition.unplugged and key in self.failed))
+            self._advance(condition, tell, overdue=overdue)
+            if self._by_key[key].in_service:
+                del self._unproven[key]
+            elif counts and not overdue:
+                self._next_since = min(self._next_since, since)
+
+    def _advance(
+        self, now: Condition, tell: Callable[[DeviceEvent], None], *, overdue: bool = False
+    ) -> None:
+        key, last = now.key, self._by_key.get(now.key) or Past(now.name)
+        past, events = advance(last, now, overdue=overdue)
+        if past != last:
+            self._by_key.pop(key, None)
+            self._by_key[key], self._unsaved = past, True
+            self.version += past.told != last.told
+            self.failed.pop(key, None)
+            self.failed |= {key: past} if _is_out(past) else {}
+        for kind in events:
+            about = now.name, key, now.resources, now.drain or now.fault
+            holders = self._inventory.holders([key])
+            tell(DeviceEvent(kind, time.time(), *about, holders, id=os.urandom(16).hex()))
+
+    def _save_and_rest(self) -> None:
+        self._timer = (
+            self._loop.call_later(WRITE_GAP, self._save_and_rest) if self._unsaved else None
+        )
+        self.save()

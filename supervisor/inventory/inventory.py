@@ -40,7 +40,7 @@ class UnitDevices(Struct, frozen=True):
     skipped: tuple[Skipped, ...] = ()
     # Overrides the health of all its devices.
     fault: str = ""
-    # That fault is only the lack of a first report, which says nothing of the hardware.
+    # It has yet to report, so the health of its devices says nothing of the hardware.
     starting: bool = False
     # A scanner has the kind of its resources.
     kind: str = ""
@@ -66,9 +66,14 @@ class Condition(NamedTuple):
     resources: tuple[str, ...]
     name: str
     fault: str
-    drain: str
+    drain: str = ""
     # That fault is someone's doing, such as a free VF that has been destroyed.
-    meant: bool
+    meant: bool = False
+    # That fault is only the lack of a link.
+    unplugged: bool = False
+    # The kind of a whole card, which should be there after every restart. Parts and CPUs have none.
+    kind: str = ""
+    address: str = ""
 
 
 def _drain_reason(drain: Drain) -> str:
@@ -107,6 +112,8 @@ class Inventory:
         self._outdated_grants: dict[Ref, list[str]] = {}
         # The keys that `take_conditions` has yet to hand over.
         self._judged: set[str] = set()
+        # By key: the cards that are too broken to be offered, or were until they were last judged.
+        self._broken: dict[str, Skipped] = {}
 
     @property
     def contended(self) -> bool:
@@ -163,12 +170,23 @@ class Inventory:
             found = {name: r.devices[key] for name, r in self.resources.items() if key in r.devices}
             starting = (n for n, r in found.items() if self._units.get(r.unit, _NO_UNIT).starting)
             records = [found[name] for name in sorted(found.keys() - set(starting))]
-            if records:
-                fault = next((r.verdict.fault for r in records if r.verdict.fault), "")
-                drain = next((_drain_reason(r.drain) for r in records if r.drain), "")
-                meant = all(self._is_meant(r) for r in records if r.verdict.fault)
-                name = records[0].device.name
-                yield Condition(key, tuple(sorted(found)), name, fault, drain, meant)
+            if (card := self._broken.get(key)) and not card.failed:
+                del self._broken[key]
+            if card and (card.failed or not found):
+                drain, fault = self._drain_of([key]), card.reason * card.failed
+                reason = _drain_reason(drain) if drain else ""
+                yield Condition(key, (), card.name, fault, reason, address=card.pci_address)
+            elif records:
+                yield self._condition(tuple(sorted(found)), records)
+
+    def has(self, key: str) -> bool:
+        """Return whether the device is listed, or is there and too broken to be listed."""
+        return key in self._broken or any(key in r.devices for r in self.resources.values())
+
+    def is_short(self, name: str, without: int) -> bool:
+        """Return whether the resource would have fewer devices than expected without so many."""
+        record = self.resources.get(name)
+        return bool(record and self._count(name) - without < record.resource.expected)
 
     def lacks(self, kind: str, share: Share) -> bool:
         """Return True if every worker of that kind is answering, and none has found the card."""
@@ -179,14 +197,11 @@ class Inventory:
         return bool(kind and root) and root not in self._unsettled and not any(silent)
 
     def shortfalls(self) -> Iterator[tuple[str, str]]:
-        """The resources with fewer devices than expected. During a move, both its APIs count."""
+        """The resources with fewer devices than expected."""
         for name, record in self.resources.items():
-            if record.resource.expected and record.complete and record.offers:
-                plain = name.removeprefix(DRA_PREFIX)
-                both = (self.resources.get(each) for each in (plain, DRA_PREFIX + plain))
-                found = len({key for each in both if each for key in each.devices})
-                if found < (expected := record.resource.expected):
-                    yield name, f"has {found} devices, not the {expected} expected"
+            expected = record.resource.expected if record.complete and record.offers else 0
+            if expected and (found := self._count(name)) < expected:
+                yield name, f"has {found} devices, not the {expected} expected"
 
     def problems(self) -> Iterator[str]:
         for clashes in self._name_clashes.values():
@@ -204,6 +219,7 @@ class Inventory:
             return
         self._units[unit] = new
         self.renumbering.set_cards(unit, tuple(new.cards()))
+        self._note_broken(old, new)
         self._accounted_for.update(new.keys())
         self._accounted_for.subtract(old.keys())
         # Whether a VF's going was meant depends on its PF.
@@ -230,6 +246,7 @@ class Inventory:
         last, self._drains = self._drains, drains
         if drains is last:
             return
+        self._judged.update(self._broken)
         if drains is None or last is None:
             self._judge_again(None)
         elif keys := {key for key in {*drains, *last} if drains.get(key) != last.get(key)}:
@@ -274,6 +291,37 @@ class Inventory:
                 for key in (entry.device.key for entry in record.snapshot.entries if entry.reason):
                     record.devices[key].log_health(record.resource.name, self.holders([key]))
         return min(due, self._ownership.next_change(), *self._recovering.values())
+
+    def _count(self, name: str) -> int:
+        """Count a resource's devices. During a move, both its APIs count."""
+        plain = name.removeprefix(DRA_PREFIX)
+        both = (self.resources.get(each) for each in (plain, DRA_PREFIX + plain))
+        return len({key for each in both if each for key in each.devices})
+
+    def _condition(self, resources: tuple[str, ...], records: list[DeviceRecord]) -> Condition:
+        faulty = [record for record in records if record.verdict.fault]
+        device, resource = records[0].device, self.resources[resources[0]].resource
+        is_card = resource.hotplug and not (device.part_of or device.location.parent)
+        return Condition(
+            device.key,
+            resources,
+            device.name,
+            faulty[0].verdict.fault if faulty else "",
+            next((_drain_reason(record.drain) for record in records if record.drain), ""),
+            meant=all(map(self._is_meant, faulty)),
+            unplugged=bool(faulty)
+            and all(r.device.unplugged and r.verdict.fault == r.device.fault for r in faulty),
+            kind=resource.kind if is_card else "",
+            address=device.attributes.pci_address,
+        )
+
+    def _note_broken(self, old: UnitDevices, new: UnitDevices) -> None:
+        was_broken = {card.key for card in old.skipped if card.failed}
+        cards = {card.key: card for card in new.skipped if card.failed or card.key in was_broken}
+        for key in was_broken - cards.keys():
+            self._broken.pop(key, None)
+        self._broken |= cards
+        self._judged.update(cards)
 
     def _is_meant(self, record: DeviceRecord) -> bool:
         device = record.device

@@ -79,7 +79,9 @@ def mismatch(
         return None
     reached = list(owners.other_owners(fixed.union(allocation.started_with), cards))
     reaches = {card.key: node for node, card in reached}
-    wrong = [f"has {node}, which is now {card.name}'s" for node, card in reached]
+    taken = {node: f"has {node}, which is now {card.name}'s" for node, card in reached}
+    # First comes what would be wrong even for a container that starts now.
+    wrong = [text for node, text in taken.items() if node in fixed]
     wrong += (f"has {node}, but its card now has {new}" for node, new in owners.moves(fixed, cards))
     if allocation.api == "deviceplugin":
         named = owners.other_owners(_words(allocation.grant.env), cards)
@@ -91,7 +93,9 @@ def mismatch(
     if allocation.rebooted and any(is_gone(allocation.kind, share) for share in members):
         lost = sorted(fixed - owners.nodes_of(cards))
         wrong += (f"has {node}, whose card has gone" for node in lost)
-    return Mismatch(wrong[0], reaches, allocation.rebooted) if wrong else None
+    void = allocation.rebooted and bool(wrong)
+    wrong += taken.values()
+    return Mismatch(wrong[0], reaches, void) if wrong else None
 
 
 def _words(env: Mapping[str, str]) -> set[str]:

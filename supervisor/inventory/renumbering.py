@@ -44,7 +44,8 @@ class Renumbering:
     def compare(self, unsettled: Collection[str]) -> None:
         """Bring `mismatches` up to date. `unsettled` has the scanners that are still looking."""
         record = self._allocations
-        inputs = self._node_owners(), set(unsettled), self.runtime_ignores_cdi
+        started = record.kubelet_has_started
+        inputs = self._node_owners(), set(unsettled), self.runtime_ignores_cdi, started
         if (inputs, record.version) == (self._inputs, self._version):
             return
         known = self._right if inputs == self._inputs else {}
@@ -62,12 +63,14 @@ class Renumbering:
             allocation, owners, self._is_gone, runtime_ignores_cdi=self.runtime_ignores_cdi
         )
         own = owners.nodes_of(allocation.cards)
-        if allocation.api == "deviceplugin" and allocation.boot_id == record.boot_id:
-            if allocation.rebooted and is_settled and not found:
+        admitted = allocation.boot_id == record.boot_id
+        # The kubelet can start a pod again long before it says so.
+        if allocation.api == "deviceplugin" and (admitted or record.kubelet_has_started):
+            if allocation.rebooted and admitted and is_settled and not (found and found.void):
                 allocation = replace(allocation, rebooted=False)
             if own and (allocation.cdi_names or not allocation.fixed_nodes):
                 nodes = tuple(sorted(own.union(allocation.started_with)))
-                allocation = replace(allocation, started_with=nodes)
+                allocation = replace(allocation, started_with=nodes, started_in=record.boot_id)
             record.update(key, allocation)
             allocation = record.by_key[key]
         former = set(allocation.started_with) - own if own else set()

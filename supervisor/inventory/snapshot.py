@@ -24,7 +24,7 @@ class Entry(Struct, frozen=True):
     room: int | None = None
     shortage: str = ""
     drained: bool = False
-    # Its worker has yet to probe it, so being `faulty` says nothing of the hardware.
+    # Its worker has yet to probe it, so its health says nothing of the hardware.
     starting: bool = False
     # It is kept only from new pods, so the IDs of its rightful holders stay Healthy.
     keeps_holders: bool = False

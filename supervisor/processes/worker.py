@@ -46,6 +46,8 @@ MAX_BACKOFF = 10.0
 STABLE_AFTER = 10.0
 # How long a first list waits for a worker that has started to probe.
 FIRST_REPORT = 0.9
+# The same where the worker's devices were Healthy a moment ago, and can be listed without it.
+FIRST_REPORT_HURRIED = 0.05
 # How much longer it waits, at most, for a worker that is still at work or in the queue for a CPU.
 FIRST_REPORT_STARVED = 3 * START_LIMIT
 # In deadlines: a worker that has waited for a CPU for this long is worth a mention.
@@ -106,7 +108,7 @@ class SupervisedWorker:
         # The last look at it in its present silence, and how much of that silence was excused.
         self._look: tuple[float, Activity] | None = None
         self._excused = 0.0
-        self._spawning = False
+        self._spawning = self._hurried = False
         self._start()
         self._arm()
 
@@ -142,6 +144,13 @@ class SupervisedWorker:
         if self._pipes:
             self._unacknowledged += 1
             self._pipes.send(self._assignment)
+        self._arm()
+
+    def hurry(self) -> None:
+        """Wait only a moment for its first report, and not at all while it opens a driver."""
+        self._hurried = True
+        wait = 0 if self.busy else FIRST_REPORT_HURRIED
+        self._settle_at = min(self._settle_at, self._clock.now() + wait)
         self._arm()
 
     def restart(self, memo: Any) -> None:
@@ -339,8 +348,10 @@ class SupervisedWorker:
         if now >= self._fault_at and not self.fault:
             self._set_fault()
         if now >= self._settle_at and not self.settled:
-            if not self.fault and now < self._settle_limit and self._activity().runnable:
-                self._settle_at = now + FIRST_REPORT
+            hurried = self._hurried and not self.report
+            worth_it = not (self.fault or (hurried and self.busy)) and now < self._settle_limit
+            if worth_it and self._activity().runnable:
+                self._settle_at = now + (FIRST_REPORT_HURRIED if hurried else FIRST_REPORT)
             else:
                 self.settled = self.overdue = True
                 self._changed(self)

@@ -41,6 +41,10 @@ class BootHold:
                 "waiting for %d devices that were Healthy before the reboot", len(self.awaited)
             )
 
+    def healthy_in_this_boot(self) -> set[str]:
+        """Return the keys that have lately been Healthy, under this daemon or the one before."""
+        return {key for _, key in self._stored.healthy if self._stored.boot_id == self._boot_id}
+
     def update(
         self, healthy: Mapping[str, frozenset[str]], excused: Collection[str], now: float
     ) -> float:

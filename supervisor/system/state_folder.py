@@ -1,6 +1,8 @@
 """The state folder as a whole: it can hang while the daemon starts, or be removed while it runs."""
 
 import asyncio
+import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -18,6 +20,8 @@ from devwarden.supervisor.system.state_files import StateFile, running_mark
 SLOW, LOOK_EVERY, FLUSH_LIMIT = 0.5, 3.0, 0.7
 # Seconds that a start waits. It is worth more of them when there is nothing else to go by.
 LIMIT_WITH_COPY, LIMIT = 2.0, 15.0
+# Seconds for which what the last daemon knew of the devices still counts.
+RECENT = 60.0
 
 
 class StateFolder:
@@ -29,6 +33,10 @@ class StateFolder:
         self._files = files
         self._problems = problems
         self._thread = SerialThread("state")
+        # A daemon ran a moment ago. Each keeps the time of the folder of copies up to date.
+        self.was_just_in_use = False
+        with suppress(OSError):
+            self.was_just_in_use = 0 <= time.time() - self._mark.parent.stat().st_mtime < RECENT
 
     async def open(self) -> None:
         await done_within(SLOW, *(file.reading for file in self._files))
@@ -57,6 +65,8 @@ class StateFolder:
             log.info("the state folder %s has answered", self._path)
         while True:
             self._problems.set(self._path, "state", await self._restore())
+            with suppress(OSError):
+                os.utime(self._mark.parent)
             await asyncio.sleep(until_next(LOOK_EVERY))
 
     async def _restore(self) -> list[str]:

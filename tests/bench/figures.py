@@ -19,6 +19,7 @@ from tests.bench.cluster import dra
 from tests.bench.nodes import EXCLUSIVE, RDMA, SHARED, baseline_env, node
 from tests.bench.placement import aligned, preference
 from tests.kit.host import block, put
+from tests.kit.nvml import NvidiaDriver
 
 CALLS = 4000
 IDLE = 30
@@ -118,6 +119,53 @@ def start():
             f"Start to every resource listed, x the baseline ({a:.0f} / {b:.0f} ms)",
             a / b,
             NO_WORSE,
+        )
+
+
+def restart():
+    """From the end of the first stream until every resource has Healthy devices again."""
+
+    def gap(n, resources, **how):
+        old = [n.kubelet.plugin(name) for name in resources]
+        n.daemon.process.terminate()
+        n.kubelet.wait(lambda: any(plugin.ended for plugin in old), "a stream to end")
+        ended = time.monotonic()
+        n.daemon.process.wait()
+        n.daemon.start(**how)
+        n.kubelet.wait(lambda: all(plugin.ended for plugin in old), "every stream to end")
+        return max(healthy_at(n.kubelet, name) for name in resources) - ended
+
+    def healthy_at(kubelet, resource):
+        def first():
+            lists = kubelet.plugins[resource].lists if kubelet.live(resource) else ()
+            return next((at for at, m in lists if m.devices[-1].health == "Healthy"), None)
+
+        return kubelet.wait(first, f"{resource} to be Healthy")
+
+    with node() as cold, node() as plain, node() as gpus:
+        driver = NvidiaDriver(gpus.folder / "nvml", gpus.host.root)
+        for _ in range(8):
+            driver.add()
+        put(gpus.daemon.config, f"{gpus.daemon.config.read_text()}[nvidia]")
+        plain.start()
+        gpus.start(env=driver.env)
+        time.sleep(3)
+        put(driver.folder / "slow", 15)
+        resources, starts, gaps, slow_gaps = (RDMA, EXCLUSIVE, SHARED), [], [], []
+        for _ in range(15):  # In turns, each once the last has come to rest.
+            starts.append(cold.start())
+            cold.daemon.stop()
+            gaps.append(gap(plain, resources))
+            time.sleep(0.5)
+            slow_gaps.append(gap(gpus, (*resources, "nvidia.com/gpu"), env=driver.env))
+            time.sleep(1)
+    ours = median(starts) * 1000
+    for name, taken in ("", gaps), (" with 8 GPUs that take 15 s to open", slow_gaps):
+        away = median(taken) * 1000
+        yield (
+            f"Restart{name}: no devices, x our start ({away:.0f} / {ours:.0f} ms)",
+            away / ours,
+            1.5,
         )
 
 
@@ -260,6 +308,7 @@ ALL = (
     kubelet_restart,
     faults,
     start,
+    restart,
     footprint,
     scale,
     aligned,

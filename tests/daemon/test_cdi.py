@@ -73,7 +73,10 @@ def test_names_are_granted_where_the_runtime_is_known_to_act_on_them(
     daemon.start(asking(cluster) + key)
     grant = kubelet.allocate(RDMA, "mlx5_0")
     assert (bool(grant.cdi_devices), bool(grant.devices)) == (named, not named)
-    assert bool(daemon.status()["problems"]) == (key == "enabled = true")
+    if key == "enabled = true":
+        daemon.wait_problem("cdi", "pods get no device nodes: containerd 1.6.20 has no CDI")
+    else:
+        assert not daemon.status()["problems"]
 
 
 def asking(cluster):

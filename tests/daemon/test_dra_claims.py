@@ -468,5 +468,5 @@ def test_version_1_of_a_claim_opens_whole(daemon, cluster, kubelet, name):
     daemon.start(cluster.config("a.io/none"))
     kubelet.expect(HCA, [], ["mlx5_0", "mlx5_1"])
     assert "default/job" in kubelet.refusal(HCA, "mlx5_1")
-    (spec,) = wait_for(lambda: list(cluster.cdi_dir.glob("*.json")), "its spec")
+    (spec,) = wait_for(lambda: list(cluster.cdi_dir.glob("*-claim-*.json")), "its spec")
     assert f"{NAMES}=mlx5_0,mlx5_1" in spec.read_text() and "uverbs1" in spec.read_text()

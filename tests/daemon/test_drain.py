@@ -276,8 +276,8 @@ def test_version_1_state_opens_whole(daemon, kubelet, host, folder):
         [node]
         kubelet_root = "{kubelet.root}"
     """)
-    kubelet.expect(RDMA, ["vf"], ["mlx5_0"])
-    assert "drained: new cable" in kubelet.refusal(RDMA, "mlx5_0")
+    kubelet.expect(RDMA, [], ["mlx5_0", "vf"])
+    assert all("drained: new cable" in kubelet.refusal(RDMA, name) for name in ("mlx5_0", "vf"))
     kubelet.expect("rdma/hca", [], [0, 1])
     assert "flapping" in kubelet.refusal("rdma/hca", 0)
     kubelet.expect("cmss.cn/exclusive", [4], [2, 3])

@@ -127,9 +127,7 @@ def test_a_restart_during_a_hang_keeps_drains_and_holds(daemon, kubelet):
     assert daemon.cli("undrain", "mlx5_0").returncode == 0
 
 
-def test_a_boot_during_a_hang_offers_only_what_is_held_and_loses_nothing(
-    daemon, kubelet, host, folder
-):
+def test_a_boot_during_a_hang_offers_only_what_is_held(daemon, kubelet, host, folder):
     host.add_cpus()
     put(folder / "pools.yaml", "pools: {exclusive: {cpus: 3}}")
     daemon.start(f'[[rdma]]\n[cpu]\npool_files = "{folder}/pools.yaml"')

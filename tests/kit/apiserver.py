@@ -194,6 +194,8 @@ class ApiServer(ThreadingHTTPServer):
         if method in ("GET", "WATCH") and not name:
             return 200, _version(version) | {"items": list(objects.values())}
         if kind == "events":
+            if any(each["metadata"]["name"] == body["metadata"]["name"] for each in self.events):
+                return _failure(409, "it already exists")
             self.events += [] if dry else [body]
             return 201, body
         if method == "POST":

@@ -1,6 +1,7 @@
 """Events on the Node, and on the pods that hold a device, when it fails, recovers or is drained."""
 
 import asyncio
+import hashlib
 import math
 import time
 from collections import deque
@@ -23,7 +24,9 @@ _WORDS: dict[EventKind, tuple[str, str]] = {
     "drained": ("Warning", "DeviceDrained"),
     "undrained": ("Normal", "DeviceUndrained"),
 }
-# An event, and for how many of its kind it stands.
+# The annotation that has the IDs of the events which an Event tells of.
+IDS = "devwarden.local/event-ids"
+# The latest event of its kind, and for how many it stands.
 Counted = tuple[DeviceEvent, int]
 
 
@@ -35,8 +38,16 @@ class Backlog:
         # By device key. The latest comes last.
         self._waiting: dict[str, dict[EventKind, Counted]] = {}
         self._budgets: dict[str, Budget] = {}
+        # By device key: the serial number of its first event that waits.
+        self._first: dict[str, int] = {}
 
-    def add(self, event: DeviceEvent) -> None:
+    @property
+    def oldest(self) -> float:
+        """The serial number of the first event that waits."""
+        return min(self._first.values(), default=math.inf)
+
+    def add(self, serial: int, event: DeviceEvent) -> None:
+        self._first.setdefault(event.key, serial)
         kinds = self._waiting.setdefault(event.key, {})
         _, earlier = kinds.pop(event.event, (None, 0))
         kinds[event.event] = event, earlier + 1
@@ -50,6 +61,7 @@ class Backlog:
         groups: dict[tuple[int, EventKind], list[Counted]] = {}
         for key in [key for key in self._waiting if self._budgets[key].next_at <= now]:
             self._budgets[key].spend(now)
+            del self._first[key]
             for age, (kind, counted) in enumerate(reversed(self._waiting.pop(key).items())):
                 groups.setdefault((-age, kind), []).append(counted)
         self._budgets = {
@@ -71,10 +83,16 @@ def _text(event: DeviceEvent, count: int) -> str:
 def event(node: str, about: Object, group: list[Counted]) -> Object:
     kind, reason = _WORDS[group[0][0].event]
     when = timestamp(max(each.time for each, _ in group))
-    # With a name of our own, a second try makes no second Event.
-    name = f"{about['name'][:200].rstrip('-.')}.{time.time_ns():x}"
+    ids = ",".join(each.id for each, _ in group)
+    # The name follows from the events, so a repeat makes no second Event, even after a restart.
+    digest = hashlib.sha256(f"{about['uid']},{ids}".encode()).hexdigest()[:16]
+    name = f"{about['name'][:200].rstrip('-.')}.{digest}"
     return {
-        "metadata": {"name": name, "namespace": about.get("namespace", "default")},
+        "metadata": {
+            "name": name,
+            "namespace": about.get("namespace", "default"),
+            "annotations": {IDS: ids},
+        },
         "involvedObject": about,
         "type": kind,
         "reason": reason,
@@ -119,11 +137,16 @@ class EventWriter(Duty):
         self._backlog = Backlog(self.tick)
         self._budget = Budget(ROUND_BURST, ROUND_PERIOD * self.tick)
         self._outbox: deque[Object] = deque()
+        # The serial numbers of the last event that was added, and up to which all are posted.
+        self._taken = self.done = 0
 
-    def add(self, events: Iterable[DeviceEvent]) -> None:
-        for each in events:
-            self._backlog.add(each)
-            self.poke()
+    def add(self, events: Iterable[tuple[int, DeviceEvent]]) -> None:
+        """The supervisor keeps sending each event, with its serial number, until it is `done`."""
+        for serial, each in events:
+            if serial > self._taken:
+                self._taken = serial
+                self._backlog.add(serial, each)
+                self.poke()
 
     async def sync(self) -> None:
         if not self._outbox and self._backlog.next_at() <= time.monotonic():
@@ -140,6 +163,9 @@ class EventWriter(Duty):
                 if trouble.code not in ((403, 404, 409, 422) if of_pod else (409,)):
                     raise
             self._outbox.popleft()
+        if (done := int(min(self._backlog.oldest - 1, self._taken))) != self.done:
+            self.done = done
+            self.changed()
 
     async def watch(self) -> None:
         await asyncio.sleep(min(self._backlog.next_at() - time.monotonic(), 86400))

@@ -36,7 +36,6 @@ class Session:
     """The loop runs while the worker waits, so a duty that hangs it silences the worker."""
 
     def __init__(self, worker: Worker[KubeSpec]) -> None:
-        self.events_done = 0
         self._worker = worker
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
@@ -67,6 +66,10 @@ class Session:
     def slices_published(self) -> int | None:
         return self._slices.published if self._slices else None
 
+    @property
+    def events_done(self) -> int:
+        return self._events.done if self._events else 0
+
     def update(self) -> None:
         """Take in the worker's spec and facts."""
         worker = self._worker
@@ -81,8 +84,7 @@ class Session:
         if self._volcano:
             self._volcano.show(worker.fact(Listing, self._volcano.resource))
         if self._events and (fact := worker.fact(DeviceEvents, KUBE)):
-            self._events.add(event for serial, event in fact.events if serial > self.events_done)
-            self.events_done = max([self.events_done, *(serial for serial, _ in fact.events)])
+            self._events.add(fact.events)
         if wanted := worker.fact(Slices):
             # It can come without [dra], to take away the slices of a config that had one.
             self._slices = self._slices or self._start(SliceWriter(self._context))

@@ -117,7 +117,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._select()
         self._selected = False  # The VPD is still to be read.
         unprobed = ((hca, rules, Condition()) for hca, rules in self._served.values())
-        return offers.offers(unprobed, ())
+        return offers.offers(unprobed, offers.missing_nodes(self.tree, self.spec.rules))
 
     def probe(self) -> Report:
         now = time.monotonic()
@@ -129,6 +129,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         to_review = self._take_turns(now)
         if to_review and self._surveyed and self._roster.outdated(to_review, self.spec.rules):
             self._surveyed = False
+        self._surveyed &= not self._roster.any_has_returned()
         fresh = not self._surveyed
         if self._look(now) and not fresh:
             # It may only have been renamed, moved or renumbered.

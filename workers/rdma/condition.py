@@ -21,6 +21,8 @@ class Condition(Struct, frozen=True):
     idle: bool = False
     # Gb/s of its fastest port, when one was last up. 0: none has been.
     rate: float = 0.0
+    # The fault is only that no link is there, as on a port without a cable.
+    unplugged: bool = False
 
 
 class Uplink(Struct, frozen=True):
@@ -32,6 +34,7 @@ class Uplink(Struct, frozen=True):
     switched_off: bool = False
     unreachable: bool = False
     rate: float = 0.0
+    unplugged: bool = False
 
 
 class Standing(Struct, frozen=True):
@@ -66,4 +69,4 @@ def behind(uplink: Uplink, own: Condition) -> Condition:
     if not uplink.fault or (uplink.switched_off and own.ports):
         return own
     details = {name: text for name, text in own.details.items() if name not in ("link", "idle")}
-    return replace(own, fault=uplink.fault, details=details)
+    return replace(own, fault=uplink.fault, details=details, unplugged=uplink.unplugged)

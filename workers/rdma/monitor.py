@@ -196,4 +196,7 @@ class Monitor:
         details = {"probe": method, "link": rates and f"{rates} Gb/s", "saturated": stuck}
         details = {name: text for name, text in details.items() if text}
         self._rate = max((port.rate for port in self._ports), default=0) or self._rate
-        return Condition(fault, tuple(warnings), details, tuple(good), rate=self._rate)
+        unplugged = bool(fault and faults) and all(port.unplugged for port, _ in faults)
+        return Condition(
+            fault, tuple(warnings), details, tuple(good), rate=self._rate, unplugged=unplugged
+        )

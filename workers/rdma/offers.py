@@ -30,6 +30,7 @@ _MODULES = {RDMA_CM: "rdma_ucm", "/dev/vhost-net": "vhost_net", "/dev/net/tun": 
 _GID_VARIABLES = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX")
 # The two plugins' files apply side by side, as the plugins would.
 _SHARING: dict[str, Sharing] = {"own": "never", "sriov": "with_bundles", "shared": "bundle"}
+_NETDEV_DOWN = "its netdev is down"
 _UNNAMED = "it is in a pod, and its name cannot be read until it is back"
 
 
@@ -149,7 +150,7 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
     faults = [condition.fault]
     if condition.idle and not hca.has_pf and rule.style != "sriov":
         # It is in an SR-IOV pool too, and only there does a CNI raise it.
-        faults.append("its netdev is down")
+        faults.append(_NETDEV_DOWN)
     warnings = [*condition.warnings, *_roce_warnings(rule, hca, condition.ports)]
     if rule.style == "own":
         # Its name is its ID, and a pod holds it under the true one.
@@ -160,12 +161,15 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         faults += lacks
     permissions = "rwm" if rule.style == "shared" else "rw"
     device_id = hca.pci if rule.style == "sriov" else hca.name
+    fault = next(filter(None, faults), "")
     return Device(
         name=hca.name,
         key=hca.key,
         id=f"{device_id}::" if table.slots > 1 else device_id,
         units=table.slots if table.slots > 1 else 0,
-        fault=next(filter(None, faults), ""),
+        fault=fault,
+        set_aside=fault == _UNNAMED,
+        unplugged=condition.unplugged or fault == _NETDEV_DOWN,
         warnings=tuple(warnings),
         location=_location(hca, rule.topology),
         attributes=Attributes(

@@ -83,7 +83,7 @@ class Prober(Struct):
             return _switched_off_uplink(vf)
         warnings = tuple(f"{pf.name} {text}" for text in condition.warnings)
         fault = condition.fault and f"its PF {pf.name}: {condition.fault}"
-        return Uplink(fault, warnings, rate=condition.rate)
+        return Uplink(fault, warnings, rate=condition.rate, unplugged=condition.unplugged)
 
     def unchanged(self, hcas: Iterable[Hca]) -> bool:
         """A quick look, at the nodes and the port states alone, of HCAs that were just read."""
@@ -146,7 +146,8 @@ class Prober(Struct):
         if links == folders and _switched_off(folders):
             return _switched_off_uplink(vf)
         name = netdevs.bond_of(folders[0]) or os.path.basename(folders[0])
-        return Uplink(f"its PF's netdev {name} has no link: check the cable and the switch port")
+        fault = f"its PF's netdev {name} has no link: check the cable and the switch port"
+        return Uplink(fault, unplugged=True)
 
 
 def _switched_off(folders: list[str]) -> bool:
@@ -155,7 +156,8 @@ def _switched_off(folders: list[str]) -> bool:
 
 
 def _switched_off_uplink(vf: Hca) -> Uplink:
-    return Uplink(f"its PF's netdev is down: ip link set {vf.pf_netdevs[0]} up", switched_off=True)
+    fault = f"its PF's netdev is down: ip link set {vf.pf_netdevs[0]} up"
+    return Uplink(fault, switched_off=True, unplugged=True)
 
 
 def _unreadable(error: OSError) -> str:

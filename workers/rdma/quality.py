@@ -26,6 +26,7 @@ _CEILINGS = {
     "excessive_buffer_overrun_errors": 15,
     "local_link_integrity_errors": 15,
 }
+_DOWN, _TRAINING = 1, 4
 _STATES = {0: "NOP", 1: "DOWN", 2: "INIT", 3: "ARMED", 5: "ACTIVE_DEFER"}
 _STATE_HINTS = {2: "no subnet manager?", 3: "the subnet manager has not finished"}
 _PHYSICAL_HINTS = {
@@ -45,6 +46,11 @@ class Port(Struct, frozen=True):
     # Gb/s; 0 when unknown.
     rate: float = 0.0
     counters: dict[str, int] = {}
+
+    @property
+    def unplugged(self) -> bool:
+        """It is down, and is not training or recovering a link, which would take a cable."""
+        return self.state <= _DOWN and self.physical < _TRAINING
 
 
 class History(Struct, frozen=True):

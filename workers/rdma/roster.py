@@ -29,6 +29,8 @@ class Roster:
         self._lister = netdevs.Lister()
         # Of the present ones: the place, and the names of the SMIs beside it.
         self._found_at: dict[str, tuple[Place, list[str]]] = {}
+        # The names that the scanner has seen, and that the last refresh did not find.
+        self._awaited: set[str] = set()
 
     def refresh(
         self, adapter: str, names: Sequence[str], functions: Sequence[str], rules: Sequence[Rule]
@@ -36,6 +38,8 @@ class Roster:
         """`names` and `functions` are the HCAs and the PF folders that the scanner has seen."""
         survey = Survey(self._tree, rules, self._lister)
         self._find_present(self._places(adapter, names), survey)
+        smis = (name for _, beside in self._found_at.values() for name in beside)
+        self._awaited = set(names).difference((hca.name for hca in self.present.values()), smis)
         self.moved = {}
         absent = {
             key: hca
@@ -71,6 +75,10 @@ class Roster:
                 if moved != (key in self.moved) or not self._exists(hca.device):
                     return True
         return False
+
+    def any_has_returned(self) -> bool:
+        """A driver can reload between two looks of the scanner, which then has no news for us."""
+        return any(map(self._in_sight, self._awaited))
 
     def may_return(self, hca: Hca) -> bool:
         """Whether a VF or SF without an HCA may only be in the middle of a rebind."""

@@ -13,7 +13,7 @@ from devwarden.proto.kinds import KUBE
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
 from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice
+from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.dra import health, preparing
@@ -138,10 +138,6 @@ class DraFrontEnd:
             return True
         return self._loop.time() > self._offered_at + HANDOVER_LIMIT
 
-    def _is_stale(self, device: ClaimedDevice) -> bool:
-        """A card that went while we were stopped is in no snapshot, but its nodes are in a spec."""
-        return self._inventory.renumbering.is_stale(device.kind, device.share, device.grant)
-
     def _objection(self) -> str:
         """Why a pod would start without its devices."""
         runtime = self._units.fact(RuntimeCdi)
@@ -160,9 +156,10 @@ class DraFrontEnd:
             refusals = (f"{name}: {why}" for name, why in self._catalog.refusals.items())
             self._problems.set("slices", "resource", refusals)
         catalog, claims = self._catalog, self._allocations.claims
-        stale = [self._is_stale(device) for claim in claims.values() for device in claim.devices]
+        is_stale = self._inventory.renumbering.is_stale
+        stale = [is_stale(d.kind, d.share, d.grant) for c in claims.values() for d in c.devices]
         if (catalog, stale, claims) != self._health_of:
-            if self.keeper.renew(catalog, self._is_stale):
+            if self.keeper.renew(catalog, is_stale):
                 self._reconciler.refresh_soon()
             self._health_of = catalog, stale, dict(claims)
             self._service.show(dict(health.of_claims(claims.values(), catalog)))

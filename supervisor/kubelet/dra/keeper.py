@@ -10,7 +10,7 @@ from devwarden.proto.claims import KUBELET_STATE, ClaimRef, state_stamp
 from devwarden.proto.messages import Answer
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice
+from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, specs
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
@@ -83,14 +83,12 @@ class ClaimKeeper:
             self._ended |= news
             self._state_changed.set()
 
-    def renew(self, catalog: Catalog, is_stale: Callable[[ClaimedDevice], bool]) -> bool:
+    def renew(self, catalog: Catalog, is_stale: preparing.IsStale) -> bool:
         """Give the claims the nodes that their cards have now. True if that has changed any."""
         record = self._allocations
         version, self._catalog = record.version, catalog
-        for claim in list(record.claims.values()):
-            renewed = (preparing.renewed(each, catalog) for each in claim.devices)
-            devices = (replace(each, stale=True) if is_stale(each) else each for each in renewed)
-            record.set_claim(claim.ref.uid, claim.with_devices(devices, record.boot_id))
+        for uid, claim in list(record.claims.items()):
+            record.set_claim(uid, preparing.renewed_claim(claim, catalog, is_stale, record.boot_id))
         self._specs_changed.set()
         return version != self._allocations.version
 

@@ -1,15 +1,19 @@
 """Whether a claim may have its devices, and what they grant just now. These are pure functions."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef
 from devwarden.proto.devices import Grant
+from devwarden.supervisor.inventory.allocation import Share
 from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice, claimed
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
+
+# Whether a grant of this kind may lead to another card than that of the share.
+IsStale = Callable[[str, Share, Grant], bool]
 
 
 def prepare(
@@ -73,6 +77,13 @@ def _check_slots(devices: Iterable[ClaimedDevice], catalog: Catalog) -> None:
         if count > 1 and catalog.one_slot_only(resource):
             why = "more slots of a shared device are not more of it"
             raise Refusal(f"request {request} must ask for 1, not {count}: {why}")
+
+
+def renewed_claim(claim: Claim, catalog: Catalog, is_stale: IsStale, boot_id: str) -> Claim:
+    """A card that went while we were stopped is in no catalog, and only `is_stale` knows of it."""
+    devices = (renewed(each, catalog) for each in claim.devices)
+    checked = (replace(d, stale=True) if is_stale(d.kind, d.share, d.grant) else d for d in devices)
+    return claim.with_devices(checked, boot_id)
 
 
 def renewed(device: ClaimedDevice, catalog: Catalog) -> ClaimedDevice:

@@ -80,5 +80,5 @@ class IntelScanner(Scanner[IntelSpec]):
         bound = self.tree.path("/sys/bus/pci/drivers/xe")
         for key in filter(sysfs.PCI_ADDRESS.fullmatch, sysfs.names(bound)):
             if key not in cards and drm.in_survivability_mode(f"{bound}/{key}"):
-                skipped[key] = Skipped(key, key, SURVIVABILITY)
+                skipped[key] = Skipped(key, key, SURVIVABILITY, pci_address=key, failed=True)
         return list(cards.values()), list(skipped.values())

@@ -90,7 +90,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
             return self._skip(card, f"hidden from devwarden ({error})")
         if not card or (error and error.not_found and not watch.card):
             problem = f"cannot use the NVIDIA GPU at {self._where()}: {watch.reading.fault}"
-            skipped = self._skip(card, watch.reading.fault)
+            skipped = self._skip(card, watch.reading.fault, failed=True)
             return replace(skipped, problems=(Problem("device", problem, self._where()),))
         fact = watch.as_fact()
         return replace(self._report(card), facts=(fact,) if fact else ())
@@ -160,18 +160,23 @@ class NvidiaCardWorker(Worker[CardSpec]):
         )
 
     def _left_out(self) -> str:
-        address = "" if isinstance(self.spec.place, int) else self.spec.place
-        card = self._identity() or Identity("", address, "")
+        card = self._identity() or Identity("", self._address(), "")
         return selection.objection(self.spec.nvidia.table, card)
+
+    def _address(self) -> str:
+        return "" if isinstance(self.spec.place, int) else self.spec.place
 
     def _where(self) -> str:
         place = self.spec.place
         return f"index {place}" if isinstance(place, int) else place
 
-    def _skip(self, card: Identity | None, reason: str, *, drainable: bool = False) -> Report:
+    def _skip(
+        self, card: Identity | None, reason: str, *, drainable: bool = False, failed: bool = False
+    ) -> Report:
         name, key = (offers.name(card), card.uuid) if card else (self._where(),) * 2
-        address, nodes = (card.address, offers.own_nodes(card)) if card else ("", ())
-        return Report(skipped=(Skipped(name, key, reason, drainable, address, nodes),))
+        address = card.address if card else self._address()
+        nodes = offers.own_nodes(card) if card else ()
+        return Report(skipped=(Skipped(name, key, reason, drainable, address, nodes, failed),))
 
     def _report(self, card: Identity) -> Report:
         spec, watch = self.spec.nvidia, self._watch
@@ -185,7 +190,8 @@ class NvidiaCardWorker(Worker[CardSpec]):
         if objection:
             reason = watch.fault() or objection
             problem = f"cannot offer the NVIDIA GPU at {self._where()}: {reason}"
-            return replace(self._skip(card, reason), problems=(Problem("device", problem),))
+            skipped = self._skip(card, reason, failed=bool(watch.fault()))
+            return replace(skipped, problems=(Problem("device", problem),))
         return Report(self._offers(card, [None]))
 
     def _in_parts(self, card: Identity, instances: tuple[Instance, ...]) -> Report:
@@ -200,12 +206,13 @@ class NvidiaCardWorker(Worker[CardSpec]):
             problems.append(
                 f"{name} is in MIG mode, and has no instances; `nvidia-smi mig` makes them"
             )
-        if not served and (fault := self._watch.fault()):
+        if fault := "" if served else self._watch.fault():
             problems.append(f"{name}: {fault}")
         if served and whole and self.spec.nvidia.table.mig_strategy == "single":
             wrong = "instances and whole cards are offered under one name"
             problems.append(f'{name}: {wrong}; set [nvidia] mig_strategy = "mixed"')
-        own = self._skip(card, "in MIG mode: its instances are offered", drainable=True).skipped
+        reason = fault or "in MIG mode: its instances are offered"
+        own = self._skip(card, reason, drainable=True, failed=bool(fault)).skipped
         told = () if card.uuid in self._drained() else problems
         return Report(
             self._offers(card, served),

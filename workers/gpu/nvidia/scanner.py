@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Offer
+from devwarden.proto.devices import Offer, Skipped
 from devwarden.proto.documents import BadFile
 from devwarden.proto.facts import Drained, GpuCard, MigStrategy
 from devwarden.proto.kinds import NvidiaSpec
@@ -27,6 +27,7 @@ from devwarden.workers.runtime.base import Scanner, recall
 
 # Polls between two counts by NVML.
 _RECOUNT = 10
+_DISPLAY_CLASS = "03"
 
 
 class Memo(Struct, frozen=True):
@@ -85,14 +86,17 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         short = ""
         if len(places) < (expected := spec.table.expected):
             short = f"the driver has {len(places)} NVIDIA GPUs, not the {expected} expected"
+        driverless: list[Skipped] = []
         if not places:
             why = self._trouble or "the driver has none"
+            driverless += (Skipped(a, a, why, pci_address=a, failed=True) for a in self._on_bus())
             problems.append(Problem("device", f"no NVIDIA GPU to offer: {why} (will retry)"))
         elif short:
             problems.append(Problem("device", f"{short}; see `lspci -d 10de:` and `dmesg`"))
         memo = Memo(self._last_good) if self._last_good else None
         return Report(
             self._declared(reading, places),
+            skipped=tuple(driverless),
             units=tuple(units),
             problems=tuple(problems),
             facts=(MigStrategy(spec.table.mig_strategy),),
@@ -139,6 +143,16 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         if addresses := self._addresses():
             self._count = 0
         return addresses or range(self._count)
+
+    def _on_bus(self) -> Iterator[str]:
+        """Yield the address of each NVIDIA GPU that has not been given to a virtual machine."""
+        folder = self.tree.path("/sys/bus/pci/devices")
+        for address in sysfs.names(folder):
+            function = f"{folder}/{address}"
+            if sysfs.hex_id(f"{function}/vendor") == "10de":
+                is_gpu = sysfs.hex_id(f"{function}/class").startswith(_DISPLAY_CLASS)
+                if is_gpu and "vfio" not in sysfs.link_name(f"{function}/driver"):
+                    yield address
 
     def _addresses(self) -> list[str]:
         names = sysfs.names(self.tree.path(DRIVER_CARDS))

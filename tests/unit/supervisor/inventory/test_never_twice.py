@@ -21,11 +21,20 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from devwarden.proto.devices import Bundle, Device, Location, Offer, Resource, Skipped
+from devwarden.proto.devices import (
+    Bundle,
+    Device,
+    DeviceNode,
+    Grant,
+    Location,
+    Offer,
+    Resource,
+    Skipped,
+)
 from devwarden.proto.settings import RUN_DIR, Health
 from devwarden.proto.status import Drain
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
-from devwarden.supervisor.inventory import allocation, withholding
+from devwarden.supervisor.inventory import allocation, nodes, withholding
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import GRACE, Allocations, PodList
 from devwarden.supervisor.inventory.inventory import Inventory, UnitDevices
@@ -60,6 +69,9 @@ class Use(NamedTuple):
     style: str
     card: str
     amount: int
+    # The card's node when the pod was given it, and whether it was given by a CDI name.
+    node: str = ""
+    by_name: bool = False
 
 
 def overbooked(uses, new, slots):
@@ -74,6 +86,13 @@ def overbooked(uses, new, slots):
     return not alike or sum(use.amount for use in others) + new.amount > limit
 
 
+def shares_a_node(uses, new):
+    """Whether the new use's node was given to another pod that has no share of its card."""
+    rightful = {new.pod, *(use.pod for use in uses if use.card == new.card)}
+    others = (use for use in uses if use.pod not in rightful and use.node == new.node)
+    return any({use.style, new.style} != {"shared"} for use in others)
+
+
 class Node(RuleBasedStateMachine):
     only_double_grants = False
 
@@ -81,6 +100,8 @@ class Node(RuleBasedStateMachine):
     def boot(self, config, count):
         self.styles, self.served_by = config
         self.names = {card: f"hca{n}" for n, card in enumerate(CARDS)}
+        self.nodes = {card: f"/dev/node{n}" for n, card in enumerate(CARDS)}
+        self.boot_id, self.cdi = "boot", False
         self.missing, self.failed, self.drained = set(), set(), set()
         self.now, self.kubelets, self.pods, self.quiet = 0.0, 0, 0, False
         self.manager, self.uses, self.file = DeviceManager(), [], None
@@ -90,7 +111,7 @@ class Node(RuleBasedStateMachine):
     # The daemon.
 
     def start_daemon(self, stored):
-        self.allocations = Allocations(stored, "boot", self.now)
+        self.allocations = Allocations(stored, self.boot_id, self.now)
         self.inventory = Inventory(self.allocations, Health(recover_after=0, forget_after=5))
         self.lists, self.sent = DeviceLists(Problems()), {}
         self.allocations.set_kubelet(f"kubelet {self.kubelets}", self.now)
@@ -105,6 +126,7 @@ class Node(RuleBasedStateMachine):
         if paired and card == "k1":
             return
         ids = {"slots": (f"{name}::", number), "memory": (f"{name}-", MIB // max(number, 1))}
+        hardware = ("k0", "k1") if paired and card == "k0" else (card,)
         device = Device(
             name,
             card,
@@ -112,7 +134,9 @@ class Node(RuleBasedStateMachine):
             unit_size=number if style == "memory" else 1,
             fault="down" if card in self.failed else "",
             location=Location(0),
-            hardware=("k0", "k1") if paired and card == "k0" else (card,),
+            hardware=hardware,
+            own_nodes=(self.nodes[card],),
+            grant=Grant(tuple(DeviceNode(self.nodes[each]) for each in hardware)),
             sharing="bundle" if style == "shared" else "never",
         )
         how = {"shared": {"bundle": Bundle(number)}, "delegated": {"delegate": "scheduler"}}
@@ -122,8 +146,10 @@ class Node(RuleBasedStateMachine):
         for card in CARDS:
             there = card not in self.missing
             offers = tuple(self.devices(card)) if there and self.served_by[card] else ()
-            skipped = (Skipped(card, card, "not wanted"),) if there and not offers else ()
+            unwanted = Skipped(card, card, "not wanted", own_nodes=(self.nodes[card],))
+            skipped = (unwanted,) if there and not offers else ()
             self.inventory.set_unit(card, UnitDevices("root", offers, skipped), self.now)
+        self.inventory.set_unit("root", UnitDevices("root", kind="test"), self.now)
         self.inventory.set_drains({card: Drain(card, card, "", 0) for card in self.drained})
         self.refresh()
         self.now += 0.2
@@ -177,8 +203,9 @@ class Node(RuleBasedStateMachine):
             its_own = {u.card for u in self.uses if (u.resource, u.style) == (resource, style)}
             free = sorted(listed.snapshot.healthy_keys - its_own, reverse=True)
             granted = dict.fromkeys(free[: len(ids)], 1)
+        size = number if style == "memory" else 1
         uses = [
-            Use(pod, resource, style, card, count * (number if style == "memory" else 1))
+            Use(pod, resource, style, card, count * size, self.nodes[card], self.cdi)
             for key, count in granted.items()
             for card in by_key[key].device.hardware
         ]
@@ -201,11 +228,19 @@ class Node(RuleBasedStateMachine):
         ids = tuple(sorted(self.grantable(resource)[:: 1 if lowest else -1][:count]))
         shares, uses = self.decide(pod, resource, ids)
         self.uses, self.pods = self.uses + uses, self.pods + 1
-        note = {checkpoint.ANNOTATION: checkpoint.annotation("test", "boot", shares, RUN_DIR)}
-        grant = ContainerGrant(annotations=note).SerializeToString()
+        note = {checkpoint.ANNOTATION: checkpoint.annotation("test", self.boot_id, shares, RUN_DIR)}
+        paths, names = ([], ("a.io/cards=some",)) if self.cdi else ([u.node for u in uses], ())
+        given = Allocation(
+            resource, ids, shares, Grant(tuple(map(DeviceNode, paths))), names, kind="test"
+        )
+        grant = ContainerGrant(
+            annotations=note,
+            devices=[{"host_path": path, "permissions": "rw"} for path in paths],
+            cdi_devices=[{"name": name} for name in names],
+        ).SerializeToString()
         self.manager.forget_ended()
         for container in containers:
-            self.allocations.grant(Allocation(resource, ids, shares, kind="test"), self.now)
+            self.allocations.grant(given, self.now)
             self.refresh()
             self.manager.add(pod, container, resource, ids, grant)
             self.file = None  # It is written anew, even if it says the same.
@@ -214,7 +249,9 @@ class Node(RuleBasedStateMachine):
     @precondition(lambda self: self.manager.running)
     @rule(which=st.integers(0, 9))
     def end_pod(self, which):
-        pod = list(self.manager.running)[which % len(self.manager.running)]
+        self.end(list(self.manager.running)[which % len(self.manager.running)])
+
+    def end(self, pod):
         del self.manager.running[pod]
         self.uses = [use for use in self.uses if use.pod != pod]
 
@@ -262,8 +299,39 @@ class Node(RuleBasedStateMachine):
         self.names[card] = name
         self.report()
 
+    @rule()
+    def cdi_is_switched(self):
+        self.cdi = not self.cdi
+
+    @rule(order=st.permutations(range(4)))
+    def reload_driver(self, order):
+        self.nodes = {card: f"/dev/node{n}" for card, n in zip(CARDS, order, strict=False)}
+        self.report()
+
+    @rule(order=st.permutations(range(4)), lose_state=st.booleans())
+    def reboot(self, order, lose_state):
+        """The kubelet replays every grant whose IDs are Healthy, and rejects the other pods."""
+        self.nodes = {card: f"/dev/node{n}" for card, n in zip(CARDS, order, strict=False)}
+        self.kubelets += 1
+        self.boot_id, self.manager.knows_its_pods = f"boot {self.kubelets}", True
+        self.uses = [u._replace(node=self.nodes[u.card]) if u.by_name else u for u in self.uses]
+        self.restart_daemon(lose_state, None)
+        for pod in list(self.manager.running):
+            entries = [each for each in self.manager.held() if each.pod == pod]
+            uses = [use for use in self.uses if use.pod == pod]
+            if not all(self.listed(e.resource).get(i) for e in entries for i in e.ids):
+                self.end(pod)
+                continue
+            present = {self.nodes[use.card] for use in uses if use.card not in self.missing}
+            theirs = {node for card, node in self.nodes.items() if card not in self.missing}
+            wrong = {use.node for use in uses} & theirs - present
+            assert not wrong, f"granted twice: the kubelet replays {wrong} for {uses}"
+        self.time_passes(3)
+
     @rule(lose_state=st.booleans(), config=st.none() | CONFIGS)
     def restart_daemon(self, lose_state, config):
+        # Only our own record says which nodes a CDI name stood for before they changed.
+        lose_state &= all(use.node == self.nodes[use.card] for use in self.uses if use.by_name)
         stored = msgspec.json.encode([] if lose_state else list(self.allocations.by_key.values()))
         self.styles, self.served_by = config or (self.styles, self.served_by)
         self.start_daemon(msgspec.json.decode(stored, type=list[Allocation]))
@@ -278,6 +346,7 @@ class Node(RuleBasedStateMachine):
             if ids := self.grantable(resource):
                 _, new = self.decide(f"next/{resource}", resource, ids)
                 twice = [use for use in new if overbooked(uses, use, self.styles[resource][1])]
+                twice += (use for use in new if shares_a_node(uses, use))
                 assert not twice, f"granted twice: {twice} beside {uses}"
                 uses += new
 
@@ -308,13 +377,15 @@ class Node(RuleBasedStateMachine):
         assert after_pods == self.sent
 
 
-def run(machine, examples, **more):
+def run(machine, examples):
     logging.disable()
     try:
         options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+        # Shrinking a failure takes minutes.
+        options |= {"phases": [Phase.generate], "report_multiple_bugs": False}
         run_state_machine_as_test(
             seed(1)(machine),
-            settings=settings(max_examples=examples, stateful_step_count=30, **options, **more),
+            settings=settings(max_examples=examples, stateful_step_count=30, **options),
         )
     finally:
         logging.disable(logging.NOTSET)
@@ -337,8 +408,8 @@ def without_a_delegates_cards(resource, picked, granted, real=allocation.shares_
     return real(resource, picked, {} if resource.delegate else granted)
 
 
-def only_for_named_pods(self, allocations, real=withholding.Holdings.__init__):
-    real(self, allocations)
+def only_for_named_pods(self, *arguments, real=withholding.Holdings.__init__):
+    real(self, *arguments)
     for index in (self._by_device, self._by_hardware):
         for key, found in index.items():
             nameless = [(a, s) for a, s in found if not a.pod and s.has_ids and s.hardware]
@@ -353,6 +424,9 @@ TAKEN_OUT = {
     "a delegate's choice is recorded": (allocation, "shares_of", without_a_delegates_cards),
     "former IDs count": (withholding.Holdings, "room", lambda _s, _r, device: (device.units, "")),
     "a holder needs no name": (withholding.Holdings, "__init__", only_for_named_pods),
+    "nodes are compared": (nodes.NodeOwners, "other_owners", lambda *_: ()),
+    "a CDI name's nodes are noted": (Allocations, "update", lambda *_: None),
+    "a reboot voids a wrong grant": (Allocation, "in_boot", lambda self, _boot_id: self),
 }
 
 
@@ -361,4 +435,4 @@ def test_it_finds_a_double_grant_once_a_fix_is_taken_out(monkeypatch, fix):
     monkeypatch.setattr(*TAKEN_OUT[fix])
     machine = type("Sabotaged", (Node,), {"only_double_grants": True})
     with pytest.raises(AssertionError, match="granted twice"):
-        run(machine, 3000, phases=[Phase.generate], report_multiple_bugs=False)
+        run(machine, 3000)

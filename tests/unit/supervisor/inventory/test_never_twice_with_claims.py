@@ -7,7 +7,6 @@ from contextlib import suppress
 
 import msgspec
 import pytest
-from hypothesis import Phase
 from hypothesis import strategies as st
 from hypothesis.stateful import invariant, precondition, rule
 from msgspec.structs import replace
@@ -22,7 +21,13 @@ from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, service
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
 from tests.kit import dra
-from tests.unit.supervisor.inventory.test_never_twice import Node, Use, overbooked, run
+from tests.unit.supervisor.inventory.test_never_twice import (
+    Node,
+    Use,
+    overbooked,
+    run,
+    shares_a_node,
+)
 
 ROUTES = st.sampled_from([(), ("*",), ("a.io/a",), ("a.io/b", "a.io/memory")])
 
@@ -53,6 +58,12 @@ class NodeWithClaims(Node):
     def refresh(self):
         super().refresh()
         self.catalog = Catalog(self.inventory.snapshots())
+        record, is_stale = self.allocations, self.inventory.renumbering.is_stale
+        version = record.version
+        for uid, claim in list(record.claims.items()):
+            record.set_claim(uid, preparing.renewed_claim(claim, self.catalog, is_stale, "boot"))
+        if record.version != version:
+            return self.refresh()
         self.ever_offered |= {name: None for name, i in self.catalog.items.items() if not i.reason}
 
     def read_kubelets_claims(self):
@@ -70,7 +81,10 @@ class NodeWithClaims(Node):
         for device in claim.devices:
             style, number = self.styles[device.resource.removeprefix(DRA_PREFIX)]
             amount = number if style == "memory" else 1
-            uses += (Use(name, device.resource, style, c, amount) for c in device.share.hardware)
+            uses += (
+                Use(name, device.resource, style, card, amount, self.nodes[card], by_name=True)
+                for card in device.share.hardware
+            )
         return claim, uses
 
     @precondition(lambda self: self.ever_offered)
@@ -98,6 +112,9 @@ class NodeWithClaims(Node):
         self.read_kubelets_claims()
         self.refresh()
 
+    def reboot(self):
+        """It is no rule here. tests/daemon has what a reboot does to a claim."""
+
     @rule(patterns=ROUTES)
     def move(self, patterns):
         self.routing = Routing(patterns)
@@ -112,6 +129,7 @@ class NodeWithClaims(Node):
                 claim, new = self.decide_claim(f"next-{name}", [name], claims)
                 slots = self.styles[new[0].resource.removeprefix(DRA_PREFIX)][1]
                 twice = [use for use in new if overbooked(self.uses, use, slots)]
+                twice += (use for use in new if shares_a_node(self.uses, use))
                 assert not twice, f"granted twice: {twice} beside {self.uses}"
                 self.uses, claims[claim.ref.uid] = self.uses + new, claim
         super().never_is_more_granted_than_the_hardware_has()
@@ -143,11 +161,16 @@ def trusting_the_scheduler(choice, ref, _claims, catalog, real=preparing._new):
     return real(choice, ref, {}, catalog)
 
 
+def without_former_nodes(claim, devices, _boot_id):
+    return replace(claim, devices=tuple(devices))
+
+
 TAKEN_OUT = {
     "claims are in the record": (Allocations, "everything", lambda self: dict(self.by_key)),
     "a hold counts in the other API": (withholding, "_in_the_way", within_one_api),
     "a device is one claim's": (preparing, "_new", trusting_the_scheduler),
     "the kubelet keeps our notes": (kubelet_state, "note", lambda *_: "none"),
+    "a claim's former nodes count": (Claim, "with_devices", without_former_nodes),
 }
 
 
@@ -156,4 +179,4 @@ def test_it_finds_a_double_grant_once_a_fix_is_taken_out(monkeypatch, fix):
     monkeypatch.setattr(*TAKEN_OUT[fix])
     machine = type("Sabotaged", (NodeWithClaims,), {"only_double_grants": True})
     with pytest.raises(AssertionError, match="granted twice"):
-        run(machine, 3000, phases=[Phase.generate], report_multiple_bugs=False)
+        run(machine, 3000)

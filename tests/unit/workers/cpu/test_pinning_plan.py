@@ -94,8 +94,8 @@ def test_with_the_default_pool_offline_containers_still_keep_off_exclusive_cpus(
     assert "the default pool has no CPU" in wanted.problems[0]
 
 
-def test_with_no_default_pool_other_containers_are_left_alone_or_set_free():
-    pools = replace(POOLS, default=())
+def test_with_only_a_shared_pool_other_containers_are_left_alone_or_set_free():
+    pools = replace(POOLS, default=(), exclusive=())
     assert cpus("other", "shared", pools=pools) == {"shared": "2-3"}
     assert plan(pools, ONLINE, GRANTS, [box("other", cpus={0})]).changes["other"].cpus == ONLINE
 

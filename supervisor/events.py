@@ -1,0 +1,231 @@
+"""The log of the devices' events, which each hook and the cluster read at their own pace.
+
+An event is stored before it is sent, and stays stored until every reader is done with it. So each
+reader gets each event at least once and in order, however the daemon or a worker ends.
+"""
+
+import asyncio
+import os
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import count, islice
+from typing import get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto.facts import DeviceEvent, DeviceEvents, Fact
+from devwarden.proto.kinds import KUBE, HookSpec
+from devwarden.proto.messages import Unit
+from devwarden.proto.settings import EventKind, Hook, Settings
+from devwarden.proto.worker_classes import WorkerClass
+from devwarden.supervisor.inventory.history import History, Told
+from devwarden.supervisor.processes.unit_tree import UnitTree
+from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.disk import done_within
+from devwarden.supervisor.system.problems import Problems
+from devwarden.supervisor.system.state_files import StateFile
+
+# How many events are kept for a reader that is behind. The oldest go first.
+BACKLOG = 16_384
+# How many events a worker is sent at a time. The cluster's holds some back, and must see past them.
+HOOK_BATCH, CLUSTER_BATCH = 16, 1024
+# Seconds that an event waits for a slow disk before it is sent anyway.
+STORE_LIMIT = 1.0
+# Seconds that a stop waits for the readers, so that an event which is nearly done is not repeated.
+FINISH_LIMIT = 0.5
+
+
+class Reader(Struct, frozen=True):
+    """One hook, or the cluster, and how far it has got. This is a stored format."""
+
+    # Its unit's name, which stays the same for as long as the hook is configured.
+    name: str
+    # Empty for the cluster.
+    command: tuple[str, ...]
+    events: tuple[EventKind, ...]
+    # The serial number of the last event that it is done with.
+    done: int
+
+
+class StoredEvents(Struct, frozen=True):
+    """The whole log. This is a stored format."""
+
+    # Of the latest event.
+    serial: int
+    events: tuple[tuple[int, DeviceEvent], ...]
+    readers: tuple[Reader, ...]
+    # What the events so far have said of each device, by key. The history is written too late
+    # for that: after a kill it could lack a failure, whose recovery would then go untold.
+    told: dict[str, Told]
+
+
+def match_readers(hooks: Iterable[Hook], last: Iterable[Reader], serial: int) -> list[Reader]:
+    """Return the reader of each hook, in their order.
+
+    A hook that has not changed keeps its reader. One that has been edited, as for a new token,
+    takes over from a hook with the same program that has gone. Any other starts from now.
+    """
+    hooks, left = list(hooks), [reader for reader in last if reader.command]
+    found: dict[int, Reader] = {}
+    likenesses: tuple[Callable[[Hook | Reader], object], ...] = (
+        lambda each: (each.command, each.events),
+        lambda each: each.command,
+        lambda each: each.command[0],
+    )
+    for likeness in likenesses:
+        for number, hook in enumerate(hooks):
+            alike = (reader for reader in left if likeness(reader) == likeness(hook))
+            if number not in found and (reader := next(alike, None)):
+                left.remove(reader)
+                found[number] = replace(reader, command=hook.command, events=hook.events)
+    for number, hook in enumerate(hooks):
+        if number not in found:
+            taken = {reader.name for reader in found.values()}
+            name = next(name for name in _unit_names(hook) if name not in taken)
+            found[number] = Reader(name, hook.command, hook.events, serial)
+    return [found[number] for number in range(len(hooks))]
+
+
+def _unit_names(hook: Hook) -> Iterator[str]:
+    """A command that was written as one string has its arguments in the program's place."""
+    name = f"hook/{os.path.basename(hook.command[0].split()[0])[:50]}"
+    return (name if number == 1 else f"{name}/{number}" for number in count(1))
+
+
+class EventLog:
+    """Takes events from the history, and keeps each until all its readers are done with it."""
+
+    def __init__(
+        self,
+        file: StateFile[StoredEvents],
+        history: History,
+        units: UnitTree,
+        problems: Problems,
+        changed: Callable[[], None],
+    ) -> None:
+        self._file = file
+        self._history = history
+        self._units = units
+        self._problems = problems
+        self._changed = changed
+        self._events: list[tuple[int, DeviceEvent]] = []
+        # By unit name.
+        self._readers: dict[str, Reader] = {}
+        # Of the latest event, and of the latest that may be sent.
+        self._serial = self._sendable = 0
+        # What was last stored, short of the events. A node that never had a reader has no file.
+        self._stored: object = None
+        # The readers that have lost events, until they have caught up.
+        self._overrun: set[str] = set()
+        self._releases: set[asyncio.Task[None]] = set()
+        # False while the state folder hangs. No event is made then, as it could overtake others.
+        self.known = False
+        if file.is_known and history.known:
+            self._load(file.initial())
+
+    async def read_late(self) -> None:
+        await self._history.read_late()
+        self._load(await self._file.reading)
+
+    def configure(self, settings: Settings) -> list[Unit]:
+        """Return the units of the hooks."""
+        if not self.known:
+            return []
+        self._take_progress()
+        readers = match_readers(settings.hooks, self._readers.values(), self._serial)
+        units = [
+            Unit(
+                reader.name,
+                WorkerClass.HOOK,
+                HookSpec(hook, reader.name, settings.paths.run_dir),
+                (DeviceEvents.topic_of(reader.name),),
+                acts=True,
+            )
+            for reader, hook in zip(readers, settings.hooks, strict=True)
+        ]
+        if settings.cluster and settings.cluster.events:
+            new = Reader(KUBE, (), get_args(EventKind), self._serial)
+            readers.append(self._readers.get(KUBE, new))
+        self._readers = {reader.name: reader for reader in readers}
+        return units
+
+    def fact_sources(self) -> dict[str, Callable[[], Fact | None]]:
+        return {DeviceEvents.topic_of(name): partial(self._fact, name) for name in self._readers}
+
+    def add(self, event: DeviceEvent) -> None:
+        self._serial += 1
+        self._events.append((self._serial, event))
+
+    def store(self) -> None:
+        """Write down what has changed, and let new events go once that is done."""
+        self._take_progress()
+        self._trim()
+        state = self._serial, tuple(self._readers.values()), self._history.version
+        if state != self._stored and (self._readers or self._stored):
+            self._stored = state
+            stored = StoredEvents(state[0], tuple(self._events), state[1], self._history.told())
+            writing = self._file.save_soon(stored)
+            if self._sendable < self._serial:
+                self._releases.add(task := tasks.start_essential(self._release(writing, state[0])))
+                task.add_done_callback(self._releases.discard)
+
+    async def finish(self) -> None:
+        """Give the readers a moment while the kubelet is still served. Store their progress."""
+        for _ in range(10):
+            self.store()
+            if self._events:
+                await asyncio.sleep(FINISH_LIMIT / 10)
+        self.store()
+
+    def _load(self, stored: StoredEvents | None) -> None:
+        self.known = True
+        if stored:
+            self._serial = self._sendable = stored.serial
+            self._events = list(stored.events)
+            self._readers = {reader.name: reader for reader in stored.readers}
+            self._history.restore(stored.told)
+            self._stored = stored.serial, stored.readers, self._history.version
+
+    async def _release(self, writing: asyncio.Task[None], serial: int) -> None:
+        await done_within(STORE_LIMIT, writing)
+        self._sendable = max(self._sendable, serial)
+        self._changed()
+
+    def _waiting(self, reader: Reader) -> Iterator[tuple[int, DeviceEvent]]:
+        start = bisect_right(self._events, reader.done, key=lambda each: each[0])
+        later = (self._events[index] for index in range(start, len(self._events)))
+        return (each for each in later if each[1].event in reader.events)
+
+    def _take_progress(self) -> None:
+        for name, reader in self._readers.items():
+            worker = self._units.workers.get(name)
+            if worker and worker.report and worker.report.events_done > reader.done:
+                reader = replace(reader, done=worker.report.events_done)
+            # The events that it does not want are done too.
+            following, _ = next(self._waiting(reader), (self._serial + 1, None))
+            if reader.done != following - 1:
+                reader = replace(reader, done=following - 1)
+            self._readers[name] = reader
+
+    def _trim(self) -> None:
+        oldest = self._serial - BACKLOG
+        self._overrun = {
+            name
+            for name, reader in self._readers.items()
+            if reader.done < oldest or (name in self._overrun and reader.done < self._serial)
+        }
+        lost = (
+            f"{name} fell {BACKLOG} events behind, and lost the oldest" for name in self._overrun
+        )
+        self._problems.set("events", "worker", lost)
+        done = min((reader.done for reader in self._readers.values()), default=self._serial)
+        del self._events[: bisect_right(self._events, max(done, oldest), key=lambda each: each[0])]
+
+    def _fact(self, name: str) -> DeviceEvents | None:
+        self._take_progress()
+        if not (reader := self._readers.get(name)):
+            return None
+        batch = islice(self._waiting(reader), HOOK_BATCH if reader.command else CLUSTER_BATCH)
+        return DeviceEvents(name, tuple(each for each in batch if each[0] <= self._sendable))
