@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -21,7 +22,9 @@ from devwarden.supervisor.cli.parser import build_parser
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
 PYPROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())
-VERSION = PYPROJECT["project"]["version"]
+VERSION = runpy.run_path(str(HERE.parent / "build_version.py"))["VERSION"]
+# With a revision, Debian takes changelog.gz for the program's own, which may have any format.
+DEB_VERSION = f"{VERSION}-1"
 PRIVATE = "usr/lib/devwarden"
 DOC = "usr/share/doc/devwarden"
 
@@ -62,9 +65,10 @@ def add_documents(root: Path) -> None:
 
     control = (HERE / "files/DEBIAN/control").read_text()
     maintainer = control.split("Maintainer: ")[1].splitlines()[0]
+    put(root / DOC / "changelog.gz", (CHECKOUT / "CHANGELOG.md").read_text())
     put(
-        root / DOC / "changelog.gz",
-        f"devwarden ({VERSION}) stable; urgency=medium\n\n  * Release {VERSION}.\n\n"
+        root / DOC / "changelog.Debian.gz",
+        f"devwarden ({DEB_VERSION}) stable; urgency=medium\n\n  * See changelog.gz.\n\n"
         f" -- {maintainer}  {formatdate().replace('-0000', '+0000')}\n",
     )
     carried = sorted(
@@ -81,7 +85,7 @@ def add_control(root: Path, architecture: str) -> None:
     put(root / "DEBIAN/md5sums", "".join(line for line in sums if "  etc/" not in line))
     size = sum(file.stat().st_size // 1024 + 1 for file in files)
     control = Template((root / "DEBIAN/control").read_text())
-    fields = {"version": VERSION, "architecture": architecture, "size": size}
+    fields = {"version": DEB_VERSION, "architecture": architecture, "size": size}
     put(root / "DEBIAN/control", control.substitute(fields))
 
 
@@ -103,7 +107,7 @@ def main(dependencies: Path, architecture: str) -> None:
         (CHECKOUT / "dist").mkdir(exist_ok=True)
         for old in CHECKOUT.glob(f"dist/devwarden_*_{architecture}.deb"):
             old.unlink()
-        package = CHECKOUT / f"dist/devwarden_{VERSION}_{architecture}.deb"
+        package = CHECKOUT / f"dist/devwarden_{DEB_VERSION}_{architecture}.deb"
         command = ["dpkg-deb", "--root-owner-group", "-Zgzip", "-z6", "--build", root, package]
         subprocess.run(command, check=True)
 

@@ -26,6 +26,8 @@ def test_a_wheel_built_from_the_git_url(folder, host):
     env = os.environ | {"PYTHONPATH": site.getsitepackages()[0]}
     where = run("env/bin/python", "-c", "import devwarden.workers as w; print(w.__file__)", env=env)
     assert where.startswith(str(folder))
+    commit = run("git", "-C", CHECKOUT, "rev-parse", "HEAD")[:7]
+    assert run("env/bin/devwarden", "--version", env=env).endswith(f".g{commit}\n")
     host.add_hca("mlx5_0", "0000:10:00.0")
     host.add_cpus(4)
     assert "Done." in run("env/bin/devwarden", "try", "--host-root", host.root, env=env)

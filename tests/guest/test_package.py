@@ -29,6 +29,13 @@ def test_it_has_its_units_under_usr_and_a_folder_for_static_pods(guest: Guest):
         assert f"/usr/lib/systemd/system/{unit.name}" in files
 
 
+def test_it_says_which_build_it_is_and_what_has_changed(guest: Guest):
+    version = guest.sh("dpkg-query --show --showformat '${Version}' devwarden")
+    assert guest.sh("devwarden --version") == f"devwarden {version.rpartition('-')[0]}"
+    shipped = guest.sh("zcat /usr/share/doc/devwarden/changelog.gz")
+    assert shipped == (CHECKOUT / "CHANGELOG.md").read_text().strip()
+
+
 def test_it_installs_beside_a_vendors_rdma_stack(guest: Guest, package: Path):
     def field(name: str) -> str:
         return subprocess.check_output(["dpkg-deb", "--field", package, name], text=True)
