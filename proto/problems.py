@@ -6,6 +6,8 @@ from typing import Literal
 from msgspec import Struct
 
 # Scripts go by these, so one may be added but never renamed. docs/operating.md explains each.
+# A report has the messages of some kinds in full, so those must never quote a user's file or
+# program. supervisor/cli/shareable/texts.py lists them.
 Kind = Literal[
     "config",
     "pool_file",

@@ -21,22 +21,26 @@ import msgspec
 
 from devwarden.proto import control
 from devwarden.proto.capture import Seen
+from devwarden.proto.flags import DEFAULT_CONFIG
 from devwarden.proto.kinds import checkers
-from devwarden.proto.settings import Settings
+from devwarden.proto.settings import Compat, Cpu, Settings
 from devwarden.proto.status import Status
 from devwarden.proto.text import printable
 from devwarden.supervisor.cli import check, replay
 from devwarden.supervisor.cli import status as status_command
 from devwarden.supervisor.cli.parser import OK, CommandError
 from devwarden.supervisor.cli.screen import Screen
+from devwarden.supervisor.cli.shareable import config, files, journal
+from devwarden.supervisor.cli.shareable import status as shareable
+from devwarden.supervisor.cli.shareable.texts import Messages
 from devwarden.supervisor.cli.survey import survey
 from devwarden.supervisor.config.load import ConfigError, load, salvage_paths
+from devwarden.supervisor.config.overrides import given
 from devwarden.supervisor.config_keeper import last_good
 from devwarden.supervisor.system.disk import SerialThread, done_within
 
 # Seconds for each other program, and for the files that the config names.
 LIMIT = 20.0
-LOG_LINES = 10_000
 _PACKAGES = (
     "rdma-core python3-pyverbs containerd containerd.io cri-o runc kubelet systemd irqbalance"
 )
@@ -50,12 +54,13 @@ status.txt, .json       the running daemon's, or why it did not answer
 check.txt, .json        as `devwarden check`
 discover.json           as `devwarden discover`. Only this and the status have NVIDIA cards' health
 history.json            each device's failures and drains
-config/                 the settings that differ from the defaults, and the files that they name
+config/                 the settings that differ from the defaults, and what is read of their files
 state/                  drains, and what the devices' workers remember
 sys/, dev/, proc/       the files that devwarden read. One that it only listed is empty
 
-It has host names, addresses, serial numbers and pods' names. It has no kubeconfig, no pod's
-manifest, and no argument of a hook.
+It has host names, addresses, serial numbers, files' and pods' names, and the reasons for drains.
+<left out> stands for text that could have held a secret. On the node, `devwarden status`,
+`devwarden check` and the journal have that text.
 """
 
 
@@ -102,38 +107,46 @@ def _ask_daemon(run_dir: str) -> Status | str:
         return printable(str(error))
 
 
+def _users_files(flags: dict[str, Any], settings: Settings) -> list[str]:
+    """Return globs for the files whose paths a shortened message may keep."""
+    named = given(flags, "config")
+    main = os.path.abspath(named.value if named else DEFAULT_CONFIG)
+    compat, node = settings.compat or Compat(), settings.node
+    return [
+        *(main, os.path.join(os.path.dirname(main), "conf.d/*.toml")),
+        *(getattr(compat, key) for key in files.COMPAT),
+        *(settings.cpu or Cpu()).pool_files,
+        *(node.topology_file, node.kubeconfig, "/etc/devwarden/static-pods/*"),
+    ]
+
+
 def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
     """Each text, by its name in the archive."""
     settings, refusal = _settings(flags)
+    messages = Messages(_users_files(flags, settings))
     # First, since it shows the node before our own workers have touched it.
     live = _ask_daemon(settings.paths.run_dir)
     found, facts = survey(settings, checkers(settings), capture=scratch)
-    findings = [*check.refused(refusal), *check.findings(settings, found, facts)]
-    units = [f"--unit=devwarden{name}.service" for name in ("", "-static-pods", "-isolation")]
-    texts = {
-        "README.txt": _README,
-        "versions.txt": _versions(),
-        "log.txt": _output_of("journalctl", *units, f"--lines={LOG_LINES}", "-oshort-iso-precise"),
-        "check.txt": _printed(lambda screen: check.show(screen, findings)),
-        "check.json": _json({"findings": findings}),
-        "discover.json": _json(found),
-        "history.json": _json((found if isinstance(live, str) else live).histories),
-    }
+    latest = found = shareable.status(found, messages)
     if isinstance(live, str):
-        texts["status.txt"] = live + "\n"
+        yield "status.txt", live + "\n"
     else:
-        texts["status.txt"] = _printed(lambda s: status_command.show(s, live, unfolded=True))
-        texts["status.json"] = _json(live)
-    # A hook that fails may have repeated a token, and its last words are in the log.
-    secrets = {each for hook in settings.hooks for each in hook.command[1:] if len(each) >= 8}
-    spellings = {each for s in secrets for each in (s, printable(s), json.dumps(s)[1:-1])}
-    for name, text in texts.items():
-        for secret in sorted(spellings, key=len, reverse=True):
-            text = text.replace(secret, replay.REDACTED)
-        yield name, text
+        latest = shareable.status(live, messages)
+        yield "status.txt", _printed(lambda s: status_command.show(s, latest, unfolded=True))
+        yield "status.json", _json(latest)
+    findings = [*check.refused(refusal), *check.findings(settings, found, facts)]
+    findings = list(shareable.findings(findings, found, messages))
+    devices = {(device.resource, device.name) for device in (*found.devices, *latest.devices)}
+    yield "README.txt", _README
+    yield "versions.txt", _versions()
+    yield "log.txt", "".join(journal.lines(_output_of(*journal.COMMAND), devices, messages))
+    yield "check.txt", _printed(lambda screen: check.show(screen, findings))
+    yield "check.json", _json({"findings": findings})
+    yield "discover.json", _json(found)
+    yield "history.json", _json(latest.histories)
 
     async def config_files() -> dict[str, str]:
-        reading = SerialThread("config").run(replay.files, settings, facts, scratch)
+        reading = SerialThread("config").run(config.texts, settings, facts, scratch)
         late = {replay.CONFIG: "# The files that the config names could not be read in time.\n"}
         return reading.result() if await done_within(LIMIT, reading) else late
 

@@ -25,7 +25,8 @@ class Problems:
             self._by_source[source] = current
         for problem in current:
             if problem not in known:
-                log.error("%s", problem.message)
+                # A report goes by the kind to tell whether the message may be shared.
+                log.error("%s", problem.message, extra={"fields": [("PROBLEM", problem.kind)]})
 
     def all(self) -> tuple[Problem, ...]:
         return tuple(problem for problems in self._by_source.values() for problem in problems)

@@ -1,0 +1,107 @@
+"""The status and the findings of `check`. Numbers are kept, and text only in the listed fields."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from devwarden.proto.devices import Attributes, DeviceNode, Grant, Place, Skipped
+from devwarden.proto.facts import TOPOLOGY_MANAGER, Finding
+from devwarden.proto.problems import Problem
+from devwarden.proto.status import (
+    AllocationStatus,
+    Change,
+    ClaimStatus,
+    DeviceHistory,
+    DeviceStatus,
+    Drain,
+    Layout,
+    ResourceStatus,
+    StaticPodStatus,
+    Status,
+    WorkerStatus,
+)
+from devwarden.supervisor.cli.shareable.texts import (
+    LEFT_OUT,
+    Messages,
+    about_the_node,
+    worker_name,
+)
+
+# The fields that hold names, or text about the node.
+_FIELDS: dict[type[Struct], str] = {
+    ResourceStatus: "name kind reason pods retired role api",
+    DeviceStatus: "name key resource id reason warnings details worker pods pcie_path parent "
+    "nvlink_peers claims",
+    Attributes: "pci_address vendor device_id driver model link_layer profile",
+    Place: "root switches",
+    Grant: "mounts env cdi",
+    DeviceNode: "path permissions",
+    Skipped: "name key reason pci_address",
+    Change: "reason",
+    DeviceHistory: "name key",
+    Drain: "key name reason",
+    AllocationStatus: "resource pod pod_uid container hardware claim",
+    ClaimStatus: "name uid devices pods",
+    Layout: "pod pod_uid container devices spread miss reason",
+    StaticPodStatus: "name file state",
+    WorkerStatus: "state",
+    Problem: "kind",
+}
+# The subjects of the findings that are about the node, and of those that may quote a user.
+_NODE_SUBJECTS = {"resources", "kubelet", "PodResources", "control", "DRA", "CDI", "placement"}
+_NODE_SUBJECTS |= {"modules", "pyverbs", "memlock", "inotify", "Container Toolkit"}
+_NODE_SUBJECTS |= {"CPU pools", "CPU pinning", "CPU manager", "CPU isolation", TOPOLOGY_MANAGER}
+_QUOTING_SUBJECTS = {"config", "hook", "API server", "static pods"}
+
+
+def _own_rules(row: Struct, messages: Messages) -> dict[str, Any]:
+    """Return the fields that are neither simply kept nor simply left out."""
+    match row:
+        case Problem():
+            of_hook = row.kind == "hook" or row.subject.startswith("hook/")
+            subject = worker_name(row.subject) if of_hook else row.subject
+            return {"message": messages.problem(row.kind, row.message), "subject": subject}
+        case WorkerStatus():
+            return {"name": worker_name(row.name), "note": messages.note(row.name, row.note)}
+        case StaticPodStatus():
+            return {"reason": messages.gist(row.reason), "edit": messages.gist(row.edit)}
+        case ClaimStatus():
+            return {"reason": messages.gist(row.reason)}
+        case Skipped() if row.name in row.reason and row.name not in about_the_node(row.reason):
+            return {"name": LEFT_OUT}
+    return {}
+
+
+def _filtered(value: Any, listed: bool, messages: Messages) -> Any:
+    if isinstance(value, Struct):
+        names = _FIELDS.get(type(value), "").split()
+        fields = {k: _filtered(v, k in names, messages) for k, v in asdict(value).items()}
+        return type(value)(**fields | _own_rules(value, messages))
+    if isinstance(value, tuple | list):
+        return tuple(_filtered(each, listed, messages) for each in value)
+    if isinstance(value, dict):
+        return {k: _filtered(v, listed, messages) for k, v in value.items() if listed}
+    if not value or isinstance(value, int | float):
+        return value
+    return about_the_node(value) if listed else LEFT_OUT
+
+
+def status(whole: Status, messages: Messages) -> Status:
+    safe: Status = _filtered(whole, False, messages)
+    pairs = zip(whole.problem_details, safe.problem_details, strict=True)
+    return replace(safe, problems=tuple(b.message for a, b in pairs if a.message in whole.problems))
+
+
+def findings(found: Iterable[Finding], safe: Status, messages: Messages) -> Iterator[Finding]:
+    """The findings must have been made from `safe`, whose problems are among them."""
+    subjects = _NODE_SUBJECTS | {resource.name for resource in safe.resources}
+    for each in found:
+        about_node = each.subject in subjects or each.subject.startswith(("pool ", "claim "))
+        if about_node or each.message in (*safe.problems, "all files are valid"):
+            yield each
+        else:
+            subject = each.subject if each.subject in _QUOTING_SUBJECTS else LEFT_OUT
+            kind = "config" if subject == "config" else ""
+            yield Finding(each.level, subject, messages.gist(each.message, kind))

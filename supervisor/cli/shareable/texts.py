@@ -1,0 +1,142 @@
+"""Messages, which are of two sorts: those about the node, and those that may quote a user."""
+
+import errno
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import get_args
+
+from msgspec import inspect
+
+from devwarden.proto.problems import Kind
+from devwarden.proto.settings import Settings
+
+LEFT_OUT = "<left out>"
+# Their messages are made of names, numbers, and what the kernel, a driver, the kubelet's device
+# manager or the runtime says. Those of any other kind may quote a user's file or program.
+_KINDS_ABOUT_THE_NODE: tuple[Kind, ...] = (
+    "resource",
+    "device",
+    "worker",
+    "kubelet",
+    "dra",
+    "pinning",
+    "isolation",
+    "state",
+    "cdi",
+    "control",
+)
+DEVICE_WORKER = r"(?:rdma|cpu|intel|nvidia)/\S+"
+_WORKER = re.compile(
+    rf"{DEVICE_WORKER}|rdma|cpu|intel|nvidia|topology|kube|runtime-cdi|metrics|check"
+    r"|static-pods|static-pods/publisher"
+)
+# How a worker has failed. An exception's text can be anything, so only its type is here.
+_WORKER_FAULT = re.compile(
+    r"(?P<name>.+?) (?P<how>hung: no report within the [\d.]+ s deadline|has not reported in time"
+    r"|exited with status \d+|was ended by signal \d+|ended with the forkserver|broke its pipe"
+    r"|cannot start while \d+ earlier ones are stuck in the kernel|could not be started"
+    r"|is starved of CPU|started without its memo|crashed: \w+)(?P<detail>.*?)"
+    r"(?P<tail>(?: \(\w+\.py:\d+\))?(?:; replacing it| \((?:held by|it looks after) [^()]+\))?)",
+    re.S,
+)
+# The two reasons for skipping a device that name a key which devwarden does not know.
+_UNKNOWN_KEYS = re.compile(
+    r"(?<=would select without ).*|(?<=^pool )(?!exclusive|shared|default).*(?= has an error$)",
+    re.S,
+)
+# All that is kept of a message that may quote a user.
+_PHRASES = (
+    # Of any file.
+    r"is not valid (?:TOML|YAML or JSON|XML)|is not UTF-8 text|is not a regular file|is empty",
+    r"cannot be (?:read|written|run)|is (?:given|defined) twice|is still open for writing",
+    r"unknown key|is unknown|is not supported|missing or empty|is not a resource name",
+    r"expected (?:a whole number|a number|true or false|text in quotes|a single value|one table)",
+    r"reload refused|started on the last good config|stays? in force|is not served",
+    r"needs the API server|changes only with a restart",
+    # Of pools.
+    r"no pool file matches|no nodeSelector|matches this node's labels|has no CPUs",
+    r"overlap on CPUs|but this machine has|is a second shared pool|is multiThreaded",
+    # Of hooks and exec plugins.
+    r"exited with (?:status )?\d{1,3}|died of signal \d\d?|was killed at its timeout",
+    r"there is no program|is not executable|its exec plugin",
+    # Of the API server.
+    r"cannot (?:read node|fetch the labels|label the Node|set the Node's condition|post Events)",
+    r"cannot publish the ResourceSlices|is not a usable kubeconfig|its certificate is refused",
+    r"does not answer|forbidden|Unauthorized|allows all that this config needs",
+    # Of static pods.
+    r"every manifest is valid|was rejected|UnexpectedAdmissionError|TopologyAffinityError",
+    r"OutOf(?:cpu|memory|pods)|CrashLoopBackOff|ImagePullBackOff|ErrImagePull",
+    r"the kubelet (?:does not take it|starts it)|is not registered with the kubelet",
+    r"which has \d+ Healthy, \d+ free|no plugin offers|loses its emptyDir",
+    *(re.escape(os.strerror(number)) for number in errno.errorcode),
+)
+
+
+def _keys(kind: inspect.Type) -> Iterator[str]:
+    """Every key that the config can have."""
+    if isinstance(kind, inspect.StructType):
+        for field in kind.fields:
+            yield from (field.name, *_keys(field.type))
+    elif isinstance(kind, inspect.UnionType):
+        yield from (key for each in kind.types for key in _keys(each))
+    elif isinstance(kind, inspect.VarTupleType):
+        yield from _keys(kind.item_type)
+
+
+_KEY = rf"(?:{'|'.join(set(_keys(inspect.type_info(Settings))))})(?:\[\d{{1,3}}\])?"
+_PHRASE = re.compile(
+    rf"(?<=\.toml: ){_KEY}(?:\.{_KEY})*(?=[.:])|did you mean '{_KEY}'|\b(?:{'|'.join(_PHRASES)})\b"
+)
+
+
+def worker_name(name: str) -> str:
+    """A hook's worker is named after its command."""
+    if _WORKER.fullmatch(name):
+        return name
+    return f"hook/{LEFT_OUT}" if name.startswith("hook/") else name and LEFT_OUT
+
+
+def about_the_node(text: str) -> str:
+    """Keep the text, except where it passes on a worker's fault or names an unknown key."""
+    if not (start := re.search(r"(?:^|[:;] )worker ", text)):
+        return _UNKNOWN_KEYS.sub(LEFT_OUT, text)
+    before = text[: start.end()]
+    if not (fault := _WORKER_FAULT.fullmatch(text, start.end())):
+        return before + LEFT_OUT
+    detail = fault["detail"] and f" {LEFT_OUT}"
+    return f"{before}{worker_name(fault['name'])} {fault['how']}{detail}{fault['tail']}"
+
+
+class Messages:
+    """Shortens the messages that may quote a user. It knows which files they may name."""
+
+    def __init__(self, globs: Iterable[str]) -> None:
+        paths = (
+            r"[^/:\s]*".join(map(re.escape, re.split(r"(?:[*?]|\[.*?\])+", each)))
+            for each in globs
+            if each
+        )
+        self._place = re.compile(rf"({'|'.join(paths)})(?::(\d+))?(?=: | is | matches )")
+
+    def gist(self, text: str, kind: str = "") -> str:
+        """Return the file and line, the kind, and the known phrases that the text has."""
+        parts = []
+        if place := self._place.search(text):
+            in_toml = re.search(r"is not valid TOML: .*\(at line (\d+), column \d+\)$", text)
+            line = place[2] or (in_toml and in_toml[1])
+            parts.append(f"{place[1]}:{line}" if line else place[1])
+        phrases = "; ".join(dict.fromkeys(_PHRASE.findall(text)))
+        if phrases != text:
+            phrases = f"{phrases} {LEFT_OUT}".lstrip()
+        return ": ".join(filter(None, (*parts, kind, phrases)))
+
+    def problem(self, kind: str, text: str) -> str:
+        if kind in _KINDS_ABOUT_THE_NODE:
+            return about_the_node(text)
+        return self.gist(text, kind if kind in get_args(Kind) else "")
+
+    def note(self, worker: str, text: str) -> str:
+        if re.fullmatch(DEVICE_WORKER, worker) or text.startswith("worker "):
+            return about_the_node(text)
+        return self.gist(text)

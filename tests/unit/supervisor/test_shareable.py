@@ -1,0 +1,97 @@
+"""What is new stays out of a report, and a file's copy means what the file does."""
+
+import logging
+
+import pytest
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto.settings import Compat, Nvidia
+from devwarden.proto.status import Status
+from devwarden.supervisor.cli.shareable import files, status
+from devwarden.supervisor.cli.shareable.texts import LEFT_OUT, Messages
+from devwarden.supervisor.system.log import _journal_entry
+from devwarden.supervisor.system.problems import Problems
+from devwarden.workers.cpu import poolfile
+from devwarden.workers.gpu.nvidia import compat as nvidia
+from devwarden.workers.rdma import compat
+from devwarden.workers.topology import nccl
+from tests.kit.captures import capture
+
+# A good value for each of our own names of a selector.
+VALUES = {"vendors": "0x15B3", "device_ids": "101b", "link_layers": "Ether*"}
+VALUES |= {"drivers": "mlx5_core", "netdevs": "ens1f0.100", "pci_addresses": "0000:3b:00.2"}
+
+
+def test_a_new_field_of_the_status_keeps_its_numbers_and_no_text():
+    class New(Struct):
+        count: int
+        text: str
+        table: dict[str, str]
+
+    whole = replace(Status((), (), (), (), ()), samples=(New(3, "a", {"b": "c"}),))
+    assert status.status(whole, Messages(["/a"])).samples == (New(3, LEFT_OUT, {}),)
+
+
+def test_a_problem_has_its_kind_in_the_journal(caplog):
+    with caplog.at_level(logging.ERROR, "devwarden"):
+        Problems().set("a", "cdi", ["wrong"])
+    assert b"\nDEVWARDEN_PROBLEM=cdi\n" in _journal_entry(caplog.records[0], "wrong")
+
+
+def test_every_selector_of_the_other_plugins_is_copied():
+    shared = {theirs: [VALUES[ours]] for theirs, ours in compat._SHARED.items()}
+    sriov = {theirs: [VALUES[ours]] for theirs, ours in compat._SRIOV.items()}
+    sriov |= {"isRdma": "True", "needVhostNet": "yes", "pKeys": ["0x8001"]}
+    sriov |= {"pfNames": ["eth0#0,2-7"], "rootDevices": ["0000:3b:00.0 # 1"]}
+    assert sriov.keys() == set(compat._SRIOV_KEYS)
+    entry = {"RESOURCENAME": "a", "resourcePrefix": "b.com"}
+    shared = {"configList": [entry | {"rdmaHcaMax": "63", "selectors": shared}]}
+    sriov = {"resourceList": [entry | {"excludeTopology": "true", "selectors": [sriov]}]}
+    for read, key, document in (
+        (compat.read_shared, "rdma_shared_config", shared),
+        (compat.read_sriov, "sriov_config", sriov),
+    ):
+        copy = files.yaml(str(document), files.COMPAT[key])
+        rules = read("", str(document), Compat()).rules
+        assert rules and read("", copy, Compat()).rules == rules
+
+
+def test_the_file_of_nvidias_plugin_is_copied():
+    text = """
+        version: v1
+        flags: {migStrategy: mixed, plugin: {passDeviceSpecs: true, deviceListStrategy: cdi-cri}}
+        sharing:
+          timeSlicing:
+            renameByDefault: true
+            failRequestsGreaterThanOne: true
+            resources: [{name: nvidia.com/mig-1g.10gb, replicas: 4}]
+    """
+    copy = files.yaml(text, files.COMPAT["nvidia_config"])
+    assert nvidia.read("", copy, Nvidia()) == nvidia.read("", text, Nvidia())
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        "{cpus: '010, 2 - 3', hyperThreadingPolicy: MultiThreaded, note: a}",
+        "{cpus: [1, 4-5]}",
+        "{cpu: 1}",
+        "{cpus: 1, policy: multiThreaded}",
+        "{cpus: 1, hyperThreadingPolicy: both}",
+        "{cpus: all}",
+        "1-2",
+    ],
+)
+def test_a_pool_is_as_good_or_as_bad_in_the_copy(pool):
+    text = f"pools: {{exclusive: {pool}}}"
+    original, copy = (poolfile.parse("", t).pools[0] for t in (text, files.yaml(text, files.POOLS)))
+    assert replace(copy, line=1, error=bool(copy.error)) == replace(
+        original, error=bool(original.error)
+    )
+
+
+@pytest.mark.parametrize("name", ["aws*", "azure*", "rccl*"])
+def test_a_topology_file_places_the_same_in_the_copy(name):
+    text = capture(f"topology/{name}").read_text()
+    assert nccl.parse("", files.topology(text)) == nccl.parse("", text)
