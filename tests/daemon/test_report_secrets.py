@@ -6,11 +6,13 @@ import re
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
 from tests.daemon.test_report import PF, RDMA, essentials, replay
 from tests.kit.host import put
+from tests.rigs.waiting import wait_for
 
 # No shape tells a secret from other text: the last two are a number and a plain word.
 SECRET = re.compile(rb"(?i)secret_\w*|4815162342|swordfish")
@@ -152,6 +154,21 @@ def test_hooks_and_static_pods(daemon, kubelet, host, folder, journal, report):
     assert f"{folder}/page" in (unpacked / "config/devwarden-report.toml").read_text()
     daemon.stop()
     assert "static-pods/amount.yaml:8" in (report() / "check.txt").read_text()
+
+
+def test_a_hook_written_as_one_string_is_in_no_name_and_no_metric(daemon, folder):
+    daemon.start(f"""
+        metrics = {{ textfile = "{folder}/metrics.prom", textfile_interval = 0.05 }}
+        [[hooks]]
+        command = "/usr/bin/curl -u a:SECRET_string https://example.com/SECRET_basename"
+    """)
+    daemon.wait_problem("hook", "SECRET_string")
+    (worker,) = (each for each in daemon.status()["workers"] if each["name"].startswith("hook"))
+    metrics = folder / "metrics.prom"
+    wait_for(lambda: metrics.exists() and 'worker="hook' in metrics.read_text(), "the metrics")
+    title = Path(f"/proc/{worker['pid']}/cmdline").read_bytes()
+    locks = map(str, daemon.run_dir.rglob("*"))
+    assert secrets(worker["name"], metrics.read_text(), title, *locks) == set()
 
 
 def test_the_files_that_the_config_names(daemon, kubelet, host, folder, api, journal, report):
