@@ -191,7 +191,7 @@ def helpers(s: Settings) -> list[Unit]:
         units.append(Unit("static-pods", scanner, pods, patience=10, durable=True))
     programs = Counter[str]()
     for hook in s.hooks:
-        programs[program := os.path.basename(hook.command[0])[:50]] += 1
+        programs[program := os.path.basename(hook.command[0].split()[0])[:50]] += 1
         name = f"hook/{program}" + (f"/{programs[program]}" if programs[program] > 1 else "")
         units.append(Unit(name, WorkerClass.HOOK, hook, (DeviceEvents.topic_of(name),), acts=True))
     return units
