@@ -56,6 +56,7 @@ _PHRASES = (
     r"needs the API server|changes only with a restart",
     # Of pools.
     r"no pool file matches|no nodeSelector|matches this node's labels|has no CPUs",
+    r"is not a CPU or a range",
     r"overlap on CPUs|but this machine has|is a second shared pool|is multiThreaded",
     # Of hooks and exec plugins.
     r"exited with (?:status )?\d{1,3}|died of signal \d\d?|was killed at its timeout",

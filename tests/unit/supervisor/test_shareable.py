@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.settings import Compat, Nvidia
-from devwarden.proto.status import Status
+from devwarden.proto.status import ClaimStatus, StaticPodStatus, Status
 from devwarden.supervisor.cli.shareable import files, status
 from devwarden.supervisor.cli.shareable.texts import LEFT_OUT, Messages
 from devwarden.supervisor.system.log import _journal_entry
@@ -31,6 +31,16 @@ def test_a_new_field_of_the_status_keeps_its_numbers_and_no_text():
 
     whole = replace(Status((), (), (), (), ()), samples=(New(3, "a", {"b": "c"}),))
     assert status.status(whole, Messages(["/a"])).samples == (New(3, LEFT_OUT, {}),)
+
+
+def test_what_the_kubelet_says_of_a_pod_and_the_api_server_of_a_claim_is_shortened():
+    said = "UnexpectedAdmissionError: env A=swordfish"
+    pod = StaticPodStatus("ml/a", "a.yaml", "rejected", said, said)
+    claim = ClaimStatus("ml/b", "uid", (), ("ml/a",), "its exec plugin said swordfish")
+    whole = Status((), (), (), (), (), static_pods=(pod,), claims=(claim,))
+    safe, gist = status.status(whole, Messages(["/a"])), f"UnexpectedAdmissionError {LEFT_OUT}"
+    assert safe.static_pods == (replace(pod, reason=gist, edit=gist),)
+    assert safe.claims == (replace(claim, reason=f"its exec plugin {LEFT_OUT}"),)
 
 
 def test_a_problem_has_its_kind_in_the_journal(caplog):
