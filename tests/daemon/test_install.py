@@ -23,7 +23,9 @@ def test_a_wheel_built_from_the_git_url(folder, host):
     run(sys.executable, "-m", "venv", "--without-pip", "env")
     run(*pip, "--python", "env/bin/python", "install", "--no-deps", *folder.glob("*.whl"))
     # The dependencies are borrowed, without the hook through which the checkout is installed.
-    env = os.environ | {"PYTHONPATH": site.getsitepackages()[0]}
+    # They come last, since the checkout's version is among them.
+    (own,) = folder.glob("env/lib/*/site-packages")
+    env = os.environ | {"PYTHONPATH": f"{own}:{site.getsitepackages()[0]}"}
     where = run("env/bin/python", "-c", "import devwarden.workers as w; print(w.__file__)", env=env)
     assert where.startswith(str(folder))
     commit = run("git", "-C", CHECKOUT, "rev-parse", "HEAD")[:7]
