@@ -15,6 +15,8 @@ from tests.kit.host import HostTree, block, put
 from tests.kit.nvml import NvidiaDriver
 
 PF, RDMA = "0000:10:00.0", "tencent.com/rdma"
+# It starts as the fault of a worker does, which a report shortens.
+REASON = "worker node gets a new cable"
 
 
 @pytest.fixture
@@ -67,7 +69,7 @@ def test_discover_on_the_archive_shows_the_node(daemon, kubelet, host, folder, r
     """
     daemon.start(config if kinds == "configured" else "")
     daemon.wait_status("devices", "mlx5_3")
-    assert daemon.cli("drain", "mlx5_3", "--reason", "new cable").returncode == 0
+    assert daemon.cli("drain", "mlx5_3", "--reason", REASON).returncode == 0
     original = essentials(daemon.cli("discover", "--json").stdout)
     names = {device["name"] for device in original[0]}
     assert {"mlx5_0", "mlx5_2", "card0"} <= names and ("cpu2" in names) == (kinds == "configured")
@@ -77,8 +79,9 @@ def test_discover_on_the_archive_shows_the_node(daemon, kubelet, host, folder, r
     for gone in (host.root, folder / "etc", daemon.state_dir):
         shutil.rmtree(gone)
     assert replay(unpacked) == original
-    assert "new cable" in (unpacked / "status.txt").read_text()
-    assert "new cable" in (unpacked / "history.json").read_text()
+    assert REASON in (unpacked / "status.txt").read_text()
+    assert json.loads((unpacked / "status.json").read_text())["drains"][0]["reason"] == REASON
+    assert REASON in (unpacked / "history.json").read_text()
     assert "config" in (unpacked / "check.txt").read_text()
     assert (unpacked / "versions.txt").read_text().startswith("devwarden ")
 

@@ -41,7 +41,7 @@ _FIELDS: dict[type[Struct], str] = {
     Skipped: "name key reason pci_address",
     Change: "reason",
     DeviceHistory: "name key",
-    Drain: "key name reason",
+    Drain: "key name",
     AllocationStatus: "resource pod pod_uid container hardware claim",
     ClaimStatus: "name uid devices pods",
     Layout: "pod pod_uid container devices spread miss reason",
@@ -67,6 +67,8 @@ def _own_rules(row: Struct, messages: Messages) -> dict[str, Any]:
             return {"name": worker_name(row.name), "note": messages.note(row.name, row.note)}
         case StaticPodStatus():
             return {"reason": messages.gist(row.reason), "edit": messages.gist(row.edit)}
+        case Drain():
+            return {"reason": row.reason}
         case ClaimStatus():
             return {"reason": messages.gist(row.reason)}
         case Skipped() if row.name in row.reason and row.name not in about_the_node(row.reason):

@@ -100,7 +100,7 @@ def worker_name(name: str) -> str:
 
 def about_the_node(text: str) -> str:
     """Keep the text, except where it passes on a worker's fault or names an unknown key."""
-    if not (start := re.search(r"(?:^|[:;] )worker ", text)):
+    if not (start := re.search(r"(?:^|(?<!drained)[:;] )worker ", text)):
         return _UNKNOWN_KEYS.sub(LEFT_OUT, text)
     before = text[: start.end()]
     if not (fault := _WORKER_FAULT.fullmatch(text, start.end())):
