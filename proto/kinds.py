@@ -102,6 +102,7 @@ class StaticPodsSpec(Struct, frozen=True):
 
     table: StaticPodSettings
     plugin_dir: str
+    kubelet_root: str
     node_name: str
     # Seconds that a pod waits for the devices that it had, while it could run on others.
     patience: float
@@ -186,7 +187,9 @@ def helpers(s: Settings) -> list[Unit]:
         metrics = MetricsSpec(s.metrics, s.paths.run_dir)
         units.append(Unit("metrics", WorkerClass.METRICS, metrics, acts=True))
     if s.static_pods and s.static_pods.enabled:
-        pods = StaticPodsSpec(s.static_pods, s.paths.plugin_dir, s.node.name, s.health.boot_hold)
+        pods = StaticPodsSpec(
+            s.static_pods, s.paths.plugin_dir, s.node.kubelet_root, s.node.name, s.health.boot_hold
+        )
         scanner = WorkerClass.STATIC_POD_SCANNER
         units.append(Unit("static-pods", scanner, pods, patience=10, durable=True))
     programs = Counter[str]()

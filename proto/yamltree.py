@@ -53,6 +53,11 @@ class Item:
         return None if not node.style and text.lower() in ("", "~", "null") else text
 
     @property
+    def node(self) -> yaml.Node | None:
+        """PyYAML's own node, for writing the document out again."""
+        return self._node
+
+    @property
     def is_bare(self) -> bool:
         """A value without quotes, which other programs may take for a number or a boolean."""
         return isinstance(self._node, yaml.ScalarNode) and not self._node.style
