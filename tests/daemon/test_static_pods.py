@@ -1,14 +1,17 @@
 """Static pods' manifests, their unit's program and their metrics. tests/kubelet runs the pods."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.kit.daemon import samples
 from tests.kit.host import put
+from tests.kit.kubelet_folder import KubeletFolder
 from tests.rigs.waiting import wait_for
 
 POD = """\
@@ -90,13 +93,50 @@ def test_json_is_published_as_a_program_wrote_it(folders):
     assert folders.run_unit().returncode == 0 and folders.texts() == {"app.json": text}
 
 
+def test_a_pod_gets_its_volumes_back_unless_its_manifest_is_edited(folders):
+    text = POD + (
+        "    ports: [{containerPort: 80, hostPort: }]\n"
+        "    env: [{name: A, value: '010', <<: {value: !!binary MQ==}}]\n"
+        "  volumes:\n"
+        "  - &disk {name: data, emptyDir: {}}\n"
+        "  - {<<: *disk, name: ram, emptyDir: {medium: Memory}}\n"
+    )
+    kubelet = KubeletFolder(folders.root / "var/lib/kubelet")
+    kubelet.start(text, "uid", "data", "ram")
+    put(folders.source / "app.yaml", f"# A remark is no edit.\n{text}")
+    assert folders.run_unit().returncode == 0
+    published = folders.texts()
+    found, wanted = yaml.safe_load(published["app.yaml"]), yaml.safe_load(text)
+    path = Path(found["spec"]["volumes"][0].pop("hostPath")["path"])
+    del wanted["spec"]["volumes"][0]["emptyDir"]
+    assert found == wanted and (path / "file").read_text() == "uid"
+    # The kubelet lets a merge win over a key that comes before it, so the order must stay.
+    assert re.search(r"\n +value: '010'\n +<<:", published["app.yaml"])
+    assert folders.run_unit().stdout == "" and folders.texts() == published
+
+    (folders.source / "app.yaml").write_text(edited := text.replace("busybox", "alpine"))
+    assert folders.run_unit().returncode == 0 and folders.texts() == {"app.yaml": edited}
+
+
+def test_volumes_are_deleted_only_when_no_file_can_be_their_pods(daemon, host, folder, folders):
+    kubelet = KubeletFolder(folder / "kubelet-root")
+    kubelet.start(POD, "uid", "data")
+    kubelet.end("uid")
+    put(folders.source / "broken.yaml", "[")
+    daemon.start(f'{CONFIG}node = {{kubelet_root = "{kubelet.root}"}}')
+    wait_for(lambda: daemon.status()["static_pods"], "the publisher's first look")
+    assert kubelet.kept(POD) == {"data": "uid"}
+    (folders.source / "broken.yaml").unlink()
+    wait_for(kubelet.to_delete, "the volumes to be given up")
+    assert kubelet.kept(POD) == {}
+
+
 def test_check_validates_the_manifests(daemon, host, folders):
     host.add_hca("mlx5_0", "0000:10:00.0")
     daemon.configure(CONFIG)
     put(folders.source / "a.yaml", WITH_HCA)
     assert "every manifest is valid (1)" in daemon.cli("check").stdout
-    scratch = "  hostNetwrok: true\n  volumes: [{name: a, emptyDir: {}}]"
-    put(folders.source / "a.yaml", WITH_HCA.replace("rdma", "rmda") + scratch)
+    put(folders.source / "a.yaml", WITH_HCA.replace("rdma", "rmda") + "  hostNetwrok: true")
     put(folders.source / "b.yaml", POD.replace("app", "twin"))
     put(folders.source / "c.yaml", POD.replace("app", "twin") + "---\n" + POD)
     result = daemon.cli("check", "--json")
@@ -104,7 +144,6 @@ def test_check_validates_the_manifests(daemon, host, folders):
     wanted = (
         f"error {folders.source}/b.yaml: {folders.source}/c.yaml also has the pod default/twin",
         "a.yaml:10: hostNetwrok: the kubelet ignores this key; did you mean 'hostNetwork'?",
-        "a.yaml:11: a pod with devices loses its emptyDir",
         "did you mean 'tencent.com/rdma'",
         "c.yaml:11: the kubelet ignores all but a file's first document",
     )

@@ -9,10 +9,11 @@ import yaml
 from tests.kit.host import HostTree
 from tests.rigs.jail import Jail
 from tests.rigs.node import CTR, container, pod
-from tests.rigs.static_pods import StaticPods
+from tests.rigs.static_pods import EMPTY_DIRS, StaticPods, with_empty_dir
 
 RDMA = "tencent.com/rdma"
 SLEEP = "exec sleep 1d"
+COUNT_STARTS = f"echo start >>/data/starts; {SLEEP}"
 SHOW_POD_RESOURCES = "ln -s /var/lib/kubelet /run/kubelet"
 CONFIG = """
 [health]
@@ -64,6 +65,21 @@ class Standalone(StaticPods):
     def set_links(self, state: str, *numbers: int) -> None:
         for number in numbers:
             self.host.set_state(f"mlx5_{number}", state)
+
+    def starts(self, name: str) -> int:
+        """How many starts a pod that runs COUNT_STARTS finds in its emptyDir."""
+
+        def counted() -> list[str]:
+            self.wait(name, "running")
+            script = "grep -q sleep /proc/1/comm && cat /data/starts"
+            return self.jail.in_pod(name, script).stdout.split()
+
+        return len(self.jail.wait_for(counted, f"{name} to count its start"))
+
+    def wait_kept(self, count: int) -> None:
+        """Wait until so many emptyDir volumes are out of the kubelet's reach."""
+        find = f"find {EMPTY_DIRS} -mindepth 3 -maxdepth 3 -type d"
+        self.jail.wait_for(lambda: len(self.jail.run(find).stdout.split()) == count, "the volumes")
 
 
 @pytest.fixture
@@ -205,6 +221,84 @@ def test_after_a_reboot_each_container_has_the_devices_that_it_had(node: Standal
     assert node.devices("a") == {"main": ["0000:10:00.0"]} and node.devices("b") == before["b"]
 
 
+def test_an_empty_dir_lasts_as_long_as_its_manifest(node: Standalone):
+    jail = node.jail
+    init = container("init", "true", {RDMA: 1})
+    user = {"runAsUser": 1000, "runAsGroup": 1000, "fsGroup": 2000}
+    app = with_empty_dir(
+        pod("app", COUNT_STARTS, {RDMA: 1}, initContainers=[init], securityContext=user)
+    )
+    app["spec"]["volumes"] += {"name": "ram", "emptyDir": {"medium": "Memory"}}, {"name": "bare"}
+    app["spec"]["containers"][0]["volumeMounts"] += (
+        {"name": "ram", "mountPath": "/ram"},
+        {"name": "bare", "mountPath": "/part", "subPath": "part"},
+    )
+    node.set_links("DOWN", 1, 2, 3)
+    node.write(app)
+    node.start()
+    assert node.starts("app") == 1
+    private = "mkdir -m 1700 /data/own; touch /data/own/file /ram/file /part/file"
+    assert jail.in_pod("app", private).returncode == 0
+    node.wait_kept(2)
+
+    # The kubelet has removed what it had of the pod by the time that the link comes up.
+    node.cut_power()
+    node.set_links("DOWN", 0)
+    node.start()
+    jail.wait_for(lambda: not jail.sh("ls /var/lib/kubelet/pods"), "the kubelet to clean up")
+    node.set_links("ACTIVE", 0)
+    assert node.starts("app") == 2
+    look = "touch /data/new; stat -c %u:%g /data/new; ls /part; ls /ram; grep /ram /proc/mounts"
+    assert jail.in_pod("app", look).stdout.split()[:3] == ["1000:2000", "file", "tmpfs"]
+
+    # Neither a remark nor a new daemon replaces the pod that has got its volumes back.
+    running = jail.container_id("app")
+    node.daemon.stop()
+    jail.sh(f"echo '# remark' >>{node.source}/app.yaml")
+    before = jail.sh(f"cat {node.published}/app*")
+    node.start_daemon()
+    jail.wait_for(lambda: jail.sh(f"cat {node.published}/app*") != before, "the remark")
+    assert node.starts("app") == 2 and jail.container_id("app") == running
+
+    node.set_links("DOWN", 0)
+    jail.wait_healthy(RDMA, [])
+    jail.stop_kubelet()
+    node.start_kubelet()
+    node.wait("app", "rejected")
+    node.set_links("ACTIVE", 0)
+    assert node.starts("app") == 3
+
+    node.write(with_empty_dir(pod("app", f"echo edited; {COUNT_STARTS}", {RDMA: 1})))
+    jail.wait_for_log("app", "edited")
+    assert node.starts("app") == 1
+    node.wait_kept(1)
+    jail.sh(f"rm {node.source}/app.yaml")
+    left = f"find {EMPTY_DIRS} /var/lib/kubelet/pods -mindepth 1"
+    jail.wait_for(lambda: not jail.sh(left), "the volumes to be deleted")
+
+
+def test_a_pod_without_devices_keeps_its_empty_dir_under_another_uid_too(node: Standalone):
+    root = node.host.root
+    node.jail.sh(f"mkdir -p {root}/run/lib; ln -s /var/lib/kubelet {root}/run/lib")
+    (root / "var").symlink_to("run")
+    names = "same", "renamed", "broken"
+    for name in names:
+        node.write(with_empty_dir(pod(name, COUNT_STARTS)))
+    node.start()
+    assert [node.starts(name) for name in names] == [1, 1, 1]
+    node.jail.sh(f"cd {node.source}; mv renamed.yaml new.yaml; echo '[' >>broken.yaml")
+    node.wait_kept(2)
+
+    # The daemon is late, so the unit publishes what it can.
+    node.cut_power()
+    node.jail.run(f"python3 -m devwarden.workers.static_pods {root}")
+    assert node.files() == ["new.yaml", "same.yaml"]
+    node.start_kubelet()
+    node.jail.wait_running("renamed")
+    node.start_daemon()
+    assert [node.starts(name) for name in names] == [2, 2, 2]
+
+
 def test_a_pod_waits_for_another_plugins_resource(node: Standalone):
     node.write(pod("app", SLEEP, {"example.com/foreign": 1}))
     node.start()
@@ -229,13 +323,19 @@ def test_pods_of_an_earlier_release_run_on_and_a_closed_port_only_blinds(node: S
     node.start_kubelet()
     node.jail.wait_healthy(RDMA, [f"mlx5_{number}" for number in range(4)])
     node.daemon.stop()
-    text = json.dumps(pod("old", SLEEP, {RDMA: 1}), indent="\t").replace("\n", "\r\n")
+    # Like a database, it takes its volume for itself. It ends when it is told to.
+    script = "chown 70 /data; chmod 700 /data; echo start | tee -a /data/starts /part/starts"
+    old = with_empty_dir(pod("old", f"{script}; until rm /data/end; do sleep 1; done", {RDMA: 1}))
+    part = {"name": "data", "mountPath": "/part", "subPath": "part"}
+    old["spec"]["containers"][0]["volumeMounts"].append(part)
+    text = json.dumps(old, indent="\t").replace("\n", "\r\n")
     node.jail.sh("rm -r /var/lib/devwarden")
     node.jail.devwarden("[[rdma]]\n", "--host-root", node.host.root)
     node.jail.wait_registered(RDMA)
     for folder in (node.source, node.published):
         node.jail.write(f"{folder}/old.json", text)
     node.jail.wait_running("old")
+    node.jail.wait_for_log("old", "start")
     running = node.jail.container_id("old")
     node.jail.processes[-1].stop()
 
@@ -245,3 +345,20 @@ def test_pods_of_an_earlier_release_run_on_and_a_closed_port_only_blinds(node: S
     node.jail.wait_running("new")
     assert node.jail.container_id("old") == running
     assert node.files() == ["new.yaml", "old.json"]
+
+    def wait_starts(count: int) -> None:
+        files = f"cat {EMPTY_DIRS}/*/data/data/starts {EMPTY_DIRS}/*/data/data/part/starts"
+        node.jail.wait_for(lambda: node.jail.sh(files).count("start") == 2 * count, "the count")
+
+    # Its volume is moved while it runs. A new kubelet and a new container find it there.
+    node.wait_kept(1)
+    node.jail.stop_kubelet()
+    node.start_kubelet()
+    node.jail.wait_running("old")
+    assert node.jail.container_id("old") == running
+    assert node.jail.in_pod("old", "touch /data/end").returncode == 0
+    wait_starts(2)
+    node.cut_power()
+    node.start_daemon(address="")
+    node.start_kubelet()
+    wait_starts(3)

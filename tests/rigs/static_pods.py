@@ -10,6 +10,14 @@ from tests.rigs.node import Node
 
 SOURCE = "/etc/devwarden/static-pods"
 PUBLISHED = "/run/devwarden-static-pods"
+EMPTY_DIRS = "/var/lib/kubelet/devwarden-empty-dirs"
+
+
+def with_empty_dir(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Give the pod's first container an emptyDir at /data."""
+    manifest["spec"]["volumes"] = [{"name": "data", "emptyDir": {}}]
+    manifest["spec"]["containers"][0]["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
+    return manifest
 
 
 class StaticPods:

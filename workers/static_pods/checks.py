@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from devwarden.proto.facts import Finding, Findings
 from devwarden.proto.kinds import StaticPodsSpec
 from devwarden.workers.host.sysfs import Tree
-from devwarden.workers.static_pods import kubelet, manifest, published, sources
-from devwarden.workers.static_pods.manifest import Manifest, field
+from devwarden.workers.static_pods import kubelet, published, sources
 from devwarden.workers.static_pods.supply import KubeletDevices
 
 _SUBJECT = "static pods"
@@ -28,20 +27,11 @@ def findings(tree: Tree, config: StaticPodsSpec) -> Findings:
     if good and not found.errors:
         lines.append(Finding("ok", _SUBJECT, f"every manifest is valid ({len(good)})"))
     lines += (Finding("warning", _SUBJECT, text, "correct or remove it") for text in found.warnings)
-    lines += (line for path, each in good.items() for line in _empty_dirs(path, each))
     devices = KubeletDevices(config.plugin_dir)
     lines += _set_up(tree, config, devices) if good else ()
     requests = ((path, request) for path, each in good.items() for request in each.requests)
     asked = {r.resource: f"{path}:{r.line}" for path, r in requests}
     return Findings(tuple(lines), asked, tuple(devices.listed()))
-
-
-def _empty_dirs(path: str, pod: Manifest) -> Iterator[Finding]:
-    for volume in field(manifest.parse(path, pod.text), "spec", "volumes").items():
-        in_memory = field(volume, "emptyDir", "medium").text()
-        if pod.needs and "emptyDir" in volume.table() and not in_memory:
-            wrong = f"{path}:{volume.line}: a pod with devices loses its emptyDir in a reboot"
-            yield Finding("warning", _SUBJECT, wrong, "keep data that must last in a hostPath")
 
 
 def _set_up(tree: Tree, config: StaticPodsSpec, devices: KubeletDevices) -> Iterator[Finding]:

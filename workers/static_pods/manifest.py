@@ -1,10 +1,12 @@
 """What a pod's manifest comes to: its name, and the devices that it asks for."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 
+import yaml
 from msgspec import Struct
 
 from devwarden.proto import yamltree
@@ -80,6 +82,31 @@ def summarize(root: Item, text: str) -> Manifest:
         if container not in passing or field(container, "restartPolicy").text() == "Always":
             lasting = with_it
     return Manifest(text, f"{namespace or 'default'}/{name}", tuple(requests), dict(most))
+
+
+def with_host_paths(text: str, paths: Mapping[str, str]) -> str:
+    """Return the manifest with each of these volumes as a hostPath.
+
+    The rest keeps its quotes, tags and merges, so that the kubelet reads it as it did before.
+    """
+    root = parse("", text)
+    volumes = field(root, "spec", "volumes")
+    for index, volume in enumerate(volumes.items()):
+        if volumes.node and (name := field(volume, "name").text()) in paths:
+            new = {"name": name, "hostPath": {"path": paths[name], "type": "Directory"}}
+            volumes.node.value[index] = parse("", json.dumps(new)).node
+    assert root.node
+    _use_block_style(root.node)
+    return str(yaml.serialize(root.node, Dumper=yaml.BaseDumper))
+
+
+def _use_block_style(node: yaml.Node) -> None:
+    """Between braces, PyYAML would write a null that is left blank as an empty string."""
+    if isinstance(node, yaml.CollectionNode):
+        node.flow_style = False
+        for each in node.value:
+            for child in each if isinstance(each, tuple) else (each,):
+                _use_block_style(child)
 
 
 def _requests(container: Item) -> Iterator[Request]:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from devwarden.proto.facts import Wish
 from devwarden.proto.status import PodState, StaticPodStatus
 from devwarden.workers.static_pods import trial
+from devwarden.workers.static_pods.empty_dirs import Run
 from devwarden.workers.static_pods.kubelet import KubeletPod
 from devwarden.workers.static_pods.manifest import Manifest
 from devwarden.workers.static_pods.published import TRIAL, Published, file_name
@@ -123,6 +124,24 @@ class StaticPod:
         wanted = {(request.container, request.resource) for request in live.requests}
         return seen.state in ("waiting", "running") and not wanted <= held
 
+    def run(self, world: World, source: Manifest | None) -> Run | None:
+        """Return the kubelet's pod for the published file, or None while that is in doubt."""
+        if not (live := world.folder.manifests.get(self.file)):
+            return None
+        seen = (world.pods or {}).get(live.pod)
+        uids = {seen.uid} if seen and seen.state != "rejected" else set()
+        if world.blind:
+            uids = {held.pod_uid for held in world.supply.held_by(live.pod)}
+        is_recent = world.now < self._published_at + UNCHANGED_AFTER
+        if len(uids) != 1 or (is_recent and (world.blind or self._replaced_uid in uids)):
+            return None
+        # At a boot, the unit publishes a pod with no devices as its source is, and under that name.
+        # Such a pod needs a store if this changes its UID, and the unit must be able to find it.
+        will_differ = (self.file, live) != (self.source, source)
+        needs_store = bool(live.needs) or (will_differ and world.folder.empty_dirs.is_in_usual_root)
+        finished = bool(seen and seen.state == "finished")
+        return Run(live, uids.pop(), world.folder.stores[self.file], needs_store, finished)
+
     def step(self, world: World) -> None:
         self.edit_waits = ""
         if self._trial and self._trial[0] != self.kept.edit:
@@ -224,7 +243,7 @@ class StaticPod:
         if new.needs and not world.take_turn(self, self._wishes(new)):
             return "for its turn"
         # Under a new name, the kubelet cannot replay an old grant or an old rejection. With no
-        # devices, a pod has its first name in every boot, and so keeps its emptyDir volumes.
+        # devices, a pod has its first name in every boot, and so keeps its UID.
         serial = self.kept.serial + 1 if new.needs or self._was_withdrawn else 1
         while file_name(self.source, serial) in world.folder.manifests:
             serial += 1

@@ -12,6 +12,7 @@ from devwarden.proto.problems import Problem
 from devwarden.proto.status import StaticPodStatus
 from devwarden.workers.runtime.base import Worker, recall
 from devwarden.workers.static_pods import kubelet, published, sources
+from devwarden.workers.static_pods.empty_dirs import EmptyDirs
 from devwarden.workers.static_pods.pod import NOT_TAKEN, Kept, StaticPod, World
 from devwarden.workers.static_pods.published import Published
 from devwarden.workers.static_pods.scanner import PublisherSpec
@@ -34,6 +35,8 @@ class Publisher(Worker[PublisherSpec]):
     """Gives pods to the kubelet one at a time, so that it is known whom each grant is for."""
 
     spec_type = PublisherSpec
+    # To move an emptyDir volume that its pod has given to another user.
+    capabilities = ("DAC_OVERRIDE",)
 
     def __init__(self, host: Host, spec: PublisherSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
@@ -65,13 +68,15 @@ class Publisher(Worker[PublisherSpec]):
             self._match_sources(world)
             self._step(world)
             problems += self._problems(world)
+            problems += self._keep_empty_dirs(world)
         except BlockingIOError:
             self.probe_within(HURRIED)  # The unit is publishing what needs no devices.
         except FileNotFoundError:
             fix = "systemctl enable --now devwarden-static-pods"
             problems.append(f"no static pod is published, as {published.FOLDER} is missing: {fix}")
         except OSError as error:
-            problems.append(f"{published.FOLDER} cannot be written: {error.strerror}")
+            path = error.filename or published.FOLDER
+            problems.append(f"static pods cannot be published: {path}: {error.strerror}")
         shown = {source: pod.status() for source, pod in sorted(self._pods.items()) if world}
         self._note = "; ".join(self._changes(shown) if world else ()) or self._note
         busy = (s.edit or s.state in ("waiting", "rejected") for s in shown.values())
@@ -89,8 +94,9 @@ class Publisher(Worker[PublisherSpec]):
         if self._folder and not self._folder.is_current():
             self._folder.close()
             self._folder = None
+        empty_dirs = EmptyDirs(self.spec.config.kubelet_root)
         if not self._folder:
-            self._folder = folder = Published(self.tree.path(published.FOLDER))
+            self._folder = folder = Published(self.tree.path(published.FOLDER), empty_dirs)
             self._pods = {source: StaticPod(source, p.kept) for source, p in self._pods.items()}
             self._turn = None
             self._follow_renames()
@@ -99,6 +105,7 @@ class Publisher(Worker[PublisherSpec]):
                 if manifest := self.spec.sources.get(source):
                     pod.take_source(manifest)
                 pod.adopt(file, folder.manifests[file])
+        self._folder.empty_dirs = empty_dirs  # A reload can change the kubelet's folder.
         return self._folder
 
     def _look(self, folder: Published) -> World:
@@ -141,8 +148,9 @@ class Publisher(Worker[PublisherSpec]):
         missing = self._pods.keys() - self.spec.sources.keys()
         self._missing_since = {s: self._missing_since.get(s, world.now) for s in missing}
         for source, since in self._missing_since.items():
-            if not self._pods[source].file or world.now > since + REMOVAL_GRACE:
-                self._pods[source].withdraw(world.folder)
+            pod = self._pods[source]
+            if not (pod.file or pod.kept.proven) or world.now > since + REMOVAL_GRACE:
+                pod.withdraw(world.folder)
                 del self._pods[source]
 
     def _step(self, world: World) -> None:
@@ -155,6 +163,31 @@ class Publisher(Worker[PublisherSpec]):
             self.probe_within(0)
         if not self._turn:
             self._wishes = Wishes(0, (), self._kept_for_others(None))
+
+    def _keep_empty_dirs(self, world: World) -> Iterator[str]:
+        """Yield what went wrong."""
+        empty_dirs = world.folder.empty_dirs
+        try:
+            records = empty_dirs.records()
+            for source, pod in self._pods.items():
+                try:
+                    if run := pod.run(world, self.spec.sources.get(source)):
+                        empty_dirs.keep(run, records)
+                except OSError as error:
+                    yield (
+                        f"pod {pod.name} would lose its emptyDir volumes in a reboot: "
+                        f"{error.strerror}; {empty_dirs.kubelet_root} must be one file system, "
+                        "and among the ReadWritePaths of devwarden.service"
+                    )
+            names = {pod.name for pod in self._pods.values()}
+            manifests = *self.spec.sources.values(), *world.folder.manifests.values()
+            names |= {each.pod for each in manifests if each}
+            # A file that has never been valid can be any pod's.
+            if "" not in names:
+                empty_dirs.give_up_others(names, records)
+            empty_dirs.delete_unused()
+        except OSError as error:
+            yield f"emptyDir volumes cannot be looked after: {error.filename}: {error.strerror}"
 
     def _take_turn(self, pod: StaticPod, wishes: tuple[Wish, ...]) -> bool:
         if not self._turn or (self._turn is pod and wishes != self._wishes.wishes):
