@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 
 from devwarden.proto.text import printable
 from devwarden.workers.static_pods import published, sources
+from devwarden.workers.static_pods.empty_dirs import USUAL_ROOT, EmptyDirs
 from devwarden.workers.static_pods.published import Published
 
 
@@ -28,7 +29,8 @@ def _publish_plain_pods(found: sources.Sources, folder: Published) -> None:
 def main(root: str = "") -> int:
     try:
         found = sources.read(root + sources.FOLDER)
-        with suppress(BlockingIOError), closing(Published(root + published.FOLDER)) as folder:
+        path, empty_dirs = root + published.FOLDER, EmptyDirs(root + USUAL_ROOT)
+        with suppress(BlockingIOError), closing(Published(path, empty_dirs)) as folder:
             _publish_plain_pods(found, folder)
     except OSError as error:
         print(printable(f"<3>{error.filename}: {error.strerror}"))
