@@ -378,11 +378,11 @@ class StaticPodSettings(Table, frozen=True):
     """[static_pods]: supervising the manifests in /etc/devwarden/static-pods."""
 
     enabled: bool = True
-    # Of the kubelet's readOnlyPort. Empty: pods are published, and not followed.
-    kubelet_address: str = "127.0.0.1:10255"
+    # Where the kubelet is asked. None: its usual port. Empty: pods are published, and not followed.
+    kubelet_address: str | None = None
 
     def __post_init__(self) -> None:
-        _check_address("kubelet_address", self.kubelet_address, "127.0.0.1:10255")
+        _check_address("kubelet_address", self.kubelet_address or "", "127.0.0.1:10250")
 
 
 class Hook(Table, frozen=True):
