@@ -12,7 +12,7 @@ import yaml
 
 from tests.rigs.guest import RDMA, Guest
 from tests.rigs.node import MANIFESTS, pod
-from tests.rigs.static_pods import PUBLISHED, SOURCE, StaticPods
+from tests.rigs.static_pods import EMPTY_DIRS, PUBLISHED, SOURCE, StaticPods, with_empty_dir
 
 KUBELET = "/var/lib/kubelet/config.yaml"
 CPUS = "cmss.cn/exclusive"
@@ -45,7 +45,7 @@ timeout = 200
 
 
 def app(name: str, count: int = 1, resource: str = RDMA) -> dict:
-    return pod(name, "exec sleep 1d", {resource: count, CPUS: 1})
+    return with_empty_dir(pod(name, "exec sleep 1d", {resource: count, CPUS: 1}))
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def pods(guest: Guest) -> Iterator[StaticPods]:
             systemctl restart devwarden-static-pods
         """)
         guest.reset()
-        guest.sh("systemctl restart kubelet")
+        guest.sh(f"rm -rf {EMPTY_DIRS}; systemctl restart kubelet")
         guest.wait_booted()
 
 
@@ -76,10 +76,7 @@ def test_a_pod_waits_for_devices_and_a_rejected_one_is_tried_again(guest: Guest,
     assert pods.wait("b", "waiting", "1 Healthy, 1 free")["exit"] == 1
     # So the first pod in a boot's order has the second card.
     pods.write(app("b"), "YAML")
-    scratch = {"volumes": [{"name": "data", "emptyDir": {}}]}
-    plain = pod("plain", "echo boot >>/data/boots; exec sleep 1d", **scratch)
-    plain["spec"]["containers"][0]["volumeMounts"] = [{"name": "data", "mountPath": "/data"}]
-    pods.write(plain)
+    pods.write(with_empty_dir(pod("plain", "echo boot >>/data/boots; exec sleep 1d")))
     pods.write(pod("hog", limits={"cpu": 5}))
     pods.wait("b", "running")
     pods.wait("hog", "running")
@@ -136,6 +133,10 @@ def test_after_a_power_cut_every_pod_runs_on_its_own_devices(guest: Guest, pods:
 
     before = {name: pinned(name) for name in "ab"}
     assert (before["a"][2:], before["b"][2:]) == (["rxe1"], ["rxe0"])
+    for name in "ab":
+        assert guest.in_pod(name, f"echo {name} >/data/owner").returncode == 0
+    kept = f"cat {EMPTY_DIRS}/*/data/data/owner | sort"
+    guest.wait_for(lambda: guest.run(kept).stdout.split() == ["a", "b"], "the volumes to be kept")
     guest.sh("sync")  # A real node has had more than a minute to write its set-up down.
     guest.reboot(cut_power=True)
     guest.wait_for(lambda: guest.succeeds("devwarden status --json | grep DOWN"), "the daemon")
@@ -149,6 +150,7 @@ def test_after_a_power_cut_every_pod_runs_on_its_own_devices(guest: Guest, pods:
     assert {name: pinned(name) for name in "ab"} == before
     guest.pingpong("a", "a", "rxe1")
     assert guest.in_pod("plain", "cat /data/boots").stdout.split() == ["boot", "boot"]
+    assert [guest.in_pod(name, "cat /data/owner").stdout for name in "ab"] == ["a\n", "b\n"]
     assert "UnexpectedAdmissionError" not in guest.journal("kubelet", lines=10_000)
     assert not guest.succeeds(f"test -s {EVENTS}"), "a late link is no failure"
 
