@@ -1,12 +1,14 @@
 """Static pods under a real kubelet. tests/guest has real reboots, and the unit."""
 
 import json
+import re
 from itertools import count
 
 import pytest
 import yaml
 
 from tests.kit.host import HostTree
+from tests.rigs.cache import CHECKOUT
 from tests.rigs.jail import Jail
 from tests.rigs.node import CTR, container, pod
 from tests.rigs.static_pods import EMPTY_DIRS, StaticPods, with_empty_dir
@@ -24,7 +26,7 @@ link.flaps.action = "off"
 [node]
 kubelet_root = "/run/kubelet"
 [static_pods]
-kubelet_address = "{address}"
+{address}
 """
 
 
@@ -41,8 +43,9 @@ class Standalone(StaticPods):
         jail.sh(f"mkdir -p {self.source} {self.published}; {SHOW_POD_RESOURCES}")
         jail.stop_kubelet()
 
-    def start_daemon(self, boot_hold: int = 1, address: str = "127.0.0.1:10255") -> None:
-        config = CONFIG.format(boot_hold=boot_hold, address=address)
+    def start_daemon(self, boot_hold: int = 1, address: str | None = None) -> None:
+        line = "" if address is None else f'kubelet_address = "{address}"'
+        config = CONFIG.format(boot_hold=boot_hold, address=line)
         self.daemon = self.jail.devwarden(config, "--host-root", self.host.root)
         self.jail.wait_for(lambda: self.status().get("workers"), "the daemon")
 
@@ -297,6 +300,44 @@ def test_a_pod_without_devices_keeps_its_empty_dir_under_another_uid_too(node: S
     node.jail.wait_running("renamed")
     node.start_daemon()
     assert [node.starts(name) for name in names] == [2, 2, 2]
+
+
+def test_the_documented_set_up_shows_pods_only_to_a_client_with_the_key(node: Standalone):
+    def check() -> str:
+        config = f"--config {jail.dir}/etc/devwarden.toml --host-root {node.host.root}"
+        return jail.run(f"devwarden check --json {config}").stdout
+
+    def ask_without_certificate() -> str:
+        request = r"printf 'GET /pods HTTP/1.0\r\n\r\n'"
+        return jail.run(f"{request} | openssl s_client -quiet -connect 127.0.0.1:10250").stdout
+
+    jail = node.jail
+    node.write(pod("app", SLEEP, {RDMA: 1}))
+    node.start_daemon(address="127.0.0.1:10255")
+    node.start_kubelet()
+    node.wait("app", "running")
+    running = jail.container_id("app")
+    assert "any local user can read every pod's env" in check()
+
+    page = (CHECKOUT / "docs/standalone-kubelet.md").read_text()
+    page = page.replace("/etc/devwarden", f"{node.host.root}/etc/devwarden")
+    command, config, *_ = re.findall(r"(?s)```\w+\n(.*?)```", page)
+    jail.sh(command)
+    assert jail.sh(f"stat -c %a {node.host.root}/etc/devwarden/kubelet.pem") == "600"
+    settings = yaml.safe_load(config)
+    del settings["staticPodPath"], settings["cgroupDriver"]
+    node.daemon.stop()
+    node.start_daemon()
+    jail.stop_kubelet()
+    # None leaves the rig's own settings at the kubelet's defaults.
+    node.start_kubelet(**{"enableServer": None, "readOnlyPort": None} | settings)
+    node.wait("app", "running")
+    node.write(pod("greedy", SLEEP, nodeSelector={"no": "such"}))
+    node.wait("greedy", "rejected", "NodeAffinity")
+    assert re.search(rf"{running} +\d+ +RUNNING", jail.sh(f"{CTR} tasks list"))
+    assert not jail.pod_status("app") and "401 Unauthorized" in ask_without_certificate()
+    findings = [f for f in json.loads(check())["findings"] if f["subject"] == "static pods"]
+    assert [each["level"] for each in findings] == ["ok"]
 
 
 def test_a_pod_waits_for_another_plugins_resource(node: Standalone):

@@ -38,8 +38,13 @@ def _set_up(tree: Tree, config: StaticPodsSpec, devices: KubeletDevices) -> Iter
     if not os.path.isdir(tree.path(published.FOLDER)):
         fix = "systemctl enable --now devwarden-static-pods"
         yield Finding("warning", _SUBJECT, f"{published.FOLDER} is missing", fix)
-    address = config.table.kubelet_address
-    if address and devices.kubelet_runs() and kubelet.ask(address) is None:
-        wrong = f"the kubelet does not answer on {address}, so a rejected pod would stay dead"
-        fix = "set its readOnlyPort, or [static_pods] kubelet_address"
-        yield Finding("warning", _SUBJECT, wrong, fix)
+    if not ((port := kubelet.port(tree, config.table)) and devices.kubelet_runs()):
+        return
+    if kubelet.ask(port) is None:
+        wrong = f"the kubelet does not answer on {port.address}, so a rejected pod would stay dead"
+        yield Finding("warning", _SUBJECT, wrong, port.fix)
+    read_only = kubelet.READ_ONLY_PORT if port.certificate else port
+    if kubelet.ask(read_only) is not None:
+        wrong = f"any local user can read every pod's env from the kubelet at {read_only.address}"
+        fix = "remove its readOnlyPort"
+        yield Finding("warning", _SUBJECT, wrong, fix if port.certificate else f"{port.fix}; {fix}")

@@ -1,16 +1,43 @@
-"""Asks the kubelet's read-only port how its static pods are doing. Nothing else tells why not."""
+"""Asks the kubelet how its static pods are doing. Nothing else tells why not."""
 
 import http.client
+import os
+import ssl
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
+from devwarden.proto.settings import StaticPodSettings
 from devwarden.proto.status import PodState
+from devwarden.workers.host.sysfs import Tree
 
+# One self-signed certificate with its key, by which the kubelet and devwarden know each other.
+CERTIFICATE = "/etc/devwarden/kubelet.pem"
 # Seconds that an answer may take.
 LIMIT = 2.0
 _REJECTED = "Pod was rejected: "
+
+
+class Port(NamedTuple):
+    """Where the kubelet is asked. With no certificate, this is its read-only port."""
+
+    address: str
+    certificate: str = ""
+
+    @property
+    def fix(self) -> str:
+        """What to do if the kubelet does not answer."""
+        if self.certificate:
+            return (
+                f"give it {CERTIFICATE} as docs/standalone-kubelet.md says, "
+                "or set [static_pods] kubelet_address to its authenticated port"
+            )
+        return f"set up {CERTIFICATE} as docs/standalone-kubelet.md says"
+
+
+READ_ONLY_PORT = Port("127.0.0.1:10255")
+_AUTHENTICATED_ADDRESS = "127.0.0.1:10250"
 
 
 class KubeletPod(NamedTuple):
@@ -74,10 +101,32 @@ class _PodList(Struct, frozen=True):
     items: list[_Pod] | None
 
 
-def ask(address: str) -> dict[str, KubeletPod] | None:
+def port(tree: Tree, settings: StaticPodSettings) -> Port | None:
+    """Return the port to ask, or None if the kubelet is not to be asked.
+
+    With a certificate the read-only port is never asked, since any user could then listen on it.
+    """
+    if settings.kubelet_address == "":
+        return None
+    if os.path.lexists(certificate := tree.path(CERTIFICATE)):
+        return Port(settings.kubelet_address or _AUTHENTICATED_ADDRESS, certificate)
+    return Port(settings.kubelet_address or READ_ONLY_PORT.address)
+
+
+def _connect(port: Port) -> http.client.HTTPConnection:
+    if not port.certificate:
+        return http.client.HTTPConnection(port.address, timeout=LIMIT)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname = False  # Only this one certificate is trusted.
+    tls.load_verify_locations(port.certificate)
+    tls.load_cert_chain(port.certificate, password="")
+    return http.client.HTTPSConnection(port.address, timeout=LIMIT, context=tls)
+
+
+def ask(port: Port) -> dict[str, KubeletPod] | None:
     """By the "namespace/name" in their manifests. None when there is no answer."""
     try:
-        connection = http.client.HTTPConnection(address, timeout=LIMIT)
+        connection = _connect(port)
         try:
             connection.request("GET", "/pods")
             pods = msgspec.json.decode(connection.getresponse().read(), type=_PodList).items

@@ -20,7 +20,7 @@ from devwarden.workers.static_pods.supply import Devices, KubeletDevices, Supply
 
 # Seconds for which a manifest may be missing, as in a copy or a checkout, before its pod is ended.
 REMOVAL_GRACE = 3.0
-# Seconds for which a kubelet that is starting may leave its read-only port closed.
+# Seconds for which a kubelet that is starting may leave its port closed.
 PORT_GRACE = 30.0
 # In intervals: how often the kubelet is asked while every pod runs.
 AT_REST = 5
@@ -47,6 +47,7 @@ class Publisher(Worker[PublisherSpec]):
         self._folder: Published | None = None
         self._devices = KubeletDevices(spec.config.plugin_dir)
         self._node = ""
+        self._port: kubelet.Port | None = None
         self._answering_since = self._closed_since = math.inf
         # Whose turn it is, whether it has been asked for in this probe, and what it wishes.
         self._turn: StaticPod | None = None
@@ -110,8 +111,8 @@ class Publisher(Worker[PublisherSpec]):
 
     def _look(self, folder: Published) -> World:
         config, now = self.spec.config, time.monotonic()
-        address = config.table.kubelet_address
-        pods = kubelet.ask(address) if address else None
+        self._port = kubelet.port(self.tree, config.table)
+        pods = kubelet.ask(self._port) if self._port else None
         self._answering_since = math.inf if pods is None else min(self._answering_since, now)
         closed = pods is None and self._devices.kubelet_runs()
         self._closed_since = min(self._closed_since, now) if closed else math.inf
@@ -123,7 +124,7 @@ class Publisher(Worker[PublisherSpec]):
             folder,
             pods,
             self._answering_since,
-            blind=not address or now > self._closed_since + PORT_GRACE,
+            blind=not self._port or now > self._closed_since + PORT_GRACE,
             supply=Supply(capacity, self._devices, self._node or config.node_name),
             patience=config.patience,
             kept_for_others=self._kept_for_others,
@@ -206,10 +207,10 @@ class Publisher(Worker[PublisherSpec]):
         return {resource: dict(keys) for resource, keys in kept.items()}
 
     def _problems(self, world: World) -> Iterator[str]:
-        if (address := self.spec.config.table.kubelet_address) and world.blind and self._pods:
+        if self._port and world.blind and self._pods:
             yield (
-                f"static pods are not supervised, as the kubelet does not answer on {address}; "
-                "set its readOnlyPort, or [static_pods] kubelet_address"
+                "static pods are not supervised, as the kubelet does not answer on "
+                f"{self._port.address}; {self._port.fix}"
             )
         for source, pod in self._pods.items():
             path, edit = f"{sources.FOLDER}/{source}", pod.kept.edit
