@@ -36,9 +36,9 @@ class Record(Struct, frozen=True):
     pod: str
     # Of the manifest that they belong to. Empty: they are deleted once no pod uses them.
     digest: str
-    # The pod that has links to them, and the last pod that used them.
-    first_uid: str
-    last_uid: str
+    # The UID of the pod that they were moved from, and of the last that had them as hostPaths.
+    linked_by: str
+    mounted_by: str
 
 
 class Run(NamedTuple):
@@ -128,8 +128,9 @@ class EmptyDirs:
             return
         store = store or os.urandom(8).hex()
         old = own.get(store)
-        first_uid = old.first_uid if old else run.uid
-        self._write(store, Record(1, pod, summary.digest, first_uid, run.uid), old)
+        record = old or Record(1, pod, "", linked_by=run.uid, mounted_by="")
+        mounted_by = run.uid if run.store else record.mounted_by
+        self._write(store, replace(record, digest=summary.digest, mounted_by=mounted_by), old)
         for name in new:
             self._move(self._volume(run.uid, name), self._kept(store, name))
 
@@ -145,15 +146,15 @@ class EmptyDirs:
         It clears a folder in `pods` that is no pod's. Unlike us, it may delete any user's files.
         """
         for store, record in self.records().items():
-            uid = record.last_uid
-            is_mounted = uid != record.first_uid and uid in os.listdir(self._path("pods"))
-            if not (record.digest or is_mounted or self._is_linked(store, record)):
+            if record.digest or self._is_linked(store, record):
+                continue
+            if record.mounted_by not in os.listdir(self._path("pods")):
                 os.rename(self._path(FOLDER, store), self._path("pods", f"devwarden-{store}"))
 
     def _begun_for(self, uid: str, records: dict[str, Record]) -> str:
         """Return the store that this pod has links to, or that still waits for its volumes."""
         for store, record in records.items():
-            if record.first_uid == uid and (
+            if record.linked_by == uid and (
                 self._is_linked(store, record) or (record.digest and not self.volumes(store))
             ):
                 return store
@@ -170,7 +171,7 @@ class EmptyDirs:
 
     def _is_linked(self, store: str, record: Record) -> bool:
         return any(
-            os.path.realpath(self._volume(record.first_uid, name)) == path
+            os.path.realpath(self._volume(record.linked_by, name)) == path
             for name, path in self.volumes(store).items()
         )
 

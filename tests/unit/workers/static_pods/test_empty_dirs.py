@@ -46,6 +46,15 @@ def test_an_edit_that_the_kubelet_takes_for_no_change_keeps_the_volumes(kubelet)
     assert kubelet.kept(EDITED) == {"data": "first"}
 
 
+def test_a_pod_that_sets_its_own_uid_and_ignores_an_edit_keeps_what_it_has_mounted(kubelet):
+    kubelet.start(APP, "own", "data")
+    kubelet.end("own")
+    kubelet.set_up("own")
+    kubelet.look(APP, "own", kubelet.store(APP))
+    kubelet.look(EDITED, "own")
+    assert kubelet.to_delete() == []
+
+
 def test_a_manifest_that_returns_under_its_old_uid_starts_empty(kubelet):
     kubelet.start(APP, "same", "old")
     kubelet.empty_dirs.give_up_others((), kubelet.empty_dirs.records())
