@@ -74,6 +74,7 @@ class Standalone(StaticPods):
 
         def counted() -> list[str]:
             self.wait(name, "running")
+            self.jail.wait_running(name)  # The daemon's word can be of the pod before.
             script = "grep -q sleep /proc/1/comm && cat /data/starts"
             return self.jail.in_pod(name, script).stdout.split()
 
