@@ -12,6 +12,7 @@ from devwarden.proto.problems import Problem
 from devwarden.proto.status import StaticPodStatus
 from devwarden.workers.runtime.base import Worker, recall
 from devwarden.workers.static_pods import kubelet, published, sources
+from devwarden.workers.static_pods.empty_dirs import EmptyDirs
 from devwarden.workers.static_pods.pod import NOT_TAKEN, Kept, StaticPod, World
 from devwarden.workers.static_pods.published import Published
 from devwarden.workers.static_pods.scanner import PublisherSpec
@@ -19,7 +20,7 @@ from devwarden.workers.static_pods.supply import Devices, KubeletDevices, Supply
 
 # Seconds for which a manifest may be missing, as in a copy or a checkout, before its pod is ended.
 REMOVAL_GRACE = 3.0
-# Seconds for which a kubelet that is starting may leave its read-only port closed.
+# Seconds for which a kubelet that is starting may leave its port closed.
 PORT_GRACE = 30.0
 # In intervals: how often the kubelet is asked while every pod runs.
 AT_REST = 5
@@ -34,6 +35,8 @@ class Publisher(Worker[PublisherSpec]):
     """Gives pods to the kubelet one at a time, so that it is known whom each grant is for."""
 
     spec_type = PublisherSpec
+    # To move an emptyDir volume that its pod has given to another user.
+    capabilities = ("DAC_OVERRIDE",)
 
     def __init__(self, host: Host, spec: PublisherSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
@@ -44,6 +47,7 @@ class Publisher(Worker[PublisherSpec]):
         self._folder: Published | None = None
         self._devices = KubeletDevices(spec.config.plugin_dir)
         self._node = ""
+        self._port: kubelet.Port | None = None
         self._answering_since = self._closed_since = math.inf
         # Whose turn it is, whether it has been asked for in this probe, and what it wishes.
         self._turn: StaticPod | None = None
@@ -65,13 +69,15 @@ class Publisher(Worker[PublisherSpec]):
             self._match_sources(world)
             self._step(world)
             problems += self._problems(world)
+            problems += self._keep_empty_dirs(world)
         except BlockingIOError:
             self.probe_within(HURRIED)  # The unit is publishing what needs no devices.
         except FileNotFoundError:
             fix = "systemctl enable --now devwarden-static-pods"
             problems.append(f"no static pod is published, as {published.FOLDER} is missing: {fix}")
         except OSError as error:
-            problems.append(f"{published.FOLDER} cannot be written: {error.strerror}")
+            path = error.filename or published.FOLDER
+            problems.append(f"static pods cannot be published: {path}: {error.strerror}")
         shown = {source: pod.status() for source, pod in sorted(self._pods.items()) if world}
         self._note = "; ".join(self._changes(shown) if world else ()) or self._note
         busy = (s.edit or s.state in ("waiting", "rejected") for s in shown.values())
@@ -89,8 +95,9 @@ class Publisher(Worker[PublisherSpec]):
         if self._folder and not self._folder.is_current():
             self._folder.close()
             self._folder = None
+        empty_dirs = EmptyDirs(self.spec.config.kubelet_root)
         if not self._folder:
-            self._folder = folder = Published(self.tree.path(published.FOLDER))
+            self._folder = folder = Published(self.tree.path(published.FOLDER), empty_dirs)
             self._pods = {source: StaticPod(source, p.kept) for source, p in self._pods.items()}
             self._turn = None
             self._follow_renames()
@@ -99,12 +106,13 @@ class Publisher(Worker[PublisherSpec]):
                 if manifest := self.spec.sources.get(source):
                     pod.take_source(manifest)
                 pod.adopt(file, folder.manifests[file])
+        self._folder.empty_dirs = empty_dirs  # A reload can change the kubelet's folder.
         return self._folder
 
     def _look(self, folder: Published) -> World:
         config, now = self.spec.config, time.monotonic()
-        address = config.table.kubelet_address
-        pods = kubelet.ask(address) if address else None
+        self._port = kubelet.port(self.tree, config.table)
+        pods = kubelet.ask(self._port) if self._port else None
         self._answering_since = math.inf if pods is None else min(self._answering_since, now)
         closed = pods is None and self._devices.kubelet_runs()
         self._closed_since = min(self._closed_since, now) if closed else math.inf
@@ -116,7 +124,7 @@ class Publisher(Worker[PublisherSpec]):
             folder,
             pods,
             self._answering_since,
-            blind=not address or now > self._closed_since + PORT_GRACE,
+            blind=not self._port or now > self._closed_since + PORT_GRACE,
             supply=Supply(capacity, self._devices, self._node or config.node_name),
             patience=config.patience,
             kept_for_others=self._kept_for_others,
@@ -141,8 +149,9 @@ class Publisher(Worker[PublisherSpec]):
         missing = self._pods.keys() - self.spec.sources.keys()
         self._missing_since = {s: self._missing_since.get(s, world.now) for s in missing}
         for source, since in self._missing_since.items():
-            if not self._pods[source].file or world.now > since + REMOVAL_GRACE:
-                self._pods[source].withdraw(world.folder)
+            pod = self._pods[source]
+            if not (pod.file or pod.kept.proven) or world.now > since + REMOVAL_GRACE:
+                pod.withdraw(world.folder)
                 del self._pods[source]
 
     def _step(self, world: World) -> None:
@@ -155,6 +164,31 @@ class Publisher(Worker[PublisherSpec]):
             self.probe_within(0)
         if not self._turn:
             self._wishes = Wishes(0, (), self._kept_for_others(None))
+
+    def _keep_empty_dirs(self, world: World) -> Iterator[str]:
+        """Yield what went wrong."""
+        empty_dirs = world.folder.empty_dirs
+        try:
+            records = empty_dirs.records()
+            for source, pod in self._pods.items():
+                try:
+                    if run := pod.run(world, self.spec.sources.get(source)):
+                        empty_dirs.keep(run, records)
+                except OSError as error:
+                    yield (
+                        f"pod {pod.name} would lose its emptyDir volumes in a reboot: "
+                        f"{error.strerror}; {empty_dirs.kubelet_root} must be one file system, "
+                        "and among the ReadWritePaths of devwarden.service"
+                    )
+            names = {pod.name for pod in self._pods.values()}
+            manifests = *self.spec.sources.values(), *world.folder.manifests.values()
+            names |= {each.pod for each in manifests if each}
+            # A file that has never been valid can be any pod's.
+            if "" not in names:
+                empty_dirs.give_up_others(names, records)
+            empty_dirs.delete_unused()
+        except OSError as error:
+            yield f"emptyDir volumes cannot be looked after: {error.filename}: {error.strerror}"
 
     def _take_turn(self, pod: StaticPod, wishes: tuple[Wish, ...]) -> bool:
         if not self._turn or (self._turn is pod and wishes != self._wishes.wishes):
@@ -173,10 +207,10 @@ class Publisher(Worker[PublisherSpec]):
         return {resource: dict(keys) for resource, keys in kept.items()}
 
     def _problems(self, world: World) -> Iterator[str]:
-        if (address := self.spec.config.table.kubelet_address) and world.blind and self._pods:
+        if self._port and world.blind and self._pods:
             yield (
-                f"static pods are not supervised, as the kubelet does not answer on {address}; "
-                "set its readOnlyPort, or [static_pods] kubelet_address"
+                "static pods are not supervised, as the kubelet does not answer on "
+                f"{self._port.address}; {self._port.fix}"
             )
         for source, pod in self._pods.items():
             path, edit = f"{sources.FOLDER}/{source}", pod.kept.edit
