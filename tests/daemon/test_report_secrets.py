@@ -121,6 +121,7 @@ def test_hooks_and_static_pods(daemon, kubelet, host, folder, journal, report):
     host.add_hca("mlx5_0", PF)
     for name, rest in MANIFESTS.items():
         put(host.root / f"etc/devwarden/static-pods/{name}.yaml", POD.format(name, rest))
+    put(host.root / "etc/devwarden/kubelet.pem", "SECRET_client_key")
     (host.root / "run/devwarden-static-pods").mkdir(parents=True)
     script(folder / "page", "echo the password is swordfish 4815162342; exit 3")
     daemon.start(f"""

@@ -31,7 +31,7 @@ _TEXT_KEYS = {
     "GpuCards": "resource",
     "Nvidia": "resource disable_healthchecks",
     "NodeInfo": "name labels kubelet_root topology_file",
-    "Cdi": "dir",
+    "Cdi": "dir cri_socket",
     "Metrics": "textfile",
     "Hook": "command",
     "Control": "group",

@@ -45,6 +45,7 @@ _LINES = {
         r"no longer waiting for .*: boot_hold has passed",
         r"waiting up to [\d.]+ s for the state folder \S+|the state folder \S+ has answered",
         r"\S+\.json was removed, and has been written again",
+        r"\d+ drains were restored from the history",
         r"\d+ lines were dropped while nothing read this log",
         r"Traceback \(most recent call last\):|[\w.]+Error(?=:|$)",
         r' *File "[\w./-]+\.py", line \d+, in [\w<>]+',

@@ -38,7 +38,7 @@ _FIELDS: dict[type[Struct], str] = {
     Place: "root switches",
     Grant: "mounts env cdi",
     DeviceNode: "path permissions",
-    Skipped: "name key reason pci_address",
+    Skipped: "name key reason pci_address own_nodes",
     Change: "reason",
     DeviceHistory: "name key",
     Drain: "key name",

@@ -69,7 +69,7 @@ _PHRASES = (
     r"every manifest is valid|was rejected|UnexpectedAdmissionError|TopologyAffinityError",
     r"OutOf(?:cpu|memory|pods)|CrashLoopBackOff|ImagePullBackOff|ErrImagePull",
     r"the kubelet (?:does not take it|starts it)|is not registered with the kubelet",
-    r"which has \d+ Healthy, \d+ free|no plugin offers|loses its emptyDir",
+    r"which has \d+ Healthy, \d+ free|no plugin offers",
     *(re.escape(os.strerror(number)) for number in errno.errorcode),
 )
 
