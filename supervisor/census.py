@@ -31,13 +31,17 @@ class CensusSource:
             for name, snapshot in sorted(snapshots.items())
         }
         groups = tuple(group for _, each in self._counted.values() for group in each)
-        listed = (past for key, past in self._history.failed.items() if self._inventory.has(key))
+        listed = (
+            past
+            for key, past in self._history.failed.items()
+            if self._inventory.conditions.has(key)
+        )
         failed = ((past.name, past.changes[-1].reason) for past in listed)
         return Census(groups, (*failed, *self._missing()))
 
     def _missing(self) -> Iterator[tuple[str, str]]:
         """A card that does not come back from a reboot shows only in a count."""
-        yield from self._inventory.shortfalls()
+        yield from self._inventory.conditions.shortfalls()
         for name, worker in self._units.workers.items():
             if worker.report and worker.report.shortfall:
                 yield name, worker.report.shortfall

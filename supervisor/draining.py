@@ -89,7 +89,7 @@ class Draining:
             _probe(worker, key, clear=clear)
             for name, worker in self._units.workers.items()
             if worker.unit.reprobes
-            for key in keys.intersection(self._inventory.keys_of(name))
+            for key in keys.intersection(self._inventory.sources.keys_of(name))
             if clear or (key in self._drains.by_key and not worker.fault)
         ]
         if unclean := [(key, why) for key, why in await asyncio.gather(*probes) if why]:

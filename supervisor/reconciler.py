@@ -13,9 +13,10 @@ from devwarden.proto.kinds import scanners
 from devwarden.proto.messages import Host, Unit
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.inventory.drains import Drains
-from devwarden.supervisor.inventory.inventory import Inventory, UnitDevices
+from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.routing import Routing
 from devwarden.supervisor.inventory.snapshot import FrontEnd, Snapshot
+from devwarden.supervisor.inventory.sources import UnitDevices
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.problems import Problems

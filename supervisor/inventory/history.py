@@ -14,7 +14,8 @@ from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Change, DeviceHistory, Drain
 from devwarden.supervisor.inventory.allocation import Share
-from devwarden.supervisor.inventory.inventory import GONE, Condition, Inventory
+from devwarden.supervisor.inventory.conditions import Condition
+from devwarden.supervisor.inventory.inventory import GONE, Inventory
 from devwarden.supervisor.system.state_files import StateFile
 
 # Of one device, and of devices. The oldest go first.
@@ -134,7 +135,7 @@ class History:
     def review(self, tell: Callable[[DeviceEvent], None]) -> bool:
         """Take in what has changed in the inventory. True if that has changed `failed`."""
         failed, now = dict(self.failed), self._loop.time()
-        conditions = list(self._inventory.take_conditions())
+        conditions = list(self._inventory.conditions.take())
         if not self._reviewed:
             conditions += self._missing_cards({each.address for each in conditions})
         for condition in conditions:
@@ -188,7 +189,7 @@ class History:
         for key, past in self._by_key.items():
             is_replaced = bool(past.address) and past.address in addresses
             should_be_there = past.failed is False and not (past.drained or is_replaced)
-            if should_be_there and self._inventory.lacks(past.kind, Share(key)):
+            if should_be_there and self._inventory.sources.lacks(past.kind, Share(key)):
                 yield Condition(key, past.resources, past.name, GONE, kind=past.kind)
 
     def _take(self, now: Condition, since: float, tell: Callable[[DeviceEvent], None]) -> None:
@@ -205,14 +206,14 @@ class History:
 
     def _judge_unproven(self, now: float, tell: Callable[[DeviceEvent], None]) -> None:
         """A sign of a fault counts after `boot_hold`. A missing cable counts if it is needed."""
-        inventory, self._next_since = self._inventory, math.inf
-        self._unproven = {k: each for k, each in self._unproven.items() if inventory.has(k)}
+        known, self._next_since = self._inventory.conditions, math.inf
+        self._unproven = {k: each for k, each in self._unproven.items() if known.has(k)}
         conditions = (condition for condition, _ in self._unproven.values())
         unplugged = Counter(name for c in conditions if c.unplugged for name in c.resources)
-        short = {name for name, count in unplugged.items() if inventory.is_short(name, count)}
+        short = {name for name, count in unplugged.items() if known.is_short(name, count)}
         for key, (condition, since) in list(self._unproven.items()):
             counts = not condition.unplugged or not short.isdisjoint(condition.resources)
-            due = since + inventory.health.boot_hold
+            due = since + self._inventory.health.boot_hold
             overdue = counts and (now >= due or (condition.unplugged and key in self.failed))
             self._advance(condition, tell, overdue=overdue)
             if self._by_key[key].in_service:

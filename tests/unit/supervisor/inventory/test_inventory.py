@@ -8,7 +8,8 @@ from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain
 from devwarden.supervisor.inventory import inventory as module
 from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.inventory import GONE, Inventory, UnitDevices
+from devwarden.supervisor.inventory.inventory import GONE, Inventory
+from devwarden.supervisor.inventory.sources import UnitDevices
 
 A, B = "a.io/a", "a.io/b"
 

@@ -37,7 +37,8 @@ from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from devwarden.supervisor.inventory import allocation, nodes, withholding
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import GRACE, Allocations, PodList
-from devwarden.supervisor.inventory.inventory import Inventory, UnitDevices
+from devwarden.supervisor.inventory.inventory import Inventory
+from devwarden.supervisor.inventory.sources import UnitDevices
 from devwarden.supervisor.kubelet import checkpoint
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
 from devwarden.supervisor.system.problems import Problems

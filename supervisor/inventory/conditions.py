@@ -1,0 +1,123 @@
+"""The state of each piece of hardware over all its resources, for the history and the cluster."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from devwarden.proto.devices import DRA_PREFIX, Skipped
+from devwarden.proto.status import Drain, Holder
+from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
+from devwarden.supervisor.inventory.sources import Sources, UnitDevices
+
+
+class Condition(NamedTuple):
+    """One device, over all its resources. A pod's hold on it plays no part."""
+
+    key: str
+    resources: tuple[str, ...]
+    name: str
+    fault: str
+    drain: str = ""
+    # That fault is someone's doing, such as a free VF that has been destroyed.
+    meant: bool = False
+    # That fault is only the lack of a link.
+    unplugged: bool = False
+    # The kind of a whole card, which should be there after every restart. Parts and CPUs have none.
+    kind: str = ""
+    address: str = ""
+
+
+def drain_reason(drain: Drain) -> str:
+    return f"drained: {drain.reason}" if drain.reason else "drained"
+
+
+class Conditions:
+    """Reads the inventory's records, and keeps the cards that are too broken to have one."""
+
+    def __init__(
+        self,
+        resources: Mapping[str, ResourceRecord],
+        sources: Sources,
+        holders: Callable[[Collection[str]], tuple[Holder, ...]],
+        drain_of: Callable[[Iterable[str]], Drain | None],
+    ) -> None:
+        # The keys that `take` has yet to hand over.
+        self.changed: set[str] = set()
+        self._resources, self._sources = resources, sources
+        self._holders, self._drain_of = holders, drain_of
+        # By key: the cards that are too broken to be offered, or were until they were last judged.
+        self._broken: dict[str, Skipped] = {}
+
+    def note_broken(self, old: UnitDevices, new: UnitDevices) -> None:
+        was_broken = {card.key for card in old.skipped if card.failed}
+        cards = {card.key: card for card in new.skipped if card.failed or card.key in was_broken}
+        for key in was_broken - cards.keys():
+            self._broken.pop(key, None)
+        self._broken |= cards
+        self.changed.update(cards)
+
+    def drains_changed(self) -> None:
+        self.changed.update(self._broken)
+
+    def take(self) -> Iterator[Condition]:
+        """Yield the conditions of the devices that have been judged since the last call."""
+        keys, self.changed = self.changed, set()
+        for key in sorted(keys):
+            found = {
+                name: r.devices[key] for name, r in self._resources.items() if key in r.devices
+            }
+            starting = (n for n, r in found.items() if self._sources.is_starting(r.unit))
+            records = [found[name] for name in sorted(found.keys() - set(starting))]
+            if (card := self._broken.get(key)) and not card.failed:
+                del self._broken[key]
+            if card and (card.failed or not found):
+                drain, fault = self._drain_of([key]), card.reason * card.failed
+                reason = drain_reason(drain) if drain else ""
+                yield Condition(key, (), card.name, fault, reason, address=card.pci_address)
+            elif records:
+                yield self._condition(tuple(sorted(found)), records)
+
+    def has(self, key: str) -> bool:
+        """Return whether the device is listed, or is there and too broken to be listed."""
+        return key in self._broken or any(key in r.devices for r in self._resources.values())
+
+    def is_short(self, name: str, without: int) -> bool:
+        """Return whether the resource would have fewer devices than expected without so many."""
+        record = self._resources.get(name)
+        return bool(record and self._count(name) - without < record.resource.expected)
+
+    def shortfalls(self) -> Iterator[tuple[str, str]]:
+        """Yield each resource that has fewer devices than expected, and how many it has."""
+        for name, record in self._resources.items():
+            expected = record.resource.expected if record.complete and record.offers else 0
+            if expected and (found := self._count(name)) < expected:
+                yield name, f"has {found} devices, not the {expected} expected"
+
+    def _count(self, name: str) -> int:
+        """Count a resource's devices. During a move, both its APIs count."""
+        plain = name.removeprefix(DRA_PREFIX)
+        both = (self._resources.get(each) for each in (plain, DRA_PREFIX + plain))
+        return len({key for each in both if each for key in each.devices})
+
+    def _condition(self, resources: tuple[str, ...], records: list[DeviceRecord]) -> Condition:
+        faulty = [record for record in records if record.verdict.fault]
+        device, resource = records[0].device, self._resources[resources[0]].resource
+        is_card = resource.hotplug and not (device.part_of or device.location.parent)
+        return Condition(
+            device.key,
+            resources,
+            device.name,
+            faulty[0].verdict.fault if faulty else "",
+            next((drain_reason(record.drain) for record in records if record.drain), ""),
+            meant=all(map(self._is_meant, faulty)),
+            unplugged=bool(faulty)
+            and all(r.device.unplugged and r.verdict.fault == r.device.fault for r in faulty),
+            kind=resource.kind if is_card else "",
+            address=device.attributes.pci_address,
+        )
+
+    def _is_meant(self, record: DeviceRecord) -> bool:
+        device = record.device
+        if record.gone_at is None:
+            return device.set_aside and record.verdict.fault == device.fault
+        parent = device.location.parent
+        return bool(parent and self._sources.names(parent) and not self._holders([device.key]))

@@ -1,0 +1,70 @@
+"""What each unit last said of its devices, and so which hardware the node has."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+
+from msgspec import Struct
+
+from devwarden.proto.devices import Device, Offer, Skipped
+from devwarden.supervisor.inventory.allocation import Share
+from devwarden.supervisor.inventory.nodes import Card
+
+
+class UnitDevices(Struct, frozen=True):
+    """What one unit has to say of its devices."""
+
+    # The scanner at the top of its tree of units.
+    root: str
+    offers: tuple[Offer, ...] = ()
+    skipped: tuple[Skipped, ...] = ()
+    # Overrides the health of all its devices.
+    fault: str = ""
+    # It has yet to report, so the health of its devices says nothing of the hardware.
+    starting: bool = False
+    # A scanner has the kind of its resources.
+    kind: str = ""
+
+    def cards(self) -> Iterator[Card]:
+        """Yield the hardware that has device nodes, offered or not."""
+        devices = (device for offer in self.offers for device in offer.devices)
+        found: Iterable[Device | Skipped] = (*devices, *self.skipped)
+        return (Card(each.name, each.key, each.own_nodes) for each in found if each.own_nodes)
+
+    def keys(self) -> Iterator[str]:
+        yield from (device.key for offer in self.offers for device in offer.devices)
+        yield from (skipped.key for skipped in self.skipped)
+
+
+class Sources:
+    """The units that have reported, and the keys that they account for."""
+
+    def __init__(self) -> None:
+        self.by_unit: dict[str, UnitDevices] = {}
+        # The roots beneath which a worker had yet to report at the last refresh.
+        self.unsettled: Collection[str] = ()
+        # How many units offer or skip each key.
+        self._mentions: Counter[str] = Counter()
+
+    def set(self, unit: str, new: UnitDevices) -> None:
+        self._mentions.update(new.keys())
+        self._mentions.subtract(self.keys_of(unit))
+        self.by_unit[unit] = new
+
+    def keys_of(self, unit: str) -> Iterable[str]:
+        """Return the keys of the devices that the unit offers or skips."""
+        return self.by_unit[unit].keys() if unit in self.by_unit else ()
+
+    def names(self, key: str) -> bool:
+        """Return whether any unit offers or skips the device, which has then not gone."""
+        return self._mentions[key] > 0
+
+    def is_starting(self, unit: str) -> bool:
+        return unit in self.by_unit and self.by_unit[unit].starting
+
+    def lacks(self, kind: str, share: Share) -> bool:
+        """Return True if every worker of that kind is answering, and none has found the card."""
+        if self.names(share.key) or (share.part_of and self.names(share.part_of)):
+            return False
+        root = next((unit.root for unit in self.by_unit.values() if unit.kind == kind), "")
+        silent = (u.fault or u.starting for u in self.by_unit.values() if u.root == root)
+        return bool(kind and root) and root not in self.unsettled and not any(silent)
