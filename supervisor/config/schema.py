@@ -96,7 +96,8 @@ class _Speller:
         if kind == PathName and "\0" in value:
             raise ValueError("a path cannot hold a NUL character")
         if kind == PathName and value:
-            value = os.path.abspath(os.path.join(self._folder, value))
+            # The kubelet's config and crictl write a socket's path as a URL.
+            value = os.path.abspath(os.path.join(self._folder, value.removeprefix("unix://")))
             if value.count("/") > _MAX_PATH_DEPTH:
                 raise ValueError(f"a path cannot be over {_MAX_PATH_DEPTH} folders deep")
         return pci_id(value) if kind == PciId else value

@@ -122,11 +122,11 @@ def test_a_pod_starts_through_an_edit_and_a_restart_while_another_terminates(nri
     assert jail.first_cpus("last") == "0"
 
 
-def test_a_cdi_name_gives_a_pod_its_nodes_and_outlives_an_exclusion(nri_jail: Jail):
+def test_by_default_a_cdi_name_gives_a_pod_its_nodes_and_outlives_an_exclusion(nri_jail: Jail):
     jail, host = nri_jail, HostTree(nri_jail.dir / "host")
     host.add_hca("mlx5_0", "0000:3b:00.0")
     jail.lend_nodes(host.nodes)
-    config = "[cdi]\nenabled = true\n[[rdma]]\n"
+    config = '[cdi]\ncri_socket = "unix:///run/containerd/containerd.sock"\n[[rdma]]\n'
     daemon = jail.devwarden(config, "--host-root", host.root)
     jail.wait_healthy(RDMA, ["mlx5_0"])
     jail.publish(pod("job", "ls /dev/infiniband; exec sleep 1d", {RDMA: 1}))
