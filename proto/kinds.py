@@ -6,7 +6,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-from devwarden.proto.facts import Census, DeviceEvents, Listing, MigStrategy, NodeLabels, Slices
+from devwarden.proto.facts import (
+    Census,
+    DeviceEvents,
+    Granted,
+    Listing,
+    MigStrategy,
+    NodeLabels,
+    Slices,
+)
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import (
     Cluster,
@@ -163,7 +171,7 @@ def kube(s: Settings, purpose: Literal["serve", "look", "check"]) -> list[Unit]:
     volcano = s.nvidia if s.nvidia and s.nvidia.strategy in VOLCANO_RESOURCES else None
     needs = [Slices.topic_of()]
     if volcano:
-        needs.append(Listing.topic_of(VOLCANO_RESOURCES[volcano.strategy]))
+        needs += Listing.topic_of(VOLCANO_RESOURCES[volcano.strategy]), Granted.topic_of()
     if s.cluster and (s.cluster.labels or s.cluster.condition):
         needs += Census.topic_of(), MigStrategy.topic_of()
     if s.cluster and s.cluster.events:

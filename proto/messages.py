@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from devwarden.proto.claims import AllocatedClaim, ClaimRef
 from devwarden.proto.devices import Grant, Offer, Skipped
-from devwarden.proto.facts import Fact
+from devwarden.proto.facts import Fact, Holding
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
 from devwarden.proto.worker_classes import WorkerClass
@@ -67,6 +67,17 @@ class Facts(Struct, frozen=True):
     facts: tuple[Fact, ...]
 
 
+class Admission(Struct, frozen=True):
+    """What the kubelet shows of its state while it admits a container."""
+
+    # The record of allocations, up to the container before. None: the checkpoint cannot be read.
+    holdings: tuple[Holding, ...] | None
+    # The pods that it has heard of, as "namespace/name". None: it could not be asked.
+    pods: frozenset[str] | None
+    # It only wants advice, and its Allocate is still to come. The delegate changes nothing.
+    dry_run: bool = False
+
+
 class Ask(Struct, frozen=True):
     """An Allocate for one container, for a delegate to decide. See also `Unit.reprobes`."""
 
@@ -79,6 +90,7 @@ class Ask(Struct, frozen=True):
     clear: str = ""
     # In place of an Allocate: a claim to fetch from the API server.
     claim: ClaimRef | None = None
+    admission: Admission | None = None
 
 
 # From a worker.

@@ -104,6 +104,23 @@ class HolderTracker:
         while self._stamp != stamp and self._loop.time() < until:
             await asyncio.sleep(CATCH_UP / 10)
 
+    async def holdings_now(self, resource: str) -> tuple[Holding, ...] | None:
+        """Wait until the record has the present checkpoint. Return None if that cannot be read."""
+        until = self._loop.time() + pod_resources.LIMIT
+        while self._stamp != self.stamp():
+            if self._loop.time() > until:
+                return None
+            self._folder_changed.set()
+            await asyncio.sleep(CATCH_UP / 10)
+        if self._checkpoint_problem or not self._stamp:
+            return None
+        return tuple(_holding(a) for a in self._allocations.live() if a.resource == resource)
+
+    async def pods_now(self) -> frozenset[str] | None:
+        """Ask for the kubelet's pods at once. The caller must know that no IDs are in flight."""
+        pods = await pod_resources.list_pods(self._kubelet_root) if self._kubelet_root else None
+        return pods.names if pods else None
+
     def registering(self) -> None:
         """A kubelet that is starting must find its pods' IDs Healthy in its very first list."""
         self._note_kubelet()

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from devwarden.proto.claims import ClaimRef
 from devwarden.proto.facts import BaseFact, Fact
-from devwarden.proto.messages import Answer, Assign, Host, Report, Unit
+from devwarden.proto.messages import Admission, Answer, Assign, Host, Report, Unit
 from devwarden.supervisor.processes.memos import Memos
 from devwarden.supervisor.processes.pipes import Inbox, Pipes
 from devwarden.supervisor.processes.spawner import Spawner
@@ -72,11 +72,17 @@ class UnitTree:
             if worker.unit.needs:
                 worker.tell(self._facts_for(worker.unit))
 
-    async def ask(self, name: str, picked: dict[str, int], claim: ClaimRef | None = None) -> Answer:
+    async def ask(
+        self,
+        name: str,
+        picked: dict[str, int],
+        claim: ClaimRef | None = None,
+        admission: Admission | None = None,
+    ) -> Answer:
         """Have a delegate decide an Allocate, or fetch a claim."""
         if name not in self.workers:
             return Answer(0, refusal=f"worker {name} is not running")
-        return await self.workers[name].ask(picked, claim=claim)
+        return await self.workers[name].ask(picked, claim=claim, admission=admission)
 
     def pids(self) -> Iterator[int]:
         """Of every process beneath the supervisor."""

@@ -13,6 +13,7 @@ from devwarden.proto.devices import Offer
 from devwarden.proto.facts import Fact
 from devwarden.proto.framing import FrameError
 from devwarden.proto.messages import (
+    Admission,
     Answer,
     Ask,
     Assign,
@@ -162,11 +163,12 @@ class SupervisedWorker:
         patience: float = 0.0,
         clear: str = "",
         claim: ClaimRef | None = None,
+        admission: Admission | None = None,
     ) -> Answer:
         """A worker that is away or late gives a refusal, never a wait without end."""
         limit = self._deadline() + patience
         ask, answer = (
-            Ask(next(self._serials), picked, self._loop.time() + limit, clear, claim),
+            Ask(next(self._serials), picked, self._loop.time() + limit, clear, claim, admission),
             asyncio.Future[Answer](),
         )
         self._asks[ask.serial] = ask, answer

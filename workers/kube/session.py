@@ -10,6 +10,7 @@ from devwarden.proto.facts import (
     Census,
     DeviceEvents,
     Finding,
+    Granted,
     Listing,
     MigStrategy,
     Slices,
@@ -79,7 +80,7 @@ class Session:
             for writer in self._writers:
                 writer.poke()
         if self._volcano:
-            self._volcano.show(worker.fact(Listing, self._volcano.resource))
+            self._volcano.show(worker.fact(Listing, self._volcano.resource), worker.fact(Granted))
         if self._events and (fact := worker.fact(DeviceEvents, KUBE)):
             self._events.add(event for serial, event in fact.events if serial > self.events_done)
             self.events_done = max([self.events_done, *(serial for serial, _ in fact.events)])
