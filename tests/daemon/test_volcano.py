@@ -7,11 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from tests.kit.daemon import alive
 from tests.kit.nvml import NvidiaDriver
 from tests.rigs.waiting import wait_for
 
 MEMORY, NUMBER, RDMA = "volcano.sh/gpu-memory", "volcano.sh/gpu-number", "tencent.com/rdma"
+INDEX = "volcano.sh/gpu-index"
 SHARE = '[nvidia]\nstrategy = "share"\n'
 
 
@@ -80,7 +82,7 @@ def test_the_schedulers_card_is_granted_whichever_ids_the_kubelet_picked(
     paths = {node.host_path for node in grant.devices}
     assert f"/dev/nvidia{good.minor}" in paths
     assert f"/dev/nvidia{bad.minor}" not in paths
-    assert "no Pending pod" in kubelet.refusal(MEMORY, "1-0", "1-1")
+    assert "no Pending pod" in kubelet.refusal(MEMORY, "1-0")
 
     # As a kubelet that has lost its checkpoint leaves it.
     api.node["status"] = {"capacity": {NUMBER: "0"}}
@@ -181,3 +183,119 @@ def test_a_slow_allocate_meets_no_list_of_pods_and_outlives_its_worker(
         api.failure = 0
         assert asked.result().envs["NVIDIA_VISIBLE_DEVICES"] == card.uuid
     kubelet.wait_asked(1)
+
+
+class Gang:
+    """Four pods that ask for one whole card each. The pod `pN` is named card N."""
+
+    def __init__(self, daemon, driver, api, kubelet):
+        self.daemon, self.driver, self.api, self.kubelet = daemon, driver, api, kubelet
+        self.uuids = [driver.add().uuid for _ in range(4)]
+        for n in range(4):
+            api.schedule(f"p{n}", NUMBER, [1], str(n))
+        kubelet.serve_pod_resources()
+        kubelet.start_container("default/plain", {})
+        self.start()
+
+    def start(self):
+        node = f'{self.api.table}kubelet_root = "{self.kubelet.root}"'
+        self.daemon.start(f'[nvidia]\nstrategy = "number"\n{node}', env=self.driver.env)
+        self.kubelet.expect(NUMBER, self.uuids)
+        wait_for(lambda: self.api.node["status"], "the Node to be told of the cards")
+
+    def hear_of(self, name):
+        with self.kubelet.books:
+            self.kubelet.manager.running[f"default/{name}"] = name
+
+    def admit(self, name):
+        """Return the index of the card that the pod is granted, whose ID it must also have."""
+        self.hear_of(name)
+        (uuid,) = self.kubelet.start_container(f"default/{name}", {NUMBER: 1}, "c0")[NUMBER]
+        grant = ContainerGrant.FromString(self.kubelet.manager.entries[-1].grant)
+        assert grant.envs["NVIDIA_VISIBLE_DEVICES"] == uuid
+        return self.uuids.index(uuid)
+
+    def notes(self, name):
+        return self.api.pods[name]["metadata"]["annotations"]
+
+    def wait_annotated(self, name, index):
+        wanted = {INDEX: str(index), "volcano.sh/gpu-assigned": "true"}
+        wait_for(lambda: wanted.items() <= self.notes(name).items(), f"{name} to have {wanted}")
+
+
+@pytest.fixture
+def gang(daemon, driver, api, kubelet):
+    return Gang(daemon, driver, api, kubelet)
+
+
+def test_each_pod_gets_its_own_card_for_one_patch_in_whatever_order_they_come(gang, api):
+    assert [gang.admit(f"p{n}") for n in (2, 0, 3, 1)] == [2, 0, 3, 1]
+    patches = [each.rpartition("/")[2] for each in api.writes() if "/pods/" in each]
+    assert patches == ["p2", "p0", "p3", "p1"]
+
+
+def test_a_pod_that_the_kubelet_has_just_rejected_is_not_taken_for_the_next(gang, api):
+    gang.hear_of("p3")
+    with ThreadPoolExecutor() as pool:
+        admitted = pool.submit(gang.admit, "p1")
+        wait_for(lambda: api.requests.count("GET pods") > 1, "a second look at the pods")
+        with api.lock:
+            api.pods["p3"]["status"] = {"phase": "Failed"}
+        assert admitted.result() == 1
+
+
+def test_a_static_pod_does_not_take_the_card_of_a_waiting_pod(gang, kubelet):
+    gang.hear_of("static")
+    (advised,) = kubelet.prefer(NUMBER, 1)
+    assert "no Pending pod" in kubelet.refusal(NUMBER, advised)
+    assert gang.admit("p0") == 0
+
+
+def test_the_kubelet_is_not_asked_for_its_pods_once_it_has_set_ids_aside(gang, api, kubelet):
+    # This pod would be ruled out if it were asked, as the kubelet has not heard of it.
+    api.schedule("pair", NUMBER, [2], "0,3")
+    first, last = gang.uuids[0], gang.uuids[3]
+    assert set(kubelet.prefer(NUMBER, 2, must=[last])) == {first, last}
+    grant = kubelet.allocate(NUMBER, first, last)
+    assert grant.envs["NVIDIA_VISIBLE_DEVICES"] == f"{first},{last}"
+
+
+def test_a_pod_that_is_deleted_during_its_admission_does_not_hold_up_the_kubelet(
+    gang, api, kubelet
+):
+    gang.hear_of("p1")
+    (advised,) = kubelet.prefer(NUMBER, 1)
+    with api.lock:
+        del api.pods["p1"]
+    assert kubelet.refusal(NUMBER, advised)
+    assert api.requests.count("PATCH namespaces/default/pods/p1") <= 1
+
+
+def test_a_wrong_guess_is_corrected_and_does_not_spread(gang, kubelet):
+    kubelet.pod_resources_silent = True
+    assert gang.admit("p3") == 0
+    gang.wait_annotated("p3", 0)
+    kubelet.pod_resources_silent = False
+    assert [gang.admit(name) for name in ("p0", "p1", "p2")] == [3, 1, 2]
+    gang.wait_annotated("p0", 3)
+    gang.daemon.wait_status("devices", "gpu0", lambda row: row["pods"] == ["default/p3"])
+
+
+def test_a_correction_is_made_after_a_restart_and_its_failure_is_shown(gang, api, kubelet):
+    kubelet.pod_resources_silent = True
+    api.forbidden = ("PATCH namespaces/default/pods/p3",)
+    assert gang.admit("p3") == 0
+    gang.daemon.wait_log("cannot correct the annotations of Volcano's pods")
+    gang.daemon.stop()
+    api.forbidden = ()
+    gang.start()
+    gang.wait_annotated("p3", 0)
+
+
+def test_an_edit_of_a_served_pods_annotation_frees_no_card_and_is_undone(gang, api):
+    assert gang.admit("p0") == 0
+    with api.lock:
+        gang.notes("p0").clear()
+        gang.notes("p1")[INDEX] = "0"
+    assert gang.admit("p1") == 1
+    gang.wait_annotated("p0", 0)

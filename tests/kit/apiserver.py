@@ -152,6 +152,7 @@ class ApiServer(ThreadingHTTPServer):
                     "namespace": "default",
                     "name": name,
                     "uid": name,
+                    "resourceVersion": str(next(self._serial)),
                     "annotations": notes,
                 },
                 "spec": {"containers": containers},
@@ -213,6 +214,8 @@ class ApiServer(ThreadingHTTPServer):
         for device in content["spec"]["devices"] if kind == "resourceslices" else ():
             if not self.keeps_taints:
                 device.pop("taints", None)
+        if kind == "pods":
+            content["metadata"]["resourceVersion"] = str(next(self._serial))
         if not dry:
             objects[name] = content
             self.node = content if kind == "nodes" else self.node

@@ -80,9 +80,9 @@ class ApiServer:
         """The first event is the Node as it is. Its own version can be too old to start from."""
         await self._watch(_Node, {"metadata.name": self.name}, None, until)
 
-    async def pods(self, namespace: str = "*", phase: str = "") -> list[Object]:
+    async def pods(self, namespace: str = "*") -> list[Object]:
         """Those on this node."""
-        fields = {"spec.nodeName": self.name} | ({"status.phase": phase} if phase else {})
+        fields = {"spec.nodeName": self.name}
         async with self._request():
             return [
                 pod async for pod in self._client.list(_Pod, namespace=namespace, fields=fields)

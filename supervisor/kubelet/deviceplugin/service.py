@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import NamedTuple
+from contextlib import suppress
+from typing import NamedTuple, Protocol
 
 import grpc
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Grant
-from devwarden.proto.messages import Answer
+from devwarden.proto.messages import Admission, Answer
 from devwarden.proto.status import Latency
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.inventory import grants
@@ -30,14 +31,20 @@ HOLD_BACK = 0.25
 # More bytes, or more devices, are worked on in a thread, which lets the event loop take turns.
 MANY_BYTES, MANY_DEVICES = 1 << 16, 64
 KEPT_GRANTS = 256
+# Seconds that advice waits for a delegate. The Allocate that follows is more patient.
+ADVICE_LIMIT = 3.0
 # The kubelet reads these once. With advice always on, a reload can change it without registering.
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
-# Has the named unit decide an Allocate, given how many IDs the kubelet picked of each device.
-AskDelegate = Callable[[str, dict[str, int]], Awaitable[Answer]]
+class AskDelegate(Protocol):
+    """Has the named unit decide an Allocate, given how many IDs were picked of each device."""
+
+    async def __call__(
+        self, name: str, picked: dict[str, int], *, admission: Admission
+    ) -> Answer: ...
 
 
 class Backend(NamedTuple):
@@ -71,6 +78,8 @@ class Service:
         self._version = self._repeats = 0
         # The present list's, by the devices that they are made of.
         self._decisions: dict[tuple[object, ...], _Decision] = {}
+        # Under a delegate: the kubelet's pods, from its request for advice until its Allocate.
+        self._kubelet_pods: frozenset[str] | None = None
         # The version of the list that each open stream was last sent.
         self._streams: dict[asyncio.Event, int] = {}
         unary = grpc.unary_unary_rpc_method_handler
@@ -122,6 +131,7 @@ class Service:
         wake, sent = asyncio.Event(), None
         self._streams[wake] = -1
         self.streams_opened += 1
+        self._kubelet_pods = None
         self._on_stream()
         try:
             while True:
@@ -179,21 +189,48 @@ class Service:
 
     async def _advice(self, request: bytes) -> bytes:
         holders, placer = self._backend.holders, self._backend.placer
+        keys = await self._delegates_choice(request) if self.listed.resource.delegate else ()
         await holders.catch_up(stamp := holders.stamp())
         listed = self.listed
         question = placer.question(listed.snapshot, stamp, time.monotonic())
         if len(request) > MANY_BYTES or question.device_count > MANY_DEVICES:
-            return await asyncio.to_thread(_preferences, listed, question, request)
-        return _preferences(listed, question, request)
+            return await asyncio.to_thread(_preferences, listed, question, request, keys)
+        return _preferences(listed, question, request, keys)
+
+    async def _delegates_choice(self, request: bytes) -> tuple[str, ...]:
+        """Return the keys of the devices that the delegate would grant, or none if it cannot say.
+
+        This is also the one moment of an admission at which the kubelet can be asked for its pods.
+        The question makes it forget IDs that it has set aside and not yet allocated, and it has
+        set none aside unless it names some that must be included.
+        """
+        wishes = api.PreferredAllocationRequest.FromString(request).containers
+        self._kubelet_pods = None
+        if len(wishes) != 1:
+            return ()
+        holders, resource = self._backend.holders, self.listed.resource
+        if not wishes[0].must_include:
+            self._kubelet_pods = await holders.pods_now()
+        holdings = await holders.holdings_now(resource.name)
+        admission = Admission(holdings, self._kubelet_pods, dry_run=True)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(ADVICE_LIMIT):
+                unpicked = {"": wishes[0].size}
+                answer = await self._backend.ask(resource.delegate, unpicked, admission=admission)
+                return answer.keys
+        return ()
 
     async def _allocate(self, request: bytes) -> bytes:
         decided: list[tuple[_Decision, Sequence[str]]] = []
         for container in api.AllocateRequest.FromString(request).containers:
             listed = self.listed
             if delegate := listed.resource.delegate:
+                pods, self._kubelet_pods = self._kubelet_pods, None
                 picked = listed.pick(container.ids, check_health=False)
                 devices = {key: listed.snapshot.by_key[key].device for key in picked}
-                answer = await self._backend.ask(delegate, picked)
+                holdings = await self._backend.holders.holdings_now(listed.resource.name)
+                admission = Admission(holdings, pods)
+                answer = await self._backend.ask(delegate, picked, admission=admission)
                 decision = self._decide(_accept(self.listed, answer), devices, answer.grant)
             else:
                 decision = self._cached_decision(listed.pick(container.ids))
@@ -229,13 +266,20 @@ class Service:
         return _Decision(_encode(grant, cdi, note), allocation)
 
 
-def _preferences(listed: DeviceList, question: Question, request: bytes) -> bytes:
+def _preferences(
+    listed: DeviceList, question: Question, request: bytes, keys: Sequence[str]
+) -> bytes:
+    """Advise the IDs of the devices in `keys`, as far as enough of them are on offer."""
+    stems = {entry.device.id for key in keys if (entry := listed.snapshot.by_key.get(key))}
     response = api.PreferredAllocationResponse()
     for wish in api.PreferredAllocationRequest.FromString(request).containers:
         available: Sequence[str] = wish.available
         if listed.spares_any:
             # The kubelet takes these for Healthy, and Allocate would refuse them.
             available = [i for i in available if not ((run := listed.ids.find(i)) and run.reason)]
+        if stems:
+            own = [i for i in available if (run := listed.ids.find(i)) and run.stem in stems]
+            available = own if len({*own, *wish.must_include}) >= wish.size else available
         ids = question.answer(available, wish.must_include, wish.size)
         response.containers.add(ids=ids)
     return response.SerializeToString()

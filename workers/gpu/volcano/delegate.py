@@ -6,21 +6,29 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from devwarden.proto.devices import Grant
-from devwarden.proto.facts import Listed, Listing
+from devwarden.proto.facts import Granted, Listing
 from devwarden.proto.kinds import VOLCANO_RESOURCES
-from devwarden.proto.messages import Answer, Ask
+from devwarden.proto.messages import Admission, Answer, Ask
 from devwarden.proto.problems import Problem
 from devwarden.proto.settings import Nvidia
-from devwarden.workers.gpu.volcano import handshake
-from devwarden.workers.gpu.volcano import names as volcano
-from devwarden.workers.gpu.volcano.handshake import Refusal
-from devwarden.workers.kube.apiserver import ApiTrouble
+from devwarden.workers.gpu.volcano import annotations, cards, matching, pods
+from devwarden.workers.gpu.volcano.cards import Refusal
+from devwarden.workers.gpu.volcano.corrector import Corrector
+from devwarden.workers.gpu.volcano.names import ALLOCATED
+from devwarden.workers.gpu.volcano.pods import Gpus, Pod
+from devwarden.workers.kube.apiserver import ApiTrouble, Object
 from devwarden.workers.kube.duty import Context, Duty
 from devwarden.workers.kube.node import NodeFollower
 
 T = TypeVar("T")
 # Seconds for which an Allocate tries a failing API server, and that one of its requests may take.
 RETRY_FOR, REQUEST_LIMIT = 10.0, 5.0
+# Seconds that the kubelet is given to report a pod that it has rejected, and between our looks.
+REJECTION_DELAY, LOOK_AGAIN = 2.0, 0.1
+# Seconds for which the pods that were listed for the kubelet's advice also serve its Allocate.
+LISTING_LIFE = 0.5
+# The answers to a patch of a pod that has been deleted, or whose name another pod has taken.
+POD_IS_GONE = 404, 409, 422
 
 
 class VolcanoDelegate(Duty):
@@ -32,10 +40,13 @@ class VolcanoDelegate(Duty):
         super().__init__(context)
         self.table = table
         self._follower = follower
+        self._corrector = Corrector(context)
         # None: the cards are not known yet, which is not to say that there are none.
-        self._cards: list[Listed] | None = None
+        self._gpus: Gpus | None = None
         # A refused pod stays Pending for a moment, and must not be taken for the next one.
         self._refused: set[str] = set()
+        # The pods as they were listed for the last advice, and until when that list may be used.
+        self._listed: tuple[list[Object], float] = [], 0.0
         # How many admissions have ended since the scheduler's lock was last lifted.
         self._ended = 0
         # A kubelet's restart can rob the Node of the patched capacity.
@@ -45,72 +56,105 @@ class VolcanoDelegate(Duty):
     def resource(self) -> str:
         return VOLCANO_RESOURCES[self.table.strategy]
 
-    def show(self, listing: Listing | None) -> None:
-        if (cards := list(listing.devices) if listing else None) != self._cards:
-            self._cards = cards
+    def show(self, listing: Listing | None, granted: Granted | None) -> None:
+        gpus = Gpus(self.resource, self.table.memory_factor, listing.devices) if listing else None
+        if gpus != self._gpus:
+            self._gpus = gpus
             self.poke()
+        if gpus and granted:
+            self._corrector.show(gpus, granted.holdings or ())
 
     def problems(self) -> Iterator[Problem]:
-        sizes = {card.attributes.memory_mib for card in self._cards or ()}
-        if self.resource == volcano.MEMORY and len(sizes) > 1:
+        gpus, trouble = self._gpus, self._corrector.trouble
+        if gpus and gpus.shared and len({card.attributes.memory_mib for card in gpus.cards}) > 1:
             uneven = (
                 "the GPUs differ in memory, but Volcano's scheduler takes each to have the mean: "
-                "it can overfill the smaller ones"
+                "it sends no pod that is larger, and may send one for which no card has room"
             )
             yield Problem("resource", uneven, self.resource)
+        if trouble and trouble != self._follower.trouble:
+            yield Problem("api_server", f"{self._corrector.purpose}: {trouble}")
+
+    async def run(self) -> None:
+        await asyncio.gather(super().run(), self._corrector.run())
 
     async def sync(self) -> None:
-        cards, seen, ended = self._cards, self._follower.node, self._ended
-        if cards is None or not (
-            ended or (seen and handshake.node_patch(seen, self.resource, cards, False))
-        ):
+        gpus, seen, ended = self._gpus, self._follower.node, self._ended
+        if not gpus or not (ended or (seen and annotations.node_patch(seen, gpus, False))):
             return
         node = await self.api.node()
-        if patch := handshake.node_patch(node, self.resource, cards, ended > 0):
+        if patch := annotations.node_patch(node, gpus, ended > 0):
             node = await self.api.patch_node(patch)
         self._ended -= ended
         self._follower.take(node)
 
     async def answer(self, ask: Ask) -> Answer:
+        assert ask.admission
         count = sum(ask.picked.values())
         until = min(ask.expires - 1, time.monotonic() + RETRY_FOR)
+        gpus = self._gpus or Gpus(self.resource, self.table.memory_factor, ())
+        decide = self._advise if ask.admission.dry_run else self._assign
         try:
-            cards = await self._assign(count, until)
+            indices = await decide(count, ask.admission, gpus, until)
         except Refusal as refusal:
-            self._end_admission()
+            if not ask.admission.dry_run:
+                self._end_admission()
             return Answer(ask.serial, refusal=str(refusal))
-        env = {volcano.ALLOCATED: str(count * self.table.memory_factor)}
-        return Answer(ask.serial, tuple(card.key for card in cards), Grant(env=env))
+        keys = tuple(gpus.by_index[index].key for index in indices)
+        return Answer(ask.serial, keys, Grant(env={ALLOCATED: str(count * gpus.factor)}))
 
-    async def _assign(self, count: int, until: float) -> list[Listed]:
-        pod = await self._retry(lambda: self._find(count), until)
+    async def _advise(
+        self, count: int, admission: Admission, gpus: Gpus, until: float
+    ) -> tuple[int, ...]:
+        """Return the cards that `_assign` will choose, and change nothing."""
+        until = min(until, time.monotonic() + REJECTION_DELAY + LISTING_LIFE)
+        pod, present, objects = await self._find(count, admission, gpus, until)
+        self._listed = objects, time.monotonic() + LISTING_LIFE
+        return pod.next_cards(cards.choose(pod, present, gpus, self._refused), gpus)
+
+    async def _assign(
+        self, count: int, admission: Admission, gpus: Gpus, until: float
+    ) -> tuple[int, ...]:
+        """Return the cards of the container that is being admitted, once its pod is annotated."""
+        pod, present, _ = await self._find(count, admission, gpus, until)
         try:
-            cards = handshake.cards_for(
-                pod, self.resource, self._cards or (), self.table.memory_factor
-            )
+            chosen = cards.choose(pod, present, gpus, self._refused)
+            served = pod.with_next_served(chosen, gpus)
             # Retried apart from the search: a patch can land although its reply is lost.
-            notes = handshake.progress(pod)
+            notes = annotations.progress(served, chosen)
             await self._retry(
                 lambda: self.api.annotate_pod(pod.namespace, pod.name, pod.uid, notes), until
             )
         except Refusal:
             self._refused.add(pod.uid)
             raise
-        if pod.on_last:
+        self._refused.discard(pod.uid)
+        self._corrector.expect(served, present)
+        if not served.unserved:
             self._end_admission()
-        return cards
+        return pod.next_cards(chosen, gpus)
 
-    async def _find(self, count: int) -> handshake.Waiting:
-        pending = await self.api.pods(phase="Pending")
-        pods = [pod for each in pending if (pod := handshake.waiting(each, self.resource))]
-        self._refused &= {pod.uid for pod in pods}
-        chosen = handshake.choose((pod for pod in pods if pod.uid not in self._refused), count)
-        if not chosen:
-            raise Refusal(
-                f"no Pending pod on node {self.api.name} awaits {count} of {self.resource}; "
-                "with a kubeconfig, only pods that Volcano has scheduled are served"
-            )
-        return chosen
+    async def _find(
+        self, count: int, admission: Admission, gpus: Gpus, until: float
+    ) -> tuple[Pod, list[Pod], list[Object]]:
+        """Return the pod that is being admitted, all pods with GPUs, and the server's own list."""
+        (objects, usable_until), self._listed = self._listed, ([], 0.0)
+        reused = not admission.dry_run and time.monotonic() < usable_until
+        patience = min(time.monotonic() + REJECTION_DELAY, until - 2 * LOOK_AGAIN)
+        while True:
+            objects = objects if reused else await self._retry(self.api.pods, until)
+            present = pods.read(objects, admission.holdings, gpus)
+            self._refused &= {pod.uid for pod in present}
+            found = matching.candidates(present, count, admission.pods, self._refused)
+            if not found:
+                raise Refusal(
+                    f"no Pending pod on node {self.api.name} awaits {count} of {self.resource}; "
+                    "with a kubeconfig, only pods that Volcano has scheduled are served"
+                )
+            # Several pods that the kubelet has heard of mean that it has just rejected some.
+            if len(found) == 1 or admission.pods is None or reused or time.monotonic() > patience:
+                return found[0], present, objects
+            await asyncio.sleep(LOOK_AGAIN)
 
     async def _retry(self, request: Callable[[], Awaitable[T]], until: float) -> T:
         why = "the time for this Allocate has run out"
@@ -121,6 +165,8 @@ class VolcanoDelegate(Duty):
                 why = f"{self.api} does not answer"
             except ApiTrouble as trouble:
                 why = str(trouble)
+                if trouble.code in POD_IS_GONE:
+                    break
                 await asyncio.sleep(0.5)
         raise Refusal(f"cannot complete the handshake with Volcano: {why}")
 

@@ -7,7 +7,6 @@ ALLOCATED = "VOLCANO_GPU_ALLOCATED"
 TOTAL = "VOLCANO_GPU_MEMORY_TOTAL"
 
 INDEX = "volcano.sh/gpu-index"
-PREDICATE_TIME = "volcano.sh/predicate-time"
 ASSIGNED = "volcano.sh/gpu-assigned"
 UNHEALTHY = "volcano.sh/gpu-unhealthy-ids"
 LOCK = "gpu"

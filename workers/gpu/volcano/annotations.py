@@ -1,0 +1,53 @@
+"""What the scheduler is told, in the pods' annotations and on the Node."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from devwarden.workers.gpu.volcano.names import (
+    ASSIGNED,
+    INDEX,
+    LOCK,
+    MEMORY,
+    NUMBER,
+    SERVED,
+    UNHEALTHY,
+)
+from devwarden.workers.gpu.volcano.pods import UNKNOWN, Gpus, Pod
+
+
+def progress(pod: Pod, cards: Sequence[int]) -> dict[str, str | None]:
+    """Return the annotations of a pod that has these cards, as far as it has been served."""
+    same = set(cards) == set(pod.named)
+    index = pod.annotations[INDEX] if same else ",".join(map(str, cards))
+    if pod.unserved:
+        return {INDEX: index, ASSIGNED: None, SERVED: str(len(pod.containers) - len(pod.unserved))}
+    return {INDEX: index, ASSIGNED: "true", SERVED: None}
+
+
+def correction(pod: Pod) -> dict[str, str | None]:
+    """Return what must change for a served pod's annotations to agree with the record."""
+    if not (pod.recorded and all(each.cards for each in pod.containers)) or UNKNOWN in pod.held:
+        return {}
+    return _changes(pod.annotations, progress(pod, pod.held))
+
+
+def _changes(present: Mapping[str, str], wanted: Mapping[str, str | None]) -> dict[str, str | None]:
+    return {key: value for key, value in wanted.items() if present.get(key) != value}
+
+
+def node_patch(node: Mapping[str, Any], gpus: Gpus, unlock: bool) -> dict[str, Any]:
+    """What must change for the scheduler to see these cards. Empty when nothing must."""
+    known = gpus.by_index
+    # The scheduler takes the indices to run from 0 without a gap, so a gap counts as a bad card.
+    count = max(max(known, default=-1) + 1, len(gpus.cards))
+    bad = [str(i) for i in range(count) if i not in known or not known[i].healthy]
+    wanted = {UNHEALTHY: ",".join(bad) or None, **({LOCK: None} if unlock else {})}
+    patch: dict[str, Any] = {}
+    if changes := _changes(node["metadata"].get("annotations", {}), wanted):
+        patch["metadata"] = {"annotations": changes}
+    # It ignores a node that lacks either resource, and the kubelet publishes only the served one.
+    other, amount = (NUMBER, str(count)) if gpus.shared else (MEMORY, "0")
+    status = node.get("status", {})
+    if any(status.get(part, {}).get(other) != amount for part in ("capacity", "allocatable")):
+        patch["status"] = {"capacity": {other: amount}, "allocatable": {other: amount}}
+    return patch

@@ -1,0 +1,167 @@
+"""What each pod on the node asks for, which cards it names, and which it has been granted."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from lightkube.utils.quantity import parse_quantity
+from msgspec import Struct
+from msgspec.structs import replace
+
+from devwarden.proto.facts import Holding, Listed
+from devwarden.workers.gpu.volcano.names import ASSIGNED, INDEX, MEMORY, SERVED
+
+# The index of a card that the node does not have.
+UNKNOWN = -1
+# A mirror pod has the UID by which the kubelet knows the static pod in this annotation.
+_MIRROR = "kubernetes.io/config.mirror"
+
+
+class Gpus(Struct, frozen=True):
+    """The node's cards, and the resource that they are offered as."""
+
+    resource: str
+    # The MiB in one unit of memory.
+    factor: int
+    cards: tuple[Listed, ...]
+
+    @property
+    def shared(self) -> bool:
+        return self.resource == MEMORY
+
+    @property
+    def by_index(self) -> dict[int, Listed]:
+        return {c.attributes.index: c for c in self.cards if c.attributes.index is not None}
+
+    def indices(self, holding: Holding) -> tuple[int, ...]:
+        """Return the cards of a grant. Ours name them by UUID, and Volcano's plugin's by index."""
+        known = {name: i for i, card in self.by_index.items() for name in (card.key, str(i))}
+        names = holding.env.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
+        return tuple(known.get(name, UNKNOWN) for name in names)
+
+
+class Container(Struct, frozen=True):
+    """A container that asks for the resource."""
+
+    name: str
+    limit: int
+    init: bool = False
+    sidecar: bool = False
+    # The indices of the cards that it has been granted, and the MiB in one unit at that time.
+    cards: tuple[int, ...] = ()
+    factor: float = 0.0
+
+    @property
+    def lasts(self) -> bool:
+        """A plain init container does not: what it had passes on to the containers after it."""
+        return self.sidecar or not self.init
+
+
+class Pod(Struct, frozen=True):
+    """A pod that asks for the resource and has not ended."""
+
+    namespace: str
+    name: str
+    uid: str
+    version: int
+    annotations: dict[str, str]
+    # In the order in which the kubelet allocates for them.
+    containers: tuple[Container, ...]
+    # Its status shows that the kubelet has admitted it.
+    admitted: bool
+    # Its containers' cards come from the record of allocations, and not from its annotations.
+    recorded: bool
+
+    @property
+    def named(self) -> tuple[int, ...]:
+        """Return the cards in the scheduler's annotation."""
+        texts = text.split(",") if (text := self.annotations.get(INDEX)) else []
+        return tuple(dict.fromkeys(_number(each.strip(), UNKNOWN) for each in texts))
+
+    @property
+    def held(self) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(index for each in self.containers for index in each.cards))
+
+    @property
+    def unserved(self) -> tuple[Container, ...]:
+        """Return the containers that the kubelet has yet to ask about."""
+        return () if self.admitted else tuple(each for each in self.containers if not each.cards)
+
+    @property
+    def peak(self) -> int:
+        """Return the most that its containers ask for at one time."""
+        kept = peak = 0
+        for container in self.containers:
+            peak = max(peak, kept + container.limit)
+            kept += container.limit * container.lasts
+        return peak
+
+    def next_cards(self, cards: Sequence[int], gpus: Gpus) -> tuple[int, ...]:
+        """Return the part of the pod's cards that goes to its first container without any."""
+        limit = next(each.limit for each in self.containers if not each.cards)
+        kept = {index for each in self.containers if each.lasts for index in each.cards}
+        return tuple(index for index in cards if gpus.shared or index not in kept)[:limit]
+
+    def with_next_served(self, cards: Sequence[int], gpus: Gpus) -> "Pod":
+        containers = list(self.containers)
+        at = next(n for n, each in enumerate(containers) if not each.cards)
+        containers[at] = replace(containers[at], cards=self.next_cards(cards, gpus) or (UNKNOWN,))
+        return replace(self, containers=tuple(containers))
+
+    def __str__(self) -> str:
+        return f"pod {self.namespace}/{self.name}"
+
+
+def read(
+    objects: Iterable[Mapping[str, Any]], holdings: Iterable[Holding] | None, gpus: Gpus
+) -> list[Pod]:
+    """Join the API server's pods with the record, which is None while it cannot be trusted.
+
+    The record says what a pod has, because annotations can be edited or rest on a wrong guess.
+    The API server says which pods have ended, because the record hears of that later.
+    """
+    granted = {(h.pod_uid, h.container): h for h in holdings or () if h.resource == gpus.resource}
+    live = (o for o in objects if o.get("status", {}).get("phase") not in ("Succeeded", "Failed"))
+    pods = (pod for each in live if (pod := _pod(each, granted, gpus)).containers)
+    return [
+        pod if pod.recorded or not (pod.admitted or holdings is None) else _as_annotated(pod, gpus)
+        for pod in pods
+    ]
+
+
+def _pod(pod: Mapping[str, Any], granted: Mapping[tuple[str, str], Holding], gpus: Gpus) -> Pod:
+    meta, spec = pod["metadata"], pod["spec"]
+    annotations = meta.get("annotations", {})
+    containers = []
+    for part, init in (("initContainers", True), ("containers", False)):
+        for each in spec.get(part, []):
+            # The API server rewrites a limit of 2000 as "2k".
+            text = each.get("resources", {}).get("limits", {}).get(gpus.resource, "0")
+            if limit := int(parse_quantity(text) or 0):
+                holding = granted.get((annotations.get(_MIRROR, meta["uid"]), each["name"]))
+                given = (gpus.indices(holding), holding.unit_size) if holding else ((), 0.0)
+                sidecar = init and each.get("restartPolicy") == "Always"
+                containers.append(Container(each["name"], limit, init, sidecar, *given))
+    return Pod(
+        meta["namespace"],
+        meta["name"],
+        meta["uid"],
+        _number(meta.get("resourceVersion", ""), 0),
+        annotations,
+        tuple(containers),
+        admitted="startTime" in pod.get("status", {}),
+        recorded=any(each.cards for each in containers),
+    )
+
+
+def _as_annotated(pod: Pod, gpus: Gpus) -> Pod:
+    """Take a pod that the record cannot tell of to have what its annotations say."""
+    complete = pod.admitted or pod.annotations.get(ASSIGNED, "false") != "false"
+    served = None if complete else _number(pod.annotations.get(SERVED, ""), 0)
+    for _ in pod.containers[:served]:
+        pod = pod.with_next_served(pod.named, gpus)
+    return pod
+
+
+def _number(text: str, otherwise: int) -> int:
+    return int(text) if re.fullmatch(r"[0-9]{1,20}", text) else otherwise
