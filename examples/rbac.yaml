@@ -40,11 +40,11 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
-  # [dra]: which containers have a claim. Volcano: the pod that is being admitted.
+  # [dra]: which containers have a claim. Volcano: the pods that have or await a GPU.
   - apiGroups: [""]
     resources: [pods]
     verbs: [list]
-  # Volcano: mark that pod as assigned.
+  # Volcano: mark a pod as assigned, and correct its cards.
   - apiGroups: [""]
     resources: [pods]
     verbs: [patch]
