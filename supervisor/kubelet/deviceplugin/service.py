@@ -15,7 +15,7 @@ from devwarden.proto.messages import Admission, Answer
 from devwarden.proto.status import Latency
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.inventory import grants
-from devwarden.supervisor.inventory.allocation import Allocation, shares_of
+from devwarden.supervisor.inventory.allocation import DIGITS, Allocation, shares_of
 from devwarden.supervisor.kubelet import checkpoint
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList
@@ -278,7 +278,7 @@ def _preferences(
             # The kubelet takes these for Healthy, and Allocate would refuse them.
             available = [i for i in available if not ((run := listed.ids.find(i)) and run.reason)]
         if stems:
-            own = [i for i in available if (run := listed.ids.find(i)) and run.stem in stems]
+            own = [i for i in available if i in stems or i.rstrip(DIGITS) in stems]
             available = own if len({*own, *wish.must_include}) >= wish.size else available
         ids = question.answer(available, wish.must_include, wish.size)
         response.containers.add(ids=ids)

@@ -67,8 +67,10 @@ class Pod(Struct, frozen=True):
     annotations: dict[str, str]
     # In the order in which the kubelet allocates for them.
     containers: tuple[Container, ...]
-    # Its status shows that the kubelet has admitted it.
-    admitted: bool
+    # A kubelet has written its status. One that is starting leaves a pod that it rejects Pending.
+    reported: bool
+    # One of its containers has been started.
+    has_run: bool
     # Its containers' cards come from the record of allocations, and not from its annotations.
     recorded: bool
 
@@ -85,7 +87,7 @@ class Pod(Struct, frozen=True):
     @property
     def unserved(self) -> tuple[Container, ...]:
         """Return the containers that the kubelet has yet to ask about."""
-        return () if self.admitted else tuple(each for each in self.containers if not each.cards)
+        return () if self.has_run else tuple(each for each in self.containers if not each.cards)
 
     @property
     def peak(self) -> int:
@@ -124,13 +126,14 @@ def read(
     live = (o for o in objects if o.get("status", {}).get("phase") not in ("Succeeded", "Failed"))
     pods = (pod for each in live if (pod := _pod(each, granted, gpus)).containers)
     return [
-        pod if pod.recorded or not (pod.admitted or holdings is None) else _as_annotated(pod, gpus)
+        pod if pod.recorded or not (pod.has_run or holdings is None) else _as_annotated(pod, gpus)
         for pod in pods
     ]
 
 
 def _pod(pod: Mapping[str, Any], granted: Mapping[tuple[str, str], Holding], gpus: Gpus) -> Pod:
-    meta, spec = pod["metadata"], pod["spec"]
+    meta, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
+    states = *status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())
     annotations = meta.get("annotations", {})
     containers = []
     for part, init in (("initContainers", True), ("containers", False)):
@@ -149,14 +152,15 @@ def _pod(pod: Mapping[str, Any], granted: Mapping[tuple[str, str], Holding], gpu
         _number(meta.get("resourceVersion", ""), 0),
         annotations,
         tuple(containers),
-        admitted="startTime" in pod.get("status", {}),
+        reported="startTime" in status,
+        has_run=any(each.get("containerID") for each in states),
         recorded=any(each.cards for each in containers),
     )
 
 
 def _as_annotated(pod: Pod, gpus: Gpus) -> Pod:
     """Take a pod that the record cannot tell of to have what its annotations say."""
-    complete = pod.admitted or pod.annotations.get(ASSIGNED, "false") != "false"
+    complete = pod.has_run or pod.annotations.get(ASSIGNED, "false") != "false"
     served = None if complete else _number(pod.annotations.get(SERVED, ""), 0)
     for _ in pod.containers[:served]:
         pod = pod.with_next_served(pod.named, gpus)

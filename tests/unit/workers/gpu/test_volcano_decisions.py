@@ -13,6 +13,9 @@ from devwarden.workers.gpu.volcano.cards import Refusal
 MEMORY, NUMBER = "volcano.sh/gpu-memory", "volcano.sh/gpu-number"
 UNHEALTHY = "volcano.sh/gpu-unhealthy-ids"
 INDEX, ASSIGNED = "volcano.sh/gpu-index", "volcano.sh/gpu-assigned"
+# A kubelet that is still starting leaves this status on a pod that it rejects.
+REJECTED = {"phase": "Pending", "startTime": "2026-01-01T00:00:00Z"}
+RUNNING = REJECTED | {"phase": "Running", "containerStatuses": [{"containerID": "containerd://1"}]}
 
 
 def card(index, healthy=True, mib=100):
@@ -115,6 +118,15 @@ def test_a_refused_pod_counts_only_when_no_other_does():
     assert node.candidates(5, refused={"refused"}) == ["next"]
 
 
+def test_a_pod_that_one_kubelet_rejected_and_left_pending_is_served_for_the_next_kubelet():
+    node = Node()
+    node.bind("rejected", 1, 5)["status"] = REJECTED
+    node.bind("fresh", 0, 5)
+    assert node.candidates(5, ["rejected", "fresh"]) == ["fresh"]
+    assert node.candidates(5, ["rejected"]) == ["rejected"]
+    assert node.admit("rejected") == [[1]]
+
+
 @pytest.mark.parametrize(("limit", "count"), [("2k", 2000), ("1Ki", 1024)])
 def test_a_limit_counts_in_the_form_that_the_api_server_gives_it(limit, count):
     node = Node()
@@ -122,10 +134,10 @@ def test_a_limit_counts_in_the_form_that_the_api_server_gives_it(limit, count):
     assert node.candidates(count) == ["p"]
 
 
-def test_a_pod_waits_until_it_has_a_grant_or_a_status_whatever_its_annotations_say():
+def test_a_pod_waits_until_it_has_a_grant_or_has_run_whatever_its_annotations_say():
     node = Node()
     node.bind("rejected", 0, 5)["status"]["phase"] = "Failed"
-    node.bind("running", 0, 5)["status"]["startTime"] = "2026-01-01T00:00:00Z"
+    node.bind("running", 0, 5)["status"] = RUNNING
     node.bind("copied", 0, 5)["metadata"]["annotations"][ASSIGNED] = "true"
     node.bind("deleted", 0, 5)["metadata"]["deletionTimestamp"] = "2026-01-01T00:00:00Z"
     assert node.candidates(5) == ["copied", "deleted"]
@@ -199,7 +211,7 @@ def test_grants_count_that_another_plugin_or_factor_made_or_that_the_record_has_
     node = Node(factor=2)
     node.bind("volcanos", 3, 50), node.hold("volcanos", "c0", 50, "0", factor=0)
     node.bind("coarser", 3, 10), node.hold("coarser", "c0", 10, "GPU-1", factor=10)
-    node.bind("lost", 2, 50)["status"]["startTime"] = "2026-01-01T00:00:00Z"
+    node.bind("lost", 2, 50)["status"] = RUNNING
     node.bind("p", 0, 1)
     assert node.admit("p") == [[3]]
 
