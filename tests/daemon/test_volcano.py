@@ -275,10 +275,23 @@ def test_a_wrong_guess_is_corrected_and_does_not_spread(gang, kubelet):
     kubelet.pod_resources_silent = True
     assert gang.admit("p3") == 0
     gang.wait_annotated("p3", 0)
+    wait_for(lambda: gang.notes("p0")[INDEX] == "3", "the waiting pod to get the other card")
     kubelet.pod_resources_silent = False
     assert [gang.admit(name) for name in ("p0", "p1", "p2")] == [3, 1, 2]
     gang.wait_annotated("p0", 3)
     gang.daemon.wait_status("devices", "gpu0", lambda row: row["pods"] == ["default/p3"])
+
+
+def test_a_guess_changes_no_pods_card_before_the_checkpoint_has_confirmed_it(gang, api, kubelet):
+    kubelet.pod_resources_silent = True
+    assert gang.admit("p0") == 0
+    with api.lock:
+        gang.notes("p1")[INDEX] = "0"
+    grant = kubelet.allocate(NUMBER, gang.uuids[1])
+    assert (grant.envs["NVIDIA_VISIBLE_DEVICES"], gang.notes("p1")[INDEX]) == (gang.uuids[1], "0")
+    gang.hear_of("p1")
+    kubelet.admit("default/p1", NUMBER, gang.uuids[1], container="c0", grant=grant)
+    gang.wait_annotated("p1", 1)
 
 
 def test_a_correction_is_made_after_a_restart_and_its_failure_is_shown(gang, api, kubelet):

@@ -15,13 +15,14 @@ from devwarden.workers.gpu.volcano.names import (
 from devwarden.workers.gpu.volcano.pods import UNKNOWN, Gpus, Pod
 
 
-def progress(pod: Pod, cards: Sequence[int]) -> dict[str, str | None]:
-    """Return the annotations of a pod that has these cards, as far as it has been served."""
-    same = set(cards) == set(pod.named)
-    index = pod.annotations[INDEX] if same else ",".join(map(str, cards))
-    if pod.unserved:
-        return {INDEX: index, ASSIGNED: None, SERVED: str(len(pod.containers) - len(pod.unserved))}
-    return {INDEX: index, ASSIGNED: "true", SERVED: None}
+def progress(pod: Pod, cards: Sequence[int] | None) -> dict[str, str | None]:
+    """Return the annotations that say how far a pod has been served, and its cards if given."""
+    served = str(len(pod.containers) - len(pod.unserved)) if pod.unserved else None
+    notes = {ASSIGNED: None if served else "true", SERVED: served}
+    if cards is not None:
+        same = set(cards) == set(pod.named)
+        notes[INDEX] = pod.annotations[INDEX] if same else ",".join(map(str, cards))
+    return notes
 
 
 def correction(pod: Pod) -> dict[str, str | None]:

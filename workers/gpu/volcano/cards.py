@@ -1,6 +1,7 @@
 """Which cards a pod gets: those that the scheduler named, unless that would overfill one."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
 from devwarden.workers.gpu.volcano.names import INDEX, MEMORY
 from devwarden.workers.gpu.volcano.pods import Gpus, Pod
@@ -33,6 +34,20 @@ def choose(pod: Pod, pods: Sequence[Pod], gpus: Gpus, refused: Collection[str] =
     if len(chosen) < count or not set(pod.held) <= set(chosen):
         raise Refusal(_shortage(pod, gpus, room, len(chosen)))
     return chosen
+
+
+def moves(pods: Sequence[Pod], gpus: Gpus) -> list[tuple[Pod, list[int]]]:
+    """Return the waiting pods that will not fit on their named cards, and the cards that do."""
+    planned, found = list(pods), []
+    for at, pod in enumerate(pods):
+        if pod.unserved and not pod.held:
+            with suppress(Refusal):
+                chosen = choose(pod, planned, gpus)
+                for _ in pod.containers:
+                    planned[at] = planned[at].with_next_served(chosen, gpus)
+                if set(chosen) != set(pod.named):
+                    found.append((pod, chosen))
+    return found
 
 
 def _check(pod: Pod, gpus: Gpus) -> None:

@@ -1,9 +1,11 @@
 """Keeps the annotations, by which the scheduler counts, true to the record of allocations."""
 
+import asyncio
 from collections.abc import Iterable
 
 from devwarden.proto.facts import Holding
-from devwarden.workers.gpu.volcano import annotations, pods
+from devwarden.workers.gpu.volcano import annotations, cards, pods
+from devwarden.workers.gpu.volcano.names import INDEX
 from devwarden.workers.gpu.volcano.pods import Gpus, Pod
 from devwarden.workers.kube.apiserver import ApiTrouble
 from devwarden.workers.kube.duty import Context, Duty
@@ -16,6 +18,9 @@ class Corrector(Duty):
     """Looks at the pods whenever the record shows a grant that went elsewhere than it was meant to.
 
     After a start it knows of no grant, and so it looks once at all of them.
+
+    A pod that took another's place trades cards with it, and both are patched together. With
+    half a trade written, the scheduler would see room that is not there, and send more pods.
     """
 
     purpose = "cannot correct the annotations of Volcano's pods"
@@ -36,10 +41,11 @@ class Corrector(Duty):
             self._grants = grants
             self.poke()
 
-    def expect(self, pod: Pod, present: Iterable[Pod]) -> None:
-        """Note that a pod has been annotated with its cards, and what the other pods were like."""
+    def expect(self, pod: Pod | None, present: Iterable[Pod]) -> None:
+        """Note the pod that has just been annotated with its cards, if any, and check the rest."""
         self._annotated &= self._grants
-        self._annotated |= {(pod.uid, c.name, frozenset(c.cards)) for c in pod.containers}
+        if pod:
+            self._annotated |= {(pod.uid, c.name, frozenset(c.cards)) for c in pod.containers}
         if edited := {each.uid for each in present if annotations.correction(each)}:
             self._annotated = {grant for grant in self._annotated if grant[0] not in edited}
             self.poke()
@@ -48,11 +54,16 @@ class Corrector(Duty):
         gpus, holdings, grants = self._gpus, self._holdings, self._grants
         if not gpus or grants <= self._annotated:
             return
-        for pod in pods.read(await self.api.pods(), holdings, gpus):
-            if changes := annotations.correction(pod):
-                try:
-                    await self.api.annotate_pod(pod.namespace, pod.name, pod.uid, changes)
-                except ApiTrouble as trouble:
-                    if trouble.code != 404:
-                        raise
+        present = pods.read(await self.api.pods(), holdings, gpus)
+        wrong = [(pod, changes) for pod in present if (changes := annotations.correction(pod))]
+        moves = cards.moves(present, gpus) if wrong else []
+        wrong += [(pod, {INDEX: ",".join(map(str, chosen))}) for pod, chosen in moves]
+        patches = (self.api.annotate_pod(p.namespace, p.name, p.uid, notes) for p, notes in wrong)
+        errors = await asyncio.gather(*patches, return_exceptions=True)
+        # A pod that was moved may have been served meanwhile, so its grant is looked at again.
+        moved = {pod.uid for pod, _ in moves}
+        self._annotated = {grant for grant in self._annotated if grant[0] not in moved}
+        for error in errors:
+            if error and not (isinstance(error, ApiTrouble) and error.code == 404):
+                raise error
         self._annotated |= grants

@@ -120,8 +120,10 @@ class VolcanoDelegate(Duty):
         try:
             chosen = cards.choose(pod, present, gpus, self._refused)
             served = pod.with_next_served(chosen, gpus)
+            # After a guess, the corrector writes the cards once the checkpoint has named the pod.
+            guessed = admission.pods is None and admission.holdings is not None
+            notes = annotations.progress(served, None if guessed else chosen)
             # Retried apart from the search: a patch can land although its reply is lost.
-            notes = annotations.progress(served, chosen)
             await self._retry(
                 lambda: self.api.annotate_pod(pod.namespace, pod.name, pod.uid, notes), until
             )
@@ -129,7 +131,7 @@ class VolcanoDelegate(Duty):
             self._refused.add(pod.uid)
             raise
         self._refused.discard(pod.uid)
-        self._corrector.expect(served, present)
+        self._corrector.expect(None if guessed else served, present)
         if not served.unserved:
             self._end_admission()
         return pod.next_cards(chosen, gpus)

@@ -227,6 +227,16 @@ def test_a_correction_follows_the_record_and_leaves_alone_what_it_cannot_tell():
     assert not any(changes.values())
 
 
+def test_a_pod_that_took_anothers_place_leaves_its_own_to_a_waiting_pod():
+    node = Node()
+    for n in range(8):
+        node.bind(f"p{n}", n // 2, 40)
+    assert cards.moves(list(node.read().values()), node.gpus) == []
+    node.hold("p7", "c0", 40, "GPU-0")
+    ((pod, chosen),) = cards.moves(list(node.read().values()), node.gpus)
+    assert (pod.name, chosen) == ("p1", [3])
+
+
 @pytest.mark.parametrize(
     ("resource", "limits", "slots"),
     [(MEMORY, [40], 2), (MEMORY, [15, 15], 3), (NUMBER, [1], 1)],
