@@ -7,6 +7,7 @@ from msgspec import Struct
 from devwarden.proto.facts import (
     Census,
     DeviceEvents,
+    Granted,
     Listing,
     MigStrategy,
     NodeLabels,
@@ -205,7 +206,7 @@ def kube(s: Settings, purpose: Literal["serve", "look", "check"]) -> list[Unit]:
     volcano = s.nvidia if s.nvidia and s.nvidia.strategy in VOLCANO_RESOURCES else None
     needs = [Slices.topic_of()]
     if volcano:
-        needs.append(Listing.topic_of(VOLCANO_RESOURCES[volcano.strategy]))
+        needs += Listing.topic_of(VOLCANO_RESOURCES[volcano.strategy]), Granted.topic_of()
     if s.cluster and (s.cluster.labels or s.cluster.condition):
         needs += Census.topic_of(), MigStrategy.topic_of()
     if s.cluster and s.cluster.events:
