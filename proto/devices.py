@@ -135,7 +135,9 @@ class Device(Struct, frozen=True, gc=False):
     @property
     def drained_by(self) -> tuple[str, ...]:
         """The keys whose drain covers it: its own hardware, and then the card that it is on."""
-        return self.key, *self.hardware, self.part_of, self.location.parent
+        # A card that its driver could not identify was drained by its PCI address.
+        card = self.part_of, self.location.parent, self.attributes.pci_address
+        return self.key, *self.hardware, *card
 
 
 class Bundle(Struct, frozen=True):

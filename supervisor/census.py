@@ -31,12 +31,13 @@ class CensusSource:
             for name, snapshot in sorted(snapshots.items())
         }
         groups = tuple(group for _, each in self._counted.values() for group in each)
-        listed = (
-            past
+        known = self._inventory.conditions
+        failed = (
+            # Another card may have the name of one that is missing.
+            (past.name if known.has(key) else f"{key} (was {past.name})", past.changes[-1].reason)
             for key, past in self._history.failed.items()
-            if self._inventory.conditions.has(key)
+            if known.has(key) or key in known.missing
         )
-        failed = ((past.name, past.changes[-1].reason) for past in listed)
         return Census(groups, (*failed, *self._missing()))
 
     def _missing(self) -> Iterator[tuple[str, str]]:

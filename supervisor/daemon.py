@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import os
 import signal
 import sys
@@ -167,7 +168,7 @@ class Daemon:
         reconciler.after_refresh = self._refreshed
         self._hold_until = until = self._loop.time() + settings.health.boot_hold
         self._hold = BootHold(parts.files.healthy, parts.boot_id, until)
-        self._state = parts.state
+        self._state, self._started_blind = parts.state, not parts.files.healthy.is_known
         if self._state.was_just_in_use:
             reconciler.was_healthy = self._hold.healthy_in_this_boot() & history.working()
         self._systemd = Notifier()
@@ -286,13 +287,17 @@ class Daemon:
         )
         reserved = {cpu for report in self._units.reports() for cpu in report.reserved_cpus}
         self._affinity.avoid(reserved, self._units.pids())
+        if self._reconciler.settled:
+            self._settled.set()
+            self._order_isolation(reserved)
+        return min(self._update_readiness(), self._tell_events())
+
+    def _update_readiness(self) -> float:
+        """Tell systemd how the devices are doing. Return when to be called again."""
         snapshots = self._inventory.snapshots()
         healthy = {name: each.healthy_keys for name, each in snapshots.items() if each.entries}
         due = self._hold.update(healthy, self._not_worth_awaiting(), self._loop.time())
         due = min(due, self._layouts.review(self._loop.time()))
-        if self._reconciler.settled:
-            self._settled.set()
-            self._order_isolation(reserved)
         if self._hold.awaited:
             self._systemd.status(f"waiting for {self._hold.describe()}")
             return due
@@ -311,19 +316,27 @@ class Daemon:
             f"{len(self._problems.all())} problems"
         )
         # Never wait for registration: the kubelet is waiting for us.
-        if starts := not self._ready and self._reconciler.settled:
+        if not self._ready and self._reconciler.settled:
             self._ready = True
             gc.freeze()  # The devices' records last, and looking through them would stall RPCs.
             self._systemd.send(READY=1)
             if not self._inventory.resources:
                 log.warning("nothing to serve yet; `devwarden discover` says why")
-        # Not before: a link that is still coming up in a boot has not failed.
-        can_tell = self._ready and self._events.known and self._drains.known
-        news = can_tell and self._history.review(self._events.add)
+            if self._config.settings.cluster:
+                self._reconciler.refresh_soon()  # For the census.
+        return due
+
+    def _tell_events(self) -> float:
+        """Pass the devices' changes on to the hooks and the cluster. Return when to look again."""
+        if not (self._events.known and self._drains.known):
+            return math.inf
+        # Without the state folder, readiness did not know which links to wait for.
+        is_blind = self._started_blind and self._loop.time() < self._hold_until
+        news = self._history.review(self._events.add, holding=is_blind or not self._ready)
         self._events.store()
-        if (news or starts) and self._config.settings.cluster:
+        if news and self._config.settings.cluster:
             self._reconciler.refresh_soon()  # For the census.
-        return min(due, self._history.due)
+        return self._hold_until if is_blind else self._history.due if self._ready else math.inf
 
     def _not_worth_awaiting(self) -> set[str]:
         """Return the keys of the devices that are drained, or that only the kubelet can free."""

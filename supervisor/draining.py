@@ -31,15 +31,16 @@ def _to_lift(request: Request, names: Names, drains: Mapping[str, Drain]) -> set
             key for key, drain in drains.items() if not spellings.isdisjoint((key, drain.name))
         }
         try:
-            devices = [each.device for each in names.find(word)]
+            devices = [each.device for each in names.find(word, with_parts=True)]
         except ControlError:
             if not absent:
                 raise
             devices = []
         own = {key for device in devices for key in (device.key, *device.hardware)}
+        own |= {d.attributes.pci_address for d in devices if not d.part_of} & drains.keys()
         keys |= own if len(devices) == 1 and not own.isdisjoint(drains) else own | absent
         covered = (device for device in devices if device.key not in drains)
-        wholes |= {key for d in covered for key in (d.part_of, d.location.parent)}
+        wholes |= {key for device in covered for key in device.drained_by} - own
     if left := [drains[key].name for key in (wholes - keys) & drains.keys()]:
         raise ControlError(f"nothing was changed: all of {min(left)} is drained; undrain that")
     return keys

@@ -65,27 +65,30 @@ def match_readers(hooks: Iterable[Hook], last: Iterable[Reader], serial: int) ->
     """Return the reader of each hook, in their order.
 
     A hook that has not changed keeps its reader. One that has been edited, as for a new token,
-    takes over from a hook with the same program that has gone. Any other starts from now.
+    takes over from the most similar hook with that program. Any other starts from now.
     """
     hooks, left = list(hooks), [reader for reader in last if reader.command]
     found: dict[int, Reader] = {}
-    likenesses: tuple[Callable[[Hook | Reader], object], ...] = (
-        lambda each: (each.command, each.events),
-        lambda each: each.command,
-        lambda each: each.command[0],
-    )
-    for likeness in likenesses:
-        for number, hook in enumerate(hooks):
-            alike = (reader for reader in left if likeness(reader) == likeness(hook))
-            if number not in found and (reader := next(alike, None)):
-                left.remove(reader)
-                found[number] = replace(reader, command=hook.command, events=hook.events)
+    pairs = [
+        (n, r) for n, hook in enumerate(hooks) for r in left if hook.command[0] == r.command[0]
+    ]
+    for number, reader in sorted(pairs, key=lambda pair: _distance(hooks[pair[0]], pair[1])):
+        if number not in found and reader in left:
+            left.remove(reader)
+            hook = hooks[number]
+            found[number] = replace(reader, command=hook.command, events=hook.events)
     for number, hook in enumerate(hooks):
         if number not in found:
             taken = {reader.name for reader in found.values()}
             name = next(name for name in _unit_names(hook) if name not in taken)
             found[number] = Reader(name, hook.command, hook.events, serial)
     return [found[number] for number in range(len(hooks))]
+
+
+def _distance(hook: Hook, reader: Reader) -> tuple[int, bool, bool, int]:
+    """Among equals, the reader that is furthest behind comes first, so that no event is lost."""
+    unshared = len(set(hook.command) ^ set(reader.command))
+    return unshared, hook.command != reader.command, hook.events != reader.events, reader.done
 
 
 def _unit_names(hook: Hook) -> Iterator[str]:

@@ -141,7 +141,7 @@ def show(screen: Screen, status: Status, *, unfolded: bool = False) -> None:
     _show_static_pods(screen, status)
     show_claims(screen, status)
     show_containers(screen, status)
-    listed = {device.key for device in status.devices}
+    listed = {key for d in status.devices for key in (d.key, d.attributes.pci_address)}
     for drain in status.drains:
         if drain.key not in listed:
             screen.line(f"{drain.name} ({drain.key}) is drained, and not listed: {drain.reason}")

@@ -21,9 +21,11 @@ class Condition(NamedTuple):
     meant: bool = False
     # That fault is only the lack of a link.
     unplugged: bool = False
-    # The kind of a whole card, which should be there after every restart. Parts and CPUs have none.
+    # The kind of a device that should still be there after a restart. CPUs have none.
     kind: str = ""
     address: str = ""
+    # The key of the card that it is a part of.
+    card: str = ""
 
 
 def drain_reason(drain: Drain) -> str:
@@ -42,10 +44,16 @@ class Conditions:
     ) -> None:
         # The keys that `take` has yet to hand over.
         self.changed: set[str] = set()
+        # The keys that have left a list since the history last looked.
+        self.unlisted: set[str] = set()
         self._resources, self._sources = resources, sources
         self._holders, self._drain_of = holders, drain_of
         # By key: the cards that are too broken to be offered, or were until they were last judged.
         self._broken: dict[str, Skipped] = {}
+        # By key: the devices that have vanished and are no longer listed. The history knows them.
+        self.missing: dict[str, Skipped] = {}
+        # Rises with each change of the units or the drains.
+        self.version = 0
 
     def note_broken(self, old: UnitDevices, new: UnitDevices) -> None:
         was_broken = {card.key for card in old.skipped if card.failed}
@@ -54,9 +62,18 @@ class Conditions:
             self._broken.pop(key, None)
         self._broken |= cards
         self.changed.update(cards)
+        self.version += 1
 
     def drains_changed(self) -> None:
         self.changed.update(self._broken)
+        self.version += 1
+
+    def of_absent(self, last: Condition) -> Condition:
+        """Return the condition of a device that is not listed. `last` says where it was."""
+        drain = self._drain_of((last.key, last.card, last.address))
+        unidentified = self._broken.get(last.address)
+        fault = unidentified.reason if unidentified else last.fault
+        return last._replace(fault=fault, drain=drain_reason(drain) if drain else "")
 
     def take(self) -> Iterator[Condition]:
         """Yield the conditions of the devices that have been judged since the last call."""
@@ -70,7 +87,7 @@ class Conditions:
             if (card := self._broken.get(key)) and not card.failed:
                 del self._broken[key]
             if card and (card.failed or not found):
-                drain, fault = self._drain_of([key]), card.reason * card.failed
+                drain, fault = self._drain_of((key, card.pci_address)), card.reason * card.failed
                 reason = drain_reason(drain) if drain else ""
                 yield Condition(key, (), card.name, fault, reason, address=card.pci_address)
             elif records:
@@ -101,18 +118,22 @@ class Conditions:
     def _condition(self, resources: tuple[str, ...], records: list[DeviceRecord]) -> Condition:
         faulty = [record for record in records if record.verdict.fault]
         device, resource = records[0].device, self._resources[resources[0]].resource
-        is_card = resource.hotplug and not (device.part_of or device.location.parent)
+        card, meant = device.part_of or device.location.parent, all(map(self._is_meant, faulty))
+        # Only its card tells a part that has gone with it from one that has not been made again.
+        is_there = records[0].gone_at is None
+        is_expected = (not card or self._sources.names(card)) if is_there else not meant
         return Condition(
             device.key,
             resources,
             device.name,
             faulty[0].verdict.fault if faulty else "",
             next((drain_reason(record.drain) for record in records if record.drain), ""),
-            meant=all(map(self._is_meant, faulty)),
+            meant=meant,
             unplugged=bool(faulty)
             and all(r.device.unplugged and r.verdict.fault == r.device.fault for r in faulty),
-            kind=resource.kind if is_card else "",
+            kind=resource.kind if resource.hotplug and is_expected else "",
             address=device.attributes.pci_address,
+            card=card,
         )
 
     def _is_meant(self, record: DeviceRecord) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from devwarden.proto.devices import Skipped
 from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Change, DeviceHistory, Drain
@@ -47,6 +48,7 @@ class Past(Struct, frozen=True, gc=False):
     kind: str = ""
     address: str = ""
     resources: tuple[str, ...] = ()
+    card: str = ""
 
     @property
     def told(self) -> Told:
@@ -75,10 +77,12 @@ def advance(last: Past, now: Condition, *, overdue: bool = False) -> tuple[Past,
             events.append("failed" if fault else "recovered")
         failed, unplugged = bool(fault), now.unplugged and not last.in_service
     elif not drain and now.unplugged:
-        failed, unplugged = None, False  # Its resource has enough devices without it.
+        if failed:
+            events.append("recovered")  # Its resource has enough devices without it.
+        failed, unplugged = None, False
     if not changes or changes[-1].reason != reason:
         changes = (*changes, Change(time.time(), not reason, reason))[-MAX_CHANGES:]
-    where = now.kind, now.address, now.resources
+    where = now.kind, now.address, now.resources, now.card
     return Past(now.name, changes, failed, bool(drain), unplugged, *where), events
 
 
@@ -101,12 +105,18 @@ class History:
         self.failed: dict[str, Past] = {}
         # Rises whenever what `told` returns has changed.
         self.version = 0
+        # The devices that should be there, and that are not known to be listed and working.
+        self._awaited: set[str] = set()
         self._load(file.initial() or {})
+        # The devices that have been seen to work, and the faults of others that wait for the hold.
+        self._worked: set[str] = set()
+        self._held_back: dict[str, Condition] = {}
+        self._looked_at: object = None
         # The devices with a fault that have never been in service, and since when they have had it.
         self._unproven: dict[str, tuple[Condition, float]] = {}
         # Since when the next of those to be overdue has had its fault.
         self._next_since = math.inf
-        self._started, self._reviewed = self._loop.time(), False
+        self._started = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
         self._unsaved = False
 
@@ -129,25 +139,42 @@ class History:
         for key in {**self._by_key, **told}:
             said = told.get(key, Told())
             flags = {"failed": said.failed, "drained": said.drained, "unplugged": said.unplugged}
-            restored[key] = replace(self._by_key.get(key) or Past(key), **flags)
+            past = self._by_key.get(key) or Past(key)
+            # Only release 0.1.0 leaves these out. It keeps no log, and has run since this one.
+            is_newer = past.changes and not (past.resources or past.address)
+            restored[key] = past if is_newer else replace(past, **flags)
         self._load(restored)
 
-    def review(self, tell: Callable[[DeviceEvent], None]) -> bool:
-        """Take in what has changed in the inventory. True if that has changed `failed`."""
+    def review(self, tell: Callable[[DeviceEvent], None], *, holding: bool) -> bool:
+        """Take in what has changed in the inventory. True if that has changed `failed`.
+
+        While `holding`, the node is still coming up: a device that has yet to work has not failed.
+        """
         failed, now = dict(self.failed), self._loop.time()
         conditions = list(self._inventory.conditions.take())
-        if not self._reviewed:
-            conditions += self._missing_cards({each.address for each in conditions})
         for condition in conditions:
-            self._take(condition, now if self._reviewed else self._started, tell)
-        if self._unproven and (conditions or now >= self.due):
-            self._judge_unproven(now, tell)
-        self._reviewed = True
+            self._held_back.pop(condition.key, None)
+            if not condition.fault:
+                self._worked.add(condition.key)
+            if holding and condition.key not in self._worked and not condition.drain:
+                self._held_back[condition.key] = condition
+            else:
+                self._take(condition, now, tell)
+        if not holding:
+            held_back, self._held_back = self._held_back, {}
+            for _, condition in sorted(held_back.items()):
+                if self._inventory.conditions.has(condition.key):
+                    self._take(condition, self._started, tell)
+            self._look_for_missing(tell, has_news=bool(conditions))
+            if self._unproven and (conditions or held_back or now >= self.due):
+                self._judge_unproven(now, tell)
         while len(self._by_key) > MAX_DEVICES:
             del self._by_key[oldest := next(iter(self._by_key))]
             self.failed.pop(oldest, None)
         if not self._timer:
             self._save_and_rest()
+        elif self.failed.keys() - failed.keys():
+            self.save()  # After a kill, the next daemon would list the device as Healthy.
         return failed != self.failed
 
     def lead_up_to(self, key: str, recent: Sequence[Change]) -> tuple[Change, ...]:
@@ -183,20 +210,59 @@ class History:
     def _load(self, stored: Mapping[str, Past]) -> None:
         self._by_key = dict(stored)
         self.failed = {key: past for key, past in stored.items() if _is_out(past)}
+        self._awaited = {key for key, past in stored.items() if past.kind}
 
-    def _missing_cards(self, addresses: set[str]) -> Iterator[Condition]:
-        """Yield the cards that went while no daemon ran, unless another is in their place."""
-        for key, past in self._by_key.items():
-            is_replaced = bool(past.address) and past.address in addresses
-            should_be_there = past.failed is False and not (past.drained or is_replaced)
-            if should_be_there and self._inventory.sources.lacks(past.kind, Share(key)):
-                yield Condition(key, past.resources, past.name, GONE, kind=past.kind)
+    def _look_for_missing(self, tell: Callable[[DeviceEvent], None], *, has_news: bool) -> None:
+        """A device that has vanished, even while no daemon ran, has failed until it is drained."""
+        known, sources = self._inventory.conditions, self._inventory.sources
+        inputs = known.version, set(sources.unsettled)
+        if inputs == self._looked_at and not (has_news or known.unlisted):
+            return
+        self._awaited, known.unlisted = self._awaited | known.unlisted, set()
+        self._looked_at, missing = inputs, {}
+        for key in sorted(self._awaited):
+            past = self._by_key.get(key) or Past(key)
+            if known.has(key):
+                is_settled = key in self._worked and not (past.failed or past.drained)
+            else:
+                # It is no longer served, or it is a part that has not been made again.
+                is_settled = sources.names(key) or bool(past.card and sources.names(past.card))
+                if is_settled and past.kind:
+                    self._by_key[key], self._unsaved = replace(past, kind=""), True
+            if is_settled or not past.kind:
+                self._awaited.discard(key)
+            elif past.in_service and not known.has(key) and sources.looks_for(past.kind):
+                if sources.lacks(past.kind, Share(key)):
+                    last = Condition(key, past.resources, past.name, GONE)
+                    last = last._replace(kind=past.kind, address=past.address, card=past.card)
+                    self._advance(known.of_absent(last), tell)
+                if self._by_key[key].failed or self._by_key[key].drained:
+                    missing[key] = Skipped(past.name, key, GONE, pci_address=past.address)
+        known.missing = missing
+
+    def _has_other_key(self, address: str) -> bool:
+        pasts = (past for key, past in self._by_key.items() if key != address)
+        return any(past.address == address and past.kind and past.in_service for past in pasts)
+
+    def _known_as(self, now: Condition) -> list[str]:
+        """Return the other keys under which the device's card, or its slot, has a past."""
+        others = {now.address, now.card} & self._by_key.keys()
+        # Only a key that is no PCI address can change while the slot stays the same.
+        for key in self._awaited if now.address not in ("", now.key) else ():
+            past = self._by_key.get(key)
+            if past and past.address == now.address and (past.card or key) != (now.card or now.key):
+                others.add(key)
+        return sorted(key for key in others if not self._inventory.conditions.has(key))
 
     def _take(self, now: Condition, since: float, tell: Callable[[DeviceEvent], None]) -> None:
-        # A card that its driver could not identify has failed under its PCI address.
-        unnamed = self._by_key.get(now.address)
-        if not now.fault and now.address != now.key and unnamed and not unnamed.resources:
-            self._advance(now._replace(key=now.address, resources=(), kind=""), tell)
+        if now.key == now.address and not now.resources and self._has_other_key(now.address):
+            return  # Its driver cannot identify it just now. It is told of as missing.
+        # The card has failed under its PCI address or before it was divided, or it is replaced.
+        for key in [] if now.fault else self._known_as(now):
+            past = self._by_key[key]
+            if past.failed or past.drained or past.kind:
+                drain = now.drain if past.drained else ""
+                self._advance(Condition(key, past.resources, past.name, "", drain), tell)
         last, began = self._unproven.pop(now.key, (now, since))
         in_service = now.key in self._by_key and self._by_key[now.key].in_service
         if now.fault and not (in_service or now.drain or now.meant):
@@ -232,6 +298,8 @@ class History:
             self.version += past.told != last.told
             self.failed.pop(key, None)
             self.failed |= {key: past} if _is_out(past) else {}
+        if now.kind and (now.fault or now.drain):
+            self._awaited.add(key)
         for kind in events:
             about = now.name, key, now.resources, now.drain or now.fault
             holders = self._inventory.holders([key])

@@ -80,7 +80,7 @@ class Inventory:
         }
         for name in [name for name in by_resource if name.startswith(DRA_PREFIX)]:
             by_resource.setdefault(name.removeprefix(DRA_PREFIX), []).extend(by_resource[name])
-        return Names(self.devices(), by_resource, skipped)
+        return Names(self.devices(), by_resource, skipped, self.conditions.missing.values())
 
     def holders(self, keys: Collection[str]) -> tuple[Holder, ...]:
         """The containers that have any of this hardware, through whichever resource."""
@@ -322,6 +322,7 @@ class Inventory:
     def _drop(self, name: str, key: str) -> None:
         ref, resource = (name, key), self.resources[name]
         del resource.devices[key]
+        self.conditions.unlisted.add(key)
         resource.reorder()
         self._changed_resources.add(name)
         self._gone.discard(ref)

@@ -61,6 +61,10 @@ class Sources:
     def is_starting(self, unit: str) -> bool:
         return unit in self.by_unit and self.by_unit[unit].starting
 
+    def looks_for(self, kind: str) -> bool:
+        """Return whether the config has that kind of device."""
+        return bool(kind) and any(unit.kind == kind for unit in self.by_unit.values())
+
     def lacks(self, kind: str, share: Share) -> bool:
         """Return True if every worker of that kind is answering, and none has found the card."""
         if self.names(share.key) or (share.part_of and self.names(share.part_of)):

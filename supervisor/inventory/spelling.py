@@ -6,6 +6,8 @@ from contextlib import suppress
 from string import punctuation
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from devwarden.proto import cpulist
 from devwarden.proto.control import ControlError
 from devwarden.proto.devices import Attributes, Device, Skipped
@@ -38,11 +40,16 @@ class Names:
         offered: Sequence[Device],
         resources: Mapping[str, list[Device]],
         skipped: Sequence[Skipped] = (),
+        missing: Iterable[Skipped] = (),
     ) -> None:
         """A card that is not offered can be named too, since its drain covers its parts."""
         cards = {each.key: each for each in skipped if each.drainable or each.pci_address}
         self._all = [*offered, *(_unlisted(each) for each in cards.values() if each.drainable)]
         known = {device.key for device in offered}
+        # Another card may have taken the name of one that is missing.
+        taken = {device.name for device in offered} | {card.name for card in cards.values()}
+        for card in missing:
+            cards.setdefault(card.key, replace(card, name=card.key) if card.name in taken else card)
         # The second PF of a bond has VFs, but no HCA of its own.
         for address in {device.location.parent for device in offered} - known - {"", *cards}:
             cards[address] = Skipped(address, address, "", pci_address=address)
@@ -61,10 +68,15 @@ class Names:
     def all(self) -> list[Named]:
         return _in_bulk(self._all)
 
-    def find(self, word: str) -> list[Named]:
-        """Raise ControlError for a word that means nothing, or could mean either of two."""
+    def find(self, word: str, *, with_parts: bool = False) -> list[Named]:
+        """Raise ControlError for a word that means nothing, or could mean either of two.
+
+        A resource stands for its cards, and only `with_parts` also for the parts of those.
+        """
         if len(word) > MAX_WORD:
             raise ControlError(f"no device has a name of over {MAX_WORD} characters")
+        if word in self._resources and with_parts:
+            return [Named(d, d.key, d.name, in_bulk=True) for d in self._resources[word]]
         if word in self._resources:
             return _in_bulk(self._resources[word])
         word = _ID_COUNT.sub("", word)

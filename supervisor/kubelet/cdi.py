@@ -61,7 +61,8 @@ def edits(snapshot: Snapshot) -> dict[str, Grant]:
 
 def container_edits(grant: Grant) -> dict[str, object]:
     """Without the variables."""
-    options = ["ro", "nosuid", "nodev", "bind"]
+    # A by-path link is mounted as the node that it leads to, which "nodev" would make useless.
+    options = ["ro", "nosuid", "bind"]
     return {
         "deviceNodes": [{"path": n.path, "permissions": n.permissions} for n in grant.nodes],
         "mounts": [{"hostPath": m, "containerPath": m, "options": options} for m in grant.mounts],

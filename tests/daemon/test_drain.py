@@ -323,3 +323,13 @@ except control.ControlError as error:
     wait_for(lambda: ask_as(4, "status") == "1\n", "the group to be let in")
     assert "only root may drain" in ask_as(4, "drain")
     assert "is for root" in ask_as(65534, "status")
+
+
+def test_undraining_a_resource_lifts_the_drains_of_its_vfs(daemon, kubelet, host):
+    host.add_hca("vf", "0000:10:00.2", pf="0000:10:00.0")
+    daemon.start("[[rdma]]")
+    kubelet.expect(RDMA, ["mlx5_0", "mlx5_1", "vf"])
+    assert daemon.cli("drain", "vf").returncode == 0
+    kubelet.expect(RDMA, ["mlx5_0", "mlx5_1"], ["vf"])
+    assert daemon.cli("undrain", RDMA).returncode == 0
+    kubelet.expect(RDMA, ["mlx5_0", "mlx5_1", "vf"])

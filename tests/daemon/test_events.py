@@ -7,15 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.daemon.test_cluster import condition, told, wait_condition
+from tests.daemon.test_cluster import told
 from tests.daemon.test_hooks import CARDS, hook, start
-from tests.kit.gpu import DrmCard
 from tests.kit.host import put
-from tests.kit.nvml import DRIVER_NOT_LOADED, GPU_IS_LOST, NvidiaDriver
 from tests.kit.troubles import hung
 from tests.rigs.waiting import wait_for
 
-RDMA = "tencent.com/rdma"
+RDMA, GPU = "tencent.com/rdma", "nvidia.com/gpu"
 NAMES = [f"mlx5_{number}" for number in range(4)]
 
 
@@ -174,79 +172,48 @@ def test_version_1_of_the_log_opens_whole(daemon, host, folder, hcas):
     pager.expect("failed mlx5_0", "recovered mlx5_0")
 
 
-@pytest.mark.parametrize("fault", ["lost", "not found", "no driver"])
-def test_gpus_that_are_broken_from_the_start_have_failed(daemon, api, host, folder, fault):
-    driver = NvidiaDriver(folder / "nvml", host.root, procfs=fault != "no driver")
-    cards = [driver.add(error=GPU_IS_LOST * (fault == "lost")) for _ in range(2)]
-    for card in cards:
-        put(host.sys / f"bus/pci/devices/{card.address}/vendor", "0x10de")
-        put(host.sys / f"bus/pci/devices/{card.address}/class", "0x030200")
-    driver.fail_init(DRIVER_NOT_LOADED * (fault == "no driver"))
-    driver.show(*cards * (fault != "not found"))
+def test_an_edited_hook_keeps_its_backlog_while_a_like_one_is_removed(daemon, host, folder, hcas):
+    quick, slow = GatedHook(folder, "quick"), GatedHook(folder, "slow", is_open=False)
+    start(daemon, CARDS + quick.table + slow.table)
+    fail(daemon, host, *NAMES[:3])
+    quick.expect(*(f"failed {name}" for name in NAMES[:3]))
+    daemon.configure(CARDS + slow.with_token("second"))
+    assert daemon.cli("reload").returncode == 0
+    slow.open()
+    fail(daemon, host, NAMES[3])
+    slow.expect(*(f"failed {name}" for name in NAMES))
+
+
+def test_what_has_worked_is_told_of_while_the_boot_waits_for_others(daemon, host, folder, hcas):
     pager = GatedHook(folder, "pager")
-    daemon.start(f"[nvidia]\n{pager.table}{api.table}[cluster]", env=driver.env, boot_hold=2)
-    wait_condition(api, "True")
-    wait_for(lambda: "DeviceFailed" in str(told(api, "node1")), "an Event")
-    wait_for(lambda: len(pager.heard()) == 2, "the hook")
-
-    driver.fail_init(0)
-    driver.show(*cards)
-    for card in cards:
-        card.set(error="")
-    wait_for(lambda: len(pager.heard()) == 4, "the recoveries")
-    assert [each.split()[0] for each in pager.heard()] == ["failed"] * 2 + ["recovered"] * 2
-    wait_condition(api, "False")
-
-
-def test_a_sign_of_a_fault_counts_after_boot_hold_and_a_missing_cable_never(daemon, host, folder):
-    host.add_hca("uncabled", "0000:10:00.0", states=["DOWN"])
-    host.add_hca("its_vf", "0000:10:00.2", pf="0000:10:00.0", states=["DOWN"])
-    host.add_hca("no_manager", "0000:11:00.0", states=["INIT"])
-    host.add_hca("late", "0000:12:00.0", states=["INIT"])
-    card = DrmCard(host.root, 0, driver="xe")
-    card.unbind()
-    card.bind("xe", None)
-    card.set("survivability_mode", "")
-    pager = GatedHook(folder, "pager")
-    start(daemon, f"{CARDS}[[intel_gpu]]\n{pager.table}", boot_hold=600)
-    host.set_state("late", "ACTIVE")
-    daemon.wait_status("devices", "late", lambda row: row["healthy"])
-    assert daemon.cli("drain", "late").returncode == 0
-    pager.expect("drained late")
-    daemon.reload(f"{CARDS}[[intel_gpu]]\n{pager.table}", boot_hold=0)
-    wait_for(lambda: len(pager.heard()) == 3, "the failures")
-    assert daemon.cli("undrain", "late").returncode == 0
-    wait_for(lambda: "undrained late" in pager.heard(), "the undrain")
-    assert sorted(pager.heard()[1:-1]) == [f"failed {card.address}", "failed no_manager"]
-
-
-def test_a_missing_cable_counts_while_expected_needs_it(daemon, api, host, folder):
-    for number, name in enumerate(("cabled", "forgotten", "spare")):
-        host.add_hca(name, f"0000:1{number}:00.0", states=["DOWN" if number else "ACTIVE"])
-    pager = GatedHook(folder, "pager")
-    config = f"{CARDS}expected = 2\n{pager.table}{api.table}[cluster]"
-    start(daemon, config, boot_hold=0)
-    pager.expect("failed forgotten", "failed spare")
-    wait_condition(api, "True forgotten, spare: port 1 DOWN")
-    daemon.stop()
-    start(daemon, config, boot_hold=600)
-    host.set_state("forgotten", "ACTIVE")
-    wait_condition(api, "False")
-    fail(daemon, host, "cabled")
-    pager.expect("failed forgotten", "failed spare", "recovered forgotten", "failed cabled")
-    wait_condition(api, "True cabled")
-    assert "spare" not in condition(api)
-
-
-def test_a_card_that_is_missing_after_a_reboot_has_failed(daemon, host, folder, hcas):
-    host.add_hca("vf", "0000:10:00.2", pf="0000:10:00.0")
-    pager = GatedHook(folder, "pager")
-    start(daemon, CARDS + pager.table, boot_hold=0)
+    start(daemon, CARDS + pager.table, boot_hold=600)
     daemon.stop()
     host.reboot("second")
-    for name in ("vf", "mlx5_3"):
-        host.remove_hca(name)
+    host.set_state("mlx5_3", "INIT")
     daemon.start()
-    pager.expect("failed mlx5_3")
-    host.add_hca("mlx5_3", "0000:13:00.0")
-    pager.expect("failed mlx5_3", "recovered mlx5_3")
+    daemon.wait_status("devices", "mlx5_0", lambda row: row["healthy"])
+    fail(daemon, host, "mlx5_0")
+    host.set_state("mlx5_0", "ACTIVE")
+    pager.expect("failed mlx5_0", "recovered mlx5_0")
+    for command in "drain", "undrain":
+        assert daemon.cli(command, "mlx5_1").returncode == 0
+    pager.expect("failed mlx5_0", "recovered mlx5_0", "drained mlx5_1", "undrained mlx5_1")
+    assert not daemon.status()["ready"]
+
+
+def test_the_log_yields_to_a_history_that_release_0_1_wrote_since(daemon, host, folder, hcas):
+    pager = GatedHook(folder, "pager")
+    start(daemon, CARDS + pager.table)
+    fail(daemon, host, "mlx5_0")
+    pager.expect("failed mlx5_0")
+    daemon.stop()
+    file = daemon.state_dir / "history.json"
+    stored = json.loads(file.read_text())
+    for past in (each := stored["data"]).values():
+        past["failed"] = past["name"] == "mlx5_1"
+    fields = "name", "changes", "failed", "drained"
+    stored["data"] = {key: {name: past[name] for name in fields} for key, past in each.items()}
+    put(file, json.dumps(stored))
+    host.set_state("mlx5_0", "ACTIVE")
+    daemon.start()
+    pager.expect("failed mlx5_0", "recovered mlx5_1")

@@ -102,7 +102,8 @@ def test_a_driver_reload_and_then_a_reboot(guest: Guest, cdi: bool):
     guest.reboot()
     guest.wait_booted()
     assert guest.uverbs("rxe2").endswith("uverbs1")
-    guest.wait_registered(RDMA)
+    # Without CDI every card is withheld, until the kubelet knows its pods and frees their grants.
+    guest.wait_registered("--any-health", RDMA)
     serve_pods(guest)
     if cdi:
         guest.wait_running("train")

@@ -228,7 +228,9 @@ class StaticPod:
         new, lack = self._choose(world)
         if not new:
             self._could_start_since = math.inf
-            return lack
+            # A grant that a reboot has made wrong keeps its IDs Unhealthy until it is freed.
+            is_held = self.kept.proven and world.supply.awaits_release(self.kept.proven.pod)
+            return f"{lack}; the kubelet has yet to free its last run's" if is_held else lack
         if new.pod in (world.pods or ()):
             return "the kubelet still has a pod of this name"
         self._could_start_since = min(self._could_start_since, world.now)
