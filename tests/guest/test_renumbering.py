@@ -34,7 +34,7 @@ def serve_pods(guest: Guest) -> None:
     guest.sh(f"systemd-run --collect --unit pods busybox httpd -f -p 127.0.0.1:8099 -h {SERVED}")
 
 
-@pytest.fixture(params=[False, True], ids=["without CDI", "with CDI"])
+@pytest.fixture(params=[True, False], ids=["with CDI", "without CDI"])
 def cdi(request, guest: Guest) -> Iterator[bool]:
     if request.param and guest.release == 12:
         pytest.skip("containerd 1.6 has no CDI")
