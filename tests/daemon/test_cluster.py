@@ -86,6 +86,27 @@ def test_a_flapping_port_does_not_flood_the_server(daemon, api, host, kubelet):
     assert len(api.events) < flaps and any("times since" in each for each in told(api, "node1"))
 
 
+def test_events_arrive_in_order_after_an_outage(daemon, api, host):
+    daemon.start(f'rdma.link.flaps.action = "off"\n{api.table}[cluster]', interval=0.03)
+    wait_condition(api, "False")
+    wait_for(lambda: daemon.status()["ready"], "readiness")
+    api.failure = 503
+    steps = ["DOWN", "ACTIVE"], ["INIT", "ACTIVE", "DOWN"]
+    for name, states in zip(("mlx5_0", "mlx5_1"), steps, strict=True):
+        for state in states:
+            host.set_state(name, state)
+            daemon.wait_status("devices", name, lambda r, s=state: r["healthy"] == (s == "ACTIVE"))
+    api.failure = 0
+    wait_for(lambda: len(api.events) == 5, "five Events")
+    assert [each.partition(":")[0].removeprefix("Device") for each in told(api, "node1")] == [
+        "Failed mlx5_0",
+        "Recovered mlx5_0",
+        "Failed mlx5_1",
+        "Recovered mlx5_1",
+        "Failed mlx5_1",
+    ]
+
+
 def test_an_outage_delays_nothing_else_and_loses_no_event(daemon, api, host, kubelet):
     api.answering.clear()
     daemon.start(f"{api.table}[cluster]")

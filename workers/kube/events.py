@@ -4,8 +4,10 @@ import asyncio
 import hashlib
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
 
 from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.settings import EventKind
@@ -26,50 +28,95 @@ _WORDS: dict[EventKind, tuple[str, str]] = {
 }
 # The annotation that has the IDs of the events which an Event tells of.
 IDS = "devwarden.local/event-ids"
-# The latest event of its kind, and for how many it stands.
+# At most so many go into one Event. That is 66 KB, and the API server takes 256 KiB.
+MAX_IDS = 2000
+_PAIRS = ("failed", "recovered"), ("drained", "undrained")
+# Events of one device, each after its serial number.
+Fold = list[tuple[int, DeviceEvent]]
+# The latest event of a fold, with the IDs of all its events, and their number.
 Counted = tuple[DeviceEvent, int]
 
 
+def _counted(fold: Fold) -> Counted:
+    return replace(fold[-1][1], id=",".join(each.id for _, each in fold)), len(fold)
+
+
+def _folded(events: Fold) -> Iterator[Fold]:
+    """Fold one device's events by kind, so that their order still begins and ends as it did."""
+    for pair in _PAIRS:
+        own = [each for each in events if each[1].event in pair]
+        # Failed, recovered and failed again must not become a recovery and then two failures.
+        if own and own[0][1].event == own[-1][1].event:
+            yield [own.pop()]
+        yield from filter(None, ([each for each in own if each[1].event == k] for k in pair))
+
+
+def _grouped(folds: list[Fold], together: float) -> list[list[Fold]]:
+    """Put folds of one kind in a group, wherever that keeps the order in which they happened.
+
+    Events of different devices that are at most `together` seconds apart count as simultaneous.
+    """
+    groups: list[list[Fold]] = []
+    sizes = Counter[int]()
+    # The place of the last group of each kind, and of the last that has each device.
+    of_kind: dict[EventKind, int] = {}
+    of_device: dict[str, int] = {}
+    for fold in sorted(folds, key=lambda fold: fold[-1][0]):
+        last = fold[-1][1]
+        place = of_kind.get(last.event, -1)
+        fits = place > of_device.get(last.key, -1) and sizes[place] + len(fold) <= MAX_IDS
+        if fits and place < len(groups) - 1:
+            fits = abs(last.time - groups[place + 1][0][-1][1].time) <= together
+        if not fits:
+            place = of_kind[last.event] = len(groups)
+            groups.append([])
+        groups[place].append(fold)
+        sizes[place] += len(fold)
+        of_device[last.key] = place
+    return groups
+
+
 class Backlog:
-    """Keeps the last event of each device and kind until it may be told. The time is handed in."""
+    """Keeps each device's events until they may be told. The time is handed in."""
 
     def __init__(self, tick: float) -> None:
         self._tick = tick
-        # By device key. The latest comes last.
-        self._waiting: dict[str, dict[EventKind, Counted]] = {}
+        # Both are by device key.
+        self._waiting: dict[str, Fold] = {}
         self._budgets: dict[str, Budget] = {}
-        # By device key: the serial number of its first event that waits.
-        self._first: dict[str, int] = {}
 
     @property
     def oldest(self) -> float:
         """The serial number of the first event that waits."""
-        return min(self._first.values(), default=math.inf)
+        return min((events[0][0] for events in self._waiting.values()), default=math.inf)
 
     def add(self, serial: int, event: DeviceEvent) -> None:
-        self._first.setdefault(event.key, serial)
-        kinds = self._waiting.setdefault(event.key, {})
-        _, earlier = kinds.pop(event.event, (None, 0))
-        kinds[event.event] = event, earlier + 1
+        self._waiting.setdefault(event.key, []).append((serial, event))
         self._budgets.setdefault(event.key, Budget(DEVICE_BURST, DEVICE_PERIOD * self._tick))
 
     def next_at(self) -> float:
         return min((self._budgets[key].next_at for key in self._waiting), default=math.inf)
 
     def take(self, now: float) -> list[list[Counted]]:
-        """Those that may go, as groups of one kind, in an order that ends on each one's state."""
-        groups: dict[tuple[int, EventKind], list[Counted]] = {}
+        """Return those that may go, in order, as groups of one kind.
+
+        Each event costs its device a turn, and the last turn takes all that are left, folded.
+        """
+        folds: list[Fold] = []
         for key in [key for key in self._waiting if self._budgets[key].next_at <= now]:
-            self._budgets[key].spend(now)
-            del self._first[key]
-            for age, (kind, counted) in enumerate(reversed(self._waiting.pop(key).items())):
-                groups.setdefault((-age, kind), []).append(counted)
+            budget, events = self._budgets[key], self._waiting.pop(key)
+            budget.spend(now)
+            while len(events) > 1 and budget.next_at <= now:
+                budget.spend(now)
+                folds.append([events.pop(0)])
+            for start in range(0, len(events), MAX_IDS):
+                folds += _folded(events[start : start + MAX_IDS])
         self._budgets = {
             key: budget
             for key, budget in self._budgets.items()
             if key in self._waiting or not budget.is_whole(now)
         }
-        return [groups[place] for place in sorted(groups)]
+        return [list(map(_counted, group)) for group in _grouped(folds, GATHER * self._tick)]
 
 
 def _text(event: DeviceEvent, count: int) -> str:
