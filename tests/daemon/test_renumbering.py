@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -179,6 +180,24 @@ def test_nvidia_cards_that_swap_their_minors(node, kubelet, host, folder):
     second.set(minor=0)
     node.daemon.start(env=driver.env)
     assert node.first_list(NVIDIA) == [third.uuid]
+
+
+def test_a_drained_gpu_follows_a_driver_reload(node, daemon, kubelet, host, folder):
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    first, second = driver.add(), driver.add()
+    node.start("[nvidia]\ndevice_nodes = true", env=driver.env)
+    kubelet.expect(NVIDIA, [first.uuid, second.uuid])
+    assert daemon.cli("drain", "--all").returncode == 0
+    for card in first, second:
+        files = Path(f"/proc/{daemon.worker_pid(f'nvidia/{card.address}')}/fd")
+        own = host.root / f"dev/nvidia{card.minor}"
+        wait_for(lambda f=files, n=own: n not in map(Path.resolve, f.iterdir()), "NVML to close")
+    driver.reload(second, first)
+    assert daemon.cli("undrain", second.uuid).returncode == 0
+    wait_for(lambda: "/dev/nvidia1" in daemon.cli("status", "gpu0", "--json").stdout, "its node")
+    assert "/dev/nvidia0" in nodes(node.admit("ml/train", NVIDIA, second.uuid))
+    kubelet.expect(NVIDIA, [second.uuid], [first.uuid])
+    assert not daemon.status()["problems"]
 
 
 def test_instances_of_one_card_share_its_node(node, kubelet, host, folder):

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from tests.kit.host import put
+from tests.kit.host import link, put
 
 
 class DrmCard:
@@ -17,16 +17,20 @@ class DrmCard:
         vendor: str = "8086",
         device_id: str = "56c0",
         numa: int = -1,
+        address: str = "",
     ) -> None:
         self._root = root
-        self.address = f"0000:{0xA0 + number:02x}:00.0"
+        self.address = address or f"0000:{0xA0 + number:02x}:00.0"
         self.function = root / "sys/devices/pci0000:a0" / self.address
         (self.function / "power").mkdir(parents=True)
         self.set("vendor", f"0x{vendor}")
         self.set("device", f"0x{device_id}")
+        self.set("class", "0x030000")
         self.set("numa_node", numa)
         self.set("power/runtime_status", "active")
         (self.function / "config").write_bytes(bytes(64))
+        self._on_bus = root / "sys/bus/pci/devices" / self.address
+        link(self._on_bus, self.function)
         self.bind(driver, number)
 
     def set(self, attribute: str, value: object) -> None:
@@ -47,8 +51,8 @@ class DrmCard:
         dri, drm_class = self._root / "dev/dri", self._root / "sys/class/drm"
         for folder in (dri / "by-path", drm_class):
             folder.mkdir(parents=True, exist_ok=True)
-        for name, link in zip((self.name, render), self.by_path, strict=True):
-            self._link(self._root / link[1:], f"../{name}")
+        for name, by_path in zip((self.name, render), self.by_path, strict=True):
+            self._link(self._root / by_path[1:], f"../{name}")
         minors = (render, f"controlD{64 + number}", self.name)
         for name in minors:
             (dri / name).touch()
@@ -61,9 +65,9 @@ class DrmCard:
         for folder in (connector, *(self.function / "drm" / name for name in minors)):
             self._link(drm_class / folder.name, folder)
 
-    def _link(self, link: Path, target: Path | str) -> None:
-        link.symlink_to(target)
-        self._links.append(link)
+    def _link(self, path: Path, target: Path | str) -> None:
+        path.symlink_to(target)
+        self._links.append(path)
 
     def unbind(self) -> None:
         while self._links:
@@ -72,4 +76,5 @@ class DrmCard:
 
     def remove(self) -> None:
         self.unbind()
+        self._on_bus.unlink()
         shutil.rmtree(self.function)

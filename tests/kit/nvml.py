@@ -13,12 +13,14 @@ from tests.kit.host import put
 DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, NO_PERMISSION, UNKNOWN = 9, 15, 16, 4, 999
 
 
-@dataclass(frozen=True)
+@dataclass
 class NvidiaCard:
     folder: Path
     uuid: str
     address: str
     minor: int
+    # The driver's folder in procfs. None: it has none.
+    procfs: Path | None
 
     def set(self, **files: object) -> None:
         """Change what nvml.c reads. "" takes a feature, an error or a hang away."""
@@ -43,9 +45,26 @@ class NvidiaCard:
                 "uuid": uuids[number],
             }
             self.set(**{f"mig{number}/{name}": value for name, value in files.items()})
+        self.show_instances(len(profiles))
         self.set(mig=1)
         self.raise_xid(0)
         return uuids
+
+    def show_instances(self, count: int) -> None:
+        """The driver has this folder for every card, and in it one for each instance."""
+        if self.procfs:
+            folder = self.procfs / f"capabilities/gpu{self.minor}/mig"
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(parents=True)
+            for number in range(1, count + 1):
+                put(folder / f"gi{number}/access", "")
+                put(folder / f"gi{number}/ci0/access", "")
+
+    def show_information(self, uuid: str = "") -> None:
+        if self.procfs:
+            named = f"Model: \t\t Test GPU\nGPU UUID: \t {uuid or self.uuid}"
+            text = f"{named}\nDevice Minor: \t {self.minor}"
+            put(self.procfs / f"gpus/{self.address}/information", text)
 
     def bridge(self, other: "NvidiaCard", links: int = 4) -> None:
         for card, peer in (self, other), (other, self):
@@ -86,6 +105,7 @@ class NvidiaDriver:
             f"GPU-{0xFF - number:02x}c0ffee-0000-4000-8000-000000000000",
             address or f"0000:{0x3B + number:02x}:00.0",
             number if minor is None else minor,
+            self._root / "proc/driver/nvidia" if self._procfs else None,
         )
         card.set(uuid=card.uuid, address=card.address, minor=card.minor, model="Test GPU")
         card.set(bytes=mib << 20, ecc=0, xids="", node=self._root / f"dev/nvidia{card.minor}")
@@ -95,12 +115,30 @@ class NvidiaDriver:
             put(self._root / "dev" / node, "")
         self.cards.append(card)
         self.show(*self._visible, card)
-        if self._procfs:
-            put(
-                self._root / f"proc/driver/nvidia/gpus/{card.address}/information",
-                f"Model: \t\t Test GPU\nGPU UUID: \t {card.uuid}\nDevice Minor: \t {card.minor}\n",
-            )
+        card.show_information()
+        card.show_instances(0)
         return card
+
+    def plug(self, address: str, driver: str = "") -> Path:
+        """Show a GPU on the PCI bus, bound anew to this driver or to none. Return its folder."""
+        function = self._root / "sys/bus/pci/devices" / address
+        put(function / "vendor", "0x10de")
+        put(function / "class", "0x030200")
+        if driver:
+            # The new link is made beside the old one, so that it has another inode.
+            (function / ".driver").symlink_to(driver)
+            (function / ".driver").replace(function / "driver")
+        return function
+
+    def reload(self, *cards: NvidiaCard, bind: bool = True) -> None:
+        """The cards get their minors in this order, and lose their MIG instances."""
+        for minor, card in enumerate(cards):
+            card.minor = minor
+            card.set(minor=minor, node=self._root / f"dev/nvidia{minor}")
+            card.set(**{f"mig{number}/uuid": "" for number in range(7)})
+            card.show_information()
+            card.show_instances(0)
+            self.plug(card.address, "nvidia" if bind else "")
 
     def add_capabilities(self, card: NvidiaCard) -> None:
         """The nodes of MIG instances. GPU instance n has the minors 10 n and 10 n + 1."""

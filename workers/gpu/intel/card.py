@@ -68,17 +68,25 @@ class IntelCardWorker(Worker[CardSpec]):
         return True
 
     def preview(self) -> tuple[Offer, ...]:
-        return (self._offer(self._device()),)
+        self._forget_old_wedge()
+        device = self._device()
+        return (self._offer(replace(device, fault=self._fault(device))),)
 
     def probe(self) -> Report:
         card = self.spec.card
-        if self._wedge and self._wedge.binding != drm.binding(card.function):
-            self._wedge = None
+        self._forget_old_wedge()
         if sysfs.read(f"{card.function}/sriov_numvfs") not in ("", "0"):
             skipped = drm.skipped(card, "it has VFs, which are offered in its place")
             return Report(skipped=(skipped,), memo=self._wedge)
         device = self._device()
-        return Report((self._offer(replace(device, fault=self._fault(device))),), memo=self._wedge)
+        fault = self._fault(device)
+        if not (fault or drm.asleep(card.function)) and drm.off_the_bus(card.function):
+            fault = "it does not answer on the PCI bus"
+        return Report((self._offer(replace(device, fault=fault)),), memo=self._wedge)
+
+    def _forget_old_wedge(self) -> None:
+        if self._wedge and self._wedge.binding != drm.binding(self.spec.card.function):
+            self._wedge = None
 
     def _offer(self, device: Device) -> Offer:
         return Offer(resource(self.spec.table, self.spec.card.driver), (device,))
@@ -103,6 +111,7 @@ class IntelCardWorker(Worker[CardSpec]):
         )
 
     def _fault(self, device: Device) -> str:
+        """Return the fault that names and links show. Nothing here can hang on the card."""
         card = self.spec.card
         if not sysfs.is_folder(card.function):
             return "gone from the PCI bus"
@@ -120,6 +129,4 @@ class IntelCardWorker(Worker[CardSpec]):
         for name in names or [card.name]:
             if f"/dev/dri/{name}" not in granted:
                 return f"/dev/dri/{name} is missing"
-        if not drm.asleep(card.function) and drm.off_the_bus(card.function):
-            return "it does not answer on the PCI bus"
         return ""

@@ -1,5 +1,6 @@
 """Finds the DRM cards that the [[intel_gpu]] tables select, and asks for a worker for each."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -7,25 +8,34 @@ from msgspec.structs import replace
 from devwarden.proto.devices import Offer, Skipped
 from devwarden.proto.kinds import IntelSpec
 from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.problems import Problem
 from devwarden.proto.settings import IntelGpu
 from devwarden.proto.worker_classes import WorkerClass
-from devwarden.workers.gpu.intel import drm
+from devwarden.workers.gpu.intel import bus, drm
 from devwarden.workers.gpu.intel.card import SURVIVABILITY, CardSpec, resource
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.runtime.base import Scanner, recall
 
+# Where Intel puts the graphics that are built into a processor.
+_INTEGRATED = "0000:00:02.0"
+
+
+def _objection_to_ids(table: IntelGpu, vendor: str, device_id: str) -> str:
+    if vendor != table.vendor:
+        return f"its vendor is {vendor or 'unknown'}, not {table.vendor}"
+    if device_id in table.deny_ids:
+        return f"its device ID {device_id} is in deny_ids"
+    if table.allow_ids and device_id not in table.allow_ids:
+        return f"its device ID {device_id} is not in allow_ids"
+    return ""
+
 
 def objection(table: IntelGpu, card: drm.Card) -> str:
     """Why the table does not select the card, or ""."""
-    if card.vendor != table.vendor:
-        return f"its vendor is {card.vendor or 'unknown'}, not {table.vendor}"
-    if card.device_id in table.deny_ids:
-        return f"its device ID {card.device_id} is in deny_ids"
-    if table.allow_ids and card.device_id not in table.allow_ids:
-        return f"its device ID {card.device_id} is not in allow_ids"
-    if "{driver}" in table.resource and not card.driver:
+    why = _objection_to_ids(table, card.vendor, card.device_id)
+    if not (why or card.driver) and "{driver}" in table.resource:
         return f"it has no driver to name in {table.resource}"
-    return ""
+    return why
 
 
 class IntelScanner(Scanner[IntelSpec]):
@@ -37,6 +47,7 @@ class IntelScanner(Scanner[IntelSpec]):
         super().__init__(host, spec, memo)
         # The cards that have a worker, by key.
         self._known = recall(memo, dict[str, drm.Card]) or {}
+        self._bus = bus.Bus(self.tree, host.interval)
         events.on_uevent(self, lambda event: event.get("SUBSYSTEM") in ("drm", "pci"))
 
     def probe(self) -> Report:
@@ -57,7 +68,13 @@ class IntelScanner(Scanner[IntelSpec]):
             for table in self.spec.tables
             if self.spec.configured and "{driver}" not in table.resource
         ]
-        return Report(tuple(declared), tuple(skipped), tuple(units), memo=self._known or None)
+        problems = tuple(
+            Problem("device", f"cannot use the GPU at {each.key}: {each.reason}", each.key)
+            for each in skipped
+            if each.failed
+        )
+        memo = self._known or None
+        return Report(tuple(declared), tuple(skipped), tuple(units), problems=problems, memo=memo)
 
     def _survey(self) -> tuple[list[drm.Card], list[Skipped]]:
         """A card that has lost its driver keeps its worker, which can then say so."""
@@ -70,15 +87,30 @@ class IntelScanner(Scanner[IntelSpec]):
                     cards[key] = replace(cards[key], driver=old.driver)
             elif sysfs.is_folder(old.function):
                 driver = sysfs.link_name(f"{old.device}/driver")
-                if "vfio" in driver:
-                    skipped[key] = Skipped(old.name, key, f"it is now bound to {driver}")
+                if bus.is_stub(driver):
+                    why = f"it is now bound to {driver}"
+                    skipped[key] = Skipped(old.name, key, why, pci_address=old.pci_address)
                 elif old.name in taken:
-                    skipped[key] = Skipped(key, key, f"another card is now {old.name}")
+                    why = f"another card is now {old.name}"
+                    skipped[key] = Skipped(key, key, why, pci_address=old.pci_address)
                 else:
                     cards[key] = old
-        # A card that boots into survivability mode gets no DRM card, and so has no ID.
-        bound = self.tree.path("/sys/bus/pci/drivers/xe")
-        for key in filter(sysfs.PCI_ADDRESS.fullmatch, sysfs.names(bound)):
-            if key not in cards and drm.in_survivability_mode(f"{bound}/{key}"):
-                skipped[key] = Skipped(key, key, SURVIVABILITY, pci_address=key, failed=True)
+        skipped |= {each.key: each for each in self._without_drm(cards)}
         return list(cards.values()), list(skipped.values())
+
+    def _without_drm(self, cards: dict[str, drm.Card]) -> Iterator[Skipped]:
+        """Yield the GPUs that have no DRM card, and so no ID. Those that are wanted have failed."""
+        tables = self.spec.tables
+        for key, function in self._bus.gpus(*(table.vendor for table in tables)):
+            if key in cards:
+                continue
+            excuse, bricked = bus.reserved(function), drm.in_survivability_mode(function)
+            if not (excuse or bricked) and sysfs.link_name(f"{function}/driver"):
+                continue  # Its driver may still be loading.
+            ids = sysfs.hex_id(f"{function}/vendor"), sysfs.hex_id(f"{function}/device")
+            if all(objections := [_objection_to_ids(table, *ids) for table in tables]):
+                excuse = "; ".join(dict.fromkeys(objections))
+            elif key == _INTEGRATED and not self.spec.configured:
+                excuse = excuse or "it is built in, and no [[intel_gpu]] table asks for it"
+            fault = SURVIVABILITY if bricked else bus.NO_DRIVER
+            yield Skipped(key, key, excuse or fault, pci_address=key, failed=not excuse)

@@ -1,6 +1,5 @@
 """The worker of one NVIDIA GPU: it offers the card or its instances, and lets go for a reset."""
 
-import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -13,7 +12,7 @@ from devwarden.proto.facts import Drained, GpuCard
 from devwarden.proto.messages import Answer, Ask, Host, Report
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
-from devwarden.workers.gpu.nvidia import mig, offers, selection, toolkit
+from devwarden.workers.gpu.nvidia import mig, offers, procfs, selection, toolkit
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.compat import Slicing
 from devwarden.workers.gpu.nvidia.mig import Instance
@@ -24,10 +23,10 @@ from devwarden.workers.gpu.nvidia.watch import SLOW_EVERY, Memo, Watch
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall
 
-DRIVER_CARDS = "/proc/driver/nvidia/gpus"
 # Seconds for which a worker lets go of its own card, where that alone frees a drained one.
 STEP_ASIDE = 900.0
 _MIG = "in MIG mode; set [nvidia] mig_strategy to serve its instances"
+_OUTDATED = "its driver or its MIG layout has changed, and it has yet to be probed"
 
 
 class NvidiaCardWorker(Worker[CardSpec]):
@@ -54,6 +53,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return (number % 16 + 1) / 17
 
     def preview(self) -> tuple[Offer, ...]:
+        self._watch.follow_driver()
         card = self._identity()
         if self._left_out():
             return ()
@@ -62,7 +62,15 @@ class NvidiaCardWorker(Worker[CardSpec]):
             with suppress(NvmlError):
                 self._watch.open()
             card = self._watch.card
-        return self._report(card).offers if card and not self._left_out() else ()
+        if not card or self._left_out():
+            return ()
+        found = self._report(card).offers
+        if not self._watch.is_outdated(card):
+            return found
+        return tuple(
+            replace(offer, devices=tuple(replace(d, fault=_OUTDATED) for d in offer.devices))
+            for offer in found
+        )
 
     def probe(self) -> Report:
         report = self._probe()
@@ -71,6 +79,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
     def _probe(self) -> Report:
         watch, drained = self._watch, self._drained()
         watch.addresses = self.spec.addresses
+        watch.follow_driver()
         if self._aside:
             self._step_aside()
         if watch.new_xid:
@@ -149,15 +158,8 @@ class NvidiaCardWorker(Worker[CardSpec]):
         address = self.spec.place
         if self._watch.card or isinstance(address, int):
             return self._watch.card
-        text = sysfs.read(self.tree.path(f"{DRIVER_CARDS}/{address}/information"))
-        fields = dict(re.findall(r"^([^:\n]+):[ \t]*(.*)$", text, re.MULTILINE))
-        uuid, minor = fields.get("GPU UUID", ""), fields.get("Device Minor", "")
-        # It is all question marks until the driver has initialised the card.
-        if not re.fullmatch(r"GPU-[-0-9a-f]+", uuid):
-            return None
-        return Identity(
-            uuid, address, fields.get("Model", ""), int(minor) if minor.isdigit() else None
-        )
+        card = procfs.identity(self.tree, address)
+        return card if card.uuid else None
 
     def _left_out(self) -> str:
         card = self._identity() or Identity("", self._address(), "")

@@ -15,10 +15,12 @@ from devwarden.proto.facts import Drained, GpuCard, MigStrategy
 from devwarden.proto.kinds import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem, of_kind
+from devwarden.proto.settings import Nvidia
 from devwarden.proto.worker_classes import WorkerClass
-from devwarden.workers.gpu.nvidia import compat, nvml, offers
+from devwarden.workers.gpu.intel.bus import NO_DRIVER, Bus, reserved
+from devwarden.workers.gpu.nvidia import compat, nvml, offers, procfs, selection
 from devwarden.workers.gpu.nvidia.calls import NvmlError
-from devwarden.workers.gpu.nvidia.card import DRIVER_CARDS
+from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.offers import CardSpec
 from devwarden.workers.gpu.nvidia.watch import OPEN_LIMIT
 from devwarden.workers.host import sysfs
@@ -27,7 +29,6 @@ from devwarden.workers.runtime.base import Scanner, recall
 
 # Polls between two counts by NVML.
 _RECOUNT = 10
-_DISPLAY_CLASS = "03"
 
 
 class Memo(Struct, frozen=True):
@@ -48,6 +49,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         self._count = 0
         self._trouble = ""
         self._count_at = 0.0
+        self._bus = Bus(self.tree, host.interval)
         self._edited = EditedFiles(self)
         self._last_good = (recall(memo, Memo) or Memo()).text
         # None: the file is bad, and has never been good.
@@ -65,7 +67,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         self._read_file()
         problems = list(of_kind("compat_file", self._file_problems))
         if not (reading := self._reading):
-            return Report(problems=tuple(problems))
+            return Report(skipped=tuple(self._unserved()), problems=tuple(problems))
         spec, places = replace(self.spec, table=reading.table), self._places()
         # A card that is busy or failing can take seconds over one call.
         patience = 2 * self.host.deadline
@@ -86,17 +88,24 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         short = ""
         if len(places) < (expected := spec.table.expected):
             short = f"the driver has {len(places)} NVIDIA GPUs, not the {expected} expected"
-        driverless: list[Skipped] = []
+        unlisted = tuple(self._unlisted(spec.table, places))
         if not places:
-            why = self._trouble or "the driver has none"
-            driverless += (Skipped(a, a, why, pci_address=a, failed=True) for a in self._on_bus())
+            why = self._why_none()
             problems.append(Problem("device", f"no NVIDIA GPU to offer: {why} (will retry)"))
-        elif short:
-            problems.append(Problem("device", f"{short}; see `lspci -d 10de:` and `dmesg`"))
+        else:
+            problems += (
+                Problem(
+                    "device", f"cannot use the NVIDIA GPU at {each.key}: {each.reason}", each.key
+                )
+                for each in unlisted
+                if each.failed
+            )
+            if short:
+                problems.append(Problem("device", f"{short}; see `lspci -d 10de:` and `dmesg`"))
         memo = Memo(self._last_good) if self._last_good else None
         return Report(
             self._declared(reading, places),
-            skipped=tuple(driverless),
+            skipped=unlisted,
             units=tuple(units),
             problems=tuple(problems),
             facts=(MigStrategy(spec.table.mig_strategy),),
@@ -131,7 +140,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
                     self._file_problems = (f"{error}; its last good content stays in force",)
 
     def _places(self) -> Sequence[str | int]:
-        if not self._addresses() and time.monotonic() >= self._count_at:
+        if not procfs.addresses(self.tree) and time.monotonic() >= self._count_at:
             try:
                 with self.taking_up_to(OPEN_LIMIT * self.host.deadline):
                     self._count, self._trouble = nvml.count(), ""
@@ -140,20 +149,43 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
                 self._trouble = str(error)
             self._count_at = time.monotonic() + _RECOUNT * self.host.interval
         # Counting may have loaded the driver.
-        if addresses := self._addresses():
+        if addresses := procfs.addresses(self.tree):
             self._count = 0
         return addresses or range(self._count)
 
-    def _on_bus(self) -> Iterator[str]:
-        """Yield the address of each NVIDIA GPU that has not been given to a virtual machine."""
-        folder = self.tree.path("/sys/bus/pci/devices")
-        for address in sysfs.names(folder):
-            function = f"{folder}/{address}"
-            if sysfs.hex_id(f"{function}/vendor") == "10de":
-                is_gpu = sysfs.hex_id(f"{function}/class").startswith(_DISPLAY_CLASS)
-                if is_gpu and "vfio" not in sysfs.link_name(f"{function}/driver"):
-                    yield address
+    def _why_none(self) -> str:
+        return self._trouble or "the driver has none"
 
-    def _addresses(self) -> list[str]:
-        names = sysfs.names(self.tree.path(DRIVER_CARDS))
-        return list(filter(sysfs.PCI_ADDRESS.fullmatch, names))
+    def _unserved(self) -> Iterator[Skipped]:
+        """Account for the cards while there are no settings to serve them by."""
+        why = f"{self.spec.compat_file} cannot be used"
+        for address in procfs.addresses(self.tree):
+            card = procfs.identity(self.tree, address)
+            yield Skipped(
+                address, card.uuid or address, why, False, address, offers.own_nodes(card)
+            )
+
+    def _unlisted(self, table: Nvidia, places: Sequence[str | int]) -> Iterator[Skipped]:
+        """Yield the GPUs on the bus that the driver lacks. Those that are wanted have failed."""
+        listed = [place for place in places if isinstance(place, str)]
+        if places and not listed:
+            return  # Cards that are known by index cannot be matched with the bus.
+        for address, function in self._bus.gpus("10de"):
+            driver = sysfs.link_name(f"{function}/driver")
+            # Beside cards that work, one that the driver has bound is about to be listed.
+            if address in listed or (listed and driver == "nvidia"):
+                continue
+            excuse = reserved(function) or self._unwanted(table, address, listed)
+            if listed and driver:
+                excuse = excuse or f"it is bound to {driver}"
+            fault = NO_DRIVER if listed else self._why_none()
+            yield Skipped(address, address, excuse or fault, pci_address=address, failed=not excuse)
+
+    def _unwanted(self, table: Nvidia, address: str, listed: Sequence[str]) -> str:
+        """Return why the settings cannot mean this card, whose UUID and model are not known."""
+        if why := selection.objection(table, Identity("", address, "")):
+            return why
+        wanted = {uuid.lower() for uuid in table.select.uuids}
+        if wanted and wanted <= {procfs.identity(self.tree, a).uuid.lower() for a in listed}:
+            return "[nvidia] select names only other cards"
+        return ""

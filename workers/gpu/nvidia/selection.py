@@ -21,10 +21,11 @@ def matches(selector: GpuSelector, card: Identity) -> bool:
 
 
 def objection(table: Nvidia, card: Identity) -> str:
-    """Why the card is left out, or "". Without its UUID, only an exclusion is certain."""
+    """Why the card is left out, or "". Without its UUID, only its address can tell."""
     if table.exclude != GpuSelector() and matches(table.exclude, card):
         return "[nvidia] exclude matches it"
-    if card.uuid and not matches(table.select, card):
+    by_address = GpuSelector(pci_addresses=table.select.pci_addresses if card.address else ())
+    if not matches(table.select if card.uuid else by_address, card):
         return "[nvidia] select does not match it"
     return ""
 

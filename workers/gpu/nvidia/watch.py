@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from devwarden.proto.facts import GpuCard
 from devwarden.proto.settings import Action, Nvidia
 from devwarden.workers.gpu.intel import drm
-from devwarden.workers.gpu.nvidia import rules, xids
+from devwarden.workers.gpu.nvidia import procfs, rules, xids
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity, Reading, Session
@@ -89,6 +89,29 @@ class Watch:
 
     def function(self, card: Identity) -> str:
         return self._worker.tree.path(f"/sys/bus/pci/devices/{card.address}")
+
+    def follow_driver(self) -> None:
+        """Correct what is known of the card: while NVML is closed, the driver can be reloaded."""
+        if self._session or not (card := self.card):
+            return
+        rebound = self._is_rebound(card)
+        # A card keeps its minor while it stays bound, and procfs may wait for the driver's lock.
+        if self._binding and not rebound:
+            return
+        shown = procfs.identity(self._worker.tree, card.address)
+        if shown.uuid not in ("", card.uuid):
+            self.card, self.instances, self._remap_failed = None, None, False
+            self._strikes, self.history, self._contained = (), rules.History({}), 0
+        elif rebound or shown.minor is not None:
+            self.card = replace(card, minor=shown.minor)
+
+    def is_outdated(self, card: Identity) -> bool:
+        """Return whether the card has been bound or divided anew since NVML last told of it."""
+        rebound = self.card is not None and self._is_rebound(card)
+        return rebound or procfs.contradicts(self._worker.tree, card, self.instances)
+
+    def _is_rebound(self, card: Identity) -> bool:
+        return drm.binding(self.function(card)) != self._binding
 
     def configure(self, table: Nvidia) -> None:
         # Another strategy may need the memory's size, and other checks may need the events.

@@ -1,0 +1,58 @@
+"""The GPUs on the PCI bus, which shows them whether or not they have a driver."""
+
+import time
+from collections.abc import Iterator
+
+from devwarden.workers.host import sysfs
+
+NO_DRIVER = "no driver is bound to it; see the kernel log"
+_DISPLAY_CLASS = "03"
+# Polls between two listings of the bus, which may have thousands of VFs.
+_RELIST = 10
+
+
+class Bus:
+    """Lists the bus seldom, and reads each function's class only once."""
+
+    def __init__(self, tree: sysfs.Tree, interval: float) -> None:
+        self._folder = tree.path("/sys/bus/pci/devices")
+        self._period, self._list_at = _RELIST * interval, 0.0
+        # By address and inode: the vendor of a GPU, or "" for a VF or another kind of device.
+        self._vendors: dict[tuple[str, int], str] = {}
+        self._gpus: list[tuple[str, str]] = []
+
+    def gpus(self, *vendors: str) -> Iterator[tuple[str, str]]:
+        """Yield the address and the folder of each GPU of these vendors that is not a VF."""
+        if (now := time.monotonic()) >= self._list_at:
+            self._list_at = now + self._period
+            self._list()
+        for address, vendor in self._gpus:
+            if vendor in vendors and sysfs.is_folder(function := f"{self._folder}/{address}"):
+                yield address, function
+
+    def _list(self) -> None:
+        last, self._vendors = self._vendors, {}
+        for entry in sysfs.entries(self._folder):
+            function = f"{self._folder}/{entry[0]}"
+            if entry in last:
+                self._vendors[entry] = last[entry]
+            elif kind := sysfs.hex_id(f"{function}/class"):
+                is_gpu = kind.startswith(_DISPLAY_CLASS)
+                self._vendors[entry] = sysfs.hex_id(f"{function}/vendor") if is_gpu else ""
+            # The kernel lists a new VF a moment before it links it to its PF.
+            if self._vendors.get(entry) and sysfs.link_name(f"{function}/physfn"):
+                self._vendors[entry] = ""
+        self._gpus = [(address, vendor) for (address, _), vendor in self._vendors.items() if vendor]
+
+
+def is_stub(driver: str) -> bool:
+    """Return whether the driver only keeps a card for a virtual machine."""
+    return "vfio" in driver or driver in ("pci-stub", "pciback")
+
+
+def reserved(function: str) -> str:
+    """Return how the card is kept from its own driver on purpose, or ""."""
+    if driver := sysfs.link_name(f"{function}/driver"):
+        return f"it is bound to {driver}" if is_stub(driver) else ""
+    wish = sysfs.read(f"{function}/driver_override")
+    return f"its driver_override is {wish}" if is_stub(wish) or wish == "none" else ""

@@ -1,0 +1,34 @@
+"""What NVIDIA's driver shows of its cards without NVML."""
+
+import re
+
+from devwarden.workers.gpu.nvidia.mig import Instance
+from devwarden.workers.gpu.nvidia.nvml import Identity
+from devwarden.workers.host import sysfs
+
+_DRIVER = "/proc/driver/nvidia"
+
+
+def addresses(tree: sysfs.Tree) -> list[str]:
+    return list(filter(sysfs.PCI_ADDRESS.fullmatch, sysfs.names(tree.path(f"{_DRIVER}/gpus"))))
+
+
+def identity(tree: sysfs.Tree, address: str) -> Identity:
+    """Read who the card is, which enters the driver. The UUID is empty while it is not known."""
+    text = sysfs.read(tree.path(f"{_DRIVER}/gpus/{address}/information"))
+    fields = dict(re.findall(r"^([^:\n]+):[ \t]*(.*)$", text, re.MULTILINE))
+    uuid, minor = fields.get("GPU UUID", ""), fields.get("Device Minor", "")
+    # It is all question marks until the driver has initialised the card.
+    uuid = uuid if re.fullmatch(r"GPU-[-0-9a-f]+", uuid) else ""
+    return Identity(uuid, address, fields.get("Model", ""), int(minor) if minor.isdigit() else None)
+
+
+def contradicts(tree: sysfs.Tree, card: Identity, instances: tuple[Instance, ...] | None) -> bool:
+    """Return whether the driver shows another MIG layout. None stands for a whole card."""
+    folder = tree.path(f"{_DRIVER}/capabilities/gpu{card.minor}/mig")
+    parts = [name for name in sysfs.names(folder) if name.startswith("gi")]
+    if instances is None:
+        return bool(parts)
+    shown = {(gi, ci) for gi in parts for ci in sysfs.names(f"{folder}/{gi}") if ci != "access"}
+    known = {(f"gi{each.gpu_instance}", f"ci{each.compute_instance}") for each in instances}
+    return sysfs.is_folder(folder) and shown != known
