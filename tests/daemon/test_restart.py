@@ -91,6 +91,18 @@ def test_an_hca_that_hangs_is_listed_with_its_new_node_until_its_deadline(daemon
     kubelet.expect(RDMA, [], ["mlx5_0", "mlx5_1"])
 
 
+def test_a_vf_that_lost_its_driver_meanwhile_is_not_listed_as_healthy(daemon, kubelet, host):
+    host.add_hca("pf", "0000:10:00.0")
+    host.add_hca("vf", "0000:10:00.2", pf="0000:10:00.0")
+    daemon.start()
+    kubelet.expect(RDMA, ["pf", "vf"])
+    stop(daemon, kubelet)
+    host.remove_hca("vf")
+    block(host.port("pf") / "state")
+    daemon.start()
+    assert first_list(kubelet, RDMA) == {"pf": "Healthy", "vf": "Unhealthy"}
+
+
 def restart_with_slow_nvml(daemon, driver):
     put(driver.folder / "slow", 600)
     daemon.start(env=driver.env)

@@ -116,7 +116,10 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._survey()
         self._select()
         self._selected = False  # The VPD is still to be read.
-        unprobed = ((hca, rules, Condition()) for hca, rules in self._served.values())
+        unprobed = (
+            (hca, rules, _UNBOUND if key in self._roster.unbound else Condition())
+            for key, (hca, rules) in self._served.items()
+        )
         return offers.offers(unprobed, offers.missing_nodes(self.tree, self.spec.rules))
 
     def probe(self) -> Report:
