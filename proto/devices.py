@@ -98,6 +98,17 @@ class Sign(Struct, frozen=True, gc=False, array_like=True):
     sharing: Sharing = "never"
 
 
+class Naming(Struct, frozen=True, gc=False, omit_defaults=True):
+    """What it takes to tell whether the variables of an old grant still name a device."""
+
+    # Its own network interfaces, once udev has given them their lasting names.
+    netdevs: tuple[str, ...] = ()
+    # The variable that lists the names of the only devices that a library will use.
+    selector: str = ""
+    # Its name is of the kernel's making, so udev may be about to change it.
+    provisional: bool = False
+
+
 class Device(Struct, frozen=True, gc=False):
     """One piece of hardware, as one resource offers it."""
 
@@ -129,6 +140,7 @@ class Device(Struct, frozen=True, gc=False):
     grant: Grant = Grant()
     # The paths of the numbered nodes that lead to it, whether or not they are granted.
     own_nodes: tuple[str, ...] = ()
+    naming: Naming = Naming()
     # For people only. `status` shows them, and gives "link" and "probe" columns of their own.
     details: dict[str, str] = {}
 
@@ -239,6 +251,9 @@ class Skipped(Struct, frozen=True):
     own_nodes: tuple[str, ...] = ()
     # It is too broken to be offered at all, and `reason` is its fault.
     failed: bool = False
+    # The key of a VF's or SF's PF.
+    parent: str = ""
+    naming: Naming = Naming()
 
 
 _DOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")

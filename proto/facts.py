@@ -75,6 +75,12 @@ class RuntimeCdi(BaseFact, frozen=True):
     # Why it does not. Empty: it does.
     objection: str
 
+    @property
+    def ignores_cdi(self) -> bool:
+        """Whether it is known not to, rather than not known to. Only the text is stored."""
+        signs = " has no CDI", " has CDI off", " reads no CDI specs"
+        return any(sign in self.objection for sign in signs)
+
 
 class Drained(BaseFact, frozen=True):
     """The keys of the drained devices, whose workers let go of their drivers."""
@@ -251,7 +257,8 @@ class PodQuestions(BaseFact, frozen=True):
     serial: int
     # The kubelet has let go of their claims, but they may still run.
     ending: tuple[str, ...]
-    # Their containers may still have these nodes, which their cards no longer have.
+    # Their containers may still have these nodes, which their cards no longer have. With none,
+    # it is not known which nodes they started with.
     renumbered: dict[str, tuple[str, ...]]
 
 
@@ -261,8 +268,8 @@ class PodAnswers(BaseFact, frozen=True):
     serial: int
     # The pods that have neither a container nor a sandbox.
     ended: tuple[str, ...]
-    # For each renumbered pod that has containers, all the device nodes that those have.
-    nodes: dict[str, tuple[str, ...]]
+    # For each renumbered pod, the device nodes of each of its containers, by name.
+    nodes: dict[str, dict[str, tuple[str, ...]]]
 
 
 class DeclaredPlaces(BaseFact, frozen=True):

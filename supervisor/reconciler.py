@@ -56,6 +56,8 @@ class Reconciler:
         # The units with news that the inventory has yet to hear, in order of arrival.
         self._changed_units: dict[str, None] = {}
         self._routing = Routing()
+        # A pod that is made again would get CDI names too, whatever the runtime says.
+        self._forces_cdi = False
         self._listings: dict[str, tuple[Snapshot, Listing]] = {}
         units.on_change = self._unit_changed
         drains.on_change = self.refresh_soon
@@ -73,6 +75,7 @@ class Reconciler:
             if (running := self._units.workers.get(root.name)) and running.unit != root:
                 self._inventory.forget_missing(root.name)
         self._inventory.set_health(health)
+        self._forces_cdi = bool(settings.cdi.enabled)
         if (patterns := settings.dra.resources if settings.dra else ()) != self._routing.patterns:
             self._routing = Routing(patterns)
             self._changed_units |= dict.fromkeys(self._units.workers)
@@ -94,8 +97,8 @@ class Reconciler:
             now, inventory = self._loop.time(), self._inventory
             self._take_reports(now)
             inventory.set_drains(self._drains.by_key if self._drains.known else None)
-            runtime = self._units.fact(RuntimeCdi)
-            inventory.renumbering.runtime_ignores_cdi = bool(runtime and runtime.objection)
+            runtime = None if self._forces_cdi else self._units.fact(RuntimeCdi)
+            inventory.renumbering.runtime_ignores_cdi = bool(runtime and runtime.ignores_cdi)
             due = inventory.refresh(now, self._unsettled_roots(), self._in_effect, self._in_use())
             self._problems.set("grants", "device", inventory.holdings.problems())
             problems = *inventory.problems(), *self._routing.problems()

@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from devwarden.proto.devices import Api, Device, Grant, Resource, Sharing, numbered
 
 DIGITS = "0123456789"
+# Our CDI names start with it.
+VENDOR = "devwarden.local"
 
 
 def split_id(device_id: str) -> tuple[str, int | None]:
@@ -112,6 +114,8 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     # the boot `started_in`. A running container keeps them when its card gets others.
     started_with: tuple[str, ...] = ()
     started_in: str = ""
+    # Its container may have started before those were noted, and the runtime has yet to be asked.
+    start_unseen: bool = False
     # It was granted in an earlier boot, and has not been admitted and found right in this one.
     rebooted: bool = False
 
@@ -139,6 +143,11 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     def fixed_nodes(self) -> set[str]:
         """The numbered nodes that the kubelet replays by their paths."""
         return numbered(self.grant.nodes) if self.api == "deviceplugin" else set()
+
+    def is_grant_of(self, entry: "Allocation") -> bool:
+        """Return whether it was made from the same grant as this entry of the checkpoint."""
+        same = (self.ids, self.grant, self.cdi_names) == (entry.ids, entry.grant, entry.cdi_names)
+        return same and {s.key for s in entry.shares} <= {s.key for s in self.shares}
 
     def in_boot(self, boot_id: str) -> "Allocation":
         """Return it as it is to be read in this boot."""

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.inventory.nodes import nodes_at_start
 
 # Seconds for which PodResources may say nothing of a grant that it has never listed.
 GRACE = 10.0
@@ -113,7 +114,8 @@ class Allocations:
 
     def grant(self, allocation: Allocation, now: float) -> None:
         """We have just answered an Allocate. Its IDs are sorted."""
-        new = replace(allocation, boot_id=self.boot_id, admitted_by=self._kubelet)
+        boot = self.boot_id
+        new = replace(allocation, boot_id=boot, started_in=boot, admitted_by=self._kubelet)
         key = _key(new)
         if self.by_key.get(key) != new:
             ids = set(new.ids)
@@ -141,7 +143,7 @@ class Allocations:
         self._ended.update(key for key in self.by_key if key[1] and key not in found)
         for key, entry in found.items():
             known = self.by_key.get(key) or self._released.get(key)
-            if not known or known.ids != entry.ids:
+            if not known or not known.is_grant_of(entry):
                 self._adopt(key, entry)
         for key, entry in found.items():
             # A static pod that is made again has the same UID, and may get the same IDs.
@@ -183,17 +185,20 @@ class Allocations:
         """For whoever has worked out more of an allocation's shares."""
         self._set(key, allocation)
 
-    def keep_only_nodes(self, by_pod: Mapping[str, Collection[str]]) -> None:
-        """Take in the nodes that the containers of some pods really have, by pod UID."""
-        for key, allocation in list(self.by_key.items()):
+    def take_nodes(self, by_pod: Mapping[str, Mapping[str, Collection[str]]]) -> None:
+        """Take in the nodes that some pods really have, by pod UID and container name."""
+        asked = [each for each in self.everything().values() if each.pod_uid in by_pod]
+        for key, old in list(self.by_key.items()):
             # The runtime shows the nodes that came through CDI, but not those that a hook added.
-            if allocation.pod_uid in by_pod and (allocation.cdi_names or allocation.grant.cdi):
-                nodes = (n for n in allocation.started_with if n in by_pod[allocation.pod_uid])
-                self._set(key, replace(allocation, started_with=tuple(nodes)))
+            if old.pod_uid in by_pod and (old.cdi_names or old.grant.cdi):
+                nodes = old.started_with
+                if containers := by_pod[old.pod_uid]:
+                    beside = [a for a in asked if (a.pod_uid, a.container) == key[1:]]
+                    nodes = nodes_at_start(old, beside, set(containers.get(old.container, ())))
+                self._set(key, replace(old, started_with=nodes, start_unseen=False))
         for uid, claim in list(self.claims.items()):
-            if claim.pod_uids and all(pod in by_pod for pod in claim.pod_uids):
-                seen = {node for pod in claim.pod_uids for node in by_pod[pod]}
-                self.set_claim(uid, claim.with_only_nodes(seen))
+            if claim.pod_uids and all(by_pod.get(pod) for pod in claim.pod_uids):
+                self.set_claim(uid, claim.with_only_nodes(by_pod))
 
     def advance(self, in_use: Collection[str], now: float) -> float:
         """End what has ended, and say who is being admitted again. Return when to call next.

@@ -1,6 +1,6 @@
 """One claim in the record of allocations: its devices, its users, and what each of them holds."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -62,10 +62,20 @@ class Claim(Struct, frozen=True, omit_defaults=True):
             renewed.append(replace(new, former_nodes=tuple(sorted(former))))
         return replace(self, devices=tuple(renewed))
 
-    def with_only_nodes(self, seen: Collection[str]) -> "Claim":
-        """Return it without the former nodes that no container has been seen to have."""
-        kept = ((d, tuple(node for node in d.former_nodes if node in seen)) for d in self.devices)
-        return replace(self, devices=tuple(replace(d, former_nodes=nodes) for d, nodes in kept))
+    def with_only_nodes(self, by_pod: Mapping[str, Mapping[str, Collection[str]]]) -> "Claim":
+        """Return it with only the former nodes that a device's own containers still have.
+
+        `by_pod` has the nodes of all its pods, by UID and container name.
+        """
+        devices = []
+        for device in self.devices:
+            users = [user for user in self.users if given_to(user, [device])]
+            lists = [by_pod.get(user.pod_uid, {}).get(user.container, ()) for user in users]
+            unknown = self.undecided_pods if users else self.pod_uids
+            seen = set[str]().union(*lists, *(n for pod in unknown for n in by_pod[pod].values()))
+            former = tuple(node for node in device.former_nodes if node in seen)
+            devices.append(replace(device, former_nodes=former))
+        return replace(self, devices=tuple(devices))
 
     def for_pods(self, pod_uids: Collection[str]) -> "Claim":
         users = tuple(user for user in self.users if user.pod_uid in pod_uids)

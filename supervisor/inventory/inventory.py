@@ -29,6 +29,15 @@ GONE = "gone from the node: removed, or its driver is unloaded"
 DRAINS_UNKNOWN = "it may be drained, and the state folder that has the drains does not answer"
 
 
+def _parts_by_parent(unit: UnitDevices) -> dict[str, set[str]]:
+    found = [(d.location.parent, d.key) for offer in unit.offers for d in offer.devices]
+    parts: dict[str, set[str]] = {}
+    for parent, key in (*found, *((each.parent, each.key) for each in unit.skipped)):
+        if parent:
+            parts.setdefault(parent, set()).add(key)
+    return parts
+
+
 class Inventory:
     """Every resource and device. It does no I/O and has no clock: the time is handed in."""
 
@@ -49,6 +58,10 @@ class Inventory:
         self._drains: Mapping[str, Drain] | None = {}
         # By unit: the resource names that it offers and another kind of device has.
         self._name_clashes: dict[str, dict[str, str]] = {}
+        # By unit, and by the key of a PF: the keys of its VFs and SFs, offered or not.
+        self._parts: dict[str, dict[str, set[str]]] = {}
+        # By key, as of the last refresh: why a card's nodes may be another card's.
+        self._disputes: dict[str, str] = {}
         # What the next refresh must look at.
         self._changed_devices: set[Ref] = set()
         self._changed_resources: set[str] = set()
@@ -85,6 +98,9 @@ class Inventory:
     def holders(self, keys: Collection[str]) -> tuple[Holder, ...]:
         """The containers that have any of this hardware, through whichever resource."""
         hardware, blind = set(keys), set()
+        # The shares of an earlier release, or of another plugin's grant, may not name their PF.
+        for parts in self._parts.values():
+            hardware.update(*(parts[key] for key in parts.keys() & keys))
         for resource in self.resources.values():
             for key in resource.devices.keys() & keys:
                 hardware.update(resource.devices[key].device.hardware)
@@ -116,7 +132,8 @@ class Inventory:
         if unit in self.sources.by_unit and new == old:
             return
         self.sources.set(unit, new)
-        self.renumbering.set_cards(unit, tuple(new.cards()))
+        self._parts[unit] = _parts_by_parent(new)
+        self.renumbering.set_cards(unit, tuple(new.cards()), is_silent=bool(new.fault))
         self.conditions.note_broken(old, new)
         # Whether a VF's going was meant depends on its PF.
         self.conditions.changed.update(key for _, key in self._gone)
@@ -128,7 +145,7 @@ class Inventory:
     def remove_unit(self, unit: str, now: float) -> None:
         if old := self.sources.by_unit.get(unit):
             self.set_unit(unit, UnitDevices(old.root), now)
-            del self.sources.by_unit[unit]
+            del self.sources.by_unit[unit], self._parts[unit]
             if unit == old.root:
                 self.forget_missing(unit)
 
@@ -168,6 +185,7 @@ class Inventory:
         self._infer()
         due = self._allocations.advance(in_use, now)
         self.renumbering.compare(unsettled)
+        self._take_disputes()
         self._take_allocations()
         due = min(due, self._forget_gone(now))
         changed = self._changed_devices
@@ -206,6 +224,11 @@ class Inventory:
                     key, infer(allocation, resource, present.get(name, {}), signs)
                 )
         self._inferred_at = self._allocations.version, self._new_signs
+
+    def _take_disputes(self) -> None:
+        last, self._disputes = self._disputes, self.renumbering.disputes
+        if last is not self._disputes and (changed := last.items() ^ self._disputes.items()):
+            self._judge_again({key for key, _ in changed})
 
     def _take_allocations(self) -> None:
         last, mismatches = self.holdings, self.renumbering.mismatches
@@ -358,8 +381,9 @@ class Inventory:
     def _entry(self, resource: Resource, record: DeviceRecord) -> Entry:
         entry = self._verdict_on(resource, record)
         starting = self.sources.is_starting(record.unit)
-        if record.gone_at is None and (record.drain or starting):
-            return replace(entry, drained=bool(record.drain), starting=starting)
+        disputed = bool(self._dispute_over(record.device))
+        if record.gone_at is None and (record.drain or starting or disputed):
+            return replace(entry, drained=bool(record.drain), starting=starting, disputed=disputed)
         return entry
 
     def _verdict_on(self, resource: Resource, record: DeviceRecord) -> Entry:
@@ -377,13 +401,16 @@ class Inventory:
         room, holders = holdings.room(name, device)
         shortage = holders and f"it is still held by {holders}, under IDs that it no longer has"
         obstacle = holdings.obstacle(resource, device) or self._ownership.obstacle(resource, device)
-        node_obstacle = holdings.node_obstacle(device)
+        node_obstacle = holdings.node_obstacle(resource, device)
         if obstacle or node_obstacle or shortage or device is not record.device:
             self._waiting.add((name, device.key))
         if obstacle or (shortage and not room):
             return Entry(device, obstacle or shortage, withheld=True, faulty=faulty)
         if node_obstacle:
             return Entry(device, node_obstacle, True, faulty, keeps_holders=not faulty)
+        if dispute := self._dispute_over(device):
+            reason = record.verdict.fault or dispute
+            return Entry(device, reason, True, faulty, keeps_holders=not faulty)
         if self._drains is None and not faulty:
             return Entry(device, DRAINS_UNKNOWN, keeps_holders=True)
         if shortage:
@@ -392,6 +419,9 @@ class Inventory:
         return Entry(
             device, record.verdict.reason, False, faulty, room if shortage else None, shortage
         )
+
+    def _dispute_over(self, device: Device) -> str:
+        return self._disputes.get(device.key) or self._disputes.get(device.part_of, "")
 
     def _drain_of(self, keys: Iterable[str]) -> Drain | None:
         return next(filter(None, map(self._drains.get, keys)), None) if self._drains else None

@@ -5,10 +5,11 @@ can give a pod's node to another card. The kubelet replays the old grant all the
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from devwarden.supervisor.inventory.allocation import DIGITS, Allocation, Share
+from devwarden.proto.devices import Naming
+from devwarden.supervisor.inventory.allocation import DIGITS, VENDOR, Allocation, Share
 
 
 class Card(NamedTuple):
@@ -17,6 +18,7 @@ class Card(NamedTuple):
     name: str
     key: str
     nodes: tuple[str, ...]
+    naming: Naming
 
 
 class Mismatch(NamedTuple):
@@ -33,14 +35,36 @@ class Mismatch(NamedTuple):
 class NodeOwners:
     """Which card each numbered node leads to at one moment, and which card has each name."""
 
-    def __init__(self, cards: Iterable[Card]) -> None:
+    def __init__(self, by_unit: Mapping[str, Iterable[Card]], silent: Collection[str]) -> None:
+        """A hung worker's card can still claim what another card has by now.
+
+        Both cards are in dispute until that worker is among the `silent`, and then only its own.
+        """
+        # By key: why the card's nodes may be another card's.
+        self.disputes: dict[str, str] = {}
+        self._cards: dict[str, Card] = {}
         self._nodes: dict[str, set[str]] = {}
-        # By node or name. A hung worker's card can still claim what another card has by now.
+        # By node, name or netdev.
         self._owners: dict[str, list[Card]] = {}
-        for card in cards:
-            self._nodes.setdefault(card.key, set()).update(card.nodes)
-            for word in (card.name, *card.nodes):
-                self._owners.setdefault(word, []).append(card)
+        first_unit: dict[str, str] = {}
+        for unit in sorted(by_unit, key=lambda unit: (unit in silent, unit)):
+            for card in by_unit[unit]:
+                self._cards.setdefault(card.key, card)
+                self._nodes.setdefault(card.key, set()).update(card.nodes)
+                for word in (card.name, *card.nodes, *card.naming.netdevs):
+                    first = first_unit.setdefault(word, unit)
+                    stands = unit not in silent or first in silent
+                    # The parts of one card can share a node, and one worker reports them all.
+                    if first != unit and word in card.nodes:
+                        self._note_disputes(word, card, both_ways=stands)
+                    if stands:
+                        self._owners.setdefault(word, []).append(card)
+
+    def _note_disputes(self, node: str, card: Card, *, both_ways: bool) -> None:
+        for _, rival in self.other_owners([node], {card.key}):
+            self.disputes.setdefault(card.key, f"{rival.name} is reported to have {node} too")
+            if both_ways:
+                self.disputes.setdefault(rival.key, f"{card.name} is reported to have {node} too")
 
     def nodes_of(self, keys: Iterable[str]) -> set[str]:
         return {node for key in keys for node in self._nodes.get(key, ())}
@@ -65,6 +89,33 @@ class NodeOwners:
         """Return whether any of the nodes no longer leads to the share's hardware."""
         return any(self.other_owners(nodes, share.cards)) or any(self.moves(nodes, share.cards))
 
+    def foreign_names(self, env: Mapping[str, str], keys: set[str]) -> Iterator[str]:
+        """Yield each word in the variables that means another card than these.
+
+        Another card's netdev counts only once these cards have theirs, under their lasting names.
+        """
+        own = self._present(keys)
+        words = _words(env).difference(*(card.naming.netdevs for card in own))
+        have_netdevs = any(card.naming.netdevs for card in own)
+        for word, card in self.other_owners(words, keys):
+            if have_netdevs or word not in card.naming.netdevs:
+                yield word
+
+    def lost_names(self, env: Mapping[str, str], keys: set[str]) -> Iterator[tuple[str, str]]:
+        """Yield each name by which a library is to pick one of these cards, and the card's new one.
+
+        udev may yet give a card with a provisional name its old one, unless that was the kernel's.
+        """
+        own = self._present(keys)
+        for card in own:
+            listed = set(env.get(card.naming.selector, "").removeprefix("=").split(",")) - {""}
+            for name in () if card.name in listed else sorted(listed - {c.name for c in own}):
+                if not card.naming.provisional or name.rstrip(DIGITS) == card.name.rstrip(DIGITS):
+                    yield name, card.name
+
+    def _present(self, keys: set[str]) -> list[Card]:
+        return [self._cards[key] for key in sorted(keys) if key in self._cards]
+
 
 def mismatch(
     allocation: Allocation,
@@ -84,9 +135,12 @@ def mismatch(
     wrong = [text for node, text in taken.items() if node in fixed]
     wrong += (f"has {node}, but its card now has {new}" for node, new in owners.moves(fixed, cards))
     if allocation.api == "deviceplugin":
-        named = owners.other_owners(_words(allocation.grant.env), cards)
-        wrong += (f"has variables that name {word}, which is now another card" for word, _ in named)
-    if runtime_ignores_cdi and allocation.cdi_names:
+        named = owners.foreign_names(allocation.grant.env, cards)
+        wrong += (f"has variables that name {word}, which is now another card" for word in named)
+    if allocation.rebooted:
+        names = owners.lost_names(allocation.grant.env, cards)
+        wrong += (f"has variables that name {old}, but its card is now {new}" for old, new in names)
+    if runtime_ignores_cdi and any(name.startswith(f"{VENDOR}/") for name in allocation.cdi_names):
         wrong.append("has CDI names, which the container runtime now ignores")
     # Elsewhere the ID of a card that has gone is Unhealthy, but a bundle's IDs name no card.
     members = (share for share in allocation.shares if share.sharing == "bundle")
@@ -98,6 +152,27 @@ def mismatch(
     return Mismatch(wrong[0], reaches, void) if wrong else None
 
 
+def nodes_at_start(
+    allocation: Allocation, beside: Collection[Allocation], seen: set[str]
+) -> tuple[str, ...]:
+    """Return those of a container's nodes, `seen`, that it has through the allocation.
+
+    `beside` has all of the container's allocations. Where the start was not seen, a node that none
+    of them explains counts if it stands in for one that the container lacks.
+    """
+    own = set(allocation.started_with)
+    found = own & seen
+    if allocation.start_unseen:
+        explained = {node for each in beside for node in (*each.started_with, *each.fixed_nodes)}
+        cards = sum(len(each.cards) for each in beside)
+        for stem in {node.rstrip(DIGITS) for node in (own - seen if own else seen)}:
+            alike = {node for node in seen if node != stem and node.rstrip(DIGITS) == stem}
+            # A container with more than its cards account for is privileged, and has every node.
+            if len(alike) <= max(cards, sum(node.rstrip(DIGITS) == stem for node in explained)):
+                found |= alike - explained
+    return tuple(sorted(found))
+
+
 def _words(env: Mapping[str, str]) -> set[str]:
-    """Split the values into what could be a card's name or a node's path."""
+    """Split the values into what could be a card's name, a netdev or a node's path."""
     return set(re.findall(r"[\w./-]+", " ".join(env.values())))

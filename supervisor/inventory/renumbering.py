@@ -17,28 +17,39 @@ class Renumbering:
         self.runtime_ignores_cdi = False
         self.mismatches: dict[Key, Mismatch] = {}
         # By pod UID: the nodes that its containers may have, and that its cards no longer have.
+        # A pod whose start was not seen is among them, even with none.
         self.former_nodes: dict[str, tuple[str, ...]] = {}
         self._allocations = allocations
         self._is_gone = is_gone
         # By unit.
         self._cards: dict[str, tuple[Card, ...]] = {}
+        self._silent: set[str] = set()
         self._owners: NodeOwners | None = None
         # The allocations that were found right, and all else that this depended on.
         self._right: dict[Key, Allocation] = {}
         self._inputs: object = None
         self._version = -1
 
-    def set_cards(self, unit: str, cards: tuple[Card, ...]) -> None:
-        if cards != self._cards.pop(unit, ()):
+    @property
+    def disputes(self) -> dict[str, str]:
+        """By key: why a card's nodes may be another card's."""
+        return self._node_owners().disputes
+
+    def set_cards(self, unit: str, cards: tuple[Card, ...], *, is_silent: bool) -> None:
+        is_silent = is_silent and bool(cards)
+        if (cards, is_silent) != (self._cards.pop(unit, ()), unit in self._silent):
             self._owners = None
+        self._silent = self._silent | {unit} if is_silent else self._silent - {unit}
         if cards:
             self._cards[unit] = cards
 
     def is_stale(self, kind: str, share: Share, grant: Grant) -> bool:
-        """Return whether the grant's nodes may lead to another card than that of the share."""
-        nodes = numbered(grant.nodes)
+        """Return whether the grant may lead to another card than that of the share."""
+        nodes, owners = numbered(grant.nodes), self._node_owners()
         return bool(nodes) and (
-            self._is_gone(kind, share) or self._node_owners().lead_elsewhere(nodes, share)
+            self._is_gone(kind, share)
+            or owners.lead_elsewhere(nodes, share)
+            or any(owners.foreign_names(grant.env, share.cards))
         )
 
     def compare(self, unsettled: Collection[str]) -> None:
@@ -68,21 +79,25 @@ class Renumbering:
         if allocation.api == "deviceplugin" and (admitted or record.kubelet_has_started):
             if allocation.rebooted and admitted and is_settled and not (found and found.void):
                 allocation = replace(allocation, rebooted=False)
+            is_noted = allocation.started_in == record.boot_id
+            if allocation.cdi_names and allocation.cards and not is_noted:
+                allocation = replace(allocation, start_unseen=True, started_in=record.boot_id)
             if own and (allocation.cdi_names or not allocation.fixed_nodes):
                 nodes = tuple(sorted(own.union(allocation.started_with)))
                 allocation = replace(allocation, started_with=nodes, started_in=record.boot_id)
             record.update(key, allocation)
             allocation = record.by_key[key]
         former = set(allocation.started_with) - own if own else set()
-        if former and allocation.pod_uid:
+        in_question = bool(former) or (allocation.start_unseen and is_settled)
+        if in_question and allocation.pod_uid:
             earlier = self.former_nodes.get(allocation.pod_uid, ())
             self.former_nodes[allocation.pod_uid] = tuple(sorted(former.union(earlier)))
         if found:
             self.mismatches[key] = found
-        elif not former:
+        elif not in_question:
             self._right[key] = allocation
 
     def _node_owners(self) -> NodeOwners:
         if not self._owners:
-            self._owners = NodeOwners(card for cards in self._cards.values() for card in cards)
+            self._owners = NodeOwners(self._cards, self._silent)
         return self._owners

@@ -28,6 +28,8 @@ class Entry(Struct, frozen=True):
     starting: bool = False
     # It is kept only from new pods, so the IDs of its rightful holders stay Healthy.
     keeps_holders: bool = False
+    # Another card is reported with one of its nodes too, so its grant may lead to that card.
+    disputed: bool = False
 
 
 class Snapshot(Struct, frozen=True, dict=True):

@@ -28,7 +28,7 @@ class UnitDevices(Struct, frozen=True):
         """Yield the hardware that has device nodes, offered or not."""
         devices = (device for offer in self.offers for device in offer.devices)
         found: Iterable[Device | Skipped] = (*devices, *self.skipped)
-        return (Card(each.name, each.key, each.own_nodes) for each in found if each.own_nodes)
+        return (Card(d.name, d.key, d.own_nodes, d.naming) for d in found if d.own_nodes)
 
     def keys(self) -> Iterator[str]:
         yield from (device.key for offer in self.offers for device in offer.devices)

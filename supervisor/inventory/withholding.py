@@ -134,13 +134,16 @@ class Holdings:
             return f"its ID is still held by {holders}, for other hardware"
         return "" if device.units else next((held.void for held in with_its_id if held.void), "")
 
-    def node_obstacle(self, device: Device) -> str:
-        """Say which pods have one of the device's nodes from when that was another card's."""
+    def node_obstacle(self, resource: Resource, device: Device) -> str:
+        """Say which pods have one of the device's nodes from when that was another card's.
+
+        The holders of a bundle are in nobody's way in that bundle, whose pods all share its cards.
+        """
         found = [
             (allocation.holder, node)
             for key in (device.key, device.part_of)
             for allocation, node in self._reaching.get(key, ())
-            if not any(may_overlap(share.sharing, device.sharing) for share in allocation.shares)
+            if not (resource.bundle and allocation.resource == resource.name)
         ]
         holders = _names(holder for holder, _ in found)
         return holders and f"its node {found[0][1]} is still held by {holders}, for another card"

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import Cdi
-from devwarden.supervisor.inventory.allocation import Allocation, Share, hardware_share
+from devwarden.supervisor.inventory.allocation import VENDOR, Allocation, Share, hardware_share
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.system import tasks
@@ -23,7 +23,6 @@ from devwarden.supervisor.system.disk import RETRY, SerialThread, done_within, r
 from devwarden.supervisor.system.problems import Problems
 
 T = TypeVar("T")
-VENDOR = "devwarden.local"
 # A bundle is one CDI device, so that a replayed grant never names a member that has left.
 _BUNDLE = "all"
 # Seconds that registration waits for a spec.
@@ -50,9 +49,12 @@ def _name(key: str) -> str:
 
 def edits(snapshot: Snapshot) -> dict[str, Grant]:
     """By CDI device name. A device with neither nodes nor mounts has nothing that can go stale."""
-    named = {_name(entry.device.key): entry.device.grant for entry in snapshot.entries}
+    entries = [entry for entry in snapshot.entries if not entry.disputed]
+    named = {_name(entry.device.key): entry.device.grant for entry in entries}
     if snapshot.resource.bundle:
-        members = [entry.device.grant for entry in snapshot.entries if not entry.withheld]
+        members = [entry.device.grant for entry in entries if not entry.withheld]
+        # While no new pod can have any member, the name only lets its holders' containers restart.
+        members = members or [entry.device.grant for entry in entries if entry.keeps_holders]
         nodes = tuple(dict.fromkeys(node for grant in members for node in grant.nodes))
         mounts = tuple(dict.fromkeys(mount for grant in members for mount in grant.mounts))
         named = {_BUNDLE: Grant(nodes, mounts)}

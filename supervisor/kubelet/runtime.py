@@ -34,10 +34,10 @@ class RuntimeEvidence:
         return self._questions
 
     def take_answers(self) -> bool:
-        """Forget the nodes that no container has any more. Return whether there were any."""
+        """Note which nodes the containers really have. Return whether that was news."""
         version, answers = self._allocations.version, self._units.fact(PodAnswers)
         # An answer to an earlier question may be older than the last change of the nodes.
         if answers and answers != self._taken and answers.serial == self._questions.serial:
             self._taken = answers
-            self._allocations.keep_only_nodes(answers.nodes)
+            self._allocations.take_nodes(answers.nodes)
         return self._allocations.version != version

@@ -14,6 +14,8 @@ from pathlib import Path
 import pytest
 
 from devwarden.proto import control
+from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
+from devwarden.supervisor.kubelet.checkpoint import ANNOTATION
 from tests.kit.daemon import COMMAND
 from tests.kit.gpu import DrmCard
 from tests.kit.host import link, put
@@ -158,6 +160,25 @@ def test_a_cards_drain_covers_its_vfs_and_sfs_and_waits_for_their_pods(
     assert daemon.cli("drain", "mlx5_0", "--wait").returncode == 0
     assert daemon.cli("undrain", "mlx5_0").returncode == 0
     assert all(device["healthy"] for device in daemon.status()["devices"])
+
+
+@pytest.mark.parametrize("rules", ["[[rdma]]", '[[rdma]]\nexclude.names = "vf0"'])
+def test_a_cards_drain_waits_for_a_vf_that_the_previous_release_granted(
+    daemon, kubelet, host, rules
+):
+    host.add_hca("vf0", vf := "0000:10:00.2", pf="0000:10:00.0")
+    share = {"key": vf, "id": "vf0", "size": 1.0, "hardware": [vf]}
+    note = {"version": 1, "kind": "rdma", "boot_id": "first", "shares": [share]}
+    grant = ContainerGrant(
+        annotations={ANNOTATION: json.dumps(note | {"run_dir": str(daemon.run_dir)})}
+    )
+    host.reboot("first")
+    kubelet.serve_pod_resources()
+    kubelet.admit("ml/train", RDMA, "vf0", grant=grant)
+    daemon.start(f'{rules}\n[node]\nkubelet_root = "{kubelet.root}"')
+    kubelet.plugin(RDMA)
+    result = daemon.cli("drain", "mlx5_0", "--wait", "--timeout", "0.5")
+    assert result.returncode == 1 and "Still held by: ml/train" in result.stdout
 
 
 def test_the_drain_of_an_intel_card_covers_its_vfs(daemon, kubelet, host):

@@ -8,7 +8,7 @@ import pytest
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from tests.daemon.test_cdi import resolve
 from tests.kit.gpu import DrmCard
-from tests.kit.host import put
+from tests.kit.host import block, put
 from tests.kit.kubelet import nodes
 from tests.kit.nvml import NvidiaDriver
 from tests.kit.troubles import paused
@@ -17,6 +17,7 @@ from tests.rigs.waiting import wait_for
 RDMA, INTEL, NVIDIA = "tencent.com/rdma", "intel.com/gpu", "nvidia.com/gpu"
 A, B, C = "ibp10s0", "ibp11s0", "ibp12s0"
 ADDRESSES = {A: "0000:10:00.0", B: "0000:11:00.0", C: "0000:12:00.0"}
+UVERBS0, UVERBS1 = "/dev/infiniband/uverbs0", "/dev/infiniband/uverbs1"
 
 
 class Node:
@@ -28,12 +29,18 @@ class Node:
         host.reboot("first")
         self.load_driver(A, B, C)
 
-    def load_driver(self, *order, addresses=ADDRESSES):
-        """The HCAs get their numbers in this order."""
+    def load_driver(self, *order, addresses=ADDRESSES, netdev=None):
+        """The HCAs get their numbers in this order. `netdev` has a RoCE HCA's, by its name."""
+        for path in list((self.host.sys / "class/net").glob("*")):
+            self.host.remove_netdev(path.name)
         for hca in list((self.host.sys / "class/infiniband").iterdir()):
             self.host.remove_hca(hca.name)
         for number, name in enumerate(order):
-            self.host.add_hca(name, addresses[name], uverbs=number)
+            netdevs = [netdev[name]] if netdev and name in netdev else []
+            layer = {"netdevs": netdevs, "link_layer": "Ethernet"} if netdev else {}
+            self.host.add_hca(name, addresses[name], uverbs=number, **layer)
+            for each in netdevs:
+                self.host.set_gids(name, (each, f"10.0.0.{number + 1}"))
 
     def start(self, toml="[[rdma]]", *, cdi=False, **more):
         self.runtime.config = {"enableCDI": cdi}
@@ -318,3 +325,135 @@ def test_a_driver_reload_under_a_claim(node, daemon, cluster):
     node.runtime.end(box)
     node.runtime.run("job", nodes=["/dev/infiniband/uverbs1"])
     cluster.expect(a, b, c)
+
+
+def shared(folder, **netdevs):
+    """Return the config of one shared resource for each of these netdevs."""
+    entries = [
+        {"resourceName": name, "rdmaHcaMax": 2, "selectors": {"ifNames": [netdev]}}
+        for name, netdev in netdevs.items()
+    ]
+    put(folder / "shared.json", json.dumps({"configList": entries}))
+    return f'[compat]\nrdma_shared_config = "{folder}/shared.json"\n'
+
+
+@pytest.mark.parametrize("holder", ["shared", "sriov"])
+def test_a_shared_resource_and_a_pool_of_other_cards_share_no_node(node, kubelet, folder, holder):
+    entry = {"resourceName": "pool", "selectors": {"isRdma": True, "pfNames": ["eth1"]}}
+    put(folder / "sriov.json", json.dumps({"resourceList": [entry]}))
+    sriov = f'sriov_config = "{folder}/sriov.json"\nsriov_prefix = "a.io"'
+
+    def load_driver(hca, vf):
+        node.load_driver()
+        node.host.add_hca(A, ADDRESSES[A], uverbs=hca, netdevs=["ib0"])
+        node.host.add_hca(B, ADDRESSES[B], uverbs=5, netdevs=["eth1"], link_layer="Ethernet")
+        node.host.add_idle_vf("vf0", "0000:11:00.2", ADDRESSES[B], "eth1v0", uverbs=vf)
+
+    load_driver(0, 1)
+    node.start(shared(folder, hca="ib0") + sriov)
+    held, other = [("rdma/hca", 0), ("a.io/pool", "0000:11:00.2")][
+        :: 1 if holder == "shared" else -1
+    ]
+    node.admit("ml/train", *held)
+    load_driver(1, 0)
+    node.daemon.wait_reason("vf0" if holder == "shared" else A, "still held by pod ml/train")
+    assert "ml/train" in kubelet.refusal(*other)
+
+
+def test_two_shared_resources_wait_until_their_containers_have_restarted(node, kubelet, folder):
+    netdev = {A: "eth0", B: "eth1"}
+    node.load_driver(A, B, netdev=netdev)
+    node.start(shared(folder, a="eth0", b="eth1"), cdi=True)
+    names = {p: node.admit(f"ml/{p}", f"rdma/{p}", 0).cdi_devices[0].name for p in "ab"}
+
+    def run(pod):
+        uid = kubelet.manager.running[f"ml/{pod}"]
+        return node.runtime.run(uid, nodes=resolve(node.cdi_dir, names[pod]))
+
+    boxes = [run("a"), run("b")]
+    node.load_driver(B, A, netdev=netdev)
+    node.daemon.wait_reason(A, "still held by pod ml/b")
+    node.daemon.wait_reason(B, "still held by pod ml/a")
+    for box, pod, new in zip(boxes, "ab", (UVERBS1, UVERBS0), strict=True):
+        wait_for(lambda p=pod, n=new: n in resolve(node.cdi_dir, names[p]), "the new spec")
+        node.runtime.end(box)
+        run(pod)
+    kubelet.expect("rdma/a", ["0", "1"])
+    kubelet.expect("rdma/b", ["0", "1"])
+
+
+def test_a_node_that_two_cards_claim_is_neither_granted_nor_named(node, kubelet):
+    node.start("[[rdma]]\nslots = 2", cdi=True, deadline=600)
+    (name,) = (device.name for device in node.admit("ml/train", RDMA, f"{A}::0").cdi_devices)
+    with paused(node.daemon.worker_pid("rdma/0000:10:00"), node.daemon.worker_pid("rdma")):
+        node.load_driver(B, A, C)
+        node.daemon.wait_reason(A, f"{B} is reported to have {UVERBS0} too")
+        assert UVERBS0 in kubelet.refusal(RDMA, f"{A}::1")
+        wait_for(lambda: resolve(node.cdi_dir, name) == [], "the name to mean nothing")
+    wait_for(lambda: UVERBS1 in resolve(node.cdi_dir, name), "the name to come back")
+
+
+def test_a_worker_that_stays_hung_loses_its_claim_to_a_node(node, kubelet, host):
+    node.start(cdi=True, deadline=3)
+    (name,) = (device.name for device in kubelet.allocate(RDMA, C).cdi_devices)
+    with paused(node.daemon.worker_pid("rdma/0000:10:00")):
+        with paused(node.daemon.worker_pid("rdma")):
+            node.load_driver(B, A, C)
+        block(host.port(A) / "state")
+    node.daemon.wait_reason(A, "hung")
+    kubelet.expect(RDMA, [B, C], [A])
+    of_a, of_b = (name.replace(ADDRESSES[C], ADDRESSES[hca]) for hca in (A, B))
+    wait_for(lambda: UVERBS0 in resolve(node.cdi_dir, of_b), "the new spec")
+    assert UVERBS0 not in resolve(node.cdi_dir, of_a)
+
+
+@pytest.mark.parametrize("record", ["lost", "of the previous release"])
+def test_the_runtime_tells_the_nodes_of_a_container_whose_start_was_not_seen(
+    node, kubelet, daemon, record
+):
+    node.start(cdi=True)
+    node.admit("ml/train", RDMA, A)
+    uid = kubelet.manager.running["ml/train"]
+    box = node.runtime.run(uid, nodes=[UVERBS0])
+    daemon.stop()
+    if record == "lost":
+        shutil.rmtree(daemon.state_dir)
+    else:
+        stored = json.loads((holds := daemon.state_dir / "holds.json").read_text())
+        for allocation in stored["data"]:
+            del allocation["started_with"], allocation["started_in"]
+        holds.write_text(json.dumps(stored))
+    node.load_driver(B, A, C)
+    daemon.start()
+    daemon.wait_reason(B, "uverbs0 is still held by pod ml/train")
+    node.runtime.end(box)
+    node.runtime.run(uid, nodes=[UVERBS1])
+    kubelet.expect(RDMA, [A, B, C])
+
+
+@pytest.mark.parametrize("api", ["deviceplugin", "dra"])
+def test_each_container_of_a_pod_frees_its_own_old_node(node, kubelet, daemon, cluster, api):
+    if api == "dra":
+        a, b, c = (f"pci-0000-1{n}-00-0" for n in range(3))
+        daemon.start(cluster.config(RDMA))
+        cluster.expect(a, b, c)
+        cluster.allocate("job", first=a, second=b)
+        cluster.add_pod(uid := "job", "job", one="first", two="second")
+        assert cluster.prepare("job") == ""
+    else:
+        node.start(cdi=True)
+        node.admit("ml/train", RDMA, A, container="one")
+        node.admit("ml/train", RDMA, B, container="two")
+        uid = kubelet.manager.running["ml/train"]
+    one = node.runtime.run(uid, "one", nodes=[UVERBS0])
+    two = node.runtime.run(uid, "two", nodes=[UVERBS1])
+    node.load_driver(B, A, C)
+    daemon.wait_reason(A, "uverbs1 is still held")
+    daemon.wait_reason(B, "uverbs0 is still held")
+    node.runtime.end(one)
+    node.runtime.run(uid, "one", nodes=[UVERBS1])
+    daemon.wait_status("devices", B, lambda row: not row["reason"])
+    daemon.wait_reason(A, "uverbs1 is still held")
+    node.runtime.end(two)
+    node.runtime.run(uid, "two", nodes=[UVERBS0])
+    daemon.wait_status("devices", A, lambda row: not row["reason"])

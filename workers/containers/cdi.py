@@ -24,11 +24,15 @@ class _Config(Struct, frozen=True):
 
 
 def objection(runtime: str, config: str, cdi_dir: str) -> str:
-    """Say why the runtime of this name and version, with this config, would ignore our specs."""
+    """Say why the runtime of this name and version, with this config, would ignore our specs.
+
+    `RuntimeCdi.ignores_cdi` goes by these words, which are also a stored format.
+    """
     name, _, version = runtime.partition(" ")
-    if name not in _FIRST_WITH_CDI:
+    numbers = tuple(map(int, re.findall(r"[0-9]{1,9}", version)[:3]))
+    if name not in _FIRST_WITH_CDI or not numbers:
         return f"{runtime} is not known to have CDI; use containerd 1.7.2 or later, or CRI-O"
-    if tuple(map(int, re.findall(r"[0-9]{1,9}", version)[:3])) < (first := _FIRST_WITH_CDI[name]):
+    if numbers < (first := _FIRST_WITH_CDI[name]):
         return f"{runtime} has no CDI; upgrade it to {'.'.join(map(str, first))} or later"
     if name == "cri-o":
         return ""  # It cannot be turned off.

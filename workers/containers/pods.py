@@ -10,6 +10,7 @@ from devwarden.proto.stubs import cri_pb2 as pb
 from devwarden.workers.cpu.pinning.cri import Cri
 
 _POD_UID = "io.kubernetes.pod.uid"
+_NAME = "io.kubernetes.container.name"
 
 
 class _Device(Struct, frozen=True):
@@ -38,18 +39,22 @@ class _Info(Struct, frozen=True, rename="camel"):
 
 def ask(cri: Cri, questions: PodQuestions, seconds: float) -> PodAnswers:
     """Raise gRPC's or msgspec's error if any answer is missing, since a part proves nothing."""
-    containers: dict[str, list[str]] = {}
+    # IDs, by pod UID and name.
+    containers: dict[str, dict[str, list[str]]] = {}
     listing = pb.ListContainersResponse.FromString(cri.call("ListContainers", b"", seconds))
     for container in listing.containers:
         if container.state != listing.EXITED:
-            containers.setdefault(container.labels.get(_POD_UID, ""), []).append(container.id)
+            by_name = containers.setdefault(container.labels.get(_POD_UID, ""), {})
+            by_name.setdefault(container.labels.get(_NAME, ""), []).append(container.id)
     ended = set(questions.ending) - containers.keys()
     if ended:
         # A pod has no container between two restarts, but it keeps its sandbox.
         pods = pb.ListPodSandboxResponse.FromString(cri.call("ListPodSandbox", b"", seconds))
         ended -= {pod.labels.get(_POD_UID, "") for pod in pods.items if pod.state == pods.READY}
-    running = (uid for uid in questions.renumbered if uid in containers)
-    nodes = {uid: _nodes(cri, containers[uid], seconds) for uid in running}
+    nodes = {
+        uid: {name: _nodes(cri, ids, seconds) for name, ids in containers.get(uid, {}).items()}
+        for uid in questions.renumbered
+    }
     return PodAnswers(questions.serial, tuple(sorted(ended)), nodes)
 
 

@@ -220,7 +220,7 @@ class AdapterWorker(Worker[AdapterSpec]):
             if rules:
                 self._served[key] = hca, rules
             elif key not in roster.unbound:
-                skipped.append(Skipped(hca.name, key, why_not, False, hca.pci, hca.nodes))
+                skipped.append(offers.skipped(hca, why_not))
         self._skipped, self._selected, self._report = tuple(skipped), True, None
         self._standings = {k: s for k, s in self._standings.items() if k in self._served}
         self._watched &= self._served.keys()

@@ -44,11 +44,17 @@ class Hca(Struct, frozen=True):
     pkey: int | None = None
     # None where there are none to speak of: it is not RoCE, or its netdev is down or in a pod.
     gids: tuple[Gid, ...] | None = None
+    # Those of a RoCE HCA's netdevs that are in sight, and that udev has finished with.
+    named_netdevs: tuple[str, ...] = ()
 
     @property
     def has_pf(self) -> bool:
         """It has no cable of its own, and sends through a PF."""
         return self.role == "sf" or self.vf_index is not None
+
+    @property
+    def parent(self) -> str:
+        return self.pf_pci if self.has_pf else ""
 
     @property
     def nodes(self) -> tuple[str, ...]:

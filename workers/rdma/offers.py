@@ -1,6 +1,7 @@
 """The resource, IDs, nodes and variables that a rule gives to an HCA."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Sequence
 
 from devwarden.proto.devices import (
@@ -11,11 +12,13 @@ from devwarden.proto.devices import (
     Grant,
     Join,
     Location,
+    Naming,
     Offer,
     Resource,
     Scale,
     Sharing,
     Sign,
+    Skipped,
     env_name,
 )
 from devwarden.workers.host import sysfs
@@ -30,6 +33,8 @@ _MODULES = {RDMA_CM: "rdma_ucm", "/dev/vhost-net": "vhost_net", "/dev/net/tun": 
 _GID_VARIABLES = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX")
 # The two plugins' files apply side by side, as the plugins would.
 _SHARING: dict[str, Sharing] = {"own": "never", "sriov": "with_bundles", "shared": "bundle"}
+# As drivers name HCAs: mlx5_0, mlx5_bond_0, bnxt_re0, irdma0. udev's names are like ibp59s0.
+_KERNEL_NAME = re.compile(r"(\w+_)?[a-z]*\d+")
 _NETDEV_DOWN = "its netdev is down"
 _UNNAMED = "it is in a pod, and its name cannot be read until it is back"
 
@@ -128,8 +133,17 @@ def _signs(hca: Hca) -> tuple[Sign, ...]:
 
 def _location(hca: Hca, with_numa: bool) -> Location:
     path = sysfs.pcie_path(sysfs.pci_function(hca.device))
-    parent = hca.pf_pci if hca.has_pf else ""
-    return Location(hca.numa if with_numa else None, path and (*path[:-1], hca.pf_pci), parent)
+    return Location(hca.numa if with_numa else None, path and (*path[:-1], hca.pf_pci), hca.parent)
+
+
+def _naming(hca: Hca) -> Naming:
+    provisional = hca.unnamed or bool(_KERNEL_NAME.fullmatch(hca.name))
+    return Naming(hca.named_netdevs, "NCCL_IB_HCA", provisional)
+
+
+def skipped(hca: Hca, reason: str) -> Skipped:
+    found = hca.name, hca.key, reason, False, hca.pci, hca.nodes
+    return Skipped(*found, parent=hca.parent, naming=_naming(hca))
 
 
 def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]) -> Device:
@@ -188,6 +202,7 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
             env=_env(rule, hca, nodes, condition.ports or hca.ports),
         ),
         own_nodes=hca.nodes,
+        naming=_naming(hca),
         details=condition.details | _roce_details(hca),
     )
 

@@ -43,6 +43,7 @@ class Survey:
         hca = self._with_nodes(hca, place, smis)
         if hca.ethernet:
             hca = replace(hca, bonds=self._bonds(hca, folder), gids=self._gids(hca, folder))
+            hca = replace(hca, named_netdevs=self._named_netdevs(hca))
         elif ports and any(rule.pkeys for rule in self._rules):
             hca = replace(hca, pkey=_pkey(f"{folder}/ports/{ports[0]}"))
         return _completed(hca, last)
@@ -133,6 +134,14 @@ class Survey:
         if hca.role == "pf" and first not in hca.netdevs:
             found.append(first)
         return tuple(dict.fromkeys(filter(None, found)))
+
+    def _named_netdevs(self, hca: Hca) -> tuple[str, ...]:
+        """udev makes a netdev's entry in its database once it has chosen the name."""
+        if not sysfs.is_folder(database := self._tree.path("/run/udev/data")):
+            return hca.netdevs
+        indexes = (sysfs.read(self._tree.path(f"{each}/ifindex")) for each in hca.netdev_folders)
+        pairs = zip(hca.netdevs, indexes, strict=True)
+        return tuple(name for name, index in pairs if sysfs.exists(f"{database}/n{index}"))
 
     def _gids(self, hca: Hca, folder: str) -> tuple[gids.Gid, ...] | None:
         if not any(netdevs.is_up(self._tree.path(each)) for each in hca.netdev_folders):

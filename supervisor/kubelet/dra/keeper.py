@@ -22,7 +22,7 @@ from devwarden.supervisor.system.state_files import PATIENCE, StateFile
 
 # Seconds between looks at the specs and the pods' folders, of which nothing tells us.
 RECHECK = 5.0
-# Seconds that Unprepare waits for the disk. It must succeed without it, or the pod would not end.
+# Seconds that Unprepare, and Prepare of a held claim, wait for the disk. Both succeed without it.
 BRIEF = 1.0
 
 # Has the kube worker fetch a claim.
@@ -54,6 +54,8 @@ class ClaimKeeper:
         self._kubelet_root = self._cdi_dir = ""
         self._watch: FolderWatch | None = None
         self._stored = dict(allocations.claims)
+        # The UIDs of the new claims that Prepare has yet to get onto the disk.
+        self._unstored: set[str] = set()
         # None until every worker has reported: before that, nothing is known of any device.
         self._catalog: Catalog | None = None
         # By UID.
@@ -96,15 +98,28 @@ class ClaimKeeper:
         claims = self._allocations.claims
         if claims != self._stored:
             self._stored = dict(claims)
+            self._unstored.intersection_update(claims)
             self._file.save_soon(list(claims.values()))
             self._specs_changed.set()
             self._problems.set("clashes", "dra", specs.clashes(claims.values()))
 
     async def add(self, claim: Claim) -> None:
-        """Return once it is stored and its spec is written. It is held even if that fails."""
-        self._allocations.set_claim(claim.ref.uid, claim)
+        """Return once it is stored and its spec is written. It is held even if that fails.
+
+        A claim that has been granted before is on record, so its pod need not wait for the disk.
+        """
+        uid, earlier = claim.ref.uid, self._allocations.claims.get(claim.ref.uid)
+        had = earlier.devices if earlier and not earlier.unprepared else ()
+        if [each.choice for each in had] != [each.choice for each in claim.devices]:
+            self._unstored.add(uid)
+        self._allocations.set_claim(uid, claim)
         self._refresh()
-        await _written(self._file.path, self._store(), PATIENCE)
+        if uid in self._unstored:
+            await _written(self._file.path, self._store(), PATIENCE)
+            self._unstored.discard(uid)
+        else:
+            with suppress(Refusal):
+                await _written("", self._store(), BRIEF)
         await _written(f"its CDI spec in {self._cdi_dir}", self._write_specs(), PATIENCE)
 
     async def unprepare(self, uid: str) -> None:

@@ -80,10 +80,17 @@ def _check_slots(devices: Iterable[ClaimedDevice], catalog: Catalog) -> None:
 
 
 def renewed_claim(claim: Claim, catalog: Catalog, is_stale: IsStale, boot_id: str) -> Claim:
-    """A card that went while we were stopped is in no catalog, and only `is_stale` knows of it."""
-    devices = (renewed(each, catalog) for each in claim.devices)
-    checked = (replace(d, stale=True) if is_stale(d.kind, d.share, d.grant) else d for d in devices)
-    return claim.with_devices(checked, boot_id)
+    """No catalog shows that a card went, or went and came back, while we were stopped.
+
+    So the old grant is checked, which renews its variables, and then the new one.
+    """
+
+    def checked(device: ClaimedDevice) -> ClaimedDevice:
+        stale = is_stale(device.kind, device.share, device.grant)
+        return replace(device, stale=True) if stale else device
+
+    devices = (checked(renewed(checked(each), catalog)) for each in claim.devices)
+    return claim.with_devices(devices, boot_id)
 
 
 def renewed(device: ClaimedDevice, catalog: Catalog) -> ClaimedDevice:
