@@ -80,21 +80,14 @@ def _check_slots(devices: Iterable[ClaimedDevice], catalog: Catalog) -> None:
 
 
 def renewed_claim(claim: Claim, catalog: Catalog, is_stale: IsStale, boot_id: str) -> Claim:
-    """No catalog shows that a card went, or went and came back, while we were stopped.
-
-    So the old grant is checked, which renews its variables, and then the new one.
-    """
-
-    def checked(device: ClaimedDevice) -> ClaimedDevice:
-        stale = is_stale(device.kind, device.share, device.grant)
-        return replace(device, stale=True) if stale else device
-
-    devices = (checked(renewed(checked(each), catalog)) for each in claim.devices)
-    return claim.with_devices(devices, boot_id)
+    """Only `is_stale` knows of a card that went, or went and came back, while we were stopped."""
+    devices = (renewed(d, catalog, moved=is_stale(d.kind, d.share, d.grant)) for d in claim.devices)
+    checked = (replace(d, stale=True) if is_stale(d.kind, d.share, d.grant) else d for d in devices)
+    return claim.with_devices(checked, boot_id)
 
 
-def renewed(device: ClaimedDevice, catalog: Catalog) -> ClaimedDevice:
-    """With the nodes that its card has now. Its variables change only once it has been stale."""
+def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> ClaimedDevice:
+    """With the nodes that its card has now. Its variables change only if it is stale or `moved`."""
     found = catalog.find(device.share.key, device.resource)
     if not found or found[1].starting:
         return device
@@ -111,6 +104,10 @@ def renewed(device: ClaimedDevice, catalog: Catalog) -> ClaimedDevice:
         return replace(device, name=now.name, grant=now.grant, joins=resource.joins, stale=False)
     if not now.grant.nodes:
         return device  # The config no longer grants any, which applies to what is free.
+    if moved:
+        # It keeps the variables that its card lacks while it is down.
+        grant = replace(now.grant, env=(device.grant.env if entry.faulty else {}) | now.grant.env)
+        return replace(device, name=now.name, grant=grant, joins=resource.joins)
     return replace(
         device, grant=replace(device.grant, nodes=now.grant.nodes, mounts=now.grant.mounts)
     )
