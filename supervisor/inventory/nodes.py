@@ -55,7 +55,7 @@ class NodeOwners:
                     first = first_unit.setdefault(word, unit)
                     stands = unit not in silent or first in silent
                     # The parts of one card can share a node, and one worker reports them all.
-                    if first != unit and word in card.nodes:
+                    if first != unit and word in card.nodes and word[-1] in DIGITS:
                         self._note_disputes(word, card, both_ways=stands)
                     if stands:
                         self._owners.setdefault(word, []).append(card)

@@ -175,7 +175,7 @@ def test_a_removed_vf_stays_failed_when_another_card_takes_its_node(daemon, kube
     host.remove_hca("vf0")
     kubelet.expect(RDMA, ["pf0", "pf1"], ["vf0"])
     host.add_hca("vf1", "0000:20:00.2", pf="0000:20:00.0", uverbs=7)
-    host.add_hca("vf2", "0000:10:00.3", pf=PF, uverbs=8)  # Shows that the card was surveyed anew.
+    host.add_hca("vf2", "0000:10:00.3", pf=PF, uverbs=9)  # Shows that the card was surveyed anew.
     kubelet.expect(RDMA, ["pf0", "pf1", "vf1", "vf2"], ["vf0"])
 
 
