@@ -14,11 +14,11 @@ from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
 from devwarden.workers.gpu.nvidia import mig, offers, procfs, selection, toolkit
 from devwarden.workers.gpu.nvidia.calls import NvmlError
-from devwarden.workers.gpu.nvidia.compat import Slicing
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.offers import CardSpec
 from devwarden.workers.gpu.nvidia.samples import samples
+from devwarden.workers.gpu.nvidia.selection import Slicing
 from devwarden.workers.gpu.nvidia.watch import SLOW_EVERY, Memo, Watch
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall

@@ -9,6 +9,7 @@ from devwarden.proto import yamltree
 from devwarden.proto.devices import check_resource_name
 from devwarden.proto.settings import Nvidia
 from devwarden.proto.yamltree import Item
+from devwarden.workers.gpu.nvidia.selection import Slicing
 
 # Keys that we have no use for, with the values at which they change nothing that a pod sees.
 _HARMLESS = {
@@ -20,13 +21,6 @@ _HARMLESS = {
     "shareddevicesallocationpolicy": ("distributed",),
     "devices": ("all",),
 }
-
-
-class Slicing(Struct, frozen=True):
-    """Time-slicing of all devices of one resource."""
-
-    resource: str
-    slots: int
 
 
 class Reading(Struct, frozen=True):

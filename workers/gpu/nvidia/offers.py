@@ -6,9 +6,9 @@ from msgspec.structs import replace
 from devwarden.proto.devices import Attributes, Device, DeviceNode, Grant, Resource, Scale, Sign
 from devwarden.proto.kinds import KUBE, NvidiaSpec
 from devwarden.workers.gpu.nvidia import selection, toolkit
-from devwarden.workers.gpu.nvidia.compat import Slicing
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity
+from devwarden.workers.gpu.nvidia.selection import Slicing
 from devwarden.workers.gpu.volcano import names as volcano
 from devwarden.workers.host.sysfs import Tree
 

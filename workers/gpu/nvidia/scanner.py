@@ -119,7 +119,9 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         others = table.mig_strategy == "mixed" or any(own.resource for own in table.cards)
         if places and others and table.strategy == "whole":
             return ()
-        usual = reading.slicing.get(table.resource) or compat.Slicing(table.resource, table.slots)
+        usual = reading.slicing.get(table.resource) or selection.Slicing(
+            table.resource, table.slots
+        )
         return (Offer(offers.resource(replace(self.spec, table=table), usual)),)
 
     def _read_file(self) -> None:

@@ -2,8 +2,17 @@
 
 from fnmatch import fnmatchcase
 
+from msgspec import Struct
+
 from devwarden.proto.settings import GpuSelector, Nvidia
 from devwarden.workers.gpu.nvidia.nvml import Identity
+
+
+class Slicing(Struct, frozen=True):
+    """Time-slicing of all devices of one resource."""
+
+    resource: str
+    slots: int
 
 
 def matches(selector: GpuSelector, card: Identity) -> bool:
