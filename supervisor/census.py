@@ -36,7 +36,7 @@ class CensusSource:
             # Another card may have the name of one that is missing.
             (past.name if known.has(key) else f"{key} (was {past.name})", past.changes[-1].reason)
             for key, past in self._history.failed.items()
-            if known.has(key) or key in known.missing
+            if known.has(key) or key in known.missing or (past.kind and key in known.unlisted)
         )
         return Census(groups, (*failed, *self._missing()))
 

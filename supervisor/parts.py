@@ -15,8 +15,9 @@ from devwarden.supervisor.inventory.allocation import Allocation, from_version_1
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.inventory.drains import Drains
-from devwarden.supervisor.inventory.history import History, Past
+from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.inventory import Inventory
+from devwarden.supervisor.inventory.past import Past
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
 from devwarden.supervisor.placement.layouts import Layouts
 from devwarden.supervisor.placement.placer import Placer

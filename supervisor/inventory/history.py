@@ -7,83 +7,21 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Skipped
 from devwarden.proto.facts import DeviceEvent
-from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Change, DeviceHistory, Drain
 from devwarden.supervisor.inventory.allocation import Share
 from devwarden.supervisor.inventory.conditions import Condition
 from devwarden.supervisor.inventory.inventory import GONE, Inventory
+from devwarden.supervisor.inventory.past import MAX_REASON, Past, Told, advance
 from devwarden.supervisor.system.state_files import StateFile
 
-# Of one device, and of devices. The oldest go first.
-MAX_CHANGES, MAX_DEVICES = 50, 4096
-MAX_REASON = 300
+# The devices that have been unchanged for longest go first.
+MAX_DEVICES = 4096
 # Seconds between writes, so that a flapping link does not keep the disk busy.
 WRITE_GAP = 2.0
-
-
-class Told(Struct, frozen=True, gc=False, array_like=True):
-    """What the events have said of one device: the fields of `Past`. This is a stored format."""
-
-    failed: bool | None = None
-    drained: bool = False
-    unplugged: bool = False
-
-
-class Past(Struct, frozen=True, gc=False):
-    """What has happened to one device. This is a stored format."""
-
-    name: str
-    changes: tuple[Change, ...] = ()
-    # None: it is not in service, like a port that has never had a cable, and so cannot have failed.
-    failed: bool | None = None
-    drained: bool = False
-    # It has never had a cable, and has failed only because its resource expects more devices.
-    unplugged: bool = False
-    # These are as its last `Condition` had them, to tell of a card that does not come back.
-    kind: str = ""
-    address: str = ""
-    resources: tuple[str, ...] = ()
-    card: str = ""
-
-    @property
-    def told(self) -> Told:
-        return Told(self.failed, self.drained, self.unplugged)
-
-    @property
-    def in_service(self) -> bool:
-        return self.failed is not None and not self.unplugged
-
-
-def advance(last: Past, now: Condition, *, overdue: bool = False) -> tuple[Past, list[EventKind]]:
-    """Faults under a drain do not count: that is when cables are pulled and cards are reset.
-
-    A device that has never been in service has failed only once it is `overdue`.
-    """
-    events: list[EventKind] = []
-    fault, drain = now.fault, now.drain
-    failed, changes, reason = last.failed, last.changes, (drain or fault)[:MAX_REASON]
-    unplugged = last.unplugged
-    if bool(drain) != last.drained:
-        events.append("drained" if drain else "undrained")
-    if fault and now.meant:
-        failed = None if failed else failed
-    elif not drain and (not fault or last.in_service or overdue):
-        if bool(fault) != bool(failed):
-            events.append("failed" if fault else "recovered")
-        failed, unplugged = bool(fault), now.unplugged and not last.in_service
-    elif not drain and now.unplugged:
-        if failed:
-            events.append("recovered")  # Its resource has enough devices without it.
-        failed, unplugged = None, False
-    if not changes or changes[-1].reason != reason:
-        changes = (*changes, Change(time.time(), not reason, reason))[-MAX_CHANGES:]
-    where = now.kind, now.address, now.resources, now.card
-    return Past(now.name, changes, failed, bool(drain), unplugged, *where), events
 
 
 def _is_out(past: Past) -> bool:
@@ -146,11 +84,12 @@ class History:
         self._load(restored)
 
     def review(self, tell: Callable[[DeviceEvent], None], *, holding: bool) -> bool:
-        """Take in what has changed in the inventory. True if that has changed `failed`.
+        """Take in what has changed in the inventory. True if the failed devices have changed.
 
         While `holding`, the node is still coming up: a device that has yet to work has not failed.
         """
         failed, now = dict(self.failed), self._loop.time()
+        missing = self._inventory.conditions.missing
         conditions = list(self._inventory.conditions.take())
         for condition in conditions:
             self._held_back.pop(condition.key, None)
@@ -175,7 +114,7 @@ class History:
             self._save_and_rest()
         elif self.failed.keys() - failed.keys():
             self.save()  # After a kill, the next daemon would list the device as Healthy.
-        return failed != self.failed
+        return failed != self.failed or missing != self._inventory.conditions.missing
 
     def lead_up_to(self, key: str, recent: Sequence[Change]) -> tuple[Change, ...]:
         """`recent`, which a resource has in memory, after what is stored of the time before."""

@@ -103,9 +103,12 @@ def test_a_card_that_is_missing_after_a_reboot_has_failed(daemon, host, folder):
 
 
 @pytest.mark.usefixtures("hcas")
-def test_a_missing_card_counts_until_it_is_drained(daemon, api, host, folder):
+@pytest.mark.parametrize("forget_after", [0, 2])
+def test_a_missing_card_counts_until_it_is_drained(daemon, api, host, folder, forget_after):
     pager = GatedHook(folder, "pager")
-    start(daemon, f"{CARDS}{pager.table}{api.table}[cluster]", boot_hold=0, forget_after=0)
+    start(
+        daemon, f"{CARDS}{pager.table}{api.table}[cluster]", boot_hold=0, forget_after=forget_after
+    )
     host.remove_hca("mlx5_2")
     wait_condition(api, "True 0000:12:00.0 (was mlx5_2): gone")
     daemon.stop()

@@ -1,0 +1,72 @@
+"""What has happened to one device, and which events a new condition makes of that."""
+
+import time
+
+from msgspec import Struct
+
+from devwarden.proto.settings import EventKind
+from devwarden.proto.status import Change
+from devwarden.supervisor.inventory.conditions import Condition
+
+# How many changes of one device are kept, and how many characters of each reason.
+MAX_CHANGES, MAX_REASON = 50, 300
+
+
+class Told(Struct, frozen=True, gc=False, array_like=True):
+    """What the events have said of one device: the fields of `Past`. This is a stored format."""
+
+    failed: bool | None = None
+    drained: bool = False
+    unplugged: bool = False
+
+
+class Past(Struct, frozen=True, gc=False):
+    """What has happened to one device. This is a stored format."""
+
+    name: str
+    changes: tuple[Change, ...] = ()
+    # None: it is not in service, like a port that has never had a cable, and so cannot have failed.
+    failed: bool | None = None
+    drained: bool = False
+    # It has never had a cable, and has failed only because its resource expects more devices.
+    unplugged: bool = False
+    # These are as its last `Condition` had them, to tell of a card that does not come back.
+    kind: str = ""
+    address: str = ""
+    resources: tuple[str, ...] = ()
+    card: str = ""
+
+    @property
+    def told(self) -> Told:
+        return Told(self.failed, self.drained, self.unplugged)
+
+    @property
+    def in_service(self) -> bool:
+        return self.failed is not None and not self.unplugged
+
+
+def advance(last: Past, now: Condition, *, overdue: bool = False) -> tuple[Past, list[EventKind]]:
+    """Faults under a drain do not count: that is when cables are pulled and cards are reset.
+
+    A device that has never been in service has failed only once it is `overdue`.
+    """
+    events: list[EventKind] = []
+    fault, drain = now.fault, now.drain
+    failed, changes, reason = last.failed, last.changes, (drain or fault)[:MAX_REASON]
+    unplugged = last.unplugged
+    if bool(drain) != last.drained:
+        events.append("drained" if drain else "undrained")
+    if fault and now.meant:
+        failed = None if failed else failed
+    elif not drain and (not fault or last.in_service or overdue):
+        if bool(fault) != bool(failed):
+            events.append("failed" if fault else "recovered")
+        failed, unplugged = bool(fault), now.unplugged and not last.in_service
+    elif not drain and now.unplugged:
+        if failed:
+            events.append("recovered")  # Its resource has enough devices without it.
+        failed, unplugged = None, False
+    if not changes or changes[-1].reason != reason:
+        changes = (*changes, Change(time.time(), not reason, reason))[-MAX_CHANGES:]
+    where = now.kind, now.address, now.resources, now.card
+    return Past(now.name, changes, failed, bool(drain), unplugged, *where), events
