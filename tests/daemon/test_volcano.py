@@ -244,6 +244,35 @@ def test_a_pod_that_the_kubelet_has_just_rejected_is_not_taken_for_the_next(gang
         assert admitted.result() == 1
 
 
+def test_a_pod_that_an_earlier_kubelet_rejected_keeps_the_card_of_its_init_container(
+    gang, api, kubelet
+):
+    with api.lock:
+        spec = api.pods["p2"]["spec"]
+        spec["initContainers"] = [spec["containers"][0] | {"name": "init"}]
+        api.pods["p2"]["status"] = {"phase": "Pending", "startTime": "2026-01-01T00:00:00Z"}
+    gang.hear_of("p2")
+    (reused,) = kubelet.start_container("default/p2", {NUMBER: 1}, "init")[NUMBER]
+    grant = kubelet.allocate(NUMBER, reused)
+    assert grant.envs["NVIDIA_VISIBLE_DEVICES"] == reused == gang.uuids[2]
+
+
+def test_a_queued_pod_with_a_deleted_pods_name_is_not_taken_for_the_next(gang, api):
+    assert gang.admit("p0") == 0
+    with api.lock:
+        api.schedule("p0", NUMBER, [1], "0")
+        api.pods["p0"]["metadata"]["uid"] = "successor"
+    assert gang.admit("p1") == 1
+
+
+def test_a_pod_that_the_kubelet_rejected_half_way_is_not_taken_for_the_next(gang, api):
+    with api.lock:
+        del api.pods["p3"]
+        api.schedule("p2", NUMBER, [1, 1], "2,3")
+    assert gang.admit("p2") == 2
+    assert gang.admit("p1") == 1
+
+
 def test_a_static_pod_does_not_take_the_card_of_a_waiting_pod(gang, kubelet):
     gang.hear_of("static")
     (advised,) = kubelet.prefer(NUMBER, 1)

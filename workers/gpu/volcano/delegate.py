@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from typing import TypeVar
 
 from devwarden.proto.devices import Grant
@@ -45,6 +45,8 @@ class VolcanoDelegate(Duty):
         self._gpus: Gpus | None = None
         # A refused pod stays Pending for a moment, and must not be taken for the next one.
         self._refused: set[str] = set()
+        # The names of the kubelet's pods at the last Allocate for which they were known.
+        self._heard_before: Collection[str] = ()
         # The pods as they were listed for the last advice, and until when that list may be used.
         self._listed: tuple[list[Object], float] = [], 0.0
         # How many admissions have ended since the scheduler's lock was last lifted.
@@ -117,6 +119,7 @@ class VolcanoDelegate(Duty):
     ) -> tuple[int, ...]:
         """Return the cards of the container that is being admitted, once its pod is annotated."""
         pod, present, _ = await self._find(count, admission, gpus, until)
+        self._heard_before = admission.pods or self._heard_before
         try:
             chosen = cards.choose(pod, present, gpus, self._refused)
             served = pod.with_next_served(chosen, gpus)
@@ -147,7 +150,9 @@ class VolcanoDelegate(Duty):
             objects = objects if reused else await self._retry(self.api.pods, until)
             present = pods.read(objects, admission.holdings, gpus)
             self._refused &= {pod.uid for pod in present}
-            found = matching.candidates(present, count, admission.pods, self._refused)
+            found = matching.candidates(
+                present, count, admission.pods, self._refused, self._heard_before
+            )
             if not found:
                 raise Refusal(
                     f"no Pending pod on node {self.api.name} awaits {count} of {self.resource}; "

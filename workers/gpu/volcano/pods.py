@@ -75,6 +75,10 @@ class Pod(Struct, frozen=True):
     recorded: bool
 
     @property
+    def full_name(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    @property
     def named(self) -> tuple[int, ...]:
         """Return the cards in the scheduler's annotation."""
         texts = text.split(",") if (text := self.annotations.get(INDEX)) else []
@@ -111,7 +115,7 @@ class Pod(Struct, frozen=True):
         return replace(self, containers=tuple(containers))
 
     def __str__(self) -> str:
-        return f"pod {self.namespace}/{self.name}"
+        return f"pod {self.full_name}"
 
 
 def read(
@@ -138,9 +142,8 @@ def _pod(pod: Mapping[str, Any], granted: Mapping[tuple[str, str], Holding], gpu
     containers = []
     for part, init in (("initContainers", True), ("containers", False)):
         for each in spec.get(part, []):
-            # The API server rewrites a limit of 2000 as "2k".
             text = each.get("resources", {}).get("limits", {}).get(gpus.resource, "0")
-            if limit := int(parse_quantity(text) or 0):
+            if limit := _limit(text):
                 holding = granted.get((annotations.get(_MIRROR, meta["uid"]), each["name"]))
                 given = (gpus.indices(holding), holding.unit_size) if holding else ((), 0.0)
                 sidecar = init and each.get("restartPolicy") == "Always"
@@ -165,6 +168,14 @@ def _as_annotated(pod: Pod, gpus: Gpus) -> Pod:
     for _ in pod.containers[:served]:
         pod = pod.with_next_served(pod.named, gpus)
     return pod
+
+
+def _limit(text: str) -> int:
+    """Read a limit, which the API server may have rewritten, as from 2000 to "2k"."""
+    try:
+        return int(parse_quantity(text) or 0)
+    except ValueError:
+        return 0  # It is too large to read, so the kubelet rejects the pod without asking us.
 
 
 def _number(text: str, otherwise: int) -> int:

@@ -127,6 +127,19 @@ def test_a_pod_that_one_kubelet_rejected_and_left_pending_is_served_for_the_next
     assert node.admit("rejected") == [[1]]
 
 
+def test_a_guess_finishes_the_pod_that_was_served_last():
+    node = Node()
+    node.bind("abandoned", 0, 3, 5), node.hold("abandoned", "c0", 3, "GPU-0")
+    node.bind("admitting", 1, 5, init=[5]), node.hold("admitting", "init", 5, "GPU-1")
+    assert node.candidates(5)[0] == "admitting"
+
+
+def test_a_limit_that_is_too_large_to_read_harms_no_other_pod():
+    node = Node()
+    node.bind("absurd", 0, "1e30"), node.bind("p", 1, 5)
+    assert node.admit("p") == [[1]]
+
+
 @pytest.mark.parametrize(("limit", "count"), [("2k", 2000), ("1Ki", 1024)])
 def test_a_limit_counts_in_the_form_that_the_api_server_gives_it(limit, count):
     node = Node()
