@@ -28,6 +28,9 @@ def choose(pod: Pod, pods: Sequence[Pod], gpus: Gpus, refused: Collection[str] =
             its_count, its_amount = _demand(other, gpus)
             for index in [i for i in other.named if spare.get(i, 0) >= its_amount][:its_count]:
                 spare[index] -= its_amount
+    # The scheduler has promised a pod nothing for its sidecars, so they must not crowd out others.
+    if gpus.shared and not pod.held and pod.peak > pod.peak_as_scheduled:
+        room = spare
     own = [index for index in (*pod.held, *pod.named) if room.get(index, 0) >= amount]
     free = sorted((i for i in spare if spare[i] >= amount), key=lambda i: (spare[i], i))
     chosen = list(dict.fromkeys(own + free))[:count]

@@ -102,6 +102,12 @@ class Pod(Struct, frozen=True):
             kept += container.limit * container.lasts
         return peak
 
+    @property
+    def peak_as_scheduled(self) -> int:
+        """Return the peak that the scheduler sees: to it a sidecar is a plain init container."""
+        main = sum(each.limit for each in self.containers if not each.init)
+        return max([main, *(each.limit for each in self.containers if each.init)])
+
     def next_cards(self, cards: Sequence[int], gpus: Gpus) -> tuple[int, ...]:
         """Return the part of the pod's cards that goes to its first container without any."""
         limit = next(each.limit for each in self.containers if not each.cards)

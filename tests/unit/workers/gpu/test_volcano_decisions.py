@@ -198,7 +198,15 @@ def test_a_sidecar_gets_what_the_scheduler_left_out():
     assert whole.admit("p") == [[2], [0]]
     assert whole.notes("p")[INDEX] == "2,0"
     shared.bind("p", 0, 40, sidecar=40), shared.bind("next", 0, 40)
-    assert (shared.admit("p"), shared.admit("next")) == ([[0], [0]], [[1]])
+    assert (shared.admit("p"), shared.admit("next")) == ([[1], [1]], [[0]])
+
+
+def test_a_sidecar_takes_no_room_that_another_pod_was_promised():
+    node = Node(MEMORY, [card(0)])
+    node.bind("p", 0, 40, sidecar=40), node.bind("next", 0, 50)
+    with pytest.raises(Refusal, match=r"with its sidecar proxy.* gpu0 has 50 MiB free"):
+        node.admit("p")
+    assert node.admit("next") == [[0]]
 
 
 @pytest.mark.parametrize(("resource", "limit"), [(MEMORY, 60), (NUMBER, 1)])
