@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
+from devwarden.proto.atomic import NotSynced
 from devwarden.proto.control import ControlError
 from devwarden.proto.status import Drain
-from devwarden.supervisor.system.disk import NotSynced, done_within
+from devwarden.supervisor.system.disk import done_within
 from devwarden.supervisor.system.log import log
 from devwarden.supervisor.system.state_files import PATIENCE, StateFile
 

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from devwarden.proto.atomic import replace_file
 from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import Cdi
 from devwarden.supervisor.inventory.allocation import VENDOR, Allocation, Share, hardware_share
@@ -19,7 +20,7 @@ from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.clock import until_next
-from devwarden.supervisor.system.disk import RETRY, SerialThread, done_within, replace_file
+from devwarden.supervisor.system.disk import RETRY, SerialThread, done_within
 from devwarden.supervisor.system.problems import Problems
 
 T = TypeVar("T")

@@ -12,14 +12,9 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from devwarden.proto.atomic import NotSynced, replace_file
 from devwarden.proto.settings import Paths
-from devwarden.supervisor.system.disk import (
-    RETRY,
-    NotSynced,
-    SerialThread,
-    done_within,
-    replace_file,
-)
+from devwarden.supervisor.system.disk import RETRY, SerialThread, done_within
 from devwarden.supervisor.system.problems import Problems
 
 T = TypeVar("T")

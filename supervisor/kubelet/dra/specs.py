@@ -14,11 +14,11 @@ from contextlib import suppress
 from glob import glob
 from typing import NamedTuple
 
+from devwarden.proto.atomic import replace_file
 from devwarden.proto.devices import Grant
 from devwarden.supervisor.inventory.allocation import VENDOR
 from devwarden.supervisor.inventory.claim import Claim, given_to, joined
 from devwarden.supervisor.kubelet.cdi import container_edits
-from devwarden.supervisor.system.disk import replace_file
 
 # No request can be called so.
 _WHOLE = "*"
