@@ -216,7 +216,7 @@ class History:
         conditions = (condition for condition, _ in self._unproven.values())
         unplugged = Counter(name for c in conditions if c.unplugged for name in c.resources)
         short = {name for name, count in unplugged.items() if known.is_short(name, count)}
-        for key, (condition, since) in list(self._unproven.items()):
+        for key, (condition, since) in sorted(self._unproven.items()):
             counts = not condition.unplugged or not short.isdisjoint(condition.resources)
             due = since + self._inventory.health.boot_hold
             overdue = counts and (now >= due or (condition.unplugged and key in self.failed))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import tarfile
@@ -128,7 +129,8 @@ def test_it_is_written_while_a_card_hangs(daemon, kubelet, host, report):
     daemon.wait_reason("mlx5_0", "hung")
     unpacked = report()
     for name in ("status.txt", "check.txt", "history.json"):
-        assert "hung" in (unpacked / name).read_text()
+        # While the daemon replaces its hung worker, the card has no room for a third process.
+        assert re.search("hung|stuck in the kernel", (unpacked / name).read_text())
     health = {device["name"]: device["healthy"] for device in replay(unpacked)[0]}
     assert health == {"mlx5_0": False, "mlx5_1": True}
 
