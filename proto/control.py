@@ -9,6 +9,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from devwarden.proto.messages import Restart
 from devwarden.proto.status import Status
 
 SOCKET = "control.sock"
@@ -16,6 +17,8 @@ SOCKET = "control.sock"
 
 # Seconds that probing a drained card may take, since it must be opened first.
 REPROBE_LIMIT = 90.0
+# Seconds that the static pods' two workers may take to answer.
+STATIC_PODS_LIMIT = 40.0
 
 
 class ControlError(Exception):
@@ -29,7 +32,18 @@ class NoDaemon(ControlError):
 class Request(Struct, frozen=True):
     """What a command asks of the daemon."""
 
-    command: Literal["status", "metrics", "holders", "report", "drain", "undrain", "reload"]
+    # "static_pods" gives the status once the manifests have been read as they are now.
+    command: Literal[
+        "status",
+        "static_pods",
+        "metrics",
+        "holders",
+        "report",
+        "drain",
+        "undrain",
+        "reload",
+        "restart",
+    ]
     device: str = ""
     reason: str = ""
     # With "undrain": first have the faults cleared that no probe shows, such as a fatal XID.
@@ -37,6 +51,8 @@ class Request(Struct, frozen=True):
     # More devices or resources, or all that there are. With "holders": keys.
     devices: tuple[str, ...] = ()
     all: bool = False
+    # The static pod to restart.
+    restart: Restart | None = None
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -49,7 +65,7 @@ class Request(Struct, frozen=True):
 
     @property
     def only_looks(self) -> bool:
-        return self.command in ("status", "metrics", "holders", "report")
+        return self.command in ("status", "static_pods", "metrics", "holders", "report")
 
 
 class Reply(Struct, frozen=True):

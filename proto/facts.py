@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from devwarden.proto.claims import SliceDevice
-from devwarden.proto.devices import Attributes, Place
+from devwarden.proto.devices import Attributes, Place, Role
 from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Holder, StaticPodStatus
 
@@ -173,6 +173,9 @@ class Served(Struct, frozen=True):
     registered: bool
     # Each device's key, by its ID or the start of its numbered IDs. Empty where IDs name no device.
     keys: dict[str, str]
+    # Each of those devices' names, by its key.
+    names: dict[str, str]
+    role: Role | None
 
 
 class Held(Struct, frozen=True):
@@ -214,12 +217,6 @@ class Wishes(BaseFact, frozen=True):
     kept: dict[str, dict[str, int]]
 
 
-class StaticPods(BaseFact, frozen=True):
-    """How the static pods are doing."""
-
-    pods: tuple[StaticPodStatus, ...]
-
-
 class DeviceEvent(Struct, frozen=True):
     """What a hook is told. The field names are those of its JSON. This is a stored format."""
 
@@ -234,6 +231,20 @@ class DeviceEvent(Struct, frozen=True):
     pods: tuple[Holder, ...]
     # It is the same when the event is repeated, and no other event has it.
     id: str = ""
+
+
+class StaticPods(BaseFact, frozen=True):
+    """How the static pods are doing."""
+
+    pods: tuple[StaticPodStatus, ...]
+    # Their events, which are repeated here until they are among the `PodEventsTaken`.
+    events: tuple[DeviceEvent, ...] = ()
+
+
+class PodEventsTaken(BaseFact, frozen=True):
+    """The IDs of the static pods' events that the supervisor has stored."""
+
+    ids: tuple[str, ...]
 
 
 class DeviceEvents(BaseFact, frozen=True):
@@ -317,6 +328,7 @@ Fact = (
     | Capacity
     | Wishes
     | StaticPods
+    | PodEventsTaken
     | DeviceEvents
     | Confined
     | PodQuestions

@@ -31,7 +31,7 @@ from devwarden.proto.settings import (
 )
 from devwarden.proto.worker_classes import WorkerClass
 
-STATIC_POD_PUBLISHER = "static-pods/publisher"
+STATIC_POD_SCANNER, STATIC_POD_PUBLISHER = "static-pods", "static-pods/publisher"
 KUBE = "kube"
 CONTAINER_RUNTIME = "runtime-cdi"
 # The resource of each strategy of Volcano's.
@@ -245,13 +245,13 @@ def helpers(s: Settings) -> list[Unit]:
             s.static_pods, s.paths.plugin_dir, s.node.kubelet_root, s.node.name, s.health.boot_hold
         )
         scanner = WorkerClass.STATIC_POD_SCANNER
-        units.append(Unit("static-pods", scanner, pods, patience=10, durable=True))
+        units.append(Unit(STATIC_POD_SCANNER, scanner, pods, patience=10, durable=True))
     return units
 
 
 def checkers(s: Settings) -> list[Unit]:
     specs = {unit.name: unit.spec for unit in (*scanners(s), *helpers(s))}.get
-    kinds, pods = (specs("rdma"), specs("cpu"), specs("nvidia")), specs("static-pods")
+    kinds, pods = (specs("rdma"), specs("cpu"), specs("nvidia")), specs(STATIC_POD_SCANNER)
     spec = CheckSpec(
         *kinds, s.node.kubelet_root, pods, s.hooks, s.paths.run_dir, specs(CONTAINER_RUNTIME)
     )

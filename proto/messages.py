@@ -82,6 +82,15 @@ class Admission(Struct, frozen=True):
     dry_run: bool = False
 
 
+class Restart(Struct, frozen=True):
+    """A request to run a static pod anew."""
+
+    # Its name, or its file's.
+    pod: str
+    # It may take other adapters if its own are not to be had.
+    may_move: bool
+
+
 class Ask(Struct, frozen=True):
     """An Allocate for one container, for a delegate to decide. See also `Unit.reprobes`."""
 
@@ -95,6 +104,7 @@ class Ask(Struct, frozen=True):
     # In place of an Allocate: a claim to fetch from the API server.
     claim: ClaimRef | None = None
     admission: Admission | None = None
+    restart: Restart | None = None
 
 
 # From a worker.

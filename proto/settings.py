@@ -20,7 +20,9 @@ PathName = Annotated[str, Meta(description="path")]
 # Read in any spelling, kept as four lower-case hex digits.
 PciId = Annotated[str, Meta(description="PCI ID")]
 Action = Literal["fail", "warn", "off"]
-EventKind = Literal["failed", "recovered", "drained", "undrained"]
+DeviceEventKind = Literal["failed", "recovered", "drained", "undrained"]
+PodEventKind = Literal["pod_rejected", "pod_crashing", "pod_rolled_back", "pod_moved"]
+EventKind = Literal[DeviceEventKind, PodEventKind]
 # Taken as it is written, with any spaces around it.
 Argument = Annotated[str, Meta(description="argument")]
 MAX_HOOKS = 16
@@ -388,6 +390,16 @@ class StaticPodSettings(Table, frozen=True):
     enabled: bool = True
     # Where the kubelet is asked. None: its usual port. Empty: pods are published, and not followed.
     kubelet_address: str | None = None
+    # Seconds for which all of an edit's containers must run before it counts as good.
+    min_uptime: Period = 10.0
+    # Seconds for which an edit's pod may have no container running before it is taken back.
+    start_timeout: Period = 120.0
+    # The pods, by name or glob, that may take other adapters when their own are not to be had.
+    may_move: tuple[str, ...] = ()
+
+    @property
+    def asks_kubelet(self) -> bool:
+        return self.kubelet_address != ""
 
     def __post_init__(self) -> None:
         _check_address("kubelet_address", self.kubelet_address or "", "127.0.0.1:10250")
@@ -398,7 +410,7 @@ class Hook(Table, frozen=True):
 
     # The program's path, and its arguments.
     command: tuple[Argument, ...] = ()
-    events: tuple[EventKind, ...] = get_args(EventKind)
+    events: tuple[EventKind, ...] = get_args(DeviceEventKind)
     timeout: Period = 30.0
 
     def __post_init__(self) -> None:

@@ -1,6 +1,7 @@
 """What the commands and the metrics are told. The field names are those of the `--json` output."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, field
@@ -208,6 +209,13 @@ class StaticPodStatus(Struct, frozen=True):
     reason: str
     # Why an edit of the file is not in force yet.
     edit: str
+    # The kubelet's Ready condition, and how often it has restarted the pod's containers.
+    ready: bool = False
+    restarts: int = 0
+    # The pod is what its file says, and it runs steadily or has finished.
+    settled: bool = False
+    # Why its file, as that is now, will not come into force.
+    error: str = ""
 
     @property
     def needs_attention(self) -> bool:
@@ -217,6 +225,19 @@ class StaticPodStatus(Struct, frozen=True):
         edit = f"; its edit waits: {self.edit}" if self.edit else ""
         state = "has failed" if self.state == "failed" else f"is {self.state}"
         return f"{self.name or self.file} {state}{self.reason and ': '}{self.reason}{edit}"
+
+
+def find_static_pod(pods: Sequence[StaticPodStatus], word: str) -> StaticPodStatus:
+    """Return the pod with this name or file, or raise LookupError. A namespace may be left out."""
+    word = word.removeprefix("/etc/devwarden/static-pods/")
+    exact = [pod for pod in pods if pod.name in (word, f"default/{word}") and word]
+    exact += (pod for pod in pods if pod.file == word)
+    found = exact[:1] or [pod for pod in pods if word and pod.name.partition("/")[2] == word]
+    if len(found) != 1:
+        names = ", ".join(pod.name or pod.file for pod in found or pods) or "none"
+        wrong = "can mean several static pods" if found else "is no static pod"
+        raise LookupError(f"{word} {wrong} (these are: {names})")
+    return found[0]
 
 
 class Status(Struct, frozen=True):
@@ -241,6 +262,8 @@ class Status(Struct, frozen=True):
     # Only when the request names devices: their keys, and who holds them.
     keys: tuple[str, ...] = ()
     holders: tuple[Holder, ...] = ()
+    # Only after a drain or an undrain: whether it has changed anything.
+    changed: bool = False
     # Only when the request is for a report.
     histories: tuple[DeviceHistory, ...] = ()
     # Only when the request asks for metrics.

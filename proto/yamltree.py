@@ -53,9 +53,9 @@ class Item:
         return None if not node.style and text.lower() in ("", "~", "null") else text
 
     @property
-    def node(self) -> yaml.Node | None:
-        """PyYAML's own node, for writing the document out again."""
-        return self._node
+    def tag(self) -> str:
+        """Return the type that is written before a value, such as "binary" for `!!binary`."""
+        return self._node.tag.rpartition(":")[2] if self._node else ""
 
     @property
     def is_bare(self) -> bool:

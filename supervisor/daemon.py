@@ -26,6 +26,7 @@ from devwarden.proto.facts import (
 from devwarden.proto.isolation import Order
 from devwarden.proto.kinds import helpers
 from devwarden.proto.status import Status
+from devwarden.supervisor import static_pods
 from devwarden.supervisor.census import CensusSource
 from devwarden.supervisor.config.load import ConfigError
 from devwarden.supervisor.config_keeper import ConfigKeeper, Start
@@ -353,8 +354,10 @@ class Daemon:
             exclusive = tuple(sorted(reserved)) if cpu and cpu.isolate else ()
             self._isolation.set(Order(exclusive, self._units.fact(Confined) or Confined()))
 
-    async def _carry_out(self, request: Request) -> set[str]:
-        """Return the keys of the devices that it is about."""
+    async def _carry_out(self, request: Request) -> tuple[set[str], bool]:
+        """Return the keys of the devices that it is about, and whether it has changed them."""
+        if request.command in ("static_pods", "restart"):
+            await static_pods.catch_up(self._units, request.restart)
         if request.command == "reload":
             await self._reload_and_wait()
         if request.command in ("drain", "undrain"):
@@ -363,17 +366,17 @@ class Daemon:
             if request.command == "drain" and request.in_bulk and not self._settled.is_set():
                 raise ControlError("nothing was changed: devices are still being found; try again")
             change = self._draining.drain if request.command == "drain" else self._draining.undrain
-            keys = await change(request)
+            outcome = await change(request)
             self._reconciler.refresh()
-            return keys
+            return outcome
         if request.command == "holders" or not request.words:
-            return set(request.words)
+            return set(request.words), False
         names = self._inventory.names()
-        return {each.device.key for word in request.words for each in names.find(word)}
+        return {each.device.key for word in request.words for each in names.find(word)}, False
 
     async def _answer(self, request: Request) -> Status:
         self._problems.clear("accept")
-        keys = await self._carry_out(request)
+        keys, changed = await self._carry_out(request)
         keys |= {device.key for device in self._inventory.devices() if device.part_of in keys}
         if request.command != "metrics":
             await self._holders.freshen()
@@ -400,5 +403,6 @@ class Daemon:
             return replace(status, histories=tuple(self._history.all()))
         if request.words or request.all:
             devices = tuple(device for device in status.devices if device.key in keys)
-            return replace(status, devices=devices, keys=tuple(sorted(keys)), holders=holders)
+            status = replace(status, devices=devices, holders=holders, changed=changed)
+            return replace(status, keys=tuple(sorted(keys)))
         return status

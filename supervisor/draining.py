@@ -47,14 +47,14 @@ def _to_lift(request: Request, names: Names, drains: Mapping[str, Drain]) -> set
 
 
 class Draining:
-    """Each method returns the keys of the devices concerned, or raises ControlError."""
+    """Each method returns the devices' keys and whether it changed any, or raises ControlError."""
 
     def __init__(self, drains: Drains, inventory: Inventory, units: UnitTree) -> None:
         self._drains = drains
         self._inventory = inventory
         self._units = units
 
-    async def drain(self, request: Request) -> set[str]:
+    async def drain(self, request: Request) -> tuple[set[str], bool]:
         named = _named(request, self._inventory.names())
         if len(request.reason) > MAX_REASON:
             raise ControlError(f"the reason is too long: keep it to {MAX_REASON} characters")
@@ -63,13 +63,15 @@ class Draining:
             # Draining the node for an upgrade must not wipe out "bad cable".
             new = (each for each in named if not (each.in_bulk and each.key in drains))
             return {**drains} | {
-                n.key: Drain(n.key, n.name, request.reason, time.time()) for n in new
+                n.key: Drain(n.key, n.name, request.reason, time.time())
+                for n in new
+                if n.key not in drains or drains[n.key].reason != request.reason
             }
 
-        await self._drains.change(add)
-        return {each.device.key for each in named}
+        changed = await self._drains.change(add)
+        return {each.device.key for each in named}, changed
 
-    async def undrain(self, request: Request) -> set[str]:
+    async def undrain(self, request: Request) -> tuple[set[str], bool]:
         keys = set[str]()
 
         def lift(drains: Mapping[str, Drain]) -> dict[str, Drain]:
@@ -80,9 +82,16 @@ class Draining:
         probed = _to_lift(request, self._inventory.names(), self._drains.by_key)
         if request.all and request.clear:
             probed |= {each.key for each in self._inventory.names().all()}
+        faults = self._faults(probed)
         await self._probe(probed, clear=request.clear)
-        await self._drains.change(lift)
-        return keys | probed
+        is_cleared = request.clear and faults != self._faults(probed)
+        changed = await self._drains.change(lift)
+        return keys | probed, changed or is_cleared
+
+    def _faults(self, keys: set[str]) -> set[tuple[str, str]]:
+        """Return what their workers have against these devices."""
+        offers = (offer for report in self._units.reports() for offer in report.offers)
+        return {(d.key, d.fault) for offer in offers for d in offer.devices if d.key in keys}
 
     async def _probe(self, keys: set[str], *, clear: bool) -> None:
         """A card may have been reset or divided meanwhile, and must not be offered as it was."""

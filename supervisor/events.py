@@ -15,10 +15,10 @@ from typing import get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.facts import DeviceEvent, DeviceEvents, Fact
+from devwarden.proto.facts import DeviceEvent, DeviceEvents, Fact, PodEventsTaken, StaticPods
 from devwarden.proto.kinds import KUBE, HookSpec
 from devwarden.proto.messages import Unit
-from devwarden.proto.settings import EventKind, Hook, Settings
+from devwarden.proto.settings import DeviceEventKind, EventKind, Hook, Settings
 from devwarden.proto.worker_classes import WorkerClass
 from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.past import Told
@@ -123,6 +123,8 @@ class EventLog:
         self._stored: object = None
         # The readers that have lost events, until they have caught up.
         self._overrun: set[str] = set()
+        # The serial number of each event that the static pods' worker still repeats, by its ID.
+        self._pod_events: dict[str, int] = {}
         self._releases: set[asyncio.Task[None]] = set()
         # False while the state folder hangs. No event is made then, as it could overtake others.
         self.known = False
@@ -150,13 +152,16 @@ class EventLog:
             for reader, hook in zip(readers, settings.hooks, strict=True)
         ]
         if settings.cluster and settings.cluster.events:
-            new = Reader(KUBE, (), get_args(EventKind), self._serial)
+            new = Reader(KUBE, (), get_args(DeviceEventKind), self._serial)
             readers.append(self._readers.get(KUBE, new))
         self._readers = {reader.name: reader for reader in readers}
         return units
 
     def fact_sources(self) -> dict[str, Callable[[], Fact | None]]:
-        return {DeviceEvents.topic_of(name): partial(self._fact, name) for name in self._readers}
+        return {
+            PodEventsTaken.topic_of(): self._pod_events_taken,
+            **{DeviceEvents.topic_of(name): partial(self._fact, name) for name in self._readers},
+        }
 
     def add(self, event: DeviceEvent) -> None:
         self._serial += 1
@@ -164,6 +169,7 @@ class EventLog:
 
     def store(self) -> None:
         """Write down what has changed, and let new events go once that is done."""
+        self._take_pod_events()
         self._take_progress()
         self._trim()
         state = self._serial, tuple(self._readers.values()), self._history.version
@@ -201,6 +207,22 @@ class EventLog:
         start = bisect_right(self._events, reader.done, key=lambda each: each[0])
         later = (self._events[index] for index in range(start, len(self._events)))
         return (each for each in later if each[1].event in reader.events)
+
+    def _take_pod_events(self) -> None:
+        """The static pods' worker repeats each of its events until it hears that it is stored."""
+        if self.known and (fact := self._units.fact(StaticPods)):
+            before, self._pod_events = self._pod_events, {}
+            for event in fact.events:
+                if event.id not in before:
+                    self.add(event)
+                    self._changed()
+                self._pod_events[event.id] = before.get(event.id, self._serial)
+
+    def _pod_events_taken(self) -> PodEventsTaken:
+        stored = self._sendable if self._readers else self._serial
+        return PodEventsTaken(
+            tuple(i for i, serial in self._pod_events.items() if serial <= stored)
+        )
 
     def _take_progress(self) -> None:
         for name, reader in self._readers.items():

@@ -156,5 +156,6 @@ class HookWorker(Worker[HookSpec]):
 
     def _finish(self, serial: int, event: DeviceEvent, wrong: str) -> None:
         self._run, self._done = None, serial
-        about = f"{self._program}, run for {event.device} {event.event},"
+        subject = event.device or " ".join(holder.pod for holder in event.pods)
+        about = f"{self._program}, run for {subject} {event.event},"
         self._failure = wrong and f"{about} {wrong}"

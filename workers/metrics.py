@@ -72,6 +72,8 @@ def _samples(status: Status) -> Iterator[Sample]:
             is_in = static.state == state
             yield Sample("static_pod_state", "1 for its state", on | {"state": state}, is_in)
         yield Sample("static_pod_edit_waiting", "1 while an edit waits", on, bool(static.edit))
+        yield Sample("static_pod_ready", "1 while the kubelet finds it Ready", on, static.ready)
+        yield Sample("static_pod_restarts_total", "Its containers' restarts", on, static.restarts)
     for w in status.workers:
         on = {"worker": w.name}
         yield Sample("worker_up", "1 while it reports", on, w.state == "running")

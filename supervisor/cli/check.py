@@ -162,11 +162,17 @@ def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[
 
 
 def show(screen: Screen, found: Sequence[Finding]) -> None:
-    for finding in found:
-        style = {"ok": "", "warning": "yellow", "error": "red"}[finding.level]
-        screen.line(f"{finding.level:8}{finding.subject}: {finding.message}", style, wrap=False)
-        if finding.fix:
-            screen.line(f"fix: {finding.fix}", indent=8, wrap=False)
+    """Print the findings that share a fix together, with that fix once below them."""
+    groups: dict[str | int, list[Finding]] = {}
+    for number, finding in enumerate(found):
+        groups.setdefault(finding.fix or number, []).append(finding)
+    for group in groups.values():
+        for finding in group:
+            style = {"ok": "", "warning": "yellow", "error": "red"}[finding.level]
+            screen.line(f"{finding.level:8}{finding.subject}: {finding.message}", style, wrap=False)
+        if fix := group[0].fix:
+            label = "fix" if len(group) == 1 else f"fix for these {len(group)}"
+            screen.line(f"{label}: {fix}", indent=8, wrap=False)
 
 
 def main(flags: dict[str, Any]) -> int:

@@ -5,17 +5,25 @@ import math
 import sys
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from devwarden.proto import control
 from devwarden.proto.status import Holder, Status
 from devwarden.proto.text import encodable, printable
-from devwarden.supervisor.cli.client import run_dir
+from devwarden.supervisor.cli.client import print_json, run_dir
 from devwarden.supervisor.cli.parser import OK, WARNING, CommandError
 from devwarden.supervisor.cli.screen import fold, fold_names
 
 # Seconds between questions while it waits.
 POLL = 0.5
+
+
+class _Waited(NamedTuple):
+    """How a wait for the holders has ended."""
+
+    holders: tuple[Holder, ...]
+    had_to: bool = False
+    timed_out: bool = False
 
 
 def _words(flags: dict[str, Any]) -> tuple[str, ...]:
@@ -30,15 +38,28 @@ def drain(flags: dict[str, Any]) -> int:
     folder, words, reason = run_dir(flags), _words(flags), encodable(flags["reason"])
     request = control.Request("drain", reason=reason, devices=words, all=flags["all"])
     status = control.ask(folder, request)
-    for line in _describe(status, words):
+    for line in () if flags["json"] else _describe(status, words):
         print(printable(line), flush=True)
-    return _wait(folder, status, flags["timeout"]) if flags["wait"] else OK
+    waited = _wait(folder, status, flags["timeout"]) if flags["wait"] else _Waited(status.holders)
+    if flags["json"]:
+        _print_outcome(status, waited.holders)
+    elif waited.had_to and not waited.timed_out:
+        print("The last holder has gone.")
+    return WARNING if waited.timed_out else OK
+
+
+def _print_outcome(status: Status, holders: Iterable[Holder]) -> None:
+    fields = "name", "key", "resource", "drained", "healthy", "reason"
+    devices = [{field: getattr(device, field) for field in fields} for device in status.devices]
+    about_pods = {"holders": list(holders), "pods_known": status.pods_known}
+    print_json({"changed": status.changed, "keys": status.keys, "devices": devices, **about_pods})
 
 
 def _describe(status: Status, words: tuple[str, ...]) -> Iterable[str]:
     names = list(dict.fromkeys(device.name for device in status.devices))
     resources = [r for r in status.resources if r.name in {d.resource for d in status.devices}]
     verb, them = ("are", "them") if len(names or words) > 1 else ("is", "it")
+    verb += "" if status.changed else " already"
     if names:
         yield f"{fold_names(names)} {verb} drained from {', '.join(r.name for r in resources)}."
     else:
@@ -61,7 +82,7 @@ def _is_on_node(pod_uid: str) -> bool:
     return any(glob.glob(f"/sys/fs/cgroup/{folder}/{name}") for folder in folders)
 
 
-def _wait(folder: str, status: Status, timeout: float | None) -> int:
+def _wait(folder: str, status: Status, timeout: float | None) -> _Waited:
     end = math.inf if timeout is None else time.monotonic() + timeout
     request, said, trouble = control.Request("holders", devices=status.keys), "", ""
     # By UID: the pods that have let go, as far as the kubelet is concerned, and may still run.
@@ -73,12 +94,11 @@ def _wait(folder: str, status: Status, timeout: float | None) -> int:
             h.pod or h.pod_uid or "a recent grant" for h in (*status.holders, *ending.values())
         }
         if not (obstacle := trouble or (holders and f"held by {', '.join(sorted(holders))}")):
-            if said:
-                print("The last holder has gone.")
-            return OK
+            return _Waited((), had_to=bool(said))
         if time.monotonic() >= end:
             print(printable(f"devwarden: gave up after {timeout:g} s: {obstacle}"), file=sys.stderr)
-            return WARNING
+            left = tuple(sorted({*status.holders, *ending.values()}))
+            return _Waited(left, had_to=True, timed_out=True)
         if obstacle != said:
             print(printable(f"waiting: {(said := obstacle)}"), file=sys.stderr)
         time.sleep(POLL)
@@ -95,6 +115,9 @@ def undrain(flags: dict[str, Any]) -> int:
         "undrain", clear=flags["clear"], devices=_words(flags), all=flags["all"]
     )
     status = control.ask(run_dir(flags), request, 2 * control.REPROBE_LIMIT)
+    if flags["json"]:
+        _print_outcome(status, status.holders)
+        return OK
     if flags["all"] and not status.devices:
         print("Nothing is drained.")
     elif not status.devices:
@@ -106,4 +129,6 @@ def undrain(flags: dict[str, Any]) -> int:
     )
     for name, resource, state in fold(rows):
         print(printable(f"{name} is not drained; in {resource} it is {state}"))
+    if status.devices and not status.changed:
+        print("Nothing has changed.")
     return OK

@@ -74,8 +74,6 @@ def build_parser() -> argparse.ArgumentParser:
     status.add_argument("device", nargs="?", metavar="DEVICE", help=f"{device}, to show in full")
     status.add_argument("--watch", action="store_true", help="keep showing changes")
     status.add_argument("--all", action="store_true", help="give every device a row of its own")
-    for command in (discover, check, topology, status):
-        command.add_argument("--json", action="store_true", help="print JSON")
     drain = add("drain", "drain:drain", "take devices out of scheduling", client)
     drain.add_argument("--reason", default="", metavar="TEXT", help="shown by status")
     drain.add_argument("--wait", action="store_true", help="return once nothing holds them")
@@ -85,9 +83,17 @@ def build_parser() -> argparse.ArgumentParser:
         several = f"{device}; a range, such as cpu2-3; or a resource"
         command.add_argument("devices", nargs="*", metavar="DEVICE", help=several)
         command.add_argument("--all", action="store_true", help="every device")
+    for command in (discover, check, topology, status, drain, undrain):
+        command.add_argument("--json", action="store_true", help="print JSON")
     add("reload", "reload:main", "apply a changed config, or say why it is refused", client)
-    wait = add("wait", "wait:main", "wait until resources are registered and usable", client)
-    wait.add_argument("resources", nargs="*", metavar="RESOURCE", help="none: all, in any health")
+    pod = "a static pod, as NAME, NAMESPACE/NAME or its file's name"
+    restart = add("restart", "restart:main", "run a static pod anew, with its data", client)
+    restart.add_argument("pod", metavar="POD", help=pod)
+    restart.add_argument("--move", action="store_true", help="let it take other adapters")
+    wait = add("wait", "wait:main", "wait until resources or static pods are ready", client)
+    names = f"a resource, or {pod}; with none, every resource, in any health"
+    wait.add_argument("names", nargs="*", metavar="NAME", help=names)
+    wait.add_argument("--pods", action="store_true", help="wait for every static pod")
     for command in (drain, wait):
         command.add_argument("--timeout", type=_seconds, metavar="SECONDS", help="wait no longer")
     wait.add_argument("--any-health", action="store_true", help="do not wait for a Healthy device")

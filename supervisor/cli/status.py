@@ -59,7 +59,7 @@ def show_containers(screen: Screen, status: Status) -> None:
         for name, each in zip(names, layouts, strict=True)
     ]
     if rows:
-        screen.table(("CONTAINER", "DEVICES", "THEY LIE", "ALIGNED"), sorted(rows))
+        screen.table(("CONTAINER", "DEVICES", "LOCALITY", "ALIGNED"), sorted(rows))
     for name, each in zip(names, layouts, strict=True):
         if each.reason:
             screen.line(f"{name}: {each.reason}", "yellow", indent=2)
@@ -77,7 +77,10 @@ def show_claims(screen: Screen, status: Status) -> None:
 
 def _show_static_pods(screen: Screen, status: Status) -> None:
     if pods := status.static_pods:
-        screen.table(("STATIC POD", "FILE", "STATE"), [(p.name, p.file, p.state) for p in pods])
+        rows = [
+            (p.name, p.file, p.state, "yes" if p.ready else "no", str(p.restarts)) for p in pods
+        ]
+        screen.table(("STATIC POD", "FILE", "STATE", "READY", "RESTARTS"), rows)
         for pod in pods:
             if pod.reason or pod.edit:
                 screen.line(pod.describe(), "yellow", indent=2)

@@ -1,4 +1,4 @@
-"""`devwarden wait`: returns once pods that ask for these resources can be admitted."""
+"""`devwarden wait`: returns once resources can be given to pods, and static pods are ready."""
 
 import math
 import sys
@@ -7,15 +7,15 @@ from typing import Any
 
 from devwarden.proto import control
 from devwarden.proto.devices import DRA_PREFIX
-from devwarden.proto.status import Status
+from devwarden.proto.status import StaticPodStatus, Status, find_static_pod
 from devwarden.proto.text import printable
 from devwarden.supervisor.cli.client import run_dir
-from devwarden.supervisor.cli.parser import OK, WARNING
+from devwarden.supervisor.cli.parser import OK, WARNING, CommandError
 
 POLL = 0.2
 
 
-def _obstacle(status: Status, names: list[str], any_health: bool) -> str:
+def _resource_obstacle(status: Status, names: list[str], any_health: bool) -> str:
     if not names and not status.ready:
         return "the daemon is still starting"
     served = {resource.name: resource for resource in status.resources}
@@ -24,12 +24,48 @@ def _obstacle(status: Status, names: list[str], any_health: bool) -> str:
         both = filter(None, (served.get(name), served.get(DRA_PREFIX + name) if names else None))
         resource = max(both, key=lambda each: each.healthy, default=None)
         if not resource:
-            return f"{name} is not served (these are: {', '.join(served) or 'none'})"
+            known = *served, *(pod.name or pod.file for pod in status.static_pods)
+            what = "neither served nor a static pod" if status.static_pods else "not served"
+            return f"{name} is {what} (these are: {', '.join(known) or 'none'})"
         if not (resource.registered and resource.lists_sent):
             return f"{name} is not registered: {resource.reason}"
         if names and not any_health and not resource.healthy:
             return f"{name} has no Healthy device"
     return ""
+
+
+def _pod_obstacle(pod: StaticPodStatus) -> str:
+    """Raise CommandError if waiting cannot help."""
+    name = pod.name or pod.file
+    if pod.error or (pod.state == "failed" and not pod.edit):
+        raise CommandError(f"{name}: {pod.error}" if pod.error else pod.describe())
+    if pod.settled and (pod.ready or pod.state == "finished"):
+        return ""
+    if pod.state == "published":
+        return f"{name} is published, but the kubelet cannot be asked about it"
+    if pod.state == "running" and not pod.edit:
+        return f"{name} has yet to run steadily" if pod.ready else f"{name} is not ready"
+    return pod.describe()
+
+
+def _obstacle(folder: str, flags: dict[str, Any], limit: float) -> str:
+    names, status = flags["names"], control.ask(folder, control.Request("status"), limit)
+    served = {resource.name.removeprefix(DRA_PREFIX) for resource in status.resources}
+    others = [name for name in names if name.removeprefix(DRA_PREFIX) not in served]
+    if others or flags["pods"]:
+        # A manifest that a script has only just written must not be taken for the one before it.
+        status = control.ask(folder, control.Request("static_pods"), limit)
+    pods = {pod.file: pod for pod in status.static_pods if flags["pods"]}
+    resources = [name for name in names if name not in others]
+    for name in others:
+        try:
+            pods[name] = find_static_pod(status.static_pods, name)
+        except LookupError:
+            resources.append(name)
+    obstacles = list(map(_pod_obstacle, pods.values()))
+    if resources or not (names or flags["pods"]):
+        obstacles.append(_resource_obstacle(status, resources, flags["any_health"]))
+    return next(filter(None, obstacles), "")
 
 
 def main(flags: dict[str, Any]) -> int:
@@ -38,9 +74,7 @@ def main(flags: dict[str, Any]) -> int:
     said = ""
     while True:
         try:
-            limit = min(max(end - time.monotonic(), 1), 10)
-            status = control.ask(folder, control.Request("status"), limit)
-            obstacle = _obstacle(status, flags["resources"], flags["any_health"])
+            obstacle = _obstacle(folder, flags, min(max(end - time.monotonic(), 1), 10))
         except control.ControlError as error:
             obstacle = str(error)
         if not obstacle:

@@ -31,10 +31,14 @@ class Drains:
                 wrong = f"the disk does not answer for {self._file.path}"
                 raise ControlError(f"nothing was changed: {wrong}; try again once it does")
 
-    async def change(self, edit: Callable[[Mapping[str, Drain]], dict[str, Drain]]) -> None:
-        """What a command answers is what holds after a restart, or it says that it cannot tell."""
+    async def change(self, edit: Callable[[Mapping[str, Drain]], dict[str, Drain]]) -> bool:
+        """Store the edited drains, and return whether they differ.
+
+        What a command answers is what holds after a restart, or it says that it cannot tell.
+        """
         await self.take_turn()
-        self._busy = writing = asyncio.create_task(self._write(edit(self.by_key)))
+        before, after = self.by_key, edit(self.by_key)
+        self._busy = writing = asyncio.create_task(self._write(after))
         if not await done_within(PATIENCE, writing):
             raise ControlError(
                 f"the outcome is unknown: the disk does not answer for {self._file.path}. The "
@@ -42,6 +46,7 @@ class Drains:
             )
         if wrong := writing.result():
             raise ControlError(wrong)
+        return after != before
 
     async def _write(self, drains: dict[str, Drain]) -> str:
         """Return what went wrong."""

@@ -30,7 +30,9 @@ class CapacitySource:
             served = {}
             for name, snapshot in snapshots.items():
                 entries = snapshot.entries if snapshot.resource.ids_name_devices else ()
-                served[name] = Served(name in watched, {e.device.id: e.device.key for e in entries})
+                keys = {entry.device.id: entry.device.key for entry in entries}
+                names = {entry.device.key: entry.device.name for entry in entries}
+                served[name] = Served(name in watched, keys, names, snapshot.resource.role)
             held = tuple(
                 Held(a.pod, a.pod_uid, a.container, a.resource, a.ids)
                 for a in self._allocations.by_key.values()

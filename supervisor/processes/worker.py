@@ -26,6 +26,7 @@ from devwarden.proto.messages import (
     Message,
     Preview,
     Report,
+    Restart,
     Samples,
     Unit,
 )
@@ -173,13 +174,12 @@ class SupervisedWorker:
         clear: str = "",
         claim: ClaimRef | None = None,
         admission: Admission | None = None,
+        restart: Restart | None = None,
     ) -> Answer:
         """A worker that is away or late gives a refusal, never a wait without end."""
         limit = self._deadline() + patience
-        ask, answer = (
-            Ask(next(self._serials), picked, self._loop.time() + limit, clear, claim, admission),
-            asyncio.Future[Answer](),
-        )
+        expires, answer = self._loop.time() + limit, asyncio.Future[Answer]()
+        ask = Ask(next(self._serials), picked, expires, clear, claim, admission, restart)
         self._asks[ask.serial] = ask, answer
         # A replacement is usually moments away, and gets every question that is still open.
         if self._pipes and self._state == "running":

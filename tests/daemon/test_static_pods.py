@@ -42,6 +42,15 @@ class Folders:
     def texts(self):
         return {path.name: path.read_text() for path in self.published.iterdir()}
 
+    def pods(self):
+        """What the kubelet is given, by the pod's name."""
+        pods = (json.loads(text) for name, text in self.texts().items() if name[0] != ".")
+        return {pod["metadata"]["name"]: pod for pod in pods}
+
+    def reboot(self):
+        for path in self.published.iterdir():
+            path.unlink()
+
 
 @pytest.fixture
 def folders(host):
@@ -63,6 +72,20 @@ def folders(host):
         (WITH_HCA.replace(": 1}", ": 0.5}"), "expected a whole number of devices"),
         (WITH_HCA.replace("limits", "requests"), "devices are asked for under `limits`"),
         ("", "is empty"),
+        (POD + "    env: [{name: A, value: 0x10}]\n", ":9: value: expected text"),
+        (POD + "  terminationGracePeriodSeconds: 2.5\n", ":9: terminationGracePeriodSeconds: exp"),
+        (POD + f"  priority: {'9' * 5000}\n", ":9: priority: expected a number"),
+        (f'{{"kind": {"9" * 5000}}}', "apiVersion: is missing"),
+        (POD + "".join(f"k{n}: 1\n" for n in range(24_000)), "over 100 keys that no pod has"),
+        (POD + "    envFrom:\n    - secretRef: {name: a}\n", ":10: secretRef: a static pod cannot"),
+        (POD + "    env: [{name: A, valueFrom: {configMapKeyRef: {key: a}}}]\n", "a ConfigMap"),
+        (POD + "  serviceAccountName: default\n", ":9: serviceAccountName: a static pod cannot"),
+        (POD + "  imagePullSecrets: [{name: a}]\n", "cannot use a Secret"),
+        (POD + "  resourceClaims: [{name: a}]\n", "cannot use a ResourceClaim"),
+        (POD + "  volumes: [{name: a, persistentVolumeClaim: {claimName: a}}]\n", "VolumeClaim"),
+        (POD + "  volumes: [{name: a, projected: {sources: [{secret: {name: a}}]}}]\n", "Secret"),
+        (POD + "    resources: {limits: {hugepages-2Mi: 4Mi}}\n", "also ask for cpu or memory"),
+        (POD + "    resources: {limits: {cpu: 1, hugepages-2Mi: 3Mi}}\n", "whole number of such"),
         (POD + "#" * (1 << 20), "over the limit of 1 MiB"),
     ],
     ids=lambda value: value[-30:].strip(),
@@ -70,18 +93,19 @@ def folders(host):
 def test_a_bad_edit_fails_the_unit_and_replaces_nothing(folders, text, error):
     (folders.source / "app.yaml").write_text(POD)
     assert folders.run_unit().returncode == 0
+    before = folders.pods()["app"]
     (folders.source / "app.yaml").write_text(text)
-    (folders.source / "other.YML").write_text(other := POD.replace("app", "other"))
+    (folders.source / "other.YML").write_text(POD.replace("app", "other"))
     result = folders.run_unit()
     (line,) = (each for each in result.stdout.splitlines() if each.startswith("<3>"))
     assert result.returncode == 1 and f"{folders.source}/app.yaml" in line and error in line
-    assert folders.texts() == {"app.yaml": POD, "other.YML": other}
+    assert folders.pods().keys() == {"app", "other"} and folders.pods()["app"] == before
 
 
 def test_the_unit_alone_publishes_only_pods_without_devices(folders):
     for name, text in ("a.yaml", POD), ("b.yaml", WITH_HCA.replace("app", "b")), ("c.bak", "["):
         (folders.source / name).write_text(text)
-    assert folders.run_unit().returncode == 0 and folders.texts() == {"a.yaml": POD}
+    assert folders.run_unit().returncode == 0 and list(folders.pods()) == ["app"]
     (folders.source / "a.yaml").unlink()
     assert folders.run_unit().returncode == 0 and folders.texts() == {}
 
@@ -89,33 +113,151 @@ def test_the_unit_alone_publishes_only_pods_without_devices(folders):
 def test_json_is_published_as_a_program_wrote_it(folders):
     pod = yaml.safe_load(POD)
     pod["spec"]["containers"][0]["args"] = ["echo", "\N{ROCKET}", r"\ud83d\ude80"]
-    (folders.source / "app.json").write_text(text := json.dumps(pod, indent="\t"))
-    assert folders.run_unit().returncode == 0 and folders.texts() == {"app.json": text}
+    (folders.source / "app.json").write_text(json.dumps(pod, indent="\t"))
+    assert folders.run_unit().returncode == 0 and folders.pods()["app"]["spec"] == pod["spec"]
 
 
-def test_a_pod_gets_its_volumes_back_unless_its_manifest_is_edited(folders):
+def test_what_is_published_means_what_the_file_means(folders):
+    text = """\
+---
+# A blank document.
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: app
+  uid: from-kubectl
+  creationTimestamp: 2026-01-01T00:00:00Z
+  labels: {blank: }
+  annotations: {kubernetes.io/config.mirror: abc}
+spec:
+  hostNetwork: yes
+  terminationGracePeriodSeconds: 2.0
+  containers:
+  - &main
+    name: main
+    image: busybox
+    args: ["010", 12:30, 2001-01-01, !!binary MQ==, !!str 1]
+    resources: {limits: {cpu: 0.5, memory: 1e9}}
+    ports:
+  - name: second
+    <<: *main
+  volumes: [{name: a, downwardAPI: {defaultMode: 0644}}]
+status: {phase: Failed, startTime: 1}
+"""
+    (folders.source / "app.yaml").write_text(text)
+    assert folders.run_unit().returncode == 0
+    pod = folders.pods()["app"]
+    assert re.fullmatch("[0-9a-f]{32}", pod["metadata"].pop("uid")) and "status" not in pod
+    assert pod["metadata"] == {"name": "app", "namespace": "default", "labels": {"blank": None}}
+    main = {"image": "busybox", "args": ["010", "12:30", "2001-01-01", "1", "1"]}
+    main["resources"] = {"limits": {"cpu": 0.5, "memory": 10**9}}
+    assert pod["spec"] == {
+        "hostNetwork": True,
+        "terminationGracePeriodSeconds": 2,
+        "containers": [main | {"name": "main"}, main | {"name": "second"}],
+        "volumes": [{"name": "a", "downwardAPI": {"defaultMode": 0o644}}],
+    }
+    assert "2.0" not in folders.texts()["default_app.json"]
+
+
+def test_stray_files_do_not_use_up_the_limits_of_the_others(folders):
+    bomb = "a: &a [1, 1, 1, 1, 1, 1, 1]\n" + "".join(
+        f"{new}: &{new} [{', '.join([f'*{old}'] * 8)}]\n" for old, new in ("ab", "bc", "cd", "de")
+    )
+    for number in range(4):
+        (folders.source / f"{number}.yaml").write_text(bomb)
+        (folders.source / f"{number}.json").write_text("#" * 900_000)
+    (folders.source / "app.yaml").write_text(POD + "#" * 1000)
+    result = folders.run_unit()
+    assert result.stdout.count("<3>") == 8 and list(folders.pods()) == ["app"]
+
+
+def test_a_files_name_plays_no_part(folders):
+    (folders.source / "a.yaml").write_text(POD)
+    folders.run_unit()
+    before = folders.texts()
+    for command in (
+        "cp a.yaml b.yaml",
+        "rm a.yaml",
+        "mv b.yaml c.yml",
+        "echo '[' >>c.yml",
+        "mv c.yml d.yaml",
+    ):
+        subprocess.run(command, shell=True, check=True, cwd=folders.source)
+        folders.run_unit()
+        assert folders.texts() == before, command
+        folders.reboot()
+        folders.run_unit()
+        assert folders.texts() == before, f"{command}, and a reboot"
+
+
+def test_the_unit_publishes_the_last_good_manifest_and_no_edit(daemon, folders):
+    put(folders.source / "app.yaml", POD)
+    daemon.start(CONFIG)
+    wait_for(lambda: "published" in daemon.cli("status").stdout, "the pod")
+    before = folders.texts()
+    daemon.stop()
+    put(folders.source / "app.yaml", POD + "    ports: [{containerPort: 99999}]\n")
+    assert "its edit is left to the daemon" in folders.run_unit().stdout
+    assert folders.texts() == before
+    folders.reboot()
+    assert folders.run_unit().returncode == 0 and folders.texts() == before
+
+
+def test_damaged_records_are_set_aside_and_cost_no_running_pod(daemon, folders):
+    put(folders.source / "app.yaml", POD)
+    folders.run_unit()
+    before = folders.texts()
+    (folders.root / "var/lib/devwarden-static-pods/pods.json").write_text('{"version": 1, "po')
+    daemon.start(CONFIG)
+    daemon.wait_problem("static_pod", "pods.json is damaged; it was set aside")
+    assert folders.texts() == before
+
+
+def test_what_release_0_1_0_stored_and_published_is_taken_over(daemon, folders):
+    job = POD.replace("app", "job") + "  restartPolicy: Never\n"
+    kept = {
+        "app.yaml": {"proven": {"text": POD, "pod": "default/app"}, "serial": 1},
+        "job.yaml": {"proven": {"text": job, "pod": "default/job"}, "ended": "boot/uid"},
+        "old.yaml": {"proven": {"text": POD.replace("app", "old"), "pod": "default/old"}},
+    }
+    memos = {"static-pods/publisher": {"boot_id": "", "value": kept}}
+    put(daemon.state_dir / "memos.json", json.dumps({"version": 1, "data": memos}))
+    for name, text in ("app", POD), ("job", job), ("old", "["):
+        put(folders.source / f"{name}.yaml", text)
+    (folders.published / "app.yaml").write_text(POD)
+    daemon.start(CONFIG)
+
+    def states():
+        return [pod["state"] for pod in daemon.status()["static_pods"]]
+
+    wait_for(lambda: states() == ["published", "finished", "published"], "the pods")
+    assert folders.texts().keys() == {"app.yaml", "default_old.json"}
+    assert folders.texts()["app.yaml"] == POD
+    daemon.stop()
+    assert "default/app" not in (daemon.state_dir / "memos.json").read_text()
+    folders.reboot()
+    folders.run_unit()
+    assert folders.pods().keys() == {"app", "old"}
+
+
+def test_a_pod_gets_its_volumes_back(folders):
     text = POD + (
-        "    ports: [{containerPort: 80, hostPort: }]\n"
-        "    env: [{name: A, value: '010', <<: {value: !!binary MQ==}}]\n"
         "  volumes:\n"
         "  - &disk {name: data, emptyDir: {}}\n"
         "  - {<<: *disk, name: ram, emptyDir: {medium: Memory}}\n"
     )
     kubelet = KubeletFolder(folders.root / "var/lib/kubelet")
     kubelet.start(text, "uid", "data", "ram")
+    stored = {"version": 1, "kubelet_root": str(kubelet.root)}
+    put(folders.root / "var/lib/devwarden-static-pods/pods.json", json.dumps(stored))
     put(folders.source / "app.yaml", f"# A remark is no edit.\n{text}")
     assert folders.run_unit().returncode == 0
-    published = folders.texts()
-    found, wanted = yaml.safe_load(published["app.yaml"]), yaml.safe_load(text)
-    path = Path(found["spec"]["volumes"][0].pop("hostPath")["path"])
-    del wanted["spec"]["volumes"][0]["emptyDir"]
-    assert found == wanted and (path / "file").read_text() == "uid"
-    # The kubelet lets a merge win over a key that comes before it, so the order must stay.
-    assert re.search(r"\n +value: '010'\n +<<:", published["app.yaml"])
+    published, (data, ram) = folders.texts(), folders.pods()["app"]["spec"]["volumes"]
+    assert (Path(data["hostPath"]["path"]) / "file").read_text() == "uid"
+    assert ram == {"name": "ram", "emptyDir": {"medium": "Memory"}}
     assert folders.run_unit().stdout == "" and folders.texts() == published
-
-    (folders.source / "app.yaml").write_text(edited := text.replace("busybox", "alpine"))
-    assert folders.run_unit().returncode == 0 and folders.texts() == {"app.yaml": edited}
 
 
 def test_volumes_are_deleted_only_when_no_file_can_be_their_pods(daemon, host, folder, folders):
@@ -138,16 +280,45 @@ def test_check_validates_the_manifests(daemon, host, folders):
     assert "every manifest is valid (1)" in daemon.cli("check").stdout
     put(folders.source / "a.yaml", WITH_HCA.replace("rdma", "rmda") + "  hostNetwrok: true")
     put(folders.source / "b.yaml", POD.replace("app", "twin"))
-    put(folders.source / "c.yaml", POD.replace("app", "twin") + "---\n" + POD)
+    put(folders.source / "c.yaml", POD.replace("app", "twin") + "    tty: true\n---\n" + POD)
     result = daemon.cli("check", "--json")
     text = "\n".join(f"{f['level']} {f['message']}" for f in json.loads(result.stdout)["findings"])
     wanted = (
         f"error {folders.source}/b.yaml: {folders.source}/c.yaml also has the pod default/twin",
         "a.yaml:10: hostNetwrok: the kubelet ignores this key; did you mean 'hostNetwork'?",
         "did you mean 'tencent.com/rdma'",
-        "c.yaml:11: the kubelet ignores all but a file's first document",
+        "c.yaml:12: the kubelet ignores all but a file's first document",
     )
     assert result.returncode == 2 and [words for words in wanted if words not in text] == []
+
+
+def test_check_counts_huge_pages_and_gives_a_shared_fix_once(daemon, folders):
+    def pod(name, size, amount):
+        limits = f"    resources: {{limits: {{cpu: 1, hugepages-{size}: {amount}}}}}\n"
+        put(folders.source / f"{name}.yaml", POD.replace("app", name) + limits)
+
+    daemon.configure(CONFIG)
+    pool = folders.root / "sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages"
+    put(pool, "3")
+    pod("a", "2Mi", "4Mi")
+    pod("b", "2Mi", "4Mi")
+    pod("c", "1Gi", "1Gi")
+    put(folders.source / "x.yaml", "[")
+    put(folders.source / "y.yaml", "[")
+    folders.source.chmod(0o755)
+    text = daemon.cli("check").stdout
+    wanted = (
+        "warning static pods: 4 huge pages of 2048 kB are asked for (a.yaml:9, b.yaml:9), and the",
+        "fix: echo 4 >/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages, and restart the",
+        "1048576 kB are asked for (c.yaml:9), but this kernel has no such size",
+        "fix for these 2: correct it;",
+        "fix: chmod o= /etc/devwarden/static-pods",
+    )
+    assert [words for words in wanted if text.count(words) != 1] == [], text
+    put(pool, "4")
+    folders.source.chmod(0o750)
+    text = daemon.cli("check").stdout
+    assert "ok      static pods: 4 huge pages" in text and "chmod" not in text
 
 
 def test_status_and_metrics_show_a_pod_that_waits(daemon, kubelet, host, folder, folders):

@@ -3,15 +3,16 @@
 import shutil
 from pathlib import Path
 
-from devwarden.workers.static_pods import manifest
-from devwarden.workers.static_pods.empty_dirs import EmptyDirs, Run
+from devwarden.workers.static_pods import reading
+from devwarden.workers.static_pods.empty_dirs import EmptyDirs
+from devwarden.workers.static_pods.manifest import Manifest
 from tests.kit.host import put
 
 PLUGIN = "kubernetes.io~empty-dir"
 
 
-def _manifest(text: str) -> manifest.Manifest:
-    return manifest.summarize(manifest.parse("", text), text)
+def _manifest(text: str) -> Manifest:
+    return reading.manifest(reading.parse("", text))
 
 
 class KubeletFolder:
@@ -29,10 +30,11 @@ class KubeletFolder:
             (self.volume(uid, name) / "file").write_text(uid)
             put(self.root / "pods" / uid / "plugins" / PLUGIN / name / "ready", "")
 
-    def look(self, text: str, uid: str, store="", needs_store=True, finished=False) -> None:
-        """Do what the publisher does when it sees this pod."""
-        run = Run(_manifest(text), uid, store, needs_store, finished)
-        self.empty_dirs.keep(run, self.empty_dirs.records())
+    def look(self, text: str, uid: str, store="") -> None:
+        """Do what the publisher does when it sees this pod run well."""
+        manifest = _manifest(text)
+        self.empty_dirs.keep(manifest, uid, store)
+        self.empty_dirs.give_up(lambda owner: owner.digest == manifest.digest)
         self.empty_dirs.delete_unused()
 
     def start(self, text: str, uid: str, *volumes: str) -> None:

@@ -5,6 +5,7 @@ import pytest
 
 from tests.rigs.crashes import crashes
 from tests.rigs.jail import Jail
+from tests.rigs.standalone import Standalone
 
 # The jail's user must be able to read the host trees that tests make.
 os.umask(0o022)
@@ -22,6 +23,12 @@ def _jail(**options) -> Iterator[Jail]:
 def jail() -> Iterator[Jail]:
     """A standalone kubelet."""
     yield from _jail()
+
+
+@pytest.fixture
+def node(jail: Jail) -> Standalone:
+    """That kubelet, stopped, with folders for devwarden's static pods."""
+    return Standalone(jail)
 
 
 @pytest.fixture

@@ -2,93 +2,14 @@
 
 import json
 import re
-from itertools import count
 
-import pytest
 import yaml
 
 from tests.kit.host import HostTree
 from tests.rigs.cache import CHECKOUT
-from tests.rigs.jail import Jail
 from tests.rigs.node import CTR, container, pod
-from tests.rigs.static_pods import EMPTY_DIRS, StaticPods, with_empty_dir
-
-RDMA = "tencent.com/rdma"
-SLEEP = "exec sleep 1d"
-COUNT_STARTS = f"echo start >>/data/starts; {SLEEP}"
-SHOW_POD_RESOURCES = "ln -s /var/lib/kubelet /run/kubelet"
-CONFIG = """
-[health]
-recover_after = 0
-boot_hold = {boot_hold}
-[[rdma]]
-link.flaps.action = "off"
-[node]
-kubelet_root = "/run/kubelet"
-[static_pods]
-{address}
-"""
-
-
-class Standalone(StaticPods):
-    def __init__(self, jail: Jail) -> None:
-        self.jail, self.host, self._boots = jail, HostTree(jail.dir / "host"), count()
-        super().__init__(jail, self.host.root)
-        for number in range(4):
-            self.host.add_hca(f"mlx5_{number}", f"0000:1{number}:00.0")
-        for folder in ("etc", "run"):
-            (self.host.root / folder).mkdir()
-            (self.host.root / folder).chmod(0o777)
-        jail.lend_nodes(self.host.nodes)
-        jail.sh(f"mkdir -p {self.source} {self.published}; {SHOW_POD_RESOURCES}")
-        jail.stop_kubelet()
-
-    def start_daemon(self, boot_hold: int = 1, address: str | None = None) -> None:
-        line = "" if address is None else f'kubelet_address = "{address}"'
-        config = CONFIG.format(boot_hold=boot_hold, address=line)
-        self.daemon = self.jail.devwarden(config, "--host-root", self.host.root)
-        self.jail.wait_for(lambda: self.status().get("workers"), "the daemon")
-
-    def start_kubelet(self, **settings) -> None:
-        self.jail.start_kubelet(staticPodPath=self.published, **settings)
-
-    def start(self) -> None:
-        self.start_daemon()
-        self.start_kubelet()
-
-    def cut_power(self) -> None:
-        self.jail.kubelet.stop("KILL")
-        self.daemon.stop()
-        kill = f"{CTR} tasks kill -s KILL $task || true"
-        self.jail.sh(
-            f"for task in $({CTR} tasks list -q); do {kill}; done; rm -f {self.published}/*"
-        )
-        self.host.reboot(f"boot-{next(self._boots)}")
-
-    def set_links(self, state: str, *numbers: int) -> None:
-        for number in numbers:
-            self.host.set_state(f"mlx5_{number}", state)
-
-    def starts(self, name: str) -> int:
-        """How many starts a pod that runs COUNT_STARTS finds in its emptyDir."""
-
-        def counted() -> list[str]:
-            self.wait(name, "running")
-            self.jail.wait_running(name)  # The daemon's word can be of the pod before.
-            script = "grep -q sleep /proc/1/comm && cat /data/starts"
-            return self.jail.in_pod(name, script).stdout.split()
-
-        return len(self.jail.wait_for(counted, f"{name} to count its start"))
-
-    def wait_kept(self, count: int) -> None:
-        """Wait until so many emptyDir volumes are out of the kubelet's reach."""
-        find = f"find {EMPTY_DIRS} -mindepth 3 -maxdepth 3 -type d"
-        self.jail.wait_for(lambda: len(self.jail.run(find).stdout.split()) == count, "the volumes")
-
-
-@pytest.fixture
-def node(jail: Jail) -> Standalone:
-    return Standalone(jail)
+from tests.rigs.standalone import COUNT_STARTS, RDMA, SHOW_POD_RESOURCES, SLEEP, Standalone
+from tests.rigs.static_pods import EMPTY_DIRS, with_empty_dir
 
 
 def test_a_pod_waits_until_enough_devices_are_healthy_and_free(node: Standalone):
@@ -99,7 +20,7 @@ def test_a_pod_waits_until_enough_devices_are_healthy_and_free(node: Standalone)
     node.start()
     node.wait("first", "running")
     assert node.wait("second", "waiting", "3 Healthy, 1 free")["exit"] == 1
-    assert node.files() == ["first.yaml"]
+    assert node.files() == ["default_first.json"]
 
     node.set_links("ACTIVE", 3)
     node.wait("second", "running")
@@ -127,14 +48,17 @@ def test_a_rejected_pod_is_reported_and_tried_again_once_it_fits(node: Standalon
     assert "pod default/app was rejected" in node.daemon.log
     node.set_links("ACTIVE", 0)
     node.wait("app", "running")
-    assert node.files() == ["app.yaml.2", "job.yaml"]
+    assert "UnexpectedAdmissionError" in node.wait_event("pod_rejected", "app")["reason"]
 
     # What devwarden cannot foresee is tried again too.
     node.write(pod("greedy", SLEEP, nodeSelector={"no": "such"}))
     node.wait("greedy", "rejected", "NodeAffinity")
-    node.jail.wait_for(lambda: "greedy.yaml.2" in node.files(), "a second try")
+    show = f"cat {node.published}/default_greedy.json"
+    first = node.jail.run(show).stdout
+    node.jail.wait_for(lambda: node.jail.run(show).stdout not in ("", first), "a second try")
     node.write(pod("greedy", SLEEP))
     node.wait("greedy", "running")
+    assert [event["event"] for event in node.events()] == ["pod_rejected"] * 2
 
 
 def test_no_bad_edit_touches_a_running_pod_or_outlasts_a_reboot(node: Standalone):
@@ -175,7 +99,7 @@ def test_no_bad_edit_touches_a_running_pod_or_outlasts_a_reboot(node: Standalone
     # Neither a comment nor another file name makes it another pod.
     running = node.jail.container_id("app")
     node.jail.sh(f"cd {node.source}; mv app.yaml new.yaml; echo '# remark' >>new.yaml")
-    node.jail.wait_for(lambda: node.jail.succeeds(f"grep -q remark {node.published}/app*"), "it")
+    assert node.deploy("new.yaml").returncode == 0
     assert node.wait("app", "running")["static_pods"][0]["file"] == "new.yaml"
     node.daemon.stop()
     node.start_daemon()
@@ -208,7 +132,7 @@ def test_after_a_reboot_each_container_has_the_devices_that_it_had(node: Standal
     node.wait("b", "waiting", "its last run")
     node.jail.sh(SHOW_POD_RESOURCES)
     node.wait("b", "running")
-    node.wait("a", "waiting", "the devices that it had")
+    node.wait("a", "waiting", "its own adapter mlx5_3")
     node.set_links("ACTIVE", 3)
     node.wait("a", "running")
     assert {name: node.devices(name) for name in "ab"} == before
@@ -216,13 +140,30 @@ def test_after_a_reboot_each_container_has_the_devices_that_it_had(node: Standal
     ids = {each["key"]: each["id"] for each in node.status()["devices"]}
     assert (ids["0000:11:00.0"], ids["0000:12:00.0"]) == ("mlx5_2", "mlx5_1")
 
-    # One whose device stays away takes the one that is no other pod's.
+    # One whose adapter stays away waits for it, since the spare can be on another network.
     node.cut_power()
     node.set_links("DOWN", 3)
     node.start()
+    node.wait("b", "running")
+    node.wait_problem(r"pod default/a waits: its own adapter mlx5_3 \(0000:13:00.0\)")
+    assert "was not restarted: its own adapter" in node.jail.run("devwarden restart a").stderr
+    assert not node.jail.pod_status("a") and not node.events()
+    node.jail.sh("devwarden restart --move a")
+    node.wait("a", "running")
+    assert node.devices("a") == {"main": ["0000:10:00.0"]} and node.devices("b") == before["b"]
+    moved = "it has moved from mlx5_3 (0000:13:00.0) to mlx5_0 (0000:10:00.0) of tencent.com/rdma"
+    assert node.wait_event("pod_moved", "a")["reason"] == moved and moved in node.daemon.log
+
+    # Where the config allows it, a pod moves by itself.
+    node.cut_power()
+    node.set_links("DOWN", 0)
+    node.set_links("ACTIVE", 3)
+    node.start_daemon(more='may_move = ["a"]')
+    node.start_kubelet()
     node.wait("a", "running")
     node.wait("b", "running")
-    assert node.devices("a") == {"main": ["0000:10:00.0"]} and node.devices("b") == before["b"]
+    assert {name: node.devices(name) for name in "ab"} == before
+    node.jail.wait_for(lambda: len(node.events()) == 2, "the second move")
 
 
 def test_an_empty_dir_lasts_as_long_as_its_manifest(node: Standalone):
@@ -259,9 +200,8 @@ def test_an_empty_dir_lasts_as_long_as_its_manifest(node: Standalone):
     running = jail.container_id("app")
     node.daemon.stop()
     jail.sh(f"echo '# remark' >>{node.source}/app.yaml")
-    before = jail.sh(f"cat {node.published}/app*")
     node.start_daemon()
-    jail.wait_for(lambda: jail.sh(f"cat {node.published}/app*") != before, "the remark")
+    assert node.deploy("app").returncode == 0
     assert node.starts("app") == 2 and jail.container_id("app") == running
 
     node.set_links("DOWN", 0)
@@ -281,24 +221,23 @@ def test_an_empty_dir_lasts_as_long_as_its_manifest(node: Standalone):
     jail.wait_for(lambda: not jail.sh(left), "the volumes to be deleted")
 
 
-def test_a_pod_without_devices_keeps_its_empty_dir_under_another_uid_too(node: Standalone):
-    root = node.host.root
-    node.jail.sh(f"mkdir -p {root}/run/lib; ln -s /var/lib/kubelet {root}/run/lib")
-    (root / "var").symlink_to("run")
+def test_a_pod_without_devices_keeps_its_empty_dir_whatever_becomes_of_its_file(node: Standalone):
     names = "same", "renamed", "broken"
     for name in names:
         node.write(with_empty_dir(pod(name, COUNT_STARTS)))
     node.start()
     assert [node.starts(name) for name in names] == [1, 1, 1]
     node.jail.sh(f"cd {node.source}; mv renamed.yaml new.yaml; echo '[' >>broken.yaml")
-    node.wait_kept(2)
+    node.write(with_empty_dir(pod("same", "true", hostname="Not_a_name")))
+    node.wait_kept(3)
 
-    # The daemon is late, so the unit publishes what it can.
+    # The daemon is late, so the unit publishes each pod's last good manifest.
     node.cut_power()
-    node.jail.run(f"python3 -m devwarden.workers.static_pods {root}")
-    assert node.files() == ["new.yaml", "same.yaml"]
+    node.run_unit()
     node.start_kubelet()
-    node.jail.wait_running("renamed")
+    for name in names:
+        node.jail.wait_running(name)
+    node.write(with_empty_dir(pod("same", COUNT_STARTS)))
     node.start_daemon()
     assert [node.starts(name) for name in names] == [2, 2, 2]
 
@@ -386,7 +325,7 @@ def test_pods_of_an_earlier_release_run_on_and_a_closed_port_only_blinds(node: S
     assert node.wait("new", "published")["exit"] == 0
     node.jail.wait_running("new")
     assert node.jail.container_id("old") == running
-    assert node.files() == ["new.yaml", "old.json"]
+    assert node.files() == ["default_new.json", "old.json"]
 
     def wait_starts(count: int) -> None:
         files = f"cat {EMPTY_DIRS}/*/data/data/starts {EMPTY_DIRS}/*/data/data/part/starts"

@@ -40,6 +40,8 @@ class Worker(Generic[Spec]):
         self.receive_facts: Callable[[float], None] = lambda _: None
         self.announce_busy: Callable[[float], None] = lambda _: None
         self.send_answer: Callable[[Answer], None] = lambda _: None
+        # These are sent after the present probe's report, so the asker finds that report in place.
+        self.answers: list[Answer] = []
         # When the next probe is due, on the monotonic clock.
         self.due = 0.0
         self._poll = select.poll()
@@ -61,7 +63,7 @@ class Worker(Generic[Spec]):
         return ()
 
     def answer(self, ask: Ask) -> Answer | None:
-        """None: it will be given later, through `send_answer`."""
+        """Return None to answer later, through `send_answer` or `answers`."""
         raise NotImplementedError
 
     def fact(self, kind: type[F], subject: str = "") -> F | None:

@@ -114,7 +114,8 @@ class Loop:
         if report != self._report:
             self._report = report
             news.append(report)
-        self._link.send(*news, Beat(time.monotonic() - started))
+        answers, worker.answers = worker.answers, []
+        self._link.send(*news, Beat(time.monotonic() - started), *answers)
         samples = worker.samples() if worker.host.sampling else ()
         if samples != self._samples:
             self._samples = samples

@@ -1,37 +1,61 @@
 """What devwarden-static-pods.service runs: it fails if a manifest is bad.
 
 While the daemon does not publish, as early in a boot, this does so for the pods that ask for no
-device. So those run whatever becomes of the daemon.
+device. So those run whatever becomes of the daemon. It cannot ask the kubelet about an edit, so it
+publishes each pod's last good manifest, and never replaces a pod.
 """
 
 import sys
 from contextlib import closing, suppress
 
 from devwarden.proto.text import printable
-from devwarden.workers.static_pods import published, sources
-from devwarden.workers.static_pods.empty_dirs import USUAL_ROOT, EmptyDirs
+from devwarden.workers.host.sysfs import Tree
+from devwarden.workers.static_pods import kubelet, published, records, sources
+from devwarden.workers.static_pods.empty_dirs import EmptyDirs
 from devwarden.workers.static_pods.published import Published
+from devwarden.workers.static_pods.records import Record, RecordFile
+from devwarden.workers.static_pods.sources import Source
 
 
-def _publish_plain_pods(found: sources.Sources, folder: Published) -> None:
-    files = folder.by_source(found.manifests)
-    for source in files.keys() - found.manifests.keys():
-        folder.remove(files[source])
-        print(f"{source}: withdrawn")
-    for source, manifest in found.manifests.items():
-        file = files.get(source, source)
-        taken = source not in files and source in folder.manifests
-        if manifest and not manifest.needs and not taken and folder.manifests.get(file) != manifest:
-            folder.put(file, manifest)
-            print(f"{source}: published")
+def _publish_plain_pods(tree: Tree, found: sources.Sources, folder: Published) -> None:
+    file = RecordFile(tree.path(records.FILE))
+    folder.adopt(known := file.stored.pods)
+    for record, source in list(records.match(known, found)):
+        if record and not source:
+            folder.withdraw(record)
+            known.remove(record)
+            print(f"{record.file}: withdrawn")
+        elif record and isinstance(source, Source):
+            record.take(source)
+        elif isinstance(source, Source):
+            known.append(Record(source.file, source.manifest))
+    for record in known:
+        if not folder.live(record):
+            _publish(tree, record, folder, EmptyDirs(file.stored.kubelet_root))
+        if record.edit:
+            print(f"{record.file}: its edit is left to the daemon")
+    file.save()
+
+
+def _publish(tree: Tree, record: Record, folder: Published, empty_dirs: EmptyDirs) -> None:
+    if record.run and not record.ended:
+        record.note_lost_run(has_logs=kubelet.has_logs(tree, record.run.uid))
+    if record.edit and not record.started:
+        record.put_in_force(record.edit)
+    current = record.current
+    # A job must not begin again if the edit that replaces it has already been started.
+    is_replaced = record.passed and not record.failure and current.restart_policy != "Always"
+    if not (current.needs or record.ended or is_replaced or current.pod in folder.entries):
+        folder.put(record, current, record.uid_to_keep(current), empty_dirs)
+        print(f"{record.file}: published")
 
 
 def main(root: str = "") -> int:
+    tree = Tree(root or "/")
     try:
-        found = sources.read(root + sources.FOLDER)
-        path, empty_dirs = root + published.FOLDER, EmptyDirs(root + USUAL_ROOT)
-        with suppress(BlockingIOError), closing(Published(path, empty_dirs)) as folder:
-            _publish_plain_pods(found, folder)
+        found = sources.read(tree.path(sources.FOLDER))
+        with suppress(BlockingIOError), closing(Published(tree.path(published.FOLDER))) as folder:
+            _publish_plain_pods(tree, found, folder)
     except OSError as error:
         print(printable(f"<3>{error.filename}: {error.strerror}"))
         return 1

@@ -6,76 +6,34 @@ kubelet deletes only the link. Later runs of the same manifest mount the store a
 """
 
 import ctypes
-import hashlib
-import json
 import os
-from collections.abc import Container
+from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.workers.static_pods import manifest
-from devwarden.workers.static_pods.manifest import Manifest, field
+from devwarden.proto.atomic import replace_file
+from devwarden.workers.static_pods.manifest import Manifest
 
 # In the kubelet's folder, since a volume that is in use can move only within its file system.
 FOLDER = "devwarden-empty-dirs"
-# devwarden-static-pods.service reads no config, so it finds stores only in this kubelet's folder.
-USUAL_ROOT = "/var/lib/kubelet"
 _PLUGIN = "kubernetes.io~empty-dir"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-class Record(Struct, frozen=True):
+class Owner(Struct, frozen=True):
     """Whose volumes a store has. This is a stored format."""
 
     version: Literal[1]
     pod: str
-    # Of the manifest that they belong to. Empty: they are deleted once no pod uses them.
+    # The digest of their manifest. If it is empty, they are deleted once no pod uses them.
     digest: str
     # The UID of the pod that they were moved from, and of the last that had them as hostPaths.
     linked_by: str
     mounted_by: str
-
-
-class Run(NamedTuple):
-    """A pod that the kubelet has admitted."""
-
-    manifest: Manifest
-    uid: str
-    # The store that its published file names, if any.
-    store: str
-    # False: its volumes are left to the kubelet, unless it has a store already.
-    needs_store: bool
-    finished: bool
-
-
-class _Summary(NamedTuple):
-    """What a manifest means for its volumes."""
-
-    digest: str
-    in_memory: frozenset[str]
-    can_finish: bool
-
-
-@lru_cache(maxsize=256)
-def _summarize(text: str) -> _Summary:
-    root = manifest.parse("", text)
-    volumes = field(root, "spec", "volumes").items()
-    in_memory = (field(v, "name").text() for v in volumes if field(v, "emptyDir", "medium").text())
-    return _Summary(
-        hashlib.sha256(json.dumps(root.plain(), sort_keys=True).encode()).hexdigest(),
-        frozenset(in_memory),
-        field(root, "spec", "restartPolicy").text() in ("OnFailure", "Never"),
-    )
-
-
-def digest(pod: Manifest) -> str:
-    """Return a hash of the manifest that its comments and its layout do not change."""
-    return _summarize(pod.text).digest
 
 
 class EmptyDirs:
@@ -85,25 +43,22 @@ class EmptyDirs:
         """With an empty `kubelet_root` there are no stores."""
         self.kubelet_root = kubelet_root
 
-    @property
-    def is_in_usual_root(self) -> bool:
-        return self._path() == os.path.realpath(USUAL_ROOT)
-
-    def records(self) -> dict[str, Record]:
-        """Return the record of each store. A store whose record makes no sense is left alone."""
+    def owners(self) -> dict[str, Owner]:
+        """Return the owner of each store. A store whose file makes no sense is left alone."""
         found = {}
         for store in _names(self._path(FOLDER)) if self.kubelet_root else ():
             with (
                 suppress(FileNotFoundError, NotADirectoryError, msgspec.MsgspecError),
                 open(self._path(FOLDER, store, "record.json"), "rb") as file,
             ):
-                found[store] = msgspec.json.decode(file.read(), type=Record)
+                found[store] = msgspec.json.decode(file.read(), type=Owner)
         return found
 
-    def find(self, pod: Manifest) -> str:
+    def find(self, manifest: Manifest) -> str:
         """Return the store that an earlier run of this manifest has left, or ""."""
-        own = ((store, r) for store, r in self.records().items() if r.pod == pod.pod)
-        return next((store for store, record in own if record.digest == digest(pod)), "")
+        return next(
+            (s for s, owner in self.owners().items() if owner.digest == manifest.digest), ""
+        )
 
     def volumes(self, store: str) -> dict[str, str]:
         """Return the path of each volume in the store, by its name."""
@@ -111,51 +66,52 @@ class EmptyDirs:
         # A link is left of a move that was cut short.
         return {name: path for name, path in paths.items() if not os.path.islink(path)}
 
-    def keep(self, run: Run, records: dict[str, Record]) -> None:
-        """Move the pod's new volumes into its store, and give up the stores that it replaces."""
-        if not self.kubelet_root or run.uid not in _names(self._path("pods")):
+    def has_pod(self, uid: str) -> bool:
+        """Return whether the kubelet has a folder for the pod, as it does until that has ended."""
+        return bool(self.kubelet_root and uid) and os.path.isdir(self._path("pods", uid))
+
+    def keep(self, manifest: Manifest, uid: str, mounted: str) -> None:
+        """Move a pod's new volumes into its store. `mounted` is the store that its file names."""
+        if not self.has_pod(uid):
             return
-        summary, pod = _summarize(run.manifest.text), run.manifest.pod
-        own = {store: record for store, record in records.items() if record.pod == pod}
-        store = run.store or self._begun_for(run.uid, own)
-        new = [name for name in self._ready(run.uid) if name not in summary.in_memory]
-        # A pod that always restarts shows as finished only while the node shuts down.
-        is_over = run.finished and summary.can_finish
-        for other, record in own.items():
-            if is_over or (other != store and (store or new or record.digest != summary.digest)):
-                self._write(other, replace(record, digest=""), record)
-        if is_over or not (store or (new and run.needs_store)):
+        owners = self.owners()
+        store = mounted or self._begun_for(uid, owners)
+        new = [name for name in self._ready(uid) if name not in manifest.volumes_in_memory]
+        if not (store or new):
             return
         store = store or os.urandom(8).hex()
-        old = own.get(store)
-        record = old or Record(1, pod, "", linked_by=run.uid, mounted_by="")
-        mounted_by = run.uid if run.store else record.mounted_by
-        self._write(store, replace(record, digest=summary.digest, mounted_by=mounted_by), old)
+        old = owners.get(store)
+        owner = old or Owner(1, manifest.pod, "", linked_by=uid, mounted_by="")
+        mounted_by = uid if mounted else owner.mounted_by
+        self._write(store, replace(owner, digest=manifest.digest, mounted_by=mounted_by), old)
         for name in new:
-            self._move(self._volume(run.uid, name), self._kept(store, name))
+            self._move(self._volume(uid, name), self._kept(store, name))
+        for other, owner in owners.items():
+            if other != store and owner.digest == manifest.digest:
+                self._write(other, replace(owner, digest=""), owner)
 
-    def give_up_others(self, pods: Container[str], records: dict[str, Record]) -> None:
-        """Mark the volumes of all pods but these for deletion."""
-        for store, record in records.items():
-            if record.pod not in pods:
-                self._write(store, replace(record, digest=""), record)
+    def give_up(self, is_wanted: Callable[[Owner], bool]) -> None:
+        """Mark for deletion each store that no pod wants any more."""
+        for store, owner in self.owners().items():
+            if not is_wanted(owner):
+                self._write(store, replace(owner, digest=""), owner)
 
     def delete_unused(self) -> None:
         """Hand each store that is given up, and out of use, to the kubelet to delete.
 
         It clears a folder in `pods` that is no pod's. Unlike us, it may delete any user's files.
         """
-        for store, record in self.records().items():
-            if record.digest or self._is_linked(store, record):
+        for store, owner in self.owners().items():
+            if owner.digest or self._is_linked(store, owner):
                 continue
-            if record.mounted_by not in os.listdir(self._path("pods")):
+            if owner.mounted_by not in os.listdir(self._path("pods")):
                 os.rename(self._path(FOLDER, store), self._path("pods", f"devwarden-{store}"))
 
-    def _begun_for(self, uid: str, records: dict[str, Record]) -> str:
+    def _begun_for(self, uid: str, owners: dict[str, Owner]) -> str:
         """Return the store that this pod has links to, or that still waits for its volumes."""
-        for store, record in records.items():
-            if record.linked_by == uid and (
-                self._is_linked(store, record) or (record.digest and not self.volumes(store))
+        for store, owner in owners.items():
+            if owner.linked_by == uid and (
+                self._is_linked(store, owner) or (owner.digest and not self.volumes(store))
             ):
                 return store
         return ""
@@ -169,24 +125,19 @@ class EmptyDirs:
             and os.path.exists(self._path("pods", uid, "plugins", _PLUGIN, name, "ready"))
         ]
 
-    def _is_linked(self, store: str, record: Record) -> bool:
+    def _is_linked(self, store: str, owner: Owner) -> bool:
         return any(
-            os.path.realpath(self._volume(record.linked_by, name)) == path
+            os.path.realpath(self._volume(owner.linked_by, name)) == path
             for name, path in self.volumes(store).items()
         )
 
-    def _write(self, store: str, record: Record, old: Record | None) -> None:
-        if record == old:
+    def _write(self, store: str, owner: Owner, old: Owner | None) -> None:
+        if owner == old:
             return
         folder = self._path(FOLDER, store)
         for path in (self._path(FOLDER), folder, self._kept(store)):
             os.makedirs(path, 0o700, exist_ok=True)
-        with open(f"{folder}/.draft", "wb") as file:
-            file.write(msgspec.json.encode(record))
-            file.flush()
-            os.fsync(file.fileno())
-        os.rename(f"{folder}/.draft", f"{folder}/record.json")
-        _sync(folder)
+        replace_file(f"{folder}/record.json", msgspec.json.encode(owner), 0o600)
 
     @staticmethod
     def _move(volume: str, kept: str) -> None:

@@ -1,5 +1,6 @@
 """Asks the kubelet how its static pods are doing. Nothing else tells why not."""
 
+import glob
 import http.client
 import os
 import ssl
@@ -14,9 +15,18 @@ from devwarden.workers.host.sysfs import Tree
 
 # One self-signed certificate with its key, by which the kubelet and devwarden know each other.
 CERTIFICATE = "/etc/devwarden/kubelet.pem"
+MAKE_CERTIFICATE = (
+    "(umask 077; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 36500 "
+    f"-subj /CN=devwarden -keyout {CERTIFICATE} -out {CERTIFICATE})"
+)
 # Seconds that an answer may take.
 LIMIT = 2.0
 _REJECTED = "Pod was rejected: "
+# A container that waits for one of these reasons is on its way.
+_STARTING = ("", "ContainerCreating", "PodInitializing")
+# The kubelet has ended the pod as the node shuts down, whatever its containers' exit status was.
+_SHUT_DOWN = ("Terminated", "NodeShutdown")
+_LOGS = "/var/log/pods"
 
 
 class Port(NamedTuple):
@@ -27,13 +37,12 @@ class Port(NamedTuple):
 
     @property
     def fix(self) -> str:
-        """What to do if the kubelet does not answer."""
+        """Return what to do if the kubelet does not answer."""
+        page = "as docs/standalone-kubelet.md says"
         if self.certificate:
-            return (
-                f"give it {CERTIFICATE} as docs/standalone-kubelet.md says, "
-                "or set [static_pods] kubelet_address to its authenticated port"
-            )
-        return f"set up {CERTIFICATE} as docs/standalone-kubelet.md says"
+            other_port = "set [static_pods] kubelet_address to its authenticated port"
+            return f"give it {CERTIFICATE} {page}, or {other_port}"
+        return f"run `{MAKE_CERTIFICATE}`, and give the kubelet that file {page}"
 
 
 READ_ONLY_PORT = Port("127.0.0.1:10255")
@@ -47,19 +56,62 @@ class KubeletPod(NamedTuple):
     node: str
     state: PodState
     reason: str = ""
+    ready: bool = False
+    restarts: int = 0
+    # A program of the pod has run.
+    began: bool = False
+    # A container is running now.
+    working: bool = False
+    # Every container is running and has passed its startup probe, or has done its work.
+    up: bool = False
+    # How many containers have ended.
+    ended: int = 0
+    # The kubelet's word for why each container that is held up cannot start, with its details.
+    obstacles: tuple[tuple[str, str], ...] = ()
+    # Why a container has last ended badly.
+    last_crash: str = ""
+
+    @property
+    def is_crash_looping(self) -> bool:
+        return any(word == "CrashLoopBackOff" for word, _ in self.obstacles)
 
 
-class _Cause(Struct, frozen=True):
+class _State(Struct, frozen=True, rename="camel"):
     """Why a container waits, or has ended."""
 
     reason: str = ""
+    message: str = ""
+    exit_code: int = 0
 
 
-class _Container(Struct, frozen=True):
-    """A container's status. Its state is one of "waiting", "running" and "terminated"."""
+class _Container(Struct, frozen=True, rename="camel"):
+    """A container's status. Its states are "waiting", "running" and "terminated"."""
 
     name: str
-    state: dict[str, _Cause] = {}
+    state: dict[str, _State] = {}
+    last_state: dict[str, _State] = {}
+    restart_count: int = 0
+    started: bool = False
+
+    @property
+    def last_end(self) -> _State | None:
+        return self.state.get("terminated") or self.last_state.get("terminated")
+
+    @property
+    def has_run(self) -> bool:
+        end = self.last_end
+        return "running" in self.state or bool(end and end.reason != "StartError")
+
+    @property
+    def is_done(self) -> bool:
+        return "terminated" in self.state and not self.state["terminated"].exit_code
+
+
+class _Condition(Struct, frozen=True):
+    """One of a pod's conditions, such as Ready."""
+
+    type: str
+    status: str
 
 
 class _Status(Struct, frozen=True, rename="camel"):
@@ -68,6 +120,7 @@ class _Status(Struct, frozen=True, rename="camel"):
     phase: str = ""
     reason: str = ""
     message: str = ""
+    conditions: tuple[_Condition, ...] = ()
     init_container_statuses: tuple[_Container, ...] = ()
     container_statuses: tuple[_Container, ...] = ()
 
@@ -82,9 +135,10 @@ class _Metadata(Struct, frozen=True):
 
 
 class _Spec(Struct, frozen=True, rename="camel"):
-    """The node that a pod is on."""
+    """What matters here of a pod's spec."""
 
     node_name: str = ""
+    restart_policy: str = "Always"
 
 
 class _Pod(Struct, frozen=True):
@@ -106,7 +160,7 @@ def port(tree: Tree, settings: StaticPodSettings) -> Port | None:
 
     With a certificate the read-only port is never asked, since any user could then listen on it.
     """
-    if settings.kubelet_address == "":
+    if not settings.asks_kubelet:
         return None
     if os.path.lexists(certificate := tree.path(CERTIFICATE)):
         return Port(settings.kubelet_address or _AUTHENTICATED_ADDRESS, certificate)
@@ -124,7 +178,7 @@ def _connect(port: Port) -> http.client.HTTPConnection:
 
 
 def ask(port: Port) -> dict[str, KubeletPod] | None:
-    """By the "namespace/name" in their manifests. None when there is no answer."""
+    """Return the static pods by their manifests' "namespace/name", or None without an answer."""
     try:
         connection = _connect(port)
         try:
@@ -139,17 +193,59 @@ def ask(port: Port) -> dict[str, KubeletPod] | None:
         about, node = pod.metadata, pod.spec.node_name.lower()
         if about.annotations.get("kubernetes.io/config.source") == "file":
             name = f"{about.namespace}/{about.name.removesuffix(f'-{node}')}"
-            found[name] = KubeletPod(about.uid, node, *_state(pod.status))
+            found[name] = _summarize(pod, node)
     return found
+
+
+def _summarize(pod: _Pod, node: str) -> KubeletPod:
+    status = pod.status
+    containers = *status.init_container_statuses, *status.container_statuses
+    can_finish = pod.spec.restart_policy != "Always"
+    up = all(c.started or (can_finish and c.is_done) for c in status.container_statuses)
+    waits = filter(None, (each.state.get("waiting") for each in containers))
+    crashes = ((c.name, end) for c in containers if (end := c.last_end) and end.exit_code)
+    return KubeletPod(
+        pod.metadata.uid,
+        node,
+        *_state(status),
+        ready=_Condition("Ready", "True") in status.conditions,
+        restarts=sum(each.restart_count for each in containers),
+        began=any(each.has_run for each in containers),
+        working=any("running" in each.state for each in containers),
+        up=up and status.phase == "Running",
+        ended=sum("terminated" in each.state for each in containers),
+        obstacles=tuple((w.reason, w.message[:300]) for w in waits if w.reason not in _STARTING),
+        last_crash=next((_describe_end(*each) for each in crashes), ""),
+    )
+
+
+def _describe_end(container: str, end: _State) -> str:
+    if end.reason == "StartError":
+        return f"container {container} cannot be started: {end.message[:300]}"
+    why = "" if end.reason == "Error" else f" ({end.reason})"
+    return f"container {container} exited with {end.exit_code}{why}"
 
 
 def _state(status: _Status) -> tuple[PodState, str]:
     if status.message.startswith(_REJECTED):
         return "rejected", f"{status.reason}: {status.message.removeprefix(_REJECTED)}"[:500]
+    if status.phase == "Succeeded" and status.reason not in _SHUT_DOWN:
+        return "finished", ""
     if status.phase in ("Succeeded", "Failed"):
-        return ("finished", "") if status.phase == "Succeeded" else ("failed", status.reason)
+        return "failed", status.reason
     for each in (*status.init_container_statuses, *status.container_statuses):
         waiting, ended = each.state.get("waiting"), each.state.get("terminated")
         if cause := waiting or (ended if ended and ended.reason != "Completed" else None):
             return "waiting", f"container {each.name}: {cause.reason}"
     return ("running", "") if status.phase == "Running" else ("waiting", "the kubelet starts it")
+
+
+def has_logs(tree: Tree, uid: str) -> bool:
+    """Return whether a container of this pod has been started. It needs no running kubelet."""
+    return bool(glob.glob(f"*_{glob.escape(uid)}/*/*.log", root_dir=tree.path(_LOGS)))
+
+
+def latest_uid(tree: Tree, pod: str, node: str) -> str:
+    """Return the UID of the last pod of this name that has been started, or ""."""
+    pattern = glob.escape(f"{tree.path(_LOGS)}/{pod.replace('/', '_')}-{node}_") + "*"
+    return max(glob.glob(pattern), key=os.path.getmtime, default="").rpartition("_")[2]

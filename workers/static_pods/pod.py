@@ -1,311 +1,333 @@
-"""One static pod's life: when it is published, replaced by an edit, and tried again."""
+"""One static pod's life: when it is published, replaced by an edit, brought back and tried again.
+
+An edit goes through a trial, replaces the pod, and is then on probation. Only if it starts well is
+it put in force. Until then the manifest before it is kept, with its volumes and its devices.
+"""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from devwarden.proto.facts import Wish
 from devwarden.proto.status import PodState, StaticPodStatus
-from devwarden.workers.static_pods import trial
-from devwarden.workers.static_pods.empty_dirs import Run
+from devwarden.workers.static_pods import devices, kubelet
+from devwarden.workers.static_pods.empty_dirs import Owner
 from devwarden.workers.static_pods.kubelet import KubeletPod
 from devwarden.workers.static_pods.manifest import Manifest
-from devwarden.workers.static_pods.published import TRIAL, Published, file_name
-from devwarden.workers.static_pods.supply import Devices, Supply
+from devwarden.workers.static_pods.probation import Probation
+from devwarden.workers.static_pods.published import Published
+from devwarden.workers.static_pods.records import Record, Run
+from devwarden.workers.static_pods.trial import NOT_TAKEN, Objection, Trial
+from devwarden.workers.static_pods.world import TAKE_LIMIT, World
 
 # Seconds before a rejected pod is tried again. They double with each rejection.
 FIRST_RETRY, LONGEST_RETRY = 5.0, 300.0
-# Seconds for the kubelet to take a file. One whose event it has missed, it finds within 20.
-TAKE_LIMIT = 30.0
-# Seconds after which a pod that an edit has not replaced is taken to be unchanged by it.
-UNCHANGED_AFTER = 5.0
-# Seconds that a pod waits for the devices of its last run to be freed, before it is tried anyway.
+# Seconds that an admission is given when the kubelet cannot be asked about it.
+BLIND_ADMISSION = 5.0
+# Seconds that a pod waits for its last run to let go, before it is tried anyway.
 RELEASE_LIMIT = 30.0
-NOT_TAKEN = "the kubelet does not take it; `journalctl -u kubelet` says why"
-
-
-class Kept(Struct, frozen=True, omit_defaults=True):
-    """What is remembered of one pod, through reboots. This is a stored format."""
-
-    # The last manifest that the kubelet took, and a newer valid one.
-    proven: Manifest | None = None
-    edit: Manifest | None = None
-    # The kubelet has been shown the edit, and has not taken it.
-    refused: bool = False
-    # Numbers its files.
-    serial: int = 0
-    # The devices that it last had: in all, and by container.
-    devices: Devices = {}
-    by_container: dict[str, Devices] = {}
-    # The boot and the UID in which it ran to its end, so that it is not run again.
-    ended: str = ""
-
-
-class World(NamedTuple):
-    """What a pod's next step depends on."""
-
-    now: float
-    boot_id: str
-    folder: Published
-    # The kubelet's static pods, and since when it has been answering. None: it does not.
-    pods: Mapping[str, KubeletPod] | None
-    answering_since: float
-    # The kubelet runs, and yet cannot be asked.
-    blind: bool
-    supply: Supply
-    # Seconds that a pod waits for the devices that it had, while it could run on others.
-    patience: float
-    # What all the other pods that are waiting had.
-    kept_for_others: Callable[["StaticPod"], Devices]
-    # True once it is this pod's turn, and the kubelet will be advised as it wishes.
-    take_turn: Callable[["StaticPod", tuple[Wish, ...]], bool]
+# Seconds without a crash after which the kubelet, too, takes a crash loop to be over.
+CALM = 600.0
+STARTING = "the kubelet starts it"
 
 
 class StaticPod:
-    """Each `step` takes one look at the world, and changes its own files in the folder."""
+    """Each `step` takes one look at the world, and changes the pod's own files in the folder."""
 
-    def __init__(self, source: str, kept: Kept) -> None:
-        self.source = source
-        self.kept = kept
-        # Its name in the kubelet's folder, while it is there.
-        self.file = ""
+    def __init__(self, record: Record) -> None:
+        self.record = record
         self.state: PodState = "waiting"
-        self.reason = self.edit_waits = ""
-        self._published_at, self._was_withdrawn = -math.inf, False
-        self._replaced_uid = ""
+        self.reason = ""
+        # Why the edit is not in force, and what keeps the pod from starting that needs an operator.
+        self.objection: Objection | None = None
+        self.problem = ""
+        self._seen: KubeletPod | None = None
+        self._probation = Probation(-math.inf)
+        self._trial: Trial | None = None
         self._retry_at, self._backoff = math.inf, FIRST_RETRY
-        self._could_start_since = math.inf
-        # The edit on trial, the pod that stands in for it, and since when.
-        self._trial: tuple[Manifest, str, float] | None = None
-        self._trial_file = ""
-        self._passed: Manifest | None = None
+        self._could_start_since = self._calm_since = math.inf
+        # The edit that the kubelet has rejected once.
+        self._retried: Manifest | None = None
 
     @property
     def name(self) -> str:
-        return next((each.pod for each in (self.kept.proven, self.kept.edit) if each), "")
+        return self.record.current.pod
 
-    def status(self) -> StaticPodStatus:
-        return StaticPodStatus(self.name, self.source, self.state, self.reason, self.edit_waits)
+    @property
+    def is_settled(self) -> bool:
+        """Return whether the manifest in force is known to run well just now, or has finished."""
+        record, seen = self.record, self._seen
+        is_known_good = bool(seen and seen.up and record.proven and not record.alarm)
+        is_up = self.state == "running" and (is_known_good or self._probation.is_steady)
+        return (is_up or self.state == "finished") and not record.edit
 
-    def take_source(self, source: Manifest) -> None:
-        edit = None if source == self.kept.proven else source
-        if edit != self.kept.edit:
-            self.kept = replace(self.kept, edit=edit, refused=False)
-            self._backoff = FIRST_RETRY
-            self._retry_at = 0.0 if self._retry_at < math.inf else math.inf
+    def status(self, file_error: str, *, is_gone: bool) -> StaticPodStatus:
+        record, seen, objection = self.record, self._seen, self.objection
+        is_refused = objection and (record.failure or objection.text == NOT_TAKEN)
+        return StaticPodStatus(
+            self.name,
+            record.file,
+            self.state,
+            self.reason,
+            objection.text if objection else "",
+            ready=bool(seen and seen.ready and self.state == "running"),
+            restarts=seen.restarts if seen else 0,
+            settled=self.is_settled and not (file_error or is_gone),
+            error=file_error or (objection.text if objection and is_refused else ""),
+        )
 
-    def adopt(self, file: str, found: Manifest) -> None:
-        """A file that was published before this worker started."""
-        self.file = file
-        if found.pod and not self.kept.proven and found != self.kept.edit:
-            self.kept = replace(self.kept, proven=found)
+    def wants(self, owner: Owner) -> bool:
+        """Return whether the volumes in this store may still be needed."""
+        record = self.record
+        if owner.digest == record.current.digest:
+            return record.ended != "finished"
+        is_in_use = record.run and owner.digest == record.run.digest
+        is_edits = record.edit and not record.failure and owner.digest == record.edit.digest
+        # If the records were lost, the store can be that of the last good manifest.
+        is_in_doubt = owner.pod == self.name and not (record.proven or record.ended)
+        return bool(is_in_use or is_edits or is_in_doubt)
+
+    def is_displaced(self, folder: Published) -> bool:
+        """Return whether the manifest in force is without the devices that it had."""
+        live = folder.live(self.record)
+        return not live or live.manifest != self.record.current or self.state == "rejected"
+
+    def is_being_admitted(self, world: World) -> bool:
+        """Return True until the record has its devices, which would otherwise pass for free."""
+        live, seen = world.folder.live(self.record), self._look(world)
+        waited = world.now - self._probation.published_at
+        if not live or waited > (BLIND_ADMISSION if world.blind else TAKE_LIMIT):
+            return False
+        is_active = not seen or seen.state in ("waiting", "running")
+        return is_active and not devices.are_recorded(world, live.manifest, live.uid)
 
     def withdraw(self, folder: Published) -> None:
         self._end_trial(folder)
-        if self.file:
-            folder.remove(self.file)
-        self.file, self._retry_at, self._was_withdrawn = "", math.inf, True
+        folder.withdraw(self.record)
 
-    def is_being_admitted(self, world: World) -> bool:
-        """Until the record has its devices, they would pass for free."""
-        waited = world.now - self._published_at
-        if not self.file or waited > TAKE_LIMIT:
-            return False
-        live = world.folder.manifests[self.file]
-        seen = (world.pods or {}).get(live.pod)
-        if world.blind:
-            return waited < UNCHANGED_AFTER
-        if not seen or (seen.uid == self._replaced_uid and waited < UNCHANGED_AFTER):
-            return True
-        held = {(h.container, h.resource) for h in world.supply.held_by(live.pod, seen.uid)}
-        wanted = {(request.container, request.resource) for request in live.requests}
-        return seen.state in ("waiting", "running") and not wanted <= held
-
-    def run(self, world: World, source: Manifest | None) -> Run | None:
-        """Return the kubelet's pod for the published file, or None while that is in doubt."""
-        if not (live := world.folder.manifests.get(self.file)):
-            return None
-        seen = (world.pods or {}).get(live.pod)
-        uids = {seen.uid} if seen and seen.state != "rejected" else set()
-        if world.blind:
-            uids = {held.pod_uid for held in world.supply.held_by(live.pod)}
-        is_recent = world.now < self._published_at + UNCHANGED_AFTER
-        if len(uids) != 1 or (is_recent and (world.blind or self._replaced_uid in uids)):
-            return None
-        # At a boot, the unit publishes a pod with no devices as its source is, and under that name.
-        # Such a pod needs a store if this changes its UID, and the unit must be able to find it.
-        will_differ = (self.file, live) != (self.source, source)
-        needs_store = bool(live.needs) or (will_differ and world.folder.empty_dirs.is_in_usual_root)
-        finished = bool(seen and seen.state == "finished")
-        return Run(live, uids.pop(), world.folder.stores[self.file], needs_store, finished)
-
-    def step(self, world: World) -> None:
-        self.edit_waits = ""
-        if self._trial and self._trial[0] != self.kept.edit:
-            self._end_trial(world.folder)
-        if self.file:
-            self._follow(world, world.folder.manifests[self.file])
-        if not self.file:
-            self.state, self.reason = "waiting", self._start(world)
-
-    def _follow(self, world: World, live: Manifest) -> None:
-        seen = (world.pods or {}).get(live.pod)
-        if live.pod and (seen or world.blind):
-            edit = None if self.kept.edit == live else self.kept.edit
-            self.kept = replace(self.kept, proven=live, edit=edit)
-        self._observe(world, live, seen)
-        kept = self.kept
-        if seen and self.state == "rejected":
-            self._retry(world, live)
-        elif live == kept.proven:
-            self.edit_waits = self._replace(world, live, kept.edit, seen) if kept.edit else ""
-        elif live != kept.edit:
-            self.withdraw(world.folder)  # The kubelet never took it, and it is out of date.
-        elif kept.proven and (kept.refused or self.state == "rejected"):
-            self.kept = replace(kept, refused=True)
-            self.withdraw(world.folder)
-
-    def _observe(self, world: World, live: Manifest, seen: KubeletPod | None) -> None:
-        if seen:
-            self.state, self.reason, run = seen.state, seen.reason, f"{world.boot_id}/{seen.uid}"
-            if seen.state in ("finished", "failed"):
-                self.kept = replace(self.kept, ended=run)
-            elif seen.state == "rejected" and self.kept.ended == run:
-                # A kubelet that restarts admits even those again.
-                self.state, self.reason = "finished", ""
-        elif world.blind:
-            self.state, self.reason = "published", ""
-        elif self._overdue(world, self._published_at):
-            self.state, self.reason = "rejected", f"{NOT_TAKEN}, unless staticPodPath is wrong"
+    def restart(self, world: World, *, may_move: bool) -> str:
+        """Have the pod run anew, or a failed edit tried again. Return why that cannot be done."""
+        record = self.record
+        record.may_move = may_move
+        new = record.edit if record.edit and record.failure else record.current
+        obstacle = devices.lack(world, record, new) or devices.wrong_adapter(world, record, new)
+        if world.pods is None and not world.blind:
+            obstacle = "the kubelet does not answer"
+        if obstacle:
+            record.may_move = False
+            return f"{self.name} was not restarted: {obstacle}"
+        if record.failure:
+            record.failure, record.passed, self._retried = "", False, None
         else:
-            silent = world.pods is None
-            self.state = "waiting"
-            self.reason = "the kubelet does not answer" if silent else "the kubelet starts it"
-        if self.state == "running":
-            self._retry_at, self._backoff = math.inf, FIRST_RETRY
-        if world.blind or (seen and seen.state != "rejected"):
-            self._note_devices(world, live, seen.uid if seen else "")
-
-    def _note_devices(self, world: World, live: Manifest, uid: str) -> None:
-        supply, by_container = world.supply, dict[str, Devices]()
-        ids: dict[str, set[str]] = {}
-        for held in supply.held_by(live.pod, uid):
-            if keys := supply.count_by_key(held.resource, held.ids):
-                by_container.setdefault(held.container, {})[held.resource] = keys
-                ids.setdefault(held.resource, set()).update(held.ids)
-        devices = {resource: supply.count_by_key(resource, its) for resource, its in ids.items()}
-        # What cannot be told just now, as while the daemon starts, stays as it was.
-        before = {r: keys for r, keys in self.kept.devices.items() if r in live.needs}
-        containers = {request.container for request in live.requests}
-        old = self.kept.by_container
-        by_container = {c: old.get(c, {}) | by_container.get(c, {}) for c in sorted(containers)}
-        self.kept = replace(self.kept, devices=before | devices, by_container=by_container)
-
-    def _retry(self, world: World, live: Manifest) -> None:
-        """The rejected file stays until then, so that the kubelet goes on showing why."""
-        if self._retry_at == math.inf:
-            self._retry_at = world.now + self._backoff
-            self._backoff = min(self._backoff * 2, LONGEST_RETRY)
-        if lack := self._choose(world, live.pod)[1]:
-            self.edit_waits = lack if self.kept.edit else ""
-        elif world.now >= self._retry_at:
-            self.withdraw(world.folder)
-
-    def _choose(self, world: World, successor_of: str = "") -> tuple[Manifest | None, str]:
-        """The newest manifest that fits. With none, what the newest lacks."""
-        kept = self.kept
-        choices = list(filter(None, (None if kept.refused else kept.edit, kept.proven)))
-        lacks = [world.supply.lack(each, successor_of or each.pod) for each in choices]
-        if "" in lacks:
-            return choices[lacks.index("")], ""
-        return None, lacks[0] if lacks else "its manifest has an error"
-
-    def _start(self, world: World) -> str:
-        """Return what it waits for."""
-        new, lack = self._choose(world)
-        if not new:
-            self._could_start_since = math.inf
-            # A grant that a reboot has made wrong keeps its IDs Unhealthy until it is freed.
-            is_held = self.kept.proven and world.supply.awaits_release(self.kept.proven.pod)
-            return f"{lack}; the kubelet has yet to free its last run's" if is_held else lack
-        if new.pod in (world.pods or ()):
-            return "the kubelet still has a pod of this name"
-        self._could_start_since = min(self._could_start_since, world.now)
-        waited = world.now - self._could_start_since
-        # A held device keeps its ID, which since a reboot can be another device's name.
-        if waited < RELEASE_LIMIT and world.supply.awaits_release(new.pod):
-            return "for the kubelet to free the devices of its last run"
-        if waited < world.patience and not world.supply.can_keep(
-            new, self.kept.devices, world.kept_for_others(self)
-        ):
-            return f"for up to {world.patience:g} s, for each pod to get the devices that it had"
-        if new.needs and not world.take_turn(self, self._wishes(new)):
-            return "for its turn"
-        # Under a new name, the kubelet cannot replay an old grant or an old rejection. With no
-        # devices, a pod has its first name in every boot, and so keeps its UID.
-        serial = self.kept.serial + 1 if new.needs or self._was_withdrawn else 1
-        while file_name(self.source, serial) in world.folder.manifests:
-            serial += 1
-        self.kept = replace(self.kept, serial=serial)
-        self._publish(world, file_name(self.source, serial), new)
-        return "the kubelet starts it"
-
-    def _replace(
-        self, world: World, live: Manifest, edit: Manifest, seen: KubeletPod | None
-    ) -> str:
-        """Return why the edit is not in force yet."""
-        if lack := world.supply.lack(edit, live.pod):
-            return lack
-        if not world.blind and (doubt := self._try_out(world, edit)):
-            return doubt
-        if edit.pod != live.pod:
-            self.withdraw(world.folder)
-        elif edit.needs and not world.take_turn(self, self._wishes(edit)):
-            return "for its turn"
-        else:
-            self._publish(world, self.file, edit)
-            self._replaced_uid = seen.uid if seen else ""
-        self.kept = replace(self.kept, proven=edit, edit=None, refused=False)
+            record.ended, record.end_reason, self._backoff = "", "", FIRST_RETRY
+            self._spend_run(retry_at=world.now)
         return ""
 
-    def _try_out(self, world: World, edit: Manifest) -> str:
-        if self._passed == edit:
-            return ""
-        if world.pods is None:
-            return "the kubelet does not answer"
-        if not self._trial:
-            stand_in = trial.make(edit)
-            self._trial_file = stand_in.pod.partition("/")[2] + TRIAL
-            world.folder.write(self._trial_file, stand_in.text)
-            self._trial = edit, stand_in.pod, world.now
-        _, pod, since = self._trial
-        if pod in world.pods:
+    def step(self, world: World) -> None:
+        record = self.record
+        self.objection, self.problem, self._seen = None, "", self._look(world)
+        if live := world.folder.live(record):
+            self._follow(world, live.manifest)
+        if not world.folder.live(record):
+            self._note_absence(world)
+        self._try_edit(world)
+        self._publish_next(world)
+
+    def _look(self, world: World) -> KubeletPod | None:
+        """Return the kubelet's pod for the published file."""
+        run = self.record.run
+        if not (run and world.folder.live(self.record)):
+            return None
+        seen = (world.pods or {}).get(run.pod)
+        if not run.uid and (seen or world.blind):
+            run.uid = (
+                seen.uid if seen else kubelet.latest_uid(world.tree, run.pod, world.supply.node)
+            )
+        return seen if seen and seen.uid == run.uid else None
+
+    def _follow(self, world: World, live: Manifest) -> None:
+        """Take in how the published pod is doing."""
+        record, seen, run = self.record, self._seen, self.record.run
+        assert run
+        if self._probation.published_at == -math.inf:
+            self._probation.published_at = world.now - BLIND_ADMISSION
+        delay, is_retry = record.current.grace_period, self._retried == live
+        self._probation.update(world, seen, delay=delay, is_retry=is_retry)
+        self.state, self.reason = self._describe(world, seen)
+        run.began |= bool(seen and seen.began)
+        if seen and seen.state == "rejected":
+            self._take_rejection(world, live, seen)
+        elif run.spent:
+            return
+        if live != record.current and world.folder.live(record):
+            self._judge_edit(world, live)
+        if live == record.current and not run.spent and (seen or world.blind):
+            self._follow_current(world, run, seen)
+
+    def _describe(self, world: World, seen: KubeletPod | None) -> tuple[PodState, str]:
+        if seen:
+            return seen.state, seen.reason or (seen.last_crash if seen.state == "failed" else "")
+        if world.blind:
+            return "published", ""
+        if self._probation.failure:
+            return "rejected", f"{NOT_TAKEN}, unless staticPodPath is wrong"
+        return "waiting", "the kubelet does not answer" if world.pods is None else STARTING
+
+    def _take_rejection(self, world: World, live: Manifest, seen: KubeletPod) -> None:
+        """The rejected file stays until its next try, so that the kubelet goes on showing why."""
+        record = self.record
+        record.note_lost_run(has_logs=False)
+        if record.ended and live == record.current:
+            # A kubelet that restarts admits even a pod that has ended, and might run it again.
+            return world.folder.withdraw(record)
+        if self._retry_at == math.inf:
+            self._spend_run(retry_at=world.now + self._backoff)
+            self._backoff = min(self._backoff * 2, LONGEST_RETRY)
+        if record.alarm != "pod_rejected":
+            record.alarm = "pod_rejected"
+            world.announce(record, "pod_rejected", seen.reason)
+        return None
+
+    def _judge_edit(self, world: World, live: Manifest) -> None:
+        record, probation = self.record, self._probation
+        if probation.is_steady or (world.blind and not world.config.table.asks_kubelet):
+            record.put_in_force(live)
+        elif live == record.edit and probation.failure and not record.failure:
+            record.failure = f"it did not start: {probation.failure}"
+            world.announce(
+                record, "pod_rolled_back", f"its edit was taken back, as {record.failure}"
+            )
+
+    def _follow_current(self, world: World, run: Run, seen: KubeletPod | None) -> None:
+        record, policy = self.record, self.record.current.restart_policy
+        record.started |= run.began or world.blind
+        record.proven |= self._probation.is_steady
+        if seen and seen.state == "finished" and policy != "Always":
+            record.end("finished", "")
+        elif seen and seen.state == "failed" and policy == "Never":
+            record.end("failed", self.reason)
+        elif not (record.ended and self.state != "running"):
+            record.ended = ""
+            devices.note(world, record, run.uid)
+        if seen:
+            self._follow_crashes(world, seen)
+
+    def _follow_crashes(self, world: World, seen: KubeletPod) -> None:
+        record = self.record
+        self._calm_since = min(self._calm_since, world.now) if seen.up else math.inf
+        if seen.is_crash_looping and record.alarm != "pod_crashing":
+            record.alarm = "pod_crashing"
+            world.announce(record, "pod_crashing", seen.last_crash or "a container keeps ending")
+        elif (seen.began and record.alarm == "pod_rejected") or world.now > self._calm_since + CALM:
+            record.alarm, self._backoff = "", FIRST_RETRY
+
+    def _note_absence(self, world: World) -> None:
+        record, self._seen = self.record, None
+        if record.run and not (record.run.spent or record.ended):
+            record.note_lost_run(has_logs=kubelet.has_logs(world.tree, record.run.uid))
+        if record.edit and not record.started:
+            record.put_in_force(record.edit)  # The manifest before it has never run.
+        self.state, self.reason = record.ended or "waiting", record.end_reason
+
+    def _try_edit(self, world: World) -> None:
+        record = self.record
+        if self._trial and (self._trial.edit != record.edit or record.passed):
             self._end_trial(world.folder)
-            self._passed, self.kept = edit, replace(self.kept, refused=False)
-            return ""
-        if self._overdue(world, since):
-            self.kept = replace(self.kept, refused=True)
-        return NOT_TAKEN if self.kept.refused else "the kubelet checks it"
+        if not record.edit:
+            return
+        record.passed |= not world.config.table.asks_kubelet
+        if record.failure:
+            self.objection = Objection(record.failure, is_problem=True)
+        elif record.passed:
+            self.objection = Objection("it has yet to start, and to run steadily")
+        elif world.pods is None:
+            self.objection = Objection("the kubelet does not answer, so it cannot be tried")
+        else:
+            is_up = self._seen and self._seen.up and not self.is_displaced(world.folder)
+            trial = self._trial or Trial(record.edit, record.current if is_up else None)
+            self._trial, is_overdue = trial, world.is_overdue(trial.since)
+            self.objection = trial.step(world.folder, world.pods, world.now, is_overdue=is_overdue)
+            record.passed = not self.objection
 
     def _end_trial(self, folder: Published) -> None:
         if self._trial:
-            folder.remove(self._trial_file)
+            self._trial.end(folder)
         self._trial = None
 
-    def _publish(self, world: World, file: str, new: Manifest) -> None:
-        world.folder.put(file, new)
-        self.file, self._published_at, self._could_start_since = file, world.now, math.inf
+    def _candidates(self, world: World) -> list[Manifest]:
+        """Return the manifests that should replace what is published, the newest first."""
+        record, live = self.record, world.folder.live(self.record)
+        is_due = not live or bool(record.run and record.run.spent and world.now >= self._retry_at)
+        running = live.manifest if live and not is_due else None
+        found = [record.edit] if record.edit and record.passed and not record.failure else []
+        has_failed = self._probation.failure or (running == record.edit and record.failure)
+        if not record.ended and (is_due or has_failed or not record.edit):
+            found.append(record.current)
+        return [each for each in found if each != running]
 
-    def _wishes(self, new: Manifest) -> tuple[Wish, ...]:
-        had = self.kept.by_container
-        return tuple(
-            Wish(r.resource, r.count, had.get(r.container, {}).get(r.resource, {}))
-            for r in new.requests
-        )
+    def _publish_next(self, world: World) -> None:
+        """Publish the first candidate whose devices are to be had, or note what it waits for."""
+        record, waits = self.record, ""
+        for new in self._candidates(world):
+            lack = devices.lack(world, record, new)
+            wrong = "" if lack else devices.wrong_adapter(world, record, new)
+            waits = lack or wrong or self._publish(world, new)
+            if new == record.edit:
+                self.objection = Objection(waits, is_problem=bool(wrong))
+            else:
+                self.problem = wrong
+            if not (lack or wrong):
+                break
+            # A grant that a reboot has made wrong keeps its IDs Unhealthy until it is freed.
+            if lack and not world.folder.live(record) and world.supply.awaits_release(new.pod):
+                waits += "; the kubelet has yet to free its last run's"
+        else:
+            self._could_start_since = math.inf
+        is_replaced = not world.folder.live(record) or (record.run and record.run.spent)
+        if waits and is_replaced and self.state != "rejected" and not record.ended:
+            self.state, self.reason = "waiting", waits
 
-    @staticmethod
-    def _overdue(world: World, since: float) -> bool:
-        return world.now > max(since, world.answering_since) + TAKE_LIMIT
+    def _publish(self, world: World, new: Manifest) -> str:
+        """Publish a manifest whose devices are to be had. Return what the pod then waits for."""
+        record, live = self.record, world.folder.live(self.record)
+        if live and world.pods is None and not world.blind:
+            return "the kubelet does not answer"
+        if live and (live.manifest.pod != new.pod or self.state == "rejected"):
+            # The kubelet would start a pod of another name at once, beside the one that is ending.
+            self._spend_run(retry_at=world.now)
+            world.folder.withdraw(record)
+            self._retried, live = new if self.state == "rejected" else None, None
+            self.state, self._seen = "waiting", None
+        if waits := "" if live else self._wait_for_room(world, new):
+            return waits
+        if new.needs and not world.take_turn(record, devices.wishes(record, new)):
+            return "for its turn"
+        if new != record.current:
+            record.proven |= bool(self._seen and self._seen.working and not record.alarm)
+            if record.ended or not record.proven:
+                record.put_in_force(new)  # There is nothing to go back to.
+        world.folder.put(record, new, "" if live else record.uid_to_keep(new), world.empty_dirs)
+        record.alarm = record.alarm if record.alarm == "pod_rejected" else ""
+        self._probation, self._seen = Probation(world.now), None
+        self._retry_at = self._could_start_since = math.inf
+        self.state, self.reason = "waiting", STARTING
+        return STARTING
+
+    def _wait_for_room(self, world: World, new: Manifest) -> str:
+        """Return what a pod that is not published waits for, although its devices are to be had."""
+        record, run = self.record, self.record.run
+        if new.pod in world.folder.entries or new.pod in (world.pods or ()):
+            return "the kubelet still has a pod of this name"
+        self._could_start_since = min(self._could_start_since, world.now)
+        waited, patience = world.now - self._could_start_since, world.config.patience
+        is_ending = run and run.pod != new.pod and world.empty_dirs.has_pod(run.uid)
+        if is_ending and waited < record.current.grace_period + RELEASE_LIMIT:
+            return "for the pod that it replaces to end"
+        # A held device keeps its ID, which since a reboot can be another device's name.
+        if waited < RELEASE_LIMIT and world.supply.awaits_release(run.pod if run else new.pod):
+            return "for the kubelet to free the devices of its last run"
+        if waited < patience and not devices.can_all_keep(world, record, new):
+            return f"for up to {patience:g} s, for each pod to get the devices that it had"
+        return ""
+
+    def _spend_run(self, *, retry_at: float) -> None:
+        self._retry_at = retry_at
+        if self.record.run:
+            self.record.run.spent = True

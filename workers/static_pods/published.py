@@ -1,62 +1,65 @@
 """The folder that the kubelet reads its static pods from. A reboot empties it.
 
-The kubelet makes a pod's UID from its manifest and that file's path. So a file that is written
-again under its own name leaves an unchanged pod running, and a new name makes a new pod.
+Each file is JSON with a UID that devwarden has chosen, so the kubelet replaces a pod exactly when
+that UID changes. No file's name plays a part.
 """
 
 import fcntl
-import json
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
 
+from devwarden.proto.atomic import replace_file
 from devwarden.proto.documents import BadFile, read_verbatim
-from devwarden.workers.static_pods import manifest
-from devwarden.workers.static_pods.empty_dirs import EmptyDirs, digest
-from devwarden.workers.static_pods.manifest import Manifest
+from devwarden.workers.static_pods import reading
+from devwarden.workers.static_pods.empty_dirs import EmptyDirs
+from devwarden.workers.static_pods.manifest import Json, Manifest
+from devwarden.workers.static_pods.records import Record, Run
 
 FOLDER = "/run/devwarden-static-pods"
 TRIAL = ".trial"
-_MARK = "# devwarden: "
+# The kubelet passes over this key of a file.
+_ORIGIN = "devwarden"
 
 
 class _Origin(Struct, frozen=True):
-    """The first line of a file whose emptyDir volumes are hostPaths. This is a stored format."""
+    """What it takes to get the manifest back from its published file. This is a stored format."""
 
     version: Literal[1]
     store: str
-    # The manifest as the operator wrote it.
-    text: str
+    # The volumes as the operator wrote them, if some are now hostPaths in the store.
+    volumes: list[Any] | None
 
 
-def file_name(source: str, serial: int) -> str:
-    return f"{source}.{serial}" if serial > 1 else source
+class Entry(NamedTuple):
+    """One published file."""
+
+    file: str
+    manifest: Manifest
+    # It is empty in a file from release 0.1.0, which left the UID to the kubelet.
+    uid: str
+    store: str
 
 
 class Published:
     """The folder, locked so that only one process changes it. Its methods raise OSError."""
 
-    def __init__(self, path: str, empty_dirs: EmptyDirs) -> None:
+    def __init__(self, path: str) -> None:
         """Raise BlockingIOError while another process has it."""
         self._path = path
-        self.empty_dirs = empty_dirs
-        # By file name: the store of volumes that the file names.
-        self.stores: dict[str, str] = {}
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # By file name, without trials.
-            self.manifests: dict[str, Manifest] = {}
-            for name in self._names():
-                if name.endswith(TRIAL):
-                    self.remove(name)
-                else:
-                    self.manifests[name] = self._read(name)
+            # The files by their pod's name, without the trials.
+            self.entries: dict[str, Entry] = {}
+            for name in sorted(self._names()):
+                entry = None if name.endswith(TRIAL) else self._read(name)
+                if not entry or self.entries.setdefault(entry.manifest.pod, entry) is not entry:
+                    self.write(name, None)
         except OSError:
             self.close()
             raise
@@ -65,63 +68,85 @@ class Published:
         os.close(self._lock)
 
     def is_current(self) -> bool:
-        """False once someone else has added or removed a file, or replaced the folder."""
+        """Return False once someone else has added or removed a file, or replaced the folder."""
         names = {name for name in self._names() if not name.endswith(TRIAL)}
         same = os.path.samestat(os.stat(self._path), os.fstat(self._lock))
-        return same and names == self.manifests.keys()
+        return same and names == {entry.file for entry in self.entries.values()}
 
-    def by_source(self, sources: Mapping[str, Manifest | None]) -> dict[str, str]:
-        """Which file stands for which source: by its pod if that is in one, or else by name."""
-        with_pod = {each.pod: source for source, each in sources.items() if each}
-        found = {with_pod[m.pod]: name for name, m in self.manifests.items() if m.pod in with_pod}
-        for name in sorted(self.manifests.keys() - found.values()):
-            found[name if (stem := re.sub(r"\.\d+$", "", name)) in found else stem] = name
-        return found
+    def adopt(self, records: list[Record]) -> None:
+        """Bring the records in line with the files, which another process may have published."""
+        for pod, entry in self.entries.items():
+            if not (record := next(_owners(records, pod), None)):
+                records.append(record := Record(entry.file, entry.manifest))
+            run, digest = record.run, entry.manifest.digest
+            if not run or run.digest != digest or entry.uid not in ("", run.uid):
+                record.run = Run(pod, digest, entry.uid, entry.store)
 
-    def put(self, name: str, new: Manifest) -> None:
-        """Publish a pod with the volumes that its last run has left, unless it is an edit."""
-        if name not in self.manifests:
-            store = self.empty_dirs.find(new)
-        elif (store := self.stores.get(name, "")) and digest(new) != digest(self.manifests[name]):
-            store = ""
-        text = new.text
-        if store:
-            origin = json.dumps(msgspec.to_builtins(_Origin(1, store, text)))
-            text = manifest.with_host_paths(text, self.empty_dirs.volumes(store))
-            text = f"{_MARK}{origin}\n{text}"
-        self.write(name, text)
-        self.manifests[name], self.stores[name] = new, store
+    def live(self, record: Record) -> Entry | None:
+        """Return the file of the pod's last run, if that is still published."""
+        run = record.run
+        entry = self.entries.get(run.pod) if run else None
+        is_own = run and entry and entry.manifest.digest == run.digest
+        return entry if run and entry and is_own and entry.uid in ("", run.uid) else None
 
-    def write(self, name: str, text: str) -> None:
-        draft = os.path.join(self._path, ".draft")  # The kubelet skips hidden files.
-        with open(draft, "w", encoding="utf-8") as file:
-            file.write(text)
-        os.rename(draft, os.path.join(self._path, name))
+    def put(self, record: Record, manifest: Manifest, uid: str, empty_dirs: EmptyDirs) -> None:
+        """Publish a run of the pod, with the volumes that this manifest's last run has left.
 
-    def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError):
-            os.unlink(os.path.join(self._path, name))
-        self.manifests.pop(name, None)
-        self.stores.pop(name, None)
+        Without a `uid` it gets a new one, so the kubelet replays no old grant or rejection.
+        """
+        uid = uid or os.urandom(16).hex()
+        pod, store = manifest.to_json(), empty_dirs.find(manifest)
+        pod["metadata"]["uid"] = uid
+        pod[_ORIGIN] = _Origin(1, store, pod["spec"].get("volumes") if store else None)
+        if pod[_ORIGIN].volumes:
+            paths = empty_dirs.volumes(store)
+            pod["spec"]["volumes"] = [
+                {"name": name, "hostPath": {"path": paths[name], "type": "Directory"}}
+                if (name := volume["name"]) in paths
+                else volume
+                for volume in pod["spec"]["volumes"]
+            ]
+        old = self.entries.get(manifest.pod)
+        file = old.file if old else self._free_name(manifest)
+        self.write(file, pod)
+        self.entries[manifest.pod] = Entry(file, manifest, uid, store)
+        record.run = Run(manifest.pod, manifest.digest, uid, store)
+
+    def withdraw(self, record: Record) -> None:
+        if entry := self.live(record):
+            self.write(entry.file, None)
+            del self.entries[entry.manifest.pod]
+
+    def write(self, name: str, pod: Json | None) -> None:
+        """Write a file, or remove it. The kubelet skips the draft, whose name starts with a dot."""
+        data = None if pod is None else msgspec.json.format(msgspec.json.encode(pod))
+        replace_file(os.path.join(self._path, name), data, 0o600)
+
+    def _free_name(self, manifest: Manifest) -> str:
+        stem = manifest.pod.replace("/", "_")[:200]
+        is_taken = any(entry.file == f"{stem}.json" for entry in self.entries.values())
+        return f"{stem}.{manifest.digest[:8]}.json" if is_taken else f"{stem}.json"
 
     def _names(self) -> list[str]:
         with os.scandir(self._path) as entries:
             names = [entry.name for entry in entries if entry.is_file()]
         return [name for name in names if name[0] != "." and name.isprintable()]
 
-    def _read(self, name: str) -> Manifest:
+    def _read(self, name: str) -> Entry | None:
         path = os.path.join(self._path, name)
-        origin = _origin(path)
-        self.stores[name] = origin.store if origin else ""
-        try:
-            text = origin.text if origin else read_verbatim(path)
-            return manifest.summarize(manifest.parse(name, text), text)
-        except BadFile:
-            return Manifest("", "")
+        with suppress(ValueError, LookupError, msgspec.MsgspecError), open(path, "rb") as file:
+            pod = msgspec.json.decode(file.read(), type=Json)
+            origin = msgspec.convert(pod.pop(_ORIGIN), _Origin)
+            uid = pod["metadata"].pop("uid")
+            if origin.volumes:
+                pod["spec"]["volumes"] = origin.volumes
+            return Entry(name, Manifest.of(pod), uid, origin.store)
+        with suppress(BadFile):
+            return Entry(name, reading.released_manifest(read_verbatim(path)), "", "")
+        return None
 
 
-def _origin(path: str) -> _Origin | None:
-    with suppress(OSError, msgspec.MsgspecError), open(path, "rb") as file:
-        if file.read(len(_MARK)) == _MARK.encode():
-            return msgspec.json.decode(file.readline(), type=_Origin)
-    return None
+def _owners(records: list[Record], pod: str) -> Iterator[Record]:
+    """Yield the records that a file of this pod can belong to, the likeliest first."""
+    yield from (record for record in records if record.run and record.run.pod == pod)
+    yield from (record for record in records if any(m.pod == pod for m in record.manifests))

@@ -1,33 +1,38 @@
 """The worker that keeps the kubelet's folder of static pods in step with their manifests."""
 
 import math
+import os
 import time
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from devwarden.proto.facts import Capacity, StaticPods, Wish, Wishes
-from devwarden.proto.messages import Host, Report
-from devwarden.proto.problems import Problem
-from devwarden.proto.status import StaticPodStatus
+from devwarden.proto.facts import Capacity, DeviceEvent, PodEventsTaken, StaticPods, Wish, Wishes
+from devwarden.proto.messages import Answer, Ask, Host, Report, Restart
+from devwarden.proto.problems import of_kind
+from devwarden.proto.settings import PodEventKind
+from devwarden.proto.status import Holder, StaticPodStatus, find_static_pod
 from devwarden.workers.runtime.base import Worker, recall
-from devwarden.workers.static_pods import kubelet, published, sources
-from devwarden.workers.static_pods.empty_dirs import EmptyDirs
-from devwarden.workers.static_pods.pod import NOT_TAKEN, Kept, StaticPod, World
+from devwarden.workers.static_pods import devices, kubelet, published, records, sources
+from devwarden.workers.static_pods.empty_dirs import EmptyDirs, Owner
+from devwarden.workers.static_pods.journal import Journal
+from devwarden.workers.static_pods.pod import StaticPod
 from devwarden.workers.static_pods.published import Published
+from devwarden.workers.static_pods.records import Record, RecordFile, ReleasedRecord
 from devwarden.workers.static_pods.scanner import PublisherSpec
-from devwarden.workers.static_pods.supply import Devices, KubeletDevices, Supply
+from devwarden.workers.static_pods.sources import Refused, Source
+from devwarden.workers.static_pods.supply import KubeletDevices, Supply
+from devwarden.workers.static_pods.world import World
 
 # Seconds for which a manifest may be missing, as in a copy or a checkout, before its pod is ended.
 REMOVAL_GRACE = 3.0
 # Seconds for which a kubelet that is starting may leave its port closed.
 PORT_GRACE = 30.0
-# In intervals: how often the kubelet is asked while every pod runs.
+# The kubelet is asked once in so many intervals while every pod runs.
 AT_REST = 5
 # Seconds between looks while a pod is being admitted.
 HURRIED = 0.2
-# Seconds for which a pod must wait for one thing to get a line in the log. Each start has waits.
-LOGGED_AFTER = 15.0
+# So many events wait for the supervisor at most.
+MAX_EVENTS = 256
 _NOTHING_KNOWN = Capacity(False, {}, ())
 
 
@@ -35,31 +40,37 @@ class Publisher(Worker[PublisherSpec]):
     """Gives pods to the kubelet one at a time, so that it is known whom each grant is for."""
 
     spec_type = PublisherSpec
-    # To move an emptyDir volume that its pod has given to another user.
+    # It moves emptyDir volumes that their pods have given to other users.
     capabilities = ("DAC_OVERRIDE",)
 
     def __init__(self, host: Host, spec: PublisherSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        kept = recall(memo, dict[str, Kept]) or {}
-        # By the name of their source.
-        self._pods = {source: StaticPod(source, each) for source, each in kept.items()}
-        self._missing_since: dict[str, float] = {}
+        # Release 0.1.0 kept its records here. It is dropped once they are in their own file.
+        self._memo = memo
         self._folder: Published | None = None
+        self._file: RecordFile
+        self._pods: list[StaticPod] = []
+        self._missing_since: dict[StaticPod, float] = {}
+        # The error in each pod's file, and the refused files that are no known pod's.
+        self._errors: dict[StaticPod, str] = {}
+        self._strays: list[Refused] = []
         self._devices = KubeletDevices(spec.config.plugin_dir)
         self._node = ""
         self._port: kubelet.Port | None = None
         self._answering_since = self._closed_since = math.inf
         # Whose turn it is, whether it has been asked for in this probe, and what it wishes.
-        self._turn: StaticPod | None = None
+        self._turn: Record | None = None
         self._turn_wanted = False
         self._wishes = Wishes(0, (), {})
-        # By source: its status with the time that it began, and the last that was logged.
-        self._shown: dict[str, tuple[StaticPodStatus, float]] = {}
-        self._logged: dict[str, StaticPodStatus] = {}
+        self._asks: list[Ask] = []
+        self._journal, self._lines = Journal(), list[str]()
         self._note, self._at_rest = "", False
 
     def period(self) -> float:
         return self.host.interval * (AT_REST if self._at_rest else 1)
+
+    def answer(self, ask: Ask) -> None:
+        self._asks.append(ask)
 
     def probe(self) -> Report:
         problems: list[str] = []
@@ -67,46 +78,59 @@ class Publisher(Worker[PublisherSpec]):
         try:
             world = self._look(self._open_folder())
             self._match_sources(world)
+            # No pod is replaced before its volumes are safe.
+            problems += self._keep_volumes(world)
+            self._take_asks(world)
             self._step(world)
+            problems += self._save()
             problems += self._problems(world)
-            problems += self._keep_empty_dirs(world)
+            problems += self._delete_volumes(world)
         except BlockingIOError:
             self.probe_within(HURRIED)  # The unit is publishing what needs no devices.
-        except FileNotFoundError:
-            fix = "systemctl enable --now devwarden-static-pods"
-            problems.append(f"no static pod is published, as {published.FOLDER} is missing: {fix}")
         except OSError as error:
-            path = error.filename or published.FOLDER
-            problems.append(f"static pods cannot be published: {path}: {error.strerror}")
-        shown = {source: pod.status() for source, pod in sorted(self._pods.items()) if world}
-        self._note = "; ".join(self._changes(shown) if world else ()) or self._note
-        busy = (s.edit or s.state in ("waiting", "rejected") for s in shown.values())
-        self._at_rest = not (problems or self._missing_since or any(busy))
+            problems.append(self._describe(error))
+            self.answers += (Answer(ask.serial, refusal=problems[-1]) for ask in self._asks)
+            self._asks = []
+        shown = self._statuses() if world else ()
+        self._lines += (
+            self._journal.changes([s for s in shown if s.name], world.now) if world else ()
+        )
+        self._note, self._lines = "; ".join(self._lines) or self._note, []
+        self._at_rest = not (problems or self._missing_since) and all(map(_is_at_rest, shown))
         self.probe_within(HURRIED if self._turn else self.period())
+        events = tuple(self._file.stored.events) if world else ()
         return Report(
-            problems=tuple(Problem("static_pod", message) for message in problems),
+            problems=of_kind("static_pod", problems),
             note=self._note,
-            facts=(StaticPods(tuple(shown.values())), self._wishes),
-            memo={source: pod.kept for source, pod in self._pods.items()},
+            facts=(StaticPods(shown, events), self._wishes),
+            memo=self._memo,
             awaits_release=bool(world and world.supply.contended),
         )
+
+    def _describe(self, error: OSError) -> str:
+        if not os.path.isdir(self.tree.path(published.FOLDER)):
+            fix = "systemctl enable --now devwarden-static-pods"
+            return f"no static pod is published, as {published.FOLDER} is missing: {fix}"
+        path = error.filename or published.FOLDER
+        return f"static pods cannot be published: {path}: {error.strerror}"
 
     def _open_folder(self) -> Published:
         if self._folder and not self._folder.is_current():
             self._folder.close()
             self._folder = None
-        empty_dirs = EmptyDirs(self.spec.config.kubelet_root)
         if not self._folder:
-            self._folder = folder = Published(self.tree.path(published.FOLDER), empty_dirs)
-            self._pods = {source: StaticPod(source, p.kept) for source, p in self._pods.items()}
-            self._turn = None
-            self._follow_renames()
-            for source, file in folder.by_source(self.spec.sources).items():
-                pod = self._pods.setdefault(source, StaticPod(source, Kept()))
-                if manifest := self.spec.sources.get(source):
-                    pod.take_source(manifest)
-                pod.adopt(file, folder.manifests[file])
-        self._folder.empty_dirs = empty_dirs  # A reload can change the kubelet's folder.
+            folder = Published(self.tree.path(published.FOLDER))
+            try:
+                self._file = RecordFile(self.tree.path(records.FILE))
+            except OSError:
+                folder.close()
+                raise
+            self._folder, known = folder, self._file.stored.pods
+            for file, old in (recall(self._memo, dict[str, ReleasedRecord]) or {}).items():
+                if record := old.convert(file):
+                    known[:] = [*(r for r in known if r.current.pod != record.current.pod), record]
+            folder.adopt(known)
+            self._pods, self._turn = list(map(StaticPod, known)), None
         return self._folder
 
     def _look(self, folder: Published) -> World:
@@ -120,91 +144,153 @@ class Publisher(Worker[PublisherSpec]):
         capacity = self.fact(Capacity) or _NOTHING_KNOWN
         return World(
             now,
-            self.host.boot_id,
+            config,
+            self.tree,
             folder,
+            EmptyDirs(config.kubelet_root),
             pods,
             self._answering_since,
             blind=not self._port or now > self._closed_since + PORT_GRACE,
             supply=Supply(capacity, self._devices, self._node or config.node_name),
-            patience=config.patience,
-            kept_for_others=self._kept_for_others,
+            displaced=self._displaced,
             take_turn=self._take_turn,
+            announce=self._announce,
         )
 
-    def _follow_renames(self) -> None:
-        """A pod goes on running when only its file has got another name."""
-        found = self.spec.sources
-        orphans = {pod.name: source for source, pod in self._pods.items() if source not in found}
-        for source, manifest in found.items():
-            if manifest and manifest.pod in orphans and source not in self._pods:
-                self._pods[source] = pod = self._pods.pop(orphans.pop(manifest.pod))
-                pod.source = source
-
     def _match_sources(self, world: World) -> None:
-        self._follow_renames()
-        for source, manifest in self.spec.sources.items():
-            pod = self._pods.setdefault(source, StaticPod(source, Kept()))
-            if manifest:
-                pod.take_source(manifest)
-        missing = self._pods.keys() - self.spec.sources.keys()
-        self._missing_since = {s: self._missing_since.get(s, world.now) for s in missing}
-        for source, since in self._missing_since.items():
-            pod = self._pods[source]
-            if not (pod.file or pod.kept.proven) or world.now > since + REMOVAL_GRACE:
+        by_record = {id(pod.record): pod for pod in self._pods}
+        missing, self._errors, self._strays = {}, {}, []
+        for record, file in records.match([pod.record for pod in self._pods], self.spec.sources):
+            if not record and isinstance(file, Source):
+                self._pods.append(StaticPod(Record(file.file, file.manifest)))
+            elif not record:
+                self._strays.append(file)
+            elif isinstance(file, Source):
+                record.take(file)
+            elif file:
+                record.file, self._errors[by_record[id(record)]] = file.file, file.error
+            else:
+                pod = by_record[id(record)]
+                missing[pod] = self._missing_since.get(pod, world.now)
+        self._missing_since = missing
+        for pod, since in list(missing.items()):
+            if not pod.record.run or world.now > since + REMOVAL_GRACE:
                 pod.withdraw(world.folder)
-                del self._pods[source]
+                self._pods.remove(pod)
+                del missing[pod]
+        self._pods.sort(key=lambda pod: pod.record.file)
+
+    def _take_asks(self, world: World) -> None:
+        """Each answer goes out after this probe's report, which then shows what it has led to."""
+        for ask in self._asks:
+            is_late = world.now > ask.expires
+            refusal = self._restart(world, ask.restart) if ask.restart and not is_late else ""
+            self.answers.append(Answer(ask.serial, refusal=refusal))
+        self._asks = []
+
+    def _restart(self, world: World, wanted: Restart) -> str:
+        try:
+            found = find_static_pod(self._statuses(), wanted.pod)
+        except LookupError as error:
+            return str(error.args[0])
+        pod = next((each for each in self._pods if each.name == found.name), None)
+        refusal = pod.restart(world, may_move=wanted.may_move) if pod else found.error
+        if not refusal:
+            self._lines.append(f"{found.name} is restarted on request")
+        return refusal
 
     def _step(self, world: World) -> None:
         self._turn_wanted = False
-        for source, pod in sorted(self._pods.items()):
-            if source not in self._missing_since:
+        for pod in self._pods:
+            if pod not in self._missing_since:
                 pod.step(world)
-        if self._turn and not (self._turn_wanted or self._turn.is_being_admitted(world)):
+        admitted = (pod for pod in self._pods if pod.record is self._turn)
+        if self._turn and not (
+            self._turn_wanted or any(p.is_being_admitted(world) for p in admitted)
+        ):
             self._turn = None
             self.probe_within(0)
         if not self._turn:
-            self._wishes = Wishes(0, (), self._kept_for_others(None))
+            self._wishes = Wishes(0, (), devices.total(self._displaced()))
 
-    def _keep_empty_dirs(self, world: World) -> Iterator[str]:
-        """Yield what went wrong."""
-        empty_dirs = world.folder.empty_dirs
+    def _displaced(self) -> list[Record]:
+        return [pod.record for pod in self._pods if self._folder and pod.is_displaced(self._folder)]
+
+    def _take_turn(self, record: Record, wishes: tuple[Wish, ...]) -> bool:
+        if not self._turn or (self._turn is record and wishes != self._wishes.wishes):
+            others = devices.total(each for each in self._displaced() if each is not record)
+            self._turn, self._wishes = record, Wishes(time.monotonic_ns(), wishes, others)
+        self._turn_wanted |= self._turn is record
+        # Our own fact comes back once the supervisor has it.
+        return self._turn is record and self.fact(Wishes) == self._wishes
+
+    def _announce(self, record: Record, kind: PodEventKind, reason: str) -> None:
+        name, resources = record.current.pod, tuple(record.current.needs)
+        node = self._node or self.spec.config.node_name
+        pod = Holder(f"{name}-{node}", record.run.uid if record.run else "", "", "")
+        event = DeviceEvent(
+            kind, time.time(), "", "", resources, reason, (pod,), os.urandom(16).hex()
+        )
+        self._file.stored.events = [*self._file.stored.events, event][-MAX_EVENTS:]
+        if kind in ("pod_moved", "pod_crashing"):  # The others are logged as problems.
+            self._lines.append(f"{name}: {reason}")
+
+    def _save(self) -> Iterator[str]:
+        """Yield what went wrong. Pods are still published if their records cannot be written."""
+        stored, taken = self._file.stored, self.fact(PodEventsTaken) or PodEventsTaken(())
+        stored.pods = [pod.record for pod in self._pods]
+        stored.events = [event for event in stored.events if event.id not in taken.ids]
+        stored.kubelet_root = self.spec.config.kubelet_root
+        yield self._file.damage
         try:
-            records = empty_dirs.records()
-            for source, pod in self._pods.items():
-                try:
-                    if run := pod.run(world, self.spec.sources.get(source)):
-                        empty_dirs.keep(run, records)
-                except OSError as error:
-                    yield (
-                        f"pod {pod.name} would lose its emptyDir volumes in a reboot: "
-                        f"{error.strerror}; {empty_dirs.kubelet_root} must be one file system, "
-                        "and among the ReadWritePaths of devwarden.service"
-                    )
-            names = {pod.name for pod in self._pods.values()}
-            manifests = *self.spec.sources.values(), *world.folder.manifests.values()
-            names |= {each.pod for each in manifests if each}
-            # A file that has never been valid can be any pod's.
-            if "" not in names:
-                empty_dirs.give_up_others(names, records)
-            empty_dirs.delete_unused()
+            self._file.save()
+            self._memo = None
+        except OSError as error:
+            yield f"{records.FILE} cannot be written: {error.strerror}; a reboot would lose it"
+
+    def _keep_volumes(self, world: World) -> Iterator[str]:
+        """Move new emptyDir volumes out of the kubelet's reach. Yield what went wrong."""
+        for pod in self._pods:
+            run, live = pod.record.run, world.folder.live(pod.record)
+            manifest = live.manifest if live else pod.record.manifest_of_run
+            if not (run and manifest and manifest.spec.get("volumes")):
+                continue
+            try:
+                if not (manifest == pod.record.current and pod.record.ended == "finished"):
+                    world.empty_dirs.keep(manifest, run.uid, run.store)
+            except OSError as error:
+                yield (
+                    f"pod {pod.name} could lose its emptyDir volumes in a reboot or an edit: "
+                    f"{error.strerror}; {world.empty_dirs.kubelet_root} must be one file system, "
+                    "and among the ReadWritePaths of devwarden.service"
+                )
+
+    def _delete_volumes(self, world: World) -> Iterator[str]:
+        """Yield what went wrong."""
+        names = {pod.name for pod in self._pods}
+
+        def is_wanted(owner: Owner) -> bool:
+            # If the records were lost, a file that is refused can be that of the store's pod.
+            strays = (each for each in self._strays if owner.pod not in names)
+            in_doubt = any(each.may_hold(owner.pod) or not each.names for each in strays)
+            return in_doubt or any(pod.wants(owner) for pod in self._pods)
+
+        try:
+            world.empty_dirs.give_up(is_wanted)
+            world.empty_dirs.delete_unused()
         except OSError as error:
             yield f"emptyDir volumes cannot be looked after: {error.filename}: {error.strerror}"
 
-    def _take_turn(self, pod: StaticPod, wishes: tuple[Wish, ...]) -> bool:
-        if not self._turn or (self._turn is pod and wishes != self._wishes.wishes):
-            self._turn = pod
-            self._wishes = Wishes(time.monotonic_ns(), wishes, self._kept_for_others(pod))
-        self._turn_wanted |= self._turn is pod
-        # Our own fact comes back once the supervisor has it.
-        return self._turn is pod and self.fact(Wishes) == self._wishes
-
-    def _kept_for_others(self, pod: StaticPod | None) -> Devices:
-        kept: dict[str, Counter[str]] = {}
-        for other in self._pods.values():
-            if other is not pod and (not other.file or other.state == "rejected"):
-                for resource, keys in other.kept.devices.items():
-                    kept.setdefault(resource, Counter()).update(keys)
-        return {resource: dict(keys) for resource, keys in kept.items()}
+    def _statuses(self) -> tuple[StaticPodStatus, ...]:
+        gone = self._missing_since
+        found = [pod.status(self._errors.get(pod, ""), is_gone=pod in gone) for pod in self._pods]
+        found += (
+            StaticPodStatus(
+                "", each.file, "waiting", "its manifest has an error", "", error=each.error
+            )
+            for each in self._strays
+        )
+        return tuple(sorted(found, key=lambda each: each.file))
 
     def _problems(self, world: World) -> Iterator[str]:
         if self._port and world.blind and self._pods:
@@ -212,27 +298,20 @@ class Publisher(Worker[PublisherSpec]):
                 "static pods are not supervised, as the kubelet does not answer on "
                 f"{self._port.address}; {self._port.fix}"
             )
-        for source, pod in self._pods.items():
-            path, edit = f"{sources.FOLDER}/{source}", pod.kept.edit
+        for pod in self._pods:
+            path = f"{sources.FOLDER}/{pod.record.file}"
             if pod.state == "rejected":
                 yield f"{path}: pod {pod.name} was rejected: {pod.reason}"
-            elif edit and pod.kept.refused:
-                yield f"{path}: {NOT_TAKEN}. The last good manifest stays in force"
-            for request in edit.requests if edit else ():
-                if unknown := world.supply.unknown(request.resource):
-                    yield f"{path}:{request.line}: {unknown}"
+            if pod.problem:
+                yield f"{path}: pod {pod.name} waits: {pod.problem}"
+            if pod.objection and pod.objection.is_problem:
+                yield f"{path}: {pod.objection.text}. The last good manifest stays in force"
+        settled = {pod.record.current for pod in self._pods if pod.record.started}
+        for source in self.spec.sources.valid:
+            for resource in () if source.manifest in settled else source.manifest.needs:
+                if unknown := world.supply.unknown(resource):
+                    yield f"{sources.FOLDER}/{source.file}:{source.lines[resource]}: {unknown}"
 
-    def _changes(self, shown: dict[str, StaticPodStatus]) -> Iterator[str]:
-        now, before, self._shown = time.monotonic(), self._shown, {}
-        for source, status in shown.items():
-            last, since = before.get(source, (None, now))
-            self._shown[source] = status, (since := since if status == last else now)
-            is_passing = (status.state == "waiting" or status.edit) and now < since + LOGGED_AFTER
-            if status != self._logged.get(source) and not is_passing:
-                self._logged[source] = status
-                if status.state != "rejected":  # That is logged as a problem.
-                    yield status.describe()
-        names = {status.name for status in shown.values()}
-        for source in sorted(self._logged.keys() - shown.keys()):
-            if (name := self._logged.pop(source).name) not in names and name:
-                yield f"{name} is withdrawn"
+
+def _is_at_rest(pod: StaticPodStatus) -> bool:
+    return pod.settled or (pod.state in ("failed", "published") and not pod.edit)

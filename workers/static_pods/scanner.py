@@ -6,24 +6,22 @@ from typing import Any
 from msgspec import Struct
 
 from devwarden.proto.documents import read_verbatim
-from devwarden.proto.facts import Capacity, Wishes
+from devwarden.proto.facts import Capacity, PodEventsTaken, Wishes
 from devwarden.proto.kinds import STATIC_POD_PUBLISHER, StaticPodsSpec
-from devwarden.proto.messages import Host, Report, Unit
+from devwarden.proto.messages import Answer, Ask, Host, Report, Unit
 from devwarden.proto.problems import of_kind
 from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.runtime.base import Scanner
 from devwarden.workers.static_pods import published, sources
-from devwarden.workers.static_pods.manifest import Manifest
 
 
 class PublisherSpec(Struct, frozen=True):
     """What the publisher is told."""
 
     config: StaticPodsSpec
-    # By file name. None: the file is refused, and the pod stays as it is.
-    sources: dict[str, Manifest | None]
+    sources: sources.Sources
 
 
 class StaticPodScanner(Scanner[StaticPodsSpec]):
@@ -38,6 +36,11 @@ class StaticPodScanner(Scanner[StaticPodsSpec]):
         self._found: sources.Sources | None = None
         # Once there has been a pod, the publisher must be there to forget it.
         self._wanted = bool(memo)
+        self._asks: list[Ask] = []
+
+    def answer(self, ask: Ask) -> None:
+        """Answer once the files have been read as they are now."""
+        self._asks.append(ask)
 
     def probe(self) -> Report:
         folder, problems = self.tree.path(sources.FOLDER), []
@@ -48,14 +51,17 @@ class StaticPodScanner(Scanner[StaticPodsSpec]):
             if os.path.lexists(folder) or self._has_published():
                 problems.append(f"{folder} cannot be read: {error.strerror}; no pod is changed")
             elif self._found:
-                self._found = sources.Sources({}, [], [])
+                self._found = sources.Sources()
+        if problems or not self._edited.changing:
+            self.answers += (Answer(ask.serial) for ask in self._asks)
+            self._asks = []
         if not (found := self._found):
             return Report(problems=of_kind("static_pod", problems), memo=self._wanted or None)
-        self._wanted = self._wanted or bool(found.manifests) or self._has_published()
-        needs = Capacity.topic_of(), Wishes.topic_of()
+        self._wanted = self._wanted or bool(found.valid or found.refused) or self._has_published()
+        needs = Capacity.topic_of(), Wishes.topic_of(), PodEventsTaken.topic_of()
         # It asks the kubelet seldom while all is well, and may have to wait for the answer.
         patience = 5 * self.host.interval + 5
-        spec = PublisherSpec(self.spec, found.manifests)
+        spec = PublisherSpec(self.spec, found)
         unit = Unit(
             STATIC_POD_PUBLISHER,
             WorkerClass.STATIC_POD_PUBLISHER,

@@ -1,28 +1,55 @@
-"""The folder of manifests that the operator writes."""
+"""The folder of manifests that the operator writes. A bad file costs no other file anything."""
 
 import os
-from collections import Counter
-from collections.abc import Mapping
-from typing import NamedTuple
+import re
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+from msgspec import Struct
 
 from devwarden.proto.documents import Allowance, BadFile, read_verbatim
-from devwarden.workers.static_pods import manifest
+from devwarden.workers.static_pods import reading, validation
 from devwarden.workers.static_pods.manifest import Manifest
-from devwarden.workers.static_pods.validation import validate
 
 FOLDER = "/etc/devwarden/static-pods"
-# Of all manifests together.
-MAX_CHARACTERS, MAX_VALUES = 2 << 20, 100_000
+# These limits are for all manifests together.
+MAX_CHARACTERS, MAX_EXPANDED, MAX_VALUES = 2 << 20, 4 << 20, 100_000
 _SUFFIXES = (".yaml", ".yml", ".json")
+_NAME = re.compile(r"""\bname["']?[ \t]*:[ \t]*["']?([a-z0-9][a-z0-9.-]{0,252})""")
 
 
-class Sources(NamedTuple):
-    """What the folder holds at one moment."""
+class Source(Struct, frozen=True):
+    """A valid file."""
 
-    # By file name. None: the file is refused.
-    manifests: dict[str, Manifest | None]
-    errors: list[str]
-    warnings: list[str]
+    file: str
+    manifest: Manifest
+    # The line on which it asks for each resource.
+    lines: dict[str, int]
+
+
+class Refused(Struct, frozen=True):
+    """A file that is not valid."""
+
+    file: str
+    error: str
+    # What follows "name:" in its text. It may be the file of any pod with such a name.
+    names: tuple[str, ...] = ()
+
+    def may_hold(self, pod: str) -> bool:
+        return pod.partition("/")[2] in self.names
+
+
+class Sources(Struct, frozen=True):
+    """What the folder holds at one moment, in the order of the files' names."""
+
+    # Each pod is in at most one of these.
+    valid: tuple[Source, ...] = ()
+    refused: tuple[Refused, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def errors(self) -> list[str]:
+        return [each.error for each in self.refused]
 
 
 def paths(folder: str) -> list[str]:
@@ -32,7 +59,7 @@ def paths(folder: str) -> list[str]:
 
 
 def read(folder: str) -> Sources:
-    """For a single look. It raises OSError as `paths` does."""
+    """Take a single look at the folder. It raises OSError as `paths` does."""
     texts: dict[str, str | BadFile] = {}
     for path in paths(folder):
         try:
@@ -43,39 +70,71 @@ def read(folder: str) -> Sources:
 
 
 def parse_all(texts: Mapping[str, str | BadFile]) -> Sources:
-    found = Sources({}, [], [])
-    size = Allowance(MAX_CHARACTERS, "takes the manifests over {} bytes in all")
-    values = Allowance(MAX_VALUES, "takes the manifests over {} values in all")
-    good: dict[str, Manifest] = {}
-    for path, text in texts.items():
-        if not path.isprintable():
-            found.errors.append(f"{path!a}: rename it; its name is not printable text")
-            continue
-        found.manifests[os.path.basename(path)] = None
+    parser, refused = _Parser(), list[Refused]()
+    by_pod: dict[str, dict[str, Source]] = {}
+    # The smallest files come first, so that a limit on all of them refuses the largest.
+    for path, text in sorted(texts.items(), key=lambda pair: (len(str(pair[1])), pair[0])):
         try:
-            if isinstance(text, BadFile):
-                raise text
-            size.spend(len(text.encode()), path)
-            good[path] = _parse(path, text, values, found.warnings)
+            source = parser.parse(path, text)
         except BadFile as error:
-            found.errors.append(str(error))
-    uses = Counter(each.pod for each in good.values())
-    for path, each in good.items():
-        if uses[each.pod] == 1:
-            found.manifests[os.path.basename(path)] = each
+            names = islice(_NAME.finditer(text), 200) if isinstance(text, str) else ()
+            file = ascii(os.path.basename(path))[1:-1] if not path.isprintable() else path
+            refused.append(Refused(os.path.basename(file), str(error), tuple(m[1] for m in names)))
         else:
-            twin = next(p for p, other in good.items() if other.pod == each.pod and p != path)
-            found.errors.append(f"{path}: {twin} also has the pod {each.pod}; rename one")
-    return found
+            by_pod.setdefault(source.manifest.pod, {})[path] = source
+    valid = []
+    for pod, by_path in by_pod.items():
+        first, *copies = sorted(by_path)
+        if len({each.manifest for each in by_path.values()}) > 1:
+            refused += _rivals(pod, by_path)
+            continue
+        valid.append(by_path[first])
+        parser.warnings += (f"{path}: {first} has the same pod, which runs once" for path in copies)
+    return Sources(
+        tuple(sorted(valid, key=lambda each: each.file)),
+        tuple(sorted(refused, key=lambda each: each.file)),
+        tuple(parser.warnings),
+    )
 
 
-def _parse(path: str, text: str, values: Allowance, warnings: list[str]) -> Manifest:
-    try:
-        root = manifest.parse(path, text, values)
-        warnings += validate(root, text)
-        return manifest.summarize(root, text)
-    except BadFile:
-        # A no-break space in a value is the pod's own. In the layout it came from a web page.
-        if "\xa0" not in text:
-            raise
-        return _parse(path, text.replace("\xa0", " "), values, warnings)
+def _rivals(pod: str, by_path: Mapping[str, Source]) -> Iterator[Refused]:
+    """Refuse all the files that say different things of one pod."""
+    for path, source in by_path.items():
+        other = next(p for p, each in by_path.items() if each.manifest != source.manifest)
+        wrong = f"{path}: {other} also has the pod {pod}; rename one"
+        yield Refused(source.file, wrong, (pod.partition("/")[2],))
+
+
+class _Parser:
+    """Reads files within the limits that they share."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+        too_much = "takes the manifests over {} "
+        self._size = Allowance(MAX_CHARACTERS, f"{too_much}bytes in all")
+        self._expanded = Allowance(MAX_EXPANDED, f"{too_much}characters with aliases expanded")
+        self._values = Allowance(MAX_VALUES, f"{too_much}values in all")
+
+    def parse(self, path: str, text: str | BadFile) -> Source:
+        if not path.isprintable():
+            raise BadFile(ascii(path), "rename it; its name is not printable text")
+        if isinstance(text, BadFile):
+            raise text
+        self._size.spend(len(text.encode()), path)
+        return self._parse(path, text)
+
+    def _parse(self, path: str, text: str) -> Source:
+        before = self._values.spent, self._expanded.spent
+        try:
+            root = reading.parse(path, text, self._values)
+            warnings = validation.validate(root, text)
+            manifest = reading.manifest(root)
+            self._expanded.spend(len(manifest.body), path)
+        except BadFile:
+            self._values.spent, self._expanded.spent = before
+            # A no-break space in a value is the pod's own. In the layout it came from a web page.
+            if "\xa0" not in text:
+                raise
+            return self._parse(path, text.replace("\xa0", " "))
+        self.warnings += warnings
+        return Source(os.path.basename(path), manifest, validation.lines_of_limits(root))

@@ -9,13 +9,12 @@ import msgspec
 from msgspec import Struct
 
 from devwarden.proto import checkpoint
+from devwarden.proto.devices import natural
 from devwarden.proto.documents import not_offered
 from devwarden.proto.facts import Capacity, Held
 from devwarden.workers.host.sockets import first_listening
 from devwarden.workers.static_pods.manifest import Manifest
-
-# How many IDs, by resource and device key.
-Devices = dict[str, dict[str, int]]
+from devwarden.workers.static_pods.records import Devices
 
 
 class _Data(Struct, frozen=True):
@@ -43,7 +42,7 @@ class KubeletDevices:
         return bool(first_listening((self._socket,)))
 
     def listed(self) -> dict[str, frozenset[str]]:
-        """As last written, which may have been by an earlier kubelet."""
+        """Return them as they were last written, which may have been by an earlier kubelet."""
         if (stamp := checkpoint.stamp(self._folder)) != self._stamp:
             try:
                 with open(checkpoint.path(self._folder), "rb") as file:
@@ -55,7 +54,7 @@ class KubeletDevices:
         return self._listed
 
     def healthy(self) -> dict[str, frozenset[str]] | None:
-        """None unless the kubelet that runs now has written them."""
+        """Return None unless the kubelet that runs now has written them."""
         try:
             files = self._socket, checkpoint.path(self._folder)
             if self.kubelet_runs() and os.path.getmtime(files[0]) < os.path.getmtime(files[1]):
@@ -73,37 +72,41 @@ class Supply:
         self.contended = False
         self._capacity = capacity
         self._kubelet = kubelet
-        self._node = node
+        self.node = node
 
     @cached_property
     def _healthy(self) -> Mapping[str, frozenset[str]] | None:
         return self._kubelet.healthy()
 
     def held_by(self, pod: str, uid: str = "") -> list[Held]:
-        """With no `uid`, also what earlier pods of this name are still thought to hold."""
-        name = f"{pod}-{self._node}"
+        """With no `uid`, include what earlier pods of this name are still thought to hold."""
+        name = f"{pod}-{self.node}"
         return [h for h in self._capacity.held if (h.pod_uid == uid if uid else h.pod == name)]
 
     def awaits_release(self, pod: str) -> bool:
-        """Whether an earlier pod of this name still holds devices. That hurries their release."""
+        """Return whether an earlier pod of this name holds devices, and hurry their release."""
         self.contended |= (holds := bool(self.held_by(pod)))
         return holds
 
     def count_by_key(self, resource: str, ids: Iterable[str]) -> dict[str, int]:
-        """Empty where IDs do not say which device they are of."""
+        """Count the IDs by their device, leaving out those that name none."""
         served = self._capacity.served.get(resource)
         keys = served.keys if served else {}
         found = (keys.get(each) or keys.get(each.rstrip("0123456789")) for each in ids)
         return dict(Counter(filter(None, found)))
 
+    def names_devices(self, resource: str) -> bool:
+        served = self._capacity.served.get(resource)
+        return bool(served and served.keys)
+
     def unknown(self, resource: str) -> str:
-        """What to say if no plugin has ever offered it."""
+        """Return what to say if no plugin has ever offered the resource."""
         known = {*self._capacity.served, *self._kubelet.listed()}
         is_new = resource not in known and self._capacity.complete
         return not_offered(resource, known) if is_new else ""
 
     def lack(self, manifest: Manifest, successor_of: str) -> str:
-        """Why the kubelet would reject the pod. It may have the devices of the one it replaces."""
+        """Return why the kubelet would reject the pod, which may take its forerunner's devices."""
         for resource, count in manifest.needs.items():
             served = self._capacity.served.get(resource)
             if unknown := self.unknown(resource):
@@ -116,15 +119,36 @@ class Supply:
                 return f"it needs {count} of {resource}, which has {healthy} Healthy, {free} free"
         return ""
 
-    def can_keep(self, manifest: Manifest, own: Devices, others: Devices) -> bool:
-        """Whether it can have the devices that it had, and leave other pods theirs."""
+    def adapters(self, devices: Devices) -> Devices:
+        """Return those of the devices that are network adapters."""
+        served = self._capacity.served
+        return {r: keys for r, keys in devices.items() if r in served and served[r].role == "hca"}
+
+    def describe(self, resource: str, keys: Iterable[str]) -> str:
+        """Return the names of these devices, each with its key where that says more."""
+        names = served.names if (served := self._capacity.served.get(resource)) else {}
+        pairs = ((names.get(key, key), key) for key in sorted(keys, key=natural))
+        return ", ".join(name if name == key else f"{name} ({key})" for name, key in pairs)
+
+    def missing(self, manifest: Manifest, successor_of: str, own: Devices) -> list[str]:
+        """Return the names of the devices that the pod had and still needs, but cannot have now."""
+        names: list[str] = []
         for resource, count in manifest.needs.items():
-            ids = self._free(resource, manifest.pod)
-            free, mine = Counter(self.count_by_key(resource, ids)), Counter(own.get(resource))
-            theirs = Counter(others.get(resource)) & (free - mine)
-            if (free & mine).total() < min(count, mine.total()) or len(
-                ids
-            ) - theirs.total() < count:
+            free = Counter(self.count_by_key(resource, self._free(resource, successor_of)))
+            mine = Counter(own.get(resource))
+            if (free & mine).total() < min(count, mine.total()):
+                self.contended = True
+                names.append(self.describe(resource, mine - free))
+        return names
+
+    def can_leave(
+        self, manifest: Manifest, successor_of: str, own: Devices, others: Devices
+    ) -> bool:
+        """Return whether the pod can run without the devices that other pods wait for."""
+        for resource, count in manifest.needs.items():
+            ids = self._free(resource, successor_of)
+            not_mine = Counter(self.count_by_key(resource, ids)) - Counter(own.get(resource))
+            if len(ids) - (Counter(others.get(resource)) & not_mine).total() < count:
                 return False
         return True
 

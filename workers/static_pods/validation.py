@@ -7,6 +7,7 @@ rest, an edit is shown to the kubelet itself before it replaces a pod: see trial
 import json
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from functools import cache
 from itertools import islice
 
@@ -14,39 +15,77 @@ from msgspec import inspect
 
 from devwarden.proto.documents import BadFile, closest, did_you_mean
 from devwarden.proto.yamltree import Item
-from devwarden.workers.static_pods.manifest import containers, field, is_extended, quantity
+from devwarden.workers.static_pods import manifest
+from devwarden.workers.static_pods.manifest import is_extended
+from devwarden.workers.static_pods.reading import field, scalar
 
+# A file with more unknown keys is no manifest, and guessing at each key would take long.
+MAX_UNKNOWN_KEYS = 100
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_NUMBER = re.compile(r"[-+]?[0-9]{1,18}(\.[0-9]+)?")
-# The kubelet reads YAML 1.1.
-_TRUTH = re.compile(r"[yYnN]|[yY]es|YES|[nN]o|NO|[oO]n|ON|[oO]ff|OFF|[tT]rue|TRUE|[fF]alse|FALSE")
 _TABLES_OF_TEXT = ("labels", "annotations", "nodeSelector")
+# What each of these keys of a pod's spec refers to, at whatever depth it stands.
+_API_OBJECTS = {
+    key: kind
+    for kind, keys in {
+        "a Secret": "secret secretRef secretKeyRef imagePullSecrets azureFile",
+        "a ConfigMap": "configMap configMapRef configMapKeyRef",
+        "a service account": "serviceAccount serviceAccountName serviceAccountToken",
+        "a PersistentVolumeClaim": "persistentVolumeClaim ephemeral",
+        "a ResourceClaim": "resourceClaims claims",
+        "an object of the API server": "csi glusterfs clusterTrustBundle podCertificate",
+    }.items()
+    for key in keys.split()
+}
 
 
 def validate(root: Item, text: str) -> list[str]:
     """Raise BadFile at the first error. Return warnings."""
     if text.lstrip().startswith("{"):
         try:
-            json.loads(text)
+            json.loads(text, parse_int=str)
         except json.JSONDecodeError as error:
             raise BadFile(root.path, f"is not valid JSON: {error.msg}", error.lineno) from None
     _choice(_required(root, "apiVersion"), "v1")
     _choice(_required(root, "kind"), "Pod")
-    warnings = list(_check_types(root, _pod_type()))
+    root.table().pop("status", None)  # The kubelet makes its own.
+    warnings = _guesses(list(islice(_check_types(root, _pod_type()), MAX_UNKNOWN_KEYS + 1)))
     for second in islice(re.finditer(r"(?m)^kind:", text), 1, 2):
         wrong = "the kubelet ignores all but a file's first document; keep one pod to a file"
         warnings.append(str(BadFile(root.path, wrong, text.count("\n", 0, second.start()) + 1)))
     metadata, spec = _required(root, "metadata"), _required(root, "spec")
     _name(_required(metadata, "name"), dots=True)
-    if field(metadata, "namespace").text():
+    if field(metadata, "namespace").value:
         _name(field(metadata, "namespace"))
     _required(spec, "containers")
     _choice(field(spec, "restartPolicy"), "Always", "OnFailure", "Never")
     volumes = _unique_names(field(spec, "volumes").items())
-    _unique_names(containers(root))
-    for container in containers(root):
+    _unique_names(_containers(root))
+    for container in _containers(root):
         _check_container(container, volumes)
+        _check_amounts(field(container, "resources"))
     return warnings
+
+
+def lines_of_limits(root: Item) -> dict[str, int]:
+    """Return a line on which the pod asks for each resource."""
+    tables = (field(each, "resources", "limits").table() for each in _containers(root))
+    return {resource: item.line for table in tables for resource, item in table.items()}
+
+
+def _containers(root: Item) -> list[Item]:
+    return [c for key in ("initContainers", "containers") for c in field(root, "spec", key).items()]
+
+
+def _guesses(unknown: list[tuple[Item, list[str]]]) -> list[str]:
+    if len(unknown) > MAX_UNKNOWN_KEYS:
+        last = unknown[-1][0]
+        wrong = f"has over {MAX_UNKNOWN_KEYS} keys that no pod has; is it the right file?"
+        raise BadFile(last.path, wrong, last.line)
+    return [
+        str(item.error(f"the kubelet ignores this key; did you mean {guess!r}?"))
+        for item, known in unknown
+        if (guess := closest(item.name[:100], known, 0.8))
+    ]
 
 
 @cache
@@ -57,8 +96,8 @@ def _pod_type() -> inspect.Type:
     return inspect.type_info(Pod)
 
 
-def _check_types(item: Item, kind: inspect.Type) -> Iterator[str]:
-    """Yield a warning for each key that the kubelet would pass over."""
+def _check_types(item: Item, kind: inspect.Type) -> Iterator[tuple[Item, list[str]]]:
+    """Yield each key that the kubelet would pass over, with the keys that could stand there."""
     if isinstance(kind, inspect.UnionType):
         choices = [each for each in kind.types if not isinstance(each, inspect.NoneType)]
         kind = choices[0] if len(choices) == 1 else inspect.AnyType()
@@ -67,10 +106,13 @@ def _check_types(item: Item, kind: inspect.Type) -> Iterator[str]:
     if isinstance(kind, inspect.StructType):
         known = {each.encode_name: each.type for each in kind.fields}
         for key, child in item.table().items():
-            if key in known:
+            if key not in known:
+                yield child, list(known)
+            elif key in _API_OBJECTS and child.value:
+                wrong = f"a static pod cannot use {_API_OBJECTS[key]}; remove this"
+                raise child.error(f"{wrong}, and mount a hostPath for any files that it needs")
+            else:
                 yield from _check_types(child, known[key])
-            elif guess := closest(key[:100], known, 0.8):
-                yield str(child.error(f"the kubelet ignores this key; did you mean {guess!r}?"))
     elif isinstance(kind, inspect.ListType):
         if not isinstance(item.value, list):
             raise item.error("expected a list here")
@@ -85,12 +127,12 @@ def _check_types(item: Item, kind: inspect.Type) -> Iterator[str]:
 
 def _check_scalar(item: Item, kind: inspect.Type) -> None:
     """No value is repeated in a message, since it may be a secret."""
-    bare = item.text() if item.is_bare or not isinstance(item.value, str) else ""
-    if isinstance(kind, inspect.StrType) and (_NUMBER.fullmatch(bare) or _TRUTH.fullmatch(bare)):
+    found = type(scalar(item))
+    if isinstance(kind, inspect.StrType) and found is not str:
         raise item.error("expected text; put this value in quotes")
-    if isinstance(kind, inspect.IntType) and not re.match(r"[-+.0-9]", bare):
-        raise item.error("expected a number, without quotes")
-    if isinstance(kind, inspect.BoolType) and not _TRUTH.fullmatch(bare):
+    if isinstance(kind, inspect.IntType) and found is not int:
+        raise item.error("expected a number, without quotes or a fraction, of up to 18 digits")
+    if isinstance(kind, inspect.BoolType) and found is not bool:
         raise item.error("expected true or false, without quotes")
 
 
@@ -101,13 +143,40 @@ def _check_container(container: Item, volumes: dict[str, int]) -> None:
         if (name := _required(mount, "name")).text() not in volumes:
             hint = did_you_mean(name.text()[:63], volumes) if volumes else "add it to spec.volumes"
             raise name.error(f"there is no volume {name.text()[:63]!r}; {hint}")
-    written = field(container, "resources", "limits").table()
-    limits = {resource: quantity(item) for resource, item in written.items()}
-    for resource, item in field(container, "resources", "requests").table().items():
-        if is_extended(resource) and limits.get(resource) != quantity(item):
-            raise item.error("devices are asked for under `limits`, which a request must equal")
-        if quantity(item) > limits.get(resource, quantity(item)):
+
+
+def _check_amounts(resources: Item) -> None:
+    written, requests = field(resources, "limits").table(), field(resources, "requests").table()
+    limits = {resource: _quantity(item) for resource, item in written.items()}
+    for resource, amount in limits.items():
+        item = written[resource]
+        if is_extended(resource) and (amount > 10**9 or amount % 1):
+            raise item.error(f"expected a whole number of devices, not {item.text()!r}")
+        if resource.startswith(manifest.HUGE_PAGES):
+            _check_huge_pages(item, amount)
+            if {"cpu", "memory"}.isdisjoint({*limits, *requests}):
+                raise item.error("a container with huge pages must also ask for cpu or memory")
+    for resource, item in requests.items():
+        is_exact = is_extended(resource) or resource.startswith(manifest.HUGE_PAGES)
+        if is_exact and limits.get(resource) != _quantity(item):
+            what = "devices" if is_extended(resource) else "huge pages"
+            raise item.error(f"{what} are asked for under `limits`, which a request must equal")
+        if _quantity(item) > limits.get(resource, _quantity(item)):
             raise item.error("the request is above the limit")
+
+
+def _check_huge_pages(item: Item, amount: Decimal) -> None:
+    if not (size := manifest.page_size(item.name)):
+        raise item.error("expected a size of page in this name, as in hugepages-2Mi")
+    if int(amount) % size:
+        raise item.error("expected an amount of memory that is a whole number of such pages")
+
+
+def _quantity(item: Item) -> Decimal:
+    try:
+        return manifest.quantity(scalar(item))
+    except ValueError as error:
+        raise item.error(str(error)) from None
 
 
 def _required(parent: Item, key: str) -> Item:
@@ -123,7 +192,7 @@ def _choice(item: Item, *choices: str) -> None:
 
 
 def _name(item: Item, dots: bool = False) -> str:
-    name, longest = item.text(), 253 if dots else 63
+    name, longest = str(scalar(item)), 253 if dots else 63
     parts = name.split(".") if dots else [name]
     if len(name) > longest or not all(re.fullmatch(_LABEL, part) for part in parts):
         rule = f"use up to {longest} lower-case letters, digits and inner '-'"
@@ -132,7 +201,7 @@ def _name(item: Item, dots: bool = False) -> str:
 
 
 def _unique_names(entries: list[Item]) -> dict[str, int]:
-    """The line of each."""
+    """Return the line of each entry, by its name."""
     lines: dict[str, int] = {}
     for item in (_required(entry, "name") for entry in entries):
         if (name := _name(item)) in lines:

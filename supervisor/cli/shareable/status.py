@@ -66,7 +66,7 @@ def _own_rules(row: Struct, messages: Messages) -> dict[str, Any]:
         case WorkerStatus():
             return {"name": worker_name(row.name), "note": messages.note(row.name, row.note)}
         case StaticPodStatus():
-            return {"reason": messages.gist(row.reason), "edit": messages.gist(row.edit)}
+            return {key: messages.gist(getattr(row, key)) for key in ("reason", "edit", "error")}
         case Drain():
             return {"reason": row.reason}
         case ClaimStatus():

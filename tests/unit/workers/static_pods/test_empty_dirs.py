@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 from contextlib import suppress
 
 import pytest
@@ -12,7 +11,6 @@ from tests.kit.kubelet_folder import KubeletFolder
 
 APP = "metadata: {name: app}\nspec: {hostname: a}"
 EDITED = "metadata: {name: app}\nspec: {hostname: b}"
-JOB = "metadata: {name: app}\nspec: {restartPolicy: Never}"
 
 
 @pytest.fixture
@@ -20,11 +18,9 @@ def kubelet(tmp_path):
     return KubeletFolder(tmp_path)
 
 
-def test_a_volume_stays_where_it_is_until_it_is_set_up_or_if_its_pod_keeps_its_uid(kubelet):
+def test_a_volume_stays_where_it_is_until_it_is_set_up(kubelet):
     kubelet.volume("early", "data").mkdir(parents=True)
     kubelet.look(APP, "early")
-    kubelet.set_up("plain", "data")
-    kubelet.look(APP, "plain", needs_store=False)
     assert os.listdir(kubelet.root) == ["pods"]
 
 
@@ -40,37 +36,14 @@ def test_an_edit_gives_up_the_old_volumes_once_the_old_pod_has_gone(kubelet):
     assert kubelet.kept(EDITED) == {"data": "third"} and kubelet.to_delete() == ["first"]
 
 
-def test_an_edit_that_the_kubelet_takes_for_no_change_keeps_the_volumes(kubelet):
-    kubelet.start(APP, "first", "data")
-    kubelet.look(EDITED, "first")
-    assert kubelet.kept(EDITED) == {"data": "first"}
-
-
-def test_a_pod_that_sets_its_own_uid_and_ignores_an_edit_keeps_what_it_has_mounted(kubelet):
-    kubelet.start(APP, "own", "data")
-    kubelet.end("own")
-    kubelet.set_up("own")
-    kubelet.look(APP, "own", kubelet.store(APP))
-    kubelet.look(EDITED, "own")
-    assert kubelet.to_delete() == []
-
-
 def test_a_manifest_that_returns_under_its_old_uid_starts_empty(kubelet):
     kubelet.start(APP, "same", "old")
-    kubelet.empty_dirs.give_up_others((), kubelet.empty_dirs.records())
+    kubelet.empty_dirs.give_up(lambda _: False)
     kubelet.empty_dirs.delete_unused()
     assert (kubelet.volume("same", "old") / "file").exists(), "its pod is still ending"
     kubelet.end("same")
     kubelet.start(APP, "same", "new")
     assert kubelet.kept(APP) == {"new": "same"} and kubelet.to_delete() == ["same"]
-
-
-@pytest.mark.parametrize(("text", "kept"), [(APP, {"data": "first"}), (JOB, {})])
-def test_a_finished_job_gives_up_its_volumes_but_a_pod_that_is_shut_down_not(kubelet, text, kept):
-    kubelet.start(text, "first", "data")
-    shutil.rmtree(kubelet.root / "pods/first/volumes")
-    kubelet.look(text, "first", finished=True)
-    assert kubelet.kept(text) == kept
 
 
 def test_a_store_of_a_later_release_is_left_alone(kubelet):
@@ -91,7 +64,7 @@ def test_a_move_that_is_cut_short_at_any_step_loses_nothing_and_goes_on(tmp_path
 
         return counted
 
-    for name in ("mkdir", "fsync", "rename", "symlink"):
+    for name in ("mkdir", "fsync", "replace", "symlink"):
         monkeypatch.setattr(empty_dirs.os, name, cut_short(getattr(os, name)))
     for step in itertools.count():
         steps, last_step = itertools.count(), None
@@ -104,7 +77,7 @@ def test_a_move_that_is_cut_short_at_any_step_loses_nothing_and_goes_on(tmp_path
             break
         assert all((kubelet.volume("uid", name) / "file").exists() for name in "ab")
         kubelet.look(APP, "uid")
-        assert len(kubelet.empty_dirs.records()) == 1 and kubelet.to_delete() == []
+        assert len(kubelet.empty_dirs.owners()) == 1 and kubelet.to_delete() == []
         kubelet.end("uid")
         assert kubelet.kept(APP) == {"a": "uid", "b": "uid"}
     assert step > 8

@@ -1,0 +1,17 @@
+"""`devwarden restart`: runs a static pod anew, if it can be given its devices."""
+
+from typing import Any
+
+from devwarden.proto import control
+from devwarden.proto.messages import Restart
+from devwarden.proto.text import encodable, printable
+from devwarden.supervisor.cli.client import run_dir
+from devwarden.supervisor.cli.parser import OK
+
+
+def main(flags: dict[str, Any]) -> int:
+    pod = encodable(flags["pod"])
+    request = control.Request("restart", restart=Restart(pod, flags["move"]))
+    control.ask(run_dir(flags), request, control.STATIC_PODS_LIMIT)
+    print(printable(f"{pod} is being restarted; `devwarden wait {pod}` returns once it is ready."))
+    return OK

@@ -1,0 +1,157 @@
+"""What an edit, a restart or a reboot may cost a static pod, under a real kubelet."""
+
+import json
+
+import yaml
+
+from tests.rigs.node import CTR, IMAGE, pod
+from tests.rigs.standalone import COUNT_STARTS, RDMA, SLEEP, Standalone
+from tests.rigs.static_pods import with_empty_dir
+
+
+def app(script: str = COUNT_STARTS, name: str = "app", **container) -> dict:
+    manifest = with_empty_dir(pod(name, script, {RDMA: 1}))
+    manifest["spec"]["containers"][0] |= container
+    return manifest
+
+
+def test_an_edit_runs_as_its_file_means_it(node: Standalone):
+    def deploy(text: str, word: str) -> None:
+        node.write_text("app.yaml", text.replace("WORD", word))
+        assert (result := node.deploy("app")).returncode == 0, result.stderr
+        assert word in node.jail.logs("app")
+
+    manifest = pod("app", f"echo WORD; {SLEEP}")
+    manifest["metadata"] |= {"uid": "0e8d-from-kubectl", "resourceVersion": "7"}
+    manifest["metadata"]["annotations"] = {"kubernetes.io/config.mirror": "abc"}
+    node.start()
+    deploy(yaml.safe_dump(manifest), "first")
+    deploy(f"---\n# A comment.\n---\n{yaml.safe_dump(manifest)}", "blank")
+    manifest["spec"]["terminationGracePeriodSeconds"] = 2.0
+    deploy(json.dumps(manifest), "fraction")
+    main = json.dumps(manifest["spec"].pop("containers")[0])
+    merged = f"  containers:\n  - &main {main}\n  - name: second\n    <<: *main\n"
+    deploy(yaml.safe_dump(manifest) + merged, "merged")
+    assert "merged" in node.jail.logs("app", "second")
+    assert node.status()["exit"] == 0 and not node.events()
+
+
+def test_a_missing_image_stops_no_pod(node: Standalone):
+    node.write(app())
+    node.start()
+    assert node.deploy("app").returncode == 0
+    running = node.jail.container_id("app")
+    # The jail has no registry, so a pull fails.
+    node.write(app(imagePullPolicy="Always"))
+    node.wait_problem(r"app\.yaml: its image cannot be had: (ErrImagePull|ImagePullBackOff)")
+    node.write(app(f"echo new; {SLEEP}", image="localhost/lab:2"))
+    node.wait_problem("ErrImageNeverPull.*localhost/lab:2")
+    assert node.jail.run("devwarden wait --timeout 0 app").returncode == 1
+    assert node.jail.container_id("app") == running
+
+    node.jail.sh(f"{CTR} images tag {IMAGE} localhost/lab:2")
+    node.jail.wait_for_log("app", "new")
+    assert node.deploy("--pods").returncode == 0 and node.files() == ["default_app.json"]
+
+
+def test_an_edit_that_does_not_start_is_taken_back_with_the_pods_data(node: Standalone):
+    node.write(app())
+    node.start_daemon(more="start_timeout = 15")
+    node.start_kubelet()
+    assert node.deploy("app").returncode == 0
+    devices = node.devices("app")
+    no_folder = app()
+    no_folder["spec"]["volumes"] = [
+        {"name": "data", "hostPath": {"path": "/no/such", "type": "Directory"}}
+    ]
+    edits = {
+        "exited with 3": app("exit 3", name="renamed"),
+        "cannot be started": app(command=["/no/such"], resources={}),
+        "OutOfmemory": app(resources={"limits": {RDMA: 2, "memory": "900Ti"}}),
+        "no container ran for 15 s": no_folder,
+    }
+    for starts, (why, edit) in enumerate(edits.items(), 2):
+        node.write_text("app.yaml", yaml.safe_dump(edit))
+        result = node.deploy("app.yaml")
+        assert result.returncode == 2 and why in result.stderr.splitlines()[-1]
+        node.wait_problem(f"app.yaml: it did not start: .*{why}")
+        assert node.starts("app", edit=why) == starts and node.devices("app") == devices
+        assert why in node.wait_event("pod_rolled_back", "app")["reason"]
+
+    # It is not tried again after a reboot, but it is on request.
+    node.cut_power()
+    node.start()
+    assert node.starts("app", edit="it did not start") == 6
+    node.jail.sh("devwarden restart app")
+    node.wait("app", "waiting", edit="it has yet to start")
+    node.write(app())
+    assert node.deploy("app").returncode == 0 and node.starts("app") == 7
+
+
+def test_a_job_runs_once_until_it_is_edited_or_restarted(node: Standalone):
+    def job(name: str, script: str, count: int = 1) -> dict:
+        manifest = pod(name, f"echo {name} >>/data/runs; {script}", {RDMA: count})
+        manifest["spec"]["restartPolicy"] = "Never"
+        manifest = with_empty_dir(manifest)
+        manifest["spec"]["volumes"] = [{"name": "data", "hostPath": {"path": "/run"}}]
+        return manifest
+
+    def runs() -> list[str]:
+        return sorted(node.jail.run("cat /run/runs").stdout.split())
+
+    for manifest in job("good", "true"), job("bad", "exit 4"), job("long", SLEEP):
+        node.write(manifest)
+    node.start()
+    assert node.deploy("good").returncode == 0
+    assert "exited with 4" in node.deploy("bad").stderr
+    node.wait("long", "running")
+    # This one ends while nobody is watching.
+    node.write(job("unseen", "until [ -e /data/go ]; do sleep 1; done"))
+    node.jail.wait_for(lambda: "default_unseen.json" in node.files(), "its publication")
+    node.daemon.stop()
+    node.jail.sh("touch /run/go")
+    node.jail.wait_for(lambda: node.jail.pod_status("unseen").get("phase") == "Succeeded", "it")
+
+    node.cut_power()
+    node.run_unit()
+    node.write(pod("witness", SLEEP, {RDMA: 4}))
+    node.start()
+    assert node.deploy("witness").returncode == 0
+    states = {each["name"]: each["state"] for each in node.status()["static_pods"]}
+    assert [states[f"default/{n}"] for n in ("good", "bad", "long")] == [
+        "finished",
+        *["failed"] * 2,
+    ]
+    assert runs() == ["bad", "good", "long", "unseen"] and node.files() == ["default_witness.json"]
+
+    node.jail.sh(f"rm {node.source}/witness.yaml")
+    node.write(job("bad", "true"))
+    assert node.deploy("bad").returncode == 0
+    node.jail.sh("devwarden restart good")
+    assert node.deploy("good").returncode == 0
+    assert runs() == ["bad", "bad", "good", "good", "long", "unseen"]
+
+
+def test_a_script_can_wait_for_readiness_and_restart_and_a_hook_hears_of_crashes(node: Standalone):
+    probe = {"exec": {"command": ["test", "-e", "/data/ready"]}, "periodSeconds": 1}
+    script = "echo start >>/data/starts; [ -e /data/crash ] && exit 5; exec sleep 1d"
+    node.write(app(script, readinessProbe=probe))
+    node.start()
+    assert node.starts("app") == 1
+    node.jail.wait_for(lambda: node.status()["static_pods"][0]["settled"], "the pod to settle")
+    assert "default/app is not ready" in node.jail.run("devwarden wait --timeout 0 app").stderr
+    node.jail.in_pod("app", "touch /data/ready")
+    assert node.deploy("default/app").returncode == 0
+    assert node.jail.sh("devwarden status | grep app.yaml").split()[2:] == ["running", "yes", "0"]
+
+    running, devices = node.jail.container_id("app"), node.devices("app")
+    node.jail.sh("devwarden restart app; devwarden wait --timeout 80 app")
+    assert node.jail.container_id("app") != running
+    assert node.starts("app") == 2 and node.devices("app") == devices
+    assert "other is no static pod" in node.jail.run("devwarden restart other").stderr
+
+    node.jail.in_pod("app", "touch /data/crash")
+    node.jail.sh(f"{CTR} tasks kill -s KILL {node.jail.container_id('app')}")
+    assert "exited with 5" in node.wait_event("pod_crashing", "app")["reason"]
+    (status,) = node.status()["static_pods"]
+    assert status["restarts"] and not status["settled"] and len(node.events()) == 1

@@ -1,0 +1,199 @@
+"""What is remembered of each static pod through reboots.
+
+The daemon and devwarden-static-pods.service both use the file, while they have the lock on the
+kubelet's folder. Its path is fixed, since that unit reads no config.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from devwarden.proto.atomic import replace_file
+from devwarden.proto.facts import DeviceEvent
+from devwarden.workers.static_pods import reading
+from devwarden.workers.static_pods.manifest import Manifest
+from devwarden.workers.static_pods.sources import Refused, Source, Sources
+
+FILE = "/var/lib/devwarden-static-pods/pods.json"
+INTERRUPTED = "it was interrupted or ended unseen, and its restartPolicy is Never"
+# How many IDs, by resource and device key.
+Devices = dict[str, dict[str, int]]
+
+
+class Run(Struct):
+    """One publication of a manifest, which the kubelet knows by its UID."""
+
+    pod: str
+    digest: str
+    # It is empty until it is found out, for a file that release 0.1.0 published.
+    uid: str
+    # The store of emptyDir volumes that the file names, if any.
+    store: str = ""
+    # A program of the pod has run.
+    began: bool = False
+    # It was rejected or is to be restarted, so the next run needs a new UID.
+    spent: bool = False
+
+
+class Record(Struct, omit_defaults=True):
+    """One static pod. This is a stored format."""
+
+    # The name of its file, when that was last seen.
+    file: str
+    # The manifest that is in force.
+    current: Manifest
+    # A program of `current` has run, so it may have data.
+    started: bool = False
+    # `current` has run well, so it comes back if an edit does not start.
+    proven: bool = False
+    # How `current` has ended, if it is not to run again.
+    ended: Literal["", "finished", "failed"] = ""
+    end_reason: str = ""
+    # A newer valid manifest, whether it has passed its trial, and why it was taken back.
+    edit: Manifest | None = None
+    passed: bool = False
+    failure: str = ""
+    run: Run | None = None
+    # The devices that `current` last had: in all, and by container.
+    devices: Devices = {}
+    by_container: dict[str, Devices] = {}
+    # The operator lets its next run have other adapters.
+    may_move: bool = False
+    # The trouble that hooks have been told of, and that has not passed yet.
+    alarm: Literal["", "pod_rejected", "pod_crashing"] = ""
+
+    @property
+    def manifests(self) -> list[Manifest]:
+        return [self.current, self.edit] if self.edit else [self.current]
+
+    @property
+    def manifest_of_run(self) -> Manifest | None:
+        return next((m for m in self.manifests if self.run and m.digest == self.run.digest), None)
+
+    def take(self, source: Source) -> None:
+        self.file, edit = source.file, None if source.manifest == self.current else source.manifest
+        if edit != self.edit:
+            self.edit, self.passed, self.failure = edit, False, ""
+
+    def put_in_force(self, manifest: Manifest) -> None:
+        if manifest != self.current:
+            self.current, self.started, self.proven = manifest, False, False
+            self.ended, self.end_reason = "", ""
+        if manifest == self.edit:
+            self.edit, self.passed, self.failure = None, False, ""
+
+    def end(self, how: Literal["finished", "failed"], reason: str) -> None:
+        """Note that `current` is not to run again. Its devices are no longer kept for it."""
+        self.ended, self.end_reason, self.devices, self.by_container = how, reason, {}, {}
+
+    def note_lost_run(self, *, has_logs: bool) -> None:
+        """Take in that a reboot or a rejection has ended the last run, however far it had got."""
+        run, manifest = self.run, self.manifest_of_run
+        if not (run and manifest) or run.spent or not (run.began or has_logs):
+            return
+        self.started |= manifest == self.current
+        if manifest.restart_policy == "Never" and not (self.ended and manifest == self.current):
+            self.put_in_force(manifest)
+            self.started = True
+            self.end("failed", INTERRUPTED)
+
+    def uid_to_keep(self, manifest: Manifest) -> str:
+        """Return the last run's UID, if the next run of this manifest can have it too.
+
+        The kubelet would give a pod with devices its old nodes without asking, and after a reboot
+        those can be another card's.
+        """
+        run = self.run
+        is_same = run and run.digest == manifest.digest and not (run.spent or manifest.needs)
+        return run.uid if run and is_same else ""
+
+
+def match(records: Iterable[Record], found: Sources) -> Iterator[tuple[Record | None, Any]]:
+    """Pair each pod with its `Source` or `Refused` file. Where one is missing, it is None.
+
+    A pod is known by its name. Its file's name counts only where no pod's name decides: when an
+    edit has renamed the pod, or has broken the file.
+    """
+    left = {id(record): record for record in records}
+    files: dict[str, Source | Refused] = {each.file: each for each in found.valid}
+    files |= {each.file: each for each in found.refused}
+    by_pod = {each.manifest.pod: each.file for each in found.valid}
+    rules: tuple[Callable[[Record], Iterable[str]], ...] = (
+        lambda record: [by_pod.get(record.current.pod, "")],
+        lambda record: [by_pod.get(record.edit.pod, "")] if record.edit else [],
+        lambda record: [record.file],
+        lambda record: (each.file for each in found.refused if each.may_hold(record.current.pod)),
+    )
+    for candidates in rules:
+        for key, record in list(left.items()):
+            if file := next((name for name in candidates(record) if name in files), ""):
+                yield left.pop(key), files.pop(file)
+    yield from ((record, None) for record in left.values())
+    yield from ((None, file) for file in files.values())
+
+
+class Stored(Struct):
+    """The whole file. This is a stored format."""
+
+    version: Literal[1]
+    pods: list[Record] = []
+    # The kubelet's folder, where the pods' emptyDir volumes are kept.
+    kubelet_root: str = "/var/lib/kubelet"
+    # The events that the supervisor has yet to take over.
+    events: list[DeviceEvent] = []
+
+
+class RecordFile:
+    """Reads the file when it is made. Its methods raise OSError."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.stored = Stored(1)
+        self.damage = ""
+        try:
+            with open(path, "rb") as file:
+                self.stored = msgspec.json.decode(file.read(), type=Stored)
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (ValueError, msgspec.MsgspecError):
+            os.rename(path, aside := f"{path}.damaged-{time.time_ns()}")
+            self.damage = f"{path} is damaged; it was set aside as {aside}"
+        self._written = msgspec.json.encode(self.stored)
+
+    def save(self) -> None:
+        """Write the file if anything has changed, or if someone has removed it."""
+        content = msgspec.json.encode(self.stored)
+        if content != self._written or (self.stored.pods and not os.path.exists(self._path)):
+            replace_file(self._path, content, 0o600)
+            self._written = content
+
+
+class _ReleasedManifest(Struct):
+    """A manifest as release 0.1.0 stored it."""
+
+    text: str
+
+
+class ReleasedRecord(Struct):
+    """A pod as release 0.1.0 stored it, by its file's name, in the publisher's memo."""
+
+    proven: _ReleasedManifest | None = None
+    devices: Devices = {}
+    by_container: dict[str, Devices] = {}
+    # The boot and the UID in which it ran to its end, with a slash between them.
+    ended: str = ""
+
+    def convert(self, file: str) -> Record | None:
+        if not self.proven:
+            return None
+        current = reading.released_manifest(self.proven.text)
+        record = Record(file, current, started=True, proven=True)
+        record.devices, record.by_container = self.devices, self.by_container
+        if self.ended and current.restart_policy != "Always":
+            record.run = Run(current.pod, current.digest, self.ended.partition("/")[2])
+            record.end("finished", "")
+        return record

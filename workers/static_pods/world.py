@@ -1,0 +1,43 @@
+"""All that one static pod's next step depends on, at one moment."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from devwarden.proto.facts import Wish
+from devwarden.proto.kinds import StaticPodsSpec
+from devwarden.proto.settings import PodEventKind
+from devwarden.workers.host.sysfs import Tree
+from devwarden.workers.static_pods.empty_dirs import EmptyDirs
+from devwarden.workers.static_pods.kubelet import KubeletPod
+from devwarden.workers.static_pods.published import Published
+from devwarden.workers.static_pods.records import Record
+from devwarden.workers.static_pods.supply import Supply
+
+# Seconds for the kubelet to take a file. One whose event it has missed, it finds within 20.
+TAKE_LIMIT = 30.0
+
+
+class World(NamedTuple):
+    """The node as the publisher has just seen it."""
+
+    now: float
+    config: StaticPodsSpec
+    tree: Tree
+    folder: Published
+    empty_dirs: EmptyDirs
+    # The kubelet's static pods, or None if it does not answer, and since when it has answered.
+    pods: Mapping[str, KubeletPod] | None
+    answering_since: float
+    # The kubelet runs, and yet cannot be asked.
+    blind: bool
+    supply: Supply
+    # The pods that may need their devices again, and that do not hold them now.
+    displaced: Callable[[], list[Record]]
+    # It returns True once it is this pod's turn, and the kubelet will be advised as it wishes.
+    take_turn: Callable[[Record, tuple[Wish, ...]], bool]
+    # It passes an event of this pod on to the hooks, with its reason.
+    announce: Callable[[Record, PodEventKind, str], None]
+
+    def is_overdue(self, since: float) -> bool:
+        """Return whether the kubelet has had time enough for a file that it got at this time."""
+        return self.now > max(since, self.answering_since) + TAKE_LIMIT
