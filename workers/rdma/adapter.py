@@ -25,16 +25,16 @@ from devwarden.workers.rdma.rules import Rule, assign
 from devwarden.workers.rdma.verbs import Verbs
 from devwarden.workers.runtime.base import Worker, recall
 
-# Every poll reads the state of the PFs' ports. One in this many, and any event, looks further.
+# Every poll reads the PFs' port states. One poll in this many, and any event, does a full look.
 POLLS_PER_LOOK = 4
-# A VF is read when an event names it, and otherwise in turn:
-# this many to a look, or as many more as it takes to get round in that many looks.
+# A VF is read when an event names it, and otherwise in turn. Each look reads VFS_PER_LOOK of them,
+# or more where that is needed to reach them all in VF_ROUND looks.
 VFS_PER_LOOK, VF_ROUND = 8, 8
-# The moments in an interval at which cards with many VFs poll. Each is a wake-up of the supervisor.
+# Cards with many VFs poll at one of this many moments per interval. Each wakes the supervisor.
 PHASES = 5
-# The least and the most looks in which the facts of every HCA are read again, in turn.
+# Every HCA's facts are read again in turn. A round takes between these two numbers of looks.
 REVIEW_ROUND = 4, 30
-# Seconds that the kernel may need to turn a new address into a GID.
+# The kernel may need this many seconds to turn a new address into a GID.
 GID_DELAY = 0.25
 _MOVED = Condition(details={"probe": "none", "moved": "into another network namespace"})
 _UNBOUND = Condition("it has no driver", has_node=False)
@@ -53,9 +53,9 @@ class Memo(Struct, frozen=True):
     """What the card's next worker must know. This is a stored format."""
 
     hcas: tuple[Hca, ...] = ()
-    # By key and port.
+    # The histories are keyed by HCA key, then by port.
     histories: dict[str, dict[str, History]] = {}
-    # By PCI address: whether the function manages NVLink switches.
+    # This says, by PCI address, whether a function manages NVLink switches.
     nvlink_marks: dict[str, bool] = {}
 
 
@@ -70,30 +70,31 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._roster = Roster(self.tree, last.hcas)
         self._marks = last.nvlink_marks
         self._skipped: tuple[Skipped, ...] = ()
-        # These are by HCA key.
+        # These two are keyed by HCA key.
         self._served: dict[str, tuple[Hca, list[Rule]]] = {}
         self._standings: dict[str, Standing] = {}
-        # One served VF or SF for each PF and resource, and the state of its PF's link.
+        # For each PF and resource, these hold one served VF or SF and the state of the PF's link.
         self._first_vfs: dict[tuple[str, str], tuple[Hca, Rule]] = {}
         self._uplinks: dict[tuple[str, str], Uplink] = {}
-        # The HCAs that every look reads, that only the next one does, and that are read in turn.
+        # Every look reads the watched HCAs, only the next look reads the touched ones, and the two
+        # queues hand out HCAs in turn.
         self._watched: set[str] = set()
         self._touched: set[str] = set()
         self._visits, self._reviews = RoundRobin(), RoundRobin()
-        # The HCAs whose facts an event may have changed, and when to read those again.
+        # An event may have changed these HCAs' facts, which are read again at `_review_at`.
         self._to_review: set[str] = set()
         self._review_at = math.inf
         self._keys_by_ifindex: dict[int, str] = {}
         self._surveyed = self._selected = False
         self._poll_at = self._turn_at = self._look_at = self._samples_due = 0.0
-        # The PFs that the last look read, if reading their states again can stand in for a look.
+        # The last look read these PFs. Unless this is None, their states stand in for a full look.
         self._steady_pfs: list[Hca] | None = None
         self._facts_seen = self.facts
         self._samples: tuple[Sample, ...] = ()
         self._report: Report | None = None
         self._inputs: object = None
         verbs, self._note = None, "probing through sysfs"
-        # A report must have what its reader will probe, and that is sysfs.
+        # A capture must hold what its replay will probe, and a replay probes sysfs.
         if self.tree.real and not host.capture:
             self._note += ", with no port events: install python3-pyverbs for those"
             with suppress(ImportError):
@@ -108,7 +109,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self.spec, self._surveyed = spec, False
 
     def phase(self) -> float:
-        """Cards with many VFs take turns: together they would fill a node's few spare CPUs."""
+        """Stagger cards with many VFs, which together would fill a node's few spare CPUs."""
         costly = len(self._served) > VFS_PER_LOOK
         return zlib.crc32(self.spec.adapter.encode()) % PHASES / PHASES if costly else 0.0
 
@@ -135,7 +136,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._surveyed &= not self._roster.any_has_returned()
         fresh = not self._surveyed
         if self._look(now) and not fresh:
-            # It may only have been renamed, moved or renumbered.
+            # The HCA may only have been renamed, moved or renumbered.
             self._surveyed = False
             self._look(now)
         ends = (self._standings[key].changing_until or math.inf for key in self._watched)
@@ -183,7 +184,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         return self._prober.unchanged(self._steady_pfs)
 
     def _find_steady_pfs(self, now: float) -> list[Hca] | None:
-        """None while anything that must be watched is not a PF whose ports could be read."""
+        """Return the PFs to poll, or None if a watched HCA is not a PF that was just read."""
         present, monitors = self._roster.present, self._prober.monitors
         pfs = [present.get(key) for key in self._watched.union(pf for pf, _ in self._first_vfs)]
         read = [pf for pf in pfs if pf and pf.key in monitors and monitors[pf.key].read_at == now]
@@ -215,7 +216,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         }
 
     def _select(self) -> None:
-        """Put each HCA to the rules, and have those that have changed looked at."""
+        """Match each HCA against the rules, and queue those that have changed for a look."""
         roster = self._roster
         last, self._served, skipped = self._served, {}, []
         for key, hca in (roster.present | roster.moved | roster.unbound).items():
@@ -240,14 +241,14 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._prober.keep_only(roster.known)
 
     def _is_current(self, key: str) -> bool:
-        """Whether the last look at a served HCA found it where the roster now has it."""
+        """Return whether the last look at a served HCA found it where the roster now has it."""
         standing, moved = self._standings.get(key), key in self._roster.moved
         if not standing or key in self._roster.unbound:
             return False
         return (standing.condition is _MOVED) == moved
 
     def _look(self, now: float) -> bool:
-        """Look at whatever is due. True if an HCA has newly gone out of reach."""
+        """Examine the HCAs that are due. Return whether one has just become unreachable."""
         if not self._surveyed:
             self._survey()
         if not self._selected:
@@ -272,7 +273,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         return any(lost)
 
     def _visit(self, key: str, now: float, drained: bool) -> bool:
-        """Bring one HCA's standing up to date. True if it has newly gone out of reach."""
+        """Update what is reported of one HCA. Return whether it has just become unreachable."""
         hca, rules = self._served[key]
         last, uplink = self._standings.get(key), self._uplink_of(hca, rules)
         grace = 0.0 if uplink.fault else self.host.deadline
@@ -308,7 +309,7 @@ class AdapterWorker(Worker[AdapterSpec]):
             for key, (hca, rules) in self._served.items()
             if (standing := self._standings[key]).condition is not _UNBOUND
         ]
-        # A PF that is not served has no other way to warn, and each of its VFs would be too many.
+        # An unserved PF warns through the note: a warning on each of its VFs would be too many.
         warnings = (
             warning
             for (pf, _), uplink in self._uplinks.items()

@@ -37,7 +37,7 @@ def findings(tree: sysfs.Tree) -> Iterator[Finding]:
 
 
 def _memlock(runtime: str, process: str) -> Iterator[Finding]:
-    """Containers inherit the runtime's limit, and registered memory counts against it."""
+    """Check the runtime's memlock limit. Containers inherit it, and it caps registered memory."""
     limit = re.search(r"^Max locked memory +(\w+)", sysfs.read(f"{process}/limits"), re.M)
     if limit and not limit[1].isdigit():
         yield Finding("ok", "memlock", f"{runtime} lets containers register any amount of memory")

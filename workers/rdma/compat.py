@@ -12,32 +12,32 @@ from devwarden.proto.settings import Compat, Rdma, Selector, pci_id
 from devwarden.proto.yamltree import Item
 from devwarden.workers.rdma.rules import Parent, Rule
 
-# Their selector keys, and ours.
+# These map the plugins' selector keys to ours.
 _BOTH = {"vendors": "vendors", "drivers": "drivers", "linkTypes": "link_layers"}
 _SHARED = _BOTH | {"deviceIDs": "device_ids", "ifNames": "netdevs"}
 _SRIOV = _BOTH | {"devices": "device_ids", "pciAddresses": "pci_addresses"}
 _NAMING = ("resourceName", "resourcePrefix", "selectors")
 _SRIOV_KEYS = (*_SRIOV, "isRdma", "pfNames", "rootDevices", "pKeys", "needVhostNet")
 _THEIRS = "and is left to the SR-IOV plugin"
-# Of one file.
+# These limits apply to each file.
 MAX_ENTRIES = 1024
 MAX_SELECTORS = 4096
 MAX_VF_NUMBERS = 1 << 18
 
 
-# A resource's prefix, and the rest of its name.
+# A name is a resource's prefix and the rest of its name.
 _Name = tuple[str, str]
 
 
 class Reading(Struct, frozen=True):
-    """What a file, or one entry of it, comes to."""
+    """The rules and problems that result from a file, or from one of its entries."""
 
     rules: tuple[Rule, ...]
-    # Bad entries, and the keys that we do not support, each with its consequence.
+    # These name bad entries and unsupported keys, each with its consequence.
     problems: tuple[str, ...]
-    # The entries that have no rule, since they are not ours to serve.
+    # These name the entries that have no rule, since another plugin serves them.
     notes: tuple[str, ...] = ()
-    # A file that holds the entries in force, to fall back on.
+    # This is the text of a file with the entries in force, to fall back on after a bad edit.
     last_good: str = ""
 
 
@@ -109,7 +109,7 @@ def _parents(item: Item, numbers: Allowance) -> tuple[Parent, ...]:
 
 
 def _pkeys(item: Item, ours: bool) -> tuple[int, ...]:
-    """A pool that is not ours to serve keeps its devices, whatever it has here."""
+    """Parse partition keys. Bad ones are ignored in another plugin's pool, which keeps its HCAs."""
     texts = list(filter(None, item.texts()))
     bad = [text for text in texts if not re.fullmatch(r"(0x)?[0-9a-f]{1,4}", text.lower())]
     if bad and ours:
@@ -134,7 +134,7 @@ def _sriov_entry(entry: Item, compat: Compat, count: Allowance, numbers: Allowan
             problems += unknown
         else:
             unserved = f"is not an isRdma pool, {_THEIRS}"
-            # Taking too little could offer a device that the other plugin offers too.
+            # A rule that matched too little could let us offer one of the other plugin's devices.
             if keys := ", ".join(item.name for item in _used(written, _SRIOV_KEYS)):
                 unserved += f" with all that it would select without {keys} (not supported)"
         rule = Rule(
@@ -170,7 +170,7 @@ class _Format(Struct, frozen=True):
         return found
 
     def resource(self, entry: Item) -> _Name:
-        """The prefix and the name, as far as the entry has them."""
+        """Return the entry's prefix and name, or empty strings if they cannot be read."""
         try:
             prefix = entry.get("resourcePrefix").text() or self.default_prefix
             return prefix, entry.get("resourceName").text()
@@ -181,7 +181,7 @@ class _Format(Struct, frozen=True):
 def _earlier_form(
     position: int, names: list[_Name], earlier: list[tuple[_Name, Item]]
 ) -> Item | None:
-    """The last good entry that a bad one stands for, even where its very name is the fault."""
+    """Return the last good form of a bad entry, even if the entry's name is what is wrong."""
     own, others = names[position], {*names[:position], *names[position + 1 :]}
     orphans = [(name, old) for name, old in earlier if name not in others]
     matches = [old for name, old in orphans if name == own]
@@ -192,7 +192,7 @@ def _earlier_form(
 
 
 def _read(form: _Format, path: str, text: str, last_good: str) -> Reading:
-    """Raises BadFile only past a limit, or where no entry can be told from the next."""
+    """Read a file's entries. Raise BadFile only past a limit, or if they cannot be told apart."""
     document = yamltree.parse(path, text)
     entries = form.entries(document)
     problems = _unsupported(document, (form.list_key, *form.other_keys), "it has no effect")
@@ -231,7 +231,7 @@ def _read(form: _Format, path: str, text: str, last_good: str) -> Reading:
 
 
 def _reread(form: _Format, entry: Item) -> Reading | None:
-    """None for an entry that only an earlier release, or other settings, found good."""
+    """Read a stored entry. Return None if only an earlier release or other settings allow it."""
     try:
         return form.read_entry(entry)
     except BadFile:

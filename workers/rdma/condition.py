@@ -12,14 +12,14 @@ class Condition(Struct, frozen=True):
     fault: str = ""
     warnings: tuple[str, ...] = ()
     details: dict[str, str] = {}
-    # The ports that work.
+    # These are the ports that work.
     ports: tuple[int, ...] = ()
     has_node: bool = True
-    # Its ports could not be looked at.
+    # Its ports could not be read.
     unreachable: bool = False
     # No port is up, and none should be until a CNI has set it up for a pod.
     idle: bool = False
-    # Gb/s of its fastest port, when one was last up. 0: none has been.
+    # This is the Gb/s of its fastest port when one was last up, or 0 if none has been.
     rate: float = 0.0
     # The fault is only that no link is there, as on a port without a cable.
     unplugged: bool = False
@@ -38,18 +38,19 @@ class Uplink(Struct, frozen=True):
 
 
 class Standing(Struct, frozen=True):
-    """What is reported of an HCA. While it is being set up or torn down, that is its last good."""
+    """What is reported of an HCA. During setup or teardown, that is its last good condition."""
 
     hca: Hca
     condition: Condition
-    # Until when a fault that has been seen is taken for part of such a change.
+    # Until this time, a fault that has been seen counts as part of the setup or teardown.
     changing_until: float | None = None
 
 
 def settle(last: Standing | None, seen: Standing, now: float, grace: float) -> Standing:
-    """A CNI takes a VF through states that look like faults: no link yet, no node, no driver.
+    """Return what to report, hiding faults that may only be a CNI at work.
 
-    So a VF that was good, or any HCA that was idle, has `grace` seconds to become good again.
+    A CNI takes a VF through states that look like faults: no link yet, no node, no driver. So a VF
+    that was good, or any HCA that was idle, has `grace` seconds to become good again.
     """
     if not seen.condition.fault or not last or last.condition.fault:
         return seen
@@ -63,7 +64,7 @@ def settle(last: Standing | None, seen: Standing, now: float, grace: float) -> S
 
 
 def behind(uplink: Uplink, own: Condition) -> Condition:
-    """A VF reaches no other node without its PF's link."""
+    """Combine a VF's condition with its PF's link, without which it reaches no other node."""
     own = replace(own, rate=uplink.rate) if uplink.rate not in (0, own.rate) else own
     # With some drivers a VF works on while its PF's netdev is down, and then its port says so.
     if not uplink.fault or (uplink.switched_off and own.ports):

@@ -35,12 +35,12 @@ class DeviceInfoWorker(Worker[tuple[str, ...]]):
     spec_type = tuple[str, ...]
     # Multus and the SR-IOV plugin make these folders with no permissions at all.
     capabilities = ("DAC_OVERRIDE",)
-    niceness = 0  # A pod's network is set up just after its Allocate.
+    niceness = 0  # A pod's network is set up just after its Allocate, so this cannot wait.
 
     def __init__(self, host: Host, spec: tuple[str, ...], memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._folder = self.tree.path(FOLDER)
-        # The names of the files that are ours to remove, by resource.
+        # This lists, by resource, the files that this worker wrote and may remove.
         self._owned = recall(memo, dict[str, list[str]]) or {}
         self._written: dict[str, str] = {}
         self._wanted: dict[str, dict[str, str]] = {}

@@ -28,7 +28,7 @@ class Gid(Struct, frozen=True):
 
 
 def read(tree: sysfs.Tree, folder: str, port: int, indexes: Iterable[int]) -> Iterator[Gid]:
-    """The v2 entries whose netdev is on the host. The kernel answers these from memory."""
+    """Yield the v2 entries whose netdev is on the host. The kernel answers these from memory."""
     for index in indexes:
         digits = sysfs.read(f"{folder}/gids/{index}").replace(":", "")
         if len(digits) != 32 or not digits.strip("0"):
@@ -44,7 +44,7 @@ def read(tree: sysfs.Tree, folder: str, port: int, indexes: Iterable[int]) -> It
 
 
 def common_index(gids: Collection[Gid], ports: Iterable[int], own: Collection[str]) -> int | None:
-    """The index that a job should use, if it is the same on all these ports.
+    """Return the GID index that a job should use, or None unless all these ports agree on it.
 
     An address on one of the HCA's `own` netdevs comes before a VLAN's, and IPv4 before IPv6.
     """

@@ -16,40 +16,40 @@ class Hca(Struct, frozen=True):
     name: str
     key: str
     role: Literal["pf", "vf", "sf", "virtual"]
-    # Beneath the host root.
+    # This is the device's sysfs folder, relative to the host root.
     device: str = ""
     pci: str = ""
     vendor: str = ""
     device_id: str = ""
     driver: str = ""
     numa: int | None = None
-    # Those that lead out of the card.
+    # Only the ports that lead out of the card are listed.
     ports: tuple[int, ...] = ()
     link_layers: tuple[str, ...] = ()
-    # As last seen on the host, with the bonds that they belong to.
+    # These are its netdevs as last seen on the host, and the bonds that they belong to.
     netdevs: tuple[str, ...] = ()
     bonds: tuple[str, ...] = ()
     netdev_in_pod: bool = False
-    # Of the PF, for a VF, an SF or soft-RoCE on a VF. A PF is its own.
+    # These describe the PF of a VF, an SF or soft-RoCE on a VF. A PF names itself.
     pf_pci: str = ""
     pf_netdevs: tuple[str, ...] = ()
     vf_index: int | None = None
     has_vfs: bool = False
     default_route: bool = False
-    # Paths of device nodes. `uverbs` is as sysfs names it; the others exist.
+    # These are device nodes' paths. `uverbs` is what sysfs names; the others are known to exist.
     uverbs: str = ""
     umads: tuple[str, ...] = ()
     issms: tuple[str, ...] = ()
-    # The first partition key. It is read only where a rule selects by it.
+    # This is the first partition key. It is read only if a rule selects by it.
     pkey: int | None = None
-    # None where there are none to speak of: it is not RoCE, or its netdev is down or in a pod.
+    # This is None if GIDs do not apply: the HCA is not RoCE, or its netdev is down or in a pod.
     gids: tuple[Gid, ...] | None = None
-    # Those of a RoCE HCA's netdevs that are in sight, and that udev has finished with.
+    # These netdevs of a RoCE HCA are visible on the host, and udev has finished naming them.
     named_netdevs: tuple[str, ...] = ()
 
     @property
     def has_pf(self) -> bool:
-        """It has no cable of its own, and sends through a PF."""
+        """Return whether this is a VF or SF, which has no cable and sends through a PF."""
         return self.role == "sf" or self.vf_index is not None
 
     @property
@@ -66,11 +66,11 @@ class Hca(Struct, frozen=True):
 
     @property
     def netdev_folders(self) -> list[str]:
-        """Beneath the host root. By device, since another netdev may have the name by now."""
+        """Return host paths that go through the device, as another netdev may now have the name."""
         folder = f"{self.device}/net" if self.device else "/sys/class/net"
         return [f"{folder}/{name}" for name in self.netdevs]
 
     @property
     def unnamed(self) -> bool:
-        """It has been in a pod for as long as we have known it, and nothing tells its name."""
+        """Return whether its name is unknown because it has been in a pod since it was found."""
         return self.name == self.key and self.role != "virtual"

@@ -14,19 +14,19 @@ VERBS_CLASS = "/sys/class/infiniband_verbs"
 
 
 class Place(Struct, frozen=True):
-    """Resolved folders. Each is "" where there is none."""
+    """An HCA's resolved sysfs folders. Each is "" where there is none."""
 
-    # What the `device` link leads to: a PCI function, or an SF beneath one.
+    # The `device` link leads here: to a PCI function, or to an SF beneath one.
     device: str
     function: str
-    # The function itself, or a VF's PF.
+    # This is the function itself, or the PF if the function is a VF.
     physical: str
-    # The card, which all of its functions share: "0000:3b:00". A virtual HCA is its own.
+    # This names the card that all its functions share: "0000:3b:00". A virtual HCA is its own card.
     adapter: str
 
     @property
     def key(self) -> str:
-        """What stays the same through renames and reboots, for a device on PCI."""
+        """Return an ID that survives renames and reboots, for a device on PCI."""
         pci = os.path.basename(self.function)
         sf = sysfs.read(f"{self.device}/sfnum") if self.device != self.function else ""
         return f"{pci}-sf{sf}" if sf else pci
@@ -43,7 +43,7 @@ def locate(tree: sysfs.Tree, name: str) -> Place:
 
 
 def hidden_places(tree: sysfs.Tree, visible: Iterable[Place]) -> list[Place]:
-    """Where HCAs in pods sit. Their uverbs devices belong to no network namespace."""
+    """Find the HCAs that are in pods, by their uverbs devices, which no network namespace hides."""
     folder, seen = tree.path(VERBS_CLASS), {place.device for place in visible}
     targets = (sysfs.link_target(f"{folder}/{node}") for node in sysfs.names(folder))
     devices = {target.rpartition("/infiniband_verbs/")[0] for target in targets}
@@ -51,7 +51,7 @@ def hidden_places(tree: sysfs.Tree, visible: Iterable[Place]) -> list[Place]:
 
 
 class Places:
-    """All HCAs by name. Only a new or replaced entry costs more than listing one folder."""
+    """Finds all HCAs by name. Only a new or replaced entry costs more than listing one folder."""
 
     def __init__(self, tree: sysfs.Tree) -> None:
         self._tree = tree

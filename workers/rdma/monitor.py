@@ -16,13 +16,13 @@ from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS
 from devwarden.workers.rdma.quality import ACTIVE, History, Port
 
-# A port's number in, its state and physical state out.
+# A query takes a port's number, and returns its state and its physical state.
 Query = Callable[[int], tuple[int, int]]
 
 COUNTER_RETRY = 60.0
-# In readings of the ports.
+# The PCIe link's width is read once in this many readings of the ports.
 _WIDTH_EVERY = 8
-# Counter: metric, help and what one count is worth.
+# This maps a counter to its metric, the help text and what one count is worth.
 _TRAFFIC = {
     "port_xmit_data": ("port_transmit_bytes_total", "Bytes sent by the port", 4),
     "port_rcv_data": ("port_receive_bytes_total", "Bytes received by the port", 4),
@@ -32,7 +32,7 @@ _TRAFFIC = {
 
 
 def _leading_number(text: str) -> float:
-    """Of "4: ACTIVE" or "2.5 Gb/sec (1X SDR)"; -1 of anything else."""
+    """Return the number that starts "4: ACTIVE" or "2.5 Gb/sec (1X SDR)", or -1 if none does."""
     try:
         return float(text.partition(" ")[0].partition(":")[0])
     except ValueError:
@@ -43,7 +43,7 @@ class Monitor:
     """The last reading of one HCA's ports, and their history."""
 
     def __init__(self, tree: sysfs.Tree, histories: dict[str, History]) -> None:
-        # By port number, as text because it is stored as JSON.
+        # The keys are port numbers, as text because this is stored as JSON.
         self.histories = histories
         self.read_at = -math.inf
         self.read_by: LinkRules | None = None
@@ -51,12 +51,12 @@ class Monitor:
         self._query: Query
         self._ports: list[Port] = []
         self._rate = 0.0
-        # PCIe lanes: those in use, and the most that both ends have. 0: not known.
+        # The pair holds the PCIe lanes in use and the most that both ends have; 0 means unknown.
         self._lanes, self._readings = (0, 0), 0
         self._tallies: dict[tuple[int, str], Tally] = {}
-        # When to try again the counters that could not be read.
+        # This says when to retry each counter that could not be read.
         self._unreadable: dict[tuple[int, str], float] = {}
-        # By resource: the last condition, and what it was judged from.
+        # This caches, by resource, the last condition and the inputs that it was judged from.
         self._judged: dict[str, tuple[object, Condition]] = {}
 
     def sysfs_query(self, hca: Hca) -> Query:
@@ -84,11 +84,11 @@ class Monitor:
             self._remember(port, table, rules, now)
 
     def same_states(self) -> bool:
-        """Whether each port is in the state of the last reading. It raises what the query does."""
+        """Return whether each port is still in its last read state. The query may raise."""
         return all(self._query(port.number)[0] == port.state for port in self._ports)
 
     def judge(self, table: Rdma, method: str) -> Condition:
-        """What the last reading means under a table's rules."""
+        """Return the condition that the last reading gives under a table's rules."""
         inputs = self._ports, dict(self.histories), self._lanes, table, method
         last = self._judged.get(table.resource)
         if not last or inputs != last[0]:
@@ -103,7 +103,7 @@ class Monitor:
         self.histories, self._tallies = {}, {}
 
     def next_change(self, now: float) -> float:
-        """When the clock alone could change the condition. Only a reading clears past times."""
+        """Return when time alone could change the condition. Only a reading clears past times."""
         histories = self.histories.values()
         holds = (h.steady_since + h.hold for h in histories if h.damped and h.active)
         windows = (at for h in histories for at in h.tripped.values())
@@ -145,7 +145,7 @@ class Monitor:
             except FileNotFoundError:
                 continue
             except (OSError, ValueError) as error:
-                # EINVAL, for which the kernel logs an error each time, and "N/A (no PMA)".
+                # Never retry after EINVAL, which the kernel logs each time, or "N/A (no PMA)".
                 if getattr(error, "errno", errno.EINVAL) == errno.EINVAL:
                     retry = math.inf
                 break
@@ -184,7 +184,7 @@ class Monitor:
         if not good or (faults and table.ports == "all"):
             fault = "; ".join(text for _, text in faults) or "it has no ports"
         else:
-            # A second port is often uncabled, which is no news. One that fails a rule is.
+            # A second port is often uncabled, so warn only of an active port that fails a rule.
             warnings += [text for port, text in faults if port.state == ACTIVE]
         width, lanes, expected = table.link.pcie_width, *self._lanes
         if 0 < lanes < (expected := width.expected or expected):

@@ -6,9 +6,9 @@ from devwarden.workers.host import sysfs
 
 CLASS = "/sys/class/net"
 _IFF_UP = 1
-# The `phys_port_name` of a port of a card's own switch: pf0vf3, c1pf0sf8. Its uplink's is p0.
+# This matches a representor's `phys_port_name`, such as pf0vf3 or c1pf0sf8. The uplink's is p0.
 _REPRESENTOR = re.compile(r"(c\d+)?pf\d+((vf|sf)\d+)?")
-# What sriov-cni and ib-sriov-cni call a netdev just before they move it.
+# sriov-cni and ib-sriov-cni give a netdev such a name just before they move it.
 _IN_TRANSIT = re.compile(r"(temp_|vfdev)\d+")
 
 
@@ -16,11 +16,11 @@ class Lister:
     """Lists netdevs. It remembers the representors, since asking takes the kernel's RTNL lock."""
 
     def __init__(self) -> None:
-        # By folder, then by name and inode.
+        # This is keyed by folder, then by name and inode.
         self._is_representor: dict[str, dict[tuple[str, int], bool]] = {}
 
     def of(self, device: str) -> tuple[str, ...]:
-        """The device's own netdevs, without representors. One on its way into a pod is there."""
+        """Return the device's own netdevs, without representors or any on the way into a pod."""
         own = (name for (name, _), other in self._scan(device).items() if not other)
         return tuple(name for name in own if not _IN_TRANSIT.fullmatch(name))
 
@@ -45,14 +45,14 @@ def _is_representor(netdev: str) -> bool:
 
 
 def bond_of(netdev: str) -> str:
-    """The bond that the netdev in this folder belongs to, or "". A bridge or a VRF is none."""
+    """Return the bond that the netdev in this folder is in, or "". A bridge or VRF gives ""."""
     return (
         sysfs.link_name(f"{netdev}/master") if sysfs.is_folder(f"{netdev}/master/bonding") else ""
     )
 
 
 def is_up(netdev: str) -> bool:
-    """Whether it is in sight, and switched on as by `ip link set up`."""
+    """Return whether the netdev is visible and switched on, as by `ip link set up`."""
     flags = sysfs.read(f"{netdev}/flags")
     return bool(int(flags, 16) & _IFF_UP) if flags else sysfs.is_folder(netdev)
 

@@ -11,7 +11,7 @@ _MELLANOX = "15b3"
 
 
 def read_marks(tree: sysfs.Tree, hcas: Iterable[Hca], known: dict[str, bool]) -> dict[str, bool]:
-    """For each function of the slot, whether its VPD has the mark. Not all functions carry it.
+    """Return whether each function of the slot has the mark in its VPD. Not all of them carry it.
 
     Reading VPD enters the firmware and is slow, so no function in `known` is read again.
     """

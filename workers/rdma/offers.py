@@ -27,20 +27,20 @@ from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import RDMA_CM, Hca
 from devwarden.workers.rdma.rules import Rule
 
-# As the SR-IOV plugin names them in its variable.
+# The keys are the names that the SR-IOV plugin uses in its _INFO variable.
 _VHOST = {"net-mount": "/dev/vhost-net", "tun-mount": "/dev/net/tun"}
 _MODULES = {RDMA_CM: "rdma_ucm", "/dev/vhost-net": "vhost_net", "/dev/net/tun": "tun"}
 _GID_VARIABLES = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX")
 # The two plugins' files apply side by side, as the plugins would.
 _SHARING: dict[str, Sharing] = {"own": "never", "sriov": "with_bundles", "shared": "bundle"}
-# As drivers name HCAs: mlx5_0, mlx5_bond_0, bnxt_re0, irdma0. udev's names are like ibp59s0.
+# This matches drivers' names: mlx5_0, mlx5_bond_0, bnxt_re0, irdma0. udev's are like ibp59s0.
 _KERNEL_NAME = re.compile(r"(\w+_)?[a-z]*\d+")
 _NETDEV_DOWN = "its netdev is down"
 _UNNAMED = "it is in a pod, and its name cannot be read until it is back"
 
 
 def _common_nodes(rule: Rule) -> tuple[str, ...]:
-    """The nodes that go with every HCA of a rule."""
+    """Return the device nodes that are granted with every HCA of a rule."""
     return (RDMA_CM, *_VHOST.values()) if rule.vhost else (RDMA_CM,)
 
 
@@ -80,7 +80,7 @@ def resource(rule: Rule) -> Resource:
 
 
 def _roce_netdevs(hca: Hca) -> tuple[str, ...]:
-    """Where a RoCE HCA's addresses are."""
+    """Return the netdevs that carry a RoCE HCA's addresses."""
     return (hca.bonds or hca.netdevs) if hca.ethernet else ()
 
 
@@ -124,7 +124,10 @@ def _roce_details(hca: Hca) -> dict[str, str]:
 
 
 def _signs(hca: Hca) -> tuple[Sign, ...]:
-    """Only the shared plugin grants nodes as "rwm", and only our own tables give the name."""
+    """Return the texts by which a stored grant shows that it includes this HCA.
+
+    Only the shared plugin grants nodes as "rwm", and only our own tables give the HCA's name.
+    """
     texts: dict[str, Sharing] = {f"={hca.key}": "with_bundles", f"={hca.name}": "never"}
     if hca.uverbs:
         texts |= {f"{hca.uverbs} rw": "with_bundles", f"{hca.uverbs} rwm": "bundle"}
@@ -163,11 +166,11 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
     ]
     faults = [condition.fault]
     if condition.idle and not hca.has_pf and rule.style != "sriov":
-        # It is in an SR-IOV pool too, and only there does a CNI raise it.
+        # The HCA is in an SR-IOV pool too, and only there does a CNI bring its netdev up.
         faults.append(_NETDEV_DOWN)
     warnings = [*condition.warnings, *_roce_warnings(rule, hca, condition.ports)]
     if rule.style == "own":
-        # Its name is its ID, and a pod holds it under the true one.
+        # The HCA's name is its ID, and a pod holds it under the real name, which is unknown.
         faults += [_UNNAMED] if hca.unnamed else []
         warnings += lacks
     else:
@@ -210,7 +213,7 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
 def offers(
     served: Iterable[tuple[Hca, Sequence[Rule], Condition]], missing: Collection[str]
 ) -> tuple[Offer, ...]:
-    """`missing` is what `missing_nodes` found."""
+    """Group the HCAs' devices into one offer per resource. `missing` is from `missing_nodes`."""
     by_name: dict[str, tuple[Rule, list[Device]]] = {}
     for hca, rules, condition in served:
         for rule in rules:

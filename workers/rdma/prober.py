@@ -32,11 +32,11 @@ class Prober(Struct):
 
     tree: sysfs.Tree
     verbs: Verbs | None
-    # By HCA key. A PF has a further one, "key resource", for VFs that have other link rules.
+    # The keys are HCA keys. A PF has a further one, "key resource", for VFs with other link rules.
     monitors: dict[str, Monitor]
 
     def examine(self, hca: Hca, rule: Rule, now: float, *, drained: bool) -> Condition:
-        """The HCA's own condition, whatever its PF's link does."""
+        """Return the HCA's own condition, without regard to its PF's link."""
         # A context on a VF would stand in the way of the CNI, which rebinds and moves it.
         verbs = None if hca.has_pf or drained else self.verbs
         method = "pyverbs" if verbs else "sysfs"
@@ -58,20 +58,20 @@ class Prober(Struct):
             return Condition(_unreadable(error), details={"probe": method}, unreachable=True)
         condition = monitor.judge(rule.table, method)
         if monitor.all_down and (why := self._why_idle(hca, rule)):
-            monitor.forget()  # Going idle is no flap.
+            monitor.forget()  # Going idle does not count as a flap.
             return Condition(details={"probe": method, "link": "idle", "idle": why}, idle=True)
         if warnings:
             return replace(condition, warnings=(*condition.warnings, *warnings))
         return condition
 
     def uplink(self, vf: Hca, pf: Hca | None, table: Rdma, now: float) -> Uplink:
-        """The link that a VF or SF sends through, by the link rules of its own table."""
+        """Judge the link that a VF or SF sends through, by the link rules of its own table."""
         folders = [self.tree.path(f"{netdevs.CLASS}/{name}") for name in vf.pf_netdevs]
         if not pf:
             return self._netdev_uplink(vf, folders)
         monitor = self._monitor(pf.key)
         if monitor.read_at == now and monitor.read_by != table.link:
-            # A history holds what one set of rules has counted.
+            # A history holds what one set of rules has counted, so other rules need their own.
             monitor = self._monitor(f"{pf.key} {table.resource}")
         try:
             if monitor.read_at != now:
@@ -86,7 +86,7 @@ class Prober(Struct):
         return Uplink(fault, warnings, rate=condition.rate, unplugged=condition.unplugged)
 
     def unchanged(self, hcas: Iterable[Hca]) -> bool:
-        """A quick look, at the nodes and the port states alone, of HCAs that were just read."""
+        """Check quickly that HCAs which were just read still have their nodes and port states."""
         try:
             return all(
                 self.monitors[hca.key].same_states() and self.tree.has_node(hca.uverbs)
@@ -99,7 +99,7 @@ class Prober(Struct):
         return {key: dict(m.histories) for key, m in self.monitors.items() if m.histories}
 
     def next_change(self, now: float) -> float:
-        """When the clock alone could change a condition."""
+        """Return when time alone could next change a condition."""
         changes = (m.next_change(now) for m in self.monitors.values() if m.histories)
         return min(changes, default=math.inf)
 
@@ -118,7 +118,7 @@ class Prober(Struct):
         return f"its device node {hca.uverbs} does not exist" if missing else ""
 
     def _why_idle(self, hca: Hca, rule: Rule) -> str:
-        """Why it is normal that no port is up, or "". A CNI brings the port up after Allocate."""
+        """Return why it is normal that no port is up, or "". A CNI brings one up after Allocate."""
         if not (hca.has_pf or rule.style == "sriov"):
             return ""
         if not hca.ethernet:
@@ -132,8 +132,9 @@ class Prober(Struct):
         return "its netdev is in a pod, and down" if in_pod else ""
 
     def _netdev_uplink(self, vf: Hca, folders: list[str]) -> Uplink:
-        """For a PF with no HCA of its own, such as the second member of a bond."""
-        # These folders stay while what they hold is in a pod, and go with the PF's driver.
+        """Judge the link by its netdev, for a PF with no HCA, such as a bond's second member."""
+        # The PF's "net" and "infiniband" folders stay while their entries are in a pod, and go with
+        # the PF's driver.
         held = sysfs.names(self.tree.path(f"{os.path.dirname(vf.device)}/{vf.pf_pci}"))
         if folders and held and {"net", "infiniband"}.isdisjoint(held):
             fault = f"its PF {vf.pf_pci} has neither an HCA nor a netdev: has its driver failed?"

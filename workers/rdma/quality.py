@@ -17,7 +17,7 @@ DEFAULT_COUNTERS = {
     "local_link_integrity_errors": Threshold(),
     "symbol_error": Threshold(rise=121, window=3600),
 }
-# Where InfiniBand's narrow counters stop.
+# InfiniBand's narrow counters saturate at these values.
 _CEILINGS = {
     "link_downed": 255,
     "link_error_recovery": 255,
@@ -43,26 +43,26 @@ class Port(Struct, frozen=True):
     number: int
     state: int
     physical: int = 0
-    # Gb/s; 0 when unknown.
+    # The rate is in Gb/s, and 0 when unknown.
     rate: float = 0.0
     counters: dict[str, int] = {}
 
     @property
     def unplugged(self) -> bool:
-        """It is down, and is not training or recovering a link, which would take a cable."""
+        """Return whether it is down, and not training or recovering, which would need a cable."""
         return self.state <= _DOWN and self.physical < _TRAINING
 
 
 class History(Struct, frozen=True):
-    """What outlives the worker. Times are on the monotonic clock, which spans one boot."""
+    """A port's history, which outlives the worker. Times are monotonic, so they span one boot."""
 
     active: bool = False
     drops: tuple[float, ...] = ()
     damped: bool = False
-    # The present or the last damping's hold, and since when the port has been steady.
+    # These say how long the present or last damping lasts, and since when the port has been steady.
     hold: float = 0.0
     steady_since: float = 0.0
-    # Until when each counter's rule applies.
+    # This says until when each counter's rule stays tripped.
     tripped: dict[str, float] = {}
 
 
@@ -77,7 +77,7 @@ def counter_rules(rules: LinkRules) -> dict[str, Threshold]:
 
 
 def damp(last: History, active: bool, unseen_drops: int, rule: FlapRule, now: float) -> History:
-    """`unseen_drops` are those that came and went between two probes."""
+    """Update a port's flap damping. `unseen_drops` came and went between two probes."""
     fresh = 1 if last.active and not active else unseen_drops if last.active else 0
     if not (fresh or last.drops or last.damped or active != last.active):
         return last
@@ -96,7 +96,7 @@ def damp(last: History, active: bool, unseen_drops: int, rule: FlapRule, now: fl
 
 
 def findings(port: Port, history: History, rules: LinkRules) -> Iterator[tuple[Action, str]]:
-    """The texts hold no running totals, so that each is logged once."""
+    """Yield the port's problems. The texts hold no running totals, so each is logged once."""
     name = f"port {port.number}"
     if history.damped:
         what = f"{rules.flaps.count} drops within {rules.flaps.window:g} s"
@@ -115,11 +115,11 @@ def findings(port: Port, history: History, rules: LinkRules) -> Iterator[tuple[A
             what = f"{counter} rose by {rule.rise} or more within {rule.window:g} s"
             yield rule.action, f"{name} {what}: check the cable"
     for counter, value in saturated(port).items():
-        # This one can read 15 on every port of a sound mlx5 node, which is no news.
+        # This counter can read 15 on every port of a healthy mlx5 node, so it gets no warning.
         if counter != "excessive_buffer_overrun_errors":
             yield "warn", f"{name} {counter} is saturated at {value}: reset it with perfquery -R"
 
 
 def saturated(port: Port) -> dict[str, int]:
-    """The counters that can rise no further, and so tell nothing."""
+    """Return the counters that can rise no further, and so tell nothing."""
     return {name: value for name, value in port.counters.items() if value == _CEILINGS.get(name)}

@@ -14,28 +14,28 @@ from devwarden.workers.rdma.survey import Survey
 
 
 class Roster:
-    """Keeps track of which HCAs a card has, and where each is. All its tables are by key."""
+    """Tracks which HCAs a card has, and where each is. Its tables are keyed by HCA key."""
 
     def __init__(self, tree: sysfs.Tree, remembered: Iterable[Hca]) -> None:
-        # Every HCA seen in this boot whose PCI function is still there.
+        # This holds every HCA seen in this boot whose PCI function is still there.
         self.known = {hca.key: hca for hca in remembered}
         self.present: dict[str, Hca] = {}
-        # In another network namespace.
+        # These HCAs are in another network namespace.
         self.moved: dict[str, Hca] = {}
-        # VFs and SFs that have no HCA just now, and that no other driver has taken.
+        # These VFs and SFs have no HCA just now, and no other driver has taken them.
         self.unbound: dict[str, Hca] = {}
         self._tree = tree
         self._all_places = Places(tree)
         self._lister = netdevs.Lister()
-        # Of the present ones: the place, and the names of the SMIs beside it.
+        # For each present HCA, this holds its place and the names of the SMIs beside it.
         self._found_at: dict[str, tuple[Place, list[str]]] = {}
-        # The names that the scanner has seen, and that the last refresh did not find.
+        # The scanner has seen these names, but the last refresh did not find them.
         self._awaited: set[str] = set()
 
     def refresh(
         self, adapter: str, names: Sequence[str], functions: Sequence[str], rules: Sequence[Rule]
     ) -> None:
-        """`names` and `functions` are the HCAs and the PF folders that the scanner has seen."""
+        """Find the card's HCAs. `names` and `functions` are the scanner's HCAs and PF folders."""
         survey = Survey(self._tree, rules, self._lister)
         self._find_present(self._places(adapter, names), survey)
         smis = (name for _, beside in self._found_at.values() for name in beside)
@@ -62,7 +62,7 @@ class Roster:
         self.known = absent | self.moved | self.present
 
     def outdated(self, keys: Iterable[str], rules: Sequence[Rule]) -> bool:
-        """Whether a refresh would find any of these HCAs changed. It looks at no other."""
+        """Return whether a refresh would find any of these HCAs changed. Read no others."""
         survey = Survey(self._tree, rules, self._lister)
         for key in keys:
             if hca := self.present.get(key):
@@ -77,11 +77,11 @@ class Roster:
         return False
 
     def any_has_returned(self) -> bool:
-        """A driver can reload between two looks of the scanner, which then has no news for us."""
+        """Return whether a missing HCA is back. The scanner can miss a quick reload of a driver."""
         return any(map(self._in_sight, self._awaited))
 
     def may_return(self, hca: Hca) -> bool:
-        """Whether a VF or SF without an HCA may only be in the middle of a rebind."""
+        """Return whether a VF or SF without an HCA may just be in the middle of a rebind."""
         function = sysfs.pci_function(self._tree.path(hca.device))
         ours = sysfs.link_name(f"{function}/driver") in ("", hca.driver)
         return hca.has_pf and ours and self._exists(hca.device) and not self._reused(hca)
@@ -89,7 +89,7 @@ class Roster:
     def _places(self, adapter: str, names: Sequence[str]) -> dict[str, Place]:
         places = {name: locate(self._tree, name) for name in names if self._in_sight(name)}
         if sum(place.adapter == adapter for place in places.values()) < len(names):
-            # Ahead of the scanner, so that a rename never looks like a removal.
+            # Scan without waiting for the scanner, so that a rename never looks like a removal.
             places = self._all_places.scan()
         return {name: place for name, place in places.items() if place.adapter == adapter}
 
@@ -117,7 +117,7 @@ class Roster:
                 self.present[hca.key], self._found_at[hca.key] = hca, (place, beside)
 
     def _unaccounted(self, functions: Sequence[str], survey: Survey) -> Iterator[str]:
-        """The folders of the card's PFs, VFs and SFs that have no HCA in sight."""
+        """Yield the folders of the card's PFs, VFs and SFs that have no visible HCA."""
         seen = {place.device for place, _ in self._found_at.values()}
         for pf in map(self._tree.path, functions):
             vfs = (f"{os.path.dirname(pf)}/{address}" for address in survey.vfs(pf))
@@ -125,24 +125,24 @@ class Roster:
             yield from (device for device in (pf, *vfs, *sfs) if device not in seen)
 
     def _hidden_name(self, place: Place) -> str:
-        """The name that a uverbs device gives its HCA, if that HCA is out of sight."""
+        """Return the name that a uverbs device gives its HCA, if that HCA is not visible here."""
         folder = f"{place.device}/infiniband_verbs"
         names = (sysfs.read(f"{folder}/{node}/ibdev") for node in sysfs.names(folder))
         return next((name for name in names if name and not self._in_sight(name)), "")
 
     def _looks_moved(self, place: Place, last: Hca | None) -> bool:
-        """For the moment of a move, in which the HCA has no uverbs device."""
+        """Detect a move to another namespace at the moment when the HCA has no uverbs device."""
         # The kernel removes this folder with its last entry, but only hides a moved entry.
         folder = f"{place.device}/infiniband"
         if not sysfs.is_folder(folder) or sysfs.names(folder):
             return False
         if place.device != place.physical:
             return True
-        # VFs are moved all the time. A PF seldom is, so there it takes more to believe it.
+        # VFs are moved all the time. A PF seldom is, so it needs more evidence.
         return bool(last and last.uverbs and self._exists(last.uverbs) and not self._reused(last))
 
     def _reused(self, hca: Hca) -> bool:
-        """Whether its uverbs node now belongs to another device, on any adapter."""
+        """Return whether the HCA's uverbs node now belongs to another device, on any adapter."""
         node = self._tree.path(f"{VERBS_CLASS}/{os.path.basename(hca.uverbs)}")
         target = sysfs.link_target(node) if hca.uverbs else ""
         return bool(target) and not target.startswith(f"{self._tree.path(hca.device)}/")

@@ -13,13 +13,13 @@ class RoundRobin:
         self._credit = 0
 
     def set(self, keys: Iterable[str], polls: int) -> None:
-        """Keys that stay keep their place in the queue."""
+        """Replace the keys. Those that stay keep their place in the queue."""
         new = dict.fromkeys(keys)
         kept = dict.fromkeys(key for key in self._keys if key in new)
         self._keys, self._polls = deque(kept | new), max(polls, 1)
 
     def take(self) -> list[str]:
-        """The keys of one poll."""
+        """Return the keys whose turn it is in this poll."""
         count, self._credit = divmod(self._credit + len(self._keys), self._polls)
         turn = [self._keys.popleft() for _ in range(min(count, len(self._keys)))]
         self._keys.extend(turn)

@@ -27,18 +27,18 @@ class Rule(Struct, frozen=True):
     """One way into a resource: a table of ours, or one selector of another plugin's entry."""
 
     table: Rdma
-    # Whose IDs, nodes and variables to give.
+    # The style says whose IDs, nodes and variables a pod gets: ours or one of the plugins'.
     style: Literal["own", "shared", "sriov"] = "own"
-    # shared: the number of IDs, and whether one bad HCA fails them all.
+    # The "shared" style uses these: the number of IDs, and whether one bad HCA fails them all.
     units: int = 0
     needs_all: bool = False
-    # sriov
+    # The "sriov" style uses these.
     pf_names: tuple[Parent, ...] = ()
     root_devices: tuple[Parent, ...] = ()
     pkeys: tuple[int, ...] = ()
     vhost: bool = False
     topology: bool = True
-    # Why it is not served. It still takes its HCAs, as it does in the plugin that serves it.
+    # This says why the rule is not served. It still takes its HCAs, as in the other plugin.
     unserved: str = ""
 
 
@@ -55,7 +55,7 @@ def _spelling(key: str, text: str) -> str:
 
 
 def _mismatches(selector: Selector, hca: Hca) -> dict[str, bool]:
-    """For each key that the selector gives, whether the HCA fails it."""
+    """Return, for each key that the selector gives, whether the HCA fails it."""
     facts: dict[str, Iterable[str]] = {
         "names": [hca.name],
         "netdevs": (*hca.netdevs, *hca.bonds),
@@ -90,7 +90,7 @@ def _is_vf_of(master: str, hca: Hca) -> bool:
 
 
 def _names(rule: Rule, hca: Hca) -> bool:
-    """Whether a rule that takes the HCA picks it, or its PF, out by name and with no glob."""
+    """Return whether a rule that takes the HCA names it or its PF exactly, with no glob."""
     select = rule.table.select
     addresses = {_spelling("pci_addresses", text) for text in select.pci_addresses}
     by_pf = rule.table.master or rule.pf_names or rule.root_devices
@@ -99,7 +99,7 @@ def _names(rule: Rule, hca: Hca) -> bool:
 
 
 def _unknown_keys(rule: Rule, hca: Hca) -> list[str]:
-    """The rule's keys that cannot be decided, because the HCA has been in a pod all along."""
+    """Return the rule's keys that cannot be decided, as the HCA has been in a pod all along."""
     select, hidden = rule.table.select, hca.netdev_in_pod
     unknown = {
         "names": select.names and hca.unnamed,
@@ -111,7 +111,7 @@ def _unknown_keys(rule: Rule, hca: Hca) -> list[str]:
 
 
 def objection(rule: Rule, hca: Hca) -> str:
-    """Why the rule does not take the HCA, or "". Keys that cannot be decided do not object."""
+    """Return why the rule does not take the HCA, or "". Keys that cannot be decided pass."""
     table, unknown = rule.table, _unknown_keys(rule, hca)
     if table.master and not _is_vf_of(table.master, hca):
         return f"not a VF of {table.master}"
@@ -134,7 +134,7 @@ def objection(rule: Rule, hca: Hca) -> str:
 
 
 def assign(rules: Sequence[Rule], hca: Hca, manages_nvlink: bool) -> tuple[list[Rule], str]:
-    """The rules that serve the HCA, and why none does.
+    """Return the rules that serve the HCA, or else the reason why none does.
 
     The first of our own tables takes it outright. Otherwise the two plugins' files apply side by
     side, as the plugins would: the first SR-IOV entry, and every shared entry.

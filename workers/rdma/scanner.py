@@ -25,9 +25,9 @@ from devwarden.workers.runtime.base import Scanner, recall
 class Memo(Struct, frozen=True):
     """What the next scanner must know. This is a stored format."""
 
-    # By [compat] key: the file's last text, with each bad entry in its last good form.
+    # This holds, by [compat] key, the file's last text with each bad entry in its last good form.
     texts: dict[str, str] = {}
-    # The PCI functions of each adapter seen in this boot: all its HCAs may be in pods.
+    # Each adapter's PCI functions are remembered for this boot, since all its HCAs may be in pods.
     boot_id: str = ""
     functions: dict[str, tuple[str, ...]] = {}
 
@@ -125,7 +125,7 @@ class RdmaScanner(Scanner[RdmaSpec]):
                 raise text
             reading = read(path, text, table, last_good)
         except BadFile as error:
-            with suppress(BadFile):  # There is none, or an earlier release had wider limits.
+            with suppress(BadFile):  # There may be none, or an earlier release had wider limits.
                 rules = read(path, last_good, table).rules
                 return compat.Reading(rules, (f"{error}; its last good content stays in force",))
             return compat.Reading((), (str(error),))

@@ -14,9 +14,9 @@ from devwarden.workers.rdma.hca import NODES, Hca
 from devwarden.workers.rdma.layout import CLASS, Place
 from devwarden.workers.rdma.rules import Rule
 
-# A VF has few addresses, and a node can have a thousand VFs with 255 entries each.
+# Only this many of a VF's GIDs are read: it has few, and a node can have 1000 VFs of 255 entries.
 _VF_GIDS = 16
-# A netdev's `type`.
+# The keys are values of a netdev's `type` file.
 _LINK_LAYERS = {"1": "Ethernet", "32": "InfiniBand"}
 
 
@@ -32,7 +32,7 @@ class Survey:
         self.vfs = cache(_vfs)
 
     def describe(self, name: str, place: Place, last: Hca | None, smis: Sequence[str] = ()) -> Hca:
-        """`last` supplies what sysfs hides at present. `smis` add their nodes to the HCA's."""
+        """Read one HCA. `last` supplies what sysfs now hides, and `smis` add their nodes to it."""
         folder = self._tree.path(f"{CLASS}/{name}")
         hca = self._on_pci(name, place, last) if place.function else self._virtual(name, place)
         ports = sorted(int(port) for port in sysfs.names(f"{folder}/ports") if port.isdigit())
@@ -49,7 +49,7 @@ class Survey:
         return _completed(hca, last)
 
     def describe_moved(self, name: str, place: Place, last: Hca | None, pf: Hca | None) -> Hca:
-        """An HCA in a pod's network namespace, whose PCI function and nodes stay in sight."""
+        """Describe an HCA in a pod's namespace. Its PCI function and nodes stay visible."""
         if last and not last.unnamed:
             # A move makes the nodes anew, possibly under other numbers.
             return self._with_nodes(replace(last, name=name), place) if name else last
@@ -60,7 +60,7 @@ class Survey:
         return self._with_nodes(hca, place)
 
     def nodes(self, name: str, place: Place, kind: str) -> list[str]:
-        """Beside the device where they can be: the class is long on a node with a thousand VFs."""
+        """Return an HCA's nodes. Prefer the device's folder, as the class may list 1000 VFs."""
         beside = f"{place.device}/{kind}"
         if place.device and sysfs.is_folder(beside):
             return _owners(beside).get(name, [])
@@ -95,7 +95,7 @@ class Survey:
             netdev_in_pod=not own and sysfs.is_folder(f"{holder}/net"),
             pf_pci=pci,
             pf_netdevs=self._netdevs(function),
-            # Not `sriov_numvfs`, which blocks for as long as VFs are being made.
+            # Reading `sriov_numvfs` instead would block for as long as VFs are being made.
             has_vfs=bool(sysfs.link_name(f"{function}/virtfn0")),
             default_route=bool(own) and not self._routed.isdisjoint(own),
         )
@@ -110,7 +110,7 @@ class Survey:
         )
 
     def _is_switch(self, hca: Hca, place: Place, ports: int) -> bool:
-        """In switchdev mode an mlx5 PF has a port for each VF and SF. Only port 1 is the uplink."""
+        """Detect switchdev mode: an mlx5 PF has a port per VF and SF, and port 1 is the uplink."""
         if ports < 2 or not hca.driver.startswith("mlx5"):
             return False
         return ports > 2 or self._lister.has_representors(place.function)
@@ -136,7 +136,7 @@ class Survey:
         return tuple(dict.fromkeys(filter(None, found)))
 
     def _named_netdevs(self, hca: Hca) -> tuple[str, ...]:
-        """udev makes a netdev's entry in its database once it has chosen the name."""
+        """Return the netdevs in udev's database. udev enters one once it has chosen the name."""
         if not sysfs.is_folder(database := self._tree.path("/run/udev/data")):
             return hca.netdevs
         indexes = (sysfs.read(self._tree.path(f"{each}/ifindex")) for each in hca.netdev_folders)
@@ -147,7 +147,7 @@ class Survey:
         if not any(netdevs.is_up(self._tree.path(each)) for each in hca.netdev_folders):
             return None
         if "RNIC" in sysfs.read(f"{folder}/node_type"):
-            return None  # iWARP.
+            return None  # It is an iWARP device.
         found: list[gids.Gid] = []
         for port in hca.ports:
             size = len(sysfs.names(f"{folder}/ports/{port}/gids"))
@@ -159,7 +159,7 @@ class Survey:
 
     @cached_property
     def _routed(self) -> set[str]:
-        """The netdevs that carry a default route."""
+        """Return the netdevs that carry a default route."""
         if not any(rule.style == "sriov" for rule in self._rules):
             return set()
         rows = [line.split() for line in sysfs.read(self._tree.path("/proc/net/route")).split("\n")]
@@ -167,12 +167,12 @@ class Survey:
 
 
 def _completed(hca: Hca, last: Hca | None) -> Hca:
-    """A netdev that has gone is in a pod, and still this HCA's."""
+    """Fill in what sysfs hides from `last`. A missing netdev is in a pod, and still counts."""
     if not last:
         return hca
     if last.netdevs and not hca.netdevs:
         hca = replace(hca, netdevs=last.netdevs, bonds=last.bonds)
-    # A port that is down shows no key, and a pod's own must not move its VF to another pool.
+    # A port that is down shows no key, and a pod's own key must not move its VF to another pool.
     keeps_pkey = hca.pkey is None or (hca.netdev_in_pod and last.pkey is not None)
     return replace(
         hca,
@@ -187,7 +187,7 @@ def _pkey(port: str) -> int | None:
 
 
 def _owners(folder: str) -> dict[str, list[str]]:
-    """Node paths by HCA name. Their numbers need not match the HCA's."""
+    """Return node paths by HCA name. Their numbers need not match the HCA's."""
     nodes: dict[str, list[str]] = {}
     for node in sysfs.names(folder):
         nodes.setdefault(sysfs.read(f"{folder}/{node}/ibdev"), []).append(f"{NODES}/{node}")
@@ -195,6 +195,6 @@ def _owners(folder: str) -> dict[str, list[str]]:
 
 
 def _vfs(pf: str) -> dict[str, int]:
-    """The index of each VF, by PCI address."""
+    """Return the index of each VF, by PCI address."""
     links = (name for name in sysfs.names(pf) if name.startswith("virtfn"))
     return {sysfs.link_name(f"{pf}/{link}"): int(link.removeprefix("virtfn")) for link in links}

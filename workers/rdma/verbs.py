@@ -14,7 +14,7 @@ from devwarden.workers.rdma.layout import CLASS
 from devwarden.workers.runtime.base import Worker
 
 _EVENT_FILE = "anon_inode:[infinibandevent]"
-# Seconds before libibverbs is asked again about an HCA that it left out.
+# Wait this many seconds before asking libibverbs again about an HCA that it left out.
 _ASK_AGAIN = 60.0
 
 
@@ -31,12 +31,12 @@ class _Open(Struct, frozen=True):
 
 
 def _number(value: Any) -> int:
-    """An int in older releases of pyverbs, an enum in newer ones."""
+    """Convert a state to an int. Older releases of pyverbs give an int, and newer ones an enum."""
     return int(getattr(value, "value", value))
 
 
 def cached_name(listed: list[tuple[str, int]], name: str, guid: int) -> str | None:
-    """The name under which libibverbs will open this HCA, given the names and GUIDs that it lists.
+    """Return the name under which libibverbs opens this HCA, given the names and GUIDs it lists.
 
     It keeps the name that an HCA had when it first saw it, and opens the first of a name.
     """
@@ -48,11 +48,11 @@ def cached_name(listed: list[tuple[str, int]], name: str, guid: int) -> str | No
 
 
 class Verbs:
-    """The open contexts, by HCA key. One can block its HCA's removal, so trouble closes it."""
+    """Holds open contexts by HCA key. One can block its HCA's removal, so any error closes it."""
 
     def __init__(self, worker: Worker[Any], on_event: Callable[[str], None]) -> None:
-        """Raises ImportError without pyverbs. `on_event` is given the HCA's key."""
-        # Or closing a context fails once its device is gone.
+        """Load pyverbs, or raise ImportError. `on_event` is called with the HCA's key."""
+        # Without this, closing a context fails once its device is gone.
         os.environ["RDMAV_ALLOW_DISASSOC_DESTROY"] = "1"
         from pyverbs import device
         from pyverbs.pyverbs_error import PyverbsError
@@ -61,11 +61,11 @@ class Verbs:
         self._worker = worker
         self._on_event = on_event
         self._open: dict[str, _Open] = {}
-        # For each HCA that libibverbs left out: when to ask again.
+        # This says when to ask again about each HCA that libibverbs left out.
         self._unlisted: dict[Hca, float] = {}
 
     def open(self, hca: Hca) -> bool:
-        """False where libibverbs leaves the HCA out, as it does when it has no provider for it."""
+        """Open the HCA. Return False if libibverbs omits it, as when it has no provider for it."""
         if hca.key in self._open and self._open[hca.key].node == hca.uverbs:
             return True
         self.close(hca.key)
@@ -86,7 +86,7 @@ class Verbs:
         return True
 
     def query(self, hca: Hca, port: int) -> tuple[int, int]:
-        """The state and the physical state of a port of an open HCA."""
+        """Return the state and the physical state of a port of an open HCA."""
         try:
             attributes = self._open[hca.key].context.query_port(port)
         except self._error_type as error:
@@ -106,7 +106,7 @@ class Verbs:
                 opened.context.close()
 
     def _watch_events(self, key: str) -> int | None:
-        """pyverbs does not give the descriptor away; it is the one that has just appeared."""
+        """Watch the event descriptor that has just appeared, since pyverbs does not expose it."""
         watched = {opened.events for opened in self._open.values()}
         for fd in set(map(int, sysfs.names("/proc/self/fd"))) - watched:
             if sysfs.link_name(f"/proc/self/fd/{fd}") == _EVENT_FILE:
