@@ -15,19 +15,19 @@ class Accepted(Struct, frozen=True):
     """The pool file that is in force. It is stored in the scanner's memo."""
 
     file: PoolFile
-    # The node's labels when it was chosen.
+    # These were the node's labels when the file was chosen.
     labels: dict[str, str]
 
 
 def reach(pool: Pool, topology: Topology) -> set[int]:
-    """Every CPU that the pool's containers can get."""
+    """Return every CPU that the pool's containers can get."""
     if pool.role == "exclusive" and pool.multi_threaded:
         return {thread for cpu in pool.cpus for thread in topology.info(cpu).siblings}
     return set(pool.cpus)
 
 
 def faults(file: PoolFile, topology: Topology) -> dict[str, str]:
-    """The pools that cannot be served, and why."""
+    """Return the pools that cannot be served, each with the reason."""
     found = {pool.name: pool.error for pool in file.pools if pool.error}
 
     def blame(wrong: str, *pools: Pool) -> None:
@@ -87,7 +87,7 @@ def choose(
     topology: Topology,
     last: Accepted | None,
 ) -> tuple[Accepted | None, Sequence[str]]:
-    """What to serve, and what is wrong. An edit that brings a new fault changes nothing."""
+    """Return what to serve, and what is wrong. An edit that adds a fault changes nothing."""
     problems = list(dict.fromkeys(str(f) for f in files.values() if isinstance(f, BadFile)))
 
     def keep() -> tuple[Accepted | None, Sequence[str]]:

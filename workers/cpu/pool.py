@@ -30,7 +30,7 @@ class PoolSpec(Struct, frozen=True):
 
     table: Cpu
     pool: Pool
-    # What is known of its CPUs, since sysfs forgets that while one is offline.
+    # The scanner passes on each CPU's topology, since sysfs forgets it while the CPU is offline.
     cpus: tuple[CpuInfo, ...]
 
 

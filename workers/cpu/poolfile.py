@@ -9,7 +9,7 @@ from devwarden.proto import cpulist, yamltree
 from devwarden.proto.documents import Allowance, BadFile, closest
 from devwarden.proto.yamltree import Item
 
-# Of one file. A CPU counts once for each pool that lists it.
+# These limits apply to each file. A CPU counts once for each pool that lists it.
 MAX_POOLS = 1024
 MAX_CPUS = 32_768
 MAX_NAME = 1024
@@ -22,7 +22,7 @@ class Pool(Struct, frozen=True):
     line: int
     cpus: tuple[int, ...] = ()
     multi_threaded: bool = False
-    # What is wrong with its own entry.
+    # This says what is wrong with the pool's own entry.
     error: str = ""
 
     @property
@@ -42,7 +42,7 @@ class PoolFile(Struct, frozen=True):
 
 
 def _refuse_misspelt(table: Item, known: Collection[str]) -> None:
-    """Other keys are passed over, as the replaced plugins do, unless they look like a slip."""
+    """Refuse keys that look like typos. Ignore other unknown keys, as the replaced plugins do."""
     for item in table.others(known):
         if meant := closest(item.name, known, cutoff=0.7):
             raise item.error(f"unknown key; did you mean {meant!r}?")
@@ -87,7 +87,7 @@ def parse(path: str, text: str, values: Allowance | None = None) -> PoolFile:
 
 
 def parse_all(texts: Mapping[str, str | BadFile]) -> dict[str, PoolFile | BadFile]:
-    """The file that passes a limit on all of them together is refused, and so are those after."""
+    """Parse the files. The one that passes a combined limit is refused, as are all after it."""
     wrong = "takes the pool files over {{}} {} in all; narrow [cpu] pool_files"
     characters = Allowance(4 << 20, wrong.format("characters"))
     values = Allowance(200_000, wrong.format("values"))

@@ -26,7 +26,7 @@ class Memo(Struct, frozen=True):
     """The last good pools, and the CPUs' topology. This is a stored format."""
 
     accepted: Accepted | None
-    # The CPUs are only good for this boot.
+    # `cpus` is only valid in this boot.
     boot_id: str
     cpus: tuple[CpuInfo, ...]
 
@@ -59,11 +59,11 @@ class CpuScanner(Scanner[CpuSpec]):
             self._await_labels()
         fetched = (self.fact(NodeLabels) or NodeLabels(None)).labels
         if node.kubeconfig and fetched is None and last:
-            return last.labels | node.labels  # The real ones are on their way.
+            return last.labels | node.labels  # The Node's real labels are still being fetched.
         return (fetched or {}) | node.labels
 
     def _await_labels(self) -> None:
-        """At the very first start. Without them, the wrong pools could be offered meanwhile."""
+        """Wait for the labels at the very first start, or the wrong pools could be offered."""
         until = time.monotonic() + self.host.deadline / 2
         while not self.fact(NodeLabels) and (left := until - time.monotonic()) > 0:
             self.receive_facts(left)

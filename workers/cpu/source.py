@@ -33,7 +33,7 @@ class PoolSource:
         self.topology.learn(cpus)
 
     def refresh(self, patterns: Sequence[str], labels: dict[str, str]) -> bool:
-        """True if anything may have changed."""
+        """Read the files and the CPUs again. Return whether anything may have changed."""
         changed = self.topology.refresh() | (labels != self._labels)
         self._labels = labels
         try:

@@ -14,9 +14,9 @@ class CpuInfo(Struct, frozen=True):
 
     number: int
     numa: int | None
-    # The lowest CPU that shares its last-level cache.
+    # The cache is named by the lowest CPU that shares this one's last-level cache.
     cache: int | None
-    # The threads of its core, itself included.
+    # These are the threads of its core, itself included.
     siblings: tuple[int, ...]
 
 
@@ -41,9 +41,9 @@ class Topology:
         return self._cpus.get(number) or CpuInfo(number, None, None, (number,))
 
     def refresh(self, among: Iterable[int] | None = None) -> bool:
-        """True if anything changed. With `among`, only those CPUs' topology is read."""
+        """Return whether anything changed. With `among`, read only those CPUs' topology."""
         text = sysfs.read(f"{self._system}/cpu/online")
-        # An empty read is a failed one: some CPU is running this.
+        # An empty read has failed, since at least the CPU that runs this code is online.
         changed = bool(text) and text != self._online_text
         if changed:
             self._online_text, self.online = text, cpulist.parse(text)

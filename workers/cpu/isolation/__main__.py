@@ -18,21 +18,22 @@ from devwarden.workers.cpu.isolation.plan import Cpus, Undo, plan
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.sysfs import Tree
 
-# Seconds between looks at the order, and at the node, where IRQs, threads and pods come and go.
+# The order is read every POLL seconds. The node is swept every SWEEP seconds, since IRQs, threads
+# and pods come and go.
 POLL, SWEEP = 0.5, 5.0
 OWN_DIR, UNDO = "/run/devwarden-isolation", "undo.json"
-# The kernel places that IRQ or thread itself.
+# These errors mean that the kernel places that IRQ or thread itself.
 _FIXED = errno.EIO, errno.EPERM, errno.EINVAL
 _GONE = errno.ENOENT, errno.ESRCH, errno.ECONNREFUSED
 
 
 class Isolation:
-    """Each sweep compares the node with the order, and mends what differs."""
+    """Compares the node with the order on each sweep, and corrects what differs."""
 
     def __init__(self, tree: Tree) -> None:
         self._tree, self._folder = tree, tree.path(OWN_DIR)
         self._undo = isolation.read(self._folder, UNDO, dict[str, Undo]) or {}
-        # Containers that have been looked at, each with the cpuset that it had.
+        # These containers have been checked, each with the cpuset that it had then.
         self._seen: set[tuple[str, Cpus]] = set()
 
     def sweep(self, order: Order) -> Outcome:
@@ -67,12 +68,12 @@ class Isolation:
             yield from kind(self._tree)
 
     def _plan(self, found: list[Mask], exclusive: Cpus, online: Cpus) -> list[tuple[Mask, Cpus]]:
-        """What it would take to undo a change is stored before the change is made."""
+        """Return the masks to write, after storing what it would take to undo them."""
         # An irqbalance that is late with one answer must not be forgotten.
         undo = {name: each for name, each in self._undo.items() if name.startswith("irqbalance")}
         changes = []
         for mask in found:
-            # An IRQ that has come since has our mask from the start.
+            # An IRQ that appeared after we changed the default mask starts out with our mask.
             heir_of = self._undo.get(masks.NEW_IRQS) if mask.name[:4] == "IRQ " else None
             last, avoid = (
                 self._undo.get(mask.name, heir_of),
@@ -89,7 +90,7 @@ class Isolation:
             self._undo = undo
 
     def _release(self, confined: Confined, online: Cpus) -> None:
-        """Free containers of the runtime's affinity. One that places its own threads is left be."""
+        """Clear the affinity that containers inherit from the runtime, unless they set one."""
         folders = cgroups.containers(self._tree.path(cgroups.ROOT)) if confined.containers else {}
         proc, seen, self._seen = self._tree.path("/proc"), self._seen, set()
         for container in folders.keys() & confined.containers:
@@ -99,7 +100,7 @@ class Isolation:
             masks_now = {cgroups.affinity(proc, tid) & online for tid in threads} - {frozenset()}
             if (container, cpuset) in seen or inherited == cpuset or masks_now != {inherited}:
                 continue
-            # Twice, for the threads that are started meanwhile. The cpuset still confines them.
+            # A second pass catches threads started meanwhile. The cpuset still confines them.
             for tid in (tid for _ in range(2) for tid in cgroups.threads(folders[container])):
                 with suppress(OSError):
                     os.sched_setaffinity(tid, range(cpulist.MAX_CPU + 1))

@@ -9,16 +9,16 @@ from devwarden.proto import cpulist
 from devwarden.workers.host import sysfs
 
 ROOT = "/sys/fs/cgroup"
-# In the name of the kubelet's own cgroups, and with systemd's driver in those of its pods.
+# This is in the names of the kubelet's cgroups and, with the systemd driver, those of its pods.
 PODS = "kubepods"
-# What containerd and CRI-O give a pod's sandbox, and the kubelet no container.
+# containerd and CRI-O give a pod's sandbox this score, and the kubelet gives it to no container.
 _SANDBOX_OOM_SCORE = "-998"
 _PF_NO_SETAFFINITY = 0x04000000
 _CONTAINER_ID = re.compile(r"(?<!conmon-)[0-9a-f]{64}")
 
 
 def beneath(folder: str, depth: int) -> Iterator[str]:
-    """The cgroups down to this depth."""
+    """Yield the cgroups under a folder, down to this depth."""
     with suppress(OSError), os.scandir(folder) as entries:
         for path in [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]:
             yield path
@@ -30,14 +30,14 @@ def has_pods(folder: str) -> bool:
 
 
 def containers(root: str) -> dict[str, str]:
-    """The cgroup of each of the kubelet's containers and sandboxes, by ID."""
+    """Return the cgroup of each of the kubelet's containers and sandboxes, by ID."""
     tops = (top for top in beneath(root, 1) if has_pods(top))
     found = ((_CONTAINER_ID.search(os.path.basename(p)), p) for t in tops for p in beneath(t, 5))
     return {match[0]: path for match, path in found if match and PODS in path}
 
 
 def threads(folder: str) -> list[int]:
-    """Also those of the cgroups beneath it."""
+    """Return the threads of a cgroup and of the cgroups beneath it."""
     return [tid for each in (folder, *beneath(folder, 8)) for tid in own_threads(each)]
 
 
@@ -50,7 +50,7 @@ def own_threads(folder: str) -> list[int]:
 
 
 def pause_process(proc: str, folder: str) -> int | None:
-    """The sandbox of a runtime such as Kata has more threads, and is where the pod itself runs."""
+    """Return a sandbox's pause process. A Kata sandbox has more threads, and runs the pod."""
     found = own_threads(folder)
     is_pause = (
         len(found) == 1 and sysfs.read(f"{proc}/{found[0]}/oom_score_adj") == _SANDBOX_OOM_SCORE
@@ -59,13 +59,13 @@ def pause_process(proc: str, folder: str) -> int | None:
 
 
 def affinity(proc: str, tid: int) -> frozenset[int]:
-    """With its offline CPUs, which the system call leaves out. Empty: it has ended."""
+    """Return a thread's affinity with the offline CPUs that the syscall omits; empty if gone."""
     found = re.search(r"\nCpus_allowed_list:(.*)", sysfs.read(f"{proc}/{tid}/status"))
     return cpulist.parse(found[1] if found else "")
 
 
 def movable_name(proc: str, tid: int) -> str:
-    """Its name and when it started, or "" if it has ended or the kernel places it itself."""
+    """Return a thread's name and start time, or "" if it has ended or the kernel places it."""
     name, _, rest = sysfs.read(f"{proc}/{tid}/stat").partition("(")[2].rpartition(")")
     fields = rest.split()
     # An IRQ's thread follows its IRQ.

@@ -1,4 +1,4 @@
-"""What `devwarden check` says of how exclusive the exclusive CPUs are."""
+"""What `devwarden check` says about how well the exclusive CPUs are isolated."""
 
 import os
 from collections import Counter
@@ -64,7 +64,7 @@ def _host(
     irqs = cpulist.render(map(int, filter(str.isdigit, numbers)))
     threads = Counter(name.split(" (")[0] for name in intruding(masks.kernel_threads(tree)))
     pauses = len(intruding(masks.pause_containers(tree)))
-    # Each kind, with the way to keep it off by hand.
+    # Each pair names a kind of host work, and how to keep it off these CPUs by hand.
     kinds = (
         (
             _listed("host services", _services(tree, exclusive)),
@@ -96,7 +96,7 @@ def _host(
 
 
 def _services(tree: Tree, exclusive: Cpus) -> Counter[str]:
-    """By what their tasks may really do, whichever setting has brought that about."""
+    """Count the services whose tasks' real affinity, however set, has an exclusive CPU."""
     found, proc = Counter[str](), tree.path("/proc")
     for pid in filter(str.isdigit, sysfs.names(proc)):
         cgroup = sysfs.read(f"{proc}/{pid}/cgroup").rpartition(":")[2]

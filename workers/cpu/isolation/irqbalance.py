@@ -17,7 +17,7 @@ from devwarden.workers.host.sysfs import Tree
 
 
 def masks(tree: Tree) -> Iterator[Mask]:
-    """Its socket has its PID in the name, so one that has restarted is told anew."""
+    """Yield irqbalance's mask. The name has its PID, so a restarted one is configured again."""
     every = cpulist.parse(sysfs.read(tree.path("/sys/devices/system/cpu/possible")))
     for path in glob.glob("irqbalance*.sock", root_dir=(folder := tree.path("/run/irqbalance"))):
         with suppress(OSError):
@@ -34,7 +34,7 @@ def _ask(path: str, command: str) -> str:
     with socket.socket(socket.AF_UNIX) as link:
         link.settimeout(5)
         link.connect(path)
-        # It answers only root, and only with credentials attached.
+        # irqbalance answers only root, and only with credentials attached.
         who = struct.pack("iII", os.getpid(), os.geteuid(), os.getegid())
         link.sendmsg([command.encode()], [(socket.SOL_SOCKET, socket.SCM_CREDENTIALS, who)])
         with link.makefile(errors="replace") as answer:

@@ -1,4 +1,4 @@
-"""Each setting of the host's that says which CPUs something may run on."""
+"""The host's CPU masks: the settings that say which CPUs something may run on."""
 
 import os
 import subprocess
@@ -13,17 +13,17 @@ from devwarden.workers.host import sysfs
 from devwarden.workers.host.sysfs import Tree
 
 NEW_IRQS = "new IRQs"
-# Seconds that systemd may take.
+# systemd may take this many seconds to answer.
 _SYSTEMD_LIMIT = 25
 
 
 class Mask(NamedTuple):
-    """One such setting, as it is just now."""
+    """One CPU mask of the host, with its present value."""
 
-    # Unique, and fit for a message.
+    # The name is unique, and can be shown in a message.
     name: str
     cpus: Cpus
-    # It raises OSError.
+    # This sets the mask, or raises OSError.
     write: Callable[[Cpus], None]
     # Pods run beneath it, so narrowing it would take their CPUs from them.
     has_pods: bool = False
@@ -35,7 +35,7 @@ def from_hex(text: str) -> Cpus:
 
 
 def _to_hex(cpus: Cpus) -> str:
-    """The kernel wants a comma after every 32 bits."""
+    """Format CPUs as a hex mask, with the comma that the kernel wants after every 32 bits."""
     bits = sum(1 << cpu for cpu in cpus)
     words = (bits >> shift & 0xFFFFFFFF for shift in range(0, bits.bit_length(), 32))
     return ",".join(f"{word:08x}" for word in reversed(list(words))).lstrip("0")
@@ -47,7 +47,7 @@ def _write_hex(path: str, cpus: Cpus) -> None:
 
 
 def _file(name: str, path: str) -> Iterator[Mask]:
-    # Of an IRQ that cannot be moved, newer kernels make the file read-only.
+    # Newer kernels make the file read-only for an IRQ that cannot be moved.
     if (cpus := from_hex(sysfs.read(path))) and _is_writable(path):
         yield Mask(name, cpus, partial(_write_hex, path))
 
@@ -76,7 +76,7 @@ def _task(proc: str, tid: int) -> Iterator[Mask]:
 
 
 def kernel_threads(tree: Tree) -> Iterator[Mask]:
-    """They are in the root cgroup, which can have no cpuset."""
+    """Yield each kernel thread's affinity. They are in the root cgroup, which has no cpuset."""
     for tid in cgroups.own_threads(tree.path(cgroups.ROOT)):
         yield from _task(tree.path("/proc"), tid)
 
@@ -88,7 +88,7 @@ def pause_containers(tree: Tree) -> Iterator[Mask]:
 
 
 def slices(tree: Tree) -> Iterator[Mask]:
-    """systemd's top-level units. A cpuset holds every task in them, also those yet to start."""
+    """Yield the cpusets of systemd's top-level units, which also confine tasks yet to start."""
     every = cpulist.parse(sysfs.read(tree.path("/sys/devices/system/cpu/possible")))
     for folder in cgroups.beneath(tree.path(cgroups.ROOT), 1):
         unit = os.path.basename(folder)
@@ -98,7 +98,7 @@ def slices(tree: Tree) -> Iterator[Mask]:
 
 
 def _allow(unit: str, every: Cpus, cpus: Cpus) -> None:
-    """Through systemd, which would undo a write to the cgroup itself."""
+    """Set a unit's CPUs through systemd, which would undo a write to the cgroup itself."""
     # A cpuset that has tasks cannot be emptied, so all CPUs are named before it is cleared.
     for text in (cpulist.render(cpus), "")[: 2 if cpus == every else 1]:
         command = "systemctl", "set-property", "--runtime", "--", unit, f"AllowedCPUs={text}"

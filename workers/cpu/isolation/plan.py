@@ -1,4 +1,4 @@
-"""What one CPU mask of the host's should be, and what it must go back to."""
+"""Decides what one of the host's CPU masks should be, and what to restore it to."""
 
 from msgspec import Struct
 
@@ -8,17 +8,17 @@ Cpus = frozenset[int]
 class Undo(Struct, frozen=True, array_like=True):
     """What is remembered of one mask, for as long as this boot lasts."""
 
-    # As it would be without us.
+    # This is what the mask would be without devwarden.
     original: Cpus
-    # What it may show through our doing, the newest last. irqbalance shows a change late.
+    # The mask may show any of these values of ours, newest last, as irqbalance shows a change late.
     ours: tuple[Cpus, ...]
 
 
 def plan(last: Undo | None, now: Cpus, exclusive: Cpus, online: Cpus) -> tuple[Undo, Cpus | None]:
-    """What to remember, and what to write, if anything. With no exclusive CPUs, it goes back.
+    """Return what to remember, and what to write, if anything.
 
-    A mask only loses exclusive CPUs, and what someone else sets becomes its original. So there is
-    no tug of war with tuned, or with an operator.
+    A mask only loses exclusive CPUs, so with none it is restored. What someone else sets becomes
+    its original, so this never fights tuned or an operator.
     """
     if not (last and any(now & online == each & online for each in last.ours)):
         last = Undo(now, (now,))

@@ -42,7 +42,7 @@ def _method(allowed: Endpoints, real_root: bool) -> Iterator[Finding]:
         how = f"upgrade the runtime: {risk}" if nri else f"turn on NRI: {ENABLE_NRI}"
         yield Finding("ok", _SUBJECT, message, allowed.nri and f"to pin before they start, {how}")
     else:
-        # Not an error: a node is often checked before its runtime has started.
+        # This is no error, since a node is often checked before its runtime has started.
         why = (cri and cri.trouble) or ("no NRI answers" if cri else "no container runtime answers")
         yield Finding("warning", _SUBJECT, why, allowed.advice())
 

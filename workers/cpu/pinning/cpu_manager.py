@@ -5,7 +5,7 @@ import os
 
 
 def policy(kubelet_root: str) -> str:
-    """The policy that the kubelet last started with, or "" where that is not known."""
+    """Return the policy that the kubelet last started with, or "" if that is not known."""
     if not kubelet_root:
         return ""
     try:

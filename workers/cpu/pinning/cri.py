@@ -34,16 +34,16 @@ class Cri:
         self.path = path
         self._reread_every = reread_every
         self._channel = grpc.insecure_channel(f"unix:{path}", _OPTIONS)
-        # The runtime's name and version, such as "containerd v2.1.4".
+        # This is the runtime's name and version, such as "containerd v2.1.4".
         self.version = ""
-        # As `Nri` has it.
+        # This is 0 if the PID is unknown, or the host root shows another machine.
         self.runtime_pid = 0
         self._reread_at: dict[str, float] = {}
         self._updates: dict[str, tuple[Limits, grpc.Future[bytes]]] = {}
         self.containers: dict[str, Container] = {}
         self.connected = True
         self.ready = False
-        # Why the last poll failed.
+        # This says why the last poll failed.
         self.trouble = ""
 
     @property
@@ -54,7 +54,7 @@ class Cri:
         return f"CRI ({self.version} at {self.path})"
 
     def greet(self, seconds: float) -> bool:
-        """Whether the socket speaks CRI. containerd listens on it with CRI disabled too."""
+        """Return whether the socket speaks CRI. containerd listens with CRI disabled too."""
         try:
             version = pb.VersionResponse.FromString(self.call("Version", b"", seconds))
         except grpc.RpcError as error:
@@ -73,7 +73,7 @@ class Cri:
             live = {
                 each.id: each
                 for each in pb.ListContainersResponse.FromString(listing).containers
-                # Without this label it is not the kubelet's.
+                # A container without this label is not the kubelet's.
                 if each.state != _State.EXITED and "io.kubernetes.pod.uid" in each.labels
             }
             self.containers = {id: self._container(each) for id, each in live.items()}
@@ -86,7 +86,7 @@ class Cri:
             self._failed(error)
 
     def apply(self, changes: Mapping[str, Limits]) -> Mapping[str, Limits]:
-        """Return the changes that were sent. It never waits: the runtime asks NRI about each."""
+        """Send changes, and return those sent. Never wait: the runtime asks NRI about each."""
         sent = {}
         for id, change in changes.items():
             if len(self._updates) < _UPDATES_AT_ONCE and id not in self._updates:
@@ -103,7 +103,7 @@ class Cri:
         return sent
 
     def finished(self) -> Iterator[tuple[str, Limits, str]]:
-        """The updates that have ended: the container's ID, the change, and why it was refused."""
+        """Yield each finished update: the container's ID, the change, and any refusal."""
         for id, (change, future) in list(self._updates.items()):
             if future.done():
                 del self._updates[id]
@@ -130,7 +130,7 @@ class Cri:
             self.connected = self.ready = False
 
     def _container(self, listed: _State.Container) -> Container:
-        """It counts as started once `_read` has learnt its limits."""
+        """Return a listed container. It counts as started once `_read` has its limits."""
         if known := self.containers.get(listed.id):
             return known
         uid, namespace, pod, name = (

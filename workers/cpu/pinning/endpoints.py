@@ -6,7 +6,7 @@ from devwarden.proto.settings import Cpu
 
 NRI_SOCKET = "/var/run/nri/nri.sock"
 K3S_SOCKET = "/run/k3s/containerd/containerd.sock"
-# containerd's comes last: Docker runs one on nodes whose kubelet uses another runtime.
+# containerd's socket comes last: Docker runs one on nodes whose kubelet uses another runtime.
 CRI_SOCKETS = (
     K3S_SOCKET,
     "/run/crio/crio.sock",
@@ -23,13 +23,13 @@ class Endpoints(Struct, frozen=True):
 
     nri: str
     cri: tuple[str, ...]
-    # CRI may help NRI, but not take its place.
+    # If this is set, CRI may help NRI but not take its place.
     nri_only: bool
-    # containerd's log. Empty: the journal.
+    # This is containerd's log file, or "" for the journal.
     log_file: str
 
     def advice(self) -> str:
-        """For when none of them answers."""
+        """Return what the operator should do when none of the sockets answers."""
         cri = () if self.nri_only else self.cri
         paths = " or ".join(filter(None, (self.nri, *cri)))
         keys = " or ".join(["nri_socket"] * bool(self.nri) + ["cri_socket"] * bool(cri))

@@ -19,13 +19,13 @@ class Entitlement(Struct, frozen=True):
     """What one container was granted of the CPU pools."""
 
     exclusive: frozenset[int] = frozenset()
-    # In units of the present `units_per_cpu`.
+    # This is counted in units of the present `units_per_cpu`.
     shared_units: int = 0
-    # It has a GPU that only NVIDIA's hook let it open, which an update would undo.
+    # It has a GPU that only NVIDIA's hook let it open. A cpuset update would undo that access.
     fragile: bool = False
 
 
-# By pod UID and container name. Grants whose holder is not known yet are under ("", "").
+# The keys are pod UID and container name. Grants whose holder is not known yet are under ("", "").
 Grants = dict[tuple[str, str], Entitlement]
 
 
@@ -54,7 +54,7 @@ def _of_pools(
 ) -> Iterator[tuple[Holding, frozenset[int], int]]:
     for holding in holdings:
         prefix, _, pool = holding.resource.partition("/")
-        # Ours under an earlier prefix, or CPU-Pooler's under this one.
+        # Accept our pools under an earlier prefix, and CPU-Pooler's under the present one.
         if holding.kind != "cpu" and prefix != table.resource_prefix:
             continue
         if pool.startswith("exclusive") and "EXCLUSIVE_CPUS" in holding.env:

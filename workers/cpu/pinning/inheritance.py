@@ -27,7 +27,7 @@ def has_hook(container: pb.Container) -> bool:
 
 
 def cpus_of(runtime_pid: int) -> frozenset[int]:
-    """Empty if that cannot be told."""
+    """Return the runtime's CPU affinity, or an empty set if it cannot be read."""
     try:
         return frozenset(os.sched_getaffinity(runtime_pid) if runtime_pid else ())
     except OSError:

@@ -30,19 +30,19 @@ _EVENTS = {
     "StopContainer": pb.STOP,
     "RemoveContainer": pb.REMOVE,
 }
-# The first versions with NRI 0.6.1, in which a registration takes its locks in the right order.
+# These versions first had NRI 0.6.1, in which a registration takes its locks in the right order.
 _SAFE_FROM = {"containerd": (1, 7, 16), "cri-o": (1, 31, 0)}
 _HANDSHAKE_LIMIT = 30.0
 _PAUSE_AFTER_FAILURE = 5.0
-# So that a runtime which hangs up on every connection is not dialled without pause.
+# This gap keeps a runtime that hangs up on every connection from being dialled in a tight loop.
 _REDIAL_GAP = 1.0
 # The runtime starts to call a connection some time after its Synchronize, and does not say when.
-# The one before stays open for this long, so that no container is created unasked.
+# The previous connection stays open for this long, so that no container's creation is missed.
 _OVERLAP = 10.0
 
 
 def deadlock_risk(runtime: str) -> str:
-    """Why not to register with the runtime of this name and version."""
+    """Return why it is unsafe to register with a runtime of this name and version, or ""."""
     found = re.match(r"(\S+) v?(\d{1,9})\.(\d{1,9})\.(\d{1,9})", runtime)
     safe = _SAFE_FROM.get(found[1], ()) if found else ()
     if not found or tuple(map(int, found.groups()[1:])) >= safe:
@@ -66,15 +66,15 @@ class Nri:
         self._links: list[Link] = []
         self._dial_at = 0.0
         self._runtime = ""
-        # 0: it is not known, or not on the machine that the host root shows.
+        # This is 0 if the PID is unknown, or the host root shows another machine.
         self.runtime_pid = 0
         self._moves_at_listing = False
         # containerd can announce a container's start, or list it, just after its end.
         self._ended: deque[str] = deque(maxlen=256)
         self.containers: dict[str, Container] = {}
-        # The changes that are on their way through CRI, by container ID.
+        # These changes are on their way through CRI. The keys are container IDs.
         self.moving: dict[str, Limits] = {}
-        # Why the last handshake failed, or is taking so long.
+        # This says why the last handshake failed, or is taking so long.
         self.trouble = ""
 
     @property
@@ -98,7 +98,7 @@ class Nri:
         for link in self._links:
             if link.synchronized_at is None:
                 if now - link.opened_at > _HANDSHAKE_LIMIT:
-                    # Hanging up would not take it out of the runtime's queue, only add another.
+                    # Hanging up would leave it in the runtime's queue, and a redial adds another.
                     self.trouble = f"NRI at {self._path}: the runtime has not taken us on yet"
                 if link.ended:
                     self.trouble = f"NRI at {self._path}: {link.ended}"
@@ -115,7 +115,7 @@ class Nri:
         self._links = [link for link in live if not link.ended]
 
     def register(self, *, with_moves: bool) -> bool:
-        """`with_moves`: answer the runtime's listing with the changes that its containers need."""
+        """Connect to NRI. With `with_moves`, answer its listing with the changes needed."""
         if connection := dial(self._path):
             self._moves_at_listing = with_moves
             self.runtime_pid = peer_pid(connection) if self._worker.tree.real else 0
@@ -167,7 +167,7 @@ class Nri:
         return response
 
     def _on_event(self, event: int, request: pb.ContainerRequest) -> bytes:
-        """While two connections are open, each event comes twice. Only one may set a field."""
+        """Answer an event. With two connections it comes twice, and only one may set a field."""
         seen = _container(request.pod, request.container)
         id = seen.id
         if event in (pb.STOP, pb.REMOVE):
@@ -187,14 +187,14 @@ class Nri:
         elif event == pb.UPDATE and request.container.state != pb.Container.STOPPED:
             asked = _limits(request.resources)
             if id in self.moving and asked.cpus == self.moving[id].cpus:
-                return b""  # Our own, which counts once CRI has said that it worked.
+                return b""  # This update is ours, and counts once CRI says that it worked.
             # The pod is being resized, or someone has asked the runtime for other CPUs.
             if change := self._admit(replace(seen, limits=applied(seen.limits, asked))):
                 return pb.UpdateResponse(updates=[_update(id, change)]).SerializeToString()
         return b""
 
     def _admit(self, container: Container) -> Limits | None:
-        """The change to the limits that the runtime is about to set."""
+        """Record a container, and return our change to the limits that it is about to get."""
         self.containers[container.id] = container
         if change := self._decide(self.containers.values()).get(container.id):
             self._record(container.id, change, confirmed=True)

@@ -17,7 +17,7 @@ _UNIMPLEMENTED = 12
 
 
 class Link:
-    """`serve` turns a method's name and request into its response, or None if it knows none."""
+    """An NRI connection. `serve` answers each request, or returns None for an unknown method."""
 
     def __init__(
         self,
@@ -31,9 +31,9 @@ class Link:
         self._decoder = ttrpc.Decoder()
         self.opened_at = time.monotonic()
         self.synchronized_at: float | None = None
-        # The parts of a Synchronize that have arrived.
+        # This collects the parts of a Synchronize that have arrived.
         self.listing = nri_pb2.SynchronizeRequest()
-        # Why it is closed.
+        # This says why the connection was closed, and is "" while it is open.
         self.ended = ""
         worker.watch(connection.fileno(), self._receive)
         # Plugins are called in the order of their index. Nothing here depends on the order.

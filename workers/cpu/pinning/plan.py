@@ -9,37 +9,37 @@ from devwarden.proto import cpulist
 from devwarden.workers.cpu.pinning.grants import Entitlement, Grants
 from devwarden.workers.cpu.pinning.spec import PinningSpec
 
-# In microseconds: the kernel's default CFS period, and the smallest quota that it takes.
+# These are the kernel's default CFS period and its smallest quota, in microseconds.
 DEFAULT_PERIOD = 100_000
 MIN_QUOTA = 1_000
 
 
 class Limits(Struct, frozen=True):
-    """No CPUs means all of them, and a quota or period that is not positive is not set."""
+    """A container's limits. Empty `cpus` means all, and a quota or period <= 0 is not set."""
 
     cpus: frozenset[int] = frozenset()
     quota: int = 0
     period: int = 0
-    # NUMA nodes for its memory. None means all of them.
+    # Its memory comes from these NUMA nodes. An empty set means all of them.
     mems: frozenset[int] = frozenset()
 
 
 class Container(Struct, frozen=True):
-    """One that has been created and has not ended."""
+    """A container that has been created and has not ended."""
 
     id: str
     pod_uid: str
     name: str
-    # "namespace/pod", for messages.
+    # This is "namespace/pod", for messages.
     pod: str
     limits: Limits = Limits()
     # containerd takes an update to a container that is starting, and then does not apply it.
     started: bool = True
-    # False from sending `limits` until the runtime shows them.
+    # This is False from when `limits` are sent until the runtime shows them.
     confirmed: bool = True
-    # We saw it come, so it has had no time to fill its memory.
+    # We saw it being created, so it has had no time to fill its memory.
     new: bool = False
-    # The runtime frees it of the affinity that it inherits: see inheritance.py.
+    # A hook clears the affinity that it inherits from the runtime: see inheritance.py.
     has_hook: bool = False
 
     def moved(self, change: Limits) -> "Container":
@@ -52,10 +52,10 @@ class Container(Struct, frozen=True):
 class Plan(Struct, frozen=True):
     """What must change for every container to be where it belongs."""
 
-    # By container ID, for those that are not yet where they belong: the limits to set.
-    # The CPUs are always given; the rest only when it must change.
+    # This gives the limits to set, by ID, for each container that is not yet where it belongs.
+    # The CPUs are always given, and the rest only when it must change.
     changes: dict[str, Limits]
-    # The exclusive CPUs of the containers, online or not.
+    # The containers hold these exclusive CPUs, online or not.
     held: frozenset[int]
     problems: tuple[str, ...]
 
@@ -106,7 +106,7 @@ def plan(
 
 
 def _quota(grant: Entitlement, now: Limits, units_per_cpu: int) -> tuple[int, int]:
-    """The quota and period to set, or zeros. A lower quota is the container's own limit."""
+    """Return the quota and period to set, or zeros. A container's own lower quota is kept."""
     if grant.exclusive or not grant.shared_units:
         return 0, 0
     period = now.period or DEFAULT_PERIOD
@@ -117,7 +117,7 @@ def _quota(grant: Entitlement, now: Limits, units_per_cpu: int) -> tuple[int, in
 def _mems(
     grant: Entitlement, container: Container, nodes: Iterable[tuple[int, int]]
 ) -> frozenset[int]:
-    """Only as it starts: moving the memory of one that is at work can stall or kill it."""
+    """Return NUMA nodes for a new container only: moving memory in use can stall or kill one."""
     if not container.new or container.limits.cpus or container.limits.mems:
         return frozenset()
     found = {cpu: node for cpu, node in nodes if cpu in grant.exclusive}

@@ -27,7 +27,7 @@ class Retries:
         self._tried: dict[str, _Tried] = {}
 
     def due(self, changes: Mapping[str, Limits], now: float) -> dict[str, Limits]:
-        """Of all the changes that are wanted, those that are new or have waited long enough."""
+        """Return those of the wanted changes that are new or have waited long enough."""
         self._tried = {id: t for id, t in self._tried.items() if changes.get(id) == t.change}
         waiting = {id for id, tried in self._tried.items() if now < tried.again_at}
         return {id: change for id, change in changes.items() if id not in waiting}

@@ -17,11 +17,11 @@ from devwarden.workers.runtime.base import Worker
 if TYPE_CHECKING:
     from devwarden.workers.cpu.pinning.cri import Cri
 
-# Seconds. A runtime that is starting can open NRI's socket before it answers through CRI.
+# Wait this many seconds for CRI: a starting runtime can open NRI's socket before CRI answers.
 _CRI_GRACE = 2.0
-# Seconds for a call to CRI while NRI may be waiting for us, which it does for two.
+# A CRI call may take this many seconds while NRI may be waiting for us. NRI waits two seconds.
 _BRIEF = 0.5
-# In intervals. CRI does not announce that a container's limits were changed by someone else.
+# Limits are read again after this many intervals, as CRI does not announce others' changes.
 _REREAD_EVERY = 60
 
 
@@ -39,12 +39,12 @@ class Runtime:
         self._worker = worker
         self._nri = Nri(worker, endpoints.nri, decide) if endpoints.nri else None
         self._cri: Cri | None = None
-        # When NRI was found listening, since we last registered.
+        # This is when NRI was first found listening since we last registered.
         self._nri_seen_at = math.inf
         self._refusals: dict[str, str] = {}
-        # CRI sockets that do not know NRI's containers, and so are another runtime's.
+        # These CRI sockets do not know NRI's containers, and so belong to another runtime.
         self._foreign: set[str] = set()
-        # Why a runtime that listens is of no use, and why its NRI is not used.
+        # These say why a runtime that listens is of no use, and why its NRI is not used.
         self.trouble = self.why_no_nri = ""
 
     @property
@@ -59,7 +59,7 @@ class Runtime:
         return self._refusals.get(container_id, "it gives no reason")
 
     def poll(self) -> "Nri | Cri | None":
-        """The method that works at present, with its containers up to date."""
+        """Return the method that works at present, with its containers up to date."""
         self.trouble = self.why_no_nri = ""
         if nri := self._nri:
             nri.poll()
@@ -125,7 +125,7 @@ class Runtime:
         self._refusals = {i: r for i, r in self._refusals.items() if r and i in method.containers}
 
     def _register(self, nri: Nri, cri: "Cri | None") -> None:
-        """Unless that could stop the runtime."""
+        """Register with NRI, unless that could stall the runtime."""
         if not nri.may_register or (cri and cri.trouble):
             return
         running = {i: c for i, c in cri.containers.items() if c.started} if cri else None
@@ -149,7 +149,7 @@ class Runtime:
         return until == ""
 
     def _nri_listens(self) -> bool:
-        """Asked once only, since the runtime logs each connection that does not register."""
+        """Check that NRI listens, but once only: it logs each connection that never registers."""
         if self._nri_seen_at == math.inf and first_listening((self.endpoints.nri,)):
             self._nri_seen_at = time.monotonic()
         return self._nri_seen_at < math.inf

@@ -8,7 +8,7 @@ from devwarden.proto.messages import Unit
 from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.cpu.pinning.endpoints import endpoints
 
-# Seconds beyond the deadline, which a search of the journal may take.
+# A search of the journal may take this many seconds beyond the deadline.
 PATIENCE = 3.0
 NO_SUCH_CONTAINER = "CRI knows no such container"
 
@@ -17,12 +17,12 @@ class PinningSpec(Struct, frozen=True):
     """The settings, and the CPUs of each kind of pool."""
 
     config: CpuSpec
-    # The pools in force. A pool that the file lacks has no name and no CPUs.
+    # These describe the pools in force. A pool that the file lacks has no name and no CPUs.
     shared_resource: str
     shared: tuple[int, ...]
     default: tuple[int, ...]
     exclusive: tuple[int, ...]
-    # Each CPU with its NUMA node, while memory is to follow the CPUs.
+    # This pairs each CPU with its NUMA node, and is empty unless `pin_memory` is on.
     nodes: tuple[tuple[int, int], ...] = ()
 
 

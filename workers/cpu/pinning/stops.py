@@ -1,8 +1,8 @@
-"""Finds out whether a container is stopping, which is no time to register with NRI.
+"""Finds out whether a container is stopping, when it is unsafe to register with NRI.
 
 From containerd 1.7.26 and 2.0.3, a registration waits for every container that is in its grace
 period, and all other containers on the node wait for the registration. No API shows a stop that is
-under way, so two witnesses are asked, and each is enough.
+under way, so this checks the kubelet's pods and containerd's log. Either one is enough to wait.
 """
 
 import os
@@ -16,9 +16,9 @@ from devwarden.workers.cpu.pinning.endpoints import K3S_SOCKET
 from devwarden.workers.cpu.pinning.plan import Container
 from devwarden.workers.cpu.pinning.spec import PATIENCE
 
-# How much is read of a file, and of the journal.
+# At most this many bytes of a log file are read, or this many lines of the journal.
 _TAIL_BYTES, _TAIL_LINES = 4 << 20, 10_000
-# Seconds between looks while the same container is stopping. A stop can be called off.
+# Check again after this many seconds while a container is stopping, as a stop can be cancelled.
 _ASK_EVERY = 5.0
 # These distributions run a containerd that logs to a file.
 _K3S_LOGS = [f"/var/lib/rancher/{name}/agent/containerd/containerd.log" for name in ("k3s", "rke2")]
@@ -28,7 +28,7 @@ _STOP = re.compile(r'StopContainer for \\*"(\w+)\\*" (with timeout|failed|return
 
 
 def read_log(file: str, real_root: bool) -> list[str]:
-    """containerd's recent lines, newest first. A log that cannot be read has none."""
+    """Return containerd's recent log lines, newest first, or none if they cannot be read."""
     if real_root and not file:
         file = next(filter(os.path.exists, _K3S_LOGS), "") if os.path.exists(K3S_SOCKET) else ""
     try:
@@ -49,7 +49,7 @@ def read_log(file: str, real_root: bool) -> list[str]:
 
 
 def unfinished_stops(newest_first: Iterable[str]) -> set[str]:
-    """The IDs of the containers that this run of containerd has begun to stop, and no more."""
+    """Return the IDs of containers that this run of containerd is still stopping."""
     last_word: dict[str, str] = {}
     for line in newest_first:
         if _BOOTED in line:
@@ -64,15 +64,15 @@ class Stops:
 
     def __init__(self, log_file: str, real_root: bool) -> None:
         self._log = log_file, real_root
-        # The last objection, the container that it is about, and until when it stands unchecked.
+        # These hold the last reason to wait, the container concerned, and when to check again.
         self._objection, self._stopping, self._stands_until = "", "", 0.0
-        # For `Report.pods_wanted_after`. Only the supervisor knows when the kubelet may be asked.
+        # This goes into the Report, as only the supervisor knows when the kubelet may be asked.
         self.pods_wanted_after = 0.0
 
     def objection(
         self, running: Mapping[str, Container] | None, pods: KubeletPods | None
     ) -> str | None:
-        """What to wait for before registering, or "". None: the kubelet has yet to answer.
+        """Return what to wait for before registering, or "", or None until the kubelet answers.
 
         `running` is None where only NRI could list the containers.
         """
@@ -94,7 +94,7 @@ class Stops:
     def _ask_witnesses(
         self, running: Mapping[str, Container] | None, pods: KubeletPods | None
     ) -> tuple[str, str]:
-        """A container that is stopping, and how to say so."""
+        """Return the ID of a container that is stopping, and words for what to wait for."""
         if running is not None and not running:
             return "", ""
         if running and pods and pods.names is not None:

@@ -1,17 +1,17 @@
-"""NRI's wire: two ttrpc byte streams, cut into mux frames that share one socket."""
+"""NRI's wire format: two ttrpc byte streams, cut into mux frames that share one socket."""
 
 import struct
 from collections.abc import Iterator
 
 from msgspec import Struct
 
-# The streams, named after the side that serves the calls.
+# Each stream is named after the side that serves its calls.
 PLUGIN, RUNTIME = 1, 2
 REQUEST, RESPONSE = 1, 2
 MAX_BODY = 4 << 20
 
-_MUX = struct.Struct(">II")  # connection, length
-_TTRPC = struct.Struct(">IIBB")  # length, call, type, flags
+_MUX = struct.Struct(">II")  # The fields are connection and length.
+_TTRPC = struct.Struct(">IIBB")  # The fields are length, call, type and flags.
 # The runtime reads each mux frame whole into a buffer of this size, and hangs up on a larger one.
 _PIECE = 4096
 
@@ -24,7 +24,7 @@ class Message(Struct, frozen=True):
     """One ttrpc request or response, on one of NRI's two multiplexed connections."""
 
     connection: int
-    # ttrpc's stream ID: odd, and the same in a request and its response.
+    # This is ttrpc's stream ID. It is odd, and the same in a request and its response.
     call: int
     type: int
     body: bytes

@@ -1,4 +1,4 @@
-"""The pinning worker: each probe compares the containers with the plan, and mends what differs."""
+"""The pinning worker: each probe compares the containers with the plan, and corrects them."""
 
 import os
 import time
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
 
 # The kubelet links a container's log here as soon as it has started it.
 _CONTAINER_LOGS = "/var/log/containers"
-# Seconds between CRI polls where that folder is missing, so that a start is seen within one.
+# Without that folder, CRI is polled this often, in seconds, so a start is seen within a second.
 _CRI_PERIOD = 0.5
-# In deadlines. devwarden starts before the runtime, so a short absence is no news.
+# The runtime may be absent for this many deadlines unreported, since devwarden starts before it.
 _RUNTIME_GRACE = 6
-# Seconds to wait for the record of allocations. The runtime waits two for an answer.
+# Wait this many seconds for the record of allocations. The runtime waits two for our answer.
 _RECORD_DELAY = 1.0
 
 
@@ -41,11 +41,11 @@ class PinningWorker(Worker[PinningSpec]):
     """Keeps every container on the CPUs that it was granted, or on the default pool."""
 
     spec_type = PinningSpec
-    niceness = 0  # Containers wait for it.
+    niceness = 0  # Containers wait for this worker.
 
     def __init__(self, host: Host, spec: PinningSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        # While the runtime cannot be asked, its containers still run on these.
+        # While the runtime cannot be asked, its containers still run on these CPUs.
         self._held = frozenset(recall(memo, tuple[int, ...]) or ())
         self._hurried = False
         self._confined = Confined()
@@ -129,22 +129,22 @@ class PinningWorker(Worker[PinningSpec]):
         grants = entitlements(granted.holdings, self.spec.config.table)
         held = frozenset[int]().union(*(grant.exclusive for grant in grants.values()))
         drained = (self.fact(Drained) or Drained(())).keys
-        # The CPUs that a new grant names. With none left, the pool's containers had better stay.
+        # Use the shared CPUs that a new grant would name. If none is left, use the whole pool.
         shared = tuple(c for c in self.spec.shared if c not in held and f"cpu{c}" not in drained)
         spec = replace(self.spec, shared=shared or self.spec.shared, nodes=self._nodes())
-        # One that may have CPUs from a claim stays where it is, until that is known.
+        # A running container that may have CPUs from a claim is not moved until that is known.
         known = [c for c in containers if not (c.started and c.pod_uid in granted.undecided_pods)]
         return plan(spec, online, grants, known)
 
     def _nodes(self) -> tuple[tuple[int, int], ...]:
-        """A container cannot start on a node that has no memory."""
+        """Return the CPUs whose NUMA node has memory. A container cannot start on any other."""
         if not self.spec.nodes:
             return ()
         usable = cpulist.parse(sysfs.read(self.tree.path("/sys/devices/system/node/has_memory")))
         return tuple((cpu, node) for cpu, node in self.spec.nodes if node in usable)
 
     def _catch_up(self) -> Granted | None:
-        """NRI can ask about a pod that was admitted so lately that the record is still behind."""
+        """Wait briefly for the record to catch up: NRI can ask about a pod just admitted."""
         until = time.monotonic() + _RECORD_DELAY
         while True:
             granted = self.fact(Granted)
@@ -153,12 +153,12 @@ class PinningWorker(Worker[PinningSpec]):
             if stamps in (taken_in, self._waited_in_vain_for):
                 return granted
             if time.monotonic() >= until:
-                # The next facts call for a probe, which mends it.
+                # Stop waiting. The next facts trigger a probe, which corrects the container.
                 self._waited_in_vain_for = stamps
             self.receive_facts(until - time.monotonic())
 
     def _stamps(self, with_claims: bool) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-        """Of the kubelet's two records."""
+        """Return the versions of the kubelet's device checkpoint and of its DRA state."""
         config = self.spec.config
         of_claims = state_stamp(config.node.kubelet_root) if with_claims else None
         return checkpoint.stamp(config.plugin_dir), of_claims
