@@ -7,7 +7,7 @@ from devwarden.workers.host import sysfs
 
 NO_DRIVER = "no driver is bound to it; see the kernel log"
 _DISPLAY_CLASS = "03"
-# Polls between two listings of the bus, which may have thousands of VFs.
+# The bus may have thousands of VFs, so it is listed only once in this many polls.
 _RELIST = 10
 
 
@@ -17,7 +17,7 @@ class Bus:
     def __init__(self, tree: sysfs.Tree, interval: float) -> None:
         self._folder = tree.path("/sys/bus/pci/devices")
         self._period, self._list_at = _RELIST * interval, 0.0
-        # By address and inode: the vendor of a GPU, or "" for a VF or another kind of device.
+        # This maps address and inode to a GPU's vendor, or to "" for a VF or any other device.
         self._vendors: dict[tuple[str, int], str] = {}
         self._gpus: list[tuple[str, str]] = []
 

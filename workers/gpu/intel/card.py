@@ -32,7 +32,7 @@ class CardSpec(Struct, frozen=True):
 
 
 class Wedge(Struct, frozen=True):
-    """The kernel says it once and shows it nowhere, so it is kept until the driver binds anew."""
+    """A WEDGED uevent. The kernel shows it nowhere else, so it is kept until the driver rebinds."""
 
     recovery: str
     binding: int

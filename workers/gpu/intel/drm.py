@@ -17,9 +17,9 @@ class Card(Struct, frozen=True):
     """One DRM card. It is stored in the scanner's memo."""
 
     name: str
-    # The PCI address, or the name of a card that is not on PCI.
+    # The key is the PCI address, or the name of a card that is not on PCI.
     key: str
-    # The resolved folders of the card's parent, and of the PCI function that this is or lies under.
+    # These are the resolved folders of the card's parent, and of the PCI function at or above it.
     device: str
     function: str
     driver: str
@@ -32,14 +32,14 @@ class Card(Struct, frozen=True):
 
 
 def cards(tree: Tree) -> list[Card]:
-    """The PCI core answers `vendor` and `device` from memory, so this enters no driver."""
+    """List the cards. The PCI core answers `vendor` and `device`, so this enters no driver."""
     folder = tree.path("/sys/class/drm")
     names = sorted(filter(_CARD.fullmatch, sysfs.names(folder)), key=natural)
     return [card for name in names if (card := _card(name, f"{folder}/{name}/device"))]
 
 
 def _card(name: str, link: str) -> Card | None:
-    """None for a card that comes or goes while it is read: half of one would pass for another."""
+    """Read a card, or return None if it comes or goes meanwhile: half could pass for another."""
     if not (device := sysfs.follow(link)):
         return None
     on_pci = sysfs.pci_function(device)
@@ -88,7 +88,7 @@ def _target(tree: Tree, link: str) -> str:
 
 
 def binding(function: str) -> int:
-    """A number that changes whenever a driver binds the PCI function anew. 0: none is bound."""
+    """Return a number that changes whenever a driver binds the function, or 0 if none is bound."""
     try:
         return os.lstat(f"{function}/driver").st_ino
     except OSError:
@@ -104,8 +104,11 @@ def asleep(function: str) -> bool:
 
 
 def off_the_bus(function: str) -> bool:
-    """Reading `config` wakes the card's bridge and may wake the card: ask `asleep` first."""
-    # A sound VF reads all ones in its first four bytes.
+    """Return whether `config` reads all ones.
+
+    The read wakes the card's bridge and may wake the card, so ask `asleep` first.
+    """
+    # A healthy VF reads all ones in its first four bytes, so read more than that.
     size = 16
     try:
         return sysfs.read_bytes(f"{function}/config", size) == b"\xff" * size

@@ -16,7 +16,7 @@ from devwarden.workers.gpu.intel.card import SURVIVABILITY, CardSpec, resource
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.runtime.base import Scanner, recall
 
-# Where Intel puts the graphics that are built into a processor.
+# Intel puts a processor's integrated graphics at this address.
 _INTEGRATED = "0000:00:02.0"
 
 
@@ -31,7 +31,7 @@ def _objection_to_ids(table: IntelGpu, vendor: str, device_id: str) -> str:
 
 
 def objection(table: IntelGpu, card: drm.Card) -> str:
-    """Why the table does not select the card, or ""."""
+    """Return why the table does not select the card, or ""."""
     why = _objection_to_ids(table, card.vendor, card.device_id)
     if not (why or card.driver) and "{driver}" in table.resource:
         return f"it has no driver to name in {table.resource}"
@@ -45,7 +45,7 @@ class IntelScanner(Scanner[IntelSpec]):
 
     def __init__(self, host: Host, spec: IntelSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        # The cards that have a worker, by key.
+        # These are the cards that have a worker, by key.
         self._known = recall(memo, dict[str, drm.Card]) or {}
         self._bus = bus.Bus(self.tree, host.interval)
         events.on_uevent(self, lambda event: event.get("SUBSYSTEM") in ("drm", "pci"))
@@ -77,7 +77,7 @@ class IntelScanner(Scanner[IntelSpec]):
         return Report(tuple(declared), tuple(skipped), tuple(units), problems=problems, memo=memo)
 
     def _survey(self) -> tuple[list[drm.Card], list[Skipped]]:
-        """A card that has lost its driver keeps its worker, which can then say so."""
+        """List the cards, with those that lost their driver, so their workers can report it."""
         cards = {card.key: card for card in drm.cards(self.tree)}
         taken = {card.name for card in cards.values()}
         skipped = {}

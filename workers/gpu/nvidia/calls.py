@@ -31,7 +31,7 @@ class NvmlError(Exception):
 
     def __init__(self, code: int, text: str) -> None:
         super().__init__(_EXPLANATIONS.get(code, f"NVML says: {text}"))
-        # On purpose, as by a device cgroup.
+        # The card is hidden on purpose, as by a device cgroup.
         self.hidden = code == pynvml.NVML_ERROR_NO_PERMISSION
         self.not_found = code == pynvml.NVML_ERROR_NOT_FOUND
         self.needs_reset = code in _NEEDS_RESET
@@ -46,7 +46,7 @@ def translated() -> Iterator[None]:
 
 
 def optional(call: Callable[..., Any], *arguments: Any) -> Any:
-    """None where this card or driver lacks the feature."""
+    """Make an NVML call. Return None if this card or driver lacks the feature."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
@@ -56,7 +56,7 @@ def optional(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def if_known(call: Callable[..., Any], *arguments: Any) -> Any:
-    """None on any error short of a lost card. Drivers refuse newer calls in many ways."""
+    """Return None on any error that needs no reset: drivers refuse newer calls in many ways."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
@@ -66,7 +66,7 @@ def if_known(call: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def fields(card: Any, wanted: list[Any]) -> list[int]:
-    """The values of those that the driver has. Each is a field's number, or that and a link's."""
+    """Return the values of the fields that the driver has. Each is an ID or an (ID, link)."""
     found = if_known(pynvml.nvmlDeviceGetFieldValues, card, wanted) if wanted else None
     wide = (pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG, pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG)
     return [

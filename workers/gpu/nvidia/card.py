@@ -1,4 +1,4 @@
-"""The worker of one NVIDIA GPU: it offers the card or its instances, and lets go for a reset."""
+"""The worker of one NVIDIA GPU: it offers the card or its instances, and closes it for a reset."""
 
 import time
 from collections import Counter
@@ -23,7 +23,7 @@ from devwarden.workers.gpu.nvidia.watch import SLOW_EVERY, Memo, Watch
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall
 
-# Seconds for which a worker lets go of its own card, where that alone frees a drained one.
+# A worker closes its own card for this many seconds, if only that frees a drained card.
 STEP_ASIDE = 900.0
 _MIG = "in MIG mode; set [nvidia] mig_strategy to serve its instances"
 _OUTDATED = "its driver or its MIG layout has changed, and it has yet to be probed"
@@ -39,7 +39,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         self._watch = Watch(self, spec.place, spec.nvidia.table, recall(memo, Memo) or Memo())
         self._minors: dict[str, str] = {}
         self._specs, self._specs_at = b"", 0.0
-        # It has let go of its own card, for the sake of a drained one.
+        # The worker has closed its own card, so that a drained one can be reset.
         self._aside = False
 
     def reconfigure(self, spec: CardSpec) -> None:
@@ -47,7 +47,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         self._watch.configure(spec.nvidia.table)
 
     def phase(self) -> float:
-        """The cards take turns: their polls are costly, and queue for the driver's lock."""
+        """Stagger the cards, since their polls are costly and queue for the driver's lock."""
         place, addresses = self.spec.place, self.spec.addresses
         number = place if isinstance(place, int) else addresses.index(place)
         return (number % 16 + 1) / 17
@@ -58,7 +58,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         if self._left_out():
             return ()
         if not card or offers.objection(self.spec.nvidia, card):
-            # Only NVML knows enough. If it hangs already here, there was nothing to list anyway.
+            # Only NVML knows enough. If it hangs this early, there was nothing to list anyway.
             with suppress(NvmlError):
                 self._watch.open()
             card = self._watch.card
@@ -83,7 +83,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         if self._aside:
             self._step_aside()
         if watch.new_xid:
-            # A card often hangs after an XID: have that remembered before it is asked anything.
+            # A card often hangs after an XID, so get the XID stored before calling NVML again.
             watch.new_xid = False
             self.probe_within(0)
         elif not (self._left_out() or self._is_let_go(drained)):
@@ -108,7 +108,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return tuple(samples(self._watch))
 
     def answer(self, ask: Ask) -> Answer:
-        """It is about to be undrained, and nothing is known of it since the drain."""
+        """Probe before an undrain, since nothing is known of the card since the drain."""
         if not ask.clear:
             self._watch.look_afresh(self._others(), self._drained())
             return Answer(ask.serial)
@@ -116,7 +116,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return Answer(ask.serial, refusal=fault)
 
     def wait(self) -> None:
-        """NVML's events have no descriptor, so waiting for them and for the pipe take turns."""
+        """Wait for NVML's events and for the pipe in turn, as NVML has no descriptor to poll."""
         while self._watch.listening:
             started = time.monotonic()
             turn = max(0.0, min(self.due - started, 0.5, self.host.deadline / 4))
@@ -135,7 +135,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return set((self.fact(Drained) or Drained(())).keys)
 
     def _is_let_go(self, drained: set[str]) -> bool:
-        """A reset, or a change of MIG mode, needs every handle closed."""
+        """Return whether NVML must be closed. A reset or MIG change needs every handle closed."""
         card = self._watch.card
         return bool(self._aside or (card and card.uuid in drained))
 
@@ -147,7 +147,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         self._aside = bool(wanted) and (self._aside or any(map(self._watch.holds_open, wanted)))
 
     def _yield_index(self) -> None:
-        """NVML gives a card that comes late an index which an earlier card has kept."""
+        """Take a free index if NVML gave this card one that an earlier card has kept."""
         watch, others = self._watch, self._others()
         card = watch.card
         if card and any(f.index == card.index and f.since < watch.indexed_at for f in others):
@@ -186,7 +186,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         if watch.instances is not None:
             if spec.table.strategy == "whole" and spec.table.mig_strategy != "none":
                 return self._in_parts(card, watch.instances)
-            # The scheduler numbers cards by counting them, so there a MIG card stays, as Unhealthy.
+            # Volcano numbers cards by counting them, so with it a MIG card stays, as Unhealthy.
             if objection or not offers.scheduled(spec):
                 return self._skip(card, _MIG, drainable=True)
         if objection:
@@ -238,7 +238,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return found
 
     def _offers(self, card: Identity, parts: list[Instance | None]) -> tuple[Offer, ...]:
-        """None stands for the whole card."""
+        """Build the offers for these MIG instances. None stands for the whole card."""
         by_slicing: dict[Slicing, list[Device]] = {}
         for part in parts:
             slicing = offers.slicing(self.spec, card, part)
@@ -260,14 +260,14 @@ class NvidiaCardWorker(Worker[CardSpec]):
             fault=_MIG if divided else watch.fault(part),
             set_aside=divided,
             warnings=(*watch.warnings(), *self._own_warnings(device.key)),
-            # A hint would describe the kubelet's pick, which the scheduler's replaces.
+            # A NUMA hint would describe the kubelet's pick, which the scheduler's replaces.
             location=replace(location, numa=None) if offers.scheduled(spec) else location,
         )
         nodes = [f"/dev/nvidia{card.minor}"]
         if part:
             self._minors = self._minors or mig.read_minors(self.tree)
             nodes += mig.capability_nodes(self._minors, card.minor, part)
-        # The card's node is common to its instances, and so is none of theirs.
+        # The card's node is shared by its instances, so none of them owns it.
         device = replace(device, own_nodes=tuple(nodes[1:]) if part else offers.own_nodes(card))
         return offers.with_nodes(self.tree, spec, device, nodes)
 

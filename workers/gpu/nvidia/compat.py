@@ -11,7 +11,7 @@ from devwarden.proto.settings import Nvidia
 from devwarden.proto.yamltree import Item
 from devwarden.workers.gpu.nvidia.selection import Slicing
 
-# Keys that we have no use for, with the values at which they change nothing that a pod sees.
+# We ignore these keys. At these values, they change nothing that a pod sees.
 _HARMLESS = {
     "failoniniterror": ("true", "false"),
     "nvidiadriverroot": ("/",),
@@ -24,12 +24,12 @@ _HARMLESS = {
 
 
 class Reading(Struct, frozen=True):
-    """What the file comes to."""
+    """The settings and problems that result from the file."""
 
     table: Nvidia
-    # By the name that the resource would have without it.
+    # The keys are the names that the resources would have without time-slicing.
     slicing: dict[str, Slicing] = {}
-    # The keys that we do not support.
+    # These name the keys that we do not support.
     problems: tuple[str, ...] = ()
 
 
@@ -53,14 +53,14 @@ def _slicing(entry: Item, rename: bool) -> tuple[str, Slicing]:
 
 
 def read(path: str, text: str, table: Nvidia) -> Reading:
-    """Raises BadFile. A key that the file leaves out keeps the table's value."""
+    """Apply the file to the table, or raise BadFile. An omitted key keeps the table's value."""
     document = yamltree.parse(path, text)
     document.get("version").choice("v1")
     flags, sharing = document.get("flags"), document.get("sharing")
     plugin, slices = flags.get("plugin"), sharing.get("timeSlicing")
     problems = [
         *_unsupported(document, "version", "flags", "sharing"),
-        # `gfd` is for the feature discovery, which reads the same file.
+        # `gfd` is for GPU Feature Discovery, which reads the same file.
         *_unsupported(flags, "migStrategy", "plugin", "gfd"),
         *_unsupported(plugin, "passDeviceSpecs", "deviceListStrategy"),
         *_unsupported(sharing, "timeSlicing"),

@@ -17,23 +17,23 @@ class Instance(Struct, frozen=True):
     """One MIG device. It is stored in the card's memo."""
 
     uuid: str
-    # Its number on its card, and those of its GPU instance and its compute instance.
+    # These are its number on its card, and the IDs of its GPU instance and its compute instance.
     number: int
     gpu_instance: int
     compute_instance: int
-    # Such as "1g.10gb", "1g.10gb+me" or "1c.3g.40gb". Empty: it cannot be told.
+    # The profile is like "1g.10gb", "1g.10gb+me" or "1c.3g.40gb", or "" if it is unknown.
     profile: str
-    # In MiB.
+    # The size is in MiB.
     memory: int = 0
 
     @property
     def shares_its_memory(self) -> bool:
-        """It is one of several compute instances that a GPU instance has room for."""
+        """Return whether its GPU instance has room for other compute instances beside it."""
         return "c." in self.profile
 
 
 def _profile(name: str, attributes: Any, card_memory: int) -> str:
-    """The name needs no privilege, unlike the size of the card's memory."""
+    """Take the profile from the name if it can: unlike the card's size, it needs no privilege."""
     if named := re.search(r"\bMIG ((?:\d+c\.)?\d+g\.\d+gb\S*)$", name):
         return named[1]
     if not (attributes and card_memory):
@@ -59,7 +59,7 @@ def _instance(handle: Any, number: int, card_memory: int) -> Instance:
 
 
 def instances(card: Any, card_memory: int) -> tuple[Instance, ...]:
-    """An empty slot fails, and so does an instance that is destroyed while it is read."""
+    """List a card's instances, skipping empty slots and any destroyed while they are read."""
     slots = range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
     handles = ((n, if_known(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, n)) for n in slots)
     found = (if_known(_instance, handle, n, card_memory) for n, handle in handles if handle)
@@ -67,7 +67,7 @@ def instances(card: Any, card_memory: int) -> tuple[Instance, ...]:
 
 
 def read_minors(tree: Tree) -> dict[str, str]:
-    """The minor number of each capability's node. The driver's table never changes."""
+    """Return the minor number of each capability's node. The driver's table never changes."""
     try:
         text = read_bytes(tree.path(_MINORS), 1 << 22).decode(errors="replace")
     except OSError:

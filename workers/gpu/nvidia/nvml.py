@@ -1,4 +1,4 @@
-"""NVML, open on one card: who it is, whether it has failed, and its events. Any call can block."""
+"""An NVML session on one card: its identity, faults and events. Any call can block."""
 
 from contextlib import suppress
 from functools import partial
@@ -10,20 +10,20 @@ from msgspec import Struct
 from devwarden.workers.gpu.nvidia import mig, vitals
 from devwarden.workers.gpu.nvidia.calls import address, fields, if_known, optional, translated
 
-# The recovery actions that stop work.
+# These recovery actions mean that the card can do no more work.
 _RECOVERY_ACTIONS = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a bus reset", 7: "a reboot"}
 _WHOLE_CARD = 0xFFFFFFFF
 
 
 class Identity(Struct, frozen=True):
-    """Index, minor number and UUID are three different things. Only the UUID lasts."""
+    """A card's identity. Index, minor number and UUID all differ, and only the UUID lasts."""
 
     uuid: str
     address: str
     model: str
     minor: int | None = None
     index: int | None = None
-    # In MiB. 0: not asked for.
+    # The size is in MiB, or 0 if it was not asked for.
     memory: int = 0
 
 
@@ -31,21 +31,21 @@ class Reading(Struct, frozen=True):
     """What one look at a card found."""
 
     fault: str = ""
-    # Only a reset ends this fault, so its end proves one.
+    # Only a reset ends this fault, so its end proves that the card was reset.
     needs_reset: bool = False
     warnings: tuple[str, ...] = ()
-    # Uncorrectable, since the last reset.
+    # This counts the uncorrectable errors since the last reset.
     ecc_errors: int = 0
-    # What the driver says that the card needs. None: it is too old to say.
+    # This is what the driver says that the card needs, or None if the driver is too old to say.
     recovery_action: int | None = None
     memory: int = 0
 
 
 class Event(NamedTuple):
-    """An XID, or with none a new MIG layout."""
+    """An XID or, if `xid` is None, a new MIG layout."""
 
     xid: int | None
-    # The GPU instance that it is confined to.
+    # The XID is confined to this GPU instance.
     instance: int | None = None
 
 
@@ -60,7 +60,7 @@ def _register(card: Any, events: Any, kinds: int) -> bool:
 
 
 def count() -> int:
-    """By NVML's own account, neither of these calls initialises a card."""
+    """Count the cards. According to NVML, neither of these calls initialises one."""
     with translated():
         pynvml.nvmlInit()
         try:
@@ -127,7 +127,7 @@ class Session:
             return vitals.gauges(self._card)
 
     def examine(self, contained: float) -> Reading:
-        """`contained` ECC errors are known to have cost only an application."""
+        """Check for faults. `contained` ECC errors are known to have hit only an application."""
         with translated():
             # Every card answers this one, so it finds a lost card that supports none of the rest.
             memory = self._memory()
@@ -168,7 +168,7 @@ class Session:
             try:
                 event = pynvml.nvmlEventSetWait(self._events, int(seconds * 1000))
             except pynvml.NVMLError as error:
-                # Here "lost" may speak of any card. Whether it is this one, `examine` tells.
+                # Here "lost" may refer to any card. `examine` finds out whether it is this one.
                 if error.value in (pynvml.NVML_ERROR_TIMEOUT, pynvml.NVML_ERROR_GPU_IS_LOST):
                     return None
                 raise
@@ -178,7 +178,7 @@ class Session:
         return Event(int(event.eventData), instance)
 
     def _memory(self) -> int:
-        """Cards that share the system's memory report none, and in MIG mode it takes privilege."""
+        """Return MiB, or 0 for a card that shares system memory. MIG mode needs privilege here."""
         memory = optional(pynvml.nvmlDeviceGetMemoryInfo, self._card)
         return int(memory.total) >> 20 if memory else 0
 

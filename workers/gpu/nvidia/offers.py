@@ -22,15 +22,15 @@ class CardSpec(Struct, frozen=True):
     """The settings, with the file of NVIDIA's plugin laid over them, and where to find one card."""
 
     nvidia: NvidiaSpec
-    # Its PCI address, or its NVML index where the driver lists no addresses.
+    # The place is the card's PCI address, or its NVML index if the driver lists no addresses.
     place: str | int
     slicing: dict[str, Slicing] = {}
-    # The PCI address of each card that the driver lists.
+    # These are the PCI addresses of all cards that the driver lists.
     addresses: tuple[str, ...] = ()
 
 
 def scheduled(spec: NvidiaSpec) -> bool:
-    """Whether Volcano's scheduler picks the cards. Otherwise the kubelet's IDs do."""
+    """Return whether Volcano's scheduler picks the cards. Otherwise the kubelet's IDs do."""
     return spec.table.strategy != "whole" and bool(spec.node.kubeconfig)
 
 
@@ -65,7 +65,7 @@ def own_nodes(card: Identity) -> tuple[str, ...]:
 
 
 def objection(spec: NvidiaSpec, card: Identity) -> str:
-    """Why the card can have no IDs, or ""."""
+    """Return why the card can have no IDs, or ""."""
     factor = spec.table.memory_factor
     if spec.table.strategy != "share" or card.memory >= factor:
         return ""
@@ -79,7 +79,7 @@ def device(
 ) -> Device:
     table = spec.table
     uuid, memory = (instance.uuid, instance.memory) if instance else (card.uuid, card.memory)
-    # Never the index, which the container toolkit may count differently, and a reboot may change.
+    # Never use the index: the container toolkit may count differently, and a reboot may change it.
     env = {"NVIDIA_VISIBLE_DEVICES": uuid}
     if table.strategy != "whole":
         env |= {volcano.ALLOCATED: str(table.memory_factor), volcano.TOTAL: str(memory)}
@@ -121,7 +121,7 @@ def device(
 
 
 def with_nodes(tree: Tree, spec: NvidiaSpec, plain: Device, own: list[str]) -> Device:
-    """A container that is not granted its nodes loses them at an update of its cpuset."""
+    """Grant the device nodes, or a container loses them when its cpuset is updated."""
     table = spec.table
     if not (table.device_nodes or (spec.pinning and not table.cdi_names)):
         return plain

@@ -14,11 +14,11 @@ def addresses(tree: sysfs.Tree) -> list[str]:
 
 
 def identity(tree: sysfs.Tree, address: str) -> Identity:
-    """Read who the card is, which enters the driver. The UUID is empty while it is not known."""
+    """Read the card's identity, which enters the driver. The UUID is "" while it is unknown."""
     text = sysfs.read(tree.path(f"{_DRIVER}/gpus/{address}/information"))
     fields = dict(re.findall(r"^([^:\n]+):[ \t]*(.*)$", text, re.MULTILINE))
     uuid, minor = fields.get("GPU UUID", ""), fields.get("Device Minor", "")
-    # It is all question marks until the driver has initialised the card.
+    # The UUID is all question marks until the driver has initialised the card.
     uuid = uuid if re.fullmatch(r"GPU-[-0-9a-f]+", uuid) else ""
     return Identity(uuid, address, fields.get("Model", ""), int(minor) if minor.isdigit() else None)
 

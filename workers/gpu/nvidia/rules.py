@@ -41,10 +41,11 @@ def of_recovery_action(action: int | None, rules: GpuRules) -> Findings:
 
 
 def links_of_peers(own: GpuCard, others: Sequence[GpuCard], addresses: Collection[str]) -> int:
-    """How many links most cards of this model have, where that says what this one should."""
+    """Return how many NVLinks comparable cards of this model have, or 0 if there are none."""
     gpus = {"", *addresses, *(card.address for card in (own, *others))}
     alike = [card for card in others if card.model == own.model and card.links is not None]
-    # A PCIe card without a bridge has none, beside bridged ones. Behind an NVSwitch all have some.
+    # A PCIe card without a bridge has no links, even beside bridged ones. Behind an NVSwitch, every
+    # card has some.
     linked = [
         links for card in alike if (links := card.links) and (own.links or gpus.isdisjoint(links))
     ]
@@ -56,10 +57,10 @@ class History:
     """What the rules need of earlier readings."""
 
     def __init__(self, links: Mapping[int, str], short: bool = False) -> None:
-        # Every link that has been up, as in `Vitals`. It is stored in the card's memo.
+        # This has every link that has been up, as in `Vitals`. It is stored in the card's memo.
         self.links = dict(links)
         self.expected_links = 0
-        # How many readings in a row have found some down.
+        # This counts the readings in a row that have found links down.
         self.looks_short = int(short)
         self._slowed_since: float | None = None
         self._errors: counters.Tally | None = None
@@ -68,7 +69,7 @@ class History:
     def judge(
         self, now: float, vitals: Vitals, of_peers: int, away: Collection[str], rules: GpuRules
     ) -> Findings:
-        """`away` has the addresses of drained cards, whose links go down while they are reset."""
+        """Yield findings. `away` lists drained or MIG cards, to which links may be down."""
         yield from self._links(vitals, of_peers, away, rules)
         if vitals.sram_worn:
             yield rules.sram_ecc.action, "its SRAM ECC errors are past the threshold; replace it"

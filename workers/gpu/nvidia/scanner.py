@@ -27,19 +27,19 @@ from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.runtime.base import Scanner, recall
 
-# Polls between two counts by NVML.
+# NVML counts the cards once in this many polls.
 _RECOUNT = 10
 
 
 class Memo(Struct, frozen=True):
     """What the next scanner must know. This is a stored format."""
 
-    # The last good text of the file of NVIDIA's plugin.
+    # This is the last good text of the config file of NVIDIA's plugin.
     text: str = ""
 
 
 class NvidiaScanner(Scanner[NvidiaSpec]):
-    """Asks NVML only when the driver lists no cards, and even then about no card in particular."""
+    """Finds the cards. It asks NVML only if the driver lists none, and then only for a count."""
 
     spec_type = NvidiaSpec
     capabilities = ("LEASE",)
@@ -52,7 +52,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         self._bus = Bus(self.tree, host.interval)
         self._edited = EditedFiles(self)
         self._last_good = (recall(memo, Memo) or Memo()).text
-        # None: the file is bad, and has never been good.
+        # This is None if the file is bad and has never been good.
         self._reading: compat.Reading | None = None
         self._file_problems: tuple[str, ...] = ()
 
@@ -114,7 +114,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         )
 
     def _declared(self, reading: compat.Reading, places: Sequence[object]) -> tuple[Offer, ...]:
-        """The usual resource, even while it is empty, unless the cards may all be in others."""
+        """Offer the usual resource even while empty, unless all cards may be in other ones."""
         table = reading.table
         others = table.mig_strategy == "mixed" or any(own.resource for own in table.cards)
         if places and others and table.strategy == "whole":
@@ -147,7 +147,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
                 with self.taking_up_to(OPEN_LIMIT * self.host.deadline):
                     self._count, self._trouble = nvml.count(), ""
             except NvmlError as error:
-                # The cards that were counted keep their workers, which tell what became of them.
+                # The cards that were counted keep their workers, which report what became of them.
                 self._trouble = str(error)
             self._count_at = time.monotonic() + _RECOUNT * self.host.interval
         # Counting may have loaded the driver.
@@ -174,7 +174,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             return  # Cards that are known by index cannot be matched with the bus.
         for address, function in self._bus.gpus("10de"):
             driver = sysfs.link_name(f"{function}/driver")
-            # Beside cards that work, one that the driver has bound is about to be listed.
+            # While other cards work, one that the driver has bound is about to be listed.
             if address in listed or (listed and driver == "nvidia"):
                 continue
             excuse = reserved(function) or self._unwanted(table, address, listed)

@@ -16,7 +16,7 @@ class Slicing(Struct, frozen=True):
 
 
 def matches(selector: GpuSelector, card: Identity) -> bool:
-    """A PCI address may lack its domain, or have NVIDIA's eight digits there."""
+    """Match a card. A PCI address may lack its domain, or have NVIDIA's eight digits there."""
     spellings = {
         "uuids": [card.uuid],
         "models": [card.model],
@@ -30,7 +30,7 @@ def matches(selector: GpuSelector, card: Identity) -> bool:
 
 
 def objection(table: Nvidia, card: Identity) -> str:
-    """Why the card is left out, or "". Without its UUID, only its address can tell."""
+    """Return why the card is left out, or "". Without a UUID, `select` tests only the address."""
     if table.exclude != GpuSelector() and matches(table.exclude, card):
         return "[nvidia] exclude matches it"
     by_address = GpuSelector(pci_addresses=table.select.pci_addresses if card.address else ())

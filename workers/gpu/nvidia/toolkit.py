@@ -12,13 +12,13 @@ CDI_KIND = "nvidia.com/gpu"
 GENERATE = "nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml"
 _SPEC_FOLDERS = ("/etc/cdi", "/run/cdi", "/var/run/cdi")
 _PROGRAMS = ("nvidia-container-runtime", "nvidia-container-runtime-hook")
-# The last is where the GPU Operator puts them.
+# The GPU Operator puts the programs in the last of these.
 _PROGRAM_FOLDERS = ("/usr/bin", "/usr/local/bin", "/usr/local/nvidia/toolkit")
 _MAX_SPEC_BYTES = 16 << 20
 
 
 def cdi_specs(tree: Tree) -> bytes:
-    """The toolkit's specs, joined. It is enough to know which UUIDs they speak of."""
+    """Return the toolkit's CDI specs, joined. Callers need only know which UUIDs they name."""
     found = []
     for pattern in (f"{folder}/*.{kind}" for folder in _SPEC_FOLDERS for kind in ("json", "yaml")):
         with suppress(BadFile):

@@ -1,4 +1,4 @@
-"""Reads the values that show a degraded card. One that a card or driver lacks reads as sound."""
+"""Reads the values that show a degraded card. One that a card or driver lacks reads as healthy."""
 
 from ctypes import byref
 from typing import Any
@@ -14,7 +14,7 @@ _LINK_COUNTERS = (
     pynvml.NVML_NVLINK_ERROR_DL_CRC_FLIT,
     pynvml.NVML_NVLINK_ERROR_DL_CRC_DATA,
 )
-# NVLink 5 has these in their place.
+# NVLink 5 has these fields in place of the counters above.
 _LINK_FIELDS = (
     pynvml.NVML_FI_DEV_NVLINK_COUNT_RCV_ERRORS,
     pynvml.NVML_FI_DEV_NVLINK_COUNT_LINK_RECOVERY_FAILED_EVENTS,
@@ -22,7 +22,7 @@ _LINK_FIELDS = (
 
 
 class Fabric(Struct, frozen=True):
-    """The card's standing in an NVSwitch fabric, in NVML's numbers. State 0: it has no fabric."""
+    """The card's state in an NVSwitch fabric, in NVML's numbers. State 0 means no fabric."""
 
     state: int = 0
     status: int = 0
@@ -33,18 +33,18 @@ class Fabric(Struct, frozen=True):
 class Vitals(Struct, frozen=True):
     """Values that change slowly, or take many calls to read."""
 
-    # For each NVLink that is up, by number: the PCI address at its far end, or "".
+    # This maps the number of each NVLink that is up to the PCI address at its far end, or "".
     links: dict[int, str] = {}
     link_errors: int = 0
     too_hot: bool = False
     power_brake: bool = False
-    # PCIe lanes. 0: not known.
+    # The widths are in PCIe lanes, and 0 when unknown.
     width: int = 0
     max_width: int = 0
     ecc_off: bool = False
     sram_worn: bool = False
     remap_pending: bool = False
-    # None: not shown.
+    # This is None if the driver does not show it.
     remap_failed: bool | None = None
 
 
@@ -98,7 +98,7 @@ def read(card: Any) -> Vitals:
 
 
 def gauges(card: Any) -> dict[str, float]:
-    """What only the metrics need, as far as the card has it, in their units."""
+    """Read the values that only the metrics need, in their units, as far as the card has them."""
     milliwatts = if_known(pynvml.nvmlDeviceGetPowerUsage, card)
     busy = if_known(pynvml.nvmlDeviceGetUtilizationRates, card)
     memory = if_known(pynvml.nvmlDeviceGetMemoryInfo, card)

@@ -22,9 +22,9 @@ from devwarden.workers.gpu.nvidia.vitals import Vitals
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker
 
-# In deadlines. Without persistence mode, eight cards take half a minute to open.
+# Opening may take this many deadlines. Without persistence mode, eight cards take half a minute.
 OPEN_LIMIT = 18
-# In polls: between readings of the slow values, and at most between tries of a card that fails.
+# Slow values are read every SLOW_EVERY polls, and a failing card waits at most _LONGEST_PAUSE.
 SLOW_EVERY, _LONGEST_PAUSE = 10, 30
 
 
@@ -33,15 +33,15 @@ class Memo(Struct, frozen=True):
 
     card: Identity | None = None
     strikes: tuple[xids.Strike, ...] = ()
-    # The driver's binding that the strikes happened under.
+    # The XIDs happened under this binding of the driver: see `drm.binding`.
     binding: int = 0
-    # When the card took its index, on the monotonic clock.
+    # The card took its index at this time, on the monotonic clock.
     indexed_at: float = 0.0
-    # None: it is not in MIG mode.
+    # This is None if the card is not in MIG mode.
     instances: tuple[Instance, ...] | None = None
-    # Each NVLink that has been up, and what was at its far end.
+    # This lists each NVLink that has been up, and what was at its far end.
     links: tuple[tuple[int, str], ...] = ()
-    # ECC errors that an XID has shown to be contained.
+    # An XID has shown this many ECC errors to be contained.
     contained: int = 0
     short_of_links: bool = False
     # The driver does not show this while the card has MIG instances.
@@ -49,7 +49,7 @@ class Memo(Struct, frozen=True):
 
 
 class Watch:
-    """One card. While NVML is closed on it, what was last known stands."""
+    """Watches one card. While NVML is closed on it, the last known state stands."""
 
     def __init__(self, worker: Worker[Any], place: str | int, table: Nvidia, memo: Memo) -> None:
         self.table = table
@@ -64,12 +64,12 @@ class Watch:
         self._worker, self._place = worker, place
         self._strikes, self._binding, self._contained = memo.strikes, memo.binding, memo.contained
         self._remap_failed = memo.remap_failed
-        # The PCI addresses of all the node's cards, served or not.
+        # These are the PCI addresses of all the node's cards, served or not.
         self.addresses: Collection[str] = ()
         self._session: Session | None = None
         self._quick: list[tuple[Action, str]] = []
         self._slow: list[tuple[Action, str]] = []
-        # This session has heard of a contained ECC error, and so will hear of one that is not.
+        # This session has seen a contained ECC error's XID, so it will also see an uncontained one.
         self._xids_tell = False
         self._explained_at = -math.inf
         self._pause, self._retry_at, self._slow_at = 1, 0.0, 0.0
@@ -106,7 +106,7 @@ class Watch:
             self.card = replace(card, minor=shown.minor)
 
     def is_outdated(self, card: Identity) -> bool:
-        """Return whether the card has been bound or divided anew since NVML last told of it."""
+        """Return whether the card was rebound or repartitioned since NVML last described it."""
         rebound = self.card is not None and self._is_rebound(card)
         return rebound or procfs.contradicts(self._worker.tree, card, self.instances)
 
@@ -120,7 +120,7 @@ class Watch:
             self.close()
 
     def fault(self, instance: Instance | None = None) -> str:
-        """Of the card, or of one of its instances."""
+        """Return the fault of the card, or of one of its instances, or ""."""
         if self.table.disables("all"):
             return ""
         # An XID of one instance leaves the others alone.
@@ -138,7 +138,7 @@ class Watch:
         return () if self.table.disables("all") else (*self.reading.warnings, *warned)
 
     def look(self, others: Sequence[GpuCard], drained: Collection[str]) -> None:
-        """`others` are the node's other cards, and `drained` the keys of those that may be away."""
+        """Probe the card. `others` are the other cards, and `drained` ones may be in a reset."""
         now = time.monotonic()
         if self._session or now >= self._retry_at:
             try:
@@ -216,13 +216,13 @@ class Watch:
         self._xids_tell = False
 
     def holds_open(self, other: GpuCard) -> bool:
-        """Some drivers attach every card to a process that asks for one."""
+        """Return whether we have another card open. Some drivers attach all cards at once."""
         node = self._worker.tree.path(f"/dev/nvidia{other.minor}")
         links = (f"/proc/self/fd/{fd}" for fd in sysfs.names("/proc/self/fd"))
         return any(os.path.realpath(link) == node for link in links)
 
     def wait(self, seconds: float) -> bool:
-        """For NVML's events. True if a probe is called for."""
+        """Wait for NVML's events. Return whether a probe is needed."""
         try:
             return bool(self._session and self._hear(self._session, seconds))
         except NvmlError as error:
@@ -245,7 +245,7 @@ class Watch:
             elif event.xid == xids.CONTAINED and self._explains_the_count(now):
                 self._xids_tell = True
             if xids.counts(event.xid, self.table):
-                # Outside MIG mode, or for an instance that we do not know, it is the whole card's.
+                # Outside MIG mode, or for an unknown instance, the XID counts for the whole card.
                 known = any(event.instance == each.gpu_instance for each in self.instances or ())
                 instance, old = event.instance if known else None, len(self._strikes)
                 self._strikes = xids.record(self._strikes, event.xid, instance, self.table, now)
@@ -253,7 +253,7 @@ class Watch:
         return news or self.new_xid
 
     def _explains_the_count(self, now: float) -> bool:
-        """Whether an XID that comes now speaks for every ECC error that is unexplained."""
+        """Return whether an XID that comes now accounts for every unexplained ECC error."""
         just_risen = now < self._explained_at + 3 * max(self._worker.host.interval, 1)
         return just_risen and not any(s.xid in self.table.fatal_xids for s in self._strikes)
 
@@ -273,7 +273,7 @@ class Watch:
             return
         self.reading = session.examine(self._contained)
         if self.card and not self.card.memory:
-            # Not asked for earlier, so that a whole card is listed even if that call hangs.
+            # The size is read this late so that a whole card is listed even if that call hangs.
             self.card = replace(self.card, memory=self.reading.memory)
         if (errors := self.reading.ecc_errors) != self._contained:
             self._hear(session, 0)  # The count rises just before its XID comes.
@@ -298,7 +298,7 @@ class Watch:
             self._slow = [*self.history.judge(now, vitals, of_peers, away, checks)]
 
     def _take_layout(self, instances: tuple[Instance, ...] | None) -> None:
-        """An instance's XIDs end with the instance."""
+        """Adopt a MIG layout, and drop the XIDs of the instances that are gone."""
         kept = {
             None,
             *(each.gpu_instance for each in instances or () if each in (self.instances or ())),
@@ -307,7 +307,7 @@ class Watch:
         self.instances = instances
 
     def _fail(self, error: NvmlError) -> None:
-        """Let go of the card: a handle does not outlive a reset, and would stand in its way."""
+        """Close NVML and back off: a handle does not outlive a reset, and would block one."""
         self.close()
         self.error, self._quick, self._slow = error, [], []
         self._retry_at = time.monotonic() + self._pause * self._worker.host.interval

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia.nvml import Reading
 
-# An ECC error that cost only the application which it hit.
+# This XID reports an ECC error that affected only the application which it hit.
 CONTAINED = 94
-# Notices, and applications' faults. They count only where `fatal_xids` names them.
+# These XIDs are notices or applications' faults. They count only if `fatal_xids` names them.
 _HARMLESS = frozenset({63, 92, 93, 121, 137, 141} | {8, 32, 69, CONTAINED})
-# An XID that returns within so many seconds of the end of its hold is held for twice as long.
+# An XID that returns within this many seconds of the end of its hold is held for twice as long.
 RELAPSE = 3600.0
 MAX_DOUBLINGS = 6
 
@@ -21,11 +21,11 @@ class Strike(Struct, frozen=True):
     """An XID that keeps its card out of service, or lately did. It is stored in the card's memo."""
 
     xid: int
-    # On the monotonic clock, which lasts as long as a memo does: for one boot.
+    # The time is on the monotonic clock, which lasts as long as a memo does: for one boot.
     at: float
-    # Since then, a probe has found a fault that only a reset ends.
+    # Since the XID, a probe has found a fault that only a reset ends.
     confirmed: bool = False
-    # The MIG GPU instance that it is confined to.
+    # The XID is confined to this MIG GPU instance.
     instance: int | None = None
     doublings: int = 0
 
@@ -45,7 +45,7 @@ def record(
     doublings = 0
     if last := known.get((xid, instance)):
         doublings = min(last.doublings + (now >= last.at + last.hold(table)), MAX_DOUBLINGS)
-    # Whole seconds, so that a storm of one XID does not rewrite the memo for each event.
+    # Round to whole seconds, so that a storm of one XID does not rewrite the memo for each event.
     known[xid, instance] = Strike(xid, float(math.ceil(now)), False, instance, doublings)
     return tuple(known.values())
 
@@ -53,7 +53,7 @@ def record(
 def standing(
     strikes: tuple[Strike, ...], reading: Reading, table: Nvidia, now: float
 ) -> tuple[Strike, ...]:
-    """The strikes that are still worth remembering after this probe."""
+    """Return the XIDs that are still worth remembering after this probe."""
     kept = []
     for strike in strikes:
         was_reset = strike.confirmed and not (reading.fault or reading.ecc_errors)

@@ -37,7 +37,7 @@ def _changes(present: Mapping[str, str], wanted: Mapping[str, str | None]) -> di
 
 
 def node_patch(node: Mapping[str, Any], gpus: Gpus, unlock: bool) -> dict[str, Any]:
-    """What must change for the scheduler to see these cards. Empty when nothing must."""
+    """Return the Node patch that shows these cards to the scheduler, empty if none is needed."""
     known = gpus.by_index
     # The scheduler takes the indices to run from 0 without a gap, so a gap counts as a bad card.
     count = max(max(known, default=-1) + 1, len(gpus.cards))
@@ -46,7 +46,7 @@ def node_patch(node: Mapping[str, Any], gpus: Gpus, unlock: bool) -> dict[str, A
     patch: dict[str, Any] = {}
     if changes := _changes(node["metadata"].get("annotations", {}), wanted):
         patch["metadata"] = {"annotations": changes}
-    # It ignores a node that lacks either resource, and the kubelet publishes only the served one.
+    # The scheduler ignores a node without both resources, and the kubelet publishes only one.
     other, amount = (NUMBER, str(count)) if gpus.shared else (MEMORY, "0")
     status = node.get("status", {})
     if any(status.get(part, {}).get(other) != amount for part in ("capacity", "allocatable")):

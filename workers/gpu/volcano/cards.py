@@ -12,11 +12,11 @@ class Refusal(Exception):
 
 
 def choose(pod: Pod, pods: Sequence[Pod], gpus: Gpus, refused: Collection[str] = ()) -> list[int]:
-    """Return the indices of the cards for all of the pod's containers. Raises Refusal.
+    """Return the indices of the cards for all of the pod's containers, or raise Refusal.
 
-    A pod stays on the cards that it has, and then takes the named ones that have room. For the
-    rest it takes the fullest cards that fit, but never room that a waiting pod has been promised.
-    `refused` has the UIDs of the pods that will not come for theirs.
+    A pod stays on the cards that it has, and then takes the named ones that have room. For the rest
+    it takes the fullest cards that fit, but never room that a waiting pod has been promised.
+    `refused` has the UIDs of rejected pods, which will not take the room promised to them.
     """
     _check(pod, gpus)
     others = [each for each in pods if each.uid != pod.uid]

@@ -10,17 +10,17 @@ from devwarden.workers.gpu.volcano.pods import Gpus, Pod
 from devwarden.workers.kube.apiserver import ApiTrouble
 from devwarden.workers.kube.duty import Context, Duty
 
-# A pod's UID, a container's name, and the indices of its cards.
+# A grant is a pod's UID, a container's name, and the indices of its cards.
 _Grant = tuple[str, str, frozenset[int]]
 
 
 class Corrector(Duty):
-    """Looks at the pods whenever the record shows a grant that went elsewhere than it was meant to.
+    """Checks the pods whenever the record shows a grant that their annotations may not match.
 
-    After a start it knows of no grant, and so it looks once at all of them.
+    After a start it knows of no grant, and so it checks all of them once.
 
-    A pod that took another's place trades cards with it, and both are patched together. With
-    half a trade written, the scheduler would see room that is not there, and send more pods.
+    A pod that took another's place swaps cards with it, and both are patched together. With half a
+    swap written, the scheduler would see room that is not there, and send more pods.
     """
 
     purpose = "cannot correct the annotations of Volcano's pods"
@@ -30,7 +30,7 @@ class Corrector(Duty):
         self._gpus: Gpus | None = None
         self._holdings: list[Holding] = []
         self._grants: set[_Grant] = set()
-        # Those that the annotations are known to agree with.
+        # The annotations are known to agree with these grants.
         self._annotated: set[_Grant] = set()
 
     def show(self, gpus: Gpus, holdings: Iterable[Holding]) -> None:

@@ -21,13 +21,14 @@ from devwarden.workers.kube.duty import Context, Duty
 from devwarden.workers.kube.node import NodeFollower
 
 T = TypeVar("T")
-# Seconds for which an Allocate tries a failing API server, and that one of its requests may take.
+# An Allocate retries a failing API server for RETRY_FOR seconds. One request gets REQUEST_LIMIT.
 RETRY_FOR, REQUEST_LIMIT = 10.0, 5.0
-# Seconds that the kubelet is given to report a pod that it has rejected, and between our looks.
+# The kubelet gets REJECTION_DELAY seconds to report a pod that it has rejected. Meanwhile the pods
+# are listed again every LOOK_AGAIN seconds.
 REJECTION_DELAY, LOOK_AGAIN = 2.0, 0.1
-# Seconds for which the pods that were listed for the kubelet's advice also serve its Allocate.
+# The pods listed for GetPreferredAllocation also serve an Allocate within this many seconds.
 LISTING_LIFE = 0.5
-# The answers to a patch of a pod that has been deleted, or whose name another pod has taken.
+# A patch gets these codes if its pod has been deleted, or another pod has taken its name.
 POD_IS_GONE = 404, 409, 422
 
 
@@ -41,17 +42,17 @@ class VolcanoDelegate(Duty):
         self.table = table
         self._follower = follower
         self._corrector = Corrector(context)
-        # None: the cards are not known yet, which is not to say that there are none.
+        # This is None while the cards are unknown, which does not mean that there are none.
         self._gpus: Gpus | None = None
         # A refused pod stays Pending for a moment, and must not be taken for the next one.
         self._refused: set[str] = set()
-        # The names of the kubelet's pods at the last Allocate for which they were known.
+        # These are the names of the kubelet's pods at the last Allocate for which they were known.
         self._heard_before: Collection[str] = ()
-        # The pods as they were listed for the last advice, and until when that list may be used.
+        # This holds the pods listed for the last GetPreferredAllocation, and when they expire.
         self._listed: tuple[list[Object], float] = [], 0.0
-        # How many admissions have ended since the scheduler's lock was last lifted.
+        # This counts the admissions that have ended since the scheduler's lock was last lifted.
         self._ended = 0
-        # A kubelet's restart can rob the Node of the patched capacity.
+        # A kubelet's restart can remove the patched capacity from the Node.
         follower.listeners.append(self)
 
     @property
@@ -126,7 +127,7 @@ class VolcanoDelegate(Duty):
             # After a guess, the corrector writes the cards once the checkpoint has named the pod.
             guessed = admission.pods is None and admission.holdings is not None
             notes = annotations.progress(served, None if guessed else chosen)
-            # Retried apart from the search: a patch can land although its reply is lost.
+            # Retry the patch without a new search, since it can land although its reply is lost.
             await self._retry(
                 lambda: self.api.annotate_pod(pod.namespace, pod.name, pod.uid, notes), until
             )
@@ -158,7 +159,7 @@ class VolcanoDelegate(Duty):
                     f"no Pending pod on node {self.api.name} awaits {count} of {self.resource}; "
                     "with a kubeconfig, only pods that Volcano has scheduled are served"
                 )
-            # Several pods that the kubelet has heard of mean that it has just rejected some.
+            # If several of the kubelet's pods match, it has just rejected some of them.
             if len(found) == 1 or admission.pods is None or reused or time.monotonic() > patience:
                 return found[0], present, objects
             await asyncio.sleep(LOOK_AGAIN)
@@ -178,6 +179,6 @@ class VolcanoDelegate(Duty):
         raise Refusal(f"cannot complete the handshake with Volcano: {why}")
 
     def _end_admission(self) -> None:
-        """The next sync lifts the scheduler's lock, and retries that."""
+        """Have the next sync lift the scheduler's lock, and retry until that works."""
         self._ended += 1
         self.poke()

@@ -31,15 +31,15 @@ def candidates(
         and (heard_of is None or pod.full_name in heard_of)
     ]
     hopeful = [pod for pod in matching if not (pod.reported or pod.uid in refused)]
-    # A pod's version rises when it is bound, which is the order in which the kubelet hears of
-    # pods. It is at the last that it has heard of, or else at the first that is waiting.
+    # A pod's version rises when it is bound, which is the order in which the kubelet hears of pods.
+    # It is admitting the last that it has heard of or, if those are unknown, the first that waits.
     if heard_of is not None:
         return sorted(
             hopeful or matching,
             key=lambda pod: (pod.full_name in heard_before, not pod.held, -pod.version),
         )
-    # A container that reuses an init container's IDs comes with no request for advice. Its pod is
-    # the one that we patched last, even if an earlier kubelet has reported on it.
+    # A container that reuses an init container's IDs comes with no GetPreferredAllocation. Its pod
+    # is the one that we patched last, even if an earlier kubelet has reported on it.
     begun = [pod for pod in matching if pod.held and pod.uid not in refused]
     if begun:
         return sorted(begun, key=lambda pod: (pod.reported, -pod.version))

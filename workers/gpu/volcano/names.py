@@ -10,5 +10,5 @@ INDEX = "volcano.sh/gpu-index"
 ASSIGNED = "volcano.sh/gpu-assigned"
 UNHEALTHY = "volcano.sh/gpu-unhealthy-ids"
 LOCK = "gpu"
-# Our own: how many of a pod's GPU containers have been served, while some have not.
+# This annotation is ours. It counts a pod's served GPU containers while some are still unserved.
 SERVED = "devwarden-gpu-containers-served"

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from devwarden.proto.facts import Holding, Listed
 from devwarden.workers.gpu.volcano.names import ASSIGNED, INDEX, MEMORY, SERVED
 
-# The index of a card that the node does not have.
+# This index stands for a card that the node does not have.
 UNKNOWN = -1
-# A mirror pod has the UID by which the kubelet knows the static pod in this annotation.
+# This annotation of a mirror pod holds the UID by which the kubelet knows the static pod.
 _MIRROR = "kubernetes.io/config.mirror"
 
 
@@ -21,7 +21,7 @@ class Gpus(Struct, frozen=True):
     """The node's cards, and the resource that they are offered as."""
 
     resource: str
-    # The MiB in one unit of memory.
+    # One unit of memory is this many MiB.
     factor: int
     cards: tuple[Listed, ...]
 
@@ -47,13 +47,13 @@ class Container(Struct, frozen=True):
     limit: int
     init: bool = False
     sidecar: bool = False
-    # The indices of the cards that it has been granted, and the MiB in one unit at that time.
+    # These are the indices of its granted cards, and the MiB in one unit at the time of the grant.
     cards: tuple[int, ...] = ()
     factor: float = 0.0
 
     @property
     def lasts(self) -> bool:
-        """A plain init container does not: what it had passes on to the containers after it."""
+        """Return whether it keeps its share. A plain init container passes it to later ones."""
         return self.sidecar or not self.init
 
 
@@ -65,7 +65,7 @@ class Pod(Struct, frozen=True):
     uid: str
     version: int
     annotations: dict[str, str]
-    # In the order in which the kubelet allocates for them.
+    # They are in the order in which the kubelet allocates for them.
     containers: tuple[Container, ...]
     # A kubelet has written its status. One that is starting leaves a pod that it rejects Pending.
     reported: bool
@@ -168,7 +168,7 @@ def _pod(pod: Mapping[str, Any], granted: Mapping[tuple[str, str], Holding], gpu
 
 
 def _as_annotated(pod: Pod, gpus: Gpus) -> Pod:
-    """Take a pod that the record cannot tell of to have what its annotations say."""
+    """Fill in a pod's cards from its annotations, for when the record cannot supply them."""
     complete = pod.has_run or pod.annotations.get(ASSIGNED, "false") != "false"
     served = None if complete else _number(pod.annotations.get(SERVED, ""), 0)
     for _ in pod.containers[:served]:
