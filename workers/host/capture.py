@@ -8,10 +8,10 @@ import msgspec
 
 from devwarden.proto.capture import Seen
 
-# Beneath the host root. Anything else may be a user's own, and hold a secret.
+# Only these paths under the host root are kept. Others may be a user's own, and hold a secret.
 _KEPT = ("/sys/", "/dev/", "/proc/driver/", "/proc/net/route")
 _LEFT_OUT = ("/sys/fs/", "/dev/shm/")
-# As the kernel has it.
+# The kernel has the same limit.
 _MAX_LINKS = 40
 
 
@@ -21,7 +21,7 @@ class Recorder:
     def __init__(self, prefix: str, folder: str) -> None:
         self._prefix = prefix
         self._file = open(os.path.join(folder, f"{os.getpid()}.seen"), "ab", buffering=0)  # noqa: SIM115
-        # Where each path that has been recorded leads. None: nowhere.
+        # This maps each recorded path to where it leads, or to None if it leads nowhere.
         self._resolved: dict[str, str | None] = {"/": "/"}
         self._contents: set[str] = set()
 
@@ -48,7 +48,7 @@ class Recorder:
         return self._resolved[path]
 
     def _enter(self, path: str, seen: list[Seen], links: int) -> str | None:
-        """For a path whose folder is a resolved one."""
+        """Record a path whose folder is already resolved, and return where it leads."""
         try:
             # /proc/net leads to each process's own folder.
             mode = (os.stat if path == "/proc/net" else os.lstat)(self._prefix + path).st_mode
@@ -60,10 +60,10 @@ class Recorder:
             return path
         folder = os.path.dirname(path)
         target = os.path.normpath(os.path.join(folder, target.removeprefix(self._prefix)))
-        # Relative, so that it cannot lead out of the unpacked archive.
+        # The link is stored as relative, so that it cannot lead out of the unpacked archive.
         seen.append(Seen("link", *map(os.fsencode, (path, os.path.relpath(target, folder)))))
         return self._resolve(target, seen, links - 1) if links else None
 
 
-# Set only in the workers of `devwarden report`.
+# This is set only in the workers of `devwarden report`.
 recorder: Recorder | None = None

@@ -1,4 +1,4 @@
-"""Whether an error counter has risen by too much within a window of time."""
+"""Decides whether an error counter has risen by too much within a window of time."""
 
 import math
 
@@ -24,12 +24,12 @@ class Tally(Struct, frozen=True):
 
 
 def tally(last: Tally | None, value: int, rule: Threshold, now: float) -> Tally:
-    """Only a rise means anything: the first value is old news, and a fall is a reset."""
+    """Add a reading. Only a rise counts: the first value is a baseline, and a fall is a reset."""
     if last is None:
         return Tally(value)
     rises = [(at, rise) for at, rise in last.rises if at + rule.window > now]
     if value > last.value:
-        # In steps of a tenth of the window, which bounds the list and the changes to the history.
+        # Round to a tenth of the window, which bounds the list and the changes to the history.
         step = rule.window / 10
         at = math.ceil(now / step) * step
         earlier = rises.pop()[1] if rises and rises[-1][0] == at else 0

@@ -1,4 +1,4 @@
-"""Kernel events that call for a probe. Where a source is not to be had, the poll covers for it."""
+"""Kernel events that trigger a probe. Where a source is unavailable, polling covers for it."""
 
 import errno
 import socket
@@ -13,9 +13,9 @@ from devwarden.workers.runtime.base import Worker
 
 _NETLINK_KOBJECT_UEVENT = 15
 _KERNEL_UEVENTS = 1
-# rtnetlink's groups for links, IPv4 addresses and IPv6 addresses.
+# These are rtnetlink's groups for links, IPv4 addresses and IPv6 addresses.
 _LINKS_AND_ADDRESSES = 0x1 | 0x10 | 0x100
-# In all three kinds of message: after the netlink header and four bytes.
+# In all three kinds of message, the ifindex follows the netlink header and four more bytes.
 _IFINDEX = slice(20, 24)
 _CHANGES = flags.CREATE | flags.DELETE | flags.MOVED_FROM | flags.MOVED_TO | flags.CLOSE_WRITE
 
@@ -72,7 +72,7 @@ class FolderWatch:
         self._inotify: INotify | None = None
 
     def add(self, folders: Iterable[str]) -> None:
-        """Call it on every probe: a folder may have appeared, or been replaced, since the last."""
+        """Watch these folders. Call this on every probe, as one may appear or be replaced."""
         for folder in folders:
             with suppress(OSError):
                 if self._inotify is None:

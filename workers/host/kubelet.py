@@ -19,7 +19,7 @@ def _flags(tree: sysfs.Tree) -> dict[str, str] | None:
 
 
 def setting(tree: sysfs.Tree, kubelet_root: str, flag: str, key: str, default: str) -> str:
-    """Return "" where it is not known. A flag beats the drop-ins, which beat the config file."""
+    """Return a setting, or "" if unknown. A flag beats drop-ins, which beat the config file."""
     flags = _flags(tree)
     value, files = "", [os.path.join(kubelet_root, "config.yaml")] if kubelet_root else []
     if flags is not None:

@@ -16,7 +16,7 @@ def dial(path: str) -> socket.socket | None:
 
 
 def peer_pid(link: socket.socket) -> int:
-    """0 if it is in another PID namespace."""
+    """Return the PID of the socket's peer, or 0 if it is in another PID namespace."""
     return int(struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
 
 

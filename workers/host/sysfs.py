@@ -16,7 +16,7 @@ class Tree:
 
     def __init__(self, root: str) -> None:
         self.prefix = os.path.realpath(root).rstrip("/")
-        # Only on the real root do kernel events and drivers speak of what the tree shows.
+        # Kernel events and drivers describe what the tree shows only if it is the real root.
         self.real = not self.prefix
 
     def path(self, host_path: str) -> str:
@@ -27,7 +27,7 @@ class Tree:
 
 
 def _noted(path: str, data: bytes | None = None, names: Iterable[str] = ()) -> str:
-    """All reading goes through this module, so that a report has every file that was read."""
+    """Record a read for `devwarden report`. All reads go through this module, so none is lost."""
     if capture.recorder:
         capture.recorder.note(path, data, names)
     return path
@@ -42,7 +42,7 @@ def is_folder(path: str) -> bool:
 
 
 def follow(link: str) -> str:
-    """Where a path leads in the end, or ""."""
+    """Return where a path leads in the end, or ""."""
     try:
         return os.path.realpath(_noted(link), strict=True)
     except OSError:
@@ -50,7 +50,7 @@ def follow(link: str) -> str:
 
 
 def read_bytes(path: str, most: int) -> bytes:
-    """Raise OSError. A binary attribute, or a file in /proc, gives a page at a time."""
+    """Read up to `most` bytes, or raise OSError. Binary and /proc files give a page at a time."""
     with open(_noted(path), "rb", buffering=0) as file:
         data = b""
         while len(data) < most and (more := file.read(most - len(data))):
@@ -70,7 +70,7 @@ def read_strictly(path: str) -> str:
 
 
 def read(path: str) -> str:
-    """The attribute's text, or "" when it cannot be read."""
+    """Return the attribute's text, or "" if it cannot be read."""
     try:
         return read_strictly(path)
     except OSError:
@@ -87,7 +87,7 @@ def names(folder: str) -> list[str]:
 
 
 def entries(folder: str) -> list[tuple[str, int]]:
-    """Names with their inodes, which tell an entry from a later one of the same name."""
+    """List names with their inodes, which tell an entry from a later one of the same name."""
     try:
         with os.scandir(folder) as found:
             listed = sorted((entry.name, entry.inode()) for entry in found)
@@ -98,7 +98,7 @@ def entries(folder: str) -> list[tuple[str, int]]:
 
 
 def link_target(path: str) -> str:
-    """Where one link leads, or "". The folder that holds it must be a resolved one."""
+    """Return where one link leads, or "". The folder that holds it must already be resolved."""
     try:
         return os.path.normpath(os.path.join(os.path.dirname(path), os.readlink(_noted(path))))
     except OSError:
@@ -106,7 +106,7 @@ def link_target(path: str) -> str:
 
 
 def link_name(path: str) -> str:
-    """The last part of a link's target, such as a driver's name, or ""."""
+    """Return the last part of a link's target, such as a driver's name, or ""."""
     try:
         return os.path.basename(os.readlink(_noted(path)).rstrip("/"))
     except OSError:
@@ -114,27 +114,27 @@ def link_name(path: str) -> str:
 
 
 def pci_function(device: str) -> str:
-    """The folder of the PCI function that a device's resolved folder is or lies beneath, or ""."""
+    """Return the folder of the PCI function at or above a device's resolved folder, or ""."""
     while device not in ("", "/") and not PCI_ADDRESS.fullmatch(os.path.basename(device)):
         device = os.path.dirname(device)
     return device.rstrip("/")
 
 
 def pcie_path(function: str) -> tuple[str, ...]:
-    """The root complex, the bridges and the function itself, from a function's resolved folder."""
+    """Return the root complex, the bridges and the function, from its resolved folder."""
     parts = function.split("/")
     roots = [n for n, part in enumerate(parts) if _ROOT_COMPLEX.fullmatch(part)]
     return tuple(parts[roots[0] :]) if roots else ()
 
 
 def location(function: str) -> Location:
-    """Where a PCI function sits. A VF takes its PF's place."""
+    """Return where a PCI function sits. A VF takes its PF's place."""
     pf = link_target(f"{function}/physfn")
     return Location(numa_node(function), pcie_path(pf or function), os.path.basename(pf))
 
 
 def lanes(function: str) -> tuple[int, int]:
-    """The width of a PCI function's link, and the most that both its ends can do. 0: not known."""
+    """Return a PCIe link's width, and the most that both its ends can do. 0 means unknown."""
 
     def width(path: str) -> int:
         # A virtual machine shows 0, 63 or 255.
@@ -147,11 +147,11 @@ def lanes(function: str) -> tuple[int, int]:
 
 
 def hex_id(path: str) -> str:
-    """A PCI `vendor` or `device` attribute, spelt as settings spell it."""
+    """Read a PCI `vendor` or `device` attribute, spelt as the settings spell it."""
     return read(path).lower().removeprefix("0x")
 
 
 def numa_node(device: str) -> int | None:
-    """None where the kernel says -1: as a hint, that would match no node."""
+    """Return the NUMA node, or None if the kernel says -1, which as a hint would match no node."""
     text = read(f"{device}/numa_node")
     return int(text) if text.isdigit() else None
