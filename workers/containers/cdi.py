@@ -1,4 +1,4 @@
-"""Whether the container runtime acts on CDI names.
+"""Decides whether the container runtime acts on CDI names.
 
 One that does not starts a container without those devices, and gives no error.
 """
@@ -12,7 +12,7 @@ from msgspec import Struct
 from devwarden.proto.stubs import cri_pb2 as pb
 from devwarden.workers.cpu.pinning.cri import Cri
 
-# The first version of each runtime that takes CDI names from the kubelet's request.
+# These are the first versions that take CDI names from the kubelet's request.
 _FIRST_WITH_CDI = {"containerd": (1, 7, 2), "cri-o": (1, 28, 0)}
 
 
@@ -26,7 +26,7 @@ class _Config(Struct, frozen=True):
 def objection(runtime: str, config: str, cdi_dir: str) -> str:
     """Say why the runtime of this name and version, with this config, would ignore our specs.
 
-    `RuntimeCdi.ignores_cdi` goes by these words, which are also a stored format.
+    `RuntimeCdi.ignores_cdi` matches on these words, which are also a stored format.
     """
     name, _, version = runtime.partition(" ")
     numbers = tuple(map(int, re.findall(r"[0-9]{1,9}", version)[:3]))
@@ -35,7 +35,7 @@ def objection(runtime: str, config: str, cdi_dir: str) -> str:
     if numbers < (first := _FIRST_WITH_CDI[name]):
         return f"{runtime} has no CDI; upgrade it to {'.'.join(map(str, first))} or later"
     if name == "cri-o":
-        return ""  # It cannot be turned off.
+        return ""  # CRI-O cannot turn CDI off.
     loaded = msgspec.json.decode(config or "{}", type=_Config)
     on_by_default = not version.lstrip("v").startswith("1.")
     if not (on_by_default if loaded.enableCDI is None else loaded.enableCDI):
@@ -47,7 +47,7 @@ def objection(runtime: str, config: str, cdi_dir: str) -> str:
 
 
 def ask(cri: Cri, cdi_dir: str, seconds: float) -> str:
-    """Return the objection of a runtime that has been greeted."""
+    """Return why the runtime would ignore our specs, or "". `cri.greet` must have succeeded."""
     answer = cri.call("Status", pb.StatusRequest(verbose=True).SerializeToString(), seconds)
     config = pb.StatusResponse.FromString(answer).info.get("config", "")
     return objection(cri.version, config, cdi_dir)

@@ -1,4 +1,4 @@
-"""Which pods have ended, and which device nodes the containers of the others really have."""
+"""Finds which pods have ended, and which device nodes the others' containers really have."""
 
 from collections.abc import Iterable
 
@@ -38,8 +38,8 @@ class _Info(Struct, frozen=True, rename="camel"):
 
 
 def ask(cri: Cri, questions: PodQuestions, seconds: float) -> PodAnswers:
-    """Raise gRPC's or msgspec's error if any answer is missing, since a part proves nothing."""
-    # IDs, by pod UID and name.
+    """Answer all the questions or raise gRPC's or msgspec's error: a part proves nothing."""
+    # This holds container IDs, by pod UID and then by container name.
     containers: dict[str, dict[str, list[str]]] = {}
     listing = pb.ListContainersResponse.FromString(cri.call("ListContainers", b"", seconds))
     for container in listing.containers:

@@ -22,16 +22,16 @@ from devwarden.workers.runtime.base import Worker, recall
 if TYPE_CHECKING:
     from devwarden.workers.cpu.pinning.cri import Cri
 
-# In deadlines. devwarden starts before the runtime, so a short absence is no news.
+# The runtime may be absent for this many deadlines unreported, since devwarden starts before it.
 _GRACE = 6
-# Seconds that one call may take.
+# One call may take this many seconds.
 _CALL_LIMIT = 3.0
 _FIX = "start it, or set [cdi] cri_socket"
 _ENDPOINT = "--container-runtime-endpoint", "containerRuntimeEndpoint", ""
 
 
 def _sockets(spec: RuntimeSpec, tree: Tree) -> tuple[str, ...]:
-    """A node can run several runtimes, and only the kubelet's own counts."""
+    """Return the CRI sockets to try. Of several runtimes, only the kubelet's own counts."""
     if spec.cri_socket or not tree.real:
         return cri_sockets(spec.cri_socket, tree.real)
     endpoint = kubelet.setting(tree, spec.kubelet_root, *_ENDPOINT)
@@ -40,8 +40,8 @@ def _sockets(spec: RuntimeSpec, tree: Tree) -> tuple[str, ...]:
 
 @contextmanager
 def _connected(path: str) -> Iterator["Cri"]:
-    """The block ends early, and in silence, at the first call that is not answered."""
-    import grpc  # Only now, so that a node without a runtime never loads it.
+    """Open a CRI connection. The block ends silently at the first call that fails."""
+    import grpc  # It is imported here so that a node without a runtime never loads it.
 
     from devwarden.workers.cpu.pinning.cri import Cri
 
@@ -50,7 +50,7 @@ def _connected(path: str) -> Iterator["Cri"]:
 
 
 def _ask_about_cdi(sockets: tuple[str, ...], cdi_dir: str) -> RuntimeCdi | None:
-    """Return None when no runtime answers."""
+    """Ask the runtime whether it acts on CDI names. Return None if no runtime answers."""
     if path := first_listening(sockets):
         from devwarden.workers.containers import cdi
 
@@ -61,7 +61,7 @@ def _ask_about_cdi(sockets: tuple[str, ...], cdi_dir: str) -> RuntimeCdi | None:
 
 
 def _ask_about_pods(sockets: tuple[str, ...], questions: PodQuestions) -> PodAnswers | None:
-    """Return None when no runtime answers."""
+    """Ask the runtime about the pods in question. Return None if no runtime answers."""
     if path := first_listening(sockets):
         from devwarden.workers.containers import pods
 
@@ -83,7 +83,7 @@ def finding(spec: RuntimeSpec, tree: Tree) -> Finding:
 class RuntimeWorker(Worker[RuntimeSpec]):
     """Asks about CDI whenever the runtime or the kubelet has restarted, and about pods on demand.
 
-    While the runtime is away, its last word on CDI holds, and nothing is said of any pod.
+    While the runtime is down, its last answer on CDI holds, and nothing is said of any pod.
     """
 
     spec_type = RuntimeSpec
@@ -93,7 +93,7 @@ class RuntimeWorker(Worker[RuntimeSpec]):
         # The memo is the objection, as text.
         last = recall(memo, str)
         self._verdict = None if last is None else RuntimeCdi(last)
-        # The first list waits for the first report, which therefore comes straight from the memo.
+        # The first device list waits for the first report, so that comes straight from the memo.
         self._from_memo = bool(self._verdict)
         self._sockets: tuple[str, ...] = ()
         self._found_for: object = None
