@@ -21,7 +21,7 @@ class _Reader:
         self.parser.StartElementHandler = self._start
         self.parser.EndElementHandler = lambda _: self._open.pop()
         self.parser.StartDoctypeDeclHandler = self._doctype
-        # For each element that is open: the place of a device beneath it, if that has one.
+        # For each open element, this holds the place that a device beneath it has, if any.
         self._open: list[Place | None] = []
         self._lines: dict[str, int] = {}
         self._elements = Allowance(MAX_ELEMENTS, "has over {} elements")
@@ -65,7 +65,7 @@ class _Reader:
 
 
 def parse(path: str, text: str) -> dict[str, Place]:
-    """The place of each PCI function, by its address."""
+    """Return the place of each PCI function, by its address."""
     reader = _Reader(path)
     try:
         # The text is decoded already, and a declaration after a blank line would be an error.
