@@ -20,12 +20,12 @@ from devwarden.proto.settings import NodeInfo
 from devwarden.workers.kube.connection import WATCH_LIMIT, Connection
 from devwarden.workers.kube.kubeconfig import Unusable
 
-# An object, as the JSON data that the server sent.
+# An object is the JSON data that the server sent.
 Object = dict[str, Any]
-# Seconds that a request may take. An Allocate cannot wait that long, and sets its own limit.
+# A request may take this many seconds. An Allocate cannot wait that long, and sets its own limit.
 TIMEOUT = 15.0
 SLICE_VERSION = "resource.k8s.io/v1"
-# Plain data, and not lightkube's models: they load slowly, and drop fields of later versions.
+# These give plain data. lightkube's models load slowly, and drop the fields of later versions.
 _Node: Any = create_global_resource("", "v1", "Node", "nodes")
 _Pod: Any = create_namespaced_resource("", "v1", "Pod", "pods")
 _Event: Any = create_namespaced_resource("", "v1", "Event", "events")
@@ -38,13 +38,13 @@ _ADVICE = {
 
 
 class ApiTrouble(Exception):
-    """The same trouble has the same text, so that it is logged once."""
+    """A request failed. The same failure always has the same text, so that it is logged once."""
 
     def __init__(self, text: str, code: int = 0, *, misconfigured: bool = False) -> None:
         super().__init__(text)
-        # The HTTP status, if the server has answered.
+        # This is the HTTP status, or 0 if the server has not answered.
         self.code = code
-        # Waiting will not mend it.
+        # Waiting does not fix a misconfiguration.
         self.misconfigured = misconfigured or code in _ADVICE
 
 
@@ -70,18 +70,18 @@ class ApiServer:
             return dict(await self._client.get(_Node, self._in_url))
 
     async def patch_node(self, patch: Object, *, dry_run: bool = False) -> Object:
-        """Through `status`, which takes labels too and gives no right to taint or cordon."""
+        """Patch through `status`, which takes labels too but gives no right to taint or cordon."""
         async with self._request(f"check that this node's name is {self.name}"):
             return dict(
                 await self._client.patch(_Node.Status, self._in_url, patch, dry_run=dry_run)
             )
 
     async def watch_node(self, until: Callable[[str, Object], bool]) -> None:
-        """The first event is the Node as it is. Its own version can be too old to start from."""
+        """Watch the Node from its present state, as its own version can be too old to start at."""
         await self._watch(_Node, {"metadata.name": self.name}, None, until)
 
     async def pods(self, namespace: str = "*") -> list[Object]:
-        """Those on this node."""
+        """List the pods on this node."""
         fields = {"spec.nodeName": self.name}
         async with self._request():
             return [
@@ -107,7 +107,7 @@ class ApiServer:
             return dict(await self._client.get(_Claim, name, namespace=namespace))
 
     async def slices(self) -> tuple[list[Object], str]:
-        """Ours, and the version from which to watch them."""
+        """List our slices, and return the version from which to watch them."""
         async with self._request(f"DRA needs {SLICE_VERSION}, which came with Kubernetes 1.34"):
             listing = self._client.list(_Slice, fields=self._our_slices())
             return [each async for each in listing], listing.resourceVersion
@@ -116,7 +116,7 @@ class ApiServer:
         await self._watch(_Slice, self._our_slices(), version, until)
 
     async def write_slice(self, content: Object, *, dry_run: bool = False) -> Object:
-        """One that has a name is replaced. Return it as the server has kept it."""
+        """Create a slice, or replace it if it has a name. Return it as the server stored it."""
         write = self._client.replace if "name" in content["metadata"] else self._client.create
         async with self._request():
             return dict(await write(_Slice(content), dry_run=dry_run))
@@ -154,7 +154,7 @@ class ApiServer:
         except Unusable as error:
             path = self._node.kubeconfig
             text = f"{path} is not a usable kubeconfig: {error}"
-            # The kubelet's own is written only when the node joins its cluster.
+            # A missing file is normal: the kubelet's is written when the node joins its cluster.
             raise ApiTrouble(text, misconfigured=os.path.exists(path)) from None
         except ApiError as error:
             code = error.status.code or 0
@@ -167,7 +167,7 @@ class ApiServer:
             raise self._trouble_behind(error) from None
 
     def _trouble_behind(self, error: BaseException) -> ApiTrouble:
-        """The HTTP library's own words are often none, or "All connection attempts failed"."""
+        """Report the root cause. httpx often says nothing, or "All connection attempts failed"."""
         while earlier := error.__cause__ or error.__context__:
             error = earlier
         if isinstance(error, ssl.SSLCertVerificationError):

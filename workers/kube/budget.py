@@ -5,7 +5,7 @@ import time
 
 
 class Budget:
-    """Allows a burst of so many, and from then on one in each period."""
+    """A token bucket: it allows `burst` actions at once, and then one in each period."""
 
     def __init__(self, burst: int, period: float) -> None:
         self._slack, self._period = (burst - 1) * period, period

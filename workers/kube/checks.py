@@ -9,7 +9,7 @@ from devwarden.workers.kube import events, slices
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
 
 _SUBJECT = "API server"
-# The name of a claim and of a slice that do not exist.
+# No claim and no slice has this name.
 _ABSENT = "devwarden-check"
 
 
@@ -55,10 +55,10 @@ def _attempts(
 
 
 async def _on_absent(api: ApiServer, call: Awaitable[object]) -> None:
-    """The server looks at the right before it looks for the object."""
+    """Test a permission on a missing object. The server checks it before the object's existence."""
     try:
         await call
     except ApiTrouble as trouble:
-        # A kubelet has rights to its own node's objects alone, and so cannot be shown to.
+        # A kubelet has rights only to its own node's objects, so a refusal here proves nothing.
         if trouble.code != 404 and f'"system:node:{api.name}"' not in str(trouble):
             raise

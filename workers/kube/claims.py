@@ -1,4 +1,4 @@
-"""Which of our devices a claim has, and which containers on this node are given them."""
+"""Finds which of our devices a claim has, and which containers on this node are given them."""
 
 from collections.abc import Iterator
 
@@ -23,14 +23,14 @@ async def fetch(api: ApiServer, ref: ClaimRef) -> AllocatedClaim:
 
 
 def _base(request: str) -> str:
-    """One of a request's alternatives is "request/alternative", and containers name the request."""
+    """Strip the alternative from "request/alternative", since containers name the request."""
     return request.partition("/")[0]
 
 
 def users(pod: Object, claim: str) -> Iterator[ClaimUser]:
     meta, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
     named = (*spec.get("resourceClaims", ()), *status.get("resourceClaimStatuses", ()))
-    # What the pod calls the claim.
+    # The aliases are the pod's own names for the claim.
     aliases = {each["name"] for each in named if each.get("resourceClaimName") == claim}
     # The scheduler makes a claim of its own for the limits that a DeviceClass stands for.
     extended = status.get("extendedResourceClaimStatus", {})

@@ -11,13 +11,13 @@ _FAILED, _FINE = "DeviceFailed", "NoDeviceFailed"
 
 
 def present(node: Object) -> Object:
-    """Not one of this type that another program has set."""
+    """Return our condition on the Node, ignoring one of this type from another program."""
     found = (c for c in node.get("status", {}).get("conditions") or () if c.get("type") == TYPE)
     return next((each for each in found if each.get("reason") in (_FAILED, _FINE)), {})
 
 
 def patch(node: Object, failed: Sequence[tuple[str, str]] | None) -> Object:
-    """`failed` has each device's name and reason; None takes the condition away."""
+    """Return the patch for `failed`, each device's name and reason. None removes the condition."""
     last = present(node)
     if failed is None:
         return last and {"status": {"conditions": [{"type": TYPE, "$patch": "delete"}]}}

@@ -1,7 +1,7 @@
-"""The way to the API server, as the kubeconfig has it at the moment of each request.
+"""The connection to the API server, which follows the kubeconfig as it is at each request.
 
-lightkube's own would ignore `tls-server-name` and `proxy-url`, run only some exec plugins, and keep
-a client certificate until it expires.
+lightkube's own transport would ignore `tls-server-name` and `proxy-url`, run only some exec
+plugins, and keep a client certificate until it expires.
 """
 
 import asyncio
@@ -17,14 +17,14 @@ from devwarden.workers.kube.budget import Budget
 from devwarden.workers.kube.credentials import Credentials
 from devwarden.workers.kube.kubeconfig import Kubeconfig, Unusable
 
-# Seconds after which a watch is started anew, as a connection can die without a sign.
+# A watch is restarted after this many seconds, as a connection can die silently.
 WATCH_LIMIT = 120.0
-# So many watches may start at once, and then one a second. lightkube starts the next at once.
+# This many watches may start at once, then one a second, as lightkube restarts them with no pause.
 WATCH_BURST = 20
 
 
 class _Route(NamedTuple):
-    """What was made of the kubeconfig and its files while they had these stamps."""
+    """The transport and credentials built from the kubeconfig's files, and those files' stamps."""
 
     config: Kubeconfig
     stamps: dict[str, tuple[int, ...]]
@@ -42,7 +42,7 @@ class Connection(httpx2.AsyncBaseTransport):
 
     def __init__(self, path: str) -> None:
         self.path = path
-        # For messages.
+        # This names the server in messages.
         self.server = "its address"
         self.requests = Counter[str]()
         self._watches = Budget(WATCH_BURST, 1.0)
@@ -68,7 +68,7 @@ class Connection(httpx2.AsyncBaseTransport):
         return response
 
     def retire(self) -> None:
-        """The next request starts afresh. Those that are under way may end in their own time."""
+        """Make the next request reconnect. Those that are under way get time to finish."""
 
         async def close(transport: httpx2.AsyncHTTPTransport) -> None:
             await asyncio.sleep(WATCH_LIMIT)

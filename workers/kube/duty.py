@@ -1,4 +1,4 @@
-"""What all lasting work with the API server has in common: watching, and back-off."""
+"""What all long-running work with the API server has in common: watching, and back-off."""
 
 import asyncio
 import random
@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble
 
-# In ticks: the first and the longest wait after a failure, and between polls that replace a watch.
+# These are in ticks: the first and the longest wait after a failure, and the wait between polls
+# that replace a watch.
 FIRST_RETRY, LAST_RETRY, POLL = 0.25, 10.0, 30.0
 
 
@@ -17,21 +18,21 @@ class Context(NamedTuple):
     """What every duty is given."""
 
     api: ApiServer
-    # The unit of all waits: a second, or the poll interval where that is shorter.
+    # All waits are counted in ticks. A tick is a second, or the poll interval if that is shorter.
     tick: float
-    # To be called when the worker's report may have changed.
+    # A duty calls this when the worker's report may have changed.
     changed: Callable[[], None]
 
 
 class Duty:
-    """Brings something in step, at first and after each `poke`, and keeps trying until it is."""
+    """A reconcile loop: it runs `sync` at first and after each `poke`, retrying until it works."""
 
-    # Begins the problem that a failure is reported as.
+    # The message that reports a failure begins with this text.
     purpose = ""
 
     def __init__(self, context: Context) -> None:
         self.api, self.tick, self.changed = context
-        # Why the last try failed. None: there has been none yet.
+        # This says why the last try failed. It is "" after a success, and None before any try.
         self.trouble: str | None = None
         self._poked = asyncio.Event()
         self._watch_retry = 0.0
@@ -56,7 +57,7 @@ class Duty:
                 # A conflict says only that someone else has written first.
                 if trouble.code != 409 or retry == LAST_RETRY:
                     self._report(str(trouble))
-                # Or all nodes would come back at once, to a server that has only just started.
+                # Without jitter, all nodes would return at once to a server that has just started.
                 await asyncio.sleep(retry * self.tick * random.uniform(0.7, 1))
                 retry = min(retry * 2, LAST_RETRY)
             else:
@@ -76,7 +77,7 @@ class Duty:
             watching.cancel()
 
     async def _watch_or_poll(self) -> None:
-        """A watch may fail. One that always does, as without the right to it, becomes a poll."""
+        """Watch, and back off on failure. A watch that is always refused becomes a poll."""
         began = time.monotonic()
         with suppress(ApiTrouble):
             await self.watch()

@@ -16,9 +16,9 @@ from devwarden.workers.kube.budget import Budget
 from devwarden.workers.kube.duty import Context, Duty
 from devwarden.workers.kube.wording import summary, timestamp
 
-# In ticks. One device is told of so many times at once, and then once in each period.
+# Each device may post DEVICE_BURST events at once, and then one every DEVICE_PERIOD ticks.
 DEVICE_BURST, DEVICE_PERIOD = 6, 300.0
-# The same for all devices together, and how long one change waits for others to go with it.
+# All devices share a limit of that kind too. A change waits GATHER ticks for others to join it.
 ROUND_BURST, ROUND_PERIOD, GATHER = 20, 15.0, 0.3
 _WORDS: dict[EventKind, tuple[str, str]] = {
     "failed": ("Warning", "DeviceFailed"),
@@ -26,14 +26,14 @@ _WORDS: dict[EventKind, tuple[str, str]] = {
     "drained": ("Warning", "DeviceDrained"),
     "undrained": ("Normal", "DeviceUndrained"),
 }
-# The annotation that has the IDs of the events which an Event tells of.
+# This annotation lists the IDs of the device events that an Event reports.
 IDS = "devwarden.local/event-ids"
-# At most so many go into one Event. That is 66 KB, and the API server takes 256 KiB.
+# At most this many IDs go into one Event. That is 66 KB, and the API server takes 256 KiB.
 MAX_IDS = 2000
 _PAIRS = ("failed", "recovered"), ("drained", "undrained")
-# Events of one device, each after its serial number.
+# A fold is a run of one device's events that are reported as one, each with its serial number.
 Fold = list[tuple[int, DeviceEvent]]
-# The latest event of a fold, with the IDs of all its events, and their number.
+# This is a fold's latest event, carrying the IDs of all its events, and how many those are.
 Counted = tuple[DeviceEvent, int]
 
 
@@ -58,7 +58,7 @@ def _grouped(folds: list[Fold], together: float) -> list[list[Fold]]:
     """
     groups: list[list[Fold]] = []
     sizes = Counter[int]()
-    # The place of the last group of each kind, and of the last that has each device.
+    # These give the index of the last group of each kind, and of the last that has each device.
     of_kind: dict[EventKind, int] = {}
     of_device: dict[str, int] = {}
     for fold in sorted(folds, key=lambda fold: fold[-1][0]):
@@ -77,17 +77,17 @@ def _grouped(folds: list[Fold], together: float) -> list[list[Fold]]:
 
 
 class Backlog:
-    """Keeps each device's events until they may be told. The time is handed in."""
+    """Keeps each device's events until its rate limit allows them. The caller passes the time."""
 
     def __init__(self, tick: float) -> None:
         self._tick = tick
-        # Both are by device key.
+        # Both are keyed by device key.
         self._waiting: dict[str, Fold] = {}
         self._budgets: dict[str, Budget] = {}
 
     @property
     def oldest(self) -> float:
-        """The serial number of the first event that waits."""
+        """Return the serial number of the oldest waiting event, or infinity if none waits."""
         return min((events[0][0] for events in self._waiting.values()), default=math.inf)
 
     def add(self, serial: int, event: DeviceEvent) -> None:
@@ -98,9 +98,9 @@ class Backlog:
         return min((self._budgets[key].next_at for key in self._waiting), default=math.inf)
 
     def take(self, now: float) -> list[list[Counted]]:
-        """Return those that may go, in order, as groups of one kind.
+        """Return the events that may be posted now, in order, as groups of one kind.
 
-        Each event costs its device a turn, and the last turn takes all that are left, folded.
+        Each event costs its device a token, and the last token covers all that are left, folded.
         """
         folds: list[Fold] = []
         for key in [key for key in self._waiting if self._budgets[key].next_at <= now]:
@@ -152,7 +152,7 @@ def event(node: str, about: Object, group: list[Counted]) -> Object:
 
 
 def about_node(node: str) -> Object:
-    """The name stands for the UID, as in the kubelet's own Events."""
+    """Return a reference to the Node. Its name stands for the UID, as in the kubelet's Events."""
     return {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node}
 
 
@@ -175,7 +175,7 @@ def _events(node: str, group: list[Counted]) -> Iterator[Object]:
 
 
 class EventWriter(Duty):
-    """Posts what the backlog lets go."""
+    """Posts the Events that the backlog releases."""
 
     purpose = "cannot post Events"
 
@@ -184,11 +184,11 @@ class EventWriter(Duty):
         self._backlog = Backlog(self.tick)
         self._budget = Budget(ROUND_BURST, ROUND_PERIOD * self.tick)
         self._outbox: deque[Object] = deque()
-        # The serial numbers of the last event that was added, and up to which all are posted.
+        # Events have been added up to the serial number `_taken`, and all are posted up to `done`.
         self._taken = self.done = 0
 
     def add(self, events: Iterable[tuple[int, DeviceEvent]]) -> None:
-        """The supervisor keeps sending each event, with its serial number, until it is `done`."""
+        """Queue new events. The supervisor resends each, with its serial, until it is `done`."""
         for serial, each in events:
             if serial > self._taken:
                 self._taken = serial
@@ -205,7 +205,7 @@ class EventWriter(Duty):
             try:
                 await self.api.create_event(self._outbox[0])
             except ApiTrouble as trouble:
-                # A pod's namespace may be on its way out. A conflict means that it has arrived.
+                # A pod's namespace may be terminating. A conflict means the Event already exists.
                 of_pod = self._outbox[0]["involvedObject"]["kind"] == "Pod"
                 if trouble.code not in ((403, 404, 409, 422) if of_pod else (409,)):
                     raise

@@ -11,15 +11,15 @@ from devwarden.proto.devices import DRA_PREFIX, Attributes
 from devwarden.proto.facts import Alike
 from devwarden.workers.kube.apiserver import Object
 
-# The labels that we have set, with their values, as JSON.
+# This annotation lists the labels that we have set, with their values, as JSON.
 OURS = "devwarden.local/labels"
 _GPU, _RDMA = "nvidia.com/gpu", "devwarden.local/rdma"
-# By name. None: its value is not known just now, so it stays as it is.
+# The keys are label names. None means that the value is unknown just now, so it stays as it is.
 Labels = dict[str, str | None]
 
 
 def wanted(groups: Sequence[Alike], mig_strategy: str, last: Mapping[str, str]) -> Labels:
-    """`last` has those that we have set."""
+    """Return the labels that the Node should have. `last` has those that we have set."""
     gpus, hcas = ([g for g in groups if g.kind == kind] for kind in ("nvidia", "rdma"))
     pairs = *_of_gpus(gpus, mig_strategy), *_of_hcas(hcas, last)
     return {name: None if value is None else _value(str(value)) for name, value in pairs}
@@ -30,7 +30,7 @@ def _value(text: str) -> str:
 
 
 def _of_gpus(groups: Sequence[Alike], mig_strategy: str) -> Iterator[tuple[str, object]]:
-    """As NVIDIA's GPU feature discovery writes them."""
+    """Yield the GPU labels, as NVIDIA's GPU Feature Discovery writes them."""
     if groups and mig_strategy != "none":
         yield "nvidia.com/mig.strategy", mig_strategy
     by_prefix: dict[str, dict[str, list[Alike]]] = {}
@@ -40,7 +40,7 @@ def _of_gpus(groups: Sequence[Alike], mig_strategy: str) -> Iterator[tuple[str, 
         product = f"{model} MIG {profile}" if profile else model
         by_prefix.setdefault(prefix, {}).setdefault(product, []).append(group)
     for prefix, products in by_prefix.items():
-        # There is one label for all models, so it tells of the most numerous.
+        # There is one label for all models, so it describes the most numerous.
         product, found = max(sorted(products.items()), key=lambda p: sum(g.count for g in p[1]))
         renamed = any(group.resource.removeprefix(DRA_PREFIX) != prefix for group in found)
         slots = max(group.slots for group in found)
@@ -79,7 +79,7 @@ def _of_hcas(groups: Sequence[Alike], last: Mapping[str, str]) -> Iterator[tuple
 
 
 def ours(node: Object) -> dict[str, str]:
-    """A label that someone has changed since is no longer ours."""
+    """Return the labels that we have set. One that someone has changed since is no longer ours."""
     meta = node["metadata"]
     with suppress(msgspec.MsgspecError):
         noted = msgspec.json.decode(
@@ -94,7 +94,7 @@ def ours(node: Object) -> dict[str, str]:
 
 
 def patch(node: Object, labels: Mapping[str, str | None]) -> Object:
-    """Empty when nothing must change."""
+    """Return the patch that sets these labels, which is empty if nothing must change."""
     meta, owned = node["metadata"], ours(node)
     present = meta.get("labels", {})
     free = (name for name in labels if name in owned or name not in present)

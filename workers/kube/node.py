@@ -7,18 +7,18 @@ from devwarden.workers.kube.apiserver import Object
 from devwarden.workers.kube.budget import Budget
 from devwarden.workers.kube.duty import Context, Duty
 
-# So many patches may go at once. Then one goes in so many ticks, however a port may flap.
+# BURST patches may go at once, and then one every PERIOD ticks, however often a port flaps.
 BURST, PERIOD = 10, 30.0
 
 
 class NodeFollower(Duty):
-    """Has the Node as it was last seen."""
+    """Watches the Node, and keeps it as it was last seen."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.purpose = f"cannot read node {self.api.name}"
         self.node: Object | None = None
-        # Those that are poked when it changes.
+        # These duties are poked when the Node changes.
         self.listeners: list[Duty] = []
 
     async def sync(self) -> None:
@@ -59,7 +59,7 @@ class NodeWriter(Duty):
     async def sync(self) -> None:
         if self._follower.node and self._patch_for(self._follower.node):
             await self._budget.wait()
-            # What is watched can be behind our own last patch.
+            # Read the Node again, since the watched copy can be older than our last patch.
             node = await self.api.node()
             if patch := self._patch_for(node):
                 node = await self.api.patch_node(patch)

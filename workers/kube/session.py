@@ -34,7 +34,7 @@ _NOTHING = Cluster(events=False, condition=False, labels=False)
 
 
 class Session:
-    """The loop runs while the worker waits, so a duty that hangs it silences the worker."""
+    """Runs the duties while the worker waits, so one that blocks the loop stops the heartbeat."""
 
     def __init__(self, worker: Worker[KubeSpec]) -> None:
         self._worker = worker
@@ -56,7 +56,7 @@ class Session:
 
     @property
     def has_tried(self) -> bool:
-        """Whether reading the Node has either worked or failed."""
+        """Return whether reading the Node has either worked or failed."""
         return self._follower.trouble is not None
 
     @property
@@ -87,12 +87,12 @@ class Session:
         if self._events and (fact := worker.fact(DeviceEvents, KUBE)):
             self._events.add(fact.events)
         if wanted := worker.fact(Slices):
-            # It can come without [dra], to take away the slices of a config that had one.
+            # Slices can come without [dra], to remove the slices of a config that had it.
             self._slices = self._slices or self._start(SliceWriter(self._context))
             self._slices.want(wanted, may_taint=(worker.spec.dra or Dra()).taints)
 
     def wait(self, fds: Iterable[int], until: float) -> None:
-        """Work until that time, or until there is news or any of the files can be read."""
+        """Run the duties until `until`, or until one has news or any of `fds` is readable."""
 
         async def wait() -> None:
             with suppress(TimeoutError):
@@ -107,7 +107,7 @@ class Session:
             raise self._crash
 
     def read_node_within(self, seconds: float) -> None:
-        """Or count the server as silent, which a request would find out only later."""
+        """Wait this long for the Node, then report the server as silent, before any timeout."""
         until = time.monotonic() + seconds
         while not self.has_tried and time.monotonic() < until:
             self.wait((), until)
@@ -125,10 +125,10 @@ class Session:
         return self._loop.run_until_complete(checks.findings(self._context.api, self._worker.spec))
 
     def problems(self, of_node: str) -> Iterator[Problem]:
-        """`of_node` can say more of what follows when the Node cannot be read."""
+        """Yield the duties' problems. `of_node` can say what it means if the Node is unread."""
         told = set()
         for duty in self._running:
-            # While the server is away, one line says so.
+            # While the server is down all duties fail alike, and that is reported once.
             if duty.trouble and duty.trouble not in told:
                 told.add(duty.trouble)
                 purpose = of_node if of_node and duty is self._follower else duty.purpose
@@ -153,7 +153,7 @@ class Session:
         self._context: Context = Context(ApiServer(node), self._tick, self._changed.set)
         self._follower = follower = self._start(NodeFollower(self._context))
         self._volcano = self._events = self._slices = None
-        # These run while they are switched off too, and then take away what they have written.
+        # These also run while they are switched off, and then remove what they have written.
         writers: dict[str, Callable[[Object], Object]] = {
             "cannot label the Node": self._label_patch,
             "cannot set the Node's condition": self._condition_patch,
@@ -163,7 +163,7 @@ class Session:
             self._writers = list(map(self._start, made))
 
     def _configure(self, spec: KubeSpec) -> None:
-        """A duty that stays keeps what it has yet to do."""
+        """Start and stop duties to match the spec. One that stays keeps its pending work."""
         last = self._spec.node if self._spec else NodeInfo()
         if (last.name, last.kubeconfig) != (spec.node.name, spec.node.kubeconfig):
             self._connect(spec.node)

@@ -9,7 +9,7 @@ from devwarden.workers.kube.apiserver import ApiTrouble, Object
 from devwarden.workers.kube.budget import Budget
 from devwarden.workers.kube.duty import Context, Duty
 
-# So many rounds may go at once. Then one goes in so many ticks, even if another program fights us.
+# BURST syncs may run at once, then one every PERIOD ticks, even if another program fights us.
 BURST, PERIOD = 20, 2.0
 _TAINT = f"{DRIVER}/unavailable"
 
@@ -33,7 +33,7 @@ def _device(device: SliceDevice) -> Object:
 
 
 def _devices_of(content: Object) -> list[Object]:
-    """Without what the server adds, such as the time of a taint."""
+    """Return a slice's devices without what the server adds, such as the time of a taint."""
 
     def as_written(device: Object) -> Object:
         own = {"name": device["name"], "attributes": device.get("attributes", {})}
@@ -50,7 +50,7 @@ def _names(devices: Sequence[Object]) -> set[str]:
 
 
 def _prefix(node: str, number: int) -> str:
-    """The server makes a name of it. It says which of the pool's slices one is."""
+    """Return the slice's `generateName`, which says which of the pool's slices it is."""
     return f"{number:03}-devwarden-{node[:40].rstrip('-.')}-"
 
 
@@ -112,7 +112,7 @@ class SliceWriter(Duty):
         self._wanted: Slices | None = None
         self._budget = Budget(BURST, PERIOD * self.tick)
         self._version = ""
-        # The name and version of each slice that the last sync wrote.
+        # This holds the name and version of each slice that the last sync wrote.
         self._known: set[tuple[str, str]] = set()
 
     def want(self, wanted: Slices, *, may_taint: bool) -> None:
@@ -123,7 +123,7 @@ class SliceWriter(Duty):
     async def sync(self) -> None:
         await self._budget.take()
         present, self._version = await self.api.slices()
-        # Asked for each time: a Node that is made anew has another UID, and slices go with the old.
+        # Read the Node each time: a re-created one has a new UID, and slices go with the old one.
         node = await self.api.node()
         wanted, self._known = self._wanted, set()
         assert wanted
@@ -148,6 +148,9 @@ class SliceWriter(Duty):
         await self.api.watch_slices(self._version, is_news)
 
     async def _keeps_taints(self, node: Object, device: SliceDevice) -> bool:
-        """With its gate off the server drops them in silence, which would offer the device."""
+        """Return whether the server keeps taints.
+
+        With their feature gate off it silently drops them, which would offer the device.
+        """
         trial = new_slice(node, 0, {"generation": 1, "resourceSliceCount": 1}, [_device(device)])
         return "taints" in _devices_of(await self.api.write_slice(trial, dry_run=True))[0]

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from devwarden.proto.devices import natural
 from devwarden.proto.text import clipped
 
-# In bytes. An Event's message has at most 1,024, and these leave room for what is left out.
+# These limits are in bytes. An Event's message takes 1,024, so there is room for "and N more".
 _ROOM, _REASON, _NAMES = 980, 400, 500
 
 
@@ -15,7 +15,7 @@ def timestamp(unix_time: float) -> str:
 
 
 def summary(devices: Iterable[tuple[str, str]]) -> str:
-    """Of each device's name and what there is to say of it. Like ones are named together."""
+    """Join (name, text) pairs into one message, naming together devices with the same text."""
     by_text: dict[str, list[str]] = {}
     for name, text in sorted(devices, key=lambda device: natural(device[0])):
         by_text.setdefault(text, []).append(clipped(name, 64))

@@ -14,7 +14,7 @@ from devwarden.workers.runtime.base import Worker, recall
 if TYPE_CHECKING:
     from devwarden.workers.kube.session import Session
 
-# Seconds that a command which only looks waits for the Node.
+# A one-off command, such as `check`, waits this many seconds for the Node.
 LOOK_LIMIT = 5.0
 
 
@@ -23,15 +23,15 @@ class Memo(Struct, frozen=True, omit_defaults=True):
 
     node: str
     labels: dict[str, str]
-    # It has labels or a condition of ours, which must go even if [cluster] already has.
+    # The Node has labels or a condition of ours, which must be removed even if [cluster] is gone.
     marked: bool = False
 
 
 class KubeWorker(Worker[KubeSpec]):
-    """Runs the duties, and publishes the Node's labels: from its memo while the server is away."""
+    """Runs the duties and publishes the Node's labels, from its memo while the server is down."""
 
     spec_type = KubeSpec
-    niceness = 0  # Allocate and Prepare wait for it.
+    niceness = 0  # Allocate and Prepare wait for this worker.
 
     def __init__(self, host: Host, spec: KubeSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
@@ -48,7 +48,7 @@ class KubeWorker(Worker[KubeSpec]):
         if spec.purpose != "serve":
             self._look()
         elif not self._started:
-            # The kubelet starts once every worker has reported, and may host the API server.
+            # Report first: the kubelet waits for all workers' reports, and may host the API server.
             self.probe_within(0)
         elif self._session or self._has_duties():
             self._updated()
@@ -102,7 +102,7 @@ class KubeWorker(Worker[KubeSpec]):
             facts.append(SlicesPublished(session.slices_published))
         using = "the last known ones are used" if self._memo else "none are known yet"
         of_node = f"cannot fetch the labels of node {name}, so {using}" if self._has_pools else ""
-        # `check` gives its own findings, of which a server that is away is only a warning.
+        # `check` gives its own findings, in which an unreachable server is only a warning.
         shown = self._has_pools or self.spec.purpose == "serve"
         return Report(
             problems=tuple(session.problems(of_node)) if shown else (),
