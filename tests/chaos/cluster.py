@@ -42,7 +42,7 @@ class ClusterWorld(World):
 
     def view(self):
         offered = dict.fromkeys(map(DEVICES.get, self.cluster.offered()), "Healthy")
-        specs = list(self.cluster.cdi_dir.glob("*.json"))
+        specs = list(self.cluster.cdi_dir.glob("*claim*.json"))
         return super().view() | {"slices": offered, "specs": specs}
 
     def truth(self):
