@@ -26,27 +26,27 @@ from devwarden.proto.facts import (
 from devwarden.proto.isolation import Order
 from devwarden.proto.kinds import helpers
 from devwarden.proto.status import Status
-from devwarden.supervisor import static_pods
-from devwarden.supervisor.census import CensusSource
 from devwarden.supervisor.config.load import ConfigError
 from devwarden.supervisor.config_keeper import ConfigKeeper, Start
-from devwarden.supervisor.draining import Draining
-from devwarden.supervisor.events import EventLog
-from devwarden.supervisor.isolation import IsolationOrders
-from devwarden.supervisor.kubelet.capacity import CapacitySource
+from devwarden.supervisor.control import static_pods
+from devwarden.supervisor.control.draining import Draining
+from devwarden.supervisor.control.status import with_registrations
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.checkpoint import has_our_claims
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
 from devwarden.supervisor.kubelet.holders import HolderTracker
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.kubelet.runtime import RuntimeEvidence
+from devwarden.supervisor.observers.affinity import Affinity
+from devwarden.supervisor.observers.boot_hold import BootHold
+from devwarden.supervisor.observers.capacity import CapacitySource
+from devwarden.supervisor.observers.census import CensusSource
+from devwarden.supervisor.observers.events import EventLog
+from devwarden.supervisor.observers.isolation import IsolationOrders
 from devwarden.supervisor.parts import Parts, assemble
 from devwarden.supervisor.processes.forkserver import Forkserver
 from devwarden.supervisor.processes.spawner import START_LIMIT, Spawner
-from devwarden.supervisor.status import with_registrations
 from devwarden.supervisor.system import tasks
-from devwarden.supervisor.system.affinity import Affinity
-from devwarden.supervisor.system.boot_hold import BootHold
 from devwarden.supervisor.system.control_socket import ControlServer
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.log import Writer, log, open_pipe

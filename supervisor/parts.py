@@ -8,25 +8,25 @@ from devwarden.proto.devices import Place
 from devwarden.proto.facts import DeclaredPlaces, Wishes
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Drain
+from devwarden.supervisor.allocations.allocation import Allocation, from_version_1
+from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.config.load import ConfigFiles
 from devwarden.supervisor.config_keeper import config_file
-from devwarden.supervisor.events import StoredEvents
-from devwarden.supervisor.inventory.allocation import Allocation, from_version_1
-from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.control.status import StatusBuilder
 from devwarden.supervisor.inventory.drains import Drains
-from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.inventory import Inventory
-from devwarden.supervisor.inventory.past import Past
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
+from devwarden.supervisor.observers.boot_hold import HealthyDevices
+from devwarden.supervisor.observers.events import StoredEvents
+from devwarden.supervisor.observers.history import History
+from devwarden.supervisor.observers.past import Past
 from devwarden.supervisor.placement.layouts import Layouts
 from devwarden.supervisor.placement.placer import Placer
 from devwarden.supervisor.processes.memos import Memo, Memos, memos_file
 from devwarden.supervisor.processes.spawner import Spawner
 from devwarden.supervisor.processes.unit_tree import UnitTree
-from devwarden.supervisor.reconciler import Reconciler
-from devwarden.supervisor.status import StatusBuilder
-from devwarden.supervisor.system.boot_hold import HealthyDevices
+from devwarden.supervisor.refresh import Reconciler
 from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile, read_boot_id
 from devwarden.supervisor.system.state_folder import StateFolder

@@ -7,7 +7,7 @@ from itertools import count, groupby, islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.supervisor.inventory.allocation import HeldIds, split_id
+from devwarden.supervisor.allocations.allocation import HeldIds, split_id
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.inventory.withholding import retired_numbers, retired_units
 

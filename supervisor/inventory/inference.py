@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Device, Resource, Sharing, Sign
-from devwarden.supervisor.inventory.allocation import (
+from devwarden.supervisor.allocations.allocation import (
     Allocation,
     Share,
     bundle_share,

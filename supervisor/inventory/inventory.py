@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from devwarden.proto.devices import DRA_PREFIX, Device, Grant, Offer, Resource
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain, Holder
-from devwarden.supervisor.inventory.allocation import Allocation
-from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.allocations.allocation import Allocation
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.conditions import Conditions, drain_reason
 from devwarden.supervisor.inventory.health import judge
 from devwarden.supervisor.inventory.inference import index_signs, infer

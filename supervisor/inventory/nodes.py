@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from devwarden.proto.devices import Naming
-from devwarden.supervisor.inventory.allocation import DIGITS, VENDOR, Allocation, Share
+from devwarden.supervisor.allocations.allocation import DIGITS, VENDOR, Allocation, Share
 
 
 class Card(NamedTuple):
@@ -150,27 +150,6 @@ def mismatch(
     void = allocation.rebooted and bool(wrong)
     wrong += taken.values()
     return Mismatch(wrong[0], reaches, void) if wrong else None
-
-
-def nodes_at_start(
-    allocation: Allocation, beside: Collection[Allocation], seen: set[str]
-) -> tuple[str, ...]:
-    """Return those of a container's nodes, `seen`, that it has through the allocation.
-
-    `beside` has all of the container's allocations. Where the start was not seen, a node that none
-    of them explains counts if it stands in for one that the container lacks.
-    """
-    own = set(allocation.started_with)
-    found = own & seen
-    if allocation.start_unseen:
-        explained = {node for each in beside for node in (*each.started_with, *each.fixed_nodes)}
-        cards = sum(len(each.cards) for each in beside)
-        for stem in {node.rstrip(DIGITS) for node in (own - seen if own else seen)}:
-            alike = {node for node in seen if node != stem and node.rstrip(DIGITS) == stem}
-            # A container with more than its cards account for is privileged, and has every node.
-            if len(alike) <= max(cards, sum(node.rstrip(DIGITS) == stem for node in explained)):
-                found |= alike - explained
-    return tuple(sorted(found))
 
 
 def _words(env: Mapping[str, str]) -> set[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from devwarden.proto.devices import Device, Offer, Resource, natural
 from devwarden.proto.status import Change, Drain, Holder
-from devwarden.supervisor.inventory.allocation import Allocation, HeldIds, Share, id_share
+from devwarden.supervisor.allocations.allocation import Allocation, HeldIds, Share, id_share
 from devwarden.supervisor.inventory.health import Verdict
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.system.log import log

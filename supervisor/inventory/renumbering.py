@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Grant, numbered
-from devwarden.supervisor.inventory.allocation import Allocation, Share
-from devwarden.supervisor.inventory.allocations import Allocations, Key
+from devwarden.supervisor.allocations.allocation import Allocation, Share
+from devwarden.supervisor.allocations.record import Allocations, Key
 from devwarden.supervisor.inventory.nodes import Card, Mismatch, NodeOwners, mismatch
 
 

@@ -6,8 +6,9 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from devwarden.proto.devices import Device, Resource
-from devwarden.supervisor.inventory.allocation import HeldIds, split_id
+from devwarden.proto.devices import Device, Grant, Resource
+from devwarden.supervisor.allocations.allocation import HeldIds, split_id
+from devwarden.supervisor.allocations.grants import combine
 
 
 class Entry(Struct, frozen=True):
@@ -60,6 +61,11 @@ class Snapshot(Struct, frozen=True, dict=True):
         stem, number = split_id(device_id)
         entry = self.by_id.get(stem)
         return entry if entry and number is not None and number < entry.device.units else None
+
+    def grant(self, picked: Mapping[str, int], extra: Grant | None = None) -> Grant:
+        """Return what a container receives. `picked` counts its IDs by device key."""
+        devices = ((self.by_key[key].device, count) for key, count in picked.items())
+        return combine(((d.name, d.grant, n) for d, n in devices), self.resource.joins, extra)
 
     def members(self) -> dict[str, int]:
         """The devices that any ID of a bundle grants, by key, each once."""

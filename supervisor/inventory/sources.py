@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from msgspec import Struct
 
 from devwarden.proto.devices import Device, Offer, Skipped
-from devwarden.supervisor.inventory.allocation import Share
+from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.inventory.nodes import Card
 
 

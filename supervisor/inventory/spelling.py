@@ -12,7 +12,7 @@ from devwarden.proto import cpulist
 from devwarden.proto.control import ControlError
 from devwarden.proto.devices import Attributes, Device, Skipped
 from devwarden.proto.documents import closest, did_you_mean
-from devwarden.supervisor.inventory.allocation import DIGITS
+from devwarden.supervisor.allocations.allocation import DIGITS
 
 # As `status` folds rows: "cpu2-3,8", and after it the number of IDs, " x4".
 _NUMBERS = re.compile(r"(?<![0-9])[0-9]+(?:[-,][0-9]+)+$")

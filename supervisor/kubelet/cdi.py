@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from devwarden.proto.atomic import replace_file
 from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import Cdi
-from devwarden.supervisor.inventory.allocation import VENDOR, Allocation, Share, hardware_share
-from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.allocations.allocation import VENDOR, Allocation, Share, hardware_share
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.clock import until_next

@@ -16,7 +16,7 @@ from devwarden.proto.claims import note_prefix, state_path
 from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
-from devwarden.supervisor.inventory.allocation import Allocation, Share
+from devwarden.supervisor.allocations.allocation import Allocation, Share
 
 ANNOTATION = "devwarden.local/allocation"
 

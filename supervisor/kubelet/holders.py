@@ -9,8 +9,8 @@ from contextlib import suppress
 from devwarden.proto import checkpoint as checkpoint_file
 from devwarden.proto.facts import Granted, Holding, KubeletPods
 from devwarden.proto.text import encodable
-from devwarden.supervisor.inventory.allocation import Allocation
-from devwarden.supervisor.inventory.allocations import Allocations, PodList
+from devwarden.supervisor.allocations.allocation import Allocation
+from devwarden.supervisor.allocations.record import Allocations, PodList
 from devwarden.supervisor.kubelet import checkpoint, pod_resources
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir, listens
 from devwarden.supervisor.system import tasks

@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from devwarden.proto.stubs import podresources_pb2 as api
-from devwarden.supervisor.inventory.allocations import PodList
+from devwarden.supervisor.allocations.record import PodList
 from devwarden.supervisor.kubelet.channels import dial
 from devwarden.supervisor.kubelet.plugin_dir import POD_RESOURCES_SOCKET
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from devwarden.proto.devices import Place, Role
 from devwarden.proto.status import Layout, Miss, Sample
-from devwarden.supervisor.inventory.allocation import Allocation
-from devwarden.supervisor.inventory.allocations import GRACE, Allocations
+from devwarden.supervisor.allocations.allocation import Allocation
+from devwarden.supervisor.allocations.record import GRACE, Allocations
 from devwarden.supervisor.placement.alignment import Alignment, spread
 from devwarden.supervisor.placement.groups import GROUP_LIMIT, Group
 from devwarden.supervisor.placement.machine import Machine

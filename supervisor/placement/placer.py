@@ -6,8 +6,8 @@ from functools import partial
 
 from devwarden.proto.devices import Place, Role
 from devwarden.proto.facts import Wishes
-from devwarden.supervisor.inventory.allocation import Allocation
-from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.allocations.allocation import Allocation
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.placement import gpus, policies
 from devwarden.supervisor.placement.groups import Advice, Granted, Group, Habits

@@ -8,7 +8,7 @@ from itertools import chain, groupby, islice
 from msgspec import Struct
 
 from devwarden.proto.devices import Device
-from devwarden.supervisor.inventory.allocation import DIGITS
+from devwarden.supervisor.allocations.allocation import DIGITS
 from devwarden.supervisor.inventory.snapshot import Snapshot
 
 # No list that the kubelet takes has a million IDs.

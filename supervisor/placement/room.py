@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from functools import cached_property
 
 from devwarden.proto.devices import Role
-from devwarden.supervisor.inventory.allocation import Allocation
+from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.placement.machine import Area, Machine
 

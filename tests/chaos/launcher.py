@@ -22,13 +22,8 @@ time.time_ns = lambda: int(_stepped_time() * 1e9)
 
 
 def sabotage(how):
-    from devwarden.supervisor.inventory import (
-        allocations,
-        inventory,
-        ownership,
-        records,
-        withholding,
-    )
+    from devwarden.supervisor.allocations import record
+    from devwarden.supervisor.inventory import inventory, ownership, records, withholding
     from devwarden.supervisor.processes import pipes, worker
     from devwarden.supervisor.system import clock
 
@@ -41,7 +36,7 @@ def sabotage(how):
     elif how == "forgets its pods":
         withholding.Holdings.obstacle = lambda *_: ""
     elif how == "forgets its claims":
-        allocations.Allocations.set_claim = lambda *_: None
+        record.Allocations.set_claim = lambda *_: None
     elif how == "drops held IDs":
         records.ResourceRecord.take_snapshot = lambda self, _: take_snapshot(self, ())
     elif how == "never recovers":

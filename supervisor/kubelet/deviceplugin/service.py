@@ -14,8 +14,7 @@ from devwarden.proto.devices import Device, Grant
 from devwarden.proto.messages import Admission, Answer
 from devwarden.proto.status import Latency
 from devwarden.proto.stubs import deviceplugin_pb2 as api
-from devwarden.supervisor.inventory import grants
-from devwarden.supervisor.inventory.allocation import DIGITS, Allocation, shares_of
+from devwarden.supervisor.allocations.allocation import DIGITS, Allocation, shares_of
 from devwarden.supervisor.kubelet import checkpoint
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList
@@ -259,7 +258,7 @@ class Service:
     ) -> _Decision:
         """`picked` are the devices of the kubelet's IDs, where a delegate has chosen others."""
         snapshot, resource = self.listed.snapshot, self.listed.resource
-        grant = grants.combine(snapshot, granted, extra)
+        grant = snapshot.grant(granted, extra)
         cdi = self._backend.specs.names(snapshot, granted)
         shares = shares_of(resource, picked, {key: snapshot.by_key[key].device for key in granted})
         holders = self._backend.holders

@@ -12,21 +12,21 @@ from devwarden.proto.facts import PodAnswers, RuntimeCdi, Slices, SlicesPublishe
 from devwarden.proto.kinds import KUBE
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
-from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Snapshot
-from devwarden.supervisor.kubelet.dra import health, preparing
+from devwarden.supervisor.kubelet.dra import decisions, health
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
-from devwarden.supervisor.kubelet.dra.keeper import ClaimKeeper
 from devwarden.supervisor.kubelet.dra.registration import Endpoint
 from devwarden.supervisor.kubelet.dra.service import Backend, Service
 from devwarden.supervisor.kubelet.dra.slices import Slicer
+from devwarden.supervisor.kubelet.dra.tracker import ClaimKeeper
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.processes.unit_tree import UnitTree
-from devwarden.supervisor.reconciler import Reconciler
+from devwarden.supervisor.refresh import Reconciler
 from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile
 
@@ -188,4 +188,4 @@ class DraFrontEnd:
         if self._in_use and (objection := self._objection()):
             raise Refusal(objection)
         record = self._allocations
-        return preparing.prepare(ref, allocated, record.claims, self._catalog, record.boot_id)
+        return decisions.prepare(ref, allocated, record.claims, self._catalog, record.boot_id)

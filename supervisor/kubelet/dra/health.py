@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice
+from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.dra.specs import whole_name
 

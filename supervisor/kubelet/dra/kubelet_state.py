@@ -18,7 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.claims import DRIVER, ClaimRef, note_prefix, state_path, state_stamp
-from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice
+from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice
 
 
 class _Note(Struct, frozen=True):

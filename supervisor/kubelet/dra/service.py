@@ -12,10 +12,10 @@ import grpc
 from devwarden.proto.claims import DRIVER, AllocatedClaim, ClaimRef
 from devwarden.proto.status import Latency
 from devwarden.proto.stubs import dra_pb2 as api
-from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.kubelet.dra import kubelet_state, specs
 from devwarden.supervisor.kubelet.dra.health import Health
-from devwarden.supervisor.kubelet.dra.keeper import ClaimKeeper, Fetch
+from devwarden.supervisor.kubelet.dra.tracker import ClaimKeeper, Fetch
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system.log import log
 

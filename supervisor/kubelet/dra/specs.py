@@ -16,8 +16,8 @@ from typing import NamedTuple
 
 from devwarden.proto.atomic import replace_file
 from devwarden.proto.devices import Grant
-from devwarden.supervisor.inventory.allocation import VENDOR
-from devwarden.supervisor.inventory.claim import Claim, given_to, joined
+from devwarden.supervisor.allocations.allocation import VENDOR
+from devwarden.supervisor.allocations.claim import Claim, given_to, joined
 from devwarden.supervisor.kubelet.cdi import container_edits
 
 # No request can be called so.

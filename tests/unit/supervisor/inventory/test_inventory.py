@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from devwarden.proto.devices import Device, Offer, Resource, Skipped
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory import inventory as module
-from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.inventory.inventory import GONE, Inventory
 from devwarden.supervisor.inventory.sources import UnitDevices
 

@@ -34,9 +34,10 @@ from devwarden.proto.devices import (
 from devwarden.proto.settings import RUN_DIR, Health
 from devwarden.proto.status import Drain
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
-from devwarden.supervisor.inventory import allocation, nodes, withholding
-from devwarden.supervisor.inventory.allocation import Allocation
-from devwarden.supervisor.inventory.allocations import GRACE, Allocations, PodList
+from devwarden.supervisor.allocations import allocation
+from devwarden.supervisor.allocations.allocation import Allocation
+from devwarden.supervisor.allocations.record import GRACE, Allocations, PodList
+from devwarden.supervisor.inventory import nodes, withholding
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.sources import UnitDevices
 from devwarden.supervisor.kubelet import checkpoint

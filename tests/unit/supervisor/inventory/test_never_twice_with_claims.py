@@ -13,11 +13,11 @@ from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef, ClaimUser
 from devwarden.proto.devices import DRA_PREFIX
+from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory import withholding
-from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import Claim
 from devwarden.supervisor.inventory.routing import Routing
-from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, service
+from devwarden.supervisor.kubelet.dra import decisions, kubelet_state, service
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
 from tests.kit import dra
@@ -61,7 +61,7 @@ class NodeWithClaims(Node):
         record, is_stale = self.allocations, self.inventory.renumbering.is_stale
         version = record.version
         for uid, claim in list(record.claims.items()):
-            record.set_claim(uid, preparing.renewed_claim(claim, self.catalog, is_stale, "boot"))
+            record.set_claim(uid, decisions.renewed_claim(claim, self.catalog, is_stale, "boot"))
         if record.version != version:
             return self.refresh()
         self.ever_offered |= {name: None for name, i in self.catalog.items.items() if not i.reason}
@@ -77,7 +77,7 @@ class NodeWithClaims(Node):
         """The claim that the daemon would record, and what its pod would really have."""
         ref, user = ClaimRef("default", name, f"uid-{name}"), ClaimUser(name, name, "main")
         allocated = AllocatedClaim(tuple(Choice("r", each) for each in devices), (user,))
-        claim, uses = preparing.prepare(ref, allocated, claims, self.catalog, "boot"), []
+        claim, uses = decisions.prepare(ref, allocated, claims, self.catalog, "boot"), []
         for device in claim.devices:
             style, number = self.styles[device.resource.removeprefix(DRA_PREFIX)]
             amount = number if style == "memory" else 1
@@ -140,7 +140,7 @@ class NodeWithClaims(Node):
         for claim in [] if self.only_double_grants else self.allocations.claims.values():
             choices = AllocatedClaim(tuple(device.choice for device in claim.devices), ())
             if self.missing.isdisjoint(device.share.key for device in claim.devices):
-                preparing.prepare(claim.ref, choices, self.allocations.claims, self.catalog, "boot")
+                decisions.prepare(claim.ref, choices, self.allocations.claims, self.catalog, "boot")
 
     def teardown(self):
         if hasattr(self, "manager"):
@@ -157,7 +157,7 @@ def within_one_api(allocation, share, resource, device, real=withholding._in_the
     return allocation.api == resource.api and real(allocation, share, resource, device)
 
 
-def trusting_the_scheduler(choice, ref, _claims, catalog, real=preparing._new):
+def trusting_the_scheduler(choice, ref, _claims, catalog, real=decisions._new):
     return real(choice, ref, {}, catalog)
 
 
@@ -168,7 +168,7 @@ def without_former_nodes(claim, devices, _boot_id):
 TAKEN_OUT = {
     "claims are in the record": (Allocations, "everything", lambda self: dict(self.by_key)),
     "a hold counts in the other API": (withholding, "_in_the_way", within_one_api),
-    "a device is one claim's": (preparing, "_new", trusting_the_scheduler),
+    "a device is one claim's": (decisions, "_new", trusting_the_scheduler),
     "the kubelet keeps our notes": (kubelet_state, "note", lambda *_: "none"),
     "a claim's former nodes count": (Claim, "with_devices", without_former_nodes),
 }

@@ -8,7 +8,7 @@ import pytest
 from devwarden.proto.checkpoint import NAME
 from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
-from devwarden.supervisor.inventory.allocation import Share
+from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.kubelet import checkpoint as reader
 from tests.kit.runtime import checkpoint
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from devwarden.proto.devices import ROLES, Attributes, Device, Location, Place, Resource
-from devwarden.supervisor.inventory.allocation import Allocation, shares_of
-from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.allocations.allocation import Allocation, shares_of
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.placement.layouts import Layouts
 from devwarden.supervisor.placement.machine import Machine

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef
 from devwarden.proto.devices import Grant
-from devwarden.supervisor.inventory.allocation import Share
-from devwarden.supervisor.inventory.claim import Claim, ClaimedDevice, claimed
+from devwarden.supervisor.allocations.allocation import Share
+from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice, claimed
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
 

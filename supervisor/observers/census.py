@@ -6,9 +6,9 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Attributes
 from devwarden.proto.facts import Alike, Census
-from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
+from devwarden.supervisor.observers.history import History
 from devwarden.supervisor.processes.unit_tree import UnitTree
 
 

@@ -248,3 +248,24 @@ def from_version_1(data: object) -> list[Allocation]:
         for hold in convert(data, list[HoldV1])
         for pod in hold.pods or ("",)
     ]
+
+
+def nodes_at_start(
+    allocation: Allocation, beside: Collection[Allocation], seen: set[str]
+) -> tuple[str, ...]:
+    """Return those of a container's nodes, `seen`, that it has through the allocation.
+
+    `beside` has all of the container's allocations. Where the start was not seen, a node that none
+    of them explains counts if it stands in for one that the container lacks.
+    """
+    own = set(allocation.started_with)
+    found = own & seen
+    if allocation.start_unseen:
+        explained = {node for each in beside for node in (*each.started_with, *each.fixed_nodes)}
+        cards = sum(len(each.cards) for each in beside)
+        for stem in {node.rstrip(DIGITS) for node in (own - seen if own else seen)}:
+            alike = {node for node in seen if node != stem and node.rstrip(DIGITS) == stem}
+            # A container with more than its cards account for is privileged, and has every node.
+            if len(alike) <= max(cards, sum(node.rstrip(DIGITS) == stem for node in explained)):
+                found |= alike - explained
+    return tuple(sorted(found))

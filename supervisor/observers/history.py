@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from devwarden.proto.devices import Skipped
 from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.status import Change, DeviceHistory, Drain
-from devwarden.supervisor.inventory.allocation import Share
+from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.inventory.conditions import Condition
 from devwarden.supervisor.inventory.inventory import GONE, Inventory
-from devwarden.supervisor.inventory.past import MAX_REASON, Past, Told, advance
+from devwarden.supervisor.observers.past import MAX_REASON, Past, Told, advance
 from devwarden.supervisor.system.state_files import StateFile
 
 # The devices that have been unchanged for longest go first.

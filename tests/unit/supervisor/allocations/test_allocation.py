@@ -2,8 +2,7 @@
 
 import pytest
 
-from devwarden.supervisor.inventory.allocation import Allocation, Share
-from devwarden.supervisor.inventory.nodes import nodes_at_start
+from devwarden.supervisor.allocations.allocation import Allocation, Share, nodes_at_start
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Grant, Join, natural
-from devwarden.supervisor.inventory.snapshot import Snapshot
 
 # A device's name, its grant, and how many of its IDs are granted.
 Part = tuple[str, Grant, int]
@@ -66,8 +65,7 @@ def join_resources(grants: Sequence[Grant], joins: Mapping[str, Join]) -> Grant:
     return _together(grants, env)
 
 
-def combine(snapshot: Snapshot, picked: Mapping[str, int], extra: Grant | None = None) -> Grant:
-    """`picked` counts the IDs by device key. The variables of `extra` win."""
-    devices = ((snapshot.by_key[key].device, count) for key, count in picked.items())
-    grant = join(((d.name, d.grant, count) for d, count in devices), snapshot.resource.joins)
+def combine(parts: Iterable[Part], joins: Mapping[str, Join], extra: Grant | None = None) -> Grant:
+    """Join the grants of one resource's devices, and add `extra`, whose variables win."""
+    grant = join(parts, joins)
     return _together([grant, extra], grant.env | extra.env) if extra else grant

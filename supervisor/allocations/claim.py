@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from devwarden.proto.claims import Choice, ClaimRef, ClaimUser
 from devwarden.proto.devices import Device, Grant, Join, Resource, numbered
-from devwarden.supervisor.inventory import grants
-from devwarden.supervisor.inventory.allocation import Allocation, Share, id_share
+from devwarden.supervisor.allocations import grants
+from devwarden.supervisor.allocations.allocation import Allocation, Share, id_share
 
 
 class ClaimedDevice(Struct, frozen=True, omit_defaults=True):

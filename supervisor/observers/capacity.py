@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from devwarden.proto.facts import Capacity, Held, Served
-from devwarden.supervisor.inventory.allocations import Allocations
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.inventory import Inventory
 
 

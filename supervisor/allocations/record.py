@@ -16,9 +16,8 @@ from collections.abc import Collection, Iterable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.supervisor.inventory.allocation import Allocation
-from devwarden.supervisor.inventory.claim import Claim
-from devwarden.supervisor.inventory.nodes import nodes_at_start
+from devwarden.supervisor.allocations.allocation import Allocation, nodes_at_start
+from devwarden.supervisor.allocations.claim import Claim
 
 # Seconds for which PodResources may say nothing of a grant that it has never listed.
 GRACE = 10.0

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from devwarden.proto.claims import KUBELET_STATE, ClaimRef, state_stamp
 from devwarden.proto.messages import Answer
 from devwarden.proto.settings import Settings
-from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import Claim
-from devwarden.supervisor.kubelet.dra import kubelet_state, preparing, specs
+from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.record import Allocations
+from devwarden.supervisor.kubelet.dra import decisions, kubelet_state, specs
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system import tasks
@@ -85,12 +85,12 @@ class ClaimKeeper:
             self._ended |= news
             self._state_changed.set()
 
-    def renew(self, catalog: Catalog, is_stale: preparing.IsStale) -> bool:
+    def renew(self, catalog: Catalog, is_stale: decisions.IsStale) -> bool:
         """Give the claims the nodes that their cards have now. True if that has changed any."""
         record = self._allocations
         version, self._catalog = record.version, catalog
         for uid, claim in list(record.claims.items()):
-            record.set_claim(uid, preparing.renewed_claim(claim, catalog, is_stale, record.boot_id))
+            record.set_claim(uid, decisions.renewed_claim(claim, catalog, is_stale, record.boot_id))
         self._specs_changed.set()
         return version != self._allocations.version
 

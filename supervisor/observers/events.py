@@ -20,8 +20,8 @@ from devwarden.proto.kinds import KUBE, HookSpec
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import DeviceEventKind, EventKind, Hook, Settings
 from devwarden.proto.worker_classes import WorkerClass
-from devwarden.supervisor.inventory.history import History
-from devwarden.supervisor.inventory.past import Told
+from devwarden.supervisor.observers.history import History
+from devwarden.supervisor.observers.past import Told
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.disk import done_within

@@ -15,16 +15,15 @@ from devwarden.proto.status import (
     StaticPodStatus,
     Status,
 )
-from devwarden.supervisor.inventory import grants
-from devwarden.supervisor.inventory.allocations import Allocations
-from devwarden.supervisor.inventory.claim import Claim
+from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.drains import Drains
-from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.ids import IdRun
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
+from devwarden.supervisor.observers.history import History
 from devwarden.supervisor.placement.layouts import Layouts
 from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.placement.placer import Placer
@@ -107,7 +106,7 @@ class StatusBuilder:
     ) -> DeviceStatus:
         keys = snapshot.members() if snapshot.resource.bundle else {device.key: 1}
         history = self._history.lead_up_to(device.key, tuple(record.history))
-        return replace(device, history=history, grant=grants.combine(snapshot, keys))
+        return replace(device, history=history, grant=snapshot.grant(keys))
 
     def _resource(self, record: ResourceRecord, pods: tuple[str, ...]) -> ResourceStatus:
         listed, refusal = self._lists.describe(record.snapshot)

@@ -1,0 +1,1 @@
+"""What follows from a refresh: readiness, history, hooks, isolation and facts for workers."""
