@@ -8,8 +8,9 @@ from devwarden.proto.devices import Place
 from devwarden.proto.facts import DeclaredPlaces, Wishes
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Drain
-from devwarden.supervisor.allocations.allocation import Allocation, from_version_1
+from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.migrations import holds_from_version_1
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.config.load import ConfigFiles
 from devwarden.supervisor.config_keeper import config_file
@@ -68,7 +69,9 @@ def _state_files(paths: Paths, problems: Problems) -> StateFiles:
     return StateFiles(
         config_file(paths, problems),
         StateFile(paths, "drains.json", list[Drain], problems),
-        StateFile(paths, "holds.json", list[Allocation], problems, migrations=[from_version_1]),
+        StateFile(
+            paths, "holds.json", list[Allocation], problems, migrations=[holds_from_version_1]
+        ),
         StateFile(paths, "healthy.json", HealthyDevices, problems),
         memos_file(paths, problems),
         StateFile(paths, "history.json", dict[str, Past], problems),
@@ -89,8 +92,9 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
     state = StateFolder(paths, files, problems)
     await state.open()
     boot_id, now = read_boot_id(paths.host_root), asyncio.get_running_loop().time()
-    allocations = Allocations(files.holds.initial() or (), boot_id, now)
-    allocations.load_claims(files.claims.initial() or ())
+    allocations = Allocations(
+        files.holds.initial() or (), files.claims.initial() or (), boot_id, now
+    )
     inventory, lists = Inventory(allocations, settings.health), DeviceLists(problems)
     history = History(files.history, inventory)
     drains, memos = Drains(files.drains, history.drains), Memos(files.memos, boot_id)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
-from msgspec import Struct, convert
+from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Api, Device, Grant, Resource, Sharing, numbered
@@ -11,6 +11,9 @@ from devwarden.proto.devices import Api, Device, Grant, Resource, Sharing, numbe
 DIGITS = "0123456789"
 # Our CDI names start with it.
 VENDOR = "devwarden.local"
+# The record finds an allocation by its resource, pod UID and container. While the UID is not known,
+# the last part lists the IDs.
+Key = tuple[str, str, str]
 
 
 def split_id(device_id: str) -> tuple[str, int | None]:
@@ -85,6 +88,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     """What one container holds of one resource. This is a stored format."""
 
     resource: str
+    # They are empty while they are not known. It then holds any ID that one of its shares covers.
     ids: tuple[str, ...]
     shares: tuple[Share, ...] = ()
     # As it was given. The kubelet replays it for as long as the pod lasts.
@@ -118,6 +122,17 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     start_unseen: bool = False
     # It was granted in an earlier boot, and has not been admitted and found right in this one.
     rebooted: bool = False
+
+    @property
+    def key(self) -> Key:
+        if self.pod_uid:
+            return self.resource, self.pod_uid, self.container
+        ids = self.ids or (self.pod, *(share.key for share in self.shares))
+        return self.resource, "", ",".join(ids)
+
+    @cached_property
+    def id_set(self) -> frozenset[str]:
+        return frozenset(self.ids)
 
     @property
     def holder(self) -> str:
@@ -168,11 +183,13 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
             found.setdefault(share, []).append(device_id)
         return tuple(HeldIds(share, tuple(ids), self.holder) for share, ids in found.items())
 
-    def among(self, ids: Collection[str]) -> list[str]:
-        """Those of the IDs that are this allocation's. Version 1 stored only the stem of slots."""
+    def covers(self, device_id: str) -> bool:
         if self.ids:
-            return [device_id for device_id in self.ids if device_id in ids]
-        return [each for each in ids if any(share.covers(each) for share in self.shares)]
+            return device_id in self.id_set
+        return any(share.covers(device_id) for share in self.shares)
+
+    def overlaps(self, ids: frozenset[str]) -> bool:
+        return not self.id_set.isdisjoint(ids) if self.ids else any(map(self.covers, ids))
 
     def with_shares_of(self, other: "Allocation") -> "Allocation":
         """With what another allocation of some of the same IDs knows of them."""
@@ -222,32 +239,6 @@ def shares_of(
     # The holders of a pool's units are moved when the pool changes, and so pin no member.
     members = () if resource.bundle.per_device else granted.values()
     return (bundle_share(resource), *map(hardware_share, members))
-
-
-class HoldV1(Struct, frozen=True):
-    """An entry of `holds.json` in format version 1."""
-
-    resource: str
-    key: str
-    id: str
-    numbered: bool
-    claims: tuple[str, ...]
-    pods: tuple[str, ...] = ()
-
-
-def from_version_1(data: object) -> list[Allocation]:
-    return [
-        Allocation(
-            hold.resource,
-            () if hold.numbered else (hold.id,),
-            (Share(hold.key, hold.id, hold.numbered, hardware=hold.claims),),
-            pod=pod,
-            kind="unknown",
-            inferred=True,
-        )
-        for hold in convert(data, list[HoldV1])
-        for pod in hold.pods or ("",)
-    ]
 
 
 def nodes_at_start(

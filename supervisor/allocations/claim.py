@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from devwarden.proto.claims import Choice, ClaimRef, ClaimUser
 from devwarden.proto.devices import Device, Grant, Join, Resource, numbered
 from devwarden.supervisor.allocations import grants
-from devwarden.supervisor.allocations.allocation import Allocation, Share, id_share
+from devwarden.supervisor.allocations.allocation import Allocation, Key, Share, id_share
 
 
 class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
@@ -39,7 +39,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     pod_uids: tuple[str, ...] = ()
     # The last boot in which it was prepared.
     boot_id: str = ""
-    # The kubelet has asked us to unprepare it. That alone does not end it: see kubelet_state.merge.
+    # The kubelet has asked us to unprepare it. That alone does not end it: see claim_lifetime.py.
     unprepared: bool = False
 
     @property
@@ -81,8 +81,19 @@ class Claim(Struct, frozen=True, omit_defaults=True):
         users = tuple(user for user in self.users if user.pod_uid in pod_uids)
         return replace(self, users=users, pod_uids=tuple(sorted(pod_uids)))
 
-    def allocations(self, boot_id: str) -> Iterator[Allocation]:
-        """One for each container and resource. What no container asks for is held by the pods."""
+    def with_users(self, users: Iterable[ClaimUser]) -> "Claim":
+        """Return it with those of the users whose pods were undecided."""
+        new = (user for user in users if user.pod_uid in self.undecided_pods)
+        return replace(self, users=(*self.users, *new))
+
+    def allocations(self, boot_id: str) -> dict[Key, Allocation]:
+        """Return one for each container and resource. The pods hold what no container asks for."""
+        return {
+            (each.resource, each.pod_uid, f"{each.container}/{self.ref.uid}"): each
+            for each in self._of_all_users(boot_id)
+        }
+
+    def _of_all_users(self, boot_id: str) -> Iterator[Allocation]:
         held = [each for each in self.devices if not each.choice.admin]
         for user in self.users:
             yield from self._allocations(user, given_to(user, held), boot_id)

@@ -1,253 +1,213 @@
 """The one record of who holds what. An allocation ends on evidence, never on silence.
 
-Three sources feed it: our own grants, the kubelet's checkpoint, and its PodResources API.
+Only `Allocations.apply` changes the record. A grant of the device plugin API has three sources:
 
+- Our own answer to Allocate has the IDs at once, but no pod.
 - The checkpoint has every allocation, through any restart. It keeps an ended pod's until the
   kubelet has noticed the end and then writes the file again.
 - PodResources is up to date, and has the pods' names. But it leaves out init containers, and a
   kubelet that has restarted lists no pod of the API server's until it has reached that server.
 
-Claims are in it too. The kubelet says when one ends, so nothing of that applies to them.
+A claim's allocations follow from the claim, whose end `claim_lifetime.py` decides.
 """
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from typing import assert_never
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.supervisor.allocations.allocation import Allocation, nodes_at_start
+from devwarden.supervisor.allocations import events
+from devwarden.supervisor.allocations.allocation import Allocation, Key, nodes_at_start
 from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.claim_lifetime import remaining_claims
+from devwarden.supervisor.allocations.states import Row, State
 
-# Seconds for which PodResources may say nothing of a grant that it has never listed.
+# PodResources may say nothing of a grant that it has never listed for this many seconds.
 GRACE = 10.0
-# The same after a restart of a kubelet that shows no checkpoint to settle the matter.
+# This limit applies instead after a restart of a kubelet whose checkpoint cannot be seen.
 GRACE_WITHOUT_CHECKPOINT = 60.0
-# A starting kubelet lists a pod just before it admits it.
+# A starting kubelet admits a pod within this many seconds of listing it.
 ADMISSION_TIME = 2.0
-# How long a starting kubelet is taken to be admitting a pod while nothing can tell.
+# While nothing can tell, a starting kubelet is taken to be admitting a pod for this long.
 READMISSION_LIMIT = 30.0
-
-# Resource, pod UID and container. Without a UID, the last part tells the IDs.
-Key = tuple[str, str, str]
-
-
-class PodList(Struct, frozen=True):
-    """One answer of PodResources. Pods go by "namespace/name"."""
-
-    names: frozenset[str] = frozenset()
-    # By resource and ID.
-    holders: dict[str, dict[str, str]] = {}
-
-
-def _key(allocation: Allocation) -> Key:
-    if allocation.pod_uid:
-        return allocation.resource, allocation.pod_uid, allocation.container
-    ids = allocation.ids or (allocation.pod, *(share.key for share in allocation.shares))
-    return allocation.resource, "", ",".join(ids)
 
 
 class Allocations:
-    """Every allocation that may still be held. It does no I/O, and the time is handed in."""
+    """Every allocation that may still be held. It does no I/O, and events bring the time."""
 
-    def __init__(self, stored: Iterable[Allocation], boot_id: str, now: float) -> None:
-        # Those of the device plugin API.
-        self.by_key = {_key(allocation): allocation.in_boot(boot_id) for allocation in stored}
-        # By UID, and the allocations that each is made of.
-        self.claims: dict[str, Claim] = {}
-        self._claimed: dict[str, dict[Key, Allocation]] = {}
-        # Those that a kubelet which has restarted in this boot has yet to admit again.
-        self.readmitting: frozenset[Key] = frozenset()
-        # Rises with every change of any of those.
-        self.version = 0
+    def __init__(
+        self, grants: Iterable[Allocation], claims: Iterable[Claim], boot_id: str, now: float
+    ) -> None:
         self.boot_id = boot_id
-        # What tells the running kubelet from any other, and since when it has run.
-        self._kubelet, self._kubelet_since = "", now
+        # It rises whenever an allocation, a claim or `readmitting` changes.
+        self.version = 0
+        # The clock alone changes the record at this time.
+        self.due = math.inf
+        self._rows = {each.key: Row(each.in_boot(boot_id)) for each in grants}
+        self._claims: dict[str, Claim] = {}
+        self._kubelet = events.KubeletSeen("", now)
         self._started, self._answered_at = now, -math.inf
-        # The keys in the checkpoint. None until one has been read.
-        self._checkpointed: set[Key] | None = None
-        self._granted_at: dict[Key, float] = {}
-        # When PodResources first showed the holder, under a kubelet that had not admitted it yet.
-        self._shown_at: dict[Key, float] = {}
-        # Those that PodResources left out of its last answer, and that only the checkpoint can end.
-        self._unlisted: set[Key] = set()
-        # Those whose holder has gone, but whose hardware a container still runs on.
-        self._ended: set[Key] = set()
-        # Those that have ended, and that the checkpoint still has.
-        self._released: dict[Key, Allocation] = {}
+        self._has_read_checkpoint = False
+        for claim in claims:
+            self._set_claim(claim.ref.uid, claim.in_boot(boot_id))
+
+    @property
+    def claims(self) -> Mapping[str, Claim]:
+        """Return the claims by UID."""
+        return self._claims
+
+    @property
+    def readmitting(self) -> set[Key]:
+        """Return the allocations whose holder a restarted kubelet has yet to admit again."""
+        return {key for key, row in self._rows.items() if row.readmitting}
 
     @property
     def needs_fresh_checkpoint(self) -> bool:
-        return not self._unlisted.isdisjoint(self.by_key)
+        in_doubt = self._in(State.UNLISTED, State.ENDED).values()
+        return any(allocation.pod_uid for allocation in in_doubt)
+
+    def everything(self) -> dict[Key, Allocation]:
+        """Return every allocation that withholds hardware, through either API."""
+        return self._in(State.HELD, State.UNLISTED, State.ENDED, State.CLAIMED)
+
+    def grants(self) -> dict[Key, Allocation]:
+        """Return those that were made through the device plugin API."""
+        return self._in(State.HELD, State.UNLISTED, State.ENDED)
+
+    def live(self) -> list[Allocation]:
+        """Return the allocations whose holder is not known to have gone."""
+        return list(self._in(State.HELD, State.UNLISTED, State.CLAIMED).values())
+
+    def get(self, key: Key) -> Allocation:
+        return self._rows[key].allocation
 
     @property
     def kubelet_has_started(self) -> bool:
-        """Whether one has in this boot, whose clock starts at zero. Its socket outlives a boot."""
-        return bool(self._kubelet) and self._kubelet_since >= 0
+        """Return whether one has started in this boot, whose clock begins at zero."""
+        return bool(self._kubelet.identity) and self._kubelet.started >= 0
 
-    def everything(self) -> dict[Key, Allocation]:
-        """Through either API."""
-        of_claims = (pair for each in self._claimed.values() for pair in each.items())
-        return self.by_key | dict(of_claims)
+    def apply(self, event: events.Event) -> bool:
+        """Take in one event, and return whether it has changed `version`."""
+        before = self.version
+        match event:
+            case events.Allocated(allocation, time):
+                self._grant(allocation, time)
+            case events.KubeletSeen():
+                self._note_kubelet(event)
+            case events.CheckpointRead(entries):
+                self._take_checkpoint({entry.key: entry for entry in entries})
+            case events.PodsNamed(names):
+                self._name_pods(names)
+            case events.PodsListed(pods, asked):
+                self._take_pods(pods, asked)
+            case events.ContainersInspected(nodes):
+                self._take_container_nodes(nodes)
+            case events.SharesFound(key, shares, kind):
+                self._set(key, replace(self.get(key), shares=shares, kind=kind))
+            case events.CardsSeen():
+                self._take_card_nodes(event)
+            case events.TimePassed(now, in_use):
+                self._release_ended(in_use)
+                self._follow_readmission(now)
+            case events.ClaimPrepared(claim):
+                self._set_claim(claim.ref.uid, claim)
+            case events.ClaimUnprepared(uid):
+                if uid in self._claims:
+                    self._set_claim(uid, replace(self._claims[uid], unprepared=True))
+            case events.ClaimRenewed(uid, devices):
+                self._set_claim(uid, self._claims[uid].with_devices(devices, self.boot_id))
+            case events.ClaimUsersFound(uid, users):
+                if uid in self._claims:
+                    self._set_claim(uid, self._claims[uid].with_users(users))
+            case events.KubeletClaimsRead():
+                remaining = remaining_claims(self._claims, event, self.boot_id)
+                for uid in self._claims | remaining:
+                    self._set_claim(uid, remaining.get(uid))
+            case _:
+                assert_never(event)
+        return self.version != before
 
-    def live(self) -> list[Allocation]:
-        """Without those whose holder is known to have gone."""
-        return [each for key, each in self.everything().items() if key not in self._ended]
+    # Our own grants and the kubelet's restarts.
 
-    def load_claims(self, stored: Iterable[Claim]) -> None:
-        for claim in stored:
-            self.set_claim(claim.ref.uid, claim.in_boot(self.boot_id))
-
-    def set_claim(self, uid: str, claim: Claim | None) -> None:
-        if claim == self.claims.get(uid):
-            return
-        self.version += 1
-        if claim:
-            self.claims[uid] = claim
-            self._claimed[uid] = {
-                (each.resource, each.pod_uid, f"{each.container}/{uid}"): each
-                for each in claim.allocations(self.boot_id)
-            }
-        else:
-            del self.claims[uid], self._claimed[uid]
-
-    def grant(self, allocation: Allocation, now: float) -> None:
-        """We have just answered an Allocate. Its IDs are sorted."""
-        boot = self.boot_id
-        new = replace(allocation, boot_id=boot, started_in=boot, admitted_by=self._kubelet)
-        key = _key(new)
-        if self.by_key.get(key) != new:
-            ids = set(new.ids)
-            for other_key, other in self._sharing_ids(new.resource, ids):
-                if not other.pod_uid:
-                    self._set(other_key, other.without(ids))
-                else:
+    def _grant(self, allocation: Allocation, now: float) -> None:
+        boot, kubelet = self.boot_id, self._kubelet.identity
+        new = replace(allocation, boot_id=boot, started_in=boot, admitted_by=kubelet)
+        key = new.key
+        if key not in self._rows or self.get(key) != new:
+            for other_key, other in self._sharing_ids(new):
+                if other.pod_uid:
                     # Its pod has ended, or is the new holder itself. The checkpoint will say which.
-                    self._set(other_key, replace(other, admitted_by=self._kubelet))
-                    self._granted_at[other_key] = now
+                    self._set(other_key, replace(other, admitted_by=kubelet))
+                    self._rows[other_key].granted_at = now
+                else:
+                    self._set(other_key, other.without(new.id_set))
             self._set(key, new)
-        self._granted_at[key] = now
-        self._ended.discard(key)
+        row = self._rows[key]
+        row.state, row.granted_at = State.HELD, now
 
-    def set_kubelet(self, identity: str, since: float) -> None:
-        if identity != self._kubelet:
-            self._kubelet, self._kubelet_since = identity, since
-            self._shown_at.clear()
+    def _note_kubelet(self, kubelet: events.KubeletSeen) -> None:
+        if kubelet.identity != self._kubelet.identity:
+            self._kubelet = kubelet
+            for row in self._rows.values():
+                row.shown_at = None
 
-    def take_checkpoint(self, entries: Iterable[Allocation]) -> None:
-        """The checkpoint has been read. One that is missing or broken is no news at all."""
-        found = {_key(entry): entry for entry in entries}
-        self._checkpointed = set(found)
-        self._released = {key: old for key, old in self._released.items() if key in found}
-        self._ended.update(key for key in self.by_key if key[1] and key not in found)
-        for key, entry in found.items():
-            known = self.by_key.get(key) or self._released.get(key)
-            if not known or not known.is_grant_of(entry):
-                self._adopt(key, entry)
-        for key, entry in found.items():
-            # A static pod that is made again has the same UID, and may get the same IDs.
-            granted = self.by_key.get(_key(replace(entry, pod_uid="")))
-            if granted and not granted.inferred and granted.shares == entry.shares:
-                self._adopt(key, entry)
-        # A hold of version 1 on slots stands for all of its device's entries.
-        for key, old in list(self.by_key.items()):
-            entries = (e for e in found.values() if e.resource == old.resource)
-            if not old.ids and any(old.among(entry.ids) for entry in entries):
-                self._set(key, None)
-
-    def name_pods(self, names: Mapping[str, str]) -> None:
-        """`names` has "namespace/name" by pod UID."""
-        for key, allocation in list(self.by_key.items()):
-            if not allocation.pod and (name := names.get(allocation.pod_uid)):
-                self._set(key, replace(allocation, pod=name))
-
-    def take_pods(self, pods: PodList, asked: float) -> None:
-        """The present kubelet has answered a question that was put to it at the time `asked`."""
-        self._answered_at = asked
-        for key, old in list(self._released.items()):
-            if old.pod and self._listed_as(old, pods):
-                self._set(key, self._released.pop(key))
-        keys = [key for key in self.by_key if self._granted_at.get(key, -math.inf) <= asked]
-        listed = {key for key in keys if self._note_listing(key, pods)}
-        self.name_pods({a.pod_uid: a.pod for a in self.by_key.values() if a.pod_uid and a.pod})
-        self._unlisted = {key for key in keys if key[1] and key not in listed}
-        for key in keys:
-            allocation = self.by_key[key]
-            if key not in listed and self._has_gone(key, pods, asked):
-                self._ended.add(key)
-            shown = key in listed or (allocation.pod_uid and allocation.pod in pods.names)
-            if shown and allocation.admitted_by != self._kubelet:
-                self._shown_at.setdefault(key, asked)
-        self._add_unknown(pods)
-
-    def update(self, key: Key, allocation: Allocation) -> None:
-        """For whoever has worked out more of an allocation's shares."""
-        self._set(key, allocation)
-
-    def take_nodes(self, by_pod: Mapping[str, Mapping[str, Collection[str]]]) -> None:
-        """Take in the nodes that some pods really have, by pod UID and container name."""
-        asked = [each for each in self.everything().values() if each.pod_uid in by_pod]
-        for key, old in list(self.by_key.items()):
-            # The runtime shows the nodes that came through CDI, but not those that a hook added.
-            if old.pod_uid in by_pod and (old.cdi_names or old.grant.cdi):
-                nodes = old.started_with
-                if containers := by_pod[old.pod_uid]:
-                    beside = [a for a in asked if (a.pod_uid, a.container) == key[1:]]
-                    nodes = nodes_at_start(old, beside, set(containers.get(old.container, ())))
-                self._set(key, replace(old, started_with=nodes, start_unseen=False))
-        for uid, claim in list(self.claims.items()):
-            if claim.pod_uids and all(by_pod.get(pod) for pod in claim.pod_uids):
-                self.set_claim(uid, claim.with_only_nodes(by_pod))
-
-    def advance(self, in_use: Collection[str], now: float) -> float:
-        """End what has ended, and say who is being admitted again. Return when to call next.
-
-        `in_use` is the hardware that containers run on, whatever the kubelet says.
-        """
-        if self._ended:
-            self._remove_ended(in_use)
-        ends = {key: self._readmission_end(key, now) for key in list(self.by_key)}
-        readmitting = frozenset(key for key, end in ends.items() if now < end)
-        if readmitting != self.readmitting:
-            self.readmitting, self.version = readmitting, self.version + 1
-        return min((ends[key] for key in readmitting), default=math.inf)
+    def _follow_readmission(self, now: float) -> None:
+        self.due = math.inf
+        for key in self.grants():
+            row, end = self._rows[key], self._readmission_end(key, now)
+            self.version += row.readmitting != (now < end)
+            row.readmitting = now < end
+            if row.readmitting:
+                self.due = min(self.due, end)
 
     def _readmission_end(self, key: Key, now: float) -> float:
-        allocation = self.by_key[key]
-        if allocation.admitted_by == self._kubelet or not self._kubelet:
+        row, kubelet = self._rows[key], self._kubelet
+        allocation = row.allocation
+        if kubelet.identity in ("", allocation.admitted_by):
             return -math.inf
-        if key in self._shown_at:
-            if key in self.readmitting and now < self._shown_at[key] + ADMISSION_TIME:
-                return self._shown_at[key] + ADMISSION_TIME
-            del self._shown_at[key]
-            self._set(key, replace(allocation, admitted_by=self._kubelet, boot_id=self.boot_id))
+        if row.shown_at is not None:
+            if row.readmitting and now < row.shown_at + ADMISSION_TIME:
+                return row.shown_at + ADMISSION_TIME
+            row.shown_at = None
+            self._set(key, replace(allocation, admitted_by=kubelet.identity, boot_id=self.boot_id))
             return -math.inf
         if allocation.boot_id != self.boot_id:
             return -math.inf
         # While PodResources answers without a pod that it would show, the kubelet still waits.
-        can_tell = allocation.pod and self._answered_at > self._kubelet_since
-        return (self._answered_at if can_tell else self._kubelet_since) + READMISSION_LIMIT
+        can_tell = allocation.pod and self._answered_at > kubelet.started
+        return (self._answered_at if can_tell else kubelet.started) + READMISSION_LIMIT
 
-    def _remove_ended(self, in_use: Collection[str]) -> None:
-        def unexplained(by: Iterable[Allocation]) -> set[str]:
-            return set(in_use).difference(*(each.hardware for each in by if each.pod_uid))
+    # The checkpoint.
 
-        # Hardware in use keeps an allocation, unless it is that of another one's container.
-        by_live = unexplained(self.live())
-        by_any = unexplained(self.everything().values())
-        for key in list(self._ended):
-            if (by_live if key[1] else by_any).isdisjoint(self.by_key[key].hardware):
-                if key in (self._checkpointed or ()):
-                    self._released[key] = self.by_key[key]
+    def _take_checkpoint(self, found: Mapping[Key, Allocation]) -> None:
+        self._has_read_checkpoint = True
+        for key, row in list(self._rows.items()):
+            row.in_checkpoint = key in found
+            if row.allocation.pod_uid and not row.in_checkpoint:
+                if row.state is State.RELEASED:
+                    del self._rows[key]
+                elif row.state is not State.CLAIMED:
+                    row.state = State.ENDED
+        for key, entry in found.items():
+            if key not in self._rows or not self.get(key).is_grant_of(entry):
+                self._adopt(key, entry)
+        podless = [key for key, each in self.grants().items() if not each.pod_uid]
+        for key, entry in found.items() if podless else ():
+            # A static pod that is made again has the same UID, and may get the same IDs.
+            ours = self._rows.get(replace(entry, pod_uid="").key)
+            if ours and not ours.allocation.inferred and ours.allocation.shares == entry.shares:
+                self._adopt(key, entry)
+        # An allocation whose IDs were not known is replaced by all the entries that it covers.
+        for key, old in self.grants().items():
+            entries = (entry for entry in found.values() if entry.resource == old.resource)
+            if not old.ids and any(old.overlaps(entry.id_set) for entry in entries):
                 self._set(key, None)
 
-    def _sharing_ids(self, resource: str, ids: Collection[str]) -> list[tuple[Key, Allocation]]:
-        return [(k, a) for k, a in self.by_key.items() if k[0] == resource and a.among(ids)]
-
     def _adopt(self, key: Key, entry: Allocation) -> None:
-        """A new entry of the checkpoint takes over from what we knew of its IDs without a UID."""
-        ids = set(entry.ids)
-        for old_key, old in self._sharing_ids(entry.resource, ids):
+        """Let a new entry of the checkpoint take over from what we knew of its IDs."""
+        ids, granted_at = entry.id_set, None
+        for old_key, old in self._sharing_ids(entry):
             if old.pod_uid:
                 if old.pod_uid == entry.pod_uid and not entry.admitted_by:
                     # One grant of ours stands for all of a pod's containers that have these IDs.
@@ -255,44 +215,65 @@ class Allocations:
                 continue
             entry = replace(
                 entry.with_shares_of(old) if entry.inferred else entry,
-                # Version 1 did not store which of a device's pods had which slot.
                 pod=old.pod if old.ids else "",
                 boot_id=old.boot_id or entry.boot_id,
                 admitted_by=old.admitted_by,
                 started_with=old.started_with,
                 started_in=old.started_in,
             )
-            if old_key in self._granted_at:
-                self._granted_at[key] = self._granted_at[old_key]
+            if self._rows[old_key].granted_at > -math.inf:
+                granted_at = self._rows[old_key].granted_at
             if old.ids:
                 self._set(old_key, old.without(ids))
-        self._released.pop(key, None)
-        self._ended.discard(key)
-        self._set(key, entry.in_boot(self.boot_id))
+        row = self._hold(key, entry.in_boot(self.boot_id))
+        row.in_checkpoint = True
+        if granted_at is not None:
+            row.granted_at = granted_at
 
-    def _listed_as(self, allocation: Allocation, pods: PodList) -> tuple[str, list[str]] | None:
-        """The pod under which PodResources has the allocation, and with which IDs."""
-        holders = pods.holders.get(allocation.resource, {})
-        ids = [i for i in allocation.among(holders) if allocation.pod in ("", holders[i])]
-        if not ids:
-            return None
-        return holders[ids[0]], [each for each in ids if holders[each] == holders[ids[0]]]
+    # PodResources.
 
-    def _note_listing(self, key: Key, pods: PodList) -> bool:
-        allocation = self.by_key[key]
-        if found := self._listed_as(allocation, pods):
-            pod, ids = found
-            ids = list(allocation.ids) or sorted(ids)
-            self._set(key, replace(allocation, pod=pod, ids=tuple(ids), listed_by=self._kubelet))
-        return bool(found)
+    def _name_pods(self, names: Mapping[str, str]) -> None:
+        for key, allocation in self.grants().items():
+            if not allocation.pod and (name := names.get(allocation.pod_uid)):
+                self._set(key, replace(allocation, pod=name))
 
-    def _has_gone(self, key: Key, pods: PodList, asked: float) -> bool:
-        """Whether an answer that leaves the allocation out proves that its holder has gone."""
-        allocation = self.by_key[key]
-        if allocation.listed_by == self._kubelet:
+    def _take_pods(self, pods: events.PodList, asked: float) -> None:
+        self._answered_at = asked
+        for key, old in self._in(State.RELEASED).items():
+            if old.pod and _listed_under(old, pods):
+                self._hold(key, old)
+        # An answer that was asked for before a grant says nothing of that grant.
+        rows = {key: self._rows[key] for key in self.grants()}
+        rows = {key: row for key, row in rows.items() if row.granted_at <= asked}
+        listed = {key for key in rows if self._note_listing(key, pods)}
+        self._name_pods({a.pod_uid: a.pod for a in self.grants().values() if a.pod_uid and a.pod})
+        for key, row in rows.items():
+            allocation = row.allocation
+            if key not in listed and self._has_gone(row, pods, asked):
+                row.state = State.ENDED
+            elif row.state is not State.ENDED:
+                is_unlisted = allocation.pod_uid and key not in listed
+                row.state = State.UNLISTED if is_unlisted else State.HELD
+            shown = key in listed or (allocation.pod_uid and allocation.pod in pods.names)
+            if shown and row.shown_at is None and allocation.admitted_by != self._kubelet.identity:
+                row.shown_at = asked
+        self._add_unknown(pods)
+
+    def _note_listing(self, key: Key, pods: events.PodList) -> bool:
+        allocation = self.get(key)
+        if pod := _listed_under(allocation, pods):
+            listed = pods.ids[allocation.resource][pod]
+            ids = allocation.ids or tuple(sorted(filter(allocation.covers, listed)))
+            self._set(key, replace(allocation, pod=pod, ids=ids, listed_by=self._kubelet.identity))
+        return bool(pod)
+
+    def _has_gone(self, row: Row, pods: events.PodList, asked: float) -> bool:
+        """Return whether an answer that leaves the allocation out proves its holder gone."""
+        allocation, kubelet = row.allocation, self._kubelet
+        if allocation.listed_by == kubelet.identity:
             return True
-        admitted = allocation.admitted_by == self._kubelet
-        waited = asked - self._granted_at.get(key, self._started)
+        admitted = allocation.admitted_by == kubelet.identity
+        waited = asked - max(row.granted_at, self._started)
         if allocation.pod_uid and allocation.pod:
             return admitted and allocation.pod not in pods.names
         if allocation.pod_uid:
@@ -300,34 +281,120 @@ class Allocations:
         if admitted:
             return waited >= GRACE
         # The kubelet has restarted. It would have this in its checkpoint, if we could see one.
-        waited = min(waited, asked - self._kubelet_since)
-        return waited >= (GRACE_WITHOUT_CHECKPOINT if self._checkpointed is None else GRACE)
+        waited = min(waited, asked - kubelet.started)
+        return waited >= (GRACE if self._has_read_checkpoint else GRACE_WITHOUT_CHECKPOINT)
 
-    def _add_unknown(self, pods: PodList) -> None:
-        """What PodResources alone knows, as when the checkpoint cannot be read."""
-        known: dict[str, set[str]] = {}
-        for key, allocation in self.by_key.items():
-            if key not in self._ended:
-                known.setdefault(allocation.resource, set()).update(allocation.ids)
-        for resource, holders in pods.holders.items():
-            by_pod: dict[str, list[str]] = {}
-            for device_id in sorted(holders.keys() - known.get(resource, ())):
-                by_pod.setdefault(holders[device_id], []).append(device_id)
+    def _add_unknown(self, pods: events.PodList) -> None:
+        """Add what only PodResources knows, as when the checkpoint cannot be read."""
+        known, kubelet = self._in(State.HELD, State.UNLISTED).values(), self._kubelet.identity
+        for resource, by_pod in pods.ids.items():
+            of_resource = [each for each in known if each.resource == resource]
             for pod, ids in by_pod.items():
-                new = Allocation(resource, tuple(ids), pod=pod, inferred=True, boot_id=self.boot_id)
-                self._ended.discard(_key(new))
-                self._set(
-                    _key(new), replace(new, admitted_by=self._kubelet, listed_by=self._kubelet)
-                )
+                # The pod's own allocations nearly always explain all its IDs, so they go first.
+                for each in sorted(of_resource, key=lambda each: each.pod != pod):
+                    if not (ids := ids - each.id_set):
+                        break
+                if ids:
+                    new = Allocation(resource, tuple(sorted(ids)), pod=pod, inferred=True)
+                    new = replace(new, boot_id=self.boot_id, admitted_by=kubelet, listed_by=kubelet)
+                    self._hold(new.key, new)
+
+    # Device nodes, and the hardware that containers run on.
+
+    def _take_card_nodes(self, seen: events.CardsSeen) -> None:
+        allocation, boot = self.get(seen.key), self.boot_id
+        admitted = allocation.boot_id == boot
+        # The kubelet can start a pod again long before it says so.
+        if allocation.api == "dra" or not (admitted or self.kubelet_has_started):
+            return
+        if admitted and seen.is_valid:
+            allocation = replace(allocation, rebooted=False)
+        if allocation.cdi_names and self.get(seen.key).cards and allocation.started_in != boot:
+            allocation = replace(allocation, start_unseen=True, started_in=boot)
+        if seen.nodes and (allocation.cdi_names or not allocation.fixed_nodes):
+            nodes = tuple(sorted(seen.nodes.union(allocation.started_with)))
+            allocation = replace(allocation, started_with=nodes, started_in=boot)
+        self._set(seen.key, allocation)
+
+    def _take_container_nodes(self, by_pod: Mapping[str, Mapping[str, Collection[str]]]) -> None:
+        asked = [each for each in self.everything().values() if each.pod_uid in by_pod]
+        for key, old in self.grants().items():
+            # The runtime shows the nodes that came through CDI, but not those that a hook added.
+            if old.pod_uid in by_pod and (old.cdi_names or old.grant.cdi):
+                nodes = old.started_with
+                if containers := by_pod[old.pod_uid]:
+                    beside = [a for a in asked if (a.pod_uid, a.container) == key[1:]]
+                    nodes = nodes_at_start(old, beside, set(containers.get(old.container, ())))
+                self._set(key, replace(old, started_with=nodes, start_unseen=False))
+        for uid, claim in list(self._claims.items()):
+            if claim.pod_uids and all(by_pod.get(pod) for pod in claim.pod_uids):
+                self._set_claim(uid, claim.with_only_nodes(by_pod))
+
+    def _release_ended(self, in_use: Collection[str]) -> None:
+        def unexplained(by: Iterable[Allocation]) -> set[str]:
+            return set(in_use).difference(*(each.hardware for each in by if each.pod_uid))
+
+        if not (ended := self._in(State.ENDED)):
+            return
+        # Hardware in use keeps an allocation, unless another allocation's container uses it.
+        by_live, by_any = unexplained(self.live()), unexplained(self.everything().values())
+        for key, allocation in ended.items():
+            if (by_live if allocation.pod_uid else by_any).isdisjoint(allocation.hardware):
+                in_checkpoint = self._rows[key].in_checkpoint
+                self._set(key, None)
+                if in_checkpoint:
+                    self._rows[key] = Row(allocation, State.RELEASED, in_checkpoint=True)
+
+    # The rows.
+
+    def _in(self, *states: State) -> dict[Key, Allocation]:
+        return {key: row.allocation for key, row in self._rows.items() if row.state in states}
+
+    def _sharing_ids(self, new: Allocation) -> list[tuple[Key, Allocation]]:
+        of_resource = ((k, a) for k, a in self.grants().items() if a.resource == new.resource)
+        return [(key, each) for key, each in of_resource if each.overlaps(new.id_set)]
+
+    def _hold(self, key: Key, allocation: Allocation) -> Row:
+        """Set the allocation, and make it HELD whatever state it was in."""
+        self._set(key, allocation)
+        row = self._rows[key]
+        self.version += row.state is State.RELEASED
+        row.state = State.HELD
+        return row
 
     def _set(self, key: Key, allocation: Allocation | None) -> None:
-        if allocation == self.by_key.get(key):
+        row = self._rows.get(key)
+        if allocation == (row.allocation if row else None):
             return
         self.version += 1
-        if allocation:
-            self.by_key[key] = allocation
+        if not allocation:
+            del self._rows[key]
+        elif row:
+            row.allocation = allocation
         else:
-            del self.by_key[key]
-            self._granted_at.pop(key, None)
-            self._shown_at.pop(key, None)
-            self._ended.discard(key)
+            self._rows[key] = Row(allocation)
+
+    def _set_claim(self, uid: str, claim: Claim | None) -> None:
+        if claim == (old := self._claims.get(uid)):
+            return
+        self.version += 1
+        for key in old.allocations(self.boot_id) if old else ():
+            del self._rows[key]
+        if claim:
+            self._claims[uid] = claim
+            for key, allocation in claim.allocations(self.boot_id).items():
+                self._rows[key] = Row(allocation, State.CLAIMED)
+        else:
+            del self._claims[uid]
+
+
+def _listed_under(allocation: Allocation, pods: events.PodList) -> str:
+    """Return the pod under which PodResources has the allocation, or ""."""
+    by_pod = pods.ids.get(allocation.resource, {})
+    if allocation.pod:
+        return (
+            allocation.pod if allocation.overlaps(by_pod.get(allocation.pod, frozenset())) else ""
+        )
+    listing = {pod: ids for pod, ids in by_pod.items() if allocation.overlaps(ids)}
+    # Where several pods have some of its IDs, the holder of the first one is taken.
+    return min(listing, key=lambda pod: min(filter(allocation.covers, listing[pod])), default="")

@@ -8,17 +8,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import get_args
 
-from msgspec.structs import replace
-
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Device, Resource, Sharing, Sign
 from devwarden.supervisor.allocations.allocation import (
     Allocation,
+    Key,
     Share,
     bundle_share,
+    hardware_share,
     id_share,
     split_id,
 )
+from devwarden.supervisor.allocations.events import SharesFound
+from devwarden.supervisor.allocations.record import Allocations
+from devwarden.supervisor.inventory.snapshot import Snapshot
 
 
 def index_signs(devices: Iterable[Device]) -> dict[str, Sign]:
@@ -36,11 +39,12 @@ def _texts(allocation: Allocation) -> Iterator[str]:
 
 
 def infer(
+    key: Key,
     allocation: Allocation,
     resource: Resource | None,
     by_id: Mapping[str, Device],
     signs: Mapping[str, Sign],
-) -> Allocation:
+) -> SharesFound:
     """Add the shares that can be told by now. `by_id` has the devices of its resource."""
     named: dict[str, Sharing] = {}
     for sign in filter(None, map(signs.get, _texts(allocation))):
@@ -64,7 +68,18 @@ def infer(
         if key not in covered
     )
     kind = resource.kind if resource else allocation.kind
-    return replace(allocation, shares=tuple(shares), kind=kind)
+    return SharesFound(key, tuple(shares), kind)
+
+
+def joined_members(record: Allocations, snapshots: Mapping[str, Snapshot]) -> Iterator[SharesFound]:
+    """A bundle's CDI name gives a container that restarts the members that have joined since."""
+    for key, held in record.grants().items():
+        snapshot = snapshots.get(held.resource)
+        if held.cdi_names and snapshot and snapshot.resource.bundle:
+            known = {share.key for share in held.shares}
+            members = (entry.device for entry in snapshot.entries if not entry.withheld)
+            if new := [hardware_share(d) for d in members if d.key not in known]:
+                yield SharesFound(key, (*held.shares, *new), held.kind)
 
 
 def _find(device_id: str, by_id: Mapping[str, Device]) -> Device | None:
@@ -76,6 +91,6 @@ def _find(device_id: str, by_id: Mapping[str, Device]) -> Device | None:
 
 
 def _sized(share: Share, by_id: Mapping[str, Device]) -> Share:
-    """Version 1 stored neither a share's size nor its NUMA node."""
+    """Fill in a share's size and NUMA node, if they are not known."""
     device = by_id.get(share.id) if share.has_ids and not share.size else None
     return id_share(device, share.hardware) if device and device.key == share.key else share

@@ -12,6 +12,7 @@ from devwarden.proto.devices import DRA_PREFIX, Device, Grant, Offer, Resource
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain, Holder
 from devwarden.supervisor.allocations.allocation import Allocation
+from devwarden.supervisor.allocations.events import TimePassed
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.conditions import Conditions, drain_reason
 from devwarden.supervisor.inventory.health import judge
@@ -44,7 +45,7 @@ class Inventory:
     def __init__(self, allocations: Allocations, health: Health) -> None:
         self.resources: dict[str, ResourceRecord] = {}
         self.health = health
-        self.holdings = Holdings(Allocations((), "", 0), {})
+        self.holdings = Holdings(Allocations((), (), "", 0), {})
         self.sources = Sources()
         self.renumbering = Renumbering(allocations, self.sources.lacks)
         self.conditions = Conditions(self.resources, self.sources, self.holders, self._drain_of)
@@ -112,7 +113,7 @@ class Inventory:
         return self.holdings.holders(keys, hardware, blind)
 
     def held_hardware(self, kind: str) -> set[str]:
-        held = self._allocations.by_key.values()
+        held = self._allocations.grants().values()
         return {
             key for allocation in held if allocation.kind == kind for key in allocation.hardware
         }
@@ -183,11 +184,11 @@ class Inventory:
         """
         self.sources.unsettled = unsettled
         self._infer()
-        due = self._allocations.advance(in_use, now)
+        self._allocations.apply(TimePassed(now, in_use))
         self.renumbering.compare(unsettled)
         self._take_disputes()
         self._take_allocations()
-        due = min(due, self._forget_gone(now))
+        due = min(self._allocations.due, self._forget_gone(now))
         changed = self._changed_devices
         changed |= self._ownership.settle(in_effect, now)
         changed.update(ref for ref, at in self._recovering.items() if now >= at)
@@ -210,7 +211,7 @@ class Inventory:
         """Once for each change of the allocations, or of what the devices are known by."""
         if self._inferred_at == (self._allocations.version, self._new_signs):
             return
-        if inferred := {k: a for k, a in self._allocations.by_key.items() if a.inferred}:
+        if inferred := {k: a for k, a in self._allocations.grants().items() if a.inferred}:
             present = {
                 name: {r.device.id: r.device for r in record.devices.values() if r.gone_at is None}
                 for name, record in self.resources.items()
@@ -220,9 +221,8 @@ class Inventory:
             for key, allocation in inferred.items():
                 name = allocation.resource
                 resource = self.resources[name].resource if name in present else None
-                self._allocations.update(
-                    key, infer(allocation, resource, present.get(name, {}), signs)
-                )
+                by_id = present.get(name, {})
+                self._allocations.apply(infer(key, allocation, resource, by_id, signs))
         self._inferred_at = self._allocations.version, self._new_signs
 
     def _take_disputes(self) -> None:
@@ -250,11 +250,9 @@ class Inventory:
     def _concerned_by(self, allocation: Allocation) -> Iterator[Ref]:
         """The devices whose verdict may change when the allocation comes or goes."""
         name, resource = allocation.resource, self.resources.get(allocation.resource)
-        plain = resource.held_as_listed(allocation) if resource else set()
         for share in allocation.shares:
-            own, sharers = (name, share.key), self._ownership.devices_on(share.hardware)
-            yield from sharers - {own} if share in plain else sharers | {own}
-        if resource and not len(plain) == len(allocation.shares) == len(allocation.ids):
+            yield from self._ownership.devices_on(share.hardware) | {(name, share.key)}
+        if resource:
             entries = (resource.snapshot.by_id.get(h.share.id) for h in allocation.held_ids)
             yield from ((name, entry.device.key) for entry in entries if entry)
 

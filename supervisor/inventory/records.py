@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from devwarden.proto.devices import Device, Offer, Resource, natural
 from devwarden.proto.status import Change, Drain, Holder
-from devwarden.supervisor.allocations.allocation import Allocation, HeldIds, Share, id_share
+from devwarden.supervisor.allocations.allocation import HeldIds
 from devwarden.supervisor.inventory.health import Verdict
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.system.log import log
@@ -94,15 +94,6 @@ class ResourceRecord:
             latest = max(reversed(self.offers.values()), key=lambda each: bool(each.devices))
             self.resource = latest.resource
 
-    def held_as_listed(self, allocation: Allocation) -> set[Share]:
-        """The shares that are whole devices, just as they are now. The kubelet counts those."""
-        can_go_stale = "same" in self.resource.joins.values()
-        if can_go_stale or self.id_clashes or not self.resource.ids_name_devices:
-            return set()
-        found = ((share, self.devices.get(share.key)) for share in allocation.shares)
-        whole = ((share, r.device) for share, r in found if r and not r.device.units)
-        return {share for share, device in whole if share == id_share(device, device.hardware)}
-
     def reorder(self) -> None:
         self._listed = None
 
@@ -111,8 +102,6 @@ class ResourceRecord:
             self._listed, self.id_clashes = self._in_order({each.share.key for each in held})
         entries = tuple(record.entry for record in self._listed if record.entry)
         if (new := Snapshot(self.resource, entries, held)) != self.snapshot:
-            if entries == self.snapshot.entries:
-                vars(new).update(vars(self.snapshot))  # Its indexes are of the entries alone.
             self.snapshot = new
 
     def _in_order(self, held: set[str]) -> tuple[list[DeviceRecord], list[str]]:

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Collection
 
-from msgspec.structs import replace
-
 from devwarden.proto.devices import Grant, numbered
-from devwarden.supervisor.allocations.allocation import Allocation, Share
-from devwarden.supervisor.allocations.record import Allocations, Key
+from devwarden.supervisor.allocations.allocation import Allocation, Key, Share
+from devwarden.supervisor.allocations.events import CardsSeen
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.nodes import Card, Mismatch, NodeOwners, mismatch
 
 
@@ -74,19 +73,8 @@ class Renumbering:
             allocation, owners, self._is_gone, runtime_ignores_cdi=self.runtime_ignores_cdi
         )
         own = owners.nodes_of(allocation.cards)
-        admitted = allocation.boot_id == record.boot_id
-        # The kubelet can start a pod again long before it says so.
-        if allocation.api == "deviceplugin" and (admitted or record.kubelet_has_started):
-            if allocation.rebooted and admitted and is_settled and not (found and found.void):
-                allocation = replace(allocation, rebooted=False)
-            is_noted = allocation.started_in == record.boot_id
-            if allocation.cdi_names and allocation.cards and not is_noted:
-                allocation = replace(allocation, start_unseen=True, started_in=record.boot_id)
-            if own and (allocation.cdi_names or not allocation.fixed_nodes):
-                nodes = tuple(sorted(own.union(allocation.started_with)))
-                allocation = replace(allocation, started_with=nodes, started_in=record.boot_id)
-            record.update(key, allocation)
-            allocation = record.by_key[key]
+        record.apply(CardsSeen(key, own, is_valid=is_settled and not (found and found.void)))
+        allocation = record.get(key)
         former = set(allocation.started_with) - own if own else set()
         in_question = bool(former) or (allocation.start_unseen and is_settled)
         if in_question and allocation.pod_uid:

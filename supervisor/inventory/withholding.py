@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Resource, may_overlap
 from devwarden.proto.status import Holder
-from devwarden.supervisor.allocations.allocation import Allocation, HeldIds, Share
-from devwarden.supervisor.allocations.record import Allocations, Key
+from devwarden.supervisor.allocations.allocation import Allocation, HeldIds, Key, Share
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.nodes import Mismatch
 
 

@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from devwarden.proto.atomic import replace_file
 from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import Cdi
-from devwarden.supervisor.allocations.allocation import VENDOR, Allocation, Share, hardware_share
+from devwarden.supervisor.allocations.allocation import VENDOR, Allocation, Share
 from devwarden.supervisor.allocations.record import Allocations
+from devwarden.supervisor.inventory.inference import joined_members
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.clock import until_next
@@ -169,7 +170,7 @@ class CdiSpecs:
     def update(self, snapshots: Iterable[Snapshot]) -> None:
         enabled = self._settings.enabled
         self._granting = self._runtime_has_cdi() if enabled is None else enabled
-        held = {a.resource for a in self._allocations.by_key.values() if a.cdi_names}
+        held = {a.resource for a in self._allocations.grants().values() if a.cdi_names}
         if not self._upkeep and (self._granting or held):
             self._upkeep = tasks.start_essential(self._keep_in_place(self._settings.dir))
         if self._found is None:
@@ -180,26 +181,17 @@ class CdiSpecs:
             name: self._listed[name] if last.get(name) is snapshot else edits(snapshot)
             for name, snapshot in self._snapshots.items()
         }
-        self._record_new_members()
+        for event in list(joined_members(self._allocations, self._snapshots)):
+            self._allocations.apply(event)
+            self._changed()
         self._wanted = self._with_held()
         if self._wanted != self._written and (not self._task or self._task.done()):
             self._task = tasks.start_essential(self._write())
 
-    def _record_new_members(self) -> None:
-        """A bundle's name gives a container that restarts the members that have joined since."""
-        for key, held in list(self._allocations.by_key.items()):
-            snapshot = self._snapshots.get(held.resource)
-            if held.cdi_names and snapshot and snapshot.resource.bundle:
-                known = {share.key for share in held.shares}
-                members = (entry.device for entry in snapshot.entries if not entry.withheld)
-                if new := [hardware_share(d) for d in members if d.key not in known]:
-                    self._allocations.update(key, replace(held, shares=(*held.shares, *new)))
-                    self._changed()
-
     def _with_held(self) -> dict[str, dict[str, Grant]]:
         """A device that has left its resource keeps its name there: its container may restart."""
         wanted = dict(self._listed)
-        for allocation in self._allocations.by_key.values():
+        for allocation in self._allocations.grants().values():
             resource, snapshot = allocation.resource, self._snapshots.get(allocation.resource)
             for name in _our_names(allocation):
                 listed = name in wanted.get(resource, ())

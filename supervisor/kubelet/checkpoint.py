@@ -55,7 +55,7 @@ class _File(Struct, frozen=True):
     Data: _Data
 
 
-class Reading(NamedTuple):
+class CheckpointReading(NamedTuple):
     """One look at the checkpoint."""
 
     stamp: tuple[int, ...]
@@ -68,17 +68,17 @@ def annotation(kind: str, boot_id: str, shares: tuple[Share, ...], run_dir: str)
     return msgspec.json.encode(_Annotation(1, kind, boot_id, shares, run_dir)).decode()
 
 
-def read(plugin_dir: str, run_dir: str) -> Reading:
+def read(plugin_dir: str, run_dir: str) -> CheckpointReading:
     """It may block."""
     path, stamp = checkpoint.path(plugin_dir), checkpoint.stamp(plugin_dir)
     try:
         with open(path, "rb") as file:
-            return Reading(stamp, parse(file.read(), run_dir))
+            return CheckpointReading(stamp, parse(file.read(), run_dir))
     except FileNotFoundError:
-        return Reading(stamp)  # A kubelet that has never run has granted nothing.
+        return CheckpointReading(stamp)  # A kubelet that has never run has granted nothing.
     except (OSError, ValueError) as error:
         fix = "look for checkpoint errors in the kubelet's log"
-        return Reading(stamp, None, f"{path} cannot be read ({error}); {fix}")
+        return CheckpointReading(stamp, None, f"{path} cannot be read ({error}); {fix}")
 
 
 def has_our_claims(kubelet_root: str, run_dir: str) -> bool:

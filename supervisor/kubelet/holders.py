@@ -10,7 +10,15 @@ from devwarden.proto import checkpoint as checkpoint_file
 from devwarden.proto.facts import Granted, Holding, KubeletPods
 from devwarden.proto.text import encodable
 from devwarden.supervisor.allocations.allocation import Allocation
-from devwarden.supervisor.allocations.record import Allocations, PodList
+from devwarden.supervisor.allocations.events import (
+    Allocated,
+    CheckpointRead,
+    KubeletSeen,
+    PodList,
+    PodsListed,
+    PodsNamed,
+)
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.kubelet import checkpoint, pod_resources
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir, listens
 from devwarden.supervisor.system import tasks
@@ -88,10 +96,8 @@ class HolderTracker:
         self._busy_at = self._loop.time()
 
     def granted(self, allocation: Allocation) -> None:
-        version = self._allocations.version
-        self._allocations.grant(allocation, self._loop.time())
         self._wanted.set()
-        if self._allocations.version != version:
+        if self._allocations.apply(Allocated(allocation, self._loop.time())):
             self._refresh_soon()
 
     def stamp(self) -> tuple[int, ...]:
@@ -140,7 +146,7 @@ class HolderTracker:
             self._stored_version = self._allocations.version
             # What is another plugin's, and touches no hardware of ours, needs no storing.
             self._file.save_soon(
-                [a for a in self._allocations.by_key.values() if a.kind or a.shares]
+                [a for a in self._allocations.grants().values() if a.kind or a.shares]
             )
 
     def want_pods(self, after: float) -> None:
@@ -172,7 +178,7 @@ class HolderTracker:
         if kubelet := self._folder.kubelet():
             inode, made_at = kubelet
             since = self._loop.time() - max(time.time() - made_at / 1e9, 0)
-            self._allocations.set_kubelet(f"{self.boot_id}/{inode}/{made_at}", since)
+            self._allocations.apply(KubeletSeen(f"{self.boot_id}/{inode}/{made_at}", since))
         return kubelet
 
     async def _follow(self) -> None:
@@ -182,16 +188,15 @@ class HolderTracker:
                 self._take_checkpoint(await asyncio.to_thread(self._read_checkpoint))
                 self._refresh_soon()
 
-    def _read_checkpoint(self) -> checkpoint.Reading:
+    def _read_checkpoint(self) -> checkpoint.CheckpointReading:
         return checkpoint.read(self._folder.path, self.run_dir)
 
-    def _take_checkpoint(self, reading: checkpoint.Reading) -> None:
+    def _take_checkpoint(self, reading: checkpoint.CheckpointReading) -> None:
         self._stamp, self._checkpoint_problem = reading.stamp, reading.problem
         self._problems.set("checkpoint", "kubelet", [reading.problem])
         if reading.allocations is not None:
-            version, self._checkpoint_read = self._allocations.version, True
-            self._allocations.take_checkpoint(reading.allocations)
-            if self._allocations.version != version:
+            self._checkpoint_read = True
+            if self._allocations.apply(CheckpointRead(reading.allocations)):
                 # A pod is being admitted, perhaps with devices of another plugin still to come.
                 self._busy_at = self._loop.time()
                 self._wanted.set()
@@ -201,14 +206,14 @@ class HolderTracker:
             await self._wanted.wait()
             await self._ask()
             await asyncio.sleep(GAP)
-            if self._allocations.by_key:
+            if self._allocations.grants():
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._wanted.wait(), URGENT if self._urgent else SLOW)
                 self._wanted.set()
 
     async def _ask(self) -> None:
-        if self._kubelet_root and any(not a.pod for a in self._allocations.by_key.values()):
-            self._allocations.name_pods(await asyncio.to_thread(pod_resources.names_by_uid))
+        if self._kubelet_root and any(not a.pod for a in self._allocations.grants().values()):
+            self._allocations.apply(PodsNamed(await asyncio.to_thread(pod_resources.names_by_uid)))
         # A List in the middle of an Allocate can make the kubelet give one device to two pods.
         while self._calls_in_flight or self._loop.time() < self._busy_at + CALM:
             await asyncio.sleep(CALM / 3)
@@ -224,7 +229,7 @@ class HolderTracker:
             names = tuple(sorted(pods.names)) if pods and self.pods_known else None
             self.pods = KubeletPods(asked, names)
         if pods is not None and identified and self._folder.kubelet() == kubelet:
-            self._allocations.take_pods(pods, asked)
+            self._allocations.apply(PodsListed(pods, asked))
             self._rewrite_if_needed(pods, asked)
         self._refresh()
         self._answered.set()

@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from devwarden.proto.stubs import podresources_pb2 as api
-from devwarden.supervisor.allocations.record import PodList
+from devwarden.supervisor.allocations.events import PodList
 from devwarden.supervisor.kubelet.channels import dial
 from devwarden.supervisor.kubelet.plugin_dir import POD_RESOURCES_SOCKET
 
@@ -32,15 +32,15 @@ async def list_pods(kubelet_root: str) -> PodList | None:
 
 def _parse(answer: bytes) -> PodList:
     names = set()
-    holders: dict[str, dict[str, str]] = {}
+    by_resource: dict[str, dict[str, frozenset[str]]] = {}
     for pod in api.ListPodResourcesResponse.FromString(answer).pods:
         names.add(name := f"{pod.namespace}/{pod.name}")
-        for container in pod.containers:
-            for devices in container.devices:
-                holders.setdefault(devices.resource_name, {}).update(
-                    dict.fromkeys(devices.ids, name)
-                )
-    return PodList(frozenset(names), holders)
+        held: dict[str, list[str]] = {}
+        for devices in (each for container in pod.containers for each in container.devices):
+            held.setdefault(devices.resource_name, []).extend(devices.ids)
+        for resource, ids in held.items():
+            by_resource.setdefault(resource, {})[name] = frozenset(ids)
+    return PodList(frozenset(names), by_resource)
 
 
 def names_by_uid() -> dict[str, str]:

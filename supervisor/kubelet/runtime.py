@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from devwarden.proto.facts import PodAnswers, PodQuestions, RuntimeCdi
 from devwarden.proto.kinds import CONTAINER_RUNTIME
+from devwarden.supervisor.allocations.events import ContainersInspected
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.processes.unit_tree import UnitTree
 
@@ -39,5 +40,5 @@ class RuntimeEvidence:
         # An answer to an earlier question may be older than the last change of the nodes.
         if answers and answers != self._taken and answers.serial == self._questions.serial:
             self._taken = answers
-            self._allocations.take_nodes(answers.nodes)
+            self._allocations.apply(ContainersInspected(answers.nodes))
         return self._allocations.version != version

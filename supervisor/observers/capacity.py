@@ -35,7 +35,7 @@ class CapacitySource:
                 served[name] = Served(name in watched, keys, names, snapshot.resource.role)
             held = tuple(
                 Held(a.pod, a.pod_uid, a.container, a.resource, a.ids)
-                for a in self._allocations.by_key.values()
+                for a in self._allocations.grants().values()
             )
             self._last = inputs, Capacity(self._complete, served, held)
         return self._last[1]

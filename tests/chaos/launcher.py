@@ -36,7 +36,7 @@ def sabotage(how):
     elif how == "forgets its pods":
         withholding.Holdings.obstacle = lambda *_: ""
     elif how == "forgets its claims":
-        record.Allocations.set_claim = lambda *_: None
+        record.Allocations._set_claim = lambda *_: None
     elif how == "drops held IDs":
         records.ResourceRecord.take_snapshot = lambda self, _: take_snapshot(self, ())
     elif how == "never recovers":

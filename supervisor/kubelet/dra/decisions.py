@@ -9,6 +9,7 @@ from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef
 from devwarden.proto.devices import Grant
 from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice, claimed
+from devwarden.supervisor.allocations.events import ClaimRenewed
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
 
@@ -79,11 +80,14 @@ def _check_slots(devices: Iterable[ClaimedDevice], catalog: Catalog) -> None:
             raise Refusal(f"request {request} must ask for 1, not {count}: {why}")
 
 
-def renewed_claim(claim: Claim, catalog: Catalog, is_stale: IsStale, boot_id: str) -> Claim:
-    """Only `is_stale` knows of a card that went, or went and came back, while we were stopped."""
+def renewal(claim: Claim, catalog: Catalog, is_stale: IsStale) -> ClaimRenewed:
+    """Give the claim the nodes that its cards have now.
+
+    Only `is_stale` knows of a card that went, or went and came back, while we were stopped.
+    """
     devices = (renewed(d, catalog, moved=is_stale(d.kind, d.share, d.grant)) for d in claim.devices)
     checked = (replace(d, stale=True) if is_stale(d.kind, d.share, d.grant) else d for d in devices)
-    return claim.with_devices(checked, boot_id)
+    return ClaimRenewed(claim.ref.uid, tuple(checked))
 
 
 def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> ClaimedDevice:

@@ -8,14 +8,13 @@ compares with those that a container asks for, goes a note that says what the de
 That is all there is to know of a claim if our state folder is lost.
 """
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from glob import glob
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from devwarden.proto.claims import DRIVER, ClaimRef, note_prefix, state_path, state_stamp
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice
@@ -63,7 +62,7 @@ class _File(Struct, frozen=True):
     Data: str
 
 
-class Reading(NamedTuple):
+class ClaimsReading(NamedTuple):
     """One look at the kubelet's folder."""
 
     stamp: tuple[int, ...]
@@ -84,18 +83,18 @@ def _notes(driver: _Driver) -> Iterator[_Note]:
             yield msgspec.json.decode(name.partition(":")[2], type=_Note)
 
 
-def read(kubelet_root: str) -> Reading:
+def read(kubelet_root: str) -> ClaimsReading:
     """It may block."""
     path, at = state_path(kubelet_root), state_stamp(kubelet_root)
     pods = frozenset(glob("*", root_dir=f"{kubelet_root}/pods"))
     try:
         with open(path, "rb") as file:
-            return Reading(at, parse(file.read()), pods)
+            return ClaimsReading(at, parse(file.read()), pods)
     except FileNotFoundError:
-        return Reading(at, None, pods)
+        return ClaimsReading(at, None, pods)
     except (OSError, msgspec.MsgspecError, RecursionError) as error:
         fix = "look for checkpoint errors in the kubelet's log"
-        return Reading(at, None, pods, f"{path} cannot be read ({error}); {fix}")
+        return ClaimsReading(at, None, pods, f"{path} cannot be read ({error}); {fix}")
 
 
 def parse(content: bytes) -> dict[str, Claim]:
@@ -112,44 +111,3 @@ def parse(content: bytes) -> dict[str, Claim]:
                 boot_id=notes[-1].boot_id if notes else "",
             )
     return claims
-
-
-def ending_pods(claims: Mapping[str, Claim], reading: Reading) -> set[str]:
-    """Return the UIDs of the pods that keep a claim only for as long as they run."""
-    ending: set[str] = set()
-    for uid, claim in claims.items():
-        theirs = (reading.claims or {}).get(uid)
-        if theirs or claim.unprepared:
-            ending.update(set(claim.pod_uids).difference(theirs.pod_uids if theirs else ()))
-    return ending
-
-
-def merge(
-    ours: Mapping[str, Claim], reading: Reading, ended: Collection[str], boot_id: str
-) -> dict[str, Claim]:
-    """Return the claims that remain. Any pod with a folder may run, unless it has `ended`.
-
-    Unprepare does not prove that a claim is over. While another driver has yet to unprepare it, the
-    kubelet lets new pods join it. And as it ends a second pod of the claim that it never started,
-    Kubernetes 1.34 unprepares the claim under the first.
-    """
-    alive = reading.pods.difference(ended)
-    merged = {}
-    for uid, claim in ours.items():
-        in_this_boot = claim.boot_id == boot_id
-        if claim.unprepared:
-            if in_this_boot and (pods := alive.intersection(claim.pod_uids)):
-                merged[uid] = claim.for_pods(pods)
-        # A kubelet that has lost its file never unprepares a claim, whose pods may still run.
-        elif reading.claims is None or (in_this_boot and reading.pods.intersection(claim.pod_uids)):
-            merged[uid] = claim
-    for uid, theirs in (reading.claims or {}).items():
-        claim = ours.get(uid) or Claim(theirs.ref)
-        pods = alive.intersection(claim.pod_uids)
-        rejoined = claim.unprepared and not set(theirs.pod_uids) <= set(claim.pod_uids)
-        if not claim.devices or (rejoined and not pods):
-            claim = theirs.in_boot(boot_id)
-        elif rejoined:
-            claim = replace(claim, unprepared=False)
-        merged[uid] = claim.for_pods(pods.union(theirs.pod_uids))
-    return merged

@@ -4,12 +4,17 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from devwarden.proto.claims import KUBELET_STATE, ClaimRef, state_stamp
 from devwarden.proto.messages import Answer
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.claim_lifetime import ending_pods
+from devwarden.supervisor.allocations.events import (
+    ClaimPrepared,
+    ClaimUnprepared,
+    ClaimUsersFound,
+    KubeletClaimsRead,
+)
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.kubelet.dra import decisions, kubelet_state, specs
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
@@ -89,8 +94,8 @@ class ClaimKeeper:
         """Give the claims the nodes that their cards have now. True if that has changed any."""
         record = self._allocations
         version, self._catalog = record.version, catalog
-        for uid, claim in list(record.claims.items()):
-            record.set_claim(uid, decisions.renewed_claim(claim, catalog, is_stale, record.boot_id))
+        for claim in list(record.claims.values()):
+            record.apply(decisions.renewal(claim, catalog, is_stale))
         self._specs_changed.set()
         return version != self._allocations.version
 
@@ -112,7 +117,7 @@ class ClaimKeeper:
         had = earlier.devices if earlier and not earlier.unprepared else ()
         if [each.choice for each in had] != [each.choice for each in claim.devices]:
             self._unstored.add(uid)
-        self._allocations.set_claim(uid, claim)
+        self._allocations.apply(ClaimPrepared(claim))
         self._refresh()
         if uid in self._unstored:
             await _written(self._file.path, self._store(), PATIENCE)
@@ -124,8 +129,8 @@ class ClaimKeeper:
 
     async def unprepare(self, uid: str) -> None:
         """It ends once the kubelet has let go of it too, and none of its pods runs."""
-        if claim := self._allocations.claims.get(uid):
-            self._allocations.set_claim(uid, replace(claim, unprepared=True))
+        if uid in self._allocations.claims:
+            self._allocations.apply(ClaimUnprepared(uid))
             self._state_changed.set()
             self._refresh()
             with suppress(Refusal):  # Without this mark, it ends when its pods' folders go.
@@ -176,17 +181,17 @@ class ClaimKeeper:
                 elif self._take(reading):
                     self._refresh()
 
-    def _take(self, reading: kubelet_state.Reading) -> bool:
+    def _take(self, reading: kubelet_state.ClaimsReading) -> bool:
         """True if there was any news in it."""
         record, before = self._allocations, self._summary()
         self._problems.set("kubelet's claims", "kubelet", [reading.problem])
-        merged = kubelet_state.merge(record.claims, reading, self._ended, record.boot_id)
-        self.ending = kubelet_state.ending_pods(merged, reading)
+        record.apply(
+            read := KubeletClaimsRead(reading.claims, reading.pods, frozenset(self._ended))
+        )
+        self.ending = ending_pods(record.claims, read)
         self._ended &= self.ending
-        for uid in {*record.claims, *merged}:
-            record.set_claim(uid, merged.get(uid))
         self._read_stamp = reading.stamp
-        if any(claim.undecided_pods for claim in merged.values()):
+        if any(claim.undecided_pods for claim in record.claims.values()):
             self._users_wanted.set()
         else:
             self.stamp = reading.stamp
@@ -203,9 +208,8 @@ class ClaimKeeper:
             stamp = self._read_stamp
             for asked in [claim for claim in record.claims.values() if claim.undecided_pods]:
                 fetched = (await self._fetch(asked.ref)).claim
-                if fetched and (claim := record.claims.get(asked.ref.uid)):
-                    new = (u for u in fetched.users if u.pod_uid in claim.undecided_pods)
-                    record.set_claim(asked.ref.uid, replace(claim, users=(*claim.users, *new)))
+                if fetched:
+                    record.apply(ClaimUsersFound(asked.ref.uid, fetched.users))
             if not self._users_wanted.is_set():
                 self.stamp = stamp
             self._refresh()

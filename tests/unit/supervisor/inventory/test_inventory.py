@@ -25,7 +25,7 @@ def offer(name, *devices):
 
 class Node:
     def __init__(self, **health):
-        self.inventory = Inventory(Allocations((), "boot", 0), Health(**health))
+        self.inventory = Inventory(Allocations((), (), "boot", 0), Health(**health))
         self.now, self.unsettled, self.undelivered = 0.0, set(), set()
 
     def report(self, unit, *offers, root="root", **more):

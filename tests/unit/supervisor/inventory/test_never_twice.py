@@ -36,7 +36,14 @@ from devwarden.proto.status import Drain
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from devwarden.supervisor.allocations import allocation
 from devwarden.supervisor.allocations.allocation import Allocation
-from devwarden.supervisor.allocations.record import GRACE, Allocations, PodList
+from devwarden.supervisor.allocations.events import (
+    Allocated,
+    CheckpointRead,
+    KubeletSeen,
+    PodList,
+    PodsListed,
+)
+from devwarden.supervisor.allocations.record import GRACE, Allocations
 from devwarden.supervisor.inventory import nodes, withholding
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.sources import UnitDevices
@@ -97,6 +104,7 @@ def shares_a_node(uses, new):
 
 class Node(RuleBasedStateMachine):
     only_double_grants = False
+    stored_claims = ()
 
     @initialize(config=CONFIGS, count=st.integers(1, 4))
     def boot(self, config, count):
@@ -113,12 +121,12 @@ class Node(RuleBasedStateMachine):
     # The daemon.
 
     def start_daemon(self, stored):
-        self.allocations = Allocations(stored, self.boot_id, self.now)
+        self.allocations = Allocations(stored, self.stored_claims, self.boot_id, self.now)
         self.inventory = Inventory(self.allocations, Health(recover_after=0, forget_after=5))
         self.lists, self.sent = DeviceLists(Problems()), {}
-        self.allocations.set_kubelet(f"kubelet {self.kubelets}", self.now)
+        self.allocations.apply(KubeletSeen(f"kubelet {self.kubelets}", self.now))
         if self.file:
-            self.allocations.take_checkpoint(checkpoint.parse(self.file, RUN_DIR))
+            self.allocations.apply(CheckpointRead(checkpoint.parse(self.file, RUN_DIR)))
         self.report()
 
     def devices(self, card):
@@ -168,7 +176,7 @@ class Node(RuleBasedStateMachine):
     def write_checkpoint(self):
         last, self.file = self.file, self.manager.checkpoint().encode()
         if self.file != last:
-            self.allocations.take_checkpoint(checkpoint.parse(self.file, RUN_DIR))
+            self.allocations.apply(CheckpointRead(checkpoint.parse(self.file, RUN_DIR)))
             self.refresh()
 
     def ask_pod_resources(self):
@@ -176,8 +184,8 @@ class Node(RuleBasedStateMachine):
             pods, holders = self.manager.pod_resources(), {}
             for pod, held in pods.items():
                 for resource, ids in held.items():
-                    holders.setdefault(resource, {}).update(dict.fromkeys(ids, pod))
-            self.allocations.take_pods(PodList(frozenset(pods), holders), self.now)
+                    holders.setdefault(resource, {})[pod] = frozenset(ids)
+            self.allocations.apply(PodsListed(PodList(frozenset(pods), holders), self.now))
             if self.allocations.needs_fresh_checkpoint:
                 self.write_checkpoint()
         self.refresh()
@@ -242,7 +250,7 @@ class Node(RuleBasedStateMachine):
         ).SerializeToString()
         self.manager.forget_ended()
         for container in containers:
-            self.allocations.grant(given, self.now)
+            self.allocations.apply(Allocated(given, self.now))
             self.refresh()
             self.manager.add(pod, container, resource, ids, grant)
             self.file = None  # It is written anew, even if it says the same.
@@ -261,7 +269,7 @@ class Node(RuleBasedStateMachine):
     def restart_kubelet(self, api_server_away):
         self.kubelets += 1
         self.manager.knows_its_pods = not api_server_away
-        self.allocations.set_kubelet(f"kubelet {self.kubelets}", self.now)
+        self.allocations.apply(KubeletSeen(f"kubelet {self.kubelets}", self.now))
         self.refresh()
         if not (self.only_double_grants or self.failed or self.missing):
             for each in self.manager.held():
@@ -334,7 +342,7 @@ class Node(RuleBasedStateMachine):
     def restart_daemon(self, lose_state, config):
         # Only our own record says which nodes a CDI name stood for before they changed.
         lose_state &= all(use.node == self.nodes[use.card] for use in self.uses if use.by_name)
-        stored = msgspec.json.encode([] if lose_state else list(self.allocations.by_key.values()))
+        stored = msgspec.json.encode([] if lose_state else list(self.allocations.grants().values()))
         self.styles, self.served_by = config or (self.styles, self.served_by)
         self.start_daemon(msgspec.json.decode(stored, type=list[Allocation]))
 
@@ -397,8 +405,8 @@ def test_nothing_is_granted_twice_or_lost():
     run(Node, 400)
 
 
-def after_a_grace(_self, key, _pods, asked):
-    return asked - _self._kubelet_since >= GRACE
+def after_a_grace(self, _row, _pods, asked):
+    return asked - self._kubelet.started >= GRACE
 
 
 def with_bundles_apart(*arguments, real=withholding._in_the_way):
@@ -421,13 +429,13 @@ def only_for_named_pods(self, *arguments, real=withholding.Holdings.__init__):
 
 TAKEN_OUT = {
     "a new kubelet's silence is no evidence": (Allocations, "_has_gone", after_a_grace),
-    "the checkpoint rebuilds the record": (Allocations, "take_checkpoint", lambda *_: None),
+    "the checkpoint rebuilds the record": (Allocations, "_take_checkpoint", lambda *_: None),
     "a shared HCA is held too": (withholding, "_in_the_way", with_bundles_apart),
     "a delegate's choice is recorded": (allocation, "shares_of", without_a_delegates_cards),
     "former IDs count": (withholding.Holdings, "room", lambda _s, _r, device: (device.units, "")),
     "a holder needs no name": (withholding.Holdings, "__init__", only_for_named_pods),
     "nodes are compared": (nodes.NodeOwners, "other_owners", lambda *_: ()),
-    "a CDI name's nodes are noted": (Allocations, "update", lambda *_: None),
+    "a CDI name's nodes are noted": (Allocations, "_take_card_nodes", lambda *_: None),
     "a reboot voids a wrong grant": (Allocation, "in_boot", lambda self, _boot_id: self),
 }
 

@@ -14,6 +14,11 @@ from msgspec.structs import replace
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef, ClaimUser
 from devwarden.proto.devices import DRA_PREFIX
 from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.events import (
+    ClaimPrepared,
+    ClaimUnprepared,
+    KubeletClaimsRead,
+)
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory import withholding
 from devwarden.supervisor.inventory.routing import Routing
@@ -47,7 +52,6 @@ class NodeWithClaims(Node):
 
     def report(self):
         if self.stored_claims is not None:
-            self.allocations.load_claims(self.stored_claims)
             self.stored_claims = None
             self.read_kubelets_claims()
         super().report()
@@ -59,19 +63,14 @@ class NodeWithClaims(Node):
         super().refresh()
         self.catalog = Catalog(self.inventory.snapshots())
         record, is_stale = self.allocations, self.inventory.renumbering.is_stale
-        version = record.version
-        for uid, claim in list(record.claims.items()):
-            record.set_claim(uid, decisions.renewed_claim(claim, self.catalog, is_stale, "boot"))
-        if record.version != version:
+        renewals = [decisions.renewal(c, self.catalog, is_stale) for c in record.claims.values()]
+        if any(list(map(record.apply, renewals))):
             return self.refresh()
         self.ever_offered |= {name: None for name, i in self.catalog.items.items() if not i.reason}
 
     def read_kubelets_claims(self):
-        record, theirs = self.allocations, dra.kubelet_state(self.prepared).encode()
-        reading = kubelet_state.Reading((), kubelet_state.parse(theirs))
-        merged = kubelet_state.merge(record.claims, reading, (), "boot")
-        for uid in {*record.claims, *merged}:
-            record.set_claim(uid, merged.get(uid))
+        theirs = kubelet_state.parse(dra.kubelet_state(self.prepared).encode())
+        self.allocations.apply(KubeletClaimsRead(theirs))
 
     def decide_claim(self, name, devices, claims):
         """The claim that the daemon would record, and what its pod would really have."""
@@ -94,7 +93,7 @@ class NodeWithClaims(Node):
         devices = dict.fromkeys(names[-1 - number % len(names)] for number in which)
         with suppress(Refusal):
             claim, uses = self.decide_claim(name, devices, self.allocations.claims)
-            self.allocations.set_claim(claim.ref.uid, claim)
+            self.allocations.apply(ClaimPrepared(claim))
             self.prepared[name] = [name], service.encode(claim, "node", "/run").devices
             self.uses, self.pods = self.uses + uses, self.pods + 1
             self.refresh()
@@ -107,8 +106,7 @@ class NodeWithClaims(Node):
         del self.prepared[name]
         self.uses = [use for use in self.uses if use.pod != name]
         if stored:
-            claim = self.allocations.claims[f"uid-{name}"]
-            self.allocations.set_claim(claim.ref.uid, replace(claim, unprepared=True))
+            self.allocations.apply(ClaimUnprepared(f"uid-{name}"))
         self.read_kubelets_claims()
         self.refresh()
 
@@ -166,7 +164,7 @@ def without_former_nodes(claim, devices, _boot_id):
 
 
 TAKEN_OUT = {
-    "claims are in the record": (Allocations, "everything", lambda self: dict(self.by_key)),
+    "claims are in the record": (Allocations, "everything", Allocations.grants),
     "a hold counts in the other API": (withholding, "_in_the_way", within_one_api),
     "a device is one claim's": (decisions, "_new", trusting_the_scheduler),
     "the kubelet keeps our notes": (kubelet_state, "note", lambda *_: "none"),

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from devwarden.proto.devices import ROLES, Attributes, Device, Location, Place, Resource
 from devwarden.supervisor.allocations.allocation import Allocation, shares_of
+from devwarden.supervisor.allocations.events import CheckpointRead
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.placement.layouts import Layouts
@@ -34,7 +35,7 @@ class Node:
 
     def __init__(self, *snapshots):
         self.snapshots = {each.resource.name: each for each in snapshots}
-        self.record, self.entries = Allocations((), "boot", 0), []
+        self.record, self.entries = Allocations((), (), "boot", 0), []
         self.placer = Placer(self.record, lambda: self.snapshots, dict)
         self.layouts = Layouts(self.placer, self.record)
 
@@ -54,7 +55,7 @@ class Node:
             made = Allocation(role, tuple(sorted(ids)), shares, pod_uid=pod, container="c")
             self.placer.granted(found, made, stamp, 0)
             self.entries.append(made)
-            self.record.take_checkpoint(self.entries)
+            self.record.apply(CheckpointRead(self.entries))
         return given
 
     def layout(self, pod):
