@@ -1,64 +1,50 @@
 """The daemon's life, and the one place that wires its parts together."""
 
 import asyncio
-import gc
-import math
-import os
 import signal
 import sys
 import time
 from contextlib import redirect_stderr, suppress
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from msgspec.structs import replace
-
-from devwarden.proto.control import ControlError, Request
-from devwarden.proto.facts import (
-    Capacity,
-    Census,
-    Confined,
-    Granted,
-    KubeletPods,
-    PodQuestions,
-    Slices,
-)
-from devwarden.proto.isolation import Order
+from devwarden.proto.control import ControlError
 from devwarden.proto.kinds import helpers
-from devwarden.proto.status import Status
+from devwarden.supervisor.allocations.files import RecordFiles
 from devwarden.supervisor.config.load import ConfigError
 from devwarden.supervisor.config_keeper import ConfigKeeper, Start
-from devwarden.supervisor.control import static_pods
 from devwarden.supervisor.control.draining import Draining
-from devwarden.supervisor.control.status import with_registrations
+from devwarden.supervisor.control.requests import Requests
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
-from devwarden.supervisor.kubelet.checkpoint import has_our_claims
+from devwarden.supervisor.kubelet.checkpoint_tracker import CheckpointTracker
+from devwarden.supervisor.kubelet.deviceplugin.admission import Backend
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
-from devwarden.supervisor.kubelet.holders import HolderTracker
+from devwarden.supervisor.kubelet.dra.front_end import DraFrontEnd
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
+from devwarden.supervisor.kubelet.pod_resources import PodResources
+from devwarden.supervisor.kubelet.pod_tracker import PodTracker
 from devwarden.supervisor.kubelet.runtime import RuntimeEvidence
 from devwarden.supervisor.observers.affinity import Affinity
 from devwarden.supervisor.observers.boot_hold import BootHold
 from devwarden.supervisor.observers.capacity import CapacitySource
 from devwarden.supervisor.observers.census import CensusSource
+from devwarden.supervisor.observers.changes import ChangeReporter
 from devwarden.supervisor.observers.events import EventLog
+from devwarden.supervisor.observers.facts import InventoryFacts
 from devwarden.supervisor.observers.isolation import IsolationOrders
+from devwarden.supervisor.observers.readiness import Readiness
 from devwarden.supervisor.parts import Parts, assemble
 from devwarden.supervisor.processes.forkserver import Forkserver
 from devwarden.supervisor.processes.spawner import START_LIMIT, Spawner
+from devwarden.supervisor.refresh import FactSource, Refresher
+from devwarden.supervisor.reports import Reports
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.control_socket import ControlServer
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.log import Writer, log, open_pipe
 from devwarden.supervisor.system.sd_notify import Notifier
 
-if TYPE_CHECKING:
-    from devwarden.supervisor.kubelet.dra.front_end import DraFrontEnd
-
-# Seconds that a reload waits for the workers to report on the new config, and for a group's lookup.
+# A reload waits this many seconds for the workers' reports, and for the lookup of a group.
 RELOAD_LIMIT, GROUP_LIMIT = 15.0, 5.0
-# Seconds that a drain waits for the workers' first reports.
-DRAIN_LIMIT = 2.0
 
 
 def serve(start: Start, forkserver: Forkserver) -> None:
@@ -79,103 +65,127 @@ def serve(start: Start, forkserver: Forkserver) -> None:
     writer.flush()
 
 
-def _load_dra(parts: Parts, folder: PluginDir) -> "DraFrontEnd":
-    from devwarden.supervisor.kubelet.dra.front_end import DraFrontEnd
-
-    reconciler = parts.reconciler
-    front_end = DraFrontEnd(
-        parts.inventory,
-        parts.allocations,
-        parts.files.claims,
-        folder,
-        parts.units,
-        reconciler,
-        parts.placer.machine,
-        parts.problems,
-    )
-    reconciler.front_ends.append(front_end)
-    reconciler.fact_sources[Slices.topic_of()] = front_end.slices
-    return front_end
-
-
 class Daemon:
-    """Starts, reloads and stops; tells systemd how it is doing; answers the control socket."""
+    """Builds each part with what it needs, and then starts, reloads and stops them."""
 
     def __init__(self, start: Start, parts: Parts) -> None:
-        self._config = ConfigKeeper(start, parts.files.config, parts.problems)
-        settings = self._config.settings
+        record, inventory, units, drains = (
+            parts.allocations,
+            parts.inventory,
+            parts.units,
+            parts.drains,
+        )
+        files, history, problems, schedule = (
+            parts.files,
+            parts.history,
+            parts.problems,
+            parts.schedule,
+        )
+        self._parts, self._problems = parts, problems
         self._loop = asyncio.get_running_loop()
-        self._ready = False
-        self._reloading, self._settled = asyncio.Lock(), asyncio.Event()
+        self._reloading = asyncio.Lock()
         self._group_lookups = SerialThread("group")
-        self._problems, self._boot_id, self._status = parts.problems, parts.boot_id, parts.status
-        self._inventory, self._drains, self._units = parts.inventory, parts.drains, parts.units
-        self._placer, self._layouts = parts.placer, parts.layouts
-        self._reconciler = reconciler = parts.reconciler
-        self._draining = Draining(parts.drains, parts.inventory, parts.units)
-        self._history = history = parts.history
-        self._events = EventLog(
-            parts.files.events, history, parts.units, parts.problems, reconciler.refresh_soon
-        )
-        folder = PluginDir(settings.paths.plugin_dir)
-        self._holders = HolderTracker(
-            parts.allocations,
-            parts.files.holds,
-            folder,
-            settings.paths.run_dir,
-            settings.node.kubelet_root,
-            parts.problems,
-            reconciler.refresh,
-            reconciler.refresh_soon,
-        )
-        self._runtime = RuntimeEvidence(parts.allocations, parts.units)
-        self._specs = CdiSpecs(
-            parts.allocations,
-            parts.inventory.renumbering.is_stale,
-            self._runtime.has_cdi,
-            parts.problems,
-            reconciler.refresh_soon,
-        )
-        self._front_end = DevicePluginFrontEnd(
-            parts.lists,
-            folder,
-            self._specs,
-            self._holders,
-            parts.placer,
-            parts.units.ask,
-            reconciler.refresh_soon,
-        )
-        reconciler.front_ends.append(self._front_end)
-        self._dra: DraFrontEnd | None = None
-        self._load_dra = partial(_load_dra, parts, folder)
-        root, run_dir = settings.node.kubelet_root, settings.paths.run_dir
-        self._had_claims = parts.allocations.claims or (root and has_our_claims(root, run_dir))
-        census = CensusSource(parts.inventory, parts.history, parts.units)
-        # With only a part of the devices, a label could go, and with it the pods that select by it.
-        reconciler.fact_sources[Census.topic_of()] = lambda: (
-            census.fact() if self._ready and reconciler.settled else None
-        )
-        reconciler.fact_sources[Granted.topic_of()] = lambda: self._holders.fact(
-            self._dra.keeper.stamp if self._dra else None
-        )
-        reconciler.fact_sources[KubeletPods.topic_of()] = lambda: self._holders.pods
-        reconciler.fact_sources[PodQuestions.topic_of()] = lambda: self._runtime.questions(
-            self._dra.keeper.ending if self._dra else (), parts.inventory.renumbering.former_nodes
-        )
-        capacity = CapacitySource(parts.inventory, parts.allocations, self._front_end.is_registered)
-        reconciler.fact_sources[Capacity.topic_of()] = lambda: capacity.fact(reconciler.settled)
-        self._holders.cause_rewrite = self._front_end.cause_checkpoint
-        reconciler.is_advising = lambda: self._front_end.advising
-        reconciler.after_refresh = self._refreshed
-        self._hold_until = until = self._loop.time() + settings.health.boot_hold
-        self._hold = BootHold(parts.files.healthy, parts.boot_id, until)
-        self._state, self._started_blind = parts.state, not parts.files.healthy.is_known
-        if self._state.was_just_in_use:
-            reconciler.was_healthy = self._hold.healthy_in_this_boot() & history.working()
         self._systemd = Notifier()
-        self._affinity = Affinity()
-        self._isolation = IsolationOrders(settings.paths.run_dir, parts.problems)
-        self._control = ControlServer(settings.paths.run_dir, self._answer)
+        self._config = config = ConfigKeeper(start, files.config, problems)
+        settings, paths = config.settings, config.settings.paths
+
+        # These take over from the last daemon. The log of events corrects the history as it loads.
+        record_files = RecordFiles(record, files.holds, files.claims)
+        self._events = events = EventLog(files.events, history, units, problems, schedule)
+        hold = BootHold(
+            files.healthy, record.boot_id, self._loop.time() + settings.health.boot_hold
+        )
+        was_healthy = hold.healthy_in_this_boot() & history.working()
+        trusted = was_healthy if parts.state.was_just_in_use else set()
+        self._reports = reports = Reports(units, inventory, drains, trusted)
+
+        # These talk to the kubelet: the two front ends, and the sources of evidence.
+        folder, renumbering = PluginDir(paths.plugin_dir), inventory.renumbering
+        self._dra = dra = DraFrontEnd(
+            record,
+            record_files,
+            renumbering,
+            folder,
+            units,
+            reports,
+            parts.placer.machine,
+            problems,
+            schedule,
+        )
+        self._pod_resources = client = PodResources(settings.node.kubelet_root)
+        checkpoint = CheckpointTracker(
+            record, folder, paths.run_dir, client, lambda: dra.tracker.stamp, problems, schedule
+        )
+        runtime = RuntimeEvidence(units, renumbering, lambda: dra.tracker.ending)
+        self._specs = CdiSpecs(record, renumbering.is_stale, runtime.has_cdi, problems, schedule)
+        backend = Backend(
+            record, checkpoint, client, self._specs, parts.placer, units.ask, schedule
+        )
+        self._device_plugin = plugin = DevicePluginFrontEnd(parts.lists, folder, backend)
+        pods = PodTracker(record, inventory, units, folder, client, checkpoint, plugin, schedule)
+
+        def count_registered() -> int:
+            return plugin.registered + dra.registered(inventory.snapshots())
+
+        self._readiness = readiness = Readiness(
+            self._systemd,
+            hold,
+            config,
+            inventory,
+            drains,
+            units,
+            reports,
+            problems,
+            schedule,
+            count_registered,
+        )
+        facts: list[FactSource] = [
+            InventoryFacts(inventory, drains),
+            events,
+            dra,
+            checkpoint,
+            pods,
+            runtime,
+        ]
+        facts.append(CensusSource(inventory, history, units, reports, readiness))
+        facts.append(CapacitySource(inventory, record, reports, plugin.is_registered))
+        self._refresher = Refresher(
+            schedule,
+            units,
+            reports,
+            record,
+            inventory,
+            problems,
+            facts,
+            evidence=[runtime],
+            front_ends=[plugin, dra],
+            observers=[
+                record_files,
+                pods,
+                Affinity(units),
+                IsolationOrders(config, units, reports, problems),
+                parts.layouts,
+                readiness,
+                ChangeReporter(history, events, drains, readiness, hold, config, schedule),
+            ],
+        )
+        requests = Requests(
+            self._reload_and_wait,
+            Draining(drains, inventory, units),
+            parts.status,
+            inventory,
+            history,
+            units,
+            reports,
+            pods,
+            plugin,
+            dra,
+            parts.layouts,
+            readiness,
+            problems,
+            schedule,
+        )
+        self._control = ControlServer(paths.run_dir, requests.answer)
 
     async def run(self) -> None:
         stop, reload = asyncio.Event(), asyncio.Event()
@@ -188,19 +198,19 @@ class Daemon:
         self._systemd.feed_watchdog()
         await self._control.start()
         self._apply()
+        self._refreshing = tasks.start_essential(self._refresher.run())
         jobs = list(map(tasks.start_essential, (self._reload_on(reload), self._start_hooks_late())))
         await stop.wait()
         for job in jobs:
             job.cancel()
         self._systemd.send(STOPPING=1)
         await self._events.finish()
-        self._units.stop()
-        self._history.save()
-        await self._state.close()
+        self._parts.units.stop()
+        self._parts.history.save()
+        await self._parts.state.close()
         self._control.unlink()
-        self._front_end.remove_sockets()
-        if self._dra:
-            self._dra.remove_socket()
+        self._device_plugin.remove_sockets()
+        self._dra.remove_socket()
 
     def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")
@@ -217,15 +227,10 @@ class Daemon:
     def _apply(self) -> None:
         settings = self._config.settings
         self._specs.configure(settings.cdi)
-        self._placer.joint = settings.placement.joint
-        self._holders.set_kubelet_root(settings.node.kubelet_root)
-        if self._dra or settings.dra or self._had_claims:
-            self._dra = self._dra or self._load_dra()
-            self._dra.configure(settings)
-        units = [*helpers(settings), *self._events.configure(settings)]
-        self._reconciler.fact_sources |= self._events.fact_sources()
-        self._reconciler.configure(settings, self._boot_id, units)
-        self._settled.clear()
+        self._parts.placer.joint = settings.placement.joint
+        self._pod_resources.configure(settings.node.kubelet_root)
+        self._dra.configure(settings)
+        self._refresher.configure(settings, [*helpers(settings), *self._events.configure(settings)])
         self._sharing = tasks.start_essential(self._share_socket(settings.control.group))
 
     async def _start_hooks_late(self) -> None:
@@ -249,7 +254,7 @@ class Daemon:
 
     async def _reload(self) -> None:
         async with self._reloading:
-            announce, before = self._ready, self._config.settings
+            announce, before = self._readiness.ready, self._config.settings
             if announce:
                 self._systemd.send(RELOADING=1, MONOTONIC_USEC=time.monotonic_ns() // 1000)
             try:
@@ -258,151 +263,15 @@ class Daemon:
                 with tasks.exit_on_error():
                     self._apply()
             finally:
-                self._reconciler.refresh_soon()
+                self._parts.schedule.soon()
                 if announce:
                     self._systemd.send(READY=1)
 
     async def _reload_and_wait(self) -> None:
-        """So that whatever the caller asks next is answered under the new config."""
+        """Reload, and return once the caller's next request would see the new config."""
         try:
             await self._reload()
         except ConfigError as error:
             raise ControlError(error) from None
         await done_within(GROUP_LIMIT, self._sharing)
-        await self._wait_for_workers(RELOAD_LIMIT)
-
-    async def _wait_for_workers(self, seconds: float) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._settled.wait(), seconds)
-
-    def _refreshed(self) -> float:
-        """Bring what depends on the inventory up to date. Return when to be called again."""
-        if self._runtime.take_answers():
-            self._reconciler.refresh_soon()
-        awaited = any(report.awaits_release for report in self._units.reports())
-        self._holders.refreshed(
-            contended=awaited or self._inventory.contended, sparing=self._front_end.sparing
-        )
-        self._holders.want_pods(
-            max((r.pods_wanted_after for r in self._units.reports()), default=0)
-        )
-        reserved = {cpu for report in self._units.reports() for cpu in report.reserved_cpus}
-        self._affinity.avoid(reserved, self._units.pids())
-        if self._reconciler.settled:
-            self._settled.set()
-            self._order_isolation(reserved)
-        return min(self._update_readiness(), self._tell_events())
-
-    def _update_readiness(self) -> float:
-        """Tell systemd how the devices are doing. Return when to be called again."""
-        snapshots = self._inventory.snapshots()
-        healthy = {name: each.healthy_keys for name, each in snapshots.items() if each.entries}
-        due = self._hold.update(healthy, self._not_worth_awaiting(), self._loop.time())
-        due = min(due, self._layouts.review(self._loop.time()))
-        if self._hold.awaited:
-            self._systemd.status(f"waiting for {self._hold.describe()}")
-            return due
-        opening = [name for name, w in self._units.workers.items() if w.busy and not w.report]
-        if opening and not self._ready and self._loop.time() < self._hold_until:
-            self._systemd.status(f"waiting for {', '.join(opening)} to open a driver")
-            return min(due, self._hold_until)
-        devices = sum(len(snapshot.entries) for snapshot in snapshots.values())
-        refused = "CONFIG REFUSED, the last good one is in force; " if self._config.refused else ""
-        registered = self._front_end.registered + (
-            self._dra.registered(snapshots) if self._dra else 0
-        )
-        self._systemd.status(
-            f"{refused}{registered} of {len(self._inventory.resources)} resources "
-            f"registered, {sum(map(len, healthy.values()))} of {devices} devices Healthy, "
-            f"{len(self._problems.all())} problems"
-        )
-        # Never wait for registration: the kubelet is waiting for us.
-        if not self._ready and self._reconciler.settled:
-            self._ready = True
-            gc.freeze()  # The devices' records last, and looking through them would stall RPCs.
-            self._systemd.send(READY=1)
-            if not self._inventory.resources:
-                log.warning("nothing to serve yet; `devwarden discover` says why")
-            if self._config.settings.cluster:
-                self._reconciler.refresh_soon()  # For the census.
-        return due
-
-    def _tell_events(self) -> float:
-        """Pass the devices' changes on to the hooks and the cluster. Return when to look again."""
-        if not (self._events.known and self._drains.known):
-            return math.inf
-        # Without the state folder, readiness did not know which links to wait for.
-        is_blind = self._started_blind and self._loop.time() < self._hold_until
-        news = self._history.review(self._events.add, holding=is_blind or not self._ready)
-        self._events.store()
-        if news and self._config.settings.cluster:
-            self._reconciler.refresh_soon()  # For the census.
-        return self._hold_until if is_blind else self._history.due if self._ready else math.inf
-
-    def _not_worth_awaiting(self) -> set[str]:
-        """Return the keys of the devices that are drained, or that only the kubelet can free."""
-        if not self._hold.awaited:
-            return set()
-        entries = (e for snapshot in self._inventory.snapshots().values() for e in snapshot.entries)
-        excused = (e.device.key for e in entries if e.drained or (e.reason and not e.faulty))
-        return {*self._drains.by_key, *excused}
-
-    def _order_isolation(self, reserved: set[int]) -> None:
-        cpu, scanner = self._config.settings.cpu, self._units.workers.get("cpu")
-        # While the pools are not known, what an earlier daemon has ordered stands.
-        if not scanner or scanner.report:
-            exclusive = tuple(sorted(reserved)) if cpu and cpu.isolate else ()
-            self._isolation.set(Order(exclusive, self._units.fact(Confined) or Confined()))
-
-    async def _carry_out(self, request: Request) -> tuple[set[str], bool]:
-        """Return the keys of the devices that it is about, and whether it has changed them."""
-        if request.command in ("static_pods", "restart"):
-            await static_pods.catch_up(self._units, request.restart)
-        if request.command == "reload":
-            await self._reload_and_wait()
-        if request.command in ("drain", "undrain"):
-            # Just after a start or a reload, a resource may still lack devices.
-            await self._wait_for_workers(DRAIN_LIMIT)
-            if request.command == "drain" and request.in_bulk and not self._settled.is_set():
-                raise ControlError("nothing was changed: devices are still being found; try again")
-            change = self._draining.drain if request.command == "drain" else self._draining.undrain
-            outcome = await change(request)
-            self._reconciler.refresh()
-            return outcome
-        if request.command == "holders" or not request.words:
-            return set(request.words), False
-        names = self._inventory.names()
-        return {each.device.key for word in request.words for each in names.find(word)}, False
-
-    async def _answer(self, request: Request) -> Status:
-        self._problems.clear("accept")
-        keys, changed = await self._carry_out(request)
-        keys |= {device.key for device in self._inventory.devices() if device.part_of in keys}
-        if request.command != "metrics":
-            await self._holders.freshen()
-        holders = self._inventory.holders(keys)
-        if request.command == "holders":
-            return Status((), (), (), (), (), ready=self._ready, holders=holders)
-        self._placer.machine()  # On a large node each of these two is work enough for one turn.
-        await asyncio.sleep(0)
-        # A command on many devices would otherwise hold up the loop, for details that go unused.
-        status = self._status.build(keys.__contains__ if request.only_looks else lambda _: False)
-        resources = map(self._front_end.with_registration, status.resources)
-        if dra := self._dra:
-            resources = map(dra.with_registration, resources)
-            status = replace(status, claims=tuple(map(dra.with_refusal, status.claims)))
-        status = with_registrations(status, resources)
-        pods_known = self._holders.pods_known
-        status = replace(status, pid=os.getpid(), ready=self._ready, pods_known=pods_known)
-        if request.command == "metrics":
-            samples = tuple(s for worker in self._units.workers.values() for s in worker.samples)
-            samples += tuple(self._layouts.samples())
-            latencies = self._front_end.latencies() + (dra.latencies() if dra else ())
-            return replace(status, latencies=latencies, samples=samples)
-        if request.command == "report":
-            return replace(status, histories=tuple(self._history.all()))
-        if request.words or request.all:
-            devices = tuple(device for device in status.devices if device.key in keys)
-            status = replace(status, devices=devices, holders=holders, changed=changed)
-            return replace(status, keys=tuple(sorted(keys)))
-        return status
+        await self._reports.wait_until_settled(RELOAD_LIMIT)

@@ -1,11 +1,13 @@
 """The parts that find and judge devices. The daemon serves with them; `discover` only looks."""
 
 import asyncio
+from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
 from devwarden.proto.devices import Place
 from devwarden.proto.facts import DeclaredPlaces, Wishes
+from devwarden.proto.messages import Unit
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Drain
 from devwarden.supervisor.allocations.allocation import Allocation
@@ -20,6 +22,7 @@ from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
 from devwarden.supervisor.observers.boot_hold import HealthyDevices
 from devwarden.supervisor.observers.events import StoredEvents
+from devwarden.supervisor.observers.facts import InventoryFacts
 from devwarden.supervisor.observers.history import History
 from devwarden.supervisor.observers.past import Past
 from devwarden.supervisor.placement.layouts import Layouts
@@ -27,8 +30,11 @@ from devwarden.supervisor.placement.placer import Placer
 from devwarden.supervisor.processes.memos import Memo, Memos, memos_file
 from devwarden.supervisor.processes.spawner import Spawner
 from devwarden.supervisor.processes.unit_tree import UnitTree
-from devwarden.supervisor.refresh import Reconciler
+from devwarden.supervisor.refresh import Refresher
+from devwarden.supervisor.reports import Reports
+from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.problems import Problems
+from devwarden.supervisor.system.schedule import Schedule
 from devwarden.supervisor.system.state_files import StateFile, read_boot_id
 from devwarden.supervisor.system.state_folder import StateFolder
 
@@ -49,7 +55,6 @@ class StateFiles(NamedTuple):
 class Parts(NamedTuple):
     """For whoever wires them further. No part is given this: each gets what it needs."""
 
-    boot_id: str
     problems: Problems
     state: StateFolder
     files: StateFiles
@@ -59,7 +64,7 @@ class Parts(NamedTuple):
     history: History
     lists: DeviceLists
     units: UnitTree
-    reconciler: Reconciler
+    schedule: Schedule
     placer: Placer
     layouts: Layouts
     status: StatusBuilder
@@ -97,9 +102,9 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
     )
     inventory, lists = Inventory(allocations, settings.health), DeviceLists(problems)
     history = History(files.history, inventory)
-    drains, memos = Drains(files.drains, history.drains), Memos(files.memos, boot_id)
-    units = UnitTree(spawner, memos, problems, may_act=may_act)
-    reconciler = Reconciler(inventory, units, drains, problems)
+    schedule = Schedule()
+    drains, memos = Drains(files.drains, history.drains, schedule), Memos(files.memos, boot_id)
+    units = UnitTree(spawner, memos, problems, schedule, may_act=may_act)
     places, wishes = partial(_declared_places, units), partial(units.fact, Wishes)
     placer = Placer(allocations, inventory.snapshots, places, wishes)
     layouts = Layouts(placer, allocations)
@@ -107,7 +112,6 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
         inventory, history, allocations, lists, units, drains, problems, placer, layouts
     )
     return Parts(
-        boot_id,
         problems,
         state,
         files,
@@ -117,8 +121,22 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
         history,
         lists,
         units,
-        reconciler,
+        schedule,
         placer,
         layouts,
         status,
     )
+
+
+def start_looking(
+    parts: Parts, settings: Settings, helpers: Iterable[Unit], capture: str
+) -> asyncio.Task[None]:
+    """Run the workers and refresh the inventory, with no front end and no observer."""
+    units, inventory = parts.units, parts.inventory
+    reports = Reports(units, inventory, parts.drains, set())
+    facts = [InventoryFacts(inventory, parts.drains)]
+    refresher = Refresher(
+        parts.schedule, units, reports, parts.allocations, inventory, parts.problems, facts
+    )
+    refresher.configure(settings, helpers, capture)
+    return tasks.start_essential(refresher.run())

@@ -48,6 +48,11 @@ class Claim(Struct, frozen=True, omit_defaults=True):
         known = {user.pod_uid for user in self.users}
         return set(self.pod_uids) - known if self.devices else set()
 
+    def repeats(self, earlier: "Claim | None") -> bool:
+        """Return whether `earlier` is still prepared, and has the same devices."""
+        had = earlier.devices if earlier and not earlier.unprepared else ()
+        return [each.choice for each in had] == [each.choice for each in self.devices]
+
     def in_boot(self, boot_id: str) -> "Claim":
         """As it is to be read in this boot."""
         stale = tuple(replace(device, stale=True, former_nodes=()) for device in self.devices)

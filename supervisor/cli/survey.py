@@ -22,7 +22,7 @@ from devwarden.proto.status import Status
 from devwarden.proto.text import printable
 from devwarden.supervisor.cli.parser import CommandError
 from devwarden.supervisor.config.load import require_host_root
-from devwarden.supervisor.parts import assemble
+from devwarden.supervisor.parts import assemble, start_looking
 from devwarden.supervisor.processes.forkserver import Forkserver
 from devwarden.supervisor.processes.spawner import LOCKS, Spawner
 from devwarden.supervisor.system.disk import SerialThread, done_within
@@ -105,8 +105,8 @@ async def _look(
     if not copied:
         silent = f"the state folder {state_dir} does not answer, so no drain is shown"
         parts.problems.set(state_dir, "state", [silent])
-    reconciler, units, loop = parts.reconciler, parts.units, asyncio.get_running_loop()
-    reconciler.configure(settings, parts.boot_id, helpers, scratch if capturing else "")
+    units, loop = parts.units, asyncio.get_running_loop()
+    refreshing = start_looking(parts, settings, helpers, scratch if capturing else "")
     busy = loop.time()
     while loop.time() < busy + QUIET:
         await asyncio.sleep(0.02)
@@ -115,6 +115,7 @@ async def _look(
     parts.lists.update(parts.inventory.snapshots())
     facts = [fact for report in units.reports() for fact in report.facts]
     status = replace(parts.status.build(lambda _: True), histories=tuple(parts.history.all()))
+    refreshing.cancel()
     units.stop()
     await parts.state.close()
     return status, facts

@@ -8,19 +8,22 @@ from devwarden.proto.control import ControlError
 from devwarden.proto.status import Drain
 from devwarden.supervisor.system.disk import done_within
 from devwarden.supervisor.system.log import log
+from devwarden.supervisor.system.schedule import Schedule
 from devwarden.supervisor.system.state_files import PATIENCE, StateFile
 
 
 class Drains:
     """The drains in force, by key. `by_key` is replaced on each change, never edited."""
 
-    def __init__(self, file: StateFile[list[Drain]], recall: Callable[[], list[Drain]]) -> None:
+    def __init__(
+        self, file: StateFile[list[Drain]], recall: Callable[[], list[Drain]], schedule: Schedule
+    ) -> None:
         """`recall` returns the drains that the history knows of, to replace a damaged file."""
         self._file, self._recall = file, recall
         self.by_key = self._read(file.initial())
         # False while the state folder hangs and this boot has made no copy of the file.
         self.known = file.is_known
-        self.on_change: Callable[[], None] = lambda: None
+        self._schedule = schedule
         # The read or write that is under way. `by_key` follows the disk, however late that ends.
         self._busy = None if file.reading.done() else asyncio.create_task(self._read_late())
 
@@ -75,4 +78,4 @@ class Drains:
         for key in self.by_key.keys() - drains.keys():
             log.info("%s is no longer drained", self.by_key[key].name)
         self.by_key, self.known = drains, True
-        self.on_change()
+        self._schedule.soon()

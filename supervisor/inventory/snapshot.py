@@ -1,8 +1,7 @@
-"""What the inventory publishes of one resource, and what it needs of whoever serves that."""
+"""What the inventory publishes of one resource."""
 
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Protocol
 
 from msgspec import Struct
 
@@ -72,13 +71,3 @@ class Snapshot(Struct, frozen=True, dict=True):
         healthy_only = self.resource.bundle and self.resource.bundle.per_device
         usable = (e for e in self.entries if not (e.reason if healthy_only else e.withheld))
         return {entry.device.key: 1 for entry in usable}
-
-
-class FrontEnd(Protocol):
-    """Serves snapshots to the kubelet through one of its APIs, and owns that API's limits."""
-
-    def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
-        """Serve these resources, by name, and withdraw all others."""
-
-    def in_effect(self, resource: str) -> bool:
-        """True once the kubelet has been told all that was last published of the resource."""

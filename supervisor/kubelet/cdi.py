@@ -17,12 +17,12 @@ from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.settings import Cdi
 from devwarden.supervisor.allocations.allocation import VENDOR, Allocation, Share
 from devwarden.supervisor.allocations.record import Allocations
-from devwarden.supervisor.inventory.inference import joined_members
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.clock import until_next
 from devwarden.supervisor.system.disk import RETRY, SerialThread, done_within
 from devwarden.supervisor.system.problems import Problems
+from devwarden.supervisor.system.schedule import Schedule
 
 T = TypeVar("T")
 # A bundle is one CDI device, so that a replayed grant never names a member that has left.
@@ -129,7 +129,7 @@ class CdiSpecs:
         is_stale: Callable[[str, Share, Grant], bool],
         runtime_has_cdi: Callable[[], bool | None],
         problems: Problems,
-        changed: Callable[[], None],
+        schedule: Schedule,
     ) -> None:
         """`runtime_has_cdi` returns None while the runtime's answer is worth waiting for."""
         self._is_stale = is_stale
@@ -139,7 +139,7 @@ class CdiSpecs:
         self._granting: bool | None = False
         self._allocations = allocations
         self._problems = problems
-        self._changed = changed
+        self._schedule = schedule
         self._settings = Cdi()
         self._snapshots: dict[str, Snapshot] = {}
         # By resource.
@@ -181,9 +181,6 @@ class CdiSpecs:
             name: self._listed[name] if last.get(name) is snapshot else edits(snapshot)
             for name, snapshot in self._snapshots.items()
         }
-        for event in list(joined_members(self._allocations, self._snapshots)):
-            self._allocations.apply(event)
-            self._changed()
         self._wanted = self._with_held()
         if self._wanted != self._written and (not self._task or self._task.done()):
             self._task = tasks.start_essential(self._write())
@@ -221,7 +218,7 @@ class CdiSpecs:
             filled = [resource for resource, named in self._written.items() if named]
             for resource in await self._thread.run(_missing_specs, folder, filled):
                 self._written.pop(resource, None)
-                self._changed()
+                self._schedule.soon()
 
     async def _on_disk(self, call: Callable[..., T], *arguments: object) -> T:
         job = self._thread.run(call, *arguments)
@@ -233,12 +230,12 @@ class CdiSpecs:
         wrong = f"CDI specs cannot be written to {self._settings.dir}: {why}"
         self._problems.set("cdi", "cdi", [f"{wrong}; grants carry plain device nodes meanwhile"])
         self._failed = True
-        self._changed()
+        self._schedule.soon()
 
     def _recover(self) -> None:
         self._problems.clear("cdi")
         self._failed = False
-        self._changed()
+        self._schedule.soon()
 
     def ready(self, resource: str) -> bool:
         """Its spec is on disk, or cannot be written, in which case grants carry plain nodes."""

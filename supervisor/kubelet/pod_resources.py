@@ -1,6 +1,7 @@
 """Asks the kubelet which pods there are, and which IDs they hold."""
 
 import asyncio
+import math
 import os
 from typing import Any
 
@@ -12,22 +13,56 @@ from devwarden.supervisor.allocations.events import PodList
 from devwarden.supervisor.kubelet.channels import dial
 from devwarden.supervisor.kubelet.plugin_dir import POD_RESOURCES_SOCKET
 
-# Seconds that an answer may take.
+# An answer may take this many seconds.
 LIMIT = 3.0
+# After this many seconds without a sign of an admission, none is taken to be under way.
+CALM = 0.3
 # It has a folder for each pod, called namespace_name_UID.
 POD_LOGS = "/var/log/pods"
 
 
-async def list_pods(kubelet_root: str) -> PodList | None:
-    """None when there is no answer. Never call it while an Allocate may be in flight."""
-    try:
-        async with dial(os.path.join(kubelet_root, POD_RESOURCES_SOCKET)) as channel:
-            async with asyncio.timeout(LIMIT):
-                call: Any = channel.unary_unary("/v1.PodResourcesLister/List")
-                answer = await call(b"")
-        return await asyncio.to_thread(_parse, answer)
-    except (grpc.RpcError, DecodeError, OSError, RuntimeError):
-        return None
+class PodResources:
+    """The client. A call during an admission can make the kubelet give one device to two pods."""
+
+    def __init__(self, kubelet_root: str) -> None:
+        # It is empty for a host tree with no kubelet of its own, which has no pods.
+        self.kubelet_root = kubelet_root
+        # Any part sets it to have `PodTracker` ask the kubelet soon.
+        self.wanted = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._calls_in_flight, self._busy_at = 0, -math.inf
+
+    def configure(self, kubelet_root: str) -> None:
+        self.kubelet_root = kubelet_root
+        self.wanted.set()
+
+    def call_began(self) -> None:
+        """Note that an Allocate or a GetPreferredAllocation has come in."""
+        self._calls_in_flight += 1
+
+    def call_ended(self) -> None:
+        self._calls_in_flight -= 1
+        self.note_admission()
+
+    def note_admission(self) -> None:
+        self._busy_at = self._loop.time()
+
+    async def wait_for_calm(self) -> None:
+        while self._calls_in_flight or self._loop.time() < self._busy_at + CALM:
+            await asyncio.sleep(CALM / 3)
+
+    async def list_pods(self) -> PodList | None:
+        """Return None if there is no answer. The caller must know that no IDs are in flight."""
+        if not self.kubelet_root:
+            return None
+        try:
+            async with dial(os.path.join(self.kubelet_root, POD_RESOURCES_SOCKET)) as channel:
+                async with asyncio.timeout(LIMIT):
+                    call: Any = channel.unary_unary("/v1.PodResourcesLister/List")
+                    answer = await call(b"")
+            return await asyncio.to_thread(_parse, answer)
+        except (grpc.RpcError, DecodeError, OSError, RuntimeError):
+            return None
 
 
 def _parse(answer: bytes) -> PodList:

@@ -1,20 +1,24 @@
 """Asks the container runtime what the kubelet cannot say of a pod, and takes in its answers."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterator
 
 from devwarden.proto.facts import PodAnswers, PodQuestions, RuntimeCdi
 from devwarden.proto.kinds import CONTAINER_RUNTIME
 from devwarden.supervisor.allocations.events import ContainersInspected
-from devwarden.supervisor.allocations.record import Allocations
+from devwarden.supervisor.inventory.renumbering import Renumbering
 from devwarden.supervisor.processes.unit_tree import UnitTree
 
 
 class RuntimeEvidence:
     """Nothing follows from silence: only an answer ends a claim or frees a node."""
 
-    def __init__(self, allocations: Allocations, units: UnitTree) -> None:
+    def __init__(
+        self, units: UnitTree, renumbering: Renumbering, ending_pods: Callable[[], Collection[str]]
+    ) -> None:
+        """`ending_pods` returns the UIDs of the pods that keep a claim only while they run."""
         self._units = units
-        self._allocations = allocations
+        self._renumbering = renumbering
+        self._ending_pods = ending_pods
         self._questions = PodQuestions(0, (), {})
         self._taken: PodAnswers | None = None
 
@@ -25,20 +29,18 @@ class RuntimeEvidence:
         worker = self._units.workers.get(CONTAINER_RUNTIME)
         return None if worker and not (worker.settled or worker.report) else False
 
-    def questions(
-        self, ending: Collection[str], renumbered: Mapping[str, tuple[str, ...]]
-    ) -> PodQuestions:
-        """Return the fact for the runtime's worker, under a new serial if it has changed."""
-        last, wanted = self._questions, (tuple(sorted(ending)), dict(renumbered))
-        if wanted != (last.ending, last.renumbered):
-            self._questions = PodQuestions(last.serial + 1, *wanted)
-        return self._questions
+    def facts(self, topics: set[str]) -> Iterator[PodQuestions]:
+        """Yield the questions for the runtime's worker, under a new serial if they have changed."""
+        if PodQuestions.topic_of() in topics:
+            last = self._questions
+            wanted = tuple(sorted(self._ending_pods())), dict(self._renumbering.former_nodes)
+            if wanted != (last.ending, last.renumbered):
+                self._questions = PodQuestions(last.serial + 1, *wanted)
+            yield self._questions
 
-    def take_answers(self) -> bool:
-        """Note which nodes the containers really have. Return whether that was news."""
-        version, answers = self._allocations.version, self._units.fact(PodAnswers)
+    def events(self) -> Iterator[ContainersInspected]:
+        answers = self._units.fact(PodAnswers)
         # An answer to an earlier question may be older than the last change of the nodes.
         if answers and answers != self._taken and answers.serial == self._questions.serial:
             self._taken = answers
-            self._allocations.apply(ContainersInspected(answers.nodes))
-        return self._allocations.version != version
+            yield ContainersInspected(answers.nodes)

@@ -29,8 +29,10 @@ class BootHold:
     def __init__(self, file: StateFile[HealthyDevices], boot_id: str, until: float) -> None:
         self._file = file
         self._stored = file.initial() or HealthyDevices(boot_id, ())
+        # The state folder hung at the start, so it is not known which devices to wait for.
+        self.is_blind = not file.is_known
         self._boot_id = boot_id
-        self._until = until
+        self.until = until
         self._healthy: Mapping[str, frozenset[str]] | None = None
         self._due = math.inf
         # When each device stopped being Healthy.
@@ -57,8 +59,8 @@ class BootHold:
                 for resource, key in self._stored.healthy
                 if key not in healthy.get(resource, anywhere) and key not in excused
             }
-            if self.awaited and now < self._until:
-                return self._until
+            if self.awaited and now < self.until:
+                return self.until
             if self.awaited:
                 log.warning("no longer waiting for %s: boot_hold has passed", self.describe())
                 self.awaited = set()

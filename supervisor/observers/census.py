@@ -9,20 +9,35 @@ from devwarden.proto.facts import Alike, Census
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.observers.history import History
+from devwarden.supervisor.observers.readiness import Readiness
 from devwarden.supervisor.processes.unit_tree import UnitTree
+from devwarden.supervisor.reports import Reports
 
 
 class CensusSource:
     """Counts a resource again only when its devices have changed."""
 
-    def __init__(self, inventory: Inventory, history: History, units: UnitTree) -> None:
+    def __init__(
+        self,
+        inventory: Inventory,
+        history: History,
+        units: UnitTree,
+        reports: Reports,
+        readiness: Readiness,
+    ) -> None:
+        self._reports, self._readiness = reports, readiness
         self._inventory = inventory
         self._history = history
         self._units = units
         # By resource.
         self._counted: dict[str, tuple[tuple[Entry, ...], list[Alike]]] = {}
 
-    def fact(self) -> Census:
+    def facts(self, topics: set[str]) -> Iterator[Census]:
+        # With only a part of the devices, a label could go, and with it the pods that select by it.
+        if Census.topic_of() in topics and self._readiness.ready and self._reports.settled:
+            yield self._census()
+
+    def _census(self) -> Census:
         last, snapshots = self._counted, self._inventory.snapshots()
         self._counted = {
             name: last[name]

@@ -7,8 +7,7 @@ reader gets each event at least once and in order, however the daemon or a worke
 import asyncio
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from typing import get_args
 
@@ -26,6 +25,7 @@ from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.disk import done_within
 from devwarden.supervisor.system.problems import Problems
+from devwarden.supervisor.system.schedule import Schedule
 from devwarden.supervisor.system.state_files import StateFile
 
 # How many events are kept for a reader that is behind. The oldest go first.
@@ -107,13 +107,13 @@ class EventLog:
         history: History,
         units: UnitTree,
         problems: Problems,
-        changed: Callable[[], None],
+        schedule: Schedule,
     ) -> None:
         self._file = file
         self._history = history
         self._units = units
         self._problems = problems
-        self._changed = changed
+        self._schedule = schedule
         self._events: list[tuple[int, DeviceEvent]] = []
         # By unit name.
         self._readers: dict[str, Reader] = {}
@@ -157,11 +157,15 @@ class EventLog:
         self._readers = {reader.name: reader for reader in readers}
         return units
 
-    def fact_sources(self) -> dict[str, Callable[[], Fact | None]]:
-        return {
-            PodEventsTaken.topic_of(): self._pod_events_taken,
-            **{DeviceEvents.topic_of(name): partial(self._fact, name) for name in self._readers},
-        }
+    def facts(self, topics: set[str]) -> Iterator[Fact]:
+        yield self._pod_events_taken()
+        self._take_progress()
+        for name, reader in self._readers.items():
+            if DeviceEvents.topic_of(name) in topics:
+                batch = islice(
+                    self._waiting(reader), HOOK_BATCH if reader.command else CLUSTER_BATCH
+                )
+                yield DeviceEvents(name, tuple(e for e in batch if e[0] <= self._sendable))
 
     def add(self, event: DeviceEvent) -> None:
         self._serial += 1
@@ -201,7 +205,7 @@ class EventLog:
     async def _release(self, writing: asyncio.Task[None], serial: int) -> None:
         await done_within(STORE_LIMIT, writing)
         self._sendable = max(self._sendable, serial)
-        self._changed()
+        self._schedule.soon()
 
     def _waiting(self, reader: Reader) -> Iterator[tuple[int, DeviceEvent]]:
         start = bisect_right(self._events, reader.done, key=lambda each: each[0])
@@ -215,7 +219,7 @@ class EventLog:
             for event in fact.events:
                 if event.id not in before:
                     self.add(event)
-                    self._changed()
+                    self._schedule.soon()
                 self._pod_events[event.id] = before.get(event.id, self._serial)
 
     def _pod_events_taken(self) -> PodEventsTaken:
@@ -248,10 +252,3 @@ class EventLog:
         self._problems.set("events", "worker", lost)
         done = min((reader.done for reader in self._readers.values()), default=self._serial)
         del self._events[: bisect_right(self._events, max(done, oldest), key=lambda each: each[0])]
-
-    def _fact(self, name: str) -> DeviceEvents | None:
-        self._take_progress()
-        if not (reader := self._readers.get(name)):
-            return None
-        batch = islice(self._waiting(reader), HOOK_BATCH if reader.command else CLUSTER_BATCH)
-        return DeviceEvents(name, tuple(each for each in batch if each[0] <= self._sendable))

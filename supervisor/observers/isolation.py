@@ -1,6 +1,7 @@
 """Tells the isolation service what to do, and makes problems of what it cannot."""
 
 import asyncio
+import math
 import os
 import time
 from contextlib import suppress
@@ -8,7 +9,11 @@ from contextlib import suppress
 import msgspec
 
 from devwarden.proto import isolation
+from devwarden.proto.facts import Confined
 from devwarden.proto.isolation import Order, Outcome
+from devwarden.supervisor.config_keeper import ConfigKeeper
+from devwarden.supervisor.processes.unit_tree import UnitTree
+from devwarden.supervisor.reports import Reports
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.clock import until_next
 from devwarden.supervisor.system.disk import SerialThread
@@ -19,11 +24,14 @@ LOOK_EVERY, SILENCE = 2.0, 45.0
 
 
 class IsolationOrders:
-    """The order outlives the daemon, so that a restart lets nothing onto the exclusive CPUs."""
+    """An observer. Its order outlives the daemon, so a restart lets nothing onto exclusive CPUs."""
 
-    def __init__(self, run_dir: str, problems: Problems) -> None:
+    def __init__(
+        self, config: ConfigKeeper, units: UnitTree, reports: Reports, problems: Problems
+    ) -> None:
+        self._config, self._units, self._reports = config, units, reports
         # The service looks in systemd's folder, whatever the flags or the config name.
-        self._folder = os.environ.get("RUNTIME_DIRECTORY") or run_dir
+        self._folder = os.environ.get("RUNTIME_DIRECTORY") or config.settings.paths.run_dir
         self._problems = problems
         self._thread = SerialThread("isolation")
         self._order: Order | None = None
@@ -32,10 +40,16 @@ class IsolationOrders:
         # The outcome's last time stamp, and when that was first seen.
         self._heard: tuple[int, float] | None = None
 
-    def set(self, order: Order) -> None:
-        if order != self._order:
-            self._order = order
-            self._changed.set()
+    def observe(self, now: float) -> float:
+        cpu, scanner = self._config.settings.cpu, self._units.workers.get("cpu")
+        # While the pools are not known, what an earlier daemon has ordered stands.
+        if self._reports.settled and (not scanner or scanner.report):
+            exclusive = tuple(sorted(self._units.reserved_cpus())) if cpu and cpu.isolate else ()
+            order = Order(exclusive, self._units.fact(Confined) or Confined())
+            if order != self._order:
+                self._order = order
+                self._changed.set()
+        return math.inf
 
     async def _follow(self) -> None:
         await self._changed.wait()

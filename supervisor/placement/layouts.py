@@ -93,7 +93,7 @@ class Layouts:
             labels = {"spread": how, "miss": miss or "none"}
             yield Sample("placements_total", "Containers placed, by how they lie", labels, count)
 
-    def review(self, now: float) -> float:
+    def observe(self, now: float) -> float:
         """Count and log the containers whose admission is over. Return when to call again."""
         origins = self._placer.origins
         if not origins:

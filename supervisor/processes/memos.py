@@ -1,6 +1,6 @@
 """What each unit's worker wants its successors to know. The supervisor never looks inside."""
 
-from collections.abc import Callable, Container
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +9,6 @@ from msgspec import Struct
 
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import Paths
-from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile
 
@@ -42,10 +41,8 @@ class Memos:
         self._file = file
         self._boot = boot
         self._memos = self._valid(file.initial())
-        # Called with the name of a memo that has been read only now.
-        self.on_late: Callable[[str], None] = lambda _: None
-        if not file.reading.done():
-            self._reading = tasks.start_essential(self._read_late(set(self._memos)))
+        # While the file is unread, these names are known from its copy.
+        self._known = None if file.reading.done() else set(self._memos)
 
     def get(self, name: str) -> Any:
         return self._memos[name].value if name in self._memos else None
@@ -58,10 +55,12 @@ class Memos:
     def _valid(self, stored: dict[str, Memo] | None) -> dict[str, Memo]:
         return {name: m for name, m in (stored or {}).items() if m.boot_id in ("", self._boot)}
 
-    async def _read_late(self, known: Container[str]) -> None:
-        """The state folder hung at the start. It may have the last good pools, for one."""
-        late = {n: m for n, m in self._valid(await self._file.reading).items() if n not in known}
+    async def read_late(self) -> Collection[str]:
+        """Wait for a state folder that hung at the start, and return the names that it adds."""
+        if self._known is None:
+            return ()
+        stored = self._valid(await self._file.reading)
+        late = {name: memo for name, memo in stored.items() if name not in self._known}
         self._memos |= late
         self._file.save_soon(dict(self._memos))
-        for name in late:
-            self.on_late(name)
+        return late

@@ -1,6 +1,6 @@
 """The tree of units: starts and stops them as their parents ask, and passes facts among them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
@@ -11,9 +11,11 @@ from devwarden.supervisor.processes.memos import Memos
 from devwarden.supervisor.processes.pipes import Inbox, Pipes
 from devwarden.supervisor.processes.spawner import Spawner
 from devwarden.supervisor.processes.worker import LOOKS_PER_DEADLINE, SupervisedWorker
+from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.clock import RunningClock
 from devwarden.supervisor.system.log import log
 from devwarden.supervisor.system.problems import Problems
+from devwarden.supervisor.system.schedule import Schedule
 
 F = TypeVar("F", bound=BaseFact)
 
@@ -22,12 +24,19 @@ class UnitTree:
     """Every unit that should exist, each with its worker."""
 
     def __init__(
-        self, spawner: Spawner, memos: Memos, problems: Problems, *, may_act: bool
+        self,
+        spawner: Spawner,
+        memos: Memos,
+        problems: Problems,
+        schedule: Schedule,
+        *,
+        may_act: bool,
     ) -> None:
         # By unit name.
         self.workers: dict[str, SupervisedWorker] = {}
-        # Called with the name of a unit that has news, or has been removed.
-        self.on_change: Callable[[str], None] = lambda _: None
+        # These units have news or have been removed. They are in order of arrival.
+        self.changed: dict[str, None] = {}
+        self._schedule = schedule
         self._spawner = spawner
         self._connect = partial(Pipes, Inbox())
         self._clock = RunningClock()
@@ -40,7 +49,7 @@ class UnitTree:
         self._last_reports: dict[str, Report] = {}
         # By topic.
         self._facts: dict[str, Fact] = {}
-        memos.on_late = self._hand_over_memo
+        self._late_memos = tasks.start_essential(self._hand_over_late_memos())
 
     def configure(self, host: Host, roots: Iterable[Unit]) -> None:
         self._host = host
@@ -48,6 +57,14 @@ class UnitTree:
         self._set_children("", roots)
         for worker in self.workers.values():
             worker.assign(worker.unit, host)
+
+    def mark_changed(self, *names: str) -> None:
+        self.changed |= dict.fromkeys(names)
+        self._schedule.soon()
+
+    def take_changed(self) -> list[str]:
+        names, self.changed = list(self.changed), {}
+        return names
 
     def root_of(self, name: str) -> str:
         while parent := self._parents[name]:
@@ -60,6 +77,9 @@ class UnitTree:
     def fact(self, kind: type[F]) -> F | None:
         fact = self._facts.get(kind.topic_of())
         return fact if isinstance(fact, kind) else None
+
+    def reserved_cpus(self) -> set[int]:
+        return {cpu for report in self.reports() for cpu in report.reserved_cpus}
 
     def needed_topics(self) -> set[str]:
         return {topic for worker in self.workers.values() for topic in worker.unit.needs}
@@ -93,9 +113,10 @@ class UnitTree:
         for worker in self.workers.values():
             worker.stop()
 
-    def _hand_over_memo(self, name: str) -> None:
+    async def _hand_over_late_memos(self) -> None:
+        late = await self._memos.read_late()
         for worker in self.workers.values():
-            if name == (worker.unit.memo_name or worker.unit.name):
+            if (name := worker.unit.memo_name or worker.unit.name) in late:
                 worker.restart(self._memos.get(name))
 
     def _facts_for(self, unit: Unit) -> tuple[Fact, ...]:
@@ -123,14 +144,14 @@ class UnitTree:
         del self._parents[name]
         self._last_reports.pop(name, None)
         self._problems.clear(name)
-        self.on_change(name)
+        self.mark_changed(name)
 
     def _heard(self, worker: SupervisedWorker) -> None:
         name, report = worker.unit.name, worker.report
         last = self._last_reports.get(name, Report())
         if report and report is not last:
             self._last_reports[name] = report
-            # The front ends go by these in the refresh that this brings about.
+            # The refresh that this brings about reads these before it shares the facts.
             self._facts |= {fact.topic: fact for fact in report.facts}
             if report.units != last.units:
                 self._set_children(name, report.units)
@@ -138,4 +159,4 @@ class UnitTree:
             self._problems.replace(name, report.problems)
             if report.note and report.note != last.note:
                 log.info("%s: %s", name, report.note)
-        self.on_change(name)
+        self.mark_changed(name)

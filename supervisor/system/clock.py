@@ -1,11 +1,19 @@
 """A clock for deadlines, which stands still while the supervisor does not run."""
 
 import asyncio
+from contextlib import suppress
 
 
 def until_next(period: float) -> float:
     """Seconds to the next multiple of `period`. Workers poll then, so one wake-up serves all."""
     return period - asyncio.get_running_loop().time() % period
+
+
+async def wait_and_clear(event: asyncio.Event, seconds: float | None) -> None:
+    """Wait until the event is set or the time is up, and clear it."""
+    with suppress(TimeoutError):
+        await asyncio.wait_for(event.wait(), seconds)
+    event.clear()
 
 
 class RunningClock:

@@ -26,3 +26,16 @@ async def done_within(seconds: float, *jobs: asyncio.Future[T]) -> bool:
         if not all(job.done() for job in jobs):
             await asyncio.wait(jobs, timeout=seconds / 4)
     return all(job.done() for job in jobs)
+
+
+async def write_failure(writing: asyncio.Future[None], seconds: float) -> str:
+    """Wait for a write, and return why it has not succeeded in that time, or ""."""
+    # asyncio would log an error that comes too late for anyone to look at it.
+    writing.add_done_callback(lambda done: done.cancelled() or done.exception())
+    if not await done_within(seconds, writing):
+        return "the disk does not answer"
+    try:
+        writing.result()
+    except OSError as error:
+        return str(error.strerror)
+    return ""

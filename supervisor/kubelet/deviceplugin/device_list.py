@@ -1,7 +1,6 @@
 """One resource as the device plugin API lists it: IDs with their health, within 4 MiB."""
 
 from collections.abc import Iterable, Mapping
-from copy import copy
 from functools import cached_property
 
 from msgspec.structs import replace
@@ -12,14 +11,6 @@ from devwarden.supervisor.kubelet.deviceplugin import encoding
 from devwarden.supervisor.kubelet.deviceplugin.encoding import Run
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system.problems import Problems
-
-
-def _holders_leave_no_mark(snapshot: Snapshot) -> bool:
-    """Whether all that is held is whole devices that are listed as Healthy."""
-    entries = (not h.share.numbered and snapshot.by_id.get(h.share.id) for h in snapshot.held)
-    return not snapshot.resource.bundle and all(
-        e and not (e.reason or e.device.units) and e.room is None for e in entries
-    )
 
 
 class DeviceList:
@@ -67,16 +58,6 @@ class DeviceList:
             fix = f"set {scale.setting} to {value} or {'more' if scale.divides else 'less'}"
         size = f"{self.total} IDs need {self.worst_size} bytes"
         return f"{size}, over the kubelet's limit of 4 MiB: {fix}"
-
-    def after(self, snapshot: Snapshot) -> "DeviceList":
-        """The list of a later snapshot. Most grants and releases change nothing in it."""
-        last = self.snapshot
-        same = (snapshot.resource, snapshot.entries) == (last.resource, last.entries)
-        if not (same and _holders_leave_no_mark(last) and _holders_leave_no_mark(snapshot)):
-            return DeviceList(snapshot)
-        listed = copy(self)
-        listed.snapshot = snapshot
-        return listed
 
     def shaped_like(self, last: "DeviceList") -> "DeviceList":
         """Today's health on the IDs of an earlier list, for when today's IDs are too many."""
@@ -146,7 +127,7 @@ class DeviceLists:
                 table.pop(name, None)
         for name, snapshot in snapshots.items():
             if not (last := self._latest.get(name)) or last.snapshot is not snapshot:
-                self._take(name, last.after(snapshot) if last else DeviceList(snapshot))
+                self._take(name, DeviceList(snapshot))
         self._problems.set(
             "lists", "resource", (f"{name}: {why}" for name, why in self._refusals.items())
         )

@@ -1,45 +1,33 @@
 """Serves each snapshot on an endpoint of its own."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import grpc
 from msgspec.structs import replace
 
 from devwarden.proto.status import Latency, ResourceStatus
+from devwarden.supervisor.allocations.events import SharesFound
+from devwarden.supervisor.inventory.inference import joined_members
 from devwarden.supervisor.inventory.snapshot import Snapshot
-from devwarden.supervisor.kubelet.cdi import CdiSpecs
+from devwarden.supervisor.kubelet.deviceplugin.admission import Backend
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
 from devwarden.supervisor.kubelet.deviceplugin.registration import Endpoint
-from devwarden.supervisor.kubelet.deviceplugin.service import AskDelegate, Backend
-from devwarden.supervisor.kubelet.holders import HolderTracker
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
-from devwarden.supervisor.placement.placer import Placer
 from devwarden.supervisor.system.log import log
 
 
 class DevicePluginFrontEnd:
     """The inventory's front end for the kubelet's device plugin API."""
 
-    def __init__(
-        self,
-        lists: DeviceLists,
-        folder: PluginDir,
-        specs: CdiSpecs,
-        holders: HolderTracker,
-        placer: Placer,
-        ask: AskDelegate,
-        changed: Callable[[], None],
-    ) -> None:
-        """`changed` is called when a registration begins or ends."""
+    def __init__(self, lists: DeviceLists, folder: PluginDir, backend: Backend) -> None:
         # Never started. gRPC shuts down with its last object, and starting up again needs free
         # descriptors: a failure then is for good.
         self._anchor = grpc.aio.server()
-        self._backend = Backend(holders, specs, placer, ask)
+        self._backend = backend
         self._lists = lists
         self._folder = folder
-        self._specs = specs
-        self._changed = changed
+        self._specs = backend.specs
         self._endpoints: dict[str, Endpoint] = {}
         self._leaving: dict[str, tuple[Endpoint, asyncio.Task[None]]] = {}
 
@@ -48,12 +36,11 @@ class DevicePluginFrontEnd:
         return sum(not endpoint.why_not for endpoint in self._endpoints.values())
 
     @property
-    def sparing(self) -> bool:
+    def masks_any(self) -> bool:
         return any(listed.spares_any for listed in self._lists.servable.values())
 
-    @property
-    def advising(self) -> bool:
-        return any(endpoint.service.advising for endpoint in self._endpoints.values())
+    def revise(self, snapshots: Mapping[str, Snapshot]) -> list[SharesFound]:
+        return list(joined_members(self._backend.record, snapshots))
 
     def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
         self._lists.update(snapshots)
@@ -68,9 +55,7 @@ class DevicePluginFrontEnd:
                 self._leaving[name] = endpoint, asyncio.create_task(self._withdraw(name, endpoint))
         for name in lists.keys() - self._endpoints.keys() - self._leaving.keys():
             if self._specs.ready(name):
-                self._endpoints[name] = Endpoint(
-                    lists[name], self._folder, self._backend, self._changed
-                )
+                self._endpoints[name] = Endpoint(lists[name], self._folder, self._backend)
 
     def in_effect(self, resource: str) -> bool:
         endpoint = self._endpoints.get(resource)
@@ -105,4 +90,4 @@ class DevicePluginFrontEnd:
     async def _withdraw(self, name: str, endpoint: Endpoint) -> None:
         await endpoint.withdraw()
         del self._leaving[name]
-        self._changed()
+        self._backend.schedule.soon()

@@ -11,8 +11,9 @@ import grpc
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.channels import RECEIVE_LIMIT, dial
+from devwarden.supervisor.kubelet.deviceplugin.admission import Backend
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList
-from devwarden.supervisor.kubelet.deviceplugin.service import LIST_GAP, OPTIONS, Backend, Service
+from devwarden.supervisor.kubelet.deviceplugin.service import LIST_GAP, OPTIONS, Service
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir, listens, socket_name
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.log import log
@@ -27,9 +28,7 @@ MAX_RETRY = 2.0
 class Endpoint:
     """One resource's socket and gRPC server, made anew for each registration."""
 
-    def __init__(
-        self, listed: DeviceList, folder: PluginDir, backend: Backend, changed: Callable[[], None]
-    ) -> None:
+    def __init__(self, listed: DeviceList, folder: PluginDir, backend: Backend) -> None:
         self._wake = asyncio.Event()
         self.service = Service(listed, backend, self._wake.set)
         self.registrations = 0
@@ -37,8 +36,7 @@ class Endpoint:
         self.why_not = "registering"
         self._name = listed.resource.name
         self._folder = folder
-        self._holders = backend.holders
-        self._changed = changed
+        self._backend = backend
         self._socket = ""
         self._withdrawn = False
         folder.watchers.add(self._wake)
@@ -87,7 +85,10 @@ class Endpoint:
                 return "the kubelet restarted"
             return "" if os.path.exists(self._socket) else "its socket was deleted"
 
-        self._holders.registering()
+        # A kubelet that is starting must find its pods' IDs Healthy in its very first list.
+        self._backend.checkpoint.note_kubelet()
+        self._backend.pods.wanted.set()
+        await self._backend.schedule.now()
         server = grpc.aio.server(handlers=[self.service.handler], options=[RECEIVE_LIMIT])
         try:
             name = socket_name(self._folder.path, self._name)
@@ -144,4 +145,4 @@ class Endpoint:
             log.warning("%s: not registered: %s", self._name, why_not)
         else:
             log.info("%s: registered, %d of %d Healthy", self._name, listed.healthy, listed.total)
-        self._changed()
+        self._backend.schedule.soon()

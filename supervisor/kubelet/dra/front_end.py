@@ -1,34 +1,37 @@
 """Serves all the resources that are routed to DRA as one driver, with one pool."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from msgspec.structs import replace
 
-from devwarden.proto.claims import AllocatedClaim, ClaimRef
 from devwarden.proto.devices import DRA_PREFIX
 from devwarden.proto.facts import PodAnswers, RuntimeCdi, Slices, SlicesPublished
 from devwarden.proto.kinds import KUBE
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
-from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.events import ClaimRenewed
+from devwarden.supervisor.allocations.files import RecordFiles
 from devwarden.supervisor.allocations.record import Allocations
-from devwarden.supervisor.inventory.inventory import Inventory
+from devwarden.supervisor.inventory.renumbering import Renumbering
 from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.kubelet.checkpoint import has_our_claims
 from devwarden.supervisor.kubelet.dra import decisions, health
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
+from devwarden.supervisor.kubelet.dra.prepare import Preparer
 from devwarden.supervisor.kubelet.dra.registration import Endpoint
-from devwarden.supervisor.kubelet.dra.service import Backend, Service
+from devwarden.supervisor.kubelet.dra.service import Service
 from devwarden.supervisor.kubelet.dra.slices import Slicer
-from devwarden.supervisor.kubelet.dra.tracker import ClaimKeeper
+from devwarden.supervisor.kubelet.dra.spec_files import SpecFiles
+from devwarden.supervisor.kubelet.dra.tracker import ClaimTracker
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.processes.unit_tree import UnitTree
-from devwarden.supervisor.refresh import Reconciler
+from devwarden.supervisor.reports import Reports
 from devwarden.supervisor.system.problems import Problems
-from devwarden.supervisor.system.state_files import StateFile
+from devwarden.supervisor.system.schedule import Schedule
 
 # Seconds that hardware waits for the slices to give it up, before it passes on all the same.
 # Prepare would refuse it, so waiting only spares a pod that would then never start.
@@ -40,65 +43,99 @@ _NO_KUBECONFIG = (
 
 
 class DraFrontEnd:
-    """The inventory's front end for DRA. Without [dra], it stays until the last claim has ended."""
+    """The front end for DRA. It does nothing until the config has [dra], or the node has claims."""
 
     def __init__(
         self,
-        inventory: Inventory,
-        allocations: Allocations,
-        file: StateFile[list[Claim]],
+        record: Allocations,
+        files: RecordFiles,
+        renumbering: Renumbering,
         folder: PluginDir,
         units: UnitTree,
-        reconciler: Reconciler,
+        reports: Reports,
         machine: Callable[[], Machine],
         problems: Problems,
+        schedule: Schedule,
     ) -> None:
-        self._inventory = inventory
-        self._allocations = allocations
-        self._units = units
-        self._reconciler = reconciler
+        self._record = record
+        self._is_stale = renumbering.is_stale
+        self._units, self._reports = units, reports
         self._machine = machine
         self._problems = problems
+        self._schedule = schedule
         self._loop = asyncio.get_running_loop()
         fetch = partial(units.ask, KUBE, {})
-        self.keeper = ClaimKeeper(allocations, file, problems, fetch, reconciler.refresh)
-        self._service = Service(Backend(self.keeper, fetch, self._decide))
-        self._endpoint = Endpoint(self._service.handlers, folder, reconciler.refresh_soon)
-        self._settings = Settings()
+        self.tracker = ClaimTracker(record, fetch, problems, schedule)
+        self._specs = SpecFiles(record, problems)
+        self._preparer = Preparer(
+            record, fetch, self._servable, files, self._specs, self.tracker, schedule
+        )
+        self._service = Service(self._preparer)
+        self._endpoint = Endpoint(self._service.handlers, folder, schedule)
+        self._settings: Settings | None = None
+        self._is_active = False
         self._slicer = Slicer()
-        # None until every worker has reported. Part of the devices would look like a change.
+        # It is None until every worker has reported, since a part would look like a change.
         self._catalog: Catalog | None = None
         self._made_of: Machine | None = None
         self._offered: tuple[tuple[object, ...], Slices] | None = None
         self._offered_at = 0.0
+        # The claims' grants and their health were last worked out from these.
+        self._revised_for: object = None
         self._health_of: object = None
 
     def configure(self, settings: Settings) -> None:
-        self._settings, self._service.pool = settings, settings.node.name
-        self._service.run_dir = settings.paths.run_dir
-        self.keeper.configure(settings)
+        root, is_first = settings.node.kubelet_root, self._settings is None
+        self._settings = settings
+        self._is_active |= bool(settings.dra or self._record.claims)
+        if is_first and root and not self._is_active:
+            self._is_active = has_our_claims(root, settings.paths.run_dir)
+        if self._is_active:
+            self._service.configure(settings)
+            self._specs.configure(settings.cdi.dir)
+            self.tracker.configure(root)
+
+    def revise(self, snapshots: Mapping[str, Snapshot]) -> list[ClaimRenewed]:
+        """Bring the catalog up to date, and return the grants that the claims should have now."""
+        if not (self._is_active and (self._catalog or self._reports.settled)):
+            return []
+        # The model of the machine is made anew only when a device has changed.
+        if (machine := self._machine()) is not self._made_of or not self._catalog:
+            self._made_of, self._catalog = machine, Catalog(snapshots)
+            refusals = (f"{name}: {why}" for name, why in self._catalog.refusals.items())
+            self._problems.set("slices", "resource", refusals)
+        catalog, claims = self._catalog, list(self._record.claims.values())
+        stale = [self._is_stale(d.kind, d.share, d.grant) for c in claims for d in c.devices]
+        if (catalog, stale, claims) == self._revised_for:
+            return []
+        self._revised_for = catalog, stale, claims
+        return [decisions.renewal(claim, catalog, self._is_stale) for claim in claims]
 
     def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
-        claims, settings = self._allocations.claims, self._settings
-        if self._catalog or self._reconciler.settled:
-            self._take_devices(snapshots)
+        claims, settings = self._record.claims, self._settings
+        if not (settings and self._is_active):
+            return
+        if self._catalog:
+            self._specs.update()
+            self._publish_health(self._catalog)
+            self._publish_slices(self._catalog)
         if answers := self._units.fact(PodAnswers):
-            self.keeper.pods_ended(answers.ended)
-        self.keeper.refreshed()
+            self.tracker.pods_ended(answers.ended)
         cut_off = claims and not settings.node.kubeconfig
         self._problems.set("kubeconfig", "dra", [_NO_KUBECONFIG] if cut_off else [])
         # Until the slices are empty the scheduler can still send a claim, which needs an answer.
         needed = settings.dra or claims or not self._in_effect
         self._endpoint.listen(settings.node.kubelet_root if needed else "")
         if not needed:
-            self._service.refusals.clear()
+            self._preparer.refusals.clear()
 
     def in_effect(self, resource: str) -> bool:
         return self._in_effect or not resource.startswith(DRA_PREFIX)
 
-    def slices(self) -> Slices | None:
-        """None: whatever the API server has may stay."""
-        return self._offered[1] if self._offered else None
+    def facts(self, topics: set[str]) -> Iterator[Slices]:
+        """Yield the slices. While there are none, whatever the API server has may stay."""
+        if self._slices:
+            yield self._slices
 
     def registered(self, resources: Mapping[str, object]) -> int:
         return sum(name.startswith(DRA_PREFIX) for name in resources) * self._endpoint.registered
@@ -119,21 +156,25 @@ class DraFrontEnd:
         )
 
     def with_refusal(self, status: ClaimStatus) -> ClaimStatus:
-        return replace(status, reason=self._service.refusals.get(status.uid, ""))
+        return replace(status, reason=self._preparer.refusals.get(status.uid, ""))
 
     def latencies(self) -> tuple[Latency, ...]:
-        return self._service.latencies
+        return self._service.latencies if self._is_active else ()
 
     def remove_socket(self) -> None:
         self._endpoint.unlink()
 
     @property
+    def _slices(self) -> Slices | None:
+        return self._offered[1] if self._offered else None
+
+    @property
     def _in_use(self) -> bool:
-        return bool(self._settings.dra and self._settings.dra.resources)
+        return bool(self._settings and self._settings.dra and self._settings.dra.resources)
 
     @property
     def _in_effect(self) -> bool:
-        wanted, published = self.slices(), self._units.fact(SlicesPublished)
+        wanted, published = self._slices, self._units.fact(SlicesPublished)
         if not wanted or (published and published.serial == wanted.serial):
             return True
         return self._loop.time() > self._offered_at + HANDOVER_LIMIT
@@ -149,43 +190,31 @@ class DraFrontEnd:
         waiting = "the API server does not have its ResourceSlices yet"
         return self._objection() or ("" if self._units.fact(SlicesPublished) else waiting)
 
-    def _take_devices(self, snapshots: Mapping[str, Snapshot]) -> None:
-        # The model is made anew only when a device has changed, and not for a grant.
-        if (machine := self._machine()) is not self._made_of or not self._catalog:
-            self._made_of, self._catalog = machine, Catalog(snapshots)
-            refusals = (f"{name}: {why}" for name, why in self._catalog.refusals.items())
-            self._problems.set("slices", "resource", refusals)
-        catalog, claims = self._catalog, self._allocations.claims
-        is_stale = self._inventory.renumbering.is_stale
-        stale = [is_stale(d.kind, d.share, d.grant) for c in claims.values() for d in c.devices]
-        if (catalog, stale, claims) != self._health_of:
-            if self.keeper.renew(catalog, is_stale):
-                self._reconciler.refresh_soon()
-            self._health_of = catalog, stale, dict(claims)
-            self._service.show(dict(health.of_claims(claims.values(), catalog)))
-        # After a restart, the slices stay as they are until it is known that they can be honoured.
-        if not self._in_use or (self._endpoint.registrations and self._units.fact(RuntimeCdi)):
-            self._offer(catalog, machine, may=self._in_use and not self._objection())
+    def _publish_health(self, catalog: Catalog) -> None:
+        if (inputs := (catalog, list(self._record.claims.values()))) != self._health_of:
+            self._health_of = inputs
+            self._service.show(dict(health.of_claims(inputs[1], catalog)))
 
-    def _offer(self, catalog: Catalog, machine: Machine, *, may: bool) -> None:
+    def _publish_slices(self, catalog: Catalog) -> None:
+        # After a restart, the slices stay as they are until it is known that they can be honoured.
+        if self._in_use and not (self._endpoint.registrations and self._units.fact(RuntimeCdi)):
+            return
+        may = self._in_use and not self._objection()
         if self._offered and self._offered[0] == (catalog, may):
             return
-        last, content = self.slices(), self._slicer.slices(catalog, machine) if may else ()
+        last, content = self._slices, self._slicer.slices(catalog, self._machine()) if may else ()
         if not last or last.slices != content:
             # A flapping port must not put the limit off for ever.
             published = self._units.fact(SlicesPublished)
             if not last or (published and published.serial == last.serial):
                 self._offered_at = self._loop.time()
-                self._loop.call_later(HANDOVER_LIMIT + 0.1, self._reconciler.refresh_soon)
+                self._loop.call_later(HANDOVER_LIMIT + 0.1, self._schedule.soon)
             last = Slices(last.serial + 1 if last else 1, content)
         self._offered = (catalog, may), last
 
-    def _decide(self, ref: ClaimRef, allocated: AllocatedClaim) -> Claim:
-        # What has happened in the last moments must count.
-        self._reconciler.refresh()
+    def _servable(self) -> Catalog:
         if not self._catalog:
             raise Refusal("devwarden is still finding the node's devices")
         if self._in_use and (objection := self._objection()):
             raise Refusal(objection)
-        record = self._allocations
-        return decisions.prepare(ref, allocated, record.claims, self._catalog, record.boot_id)
+        return self._catalog

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import grpc
@@ -12,7 +12,9 @@ from devwarden.proto.stubs import dra_pb2 as api
 from devwarden.supervisor.kubelet.dra.service import HEALTH, PLUGIN, Context
 from devwarden.supervisor.kubelet.plugin_dir import MAX_PATH, PluginDir, listens
 from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.clock import wait_and_clear
 from devwarden.supervisor.system.log import log
+from devwarden.supervisor.system.schedule import Schedule
 
 # Seconds between looks at the socket, which anyone can delete, and at a folder that is missing.
 LOOK_EVERY = 1.0
@@ -26,11 +28,11 @@ class Endpoint:
         self,
         handlers: Sequence[grpc.GenericRpcHandler],
         folder: PluginDir,
-        changed: Callable[[], None],
+        schedule: Schedule,
     ) -> None:
         self.registrations = 0
         self._folder = folder
-        self._changed = changed
+        self._schedule = schedule
         unary = grpc.unary_unary_rpc_method_handler
         registration = grpc.method_handlers_generic_handler(
             "pluginregistration.Registration",
@@ -75,7 +77,7 @@ class Endpoint:
             self._accepted_by, self._trouble = self._folder.kubelet(), ""
             self.registrations += 1
             log.info("registered as the DRA driver %s", DRIVER)
-            self._changed()
+            self._schedule.soon()
         else:
             self._fail(f"the kubelet refused it: {status.error[:300]}; DRA needs Kubernetes 1.34")
         return b""
@@ -85,7 +87,7 @@ class Endpoint:
             if path := self._wanted:
                 await self._serve(path)
             if self._wanted == path:
-                await self._pause(LOOK_EVERY if path else None)
+                await wait_and_clear(self._wake, LOOK_EVERY if path else None)
 
     async def _serve(self, path: str) -> None:
         if len(os.fsencode(path)) > MAX_PATH:
@@ -101,7 +103,7 @@ class Endpoint:
             self._socket, self._trouble = path, ""
             await server.start()
             while self._wanted == path and os.path.exists(path):
-                await self._pause(LOOK_EVERY)
+                await wait_and_clear(self._wake, LOOK_EVERY)
         except (RuntimeError, grpc.aio.BaseError):
             self._fail(f"cannot make a socket at {path}: is it writable, are files free?")
         finally:
@@ -109,11 +111,6 @@ class Endpoint:
             await server.stop(LOOK_EVERY * 2)
             self.unlink()
             self._socket, self._accepted_by = "", ()
-
-    async def _pause(self, seconds: float | None) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._wake.wait(), seconds)
-        self._wake.clear()
 
     def _fail(self, why: str) -> None:
         if why != self._trouble:

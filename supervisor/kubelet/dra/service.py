@@ -5,25 +5,25 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import zip_longest
-from typing import NamedTuple
 
 import grpc
 
-from devwarden.proto.claims import DRIVER, AllocatedClaim, ClaimRef
+from devwarden.proto.claims import DRIVER, ClaimRef
+from devwarden.proto.settings import Settings
 from devwarden.proto.status import Latency
 from devwarden.proto.stubs import dra_pb2 as api
 from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.kubelet.dra import kubelet_state, specs
 from devwarden.supervisor.kubelet.dra.health import Health
-from devwarden.supervisor.kubelet.dra.tracker import ClaimKeeper, Fetch
+from devwarden.supervisor.kubelet.dra.prepare import Preparer
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system.log import log
 
 PLUGIN = "v1.DRAPlugin"
 HEALTH = ("v1alpha1.DRAResourceHealth", "v1.DRAResourceHealth")
-# Seconds for which Prepare keeps trying, and between tries. The kubelet gives it 45, and after an
-# error takes over a minute to call again.
-PATIENCE, RETRY = 30.0, 0.5
+# Prepare keeps trying for this many seconds. The kubelet gives it 45, and after an error takes over
+# a minute to call again.
+PATIENCE = 30.0
 # Seconds between repeats of the health, which the kubelet forgets after 30.
 RESEND = 10.0
 _HEALTH_CODES = {
@@ -36,28 +36,16 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 _Methods = dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]
 
 
-class Backend(NamedTuple):
-    """What the calls need."""
-
-    keeper: ClaimKeeper
-    fetch: Fetch
-    # The claim as it would be prepared just now. It raises Refusal.
-    decide: Callable[[ClaimRef, AllocatedClaim], Claim]
-
-
 class Service:
-    """Each call is right when repeated, and answers for every claim that it was asked about."""
+    """Decodes the calls, and answers for every claim that it was asked about."""
 
-    def __init__(self, backend: Backend) -> None:
-        # The name of the node, and of its one pool.
-        self.pool = ""
-        self.run_dir = ""
-        # By claim UID: why it has not been prepared.
-        self.refusals: dict[str, str] = {}
+    def __init__(self, preparer: Preparer) -> None:
+        # The node's one pool has the node's name.
+        self._pool = self._run_dir = ""
         self.latencies = tuple(
             Latency(DRIVER, f"Node{x}Resources") for x in ("Prepare", "Unprepare")
         )
-        self._backend = backend
+        self._preparer = preparer
         self._health: dict[str, Health] = {}
         self._streams: set[asyncio.Event] = set()
         calls = zip(self.latencies, (self._prepare, self._unprepare), strict=True)
@@ -70,6 +58,9 @@ class Service:
             grpc.method_handlers_generic_handler(f"k8s.io.kubelet.pkg.apis.dra.{PLUGIN}", unary),
             *(grpc.method_handlers_generic_handler(name, stream) for name in HEALTH),
         ]
+
+    def configure(self, settings: Settings) -> None:
+        self._pool, self._run_dir = settings.node.name, settings.paths.run_dir
 
     def show(self, health: dict[str, Health]) -> None:
         if health != self._health:
@@ -85,39 +76,16 @@ class Service:
 
     async def _prepare_one(self, ref: ClaimRef, patience: float) -> api.PrepareResponse.Result:
         try:
-            claim = await self._decide(ref, patience)
-            await self._backend.keeper.add(claim)
+            claim = await self._preparer.prepare(ref, patience)
         except Refusal as refusal:
             self.latencies[0].refusals += 1
-            self.refusals[ref.uid] = str(refusal)
+            self._preparer.refusals[ref.uid] = str(refusal)
             log.warning("refused claim %s: %s", ref, refusal)
             return api.PrepareResponse.Result(error=str(refusal)[:1000])
-        self.refusals.pop(ref.uid, None)
-        return encode(claim, self.pool, self.run_dir)
-
-    async def _decide(self, ref: ClaimRef, patience: float) -> Claim:
-        """Most refusals pass: the API server is restarting, or a link is still coming up."""
-        allocated, why = None, "the API server has not answered"
-        with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                while True:
-                    if not allocated:
-                        answer = await self._backend.fetch(ref)
-                        allocated, why = answer.claim, f"cannot read it: {answer.refusal}"
-                    try:
-                        if allocated:
-                            return self._backend.decide(ref, allocated)
-                    except Refusal as refusal:
-                        why = str(refusal)
-                    self.refusals[ref.uid] = why
-                    await asyncio.sleep(RETRY if allocated else 4 * RETRY)
-        raise Refusal(why)
+        return encode(claim, self._pool, self._run_dir)
 
     async def _unprepare(self, refs: list[ClaimRef], _context: Context) -> bytes:
-        """It asks nobody and cannot fail: until it succeeds, the pod cannot end."""
-        for ref in refs:
-            self.refusals.pop(ref.uid, None)
-        await asyncio.gather(*(self._backend.keeper.unprepare(ref.uid) for ref in refs))
+        await asyncio.gather(*(self._preparer.unprepare(ref.uid) for ref in refs))
         claims = {ref.uid: api.UnprepareResponse.Result() for ref in refs}
         return api.UnprepareResponse(claims=claims).SerializeToString()
 
@@ -139,7 +107,7 @@ class Service:
         response = api.HealthResponse()
         for name, health in self._health.items():
             response.devices.add(
-                device=api.HealthResponse.Identifier(pool_name=self.pool, device_name=name),
+                device=api.HealthResponse.Identifier(pool_name=self._pool, device_name=name),
                 health=_HEALTH_CODES[health.healthy],
                 last_updated_time=int(time.time()),
                 message=health.reason[:250],

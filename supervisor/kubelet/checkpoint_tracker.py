@@ -1,0 +1,131 @@
+"""Tells the record what the kubelet's plugin folder says: its checkpoint, and its restarts."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+
+from devwarden.proto import checkpoint as checkpoint_file
+from devwarden.proto.facts import Granted, Holding
+from devwarden.proto.text import encodable
+from devwarden.supervisor.allocations.allocation import Allocation
+from devwarden.supervisor.allocations.events import CheckpointRead, KubeletSeen
+from devwarden.supervisor.allocations.record import Allocations
+from devwarden.supervisor.kubelet import checkpoint, pod_resources
+from devwarden.supervisor.kubelet.plugin_dir import PluginDir
+from devwarden.supervisor.kubelet.pod_resources import PodResources
+from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.problems import Problems
+from devwarden.supervisor.system.schedule import Schedule
+
+# Advice waits this many seconds for a checkpoint that has only just been written.
+CATCH_UP = 0.01
+
+
+class CheckpointTracker:
+    """Reads the checkpoint whenever it changes, and tells the workers what has been granted."""
+
+    def __init__(
+        self,
+        record: Allocations,
+        folder: PluginDir,
+        run_dir: str,
+        pods: PodResources,
+        claims_stamp: Callable[[], tuple[int, ...] | None],
+        problems: Problems,
+        schedule: Schedule,
+    ) -> None:
+        # It marks a grant as this daemon's.
+        self.run_dir = encodable(run_dir)
+        self._record = record
+        self._folder = folder
+        self._pods = pods
+        self._claims_stamp = claims_stamp
+        self._problems = problems
+        self._schedule = schedule
+        self._loop = asyncio.get_running_loop()
+        self._stamp: tuple[int, ...] = ()
+        self._problem, self._was_readable = "", False
+        self._fact: tuple[object, Granted] | None = None
+        self._folder_changed = asyncio.Event()
+        # The first list must already leave out what is held, so this reading is not put off.
+        self._take(self._read())
+        self.note_kubelet()
+        folder.checkpoint_watchers.add(self._folder_changed)
+        self._task = tasks.start_essential(self._follow())
+
+    def stamp(self) -> tuple[int, ...]:
+        """Return what identifies the version of the checkpoint that is on disk just now."""
+        return checkpoint_file.stamp(self._folder.path)
+
+    def note_kubelet(self) -> tuple[int, int] | None:
+        """Tell the record which kubelet is running, and return what identifies its socket."""
+        if kubelet := self._folder.kubelet():
+            inode, made_at = kubelet
+            started = self._loop.time() - max(time.time() - made_at / 1e9, 0)
+            self._record.apply(KubeletSeen(f"{self._record.boot_id}/{inode}/{made_at}", started))
+        return kubelet
+
+    async def catch_up(self, stamp: tuple[int, ...]) -> None:
+        """Give the record a moment to take in this version of the checkpoint."""
+        until = self._loop.time() + CATCH_UP
+        while self._stamp != stamp and self._loop.time() < until:
+            await asyncio.sleep(CATCH_UP / 10)
+
+    async def holdings_now(self, resource: str) -> tuple[Holding, ...] | None:
+        """Wait until the record has the present checkpoint. Return None if that cannot be read."""
+        until = self._loop.time() + pod_resources.LIMIT
+        while self._stamp != self.stamp():
+            if self._loop.time() > until:
+                return None
+            self._folder_changed.set()
+            await asyncio.sleep(CATCH_UP / 10)
+        if self._problem or not self._stamp:
+            return None
+        return tuple(_holding(a) for a in self._record.live() if a.resource == resource)
+
+    def facts(self, topics: set[str]) -> Iterator[Granted]:
+        if Granted.topic_of() not in topics:
+            return
+        record, claims_stamp = self._record, self._claims_stamp()
+        inputs = record.version, self._stamp, self._problem, claims_stamp
+        if not self._fact or self._fact[0] != inputs:
+            known = self._was_readable or not self._problem
+            holdings = tuple(map(_holding, record.everything().values())) if known else None
+            undecided = sorted(uid for c in record.claims.values() for uid in c.undecided_pods)
+            self._fact = inputs, Granted(self._stamp, holdings, claims_stamp, tuple(undecided))
+        yield self._fact[1]
+
+    async def _follow(self) -> None:
+        while await self._folder_changed.wait():
+            self._folder_changed.clear()
+            if self._problem or self.stamp() != self._stamp:
+                self._take(await asyncio.to_thread(self._read))
+                self._schedule.soon()
+
+    def _read(self) -> checkpoint.CheckpointReading:
+        return checkpoint.read(self._folder.path, self.run_dir)
+
+    def _take(self, reading: checkpoint.CheckpointReading) -> None:
+        self._stamp, self._problem = reading.stamp, reading.problem
+        self._problems.set("checkpoint", "kubelet", [reading.problem])
+        if reading.allocations is not None:
+            self._was_readable = True
+            if self._record.apply(CheckpointRead(reading.allocations)):
+                # A pod is being admitted, perhaps with devices of another plugin still to come.
+                self._pods.note_admission()
+                self._pods.wanted.set()
+
+
+def _holding(allocation: Allocation) -> Holding:
+    size = next((share.size for share in allocation.shares if share.numbered), 0.0)
+    return Holding(
+        allocation.pod_uid,
+        allocation.container,
+        allocation.resource,
+        allocation.kind,
+        len(allocation.ids),
+        size,
+        allocation.grant.env,
+        tuple(node.path for node in allocation.grant.nodes),
+        bool(allocation.grant.cdi or allocation.cdi_names),
+    )

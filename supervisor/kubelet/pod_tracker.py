@@ -1,0 +1,118 @@
+"""Tells the record what PodResources says. That API has no watch, so it is polled."""
+
+import asyncio
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+
+from devwarden.proto.facts import KubeletPods
+from devwarden.supervisor.allocations.events import PodList, PodsListed, PodsNamed
+from devwarden.supervisor.allocations.record import Allocations
+from devwarden.supervisor.inventory.inventory import Inventory
+from devwarden.supervisor.kubelet import pod_resources
+from devwarden.supervisor.kubelet.checkpoint_tracker import CheckpointTracker
+from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
+from devwarden.supervisor.kubelet.plugin_dir import PluginDir, listens
+from devwarden.supervisor.kubelet.pod_resources import PodResources
+from devwarden.supervisor.processes.unit_tree import UnitTree
+from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.clock import wait_and_clear
+from devwarden.supervisor.system.schedule import Schedule
+
+# Calls are GAP seconds apart, and URGENT more while something waits or SLOW more while it does not.
+SLOW, URGENT, GAP = 10.0, 0.5, 0.5
+# Unless the pods have changed, we make the kubelet rewrite its checkpoint at most this often.
+QUICK_REWRITE, SLOW_REWRITE = 1.0, 10.0
+
+
+class PodTracker:
+    """Asks PodResources when that is safe. As an observer, it learns how urgent an answer is."""
+
+    def __init__(
+        self,
+        record: Allocations,
+        inventory: Inventory,
+        units: UnitTree,
+        folder: PluginDir,
+        client: PodResources,
+        checkpoint: CheckpointTracker,
+        front_end: DevicePluginFrontEnd,
+        schedule: Schedule,
+    ) -> None:
+        # PodResources has answered the last call.
+        self.pods_known = False
+        self._record, self._inventory, self._units = record, inventory, units
+        self._folder, self._client, self._checkpoint = folder, client, checkpoint
+        self._front_end = front_end
+        self._schedule = schedule
+        self._loop = asyncio.get_running_loop()
+        # The fact is renewed only when a worker wants one that was asked for after some time.
+        self._fact, self._fact_wanted_after = KubeletPods(0.0, None), 0.0
+        self._urgent, self._rewrite_gap = False, math.inf
+        self._rewritten: tuple[float, frozenset[str]] = -math.inf, frozenset()
+        self._answered = asyncio.Event()
+        self._task = tasks.start_essential(self._poll())
+
+    def observe(self, now: float) -> float:
+        reports = list(self._units.reports())
+        contended = self._inventory.contended or any(each.awaits_release for each in reports)
+        urgent = contended or bool(self._record.readmitting)
+        # Once the pod of a masked ID has ended, the kubelet takes the ID for free and Healthy.
+        gap = QUICK_REWRITE if self._front_end.masks_any else SLOW_REWRITE if urgent else math.inf
+        if gap < self._rewrite_gap or urgent > self._urgent:
+            self._rewritten = -math.inf, frozenset()
+            self._client.wanted.set()
+        self._urgent, self._rewrite_gap = urgent, gap
+        self._fact_wanted_after = max((each.pods_wanted_after for each in reports), default=0)
+        if self._fact.asked < self._fact_wanted_after:
+            self._client.wanted.set()
+        return math.inf
+
+    def facts(self, topics: set[str]) -> Iterator[KubeletPods]:
+        yield self._fact
+
+    async def freshen(self) -> None:
+        """Wait for a new answer, but not so long that a hung kubelet would hang the caller."""
+        if self._client.kubelet_root:
+            self._answered.clear()
+            self._client.wanted.set()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._answered.wait(), GAP + 0.2)
+
+    async def _poll(self) -> None:
+        wanted = self._client.wanted
+        while True:
+            await wanted.wait()
+            await self._ask()
+            await asyncio.sleep(GAP)
+            if self._record.grants():
+                await wait_and_clear(wanted, URGENT if self._urgent else SLOW)
+                wanted.set()
+
+    async def _ask(self) -> None:
+        record, client = self._record, self._client
+        if client.kubelet_root and any(not each.pod for each in record.grants().values()):
+            record.apply(PodsNamed(await asyncio.to_thread(pod_resources.names_by_uid)))
+        await client.wait_for_calm()
+        client.wanted.clear()
+        asked, kubelet = self._loop.time(), self._checkpoint.note_kubelet()
+        # A starting kubelet answers, with no pods, while its predecessor's socket is still there.
+        identified = kubelet and listens(self._folder.kubelet_socket)
+        pods = await client.list_pods() if client.kubelet_root else PodList()
+        self.pods_known = bool(client.kubelet_root) and pods is not None
+        if self._fact.asked < self._fact_wanted_after:
+            names = tuple(sorted(pods.names)) if pods and self.pods_known else None
+            self._fact = KubeletPods(asked, names)
+        if pods is not None and identified and self._folder.kubelet() == kubelet:
+            record.apply(PodsListed(pods, asked))
+            self._rewrite_if_needed(pods, asked)
+        await self._schedule.now()
+        self._answered.set()
+
+    def _rewrite_if_needed(self, pods: PodList, now: float) -> None:
+        """The call has made the kubelet forget ended pods, but not yet write that down."""
+        at, names = self._rewritten
+        waiting = self._rewrite_gap < math.inf and self._record.needs_fresh_checkpoint
+        if waiting and (pods.names != names or now >= at + self._rewrite_gap):
+            self._rewritten = now, pods.names
+            self._front_end.cause_checkpoint()
