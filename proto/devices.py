@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -198,9 +198,24 @@ ROLES: tuple[Role, ...] = ("gpu", "hca", "cpu")
 
 # The kubelet API through which a resource is served.
 Api = Literal["deviceplugin", "dra"]
-# Under DRA a resource is a different one, with this before its name. So a move from one API to the
-# other is a rename, and what pods hold stays behind under the name that they got it by.
+# Where a resource under DRA is stored or shown, this comes before its name.
 DRA_PREFIX = "dra:"
+
+
+class ResourceId(NamedTuple):
+    """What tells resources apart. What a pod holds stays with the API that gave it out."""
+
+    name: str
+    api: Api = "deviceplugin"
+
+    def __str__(self) -> str:
+        """Return the form in which it is stored and shown."""
+        return DRA_PREFIX + self.name if self.api == "dra" else self.name
+
+    @classmethod
+    def parse(cls, text: str) -> "ResourceId":
+        name = text.removeprefix(DRA_PREFIX)
+        return cls(name, "deviceplugin" if name == text else "dra")
 
 
 class Resource(Struct, frozen=True):
@@ -222,10 +237,12 @@ class Resource(Struct, frozen=True):
     one_unit_only: bool = False
     # With fewer devices, some are missing.
     expected: int = 0
+    # Workers leave it alone. The supervisor sets it from `[dra] resources`.
+    api: Api = "deviceplugin"
 
     @property
-    def api(self) -> Api:
-        return "dra" if self.name.startswith(DRA_PREFIX) else "deviceplugin"
+    def id(self) -> ResourceId:
+        return ResourceId(self.name, self.api)
 
     @property
     def ids_name_devices(self) -> bool:

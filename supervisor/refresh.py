@@ -6,6 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import Fact
 from devwarden.proto.kinds import scanners
 from devwarden.proto.messages import Host, Unit
@@ -30,13 +31,13 @@ class Evidence(Protocol):
 class FrontEnd(Protocol):
     """Serves snapshots to the kubelet through one of its APIs, and owns that API's limits."""
 
-    def revise(self, snapshots: Mapping[str, Snapshot]) -> Sequence[Event]:
+    def revise(self, snapshots: Mapping[ResourceId, Snapshot]) -> Sequence[Event]:
         """Return what these snapshots change in the grants that it has made."""
 
-    def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
+    def publish(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
         """Serve these resources, and withdraw all others. It must not change the record."""
 
-    def in_effect(self, resource: str) -> bool:
+    def in_effect(self, resource: ResourceId) -> bool:
         """Return whether the kubelet has been told all that was last published of the resource."""
 
 
@@ -123,7 +124,7 @@ class Refresher(Struct):
             due = min(due, observer.observe(now))
         self.schedule.at(due)
 
-    def _in_effect(self, resource: str) -> bool:
+    def _in_effect(self, resource: ResourceId) -> bool:
         return all(front_end.in_effect(resource) for front_end in self.front_ends)
 
     def _facts(self) -> Iterator[Fact]:

@@ -6,7 +6,7 @@ from functools import cached_property
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Api, Device, Grant, Resource, Sharing, numbered
+from devwarden.proto.devices import Api, Device, Grant, Resource, ResourceId, Sharing, numbered
 
 DIGITS = "0123456789"
 # Our CDI names start with it.
@@ -129,6 +129,10 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
             return self.resource, self.pod_uid, self.container
         ids = self.ids or (self.pod, *(share.key for share in self.shares))
         return self.resource, "", ",".join(ids)
+
+    @property
+    def resource_id(self) -> ResourceId:
+        return ResourceId(self.resource, self.api)
 
     @cached_property
     def id_set(self) -> frozenset[str]:

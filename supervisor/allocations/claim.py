@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from devwarden.proto.claims import Choice, ClaimRef, ClaimUser
-from devwarden.proto.devices import Device, Grant, Join, Resource, numbered
+from devwarden.proto.devices import Device, Grant, Join, Resource, ResourceId, numbered
 from devwarden.supervisor.allocations import grants
 from devwarden.supervisor.allocations.allocation import Allocation, Key, Share, id_share
 
@@ -15,7 +15,7 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
     """One device of a claim, as it was when it was given. This is a stored format."""
 
     choice: Choice
-    resource: str
+    stored_resource: str = field(name="resource")
     kind: str
     # As an operator calls it.
     name: str
@@ -26,6 +26,10 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
     stale: bool = False
     # The nodes that its card had earlier in this boot, and that a running container may still have.
     former_nodes: tuple[str, ...] = ()
+
+    @property
+    def resource(self) -> ResourceId:
+        return ResourceId.parse(self.stored_resource)
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):
@@ -111,13 +115,13 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     def _allocations(
         self, user: ClaimUser, devices: Iterable[ClaimedDevice], boot_id: str
     ) -> Iterator[Allocation]:
-        by_resource: dict[str, list[ClaimedDevice]] = {}
+        by_resource: dict[ResourceId, list[ClaimedDevice]] = {}
         for device in devices:
             by_resource.setdefault(device.resource, []).append(device)
         for resource, own in by_resource.items():
             nodes = {n for each in own for n in (*numbered(each.grant.nodes), *each.former_nodes)}
             yield Allocation(
-                resource,
+                resource.name,
                 tuple(sorted(each.choice.device for each in own)),
                 tuple(dict.fromkeys(each.share for each in own)),
                 joined(own),
@@ -141,7 +145,7 @@ def joined(devices: Iterable[ClaimedDevice]) -> Grant:
     """What a container gets that has all these."""
     devices = list(devices)
     joins = {name: how for each in devices for name, how in each.joins.items()}
-    by_resource: dict[str, list[grants.Part]] = {}
+    by_resource: dict[ResourceId, list[grants.Part]] = {}
     for each in devices:
         by_resource.setdefault(each.resource, []).append((each.name, each.grant, 1))
     # In two steps: a variable that must be the same for all HCAs is not a GPU's to give.
@@ -151,5 +155,5 @@ def joined(devices: Iterable[ClaimedDevice]) -> Grant:
 
 def claimed(choice: Choice, resource: Resource, device: Device) -> ClaimedDevice:
     share = id_share(device, device.hardware)
-    parts = resource.name, resource.kind, device.name, share, device.grant, resource.joins
+    parts = str(resource.id), resource.kind, device.name, share, device.grant, resource.joins
     return ClaimedDevice(choice, *parts)

@@ -60,7 +60,9 @@ class StatusBuilder:
         """Devices whose key is `in_full` come with their history and their grant."""
         resources, devices, holdings = [], [], self._inventory.holdings
         machine = self._placer.machine()
-        for name, resource in sorted(self._inventory.resources.items()):
+        for name, resource in sorted(
+            self._inventory.resources.items(), key=lambda each: str(each[0])
+        ):
             all_pods = holdings.pods(name)
             resources.append(self._resource(resource, all_pods))
             for record in sorted(resource.devices.values(), key=lambda r: natural(r.device.name)):
@@ -87,7 +89,7 @@ class StatusBuilder:
             containers=self._layouts.current(),
             allocations=tuple(
                 AllocationStatus(
-                    a.resource,
+                    str(a.resource_id),
                     a.pod,
                     a.pod_uid,
                     a.container,
@@ -112,7 +114,7 @@ class StatusBuilder:
         listed, refusal = self._lists.describe(record.snapshot)
         is_listed = record.resource.api == "deviceplugin"
         return ResourceStatus(
-            name=listed.resource.name,
+            name=str(listed.resource.id),
             kind=listed.resource.kind,
             registered=False,
             reason=refusal if record.complete else "waiting for its workers' first reports",
@@ -186,7 +188,7 @@ def _device(
     return DeviceStatus(
         name=device.name,
         key=device.key,
-        resource=snapshot.resource.name,
+        resource=str(snapshot.resource.id),
         id="" if bundled else device.id,
         units=device.units,
         healthy=not record.entry.reason,

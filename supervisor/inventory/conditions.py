@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from devwarden.proto.devices import DRA_PREFIX, Skipped
+from devwarden.proto.devices import ResourceId, Skipped
 from devwarden.proto.status import Drain, Holder
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
 from devwarden.supervisor.inventory.sources import Sources, UnitDevices
@@ -13,7 +13,7 @@ class Condition(NamedTuple):
     """One device, over all its resources. A pod's hold on it plays no part."""
 
     key: str
-    resources: tuple[str, ...]
+    resources: tuple[ResourceId, ...]
     name: str
     fault: str
     drain: str = ""
@@ -37,7 +37,7 @@ class Conditions:
 
     def __init__(
         self,
-        resources: Mapping[str, ResourceRecord],
+        resources: Mapping[ResourceId, ResourceRecord],
         sources: Sources,
         holders: Callable[[Collection[str]], tuple[Holder, ...]],
         drain_of: Callable[[Iterable[str]], Drain | None],
@@ -80,10 +80,14 @@ class Conditions:
         keys, self.changed = self.changed, set()
         for key in sorted(keys):
             found = {
-                name: r.devices[key] for name, r in self._resources.items() if key in r.devices
+                resource_id: r.devices[key]
+                for resource_id, r in self._resources.items()
+                if key in r.devices
             }
             starting = (n for n, r in found.items() if self._sources.is_starting(r.unit))
-            records = [found[name] for name in sorted(found.keys() - set(starting))]
+            records = [
+                found[resource_id] for resource_id in sorted(found.keys() - set(starting), key=str)
+            ]
             if (card := self._broken.get(key)) and not card.failed:
                 del self._broken[key]
             if card and (card.failed or not found):
@@ -91,31 +95,32 @@ class Conditions:
                 reason = drain_reason(drain) if drain else ""
                 yield Condition(key, (), card.name, fault, reason, address=card.pci_address)
             elif records:
-                yield self._condition(tuple(sorted(found)), records)
+                yield self._condition(tuple(sorted(found, key=str)), records)
 
     def has(self, key: str) -> bool:
         """Return whether the device is listed, or is there and too broken to be listed."""
         return key in self._broken or any(key in r.devices for r in self._resources.values())
 
-    def is_short(self, name: str, without: int) -> bool:
+    def is_short(self, resource_id: ResourceId, without: int) -> bool:
         """Return whether the resource would have fewer devices than expected without so many."""
-        record = self._resources.get(name)
-        return bool(record and self._count(name) - without < record.resource.expected)
+        record = self._resources.get(resource_id)
+        return bool(record and self._count(resource_id) - without < record.resource.expected)
 
     def shortfalls(self) -> Iterator[tuple[str, str]]:
         """Yield each resource that has fewer devices than expected, and how many it has."""
-        for name, record in self._resources.items():
+        for resource_id, record in self._resources.items():
             expected = record.resource.expected if record.complete and record.offers else 0
-            if expected and (found := self._count(name)) < expected:
-                yield name, f"has {found} devices, not the {expected} expected"
+            if expected and (found := self._count(resource_id)) < expected:
+                yield str(resource_id), f"has {found} devices, not the {expected} expected"
 
-    def _count(self, name: str) -> int:
+    def _count(self, resource: ResourceId) -> int:
         """Count a resource's devices. During a move, both its APIs count."""
-        plain = name.removeprefix(DRA_PREFIX)
-        both = (self._resources.get(each) for each in (plain, DRA_PREFIX + plain))
-        return len({key for each in both if each for key in each.devices})
+        both = (each for other, each in self._resources.items() if other.name == resource.name)
+        return len({key for each in both for key in each.devices})
 
-    def _condition(self, resources: tuple[str, ...], records: list[DeviceRecord]) -> Condition:
+    def _condition(
+        self, resources: tuple[ResourceId, ...], records: list[DeviceRecord]
+    ) -> Condition:
         faulty = [record for record in records if record.verdict.fault]
         device, resource = records[0].device, self._resources[resources[0]].resource
         card, meant = device.part_of or device.location.parent, all(map(self._is_meant, faulty))

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import get_args
 
 from devwarden.proto import cpulist
-from devwarden.proto.devices import Device, Resource, Sharing, Sign
+from devwarden.proto.devices import Device, Resource, ResourceId, Sharing, Sign
 from devwarden.supervisor.allocations.allocation import (
     Allocation,
     Key,
@@ -71,10 +71,12 @@ def infer(
     return SharesFound(key, tuple(shares), kind)
 
 
-def joined_members(record: Allocations, snapshots: Mapping[str, Snapshot]) -> Iterator[SharesFound]:
+def joined_members(
+    record: Allocations, snapshots: Mapping[ResourceId, Snapshot]
+) -> Iterator[SharesFound]:
     """A bundle's CDI name gives a container that restarts the members that have joined since."""
     for key, held in record.grants().items():
-        snapshot = snapshots.get(held.resource)
+        snapshot = snapshots.get(held.resource_id)
         if held.cdi_names and snapshot and snapshot.resource.bundle:
             known = {share.key for share in held.shares}
             members = (entry.device for entry in snapshot.entries if not entry.withheld)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import DRA_PREFIX, Device, Grant, Offer, Resource
+from devwarden.proto.devices import Device, Grant, Offer, Resource, ResourceId
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain, Holder
 from devwarden.supervisor.allocations.allocation import Allocation
@@ -43,7 +43,7 @@ class Inventory:
     """Every resource and device. It does no I/O and has no clock: the time is handed in."""
 
     def __init__(self, allocations: Allocations, health: Health) -> None:
-        self.resources: dict[str, ResourceRecord] = {}
+        self.resources: dict[ResourceId, ResourceRecord] = {}
         self.health = health
         self.holdings = Holdings(Allocations((), (), "", 0), {})
         self.sources = Sources()
@@ -58,14 +58,14 @@ class Inventory:
         # None while the state folder hangs, and they are not known.
         self._drains: Mapping[str, Drain] | None = {}
         # By unit: the resource names that it offers and another kind of device has.
-        self._name_clashes: dict[str, dict[str, str]] = {}
+        self._name_clashes: dict[str, dict[ResourceId, str]] = {}
         # By unit, and by the key of a PF: the keys of its VFs and SFs, offered or not.
         self._parts: dict[str, dict[str, set[str]]] = {}
         # By key, as of the last refresh: why a card's nodes may be another card's.
         self._disputes: dict[str, str] = {}
         # What the next refresh must look at.
         self._changed_devices: set[Ref] = set()
-        self._changed_resources: set[str] = set()
+        self._changed_resources: set[ResourceId] = set()
         self._gone: set[Ref] = set()
         self._recovering: dict[Ref, float] = {}
         self._waiting: set[Ref] = set()
@@ -76,9 +76,13 @@ class Inventory:
         """Whether anything waits for a pod to let go of it."""
         return bool(self._waiting) or any(m.void for m in self.holdings.mismatches.values())
 
-    def snapshots(self) -> dict[str, Snapshot]:
+    def snapshots(self) -> dict[ResourceId, Snapshot]:
         """Those that may be shown to the kubelet."""
-        return {name: record.snapshot for name, record in self.resources.items() if record.complete}
+        return {
+            resource_id: record.snapshot
+            for resource_id, record in self.resources.items()
+            if record.complete
+        }
 
     def devices(self) -> list[Device]:
         """As each resource lists them, so one piece of hardware can come more than once."""
@@ -88,12 +92,12 @@ class Inventory:
     def names(self) -> Names:
         """Of those, and of the cards that are not offered themselves but can be drained."""
         skipped = [each for unit in self.sources.by_unit.values() for each in unit.skipped]
-        by_resource = {
-            name: [record.entry.device for record in resource.devices.values() if record.entry]
-            for name, resource in self.resources.items()
-        }
-        for name in [name for name in by_resource if name.startswith(DRA_PREFIX)]:
-            by_resource.setdefault(name.removeprefix(DRA_PREFIX), []).extend(by_resource[name])
+        by_resource: dict[str, list[Device]] = {}
+        for resource, record in self.resources.items():
+            devices = [each.entry.device for each in record.devices.values() if each.entry]
+            # A plain name stands for the resource under both APIs.
+            for word in {resource.name, str(resource)}:
+                by_resource.setdefault(word, []).extend(devices)
         return Names(self.devices(), by_resource, skipped, self.conditions.missing.values())
 
     def holders(self, keys: Collection[str]) -> tuple[Holder, ...]:
@@ -109,7 +113,7 @@ class Inventory:
                 bundle = resource.resource.bundle
                 # A shared pool's containers are moved off a CPU, and so hold none.
                 if not (resource.resource.ids_name_devices or (bundle and bundle.per_device)):
-                    blind.add(resource.resource.name)
+                    blind.add(resource.resource.id)
         return self.holdings.holders(keys, hardware, blind)
 
     def held_hardware(self, kind: str) -> set[str]:
@@ -123,10 +127,10 @@ class Inventory:
             yield from clashes.values()
         for record in self.resources.values():
             yield from record.id_clashes
-        for name, short in self.conditions.shortfalls():
-            yield f"{name} {short}; see `devwarden discover` and `lspci`"
-        for (name, _), texts in self._outdated_grants.items():
-            yield from (f"{name}: {text}" for text in texts)
+        for shown, short in self.conditions.shortfalls():
+            yield f"{shown} {short}; see `devwarden discover` and `lspci`"
+        for (resource_id, _), texts in self._outdated_grants.items():
+            yield from (f"{resource_id}: {text}" for text in texts)
 
     def set_unit(self, unit: str, new: UnitDevices, now: float) -> None:
         old = self.sources.by_unit.get(unit) or UnitDevices(new.root)
@@ -138,10 +142,10 @@ class Inventory:
         self.conditions.note_broken(old, new)
         # Whether a VF's going was meant depends on its PF.
         self.conditions.changed.update(key for _, key in self._gone)
-        offers = {offer.resource.name: offer for offer in new.offers}
+        offers = {offer.resource.id: offer for offer in new.offers}
         self._name_clashes.pop(unit, None)
-        for name in dict.fromkeys((*(offer.resource.name for offer in old.offers), *offers)):
-            self._set_offer(unit, name, offers.get(name), now)
+        for resource_id in dict.fromkeys((*(offer.resource.id for offer in old.offers), *offers)):
+            self._set_offer(unit, resource_id, offers.get(resource_id), now)
 
     def remove_unit(self, unit: str, now: float) -> None:
         if old := self.sources.by_unit.get(unit):
@@ -152,8 +156,8 @@ class Inventory:
 
     def forget_missing(self, root: str) -> None:
         """After a change of settings, a device that is missing may simply be wanted no more."""
-        for name, key in [ref for ref in self._gone if self.resources[ref[0]].root == root]:
-            self._drop(name, key)
+        for resource_id, key in [ref for ref in self._gone if self.resources[ref[0]].root == root]:
+            self._drop(resource_id, key)
 
     def set_drains(self, drains: Mapping[str, Drain] | None) -> None:
         """With None, the drains are not known, and pods keep what they hold but get no more."""
@@ -174,7 +178,7 @@ class Inventory:
         self,
         now: float,
         unsettled: Collection[str],
-        in_effect: Callable[[str], bool],
+        in_effect: Callable[[ResourceId], bool],
         in_use: Collection[str] = (),
     ) -> float:
         """Bring the snapshots up to date. Return when the clock alone will change one.
@@ -193,18 +197,20 @@ class Inventory:
         changed |= self._ownership.settle(in_effect, now)
         changed.update(ref for ref, at in self._recovering.items() if now >= at)
         self._changed_devices = set()
-        for name, key in sorted(changed):
-            if name in self.resources and key in self.resources[name].devices:
-                self._judge(self.resources[name], key, now)
-        for name in self._changed_resources & self.resources.keys():
-            self.resources[name].take_snapshot(tuple(self.holdings.held_ids.get(name, ())))
+        for resource_id, key in sorted(changed):
+            if resource_id in self.resources and key in self.resources[resource_id].devices:
+                self._judge(self.resources[resource_id], key, now)
+        for resource_id in self._changed_resources & self.resources.keys():
+            self.resources[resource_id].take_snapshot(
+                tuple(self.holdings.held_ids.get(resource_id, ()))
+            )
         self._changed_resources.clear()
         for record in self.resources.values():
             # Any worker that is yet to report may still offer a resource that has no root.
             if not record.complete and not (record.root in unsettled if record.root else unsettled):
                 record.complete = True
                 for key in (entry.device.key for entry in record.snapshot.entries if entry.reason):
-                    record.devices[key].log_health(record.resource.name, self.holders([key]))
+                    record.devices[key].log_health(record.resource.id, self.holders([key]))
         return min(due, self._ownership.next_change(), *self._recovering.values())
 
     def _infer(self) -> None:
@@ -213,15 +219,17 @@ class Inventory:
             return
         if inferred := {k: a for k, a in self._allocations.grants().items() if a.inferred}:
             present = {
-                name: {r.device.id: r.device for r in record.devices.values() if r.gone_at is None}
-                for name, record in self.resources.items()
+                resource_id: {
+                    r.device.id: r.device for r in record.devices.values() if r.gone_at is None
+                }
+                for resource_id, record in self.resources.items()
                 if record.offers
             }
             signs = index_signs(device for each in present.values() for device in each.values())
             for key, allocation in inferred.items():
-                name = allocation.resource
-                resource = self.resources[name].resource if name in present else None
-                by_id = present.get(name, {})
+                resource_id = allocation.resource_id
+                resource = self.resources[resource_id].resource if resource_id in present else None
+                by_id = present.get(resource_id, {})
                 self._allocations.apply(infer(key, allocation, resource, by_id, signs))
         self._inferred_at = self._allocations.version, self._new_signs
 
@@ -239,42 +247,48 @@ class Inventory:
         if cards := self.holdings.cards_with_other_mismatches(last):
             self._judge_again(cards)
             self._changed_resources.update(self.resources)
-        for name, kind in self.holdings.kinds.items():
-            if name not in self.resources:
-                self.resources[name] = ResourceRecord(Resource(name, kind), root="")
+        for resource_id, kind in self.holdings.kinds.items():
+            if resource_id not in self.resources:
+                self.resources[resource_id] = ResourceRecord(
+                    Resource(resource_id.name, kind, api=resource_id.api), root=""
+                )
         self._changed_devices |= self._waiting
         for allocation in self.holdings.changed_since(last):
-            self._changed_resources.add(allocation.resource)
+            self._changed_resources.add(allocation.resource_id)
             self._changed_devices.update(self._concerned_by(allocation))
 
     def _concerned_by(self, allocation: Allocation) -> Iterator[Ref]:
         """The devices whose verdict may change when the allocation comes or goes."""
-        name, resource = allocation.resource, self.resources.get(allocation.resource)
+        resource_id, resource = allocation.resource_id, self.resources.get(allocation.resource_id)
         for share in allocation.shares:
-            yield from self._ownership.devices_on(share.hardware) | {(name, share.key)}
+            yield from self._ownership.devices_on(share.hardware) | {(resource_id, share.key)}
         if resource:
             entries = (resource.snapshot.by_id.get(h.share.id) for h in allocation.held_ids)
-            yield from ((name, entry.device.key) for entry in entries if entry)
+            yield from ((resource_id, entry.device.key) for entry in entries if entry)
 
-    def _set_offer(self, unit: str, name: str, offer: Offer | None, now: float) -> None:
+    def _set_offer(
+        self, unit: str, resource_id: ResourceId, offer: Offer | None, now: float
+    ) -> None:
         source = self.sources.by_unit[unit]
-        if offer and name not in self.resources:
-            self.resources[name] = ResourceRecord(offer.resource, source.root)
-        if not (resource := self.resources.get(name)):
+        if offer and resource_id not in self.resources:
+            self.resources[resource_id] = ResourceRecord(offer.resource, source.root)
+        if not (resource := self.resources.get(resource_id)):
             return
         if offer and not resource.root:
             resource.root = source.root
         if resource.root != source.root:
             if offer:
                 both = f"both {resource.root} and {source.root} devices have this name"
-                self._name_clashes.setdefault(unit, {})[name] = f"{name}: {both}; rename one"
+                self._name_clashes.setdefault(unit, {})[resource_id] = (
+                    f"{resource_id}: {both}; rename one"
+                )
             return
         old, was = resource.offers.get(unit), resource.resource
         self._new_signs += not resource.offers
         resource.set_offer(unit, offer)
-        self._changed_resources.add(name)
+        self._changed_resources.add(resource_id)
         if resource.resource.ids_name_devices != was.ids_name_devices:
-            self._changed_devices.update((name, key) for key in resource.devices)
+            self._changed_devices.update((resource_id, key) for key in resource.devices)
         missing = {device.key for device in old.devices} if old else set()
         for device in offer.devices if offer else ():
             missing.discard(device.key)
@@ -285,7 +299,7 @@ class Inventory:
 
     def _take_device(self, resource: ResourceRecord, unit: str, device: Device) -> None:
         ref, fault = (
-            (resource.resource.name, device.key),
+            (resource.resource.id, device.key),
             self.sources.by_unit[unit].fault or device.fault,
         )
         if not (record := resource.devices.get(device.key)):
@@ -305,7 +319,7 @@ class Inventory:
             if unit != resource.devices[key].unit and self.sources.names(key):
                 for device in (each for each in offer.devices if each.key == key):
                     return self._take_device(resource, unit, device)
-        ref, record = (resource.resource.name, key), resource.devices[key]
+        ref, record = (resource.resource.id, key), resource.devices[key]
         record.gone_at, record.fault = now, GONE
         self._gone.add(ref)
         self._ownership.want(ref, None)
@@ -314,53 +328,57 @@ class Inventory:
     def _forget_gone(self, now: float) -> float:
         """Unlist what has been gone long enough, or has not failed. Return when to look again."""
         due = math.inf
-        ids: dict[str, set[str]] = {}
-        for name, key in list(self._gone):
-            resource = self.resources[name]
+        ids: dict[ResourceId, set[str]] = {}
+        for resource_id, key in list(self._gone):
+            resource = self.resources[resource_id]
             record = resource.devices[key]
-            if name not in ids:
-                ids[name] = {d.id for offer in resource.offers.values() for d in offer.devices}
+            if resource_id not in ids:
+                ids[resource_id] = {
+                    d.id for offer in resource.offers.values() for d in offer.devices
+                }
             until = (record.gone_at or 0) + self.health.forget_after
             # A card that is still there has only been divided anew.
             whole = record.device.part_of and self.sources.names(record.device.part_of)
-            failed = not (self.sources.names(key) or whole or record.device.id in ids[name])
+            failed = not (self.sources.names(key) or whole or record.device.id in ids[resource_id])
             if failed and resource.resource.hotplug:
                 if now < until:
                     due = min(due, until)
-                if now < until or self.holdings.holds(name, key):
+                if now < until or self.holdings.holds(resource_id, key):
                     continue
             if resource.complete and resource.offers:
-                log.info("%s: %s is no longer listed", name, record.device.name)
-            self._drop(name, key)
-        for name in self._changed_resources & self.resources.keys():
-            if not (self.resources[name].offers or self.resources[name].devices):
-                self.resources[name].root = ""
-                if name not in self.holdings.kinds:
-                    del self.resources[name]
-                self._retry_name(name, now)
+                log.info("%s: %s is no longer listed", resource_id, record.device.name)
+            self._drop(resource_id, key)
+        for resource_id in self._changed_resources & self.resources.keys():
+            if not (self.resources[resource_id].offers or self.resources[resource_id].devices):
+                self.resources[resource_id].root = ""
+                if resource_id not in self.holdings.kinds:
+                    del self.resources[resource_id]
+                self._retry_name(resource_id, now)
         return due
 
-    def _drop(self, name: str, key: str) -> None:
-        ref, resource = (name, key), self.resources[name]
+    def _drop(self, resource_id: ResourceId, key: str) -> None:
+        ref, resource = (resource_id, key), self.resources[resource_id]
         del resource.devices[key]
         self.conditions.unlisted.add(key)
         resource.reorder()
-        self._changed_resources.add(name)
+        self._changed_resources.add(resource_id)
         self._gone.discard(ref)
         self._waiting.discard(ref)
         self._recovering.pop(ref, None)
         self._outdated_grants.pop(ref, None)
 
-    def _retry_name(self, name: str, now: float) -> None:
+    def _retry_name(self, resource_id: ResourceId, now: float) -> None:
         """A resource name has come free, and another kind of device may have wanted it."""
         for unit, clashes in list(self._name_clashes.items()):
-            if clashes.pop(name, None):
+            if clashes.pop(resource_id, None):
                 offers = self.sources.by_unit[unit].offers
-                self._set_offer(unit, name, next(o for o in offers if o.resource.name == name), now)
+                self._set_offer(
+                    unit, resource_id, next(o for o in offers if o.resource.id == resource_id), now
+                )
 
     def _judge(self, resource: ResourceRecord, key: str, now: float) -> None:
-        name, record = resource.resource.name, resource.devices[key]
-        ref = name, key
+        resource_id, record = resource.resource.id, resource.devices[key]
+        ref = resource_id, key
         record.verdict = judge(record.verdict, record.fault, now, self.health.recover_after)
         self._recovering.pop(ref, None)
         if record.verdict.recovers_at is not None:
@@ -372,10 +390,10 @@ class Inventory:
         entry = self._entry(resource.resource, record)
         if not record.entry or record.entry.device.id != entry.device.id:
             resource.reorder()
-        if record.advance(entry, name) and resource.complete:
-            record.log_health(name, self.holders([key]))
+        if record.advance(entry, resource_id) and resource.complete:
+            record.log_health(resource_id, self.holders([key]))
         self.conditions.changed.add(key)
-        self._changed_resources.add(name)
+        self._changed_resources.add(resource_id)
 
     def _entry(self, resource: Resource, record: DeviceRecord) -> Entry:
         entry = self._verdict_on(resource, record)
@@ -386,23 +404,23 @@ class Inventory:
         return entry
 
     def _verdict_on(self, resource: Resource, record: DeviceRecord) -> Entry:
-        name, holdings = resource.name, self.holdings
+        resource_id, holdings = resource.id, self.holdings
         device, faulty = record.device, bool(record.verdict.fault)
-        if (served_id := holdings.served_id(name, device)) != device.id:
+        if (served_id := holdings.served_id(resource_id, device)) != device.id:
             device = replace(device, id=served_id)
         record.drain = self._drain_of(device.drained_by)
-        self._waiting.discard((name, device.key))
+        self._waiting.discard((resource_id, device.key))
         if record.gone_at is not None:
             # Its nodes may be another card's by now.
             return Entry(replace(device, grant=Grant()), GONE, withheld=True, faulty=True)
         if record.drain:
             return Entry(device, drain_reason(record.drain), withheld=True, faulty=faulty)
-        room, holders = holdings.room(name, device)
+        room, holders = holdings.room(resource_id, device)
         shortage = holders and f"it is still held by {holders}, under IDs that it no longer has"
         obstacle = holdings.obstacle(resource, device) or self._ownership.obstacle(resource, device)
         node_obstacle = holdings.node_obstacle(resource, device)
         if obstacle or node_obstacle or shortage or device is not record.device:
-            self._waiting.add((name, device.key))
+            self._waiting.add((resource_id, device.key))
         if obstacle or (shortage and not room):
             return Entry(device, obstacle or shortage, withheld=True, faulty=faulty)
         if node_obstacle:
@@ -427,7 +445,7 @@ class Inventory:
 
     def _judge_again(self, keys: set[str] | None) -> None:
         """Mark the devices that have, or are a part of, this hardware. None marks all."""
-        for name, resource in self.resources.items():
+        for resource_id, resource in self.resources.items():
             for key, record in resource.devices.items():
                 if keys is None or not keys.isdisjoint(record.device.drained_by):
-                    self._changed_devices.add((name, key))
+                    self._changed_devices.add((resource_id, key))

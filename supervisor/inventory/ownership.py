@@ -7,10 +7,10 @@ one no longer has it.
 import math
 from collections.abc import Callable, Iterable
 
-from devwarden.proto.devices import Device, Resource, Sharing, may_overlap
+from devwarden.proto.devices import Device, Resource, ResourceId, Sharing, may_overlap
 
-# A device in a resource: the resource's name, and the device's key.
-Ref = tuple[str, str]
+# A device in a resource is referred to by that resource and the device's key.
+Ref = tuple[ResourceId, str]
 
 # Seconds by which the list that gives hardware up goes ahead of the list that takes it.
 HEAD_START = 0.1
@@ -21,12 +21,12 @@ class Ownership:
 
     def __init__(self) -> None:
         self._wishes: dict[Ref, tuple[tuple[str, ...], Sharing]] = {}
-        # These are by hardware key. Devices are in order of arrival; owners are resource names.
+        # These are by hardware key. Devices are in order of arrival; owners are resources.
         self._wanted_by: dict[str, dict[Ref, Sharing]] = {}
-        self._owners: dict[str, dict[str, Sharing]] = {}
+        self._owners: dict[str, dict[ResourceId, Sharing]] = {}
         self._changed: set[str] = set()
         # By hardware key and owner.
-        self._given_up_at: dict[tuple[str, str], float] = {}
+        self._given_up_at: dict[tuple[str, ResourceId], float] = {}
 
     def want(self, ref: Ref, device: Device | None) -> None:
         """Say what a device occupies from now on: nothing, once it has gone."""
@@ -47,21 +47,27 @@ class Ownership:
     def devices_on(self, hardware: Iterable[str]) -> set[Ref]:
         return {ref for key in hardware for ref in self._wanted_by.get(key, ())}
 
-    def settle(self, in_effect: Callable[[str], bool], now: float) -> set[Ref]:
+    def settle(self, in_effect: Callable[[ResourceId], bool], now: float) -> set[Ref]:
         """Hand hardware over where that is safe. Return the devices that this concerns."""
         passed = []
         for key in self._changed.union(key for key, _ in self._given_up_at):
-            wanted = {name: how for (name, _), how in self._wanted_by.get(key, {}).items()}
+            wanted = {
+                resource_id: how for (resource_id, _), how in self._wanted_by.get(key, {}).items()
+            }
             before = self._owners.pop(key, {})
             owners = {
-                name: how
-                for name, how in before.items()
-                if self._still_owns(key, name, wanted.get(name) == how, in_effect, now)
+                resource_id: how
+                for resource_id, how in before.items()
+                if self._still_owns(
+                    key, resource_id, wanted.get(resource_id) == how, in_effect, now
+                )
             }
-            for name, how in wanted.items():
-                if all(may_overlap(how, its) for other, its in owners.items() if other != name):
-                    owners[name] = how
-                    self._given_up_at.pop((key, name), None)
+            for resource_id, how in wanted.items():
+                if all(
+                    may_overlap(how, its) for other, its in owners.items() if other != resource_id
+                ):
+                    owners[resource_id] = how
+                    self._given_up_at.pop((key, resource_id), None)
             if owners:
                 self._owners[key] = owners
             if owners != before:
@@ -78,13 +84,20 @@ class Ownership:
             owners = self._owners[key]
             # The scheduler knows nothing of what the kubelet gives out, so DRA shares nothing.
             races = resource.api == "dra" and len(owners) > 1
-            if races or owners.get(resource.name) != device.sharing:
-                others = ", ".join(name for name in owners if name != resource.name)
+            if races or owners.get(resource.id) != device.sharing:
+                others = ", ".join(
+                    str(resource_id) for resource_id in owners if resource_id != resource.id
+                )
                 return f"{key} is still offered by {others}"
         return ""
 
     def _still_owns(
-        self, key: str, owner: str, wants: bool, in_effect: Callable[[str], bool], now: float
+        self,
+        key: str,
+        owner: ResourceId,
+        wants: bool,
+        in_effect: Callable[[ResourceId], bool],
+        now: float,
     ) -> bool:
         since = self._given_up_at.pop((key, owner), now)
         if wants:

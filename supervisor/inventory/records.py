@@ -5,7 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
-from devwarden.proto.devices import Device, Offer, Resource, natural
+from devwarden.proto.devices import Device, Offer, Resource, ResourceId, natural
 from devwarden.proto.status import Change, Drain, Holder
 from devwarden.supervisor.allocations.allocation import HeldIds
 from devwarden.supervisor.inventory.health import Verdict
@@ -34,7 +34,7 @@ class DeviceRecord:
         self.transitions = 0
         self.history: deque[Change] = deque(maxlen=HISTORY)
 
-    def advance(self, entry: Entry, resource: str) -> bool:
+    def advance(self, entry: Entry, resource: ResourceId) -> bool:
         """Make this the present entry. True if its health, or the reason for that, has changed."""
         last, self.entry, device = self.entry, entry, entry.device
         if last and last.device.name != device.name:
@@ -51,7 +51,7 @@ class DeviceRecord:
             self.transitions += last is not None
         return True
 
-    def log_health(self, resource: str, holders: Iterable[Holder]) -> None:
+    def log_health(self, resource: ResourceId, holders: Iterable[Holder]) -> None:
         assert self.entry
         device, reason = self.entry.device, self.entry.reason
         pods = sorted({holder.pod for holder in holders if holder.pod})
@@ -60,7 +60,7 @@ class DeviceRecord:
         if pods and (self.entry.faulty or self.drain or not reason):
             text += f" (held by {', '.join(pods)})"
         health = "Drained" if self.drain else "Unhealthy" if reason else "Healthy"
-        fields = [("DEVICE", device.name), ("KEY", device.key), ("RESOURCE", resource)]
+        fields = [("DEVICE", device.name), ("KEY", device.key), ("RESOURCE", str(resource))]
         fields += [("HEALTH", health), *(("POD", pod) for pod in pods)]
         log.log(logging.WARNING if reason else logging.INFO, "%s", text, extra={"fields": fields})
 
@@ -113,7 +113,7 @@ class ResourceRecord:
             first = by_id.setdefault(device_id, record)
             if first is not record:
                 both = f"{first.device.key} and {key}"
-                clashes.append(f"{self.resource.name}: {both} share the ID {device_id}")
+                clashes.append(f"{self.resource.id}: {both} share the ID {device_id}")
                 if key in held:
                     by_id[device_id] = record
         return [by_id[device_id] for device_id in sorted(by_id, key=natural)], clashes

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import DRA_PREFIX, Device, Offer, Resource, may_overlap
+from devwarden.proto.devices import Device, Offer, Resource, may_overlap
 
 # Between a device's name and the number of one of its slots.
 _SLOT = "-slot-"
@@ -88,7 +88,7 @@ class Routing:
         if staying:
             yield Offer(resource, staying)
         if moving or not staying:
-            yield Offer(replace(resource, name=DRA_PREFIX + name), moving)
+            yield Offer(replace(resource, api="dra"), moving)
 
     def _refuse(self, unit: str, what: str, why: str) -> None:
         text = f"{what} stays with the device plugin API: {why}"

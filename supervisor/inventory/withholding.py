@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Device, Resource, may_overlap
+from devwarden.proto.devices import Device, Resource, ResourceId, may_overlap
 from devwarden.proto.status import Holder
 from devwarden.supervisor.allocations.allocation import Allocation, HeldIds, Key, Share
 from devwarden.supervisor.allocations.record import Allocations
@@ -21,11 +21,11 @@ class Holdings:
         self._by_key = allocations.everything()
         self._readmitting = allocations.readmitting
         # By resource. They have only allocations of resources that are, or were, ours.
-        self.kinds: dict[str, str] = {}
-        self.held_ids: dict[str, list[HeldIds]] = {}
+        self.kinds: dict[ResourceId, str] = {}
+        self.held_ids: dict[ResourceId, list[HeldIds]] = {}
         # By resource and ID or stem, by resource and device key, and by hardware key.
-        self._by_id: dict[tuple[str, str], list[HeldIds]] = {}
-        self._by_device: dict[tuple[str, str], list[tuple[Allocation, Share]]] = {}
+        self._by_id: dict[tuple[ResourceId, str], list[HeldIds]] = {}
+        self._by_device: dict[tuple[ResourceId, str], list[tuple[Allocation, Share]]] = {}
         self._by_hardware: dict[str, list[tuple[Allocation, Share]]] = {}
         # By the key of the hardware that they have parts of.
         self._with_parts: dict[str, list[Allocation]] = {}
@@ -34,15 +34,15 @@ class Holdings:
         # By the key of a card that they do not hold, each with the node that it has of that card.
         self._reaching: dict[str, list[tuple[Allocation, str]]] = {}
         # By resource.
-        self._without_hardware: dict[str, list[Allocation]] = {}
+        self._without_hardware: dict[ResourceId, list[Allocation]] = {}
         for key, allocation in self._by_key.items():
-            name, mismatch = allocation.resource, mismatches.get(key)
+            resource_id, mismatch = allocation.resource_id, mismatches.get(key)
             for card, node in mismatch.reaches.items() if mismatch else ():
                 self._reaching.setdefault(card, []).append((allocation, node))
             if not any(share.hardware for share in allocation.shares):
-                self._without_hardware.setdefault(name, []).append(allocation)
+                self._without_hardware.setdefault(resource_id, []).append(allocation)
             for share in allocation.shares:
-                self._by_device.setdefault((name, share.key), []).append((allocation, share))
+                self._by_device.setdefault((resource_id, share.key), []).append((allocation, share))
                 if share.part_of:
                     self._with_parts.setdefault(share.part_of, []).append(allocation)
                 if share.parent and share.hardware:
@@ -50,14 +50,14 @@ class Holdings:
                 for hardware in share.hardware:
                     self._by_hardware.setdefault(hardware, []).append((allocation, share))
             if allocation.kind and allocation.ids:
-                self.kinds[name] = allocation.kind
+                self.kinds[resource_id] = allocation.kind
                 for held in allocation.held_ids:
                     held = replace(held, readmitting=True) if key in self._readmitting else held
                     if mismatch:
                         void = f"{held.holder} {mismatch.wrong}" if mismatch.void else ""
                         held = replace(held, misdirected=True, void=void)
-                    self.held_ids.setdefault(name, []).append(held)
-                    self._by_id.setdefault((name, held.share.id), []).append(held)
+                    self.held_ids.setdefault(resource_id, []).append(held)
+                    self._by_id.setdefault((resource_id, held.share.id), []).append(held)
 
     def changed_since(self, last: "Holdings") -> Iterator[Allocation]:
         """Each allocation that differs, as it was and as it is."""
@@ -81,35 +81,39 @@ class Holdings:
         for key, mismatch in self.mismatches.items():
             allocation = self._by_key[key]
             fix = "the kubelet is told to reject it" if mismatch.void else "re-create it"
-            yield f"{allocation.resource}: {allocation.holder} {mismatch.wrong}; {fix}"
+            yield f"{allocation.resource_id}: {allocation.holder} {mismatch.wrong}; {fix}"
 
-    def holds(self, resource: str, key: str) -> bool:
+    def holds(self, resource: ResourceId, key: str) -> bool:
         return (resource, key) in self._by_device
 
-    def pods(self, resource: str, key: str | None = None) -> tuple[str, ...]:
+    def pods(self, resource: ResourceId, key: str | None = None) -> tuple[str, ...]:
         """The pods that have a device of the resource, or this one. Nameless ones are left out."""
         if key is None:
-            found = [a for a in self._by_key.values() if a.resource == resource]
+            found = [a for a in self._by_key.values() if a.resource_id == resource]
         else:
             found = [a for a, share in self._by_device.get((resource, key), ()) if share.hardware]
             found += (a for a, _ in self._reaching.get(key, ()))
         return tuple(sorted({allocation.pod for allocation in found if allocation.pod}))
 
-    def claims(self, resource: str, key: str) -> tuple[str, ...]:
+    def claims(self, resource: ResourceId, key: str) -> tuple[str, ...]:
         return tuple(sorted({a.claim for a, _ in self._by_device.get((resource, key), ())} - {""}))
 
     def holders(
-        self, keys: Iterable[str], hardware: Iterable[str], resources: Iterable[str]
+        self, keys: Iterable[str], hardware: Iterable[str], resources: Iterable[ResourceId]
     ) -> tuple[Holder, ...]:
         """Who has this hardware, parts of those `keys`, or unknown devices of those `resources`."""
         found = [a for key in hardware for a, _ in self._by_hardware.get(key, ())]
         found += (a for key in hardware for a, _ in self._reaching.get(key, ()))
         found += (a for key in keys for a in self._with_parts.get(key, ()))
         found += (a for key in keys for a in self._beneath.get(key, ()))
-        found += (a for name in resources for a in self._without_hardware.get(name, ()))
-        return tuple(sorted({Holder(a.pod, a.pod_uid, a.container, a.resource) for a in found}))
+        found += (
+            a for resource_id in resources for a in self._without_hardware.get(resource_id, ())
+        )
+        return tuple(
+            sorted({Holder(a.pod, a.pod_uid, a.container, str(a.resource_id)) for a in found})
+        )
 
-    def served_id(self, resource: str, device: Device) -> str:
+    def served_id(self, resource: ResourceId, device: Device) -> str:
         """A device that was renamed under a pod keeps the ID by which the kubelet knows it."""
         for _, share in self._by_device.get((resource, device.key), ()):
             if share.has_ids and share.numbered == (device.units > 0):
@@ -122,14 +126,14 @@ class Holdings:
             sharers = self._by_hardware.get(hardware, ())
             if found := [a for a, share in sharers if _in_the_way(a, share, resource, device)]:
                 holders = _names(allocation.holder for allocation in found)
-                return f"{hardware} is still held by {holders}, through {found[0].resource}"
+                return f"{hardware} is still held by {holders}, through {found[0].resource_id}"
         if whole := self._by_hardware.get(device.part_of):
             return f"the whole card is still held by {_names(a.holder for a, _ in whole)}"
         if parts := self._with_parts.get(device.key):
             return f"parts of it are still held by {_names(a.holder for a in parts)}"
         if resource.bundle:
             return ""
-        with_its_id = self._by_id.get((resource.name, device.id), ())
+        with_its_id = self._by_id.get((resource.id, device.id), ())
         if holders := _names(held.holder for held in with_its_id if held.share.key != device.key):
             return f"its ID is still held by {holders}, for other hardware"
         return "" if device.units else next((held.void for held in with_its_id if held.void), "")
@@ -143,12 +147,12 @@ class Holdings:
             (allocation.holder, node)
             for key in (device.key, device.part_of)
             for allocation, node in self._reaching.get(key, ())
-            if not (resource.bundle and allocation.resource == resource.name)
+            if not (resource.bundle and allocation.resource_id == resource.id)
         ]
         holders = _names(holder for holder, _ in found)
         return holders and f"its node {found[0][1]} is still held by {holders}, for another card"
 
-    def room(self, resource: str, device: Device) -> tuple[int, str]:
+    def room(self, resource: ResourceId, device: Device) -> tuple[int, str]:
         """How many IDs the device's former ones leave room for, and who holds those."""
         held, shape = self._by_id.get((resource, device.id), ()), (device.units, device.unit_size)
         if not any(each.share.numbered for each in held):
@@ -158,7 +162,7 @@ class Holdings:
 
     def outdated_grants(self, resource: Resource, device: Device) -> Iterator[str]:
         """What the device's holders were told that is no longer so."""
-        for allocation, _ in self._by_device.get((resource.name, device.key), ()):
+        for allocation, _ in self._by_device.get((resource.id, device.key), ()):
             env, now = allocation.grant.env, device.grant.env
             alike = [v for v, how in resource.joins.items() if how == "same" and v in env]
             wrong = [variable for variable in alike if now.get(variable) != env[variable]]
@@ -191,7 +195,7 @@ def retired_units(held: Iterable[HeldIds], units: int, unit_size: float) -> int:
 
 
 def _in_the_way(allocation: Allocation, share: Share, resource: Resource, device: Device) -> bool:
-    if (allocation.resource, share.key) != (resource.name, device.key):
+    if (allocation.resource_id, share.key) != (resource.id, device.key):
         return allocation.api != resource.api or not may_overlap(share.sharing, device.sharing)
     # The same device in the same resource, where the kubelet counts for us if it counts alike.
     if not resource.ids_name_devices:

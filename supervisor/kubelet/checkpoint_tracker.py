@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from devwarden.proto import checkpoint as checkpoint_file
+from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import Granted, Holding
 from devwarden.proto.text import encodable
 from devwarden.supervisor.allocations.allocation import Allocation
@@ -71,7 +72,7 @@ class CheckpointTracker:
         while self._stamp != stamp and self._loop.time() < until:
             await asyncio.sleep(CATCH_UP / 10)
 
-    async def holdings_now(self, resource: str) -> tuple[Holding, ...] | None:
+    async def holdings_now(self, resource: ResourceId) -> tuple[Holding, ...] | None:
         """Wait until the record has the present checkpoint. Return None if that cannot be read."""
         until = self._loop.time() + pod_resources.LIMIT
         while self._stamp != self.stamp():
@@ -81,7 +82,7 @@ class CheckpointTracker:
             await asyncio.sleep(CATCH_UP / 10)
         if self._problem or not self._stamp:
             return None
-        return tuple(_holding(a) for a in self._record.live() if a.resource == resource)
+        return tuple(_holding(a) for a in self._record.live() if a.resource_id == resource)
 
     def facts(self, topics: set[str]) -> Iterator[Granted]:
         if Granted.topic_of() not in topics:

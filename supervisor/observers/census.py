@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Attributes
+from devwarden.proto.devices import Attributes, ResourceId
 from devwarden.proto.facts import Alike, Census
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
@@ -30,7 +30,7 @@ class CensusSource:
         self._history = history
         self._units = units
         # By resource.
-        self._counted: dict[str, tuple[tuple[Entry, ...], list[Alike]]] = {}
+        self._counted: dict[ResourceId, tuple[tuple[Entry, ...], list[Alike]]] = {}
 
     def facts(self, topics: set[str]) -> Iterator[Census]:
         # With only a part of the devices, a label could go, and with it the pods that select by it.

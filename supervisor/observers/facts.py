@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import Drained, Fact, Listed, Listing
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory
@@ -14,7 +15,7 @@ class InventoryFacts:
     def __init__(self, inventory: Inventory, drains: Drains) -> None:
         self._inventory = inventory
         self._drains = drains
-        self._listings: dict[str, tuple[Snapshot, Listing]] = {}
+        self._listings: dict[ResourceId, tuple[Snapshot, Listing]] = {}
 
     def facts(self, topics: set[str]) -> Iterator[Fact]:
         drains = self._drains.by_key
@@ -30,4 +31,4 @@ class InventoryFacts:
 def _listing(snapshot: Snapshot) -> Listing:
     devices = ((entry.device, not entry.reason) for entry in snapshot.entries)
     listed = (Listed(d.name, d.key, healthy, d.attributes) for d, healthy in devices)
-    return Listing(snapshot.resource.name, tuple(listed))
+    return Listing(str(snapshot.resource.id), tuple(listed))

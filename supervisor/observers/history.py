@@ -172,7 +172,7 @@ class History:
                 self._awaited.discard(key)
             elif past.in_service and not known.has(key) and sources.looks_for(past.kind):
                 if sources.lacks(past.kind, Share(key)):
-                    last = Condition(key, past.resources, past.name, GONE)
+                    last = Condition(key, past.resource_ids, past.name, GONE)
                     last = last._replace(kind=past.kind, address=past.address, card=past.card)
                     self._advance(known.of_absent(last), tell)
                 if self._by_key[key].failed or self._by_key[key].drained:
@@ -201,7 +201,7 @@ class History:
             past = self._by_key[key]
             if past.failed or past.drained or past.kind:
                 drain = now.drain if past.drained else ""
-                self._advance(Condition(key, past.resources, past.name, "", drain), tell)
+                self._advance(Condition(key, past.resource_ids, past.name, "", drain), tell)
         last, began = self._unproven.pop(now.key, (now, since))
         in_service = now.key in self._by_key and self._by_key[now.key].in_service
         if now.fault and not (in_service or now.drain or now.meant):
@@ -240,7 +240,7 @@ class History:
         if now.kind and (now.fault or now.drain):
             self._awaited.add(key)
         for kind in events:
-            about = now.name, key, now.resources, now.drain or now.fault
+            about = now.name, key, past.resources, now.drain or now.fault
             holders = self._inventory.holders([key])
             tell(DeviceEvent(kind, time.time(), *about, holders, id=os.urandom(16).hex()))
 

@@ -4,6 +4,7 @@ import time
 
 from msgspec import Struct
 
+from devwarden.proto.devices import ResourceId
 from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Change
 from devwarden.supervisor.inventory.conditions import Condition
@@ -37,6 +38,10 @@ class Past(Struct, frozen=True, gc=False):
     card: str = ""
 
     @property
+    def resource_ids(self) -> tuple[ResourceId, ...]:
+        return tuple(map(ResourceId.parse, self.resources))
+
+    @property
     def told(self) -> Told:
         return Told(self.failed, self.drained, self.unplugged)
 
@@ -68,5 +73,5 @@ def advance(last: Past, now: Condition, *, overdue: bool = False) -> tuple[Past,
         failed, unplugged = None, False
     if not changes or changes[-1].reason != reason:
         changes = (*changes, Change(time.time(), not reason, reason))[-MAX_CHANGES:]
-    where = now.kind, now.address, now.resources, now.card
+    where = now.kind, now.address, tuple(map(str, now.resources)), now.card
     return Past(now.name, changes, failed, bool(drain), unplugged, *where), events

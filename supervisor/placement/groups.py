@@ -4,7 +4,7 @@ from collections import deque
 
 from msgspec import Struct, field
 
-from devwarden.proto.devices import ROLES, Role
+from devwarden.proto.devices import ROLES, ResourceId, Role
 
 # Seconds without a call, after which the container is taken to have been rejected.
 GROUP_LIMIT = 2.0
@@ -39,12 +39,12 @@ class Group(Struct):
     last_call: float
     # Joint placement was on.
     joint: bool = True
-    advice: dict[str, Advice] = field(default_factory=dict)
-    granted: dict[str, Granted] = field(default_factory=dict)
+    advice: dict[ResourceId, Advice] = field(default_factory=dict)
+    granted: dict[ResourceId, Granted] = field(default_factory=dict)
     # The UIDs of pods whose IDs the kubelet has shown to be free.
     ended: set[str] = field(default_factory=set)
 
-    def takes(self, resource: str, stamp: object, now: float) -> bool:
+    def takes(self, resource: ResourceId, stamp: object, now: float) -> bool:
         recent = now < self.last_call + GROUP_LIMIT
         return recent and stamp == self.stamp and resource not in self.granted
 
@@ -53,7 +53,7 @@ class Habits:
     """For each request, such as 2 of some GPU: the roles that its last containers asked for."""
 
     def __init__(self) -> None:
-        self._seen: dict[tuple[str, int], deque[set[Role]]] = {}
+        self._seen: dict[tuple[ResourceId, int], deque[set[Role]]] = {}
 
     def learn(self, group: Group) -> None:
         roles = {each.role for each in group.granted.values() if each.role}
@@ -63,7 +63,7 @@ class Habits:
                 del self._seen[next(iter(self._seen))]
             self._seen.setdefault(request, deque(maxlen=HABIT)).append(roles)
 
-    def unwanted(self, resource: str, size: int) -> set[Role]:
+    def unwanted(self, resource: ResourceId, size: int) -> set[Role]:
         """The roles that none of them asked for, once there have been enough of them."""
         seen = list(self._seen.get((resource, size), ()))
         return set(ROLES).difference(*seen) if len(seen) == HABIT else set()

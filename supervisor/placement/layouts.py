@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from devwarden.proto.devices import Place, Role
+from devwarden.proto.devices import Place, ResourceId, Role
 from devwarden.proto.status import Layout, Miss, Sample
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.record import GRACE, Allocations
@@ -26,10 +26,12 @@ _WORDS: dict[Miss, str] = {
     "unknown": "it was placed before this daemon started, or its topology file changed",
 }
 # A container, and the IDs that it has of each resource.
-_Identity = tuple[str, str, tuple[tuple[str, tuple[str, ...]], ...]]
+_Identity = tuple[str, str, tuple[tuple[ResourceId, tuple[str, ...]], ...]]
 
 
-def _by_role(machine: Machine, keys: Iterable[tuple[str, Iterable[str]]]) -> dict[Role, list[str]]:
+def _by_role(
+    machine: Machine, keys: Iterable[tuple[ResourceId, Iterable[str]]]
+) -> dict[Role, list[str]]:
     """`keys` are by resource. Those that it no longer has are left out."""
     found: dict[Role, dict[str, None]] = {role: {} for role in machine.keys}
     for name, each in keys:
@@ -40,13 +42,15 @@ def _by_role(machine: Machine, keys: Iterable[tuple[str, Iterable[str]]]) -> dic
 
 
 def _given(machine: Machine, allocations: Sequence[Allocation]) -> dict[Role, list[str]]:
-    keys = ((a.resource, [share.key for share in a.shares if share.hardware]) for a in allocations)
+    keys = (
+        (a.resource_id, [share.key for share in a.shares if share.hardware]) for a in allocations
+    )
     return _by_role(machine, keys)
 
 
 def _miss(machine: Machine, held: Sequence[Allocation], groups: Sequence[Group | None]) -> Miss:
     everything = _by_role(
-        machine, ((a.resource, machine.snapshots[a.resource].by_key) for a in held)
+        machine, ((a.resource_id, machine.snapshots[a.resource_id].by_key) for a in held)
     )
     alignment = Alignment(machine, _given(machine, held), everything)
     if alignment.fewest_nodes is None:
@@ -61,9 +65,9 @@ def _miss(machine: Machine, held: Sequence[Allocation], groups: Sequence[Group |
             return "unknown"
         if not group.joint:
             return "policy"
-        advice[allocation.resource] = group.advice.get(allocation.resource)
+        advice[allocation.resource_id] = group.advice.get(allocation.resource_id)
     known = {name: each for name, each in advice.items() if each}
-    if any(a.resource not in known or known[a.resource].ids != set(a.ids) for a in held):
+    if any(a.resource_id not in known or known[a.resource_id].ids != set(a.ids) for a in held):
         return "kubelet"
     if not alignment.was_possible(_by_role(machine, ((n, each.free) for n, each in known.items()))):
         return "none_free"
@@ -103,7 +107,7 @@ class Layouts:
         machine = self._placer.machine()
         containers = self._containers(machine)
         self._misses = {each: miss for each, miss in self._misses.items() if each in containers}
-        done: list[tuple[str, tuple[str, ...]]] = []
+        done: list[tuple[ResourceId, tuple[str, ...]]] = []
         for identity, held in containers.items():
             groups = [origins[grant] for grant in identity[2] if grant in origins]
             if groups and all(now >= group.last_call + GROUP_LIMIT for group in groups):
@@ -123,16 +127,16 @@ class Layouts:
     def _containers(self, machine: Machine) -> dict[_Identity, list[Allocation]]:
         found: dict[tuple[str, str], list[Allocation]] = {}
         for each in self._allocations.live():
-            snapshot = machine.snapshots.get(each.resource)
+            snapshot = machine.snapshots.get(each.resource_id)
             if each.pod_uid and snapshot and not snapshot.resource.bundle:
                 found.setdefault((each.pod_uid, each.container), []).append(each)
         return {
-            (*who, tuple(sorted((each.resource, each.ids) for each in held))): held
+            (*who, tuple(sorted((each.resource_id, each.ids) for each in held))): held
             for who, held in found.items()
         }
 
     def _layout(self, machine: Machine, identity: _Identity, held: list[Allocation]) -> Layout:
-        groups = [self._placer.origins.get((each.resource, each.ids)) for each in held]
+        groups = [self._placer.origins.get((each.resource_id, each.ids)) for each in held]
         if machine.declared != self._declared:
             self._misses, self._declared = {}, machine.declared
         if (miss := self._misses.get(identity)) is None:

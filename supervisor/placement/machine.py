@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import ROLES, Device, Place, Role
+from devwarden.proto.devices import ROLES, Device, Place, ResourceId, Role
 from devwarden.supervisor.inventory.snapshot import Snapshot
 
 # A branch of the machine's tree, as the way to it: the NUMA node, the root complex, and each
@@ -43,13 +43,15 @@ class Machine:
 
     def __init__(self, snapshots: Iterable[Snapshot], declared: Mapping[str, Place]) -> None:
         """`declared` has a topology file's places, by PCI address. They win over those of sysfs."""
-        self.snapshots = {snapshot.resource.name: snapshot for snapshot in snapshots}
+        self.snapshots = {snapshot.resource.id: snapshot for snapshot in snapshots}
         self.declared = declared
 
-    def describes(self, snapshots: Mapping[str, Snapshot], declared: Mapping[str, Place]) -> bool:
+    def describes(
+        self, snapshots: Mapping[ResourceId, Snapshot], declared: Mapping[str, Place]
+    ) -> bool:
         """Who holds what plays no part in it."""
 
-        def devices(among: Mapping[str, Snapshot]) -> list[object]:
+        def devices(among: Mapping[ResourceId, Snapshot]) -> list[object]:
             return [(snapshot.resource, snapshot.entries) for snapshot in among.values()]
 
         return declared == self.declared and devices(snapshots) == devices(self.snapshots)

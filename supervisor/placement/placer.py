@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-from devwarden.proto.devices import Place, Role
+from devwarden.proto.devices import Place, ResourceId, Role
 from devwarden.proto.facts import Wishes
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.record import Allocations
@@ -48,7 +48,7 @@ class Question:
         try:
             return self._answer(available, must, size)
         except Exception:
-            log.exception("%s is placed without advice", self._snapshot.resource.name)
+            log.exception("%s is placed without advice", self._snapshot.resource.id)
             return []
 
     def _answer(self, available: Sequence[str], must: Sequence[str], size: int) -> list[str]:
@@ -63,7 +63,7 @@ class Question:
         joint = self._group.joint and self._machine.is_mixed and not own_policy
         chooser, balanced = self._joint_chooser(offered, size) if joint else self._own_chooser()
         ids = policies.prefer(snapshot, available, must, size, candidates, chooser, balanced)
-        self._group.advice[resource.name] = Advice(frozenset(ids), free, joint)
+        self._group.advice[resource.id] = Advice(frozenset(ids), free, joint)
         return ids
 
     def _own_chooser(self) -> tuple[Chooser, bool]:
@@ -76,20 +76,24 @@ class Question:
         machine, resource, ended = self._machine, self._snapshot.resource, self._group.ended
         # The record can be behind: a pod whose IDs are on offer has let go of all its devices.
         for each in self._allocations:
-            if each.resource == resource.name and each.pod_uid and not offered.isdisjoint(each.ids):
+            if (
+                each.resource_id == resource.id
+                and each.pod_uid
+                and not offered.isdisjoint(each.ids)
+            ):
                 ended.add(each.pod_uid)
         held = (
             each
             for each in self._allocations
             if each.pod_uid not in ended
-            and (each.resource != resource.name or offered.isdisjoint(each.ids))
+            and (each.resource_id != resource.id or offered.isdisjoint(each.ids))
         )
         has: dict[Role, list[str]] = {role: [] for role in machine.keys}
         for granted in self._granted:
             if granted.role:
                 has[granted.role] += (key for key in granted.keys if key in machine.places)
         has["gpu"] = [key for key in has["gpu"] if key in machine.homes]
-        unwanted = self._habits.unwanted(resource.name, size)
+        unwanted = self._habits.unwanted(resource.id, size)
         if any(has[role] for role in unwanted):
             unwanted = set()  # This one is different.
         joint = Joint(Room(machine, free_keys(machine, held)), has, unwanted)
@@ -111,13 +115,13 @@ class Placer:
     def __init__(
         self,
         allocations: Allocations,
-        snapshots: Callable[[], Mapping[str, Snapshot]],
+        snapshots: Callable[[], Mapping[ResourceId, Snapshot]],
         declared: Callable[[], Mapping[str, Place]],
         wishes: Callable[[], Wishes | None] = lambda: None,
     ) -> None:
         self.joint = True
         # The group of each grant, by resource and IDs, until `layouts` has explained it.
-        self.origins: dict[tuple[str, tuple[str, ...]], Group] = {}
+        self.origins: dict[tuple[ResourceId, tuple[str, ...]], Group] = {}
         self._allocations = allocations
         self._snapshots, self._declared = snapshots, declared
         self._machine = Machine((), {})
@@ -127,7 +131,7 @@ class Placer:
 
     def machine(self, served: Snapshot | None = None) -> Machine:
         """`served` stands in for its resource's snapshot, from which a front end's may differ."""
-        snapshots = {**self._snapshots(), **({served.resource.name: served} if served else {})}
+        snapshots = {**self._snapshots(), **({served.resource.id: served} if served else {})}
         if not self._machine.describes(snapshots, declared := self._declared()):
             self._machine = Machine(snapshots.values(), declared)
         return self._machine
@@ -145,8 +149,8 @@ class Placer:
         resource, group = snapshot.resource, self._group_for(snapshot, stamp, now)
         role = None if resource.bundle else resource.role
         keys = tuple(share.key for share in allocation.shares if share.hardware)
-        group.granted[resource.name] = Granted(role, allocation.ids, keys)
-        self.origins[resource.name, allocation.ids] = group
+        group.granted[resource.id] = Granted(role, allocation.ids, keys)
+        self.origins[resource.id, allocation.ids] = group
         self._wish_list.granted(resource.name, len(allocation.ids))
 
     def is_admitting(self, stamp: object, now: float) -> bool:
@@ -155,7 +159,7 @@ class Placer:
         return expected and self.joint and self._machine.is_mixed
 
     def _group_for(self, snapshot: Snapshot, stamp: object, now: float) -> Group:
-        if not self._group.takes(snapshot.resource.name, stamp, now):
+        if not self._group.takes(snapshot.resource.id, stamp, now):
             self._habits.learn(self._group)
             self._group = Group(stamp, now, self.joint)
         self._group.last_call = now

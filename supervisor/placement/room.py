@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 
-from devwarden.proto.devices import Role
+from devwarden.proto.devices import ResourceId, Role
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.placement.machine import Area, Machine
@@ -13,14 +13,14 @@ from devwarden.supervisor.placement.machine import Area, Machine
 def free_keys(machine: Machine, allocations: Iterable[Allocation]) -> dict[Role, list[str]]:
     """The Healthy devices that have an ID left, by the record of allocations."""
     # By resource, and by ID or stem. A pod's containers can have the same IDs.
-    held: dict[str, dict[str, set[str]]] = {name: {} for name in machine.snapshots}
+    held: dict[ResourceId, dict[str, set[str]]] = {name: {} for name in machine.snapshots}
     for allocation in allocations:
-        snapshot = machine.snapshots.get(allocation.resource)
+        snapshot = machine.snapshots.get(allocation.resource_id)
         for each in allocation.held_ids if snapshot and not snapshot.resource.bundle else ():
-            held[allocation.resource].setdefault(each.share.id, set()).update(each.ids)
+            held[allocation.resource_id].setdefault(each.share.id, set()).update(each.ids)
 
     def free(snapshot: Snapshot) -> list[str]:
-        taken = held[snapshot.resource.name]
+        taken = held[snapshot.resource.id]
         healthy = (entry.device for entry in snapshot.entries if not entry.reason)
         found = [d for d in healthy if d.id not in taken or len(taken[d.id]) < d.units]
         if snapshot.resource.role == "gpu" and snapshot.resource.placement == "spread":

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import msgspec
 
-from devwarden.proto.devices import DRA_PREFIX, Attributes
+from devwarden.proto.devices import Attributes
 from devwarden.proto.facts import Alike
 from devwarden.workers.kube.apiserver import Object
 
@@ -42,7 +42,7 @@ def _of_gpus(groups: Sequence[Alike], mig_strategy: str) -> Iterator[tuple[str, 
     for prefix, products in by_prefix.items():
         # There is one label for all models, so it describes the most numerous.
         product, found = max(sorted(products.items()), key=lambda p: sum(g.count for g in p[1]))
-        renamed = any(group.resource.removeprefix(DRA_PREFIX) != prefix for group in found)
+        renamed = any(group.resource != prefix for group in found)
         slots = max(group.slots for group in found)
         shared = slots > 1 and not renamed
         yield f"{prefix}.product", product + " SHARED" * shared if product else None

@@ -115,7 +115,7 @@ class Admissions:
         pods, self._kubelet_pods = self._kubelet_pods, None
         picked = listed.pick(ids, check_health=False)
         devices = {key: listed.snapshot.by_key[key].device for key in picked}
-        admission = Admission(await self._backend.checkpoint.holdings_now(resource.name), pods)
+        admission = Admission(await self._backend.checkpoint.holdings_now(resource.id), pods)
         answer = await self._backend.ask(resource.delegate, picked, admission=admission)
         # The list may have changed meanwhile.
         return self._decide(_accept(self.listed, answer), devices, answer.grant)
@@ -158,7 +158,7 @@ class Admissions:
         backend, resource = self._backend, self.listed.resource
         if not containers[0].must_include and (pods := await backend.pods.list_pods()):
             self._kubelet_pods = pods.names
-        holdings = await backend.checkpoint.holdings_now(resource.name)
+        holdings = await backend.checkpoint.holdings_now(resource.id)
         admission = Admission(holdings, self._kubelet_pods, dry_run=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(ADVICE_LIMIT):

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
+from devwarden.proto.devices import ResourceId
 from devwarden.supervisor.inventory.ids import Ids
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.deviceplugin import encoding
@@ -118,10 +119,8 @@ class DeviceLists:
         self._latest: dict[str, DeviceList] = {}
         self._refusals: dict[str, str] = {}
 
-    def update(self, snapshots: Mapping[str, Snapshot]) -> None:
-        snapshots = {
-            n: each for n, each in snapshots.items() if each.resource.api == "deviceplugin"
-        }
+    def update(self, published: Mapping[ResourceId, Snapshot]) -> None:
+        snapshots = {r.name: each for r, each in published.items() if r.api == "deviceplugin"}
         for name in self._latest.keys() - snapshots.keys():
             for table in (self._latest, self.servable, self._refusals):
                 table.pop(name, None)
@@ -134,7 +133,9 @@ class DeviceLists:
 
     def describe(self, snapshot: Snapshot) -> tuple[DeviceList, str]:
         """The list that stands for a resource, and why it is not served whole."""
-        name = snapshot.resource.name
+        name, api = snapshot.resource.id
+        if api != "deviceplugin":
+            return DeviceList(snapshot), ""
         listed = self.servable.get(name) or self._latest.get(name) or DeviceList(snapshot)
         return listed, self._refusals.get(name, "")
 

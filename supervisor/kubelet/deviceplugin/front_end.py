@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import grpc
 from msgspec.structs import replace
 
+from devwarden.proto.devices import ResourceId
 from devwarden.proto.status import Latency, ResourceStatus
 from devwarden.supervisor.allocations.events import SharesFound
 from devwarden.supervisor.inventory.inference import joined_members
@@ -39,10 +40,10 @@ class DevicePluginFrontEnd:
     def masks_any(self) -> bool:
         return any(listed.spares_any for listed in self._lists.servable.values())
 
-    def revise(self, snapshots: Mapping[str, Snapshot]) -> list[SharesFound]:
+    def revise(self, snapshots: Mapping[ResourceId, Snapshot]) -> list[SharesFound]:
         return list(joined_members(self._backend.record, snapshots))
 
-    def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
+    def publish(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
         self._lists.update(snapshots)
         lists = self._lists.servable
         self._specs.update(listed.snapshot for listed in lists.values())
@@ -57,9 +58,11 @@ class DevicePluginFrontEnd:
             if self._specs.ready(name):
                 self._endpoints[name] = Endpoint(lists[name], self._folder, self._backend)
 
-    def in_effect(self, resource: str) -> bool:
-        endpoint = self._endpoints.get(resource)
-        return endpoint.service.delivered if endpoint else resource not in self._leaving
+    def in_effect(self, resource: ResourceId) -> bool:
+        if resource.api != "deviceplugin":
+            return True
+        endpoint = self._endpoints.get(resource.name)
+        return endpoint.service.delivered if endpoint else resource.name not in self._leaving
 
     def is_registered(self, resource: str) -> bool:
         return resource in self._endpoints and not self._endpoints[resource].why_not

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from devwarden.proto.devices import Resource
+from devwarden.proto.devices import Resource, ResourceId
 from devwarden.supervisor.inventory.ids import Ids
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 
@@ -23,28 +23,28 @@ class Item(NamedTuple):
 class Catalog:
     """It never changes. Both the slices and Prepare go by it, so that they agree."""
 
-    def __init__(self, snapshots: Mapping[str, Snapshot]) -> None:
+    def __init__(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
         self.items: dict[str, Item] = {}
         # By resource: why it is not served.
-        self.refusals: dict[str, str] = {}
+        self.refusals: dict[ResourceId, str] = {}
         self._snapshots = snapshots
         ours = [snapshot for snapshot in snapshots.values() if snapshot.resource.api == "dra"]
         room = MAX_DEVICES
         for snapshot in sorted(ours, key=_size):
             if (size := _size(snapshot)) > room:
-                self.refusals[snapshot.resource.name] = _too_many(snapshot, room)
+                self.refusals[snapshot.resource.id] = _too_many(snapshot, room)
             else:
                 room -= size
         for snapshot in sorted(ours, key=lambda each: each.resource.name):
-            for name, item in () if snapshot.resource.name in self.refusals else _items(snapshot):
+            for name, item in () if snapshot.resource.id in self.refusals else _items(snapshot):
                 # While hardware passes from one resource to another, both have it.
                 if name not in self.items or not item.reason:
                     self.items[name] = item
 
-    def one_slot_only(self, resource: str) -> bool:
+    def one_slot_only(self, resource: ResourceId) -> bool:
         return resource in self._snapshots and self._snapshots[resource].resource.one_unit_only
 
-    def find(self, key: str, resource: str) -> tuple[Resource, Entry] | None:
+    def find(self, key: str, resource: ResourceId) -> tuple[Resource, Entry] | None:
         """A claim's hardware, in the resource that gave it, or wherever it has gone since."""
         others = (each for each in self._snapshots.values() if not each.resource.bundle)
         for snapshot in filter(None, (self._snapshots.get(resource), *others)):

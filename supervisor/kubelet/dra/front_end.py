@@ -1,12 +1,12 @@
 """Serves all the resources that are routed to DRA as one driver, with one pool."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import DRA_PREFIX
+from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import PodAnswers, RuntimeCdi, Slices, SlicesPublished
 from devwarden.proto.kinds import KUBE
 from devwarden.proto.settings import Settings
@@ -95,7 +95,7 @@ class DraFrontEnd:
             self._specs.configure(settings.cdi.dir)
             self.tracker.configure(root)
 
-    def revise(self, snapshots: Mapping[str, Snapshot]) -> list[ClaimRenewed]:
+    def revise(self, snapshots: Mapping[ResourceId, Snapshot]) -> list[ClaimRenewed]:
         """Bring the catalog up to date, and return the grants that the claims should have now."""
         if not (self._is_active and (self._catalog or self._reports.settled)):
             return []
@@ -111,7 +111,7 @@ class DraFrontEnd:
         self._revised_for = catalog, stale, claims
         return [decisions.renewal(claim, catalog, self._is_stale) for claim in claims]
 
-    def publish(self, snapshots: Mapping[str, Snapshot]) -> None:
+    def publish(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
         claims, settings = self._record.claims, self._settings
         if not (settings and self._is_active):
             return
@@ -129,22 +129,24 @@ class DraFrontEnd:
         if not needed:
             self._preparer.refusals.clear()
 
-    def in_effect(self, resource: str) -> bool:
-        return self._in_effect or not resource.startswith(DRA_PREFIX)
+    def in_effect(self, resource: ResourceId) -> bool:
+        return self._in_effect or resource.api != "dra"
 
     def facts(self, topics: set[str]) -> Iterator[Slices]:
         """Yield the slices. While there are none, whatever the API server has may stay."""
         if self._slices:
             yield self._slices
 
-    def registered(self, resources: Mapping[str, object]) -> int:
-        return sum(name.startswith(DRA_PREFIX) for name in resources) * self._endpoint.registered
+    def registered(self, resources: Iterable[ResourceId]) -> int:
+        return sum(each.api == "dra" for each in resources) * self._endpoint.registered
 
     def with_registration(self, status: ResourceStatus) -> ResourceStatus:
         if status.api != "dra":
             return status
         published = self._units.fact(SlicesPublished)
-        refusal = self._catalog.refusals.get(status.name, "") if self._catalog else ""
+        refusal = (
+            self._catalog.refusals.get(ResourceId.parse(status.name), "") if self._catalog else ""
+        )
         # What is only left for its claims offers nothing, and needs no more than the kubelet.
         why = self._endpoint.why_not() or (refusal or self._unpublished() if self._in_use else "")
         return replace(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from devwarden.proto.claims import SliceDevice
-from devwarden.proto.devices import DRA_PREFIX, Attributes, Device, Resource
+from devwarden.proto.devices import Attributes, Device, Resource
 from devwarden.proto.text import clipped
 from devwarden.supervisor.kubelet.dra.catalog import Catalog, Item
 from devwarden.supervisor.placement.machine import Machine
@@ -85,7 +85,7 @@ def _attributes(
 def _what(resource: Resource, device: Device) -> dict[str, str | int | None]:
     """What is not known is empty or 0: a selector that meets a missing one fails the whole pod."""
     named: dict[str, str | int | None] = {
-        "resource": resource.name.removeprefix(DRA_PREFIX),
+        "resource": resource.name,
         "kind": resource.kind,
         "role": resource.role or "",
         "name": device.name,

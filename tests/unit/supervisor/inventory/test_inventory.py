@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devwarden.proto.devices import Device, Offer, Resource, Skipped
+from devwarden.proto.devices import Device, Offer, Resource, ResourceId, Skipped
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain
 from devwarden.supervisor.allocations.record import Allocations
@@ -36,11 +36,11 @@ class Node:
         """Return each published device's reason, by resource and ID."""
         self.now += seconds
         self.due = self.inventory.refresh(
-            self.now, self.unsettled, lambda name: name not in self.undelivered
+            self.now, self.unsettled, lambda resource: resource.name not in self.undelivered
         )
         return {
-            name: {entry.device.id: entry.reason for entry in snapshot.entries}
-            for name, snapshot in self.inventory.snapshots().items()
+            resource.name: {entry.device.id: entry.reason for entry in snapshot.entries}
+            for resource, snapshot in self.inventory.snapshots().items()
         }
 
 
@@ -95,12 +95,12 @@ def test_a_change_costs_only_its_own_device(monkeypatch):
     node, keys, judged, judge = Node(), [f"vf{n}" for n in range(1000)], [], module.judge
     node.report("card", offer(A, *keys))
     node.report("pool", offer(B, "cpu"))
-    untouched = node.inventory.snapshots()[B]
+    untouched = node.inventory.snapshots()[ResourceId(B)]
     monkeypatch.setattr(module, "judge", lambda *what: (judged.append(what[1]), judge(*what))[1])
     node.report("card", offer(A, device("vf0", "down"), *keys[1:]))
     node.inventory.set_drains({"vf7": Drain("vf7", "vf7", "", 0)})
     assert node.wait(1)[A]["vf7"] == "drained"
-    assert judged == ["down", ""] and node.inventory.snapshots()[B] is untouched
+    assert judged == ["down", ""] and node.inventory.snapshots()[ResourceId(B)] is untouched
 
 
 KEYS = st.sampled_from("wxyz")

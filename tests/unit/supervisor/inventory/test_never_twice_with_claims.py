@@ -12,7 +12,6 @@ from hypothesis.stateful import invariant, precondition, rule
 from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef, ClaimUser
-from devwarden.proto.devices import DRA_PREFIX
 from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.allocations.events import (
     ClaimPrepared,
@@ -78,7 +77,7 @@ class NodeWithClaims(Node):
         allocated = AllocatedClaim(tuple(Choice("r", each) for each in devices), (user,))
         claim, uses = decisions.prepare(ref, allocated, claims, self.catalog, "boot"), []
         for device in claim.devices:
-            style, number = self.styles[device.resource.removeprefix(DRA_PREFIX)]
+            style, number = self.styles[device.resource.name]
             amount = number if style == "memory" else 1
             uses += (
                 Use(name, device.resource, style, card, amount, self.nodes[card], by_name=True)
@@ -125,7 +124,7 @@ class NodeWithClaims(Node):
         for name in self.ever_offered:
             with suppress(Refusal):
                 claim, new = self.decide_claim(f"next-{name}", [name], claims)
-                slots = self.styles[new[0].resource.removeprefix(DRA_PREFIX)][1]
+                slots = self.styles[new[0].resource.name][1]
                 twice = [use for use in new if overbooked(self.uses, use, slots)]
                 twice += (use for use in new if shares_a_node(self.uses, use))
                 assert not twice, f"granted twice: {twice} beside {self.uses}"

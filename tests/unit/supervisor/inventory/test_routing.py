@@ -3,9 +3,16 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devwarden.supervisor.inventory.routing import dra_name
+from devwarden.proto.devices import Offer, Resource, ResourceId
+from devwarden.supervisor.inventory.routing import Routing, dra_name
 
 UUID = "6f1c0ffe-0000-4000-8000-00000000000a"
+
+
+def test_a_resource_keeps_its_name_under_dra_and_is_stored_with_a_prefix():
+    (offer,) = Routing(["a.io/*"]).apply("unit", (Offer(Resource("a.io/a", "test")),))
+    assert offer.resource.id == ("a.io/a", "dra") == ResourceId.parse("dra:a.io/a")
+    assert (str(offer.resource.id), str(ResourceId.parse("a.io/a"))) == ("dra:a.io/a", "a.io/a")
 
 
 def test_the_names_that_claims_hold_never_change():

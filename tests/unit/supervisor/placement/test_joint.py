@@ -36,7 +36,9 @@ class Node:
     def __init__(self, *snapshots):
         self.snapshots = {each.resource.name: each for each in snapshots}
         self.record, self.entries = Allocations((), (), "boot", 0), []
-        self.placer = Placer(self.record, lambda: self.snapshots, dict)
+        self.placer = Placer(
+            self.record, lambda: {s.resource.id: s for s in self.snapshots.values()}, dict
+        )
         self.layouts = Layouts(self.placer, self.record)
 
     def free(self, role):
