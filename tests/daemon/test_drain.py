@@ -52,6 +52,26 @@ def test_a_drain_names_its_pods_and_follows_the_card_through_a_reboot(daemon, ku
     kubelet.expect(RDMA, ["mlx5_1", "ibp16s0"])
 
 
+def test_a_script_is_told_whether_anything_changed(daemon, kubelet):
+    def run(*words):
+        return json.loads(daemon.cli(*words, "--json").stdout)
+
+    kubelet.serve_pod_resources()
+    kubelet.pods = {"ml/train": {RDMA: ["mlx5_0"]}}
+    daemon.start(f'[node]\nkubelet_root = "{kubelet.root}"')
+    kubelet.expect(RDMA, BOTH)
+    first = run("drain", "mlx5_0", "--reason", "cable", "--wait", "--timeout", "0")
+    assert first["changed"] and [holder["pod"] for holder in first["holders"]] == ["ml/train"]
+    assert [(d["name"], d["drained"]) for d in first["devices"]] == [("mlx5_0", True)]
+    assert not run("drain", "mlx5_0", "--reason", "cable")["changed"]
+    assert "mlx5_0 is already drained" in daemon.cli("drain", "mlx5_0", "--reason", "cable").stdout
+    assert run("drain", "mlx5_0", "--reason", "firmware")["changed"]
+    assert [run("drain", "--all")["changed"] for _ in range(2)] == [True, False]
+    assert [run("undrain", "mlx5_1")["changed"] for _ in range(2)] == [True, False]
+    assert "Nothing has changed" in daemon.cli("undrain", "mlx5_1").stdout
+    assert [run("undrain", "--all")["changed"] for _ in range(2)] == [True, False]
+
+
 def test_cpus_of_either_kind_of_pool_can_be_drained(daemon, kubelet, host, folder):
     host.add_cpus()
     multi = "hyperThreadingPolicy: multiThreaded"

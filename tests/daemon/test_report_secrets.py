@@ -143,7 +143,7 @@ def test_hooks_and_static_pods(daemon, kubelet, host, folder, journal, report):
     daemon.wait_log("swordfish")
     status = daemon.status()
     assert secrets(str(status)) >= {"SECRET_alias", "SECRET_amount", "4815162342"}
-    assert "SECRET_env" in (daemon.state_dir / "memos.json").read_text()
+    assert "SECRET_env" in (host.root / "var/lib/devwarden-static-pods/pods.json").read_text()
     journal.add_log(daemon.log, {})
     journal.add_log(daemon.log, {p["message"]: p["kind"] for p in status["problem_details"]})
 

@@ -25,6 +25,7 @@ def test_lintian_finds_no_error(guest: Guest, package: Path):
 def test_it_has_its_units_under_usr_and_a_folder_for_static_pods(guest: Guest):
     files = guest.sh("dpkg --listfiles devwarden").split()
     assert "/lib" not in files and "/etc/devwarden/static-pods" in files
+    assert guest.sh("stat -c %a /etc/devwarden/static-pods") == "750"
     for unit in CHECKOUT.glob("systemd/devwarden*"):
         assert f"/usr/lib/systemd/system/{unit.name}" in files
 
@@ -98,6 +99,10 @@ def test_an_upgrade_keeps_config_state_and_pods(guest: Guest, package: Path, tmp
 
     guest.install(newer)
     assert guest.sh("dpkg-query --show devwarden").endswith("+1")
+    # Release 0.1.0 left the manifests open to all.
+    guest.sh("chmod 755 /etc/devwarden/static-pods")
+    guest.sh("/var/lib/dpkg/info/devwarden.postinst configure 0.1.0-1", timeout=SLOW)
+    assert guest.sh("stat -c %a /etc/devwarden/static-pods") == "750"
     assert guest.unit("MainPID") != daemon
     guest.wait_registered("example.com/mine")
     assert "last good config" in guest.run("devwarden status --json").stdout

@@ -38,6 +38,8 @@ recover_after = 0
 [[rdma]]
 link.flaps.action = "off"
 [cpu]
+[static_pods]
+start_timeout = 900
 [[hooks]]
 command = ["/usr/bin/systemd-run", "--quiet", "--pipe", "--wait", "tee", "-a", "{EVENTS}"]
 timeout = 200
@@ -142,7 +144,7 @@ def test_after_a_power_cut_every_pod_runs_on_its_own_devices(guest: Guest, pods:
     guest.wait_for(lambda: guest.succeeds("devwarden status --json | grep DOWN"), "the daemon")
     assert re.fullmatch(f"waiting for \\S+ of {RDMA}", guest.unit("StatusText"))
     assert guest.unit("ActiveState", "kubelet") == "inactive"
-    assert pods.files() == ["plain.yaml"]
+    assert pods.files() == ["default_plain.json"]
 
     guest.sh("ip link set net1 up")
     for name in ("a", "b", "plain"):

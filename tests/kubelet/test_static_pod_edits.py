@@ -67,7 +67,7 @@ def test_an_edit_that_does_not_start_is_taken_back_with_the_pods_data(node: Stan
     edits = {
         "exited with 3": app("exit 3", name="renamed"),
         "cannot be started": app(command=["/no/such"], resources={}),
-        "OutOfmemory": app(resources={"limits": {RDMA: 2, "memory": "900Ti"}}),
+        "res: memory": app(resources={"limits": {RDMA: 2, "memory": "900Ti"}}),
         "no container ran for 15 s": no_folder,
     }
     for starts, (why, edit) in enumerate(edits.items(), 2):

@@ -107,6 +107,7 @@ class Guest(Node):
         self.sh(f"""
             [ ! -e /usr/bin/devwarden ] || systemctl stop devwarden
             rm -rf {CONFIG} /run/devwarden/isolation.json /var/lib/devwarden/* /etc/cpusets-pool
+            rm -f /var/lib/devwarden-static-pods/*
             for hca in $(ls /sys/class/infiniband); do rdma link delete $hca; done
             for link in $(ls /sys/class/net | grep ^net); do ip link delete $link; done
         """)

@@ -42,34 +42,25 @@ def _is_bound(world: World, record: Record) -> bool:
     return not (record.may_move or any(fnmatchcase(n, p) for n in names for p in patterns))
 
 
-def _forerunner(record: Record) -> str:
-    return record.run.pod if record.run else record.current.pod
-
-
-def lack(world: World, record: Record, new: Manifest) -> str:
-    """Return why the kubelet would reject this manifest as the pod's next run, or ""."""
-    return world.supply.lack(new, _forerunner(record))
-
-
 def wrong_adapter(world: World, record: Record, new: Manifest) -> str:
     """Return why the pod would now get an adapter that it must not have, or ""."""
-    supply, pod = world.supply, _forerunner(record)
+    supply, last = world.supply, record.run
     own = supply.adapters(record.devices)
-    if _is_bound(world, record) and (missing := supply.missing(new, pod, own)):
+    if _is_bound(world, record) and (missing := supply.missing(new, last, own)):
         move = f"`devwarden restart --move {record.current.pod}` lets it take another"
         return f"its own adapter {', '.join(missing)} is not Healthy and free; {move}"
     others = (each for each in world.displaced() if each is not record and _is_bound(world, each))
-    if not supply.can_leave(new, pod, own, supply.adapters(total(others))):
+    if not supply.can_leave(new, last, own, supply.adapters(total(others))):
         return "the free adapters are kept for the static pods that had them"
     return ""
 
 
 def can_all_keep(world: World, record: Record, new: Manifest) -> bool:
     """Return whether the pod can have every device that it had, and leave other pods theirs."""
-    supply, pod = world.supply, _forerunner(record)
+    supply, last = world.supply, record.run
     others = total(each for each in world.displaced() if each is not record)
-    has_own = record.may_move or not supply.missing(new, pod, record.devices)
-    return has_own and supply.can_leave(new, pod, record.devices, others)
+    has_own = record.may_move or not supply.missing(new, last, record.devices)
+    return has_own and supply.can_leave(new, last, record.devices, others)
 
 
 def are_recorded(world: World, manifest: Manifest, uid: str) -> bool:

@@ -25,6 +25,8 @@ BLIND_ADMISSION = 5.0
 RELEASE_LIMIT = 30.0
 # Seconds without a crash after which the kubelet, too, takes a crash loop to be over.
 CALM = 600.0
+# Seconds for which a pod's own adapter can seem taken while its last grant is being recorded.
+PASSING = 5.0
 STARTING = "the kubelet starts it"
 
 
@@ -42,7 +44,7 @@ class StaticPod:
         self._probation = Probation(-math.inf)
         self._trial: Trial | None = None
         self._retry_at, self._backoff = math.inf, FIRST_RETRY
-        self._could_start_since = self._calm_since = math.inf
+        self._could_start_since = self._stuck_since = self._calm_since = math.inf
         # The edit that the kubelet has rejected once.
         self._retried: Manifest | None = None
 
@@ -107,7 +109,7 @@ class StaticPod:
         record = self.record
         record.may_move = may_move
         new = record.edit if record.edit and record.failure else record.current
-        obstacle = devices.lack(world, record, new) or devices.wrong_adapter(world, record, new)
+        obstacle = world.supply.lack(new, record.run) or devices.wrong_adapter(world, record, new)
         if world.pods is None and not world.blind:
             obstacle = "the kubelet does not answer"
         if obstacle:
@@ -264,14 +266,15 @@ class StaticPod:
 
     def _publish_next(self, world: World) -> None:
         """Publish the first candidate whose devices are to be had, or note what it waits for."""
-        record, waits = self.record, ""
+        record, waits, lack, wrong = self.record, "", "", ""
         for new in self._candidates(world):
-            lack = devices.lack(world, record, new)
+            lack = world.supply.lack(new, record.run)
             wrong = "" if lack else devices.wrong_adapter(world, record, new)
             waits = lack or wrong or self._publish(world, new)
+            is_problem = bool(wrong) and world.now > self._stuck_since + PASSING
             if new == record.edit:
-                self.objection = Objection(waits, is_problem=bool(wrong))
-            else:
+                self.objection = Objection(waits, is_problem)
+            elif is_problem:
                 self.problem = wrong
             if not (lack or wrong):
                 break
@@ -280,6 +283,7 @@ class StaticPod:
                 waits += "; the kubelet has yet to free its last run's"
         else:
             self._could_start_since = math.inf
+        self._stuck_since = min(self._stuck_since, world.now) if lack or wrong else math.inf
         is_replaced = not world.folder.live(record) or (record.run and record.run.spent)
         if waits and is_replaced and self.state != "rejected" and not record.ended:
             self.state, self.reason = "waiting", waits

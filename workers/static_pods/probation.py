@@ -1,13 +1,15 @@
 """Judges whether a pod that has been published has started well."""
 
 import math
+import re
 
 from devwarden.workers.static_pods.kubelet import KubeletPod
 from devwarden.workers.static_pods.trial import NOT_TAKEN
 from devwarden.workers.static_pods.world import World
 
-# The kubelet could not allocate a device, which can be a matter of timing.
-_ALLOCATION_FAILED = "UnexpectedAdmissionError"
+# The kubelet could not allocate a device, which can be a matter of timing. It uses the same word
+# when a static pod needs more CPU or memory than it can free.
+_ALLOCATION_FAILED = re.compile(r"UnexpectedAdmissionError(?!.*preempt)")
 
 
 class Probation:
@@ -41,7 +43,7 @@ class Probation:
         self.is_steady = seen.state == "finished" or now >= self._up_since + table.min_uptime
         self.failure = ""
         if seen.state == "rejected":
-            is_bad_luck = seen.reason.startswith(_ALLOCATION_FAILED) and not is_retry
+            is_bad_luck = _ALLOCATION_FAILED.match(seen.reason) and not is_retry
             self.failure = "" if is_bad_luck else f"the kubelet rejected it: {seen.reason}"
         elif seen.state == "failed" or seen.is_crash_looping or (seen.restarts > 1 and not seen.up):
             self.failure = seen.last_crash or seen.reason or "a container keeps ending"

@@ -14,7 +14,7 @@ from devwarden.proto.documents import not_offered
 from devwarden.proto.facts import Capacity, Held
 from devwarden.workers.host.sockets import first_listening
 from devwarden.workers.static_pods.manifest import Manifest
-from devwarden.workers.static_pods.records import Devices
+from devwarden.workers.static_pods.records import Devices, Run
 
 
 class _Data(Struct, frozen=True):
@@ -105,8 +105,8 @@ class Supply:
         is_new = resource not in known and self._capacity.complete
         return not_offered(resource, known) if is_new else ""
 
-    def lack(self, manifest: Manifest, successor_of: str) -> str:
-        """Return why the kubelet would reject the pod, which may take its forerunner's devices."""
+    def lack(self, manifest: Manifest, last: Run | None) -> str:
+        """Return why the kubelet would reject the pod, which may take its last run's devices."""
         for resource, count in manifest.needs.items():
             served = self._capacity.served.get(resource)
             if unknown := self.unknown(resource):
@@ -114,7 +114,7 @@ class Supply:
             if self._healthy is None or (served and not served.registered):
                 return f"{resource} is not registered with the kubelet"
             healthy = len(self._healthy.get(resource, ()))
-            if (free := len(self._free(resource, successor_of))) < count:
+            if (free := len(self._free(resource, last))) < count:
                 self.contended |= count <= healthy
                 return f"it needs {count} of {resource}, which has {healthy} Healthy, {free} free"
         return ""
@@ -130,11 +130,11 @@ class Supply:
         pairs = ((names.get(key, key), key) for key in sorted(keys, key=natural))
         return ", ".join(name if name == key else f"{name} ({key})" for name, key in pairs)
 
-    def missing(self, manifest: Manifest, successor_of: str, own: Devices) -> list[str]:
+    def missing(self, manifest: Manifest, last: Run | None, own: Devices) -> list[str]:
         """Return the names of the devices that the pod had and still needs, but cannot have now."""
         names: list[str] = []
         for resource, count in manifest.needs.items():
-            free = Counter(self.count_by_key(resource, self._free(resource, successor_of)))
+            free = Counter(self.count_by_key(resource, self._free(resource, last)))
             mine = Counter(own.get(resource))
             if (free & mine).total() < min(count, mine.total()):
                 self.contended = True
@@ -142,17 +142,19 @@ class Supply:
         return names
 
     def can_leave(
-        self, manifest: Manifest, successor_of: str, own: Devices, others: Devices
+        self, manifest: Manifest, last: Run | None, own: Devices, others: Devices
     ) -> bool:
         """Return whether the pod can run without the devices that other pods wait for."""
         for resource, count in manifest.needs.items():
-            ids = self._free(resource, successor_of)
+            ids = self._free(resource, last)
             not_mine = Counter(self.count_by_key(resource, ids)) - Counter(own.get(resource))
             if len(ids) - (Counter(others.get(resource)) & not_mine).total() < count:
                 return False
         return True
 
-    def _free(self, resource: str, pod: str) -> frozenset[str]:
-        own = self.held_by(pod)
+    def _free(self, resource: str, last: Run | None) -> frozenset[str]:
+        """Return the Healthy IDs that are free, or that the pod's last run has."""
+        # A pod that was rejected is known only by its UID, and an earlier one only by its name.
+        own = self.held_by(last.pod) + self.held_by(last.pod, last.uid) if last else []
         taken = (h.ids for h in self._capacity.held if h.resource == resource and h not in own)
         return (self._healthy or {}).get(resource, frozenset()).difference(*taken)
