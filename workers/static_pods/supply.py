@@ -111,7 +111,9 @@ class Supply:
             served = self._capacity.served.get(resource)
             if unknown := self.unknown(resource):
                 return unknown
-            if self._healthy is None or (served and not served.registered):
+            # Until the daemon has found all its devices, any resource can turn out to be its own.
+            is_registered = served.registered if served else self._capacity.complete
+            if self._healthy is None or not is_registered:
                 return f"{resource} is not registered with the kubelet"
             healthy = len(self._healthy.get(resource, ()))
             if (free := len(self._free(resource, last))) < count:
