@@ -12,7 +12,7 @@ from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Drain
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.claim import Claim
-from devwarden.supervisor.allocations.migrations import holds_from_version_1
+from devwarden.supervisor.allocations.files import holds_file
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.config.load import ConfigFiles
 from devwarden.supervisor.config_keeper import config_file
@@ -33,6 +33,7 @@ from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.refresh import Refresher
 from devwarden.supervisor.reports import Reports
 from devwarden.supervisor.system import tasks
+from devwarden.supervisor.system.journaled_file import JournaledFile
 from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.schedule import Schedule
 from devwarden.supervisor.system.state_files import StateFile, read_boot_id
@@ -74,12 +75,10 @@ def _state_files(paths: Paths, problems: Problems) -> StateFiles:
     return StateFiles(
         config_file(paths, problems),
         StateFile(paths, "drains.json", list[Drain], problems),
-        StateFile(
-            paths, "holds.json", list[Allocation], problems, migrations=[holds_from_version_1]
-        ),
+        holds_file(paths, problems),
         StateFile(paths, "healthy.json", HealthyDevices, problems),
         memos_file(paths, problems),
-        StateFile(paths, "history.json", dict[str, Past], problems),
+        JournaledFile(paths, "history.json", dict[str, Past], problems),
         StateFile(paths, "claims.json", list[Claim], problems),
         StateFile(paths, "events.json", StoredEvents, problems),
     )

@@ -32,3 +32,23 @@ class ListPodResourcesResponse(_message.Message):
     PODS_FIELD_NUMBER: _ClassVar[int]
     pods: _containers.RepeatedCompositeFieldContainer[ListPodResourcesResponse.Pod]
     def __init__(self, pods: _Optional[_Iterable[_Union[ListPodResourcesResponse.Pod, _Mapping]]] = ...) -> None: ...
+
+class UndecodedResponse(_message.Message):
+    __slots__ = ("pods",)
+    class Pod(_message.Message):
+        __slots__ = ("name", "namespace", "containers")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        NAMESPACE_FIELD_NUMBER: _ClassVar[int]
+        CONTAINERS_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        namespace: str
+        containers: _containers.RepeatedCompositeFieldContainer[UndecodedResponse.Container]
+        def __init__(self, name: _Optional[str] = ..., namespace: _Optional[str] = ..., containers: _Optional[_Iterable[_Union[UndecodedResponse.Container, _Mapping]]] = ...) -> None: ...
+    class Container(_message.Message):
+        __slots__ = ("devices",)
+        DEVICES_FIELD_NUMBER: _ClassVar[int]
+        devices: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, devices: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    PODS_FIELD_NUMBER: _ClassVar[int]
+    pods: _containers.RepeatedCompositeFieldContainer[UndecodedResponse.Pod]
+    def __init__(self, pods: _Optional[_Iterable[_Union[UndecodedResponse.Pod, _Mapping]]] = ...) -> None: ...

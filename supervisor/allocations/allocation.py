@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -194,6 +195,24 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
 
     def overlaps(self, ids: frozenset[str]) -> bool:
         return not self.id_set.isdisjoint(ids) if self.ids else any(map(self.covers, ids))
+
+    def shares_ids_with(self, other: "Allocation") -> bool:
+        # Most allocations of a large pool lie in ranges of their own, which is quick to tell.
+        apart = self.ids and other.ids and (self._last < other._first or other._last < self._first)
+        return self.resource == other.resource and not apart and self.overlaps(other.id_set)
+
+    @cached_property
+    def _first(self) -> str:
+        return min(self.ids)
+
+    @cached_property
+    def _last(self) -> str:
+        return max(self.ids)
+
+    @cached_property
+    def encoded(self) -> msgspec.Raw:
+        """Return its stored form, which is kept so that a change encodes no other allocation."""
+        return msgspec.Raw(msgspec.json.encode(self))
 
     def with_shares_of(self, other: "Allocation") -> "Allocation":
         """With what another allocation of some of the same IDs knows of them."""

@@ -3,10 +3,21 @@
 import asyncio
 import math
 
+from devwarden.proto.settings import Paths
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.allocations.migrations import holds_from_version_1
 from devwarden.supervisor.allocations.record import Allocations
+from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile
+
+
+def holds_file(paths: Paths, problems: Problems) -> StateFile[list[Allocation]]:
+    def encodable(grants: list[Allocation]) -> object:
+        return [each.encoded for each in grants]
+
+    migrations = [holds_from_version_1]
+    return StateFile(paths, "holds.json", list[Allocation], problems, encodable, migrations)
 
 
 class RecordFiles:

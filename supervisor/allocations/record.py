@@ -49,6 +49,8 @@ class Allocations:
         self._kubelet = events.KubeletSeen("", now)
         self._started, self._answered_at = now, -math.inf
         self._has_read_checkpoint = False
+        # It has, by resource and pod, the listed IDs and the pod's own grants that explained them.
+        self._explained: dict[tuple[str, str], object] = {}
         for claim in claims:
             self._set_claim(claim.ref.uid, claim.in_boot(boot_id))
 
@@ -200,8 +202,7 @@ class Allocations:
                 self._adopt(key, entry)
         # An allocation whose IDs were not known is replaced by all the entries that it covers.
         for key, old in self.grants().items():
-            entries = (entry for entry in found.values() if entry.resource == old.resource)
-            if not old.ids and any(old.overlaps(entry.id_set) for entry in entries):
+            if not old.ids and any(map(old.shares_ids_with, found.values())):
                 self._set(key, None)
 
     def _adopt(self, key: Key, entry: Allocation) -> None:
@@ -287,15 +288,17 @@ class Allocations:
     def _add_unknown(self, pods: events.PodList) -> None:
         """Add what only PodResources knows, as when the checkpoint cannot be read."""
         known, kubelet = self._in(State.HELD, State.UNLISTED).values(), self._kubelet.identity
+        own: dict[tuple[str, str], list[tuple[str, ...]]] = {}
+        for each in known:
+            own.setdefault((each.resource, each.pod), []).append(each.ids)
+        last, self._explained = self._explained, {}
         for resource, by_pod in pods.ids.items():
-            of_resource = [each for each in known if each.resource == resource]
             for pod, ids in by_pod.items():
-                # The pod's own allocations nearly always explain all its IDs, so they go first.
-                for each in sorted(of_resource, key=lambda each: each.pod != pod):
-                    if not (ids := ids - each.id_set):
-                        break
-                if ids:
-                    new = Allocation(resource, tuple(sorted(ids)), pod=pod, inferred=True)
+                inputs = ids, own.get((resource, pod), [])
+                if last.get((resource, pod)) == inputs or not ids.difference(*inputs[1]):
+                    self._explained[resource, pod] = inputs
+                elif rest := ids.difference(*(a.id_set for a in known if a.resource == resource)):
+                    new = Allocation(resource, tuple(sorted(rest)), pod=pod, inferred=True)
                     new = replace(new, boot_id=self.boot_id, admitted_by=kubelet, listed_by=kubelet)
                     self._hold(new.key, new)
 
@@ -351,8 +354,7 @@ class Allocations:
         return {key: row.allocation for key, row in self._rows.items() if row.state in states}
 
     def _sharing_ids(self, new: Allocation) -> list[tuple[Key, Allocation]]:
-        of_resource = ((k, a) for k, a in self.grants().items() if a.resource == new.resource)
-        return [(key, each) for key, each in of_resource if each.overlaps(new.id_set)]
+        return [(key, each) for key, each in self.grants().items() if each.shares_ids_with(new)]
 
     def _hold(self, key: Key, allocation: Allocation) -> Row:
         """Set the allocation, and make it HELD whatever state it was in."""

@@ -19,6 +19,8 @@ from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from devwarden.supervisor.allocations.allocation import Allocation, Share
 
 ANNOTATION = "devwarden.local/allocation"
+# It maps the text of each entry of the checkpoint to its allocation.
+Parsed = dict[bytes, Allocation]
 
 
 class _Annotation(Struct, frozen=True, omit_defaults=True):
@@ -46,7 +48,7 @@ class _Entry(Struct, frozen=True):
 class _Data(Struct, frozen=True):
     """The part of the checkpoint that its checksum covers."""
 
-    PodDeviceEntries: list[_Entry] | None
+    PodDeviceEntries: list[msgspec.Raw] | None
 
 
 class _File(Struct, frozen=True):
@@ -68,12 +70,12 @@ def annotation(kind: str, boot_id: str, shares: tuple[Share, ...], run_dir: str)
     return msgspec.json.encode(_Annotation(1, kind, boot_id, shares, run_dir)).decode()
 
 
-def read(plugin_dir: str, run_dir: str) -> CheckpointReading:
+def read(plugin_dir: str, run_dir: str, known: Parsed | None = None) -> CheckpointReading:
     """It may block."""
     path, stamp = checkpoint.path(plugin_dir), checkpoint.stamp(plugin_dir)
     try:
         with open(path, "rb") as file:
-            return CheckpointReading(stamp, parse(file.read(), run_dir))
+            return CheckpointReading(stamp, parse(file.read(), run_dir, known))
     except FileNotFoundError:
         return CheckpointReading(stamp)  # A kubelet that has never run has granted nothing.
     except (OSError, ValueError) as error:
@@ -88,16 +90,24 @@ def has_our_claims(kubelet_root: str, run_dir: str) -> bool:
     return False
 
 
-def parse(data: bytes, run_dir: str) -> list[Allocation]:
-    """Raise ValueError on a file that is not a checkpoint."""
+def parse(data: bytes, run_dir: str, known: Parsed | None = None) -> list[Allocation]:
+    """Raise ValueError on a file that is not a checkpoint.
+
+    The entries in `known` are not decoded again, and it is left with those of this file.
+    """
+    known = {} if known is None else known
     try:
-        entries = msgspec.json.decode(data, type=_File).Data.PodDeviceEntries or []
-        return [_allocation(entry, run_dir) for entry in entries]
+        texts = map(bytes, msgspec.json.decode(data, type=_File).Data.PodDeviceEntries or [])
+        found = {text: known.get(text) or _allocation(text, run_dir) for text in texts}
     except (msgspec.MsgspecError, DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from error
+    known.clear()
+    known.update(found)
+    return list(found.values())
 
 
-def _allocation(entry: _Entry, run_dir: str) -> Allocation:
+def _allocation(text: bytes, run_dir: str) -> Allocation:
+    entry = msgspec.json.decode(text, type=_Entry)
     given = ContainerGrant.FromString(entry.AllocResp or b"")
     ours = _parse_annotation(given.annotations.get(ANNOTATION, ""), run_dir)
     placed = {} if ours else {i: n for n, ids in entry.DeviceIDs.items() if n >= 0 for i in ids}

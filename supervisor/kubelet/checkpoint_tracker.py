@@ -47,6 +47,7 @@ class CheckpointTracker:
         self._stamp: tuple[int, ...] = ()
         self._problem, self._was_readable = "", False
         self._fact: tuple[object, Granted] | None = None
+        self._parsed: checkpoint.Parsed = {}
         self._folder_changed = asyncio.Event()
         # The first list must already leave out what is held, so this reading is not put off.
         self._take(self._read())
@@ -104,7 +105,7 @@ class CheckpointTracker:
                 self._schedule.soon()
 
     def _read(self) -> checkpoint.CheckpointReading:
-        return checkpoint.read(self._folder.path, self.run_dir)
+        return checkpoint.read(self._folder.path, self.run_dir, self._parsed)
 
     def _take(self, reading: checkpoint.CheckpointReading) -> None:
         self._stamp, self._problem = reading.stamp, reading.problem

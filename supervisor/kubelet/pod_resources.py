@@ -3,6 +3,8 @@
 import asyncio
 import math
 import os
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import grpc
@@ -31,6 +33,7 @@ class PodResources:
         self.wanted = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._calls_in_flight, self._busy_at = 0, -math.inf
+        self._decoder = Decoder()
 
     def configure(self, kubelet_root: str) -> None:
         self.kubelet_root = kubelet_root
@@ -60,22 +63,41 @@ class PodResources:
                 async with asyncio.timeout(LIMIT):
                     call: Any = channel.unary_unary("/v1.PodResourcesLister/List")
                     answer = await call(b"")
-            return await asyncio.to_thread(_parse, answer)
+            return await asyncio.to_thread(self._decoder.decode, answer)
         except (grpc.RpcError, DecodeError, OSError, RuntimeError):
             return None
 
 
-def _parse(answer: bytes) -> PodList:
-    names = set()
-    by_resource: dict[str, dict[str, frozenset[str]]] = {}
-    for pod in api.ListPodResourcesResponse.FromString(answer).pods:
-        names.add(name := f"{pod.namespace}/{pod.name}")
-        held: dict[str, list[str]] = {}
-        for devices in (each for container in pod.containers for each in container.devices):
-            held.setdefault(devices.resource_name, []).extend(devices.ids)
-        for resource, ids in held.items():
-            by_resource.setdefault(resource, {})[name] = frozenset(ids)
-    return PodList(frozenset(names), by_resource)
+class Decoder:
+    """Decodes a pod's devices only if they differ from those in the last answer.
+
+    The kubelet sends one message for each ID, in a new order each time, and a node's pods can hold
+    over 100,000 IDs of the shared CPU pool.
+    """
+
+    def __init__(self) -> None:
+        # Each pod's IDs are kept by resource, under a 64-bit hash that does not depend on order.
+        self._last: dict[int, dict[str, frozenset[str]]] = {}
+
+    def decode(self, answer: bytes) -> PodList:
+        names, decoded = set(), {}
+        by_resource: dict[str, dict[str, frozenset[str]]] = {}
+        for pod in api.UndecodedResponse.FromString(answer).pods:
+            names.add(name := f"{pod.namespace}/{pod.name}")
+            devices = [container.devices for container in pod.containers]
+            digest = sum(sum(map(hash, each[:])) for each in devices)
+            decoded[digest] = self._last.get(digest) or _ids_by_resource(chain(*devices))
+            for resource, ids in decoded[digest].items():
+                by_resource.setdefault(resource, {})[name] = ids
+        self._last = decoded
+        return PodList(frozenset(names), by_resource)
+
+
+def _ids_by_resource(encoded: Iterable[bytes]) -> dict[str, frozenset[str]]:
+    found: dict[str, list[str]] = {}
+    for devices in map(api.ListPodResourcesResponse.Devices.FromString, encoded):
+        found.setdefault(devices.resource_name, []).extend(devices.ids)
+    return {resource: frozenset(ids) for resource, ids in found.items()}
 
 
 def names_by_uid() -> dict[str, str]:

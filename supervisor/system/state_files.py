@@ -68,7 +68,7 @@ class StateFile(Generic[T]):
         self._loop = asyncio.get_running_loop()
         self._thread = SerialThread(name)
         # What the file should hold. Only the thread sets it, so it follows the order of the writes.
-        self._content: bytes | None = None
+        self._content: bytearray | None = None
         # What is there could be neither read nor moved, so it must not be written over.
         self._blocked = ""
         self.was_damaged = False
@@ -112,7 +112,7 @@ class StateFile(Generic[T]):
 
     def restore(self) -> asyncio.Future[None]:
         """Write it again if it has been removed. That may fail with OSError."""
-        return self._thread.run(lambda: self._store(self._content) if self.is_missing() else None)
+        return self._thread.run(self._restore)
 
     async def flushed(self) -> None:
         if self._task:
@@ -121,7 +121,9 @@ class StateFile(Generic[T]):
             await self.restore()
 
     def _decode(self, content: bytes) -> T:
-        stored = msgspec.json.decode(content, type=dict[str, Any])
+        return self._convert(msgspec.json.decode(content, type=dict[str, Any]))
+
+    def _convert(self, stored: dict[str, Any]) -> T:
         version, newest = stored.get("version"), len(self._readers)
         if not isinstance(version, int) or not 1 <= version <= newest:
             raise ValueError(f"its format version is {version}, not {newest}")
@@ -163,11 +165,17 @@ class StateFile(Generic[T]):
                     raise
             time.sleep(1)
 
-    def _write(self, value: T) -> None:
-        stored = {"version": len(self._readers), "data": self._encodable(value)}
-        self._store(msgspec.json.encode(stored) + b"\n")
+    def _encode(self, data: object) -> bytes:
+        return msgspec.json.encode({"version": len(self._readers), "data": data}) + b"\n"
 
-    def _store(self, content: bytes | None) -> None:
+    def _write(self, value: T) -> None:
+        self._store(self._encode(self._encodable(value)))
+
+    def _restore(self) -> None:
+        if self._content and self.is_missing():
+            self._store(bytes(self._content))
+
+    def _store(self, content: bytes) -> None:
         if self._blocked:
             raise OSError(0, self._blocked)
         try:
@@ -178,10 +186,11 @@ class StateFile(Generic[T]):
         self._keep(content)
 
     def _keep(self, content: bytes | None) -> None:
-        self._content = content
+        self._content = None if content is None else bytearray(content)
         # A start leaves the folder of copies untouched, so its time tells when a daemon last ran.
         with suppress(OSError), open(self._copy, "rb") as file:
-            if file.read() == (content or b""):
+            is_as_long = os.fstat(file.fileno()).st_size == len(content or b"")
+            if is_as_long and file.read() == (content or b""):
                 return
         try:
             replace_file(self._copy, content or b"", 0o600)

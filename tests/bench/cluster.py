@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from tests.bench.nodes import EXCLUSIVE, RDMA, node
+from tests.bench.nodes import EXCLUSIVE, RDMA, WORST_CASE, node
 from tests.kit.dra import stand_in_cluster
 from tests.kit.host import put
 from tests.rigs.waiting import wait_for
@@ -71,4 +71,4 @@ def dra():
         writes = [each for each in cluster.api.writes()[before:] if "resourceslices" in each]
         yield "DRA, large node: slices written for a PF with 64 VFs, of 20", len(writes) / 4, 3
         turns = map(float, (n.folder / "turns").read_text().split())
-        yield "DRA, large node: longest turn of the event loop, ms", max(turns), 50
+        yield "DRA, large node: longest turn of the event loop, ms", max(turns), WORST_CASE

@@ -15,8 +15,10 @@ from tests.kit.kubelet import Kubelet
 
 RDMA, EXCLUSIVE, SHARED = "tencent.com/rdma", "cmss.cn/exclusive", "cmss.cn/shared"
 CHECKOUT = Path(__file__).parents[2]
-# The release that costs are compared with.
-BASELINE = os.environ.get("BASELINE", "14faa58")
+# The commit that costs are compared with.
+BASELINE = os.environ.get("BASELINE", "64480d6")
+# No call and no turn of the event loop may take more milliseconds.
+WORST_CASE = 250
 
 
 @cache

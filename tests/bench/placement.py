@@ -6,6 +6,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.bench.nodes import WORST_CASE
 from tests.kit import captures
 from tests.kit.daemon import Daemon
 from tests.kit.host import HostTree, put
@@ -75,4 +76,4 @@ def preference():
             kubelet.start_container(f"ml/pod{number}", dict(dice.sample(wanted, 3)))
             kubelet.end(f"ml/pod{number}")
     name = "GetPreferredAllocation with 16 GPUs, 1,024 VFs and 512 CPUs, worst of 600, ms"
-    yield name, kubelet.slowest_advice * 1000, 50
+    yield name, kubelet.slowest_advice * 1000, WORST_CASE

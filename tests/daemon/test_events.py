@@ -86,7 +86,7 @@ def test_a_recovery_is_told_after_a_kill_that_the_history_has_missed(daemon, hos
     pager = GatedHook(folder, "pager")
     start(daemon, CARDS + pager.table)
     wait_for((daemon.state_dir / "history.json").exists, "the history")
-    with hung(daemon.state_dir / ".history.json.tmp"):
+    with hung(daemon.state_dir / ".history.json.tmp", daemon.state_dir / "history.json"):
         fail(daemon, host, "mlx5_0")
         pager.expect("failed mlx5_0")
         daemon.stop(signal.SIGKILL)

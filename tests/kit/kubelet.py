@@ -1,6 +1,7 @@
 """The stand-in kubelet, with what tests need besides: waiting, advice and PodResources."""
 
 import os
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -106,8 +107,10 @@ class Kubelet(FakeKubelet):
             for pod, held in pods.items():
                 namespace, name = pod.split("/")
                 container = answer.pods.add(name=name, namespace=namespace).containers.add()
-                for resource, ids in held.items():
-                    container.devices.add(resource_name=resource, ids=ids)
+                # The real kubelet sends one message for each ID, in no order.
+                pairs = [(resource, each) for resource, ids in held.items() for each in ids]
+                for resource, device_id in random.sample(pairs, len(pairs)):
+                    container.devices.add(resource_name=resource, ids=[device_id])
             return answer.SerializeToString()
 
         methods = {"List": grpc.unary_unary_rpc_method_handler(list_pods)}
