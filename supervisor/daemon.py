@@ -18,7 +18,7 @@ from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.checkpoint_tracker import CheckpointTracker
 from devwarden.supervisor.kubelet.deviceplugin.admission import Backend
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
-from devwarden.supervisor.kubelet.dra.front_end import DraFrontEnd
+from devwarden.supervisor.kubelet.dra_loader import DraLoader, DraParts
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.kubelet.pod_resources import PodResources
 from devwarden.supervisor.kubelet.pod_tracker import PodTracker
@@ -101,22 +101,16 @@ class Daemon:
 
         # These talk to the kubelet: the two front ends, and the sources of evidence.
         folder, renumbering = PluginDir(paths.plugin_dir), inventory.renumbering
-        self._dra = dra = DraFrontEnd(
-            record,
-            record_files,
-            renumbering,
-            folder,
-            units,
-            reports,
-            parts.placer.machine,
-            problems,
-            schedule,
+        machine = parts.placer.machine
+        dra_parts = DraParts(
+            record, record_files, renumbering, folder, units, reports, machine, problems, schedule
         )
+        self._dra = dra = DraLoader(dra_parts, settings)
         self._pod_resources = client = PodResources(settings.node.kubelet_root)
         checkpoint = CheckpointTracker(
-            record, folder, paths.run_dir, client, lambda: dra.tracker.stamp, problems, schedule
+            record, folder, paths.run_dir, client, dra.stamp, problems, schedule
         )
-        runtime = RuntimeEvidence(units, renumbering, lambda: dra.tracker.ending)
+        runtime = RuntimeEvidence(units, renumbering, dra.ending_pods)
         self._specs = CdiSpecs(record, renumbering.is_stale, runtime.has_cdi, problems, schedule)
         backend = Backend(
             record, checkpoint, client, self._specs, parts.placer, units.ask, schedule
@@ -125,7 +119,8 @@ class Daemon:
         pods = PodTracker(record, inventory, units, folder, client, checkpoint, plugin, schedule)
 
         def count_registered() -> int:
-            return plugin.registered + dra.registered(inventory.snapshots())
+            through_dra = dra.loaded.registered(inventory.snapshots()) if dra.loaded else 0
+            return plugin.registered + through_dra
 
         self._readiness = readiness = Readiness(
             self._systemd,
@@ -210,7 +205,8 @@ class Daemon:
         await self._parts.state.close()
         self._control.unlink()
         self._device_plugin.remove_sockets()
-        self._dra.remove_socket()
+        if self._dra.loaded:
+            self._dra.loaded.remove_socket()
 
     def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")

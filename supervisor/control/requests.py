@@ -13,7 +13,7 @@ from devwarden.supervisor.control.draining import Draining
 from devwarden.supervisor.control.status import StatusBuilder, with_registrations
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
-from devwarden.supervisor.kubelet.dra.front_end import DraFrontEnd
+from devwarden.supervisor.kubelet.dra_loader import DraLoader
 from devwarden.supervisor.kubelet.pod_tracker import PodTracker
 from devwarden.supervisor.observers.history import History
 from devwarden.supervisor.observers.readiness import Readiness
@@ -39,7 +39,7 @@ class Requests(Struct):
     reports: Reports
     pods: PodTracker
     device_plugin: DevicePluginFrontEnd
-    dra: DraFrontEnd
+    dra: DraLoader
     layouts: Layouts
     readiness: Readiness
     problems: Problems
@@ -58,7 +58,8 @@ class Requests(Struct):
         status = self._status(in_full=keys if request.only_looks else set())
         if request.command == "metrics":
             samples = (s for worker in self.units.workers.values() for s in worker.samples)
-            latencies = self.device_plugin.latencies() + self.dra.latencies()
+            latencies = self.device_plugin.latencies()
+            latencies += self.dra.loaded.latencies() if self.dra.loaded else ()
             return replace(status, latencies=latencies, samples=(*samples, *self.layouts.samples()))
         if request.command == "report":
             return replace(status, histories=tuple(self.history.all()))
@@ -94,11 +95,13 @@ class Requests(Struct):
 
     def _status(self, in_full: set[str]) -> Status:
         """Return the status, with what only a running daemon knows."""
-        status, dra = self.status.build(in_full.__contains__), self.dra
+        status = self.status.build(in_full.__contains__)
         resources = map(self.device_plugin.with_registration, status.resources)
+        if dra := self.dra.loaded:
+            resources = map(dra.with_registration, resources)
+            status = replace(status, claims=tuple(map(dra.with_refusal, status.claims)))
         return replace(
-            with_registrations(status, map(dra.with_registration, resources)),
-            claims=tuple(map(dra.with_refusal, status.claims)),
+            with_registrations(status, resources),
             pid=os.getpid(),
             ready=self.readiness.ready,
             pods_known=self.pods.pods_known,

@@ -1,7 +1,7 @@
 """Serves all the resources that are routed to DRA as one driver, with one pool."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
 from msgspec.structs import replace
@@ -12,11 +12,7 @@ from devwarden.proto.kinds import KUBE
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
 from devwarden.supervisor.allocations.events import ClaimRenewed
-from devwarden.supervisor.allocations.files import RecordFiles
-from devwarden.supervisor.allocations.record import Allocations
-from devwarden.supervisor.inventory.renumbering import Renumbering
 from devwarden.supervisor.inventory.snapshot import Snapshot
-from devwarden.supervisor.kubelet.checkpoint import has_our_claims
 from devwarden.supervisor.kubelet.dra import decisions, health
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.dra.prepare import Preparer
@@ -25,15 +21,11 @@ from devwarden.supervisor.kubelet.dra.service import Service
 from devwarden.supervisor.kubelet.dra.slices import Slicer
 from devwarden.supervisor.kubelet.dra.spec_files import SpecFiles
 from devwarden.supervisor.kubelet.dra.tracker import ClaimTracker
-from devwarden.supervisor.kubelet.plugin_dir import PluginDir
+from devwarden.supervisor.kubelet.dra_loader import DraParts
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.placement.machine import Machine
-from devwarden.supervisor.processes.unit_tree import UnitTree
-from devwarden.supervisor.reports import Reports
-from devwarden.supervisor.system.problems import Problems
-from devwarden.supervisor.system.schedule import Schedule
 
-# Seconds that hardware waits for the slices to give it up, before it passes on all the same.
+# Hardware waits this many seconds for the slices to give it up, and then passes on all the same.
 # Prepare would refuse it, so waiting only spares a pod that would then never start.
 HANDOVER_LIMIT = 10.0
 _NO_KUBECONFIG = (
@@ -43,20 +35,10 @@ _NO_KUBECONFIG = (
 
 
 class DraFrontEnd:
-    """The front end for DRA. It does nothing until the config has [dra], or the node has claims."""
+    """The front end for DRA. Without [dra], it stays registered until the last claim has ended."""
 
-    def __init__(
-        self,
-        record: Allocations,
-        files: RecordFiles,
-        renumbering: Renumbering,
-        folder: PluginDir,
-        units: UnitTree,
-        reports: Reports,
-        machine: Callable[[], Machine],
-        problems: Problems,
-        schedule: Schedule,
-    ) -> None:
+    def __init__(self, parts: DraParts) -> None:
+        record, files, renumbering, folder, units, reports, machine, problems, schedule = parts
         self._record = record
         self._is_stale = renumbering.is_stale
         self._units, self._reports = units, reports
@@ -72,8 +54,7 @@ class DraFrontEnd:
         )
         self._service = Service(self._preparer)
         self._endpoint = Endpoint(self._service.handlers, folder, schedule)
-        self._settings: Settings | None = None
-        self._is_active = False
+        self._settings = Settings()
         self._slicer = Slicer()
         # It is None until every worker has reported, since a part would look like a change.
         self._catalog: Catalog | None = None
@@ -85,19 +66,14 @@ class DraFrontEnd:
         self._health_of: object = None
 
     def configure(self, settings: Settings) -> None:
-        root, is_first = settings.node.kubelet_root, self._settings is None
         self._settings = settings
-        self._is_active |= bool(settings.dra or self._record.claims)
-        if is_first and root and not self._is_active:
-            self._is_active = has_our_claims(root, settings.paths.run_dir)
-        if self._is_active:
-            self._service.configure(settings)
-            self._specs.configure(settings.cdi.dir)
-            self.tracker.configure(root)
+        self._service.configure(settings)
+        self._specs.configure(settings.cdi.dir)
+        self.tracker.configure(settings.node.kubelet_root)
 
     def revise(self, snapshots: Mapping[ResourceId, Snapshot]) -> list[ClaimRenewed]:
         """Bring the catalog up to date, and return the grants that the claims should have now."""
-        if not (self._is_active and (self._catalog or self._reports.settled)):
+        if not (self._catalog or self._reports.settled):
             return []
         # The model of the machine is made anew only when a device has changed.
         if (machine := self._machine()) is not self._made_of or not self._catalog:
@@ -113,8 +89,6 @@ class DraFrontEnd:
 
     def publish(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
         claims, settings = self._record.claims, self._settings
-        if not (settings and self._is_active):
-            return
         if self._catalog:
             self._specs.update()
             self._publish_health(self._catalog)
@@ -161,7 +135,7 @@ class DraFrontEnd:
         return replace(status, reason=self._preparer.refusals.get(status.uid, ""))
 
     def latencies(self) -> tuple[Latency, ...]:
-        return self._service.latencies if self._is_active else ()
+        return self._service.latencies
 
     def remove_socket(self) -> None:
         self._endpoint.unlink()
@@ -172,7 +146,7 @@ class DraFrontEnd:
 
     @property
     def _in_use(self) -> bool:
-        return bool(self._settings and self._settings.dra and self._settings.dra.resources)
+        return bool(self._settings.dra and self._settings.dra.resources)
 
     @property
     def _in_effect(self) -> bool:
@@ -182,7 +156,7 @@ class DraFrontEnd:
         return self._loop.time() > self._offered_at + HANDOVER_LIMIT
 
     def _objection(self) -> str:
-        """Why a pod would start without its devices."""
+        """Return why a pod would start without its devices."""
         runtime = self._units.fact(RuntimeCdi)
         return (
             runtime.objection if runtime else "the container runtime has not said that it has CDI"

@@ -23,13 +23,13 @@ Fetch = Callable[[ClaimRef], Awaitable[Answer]]
 
 
 class ClaimTracker:
-    """Follows `dra_manager_state`, from the first call of `configure` on."""
+    """Reads `dra_manager_state` whenever it changes."""
 
     def __init__(
         self, record: Allocations, fetch: Fetch, problems: Problems, schedule: Schedule
     ) -> None:
-        # This version of `dra_manager_state` was last read in full. It is None while DRA is off.
-        self.stamp: tuple[int, ...] | None = None
+        # This version of `dra_manager_state` was last read in full.
+        self.stamp: tuple[int, ...] = ()
         # These pods have a claim only because they may still run.
         self.ending: set[str] = set()
         # The runtime has found these of them to have ended.
@@ -42,13 +42,9 @@ class ClaimTracker:
         self._watch: FolderWatch | None = None
         self._read_stamp: tuple[int, ...] = ()
         self._state_changed, self._users_wanted = asyncio.Event(), asyncio.Event()
+        self._tasks = [tasks.start_essential(job) for job in (self._follow(), self._find_users())]
 
     def configure(self, kubelet_root: str) -> None:
-        if self.stamp is None:
-            self.stamp = ()
-            self._tasks = [
-                tasks.start_essential(job) for job in (self._follow(), self._find_users())
-            ]
         if kubelet_root and kubelet_root != self._kubelet_root:
             self._kubelet_root = kubelet_root
             if self._watch:
