@@ -8,7 +8,7 @@ from msgspec import Struct
 from devwarden.proto.checkpoint import file_stamp
 
 DRIVER = "devwarden.local"
-# The kubelet's record of claims, beneath its root.
+# The kubelet keeps its record of claims in this file, beneath its root.
 KUBELET_STATE = "dra_manager_state"
 
 
@@ -21,7 +21,7 @@ def state_stamp(kubelet_root: str) -> tuple[int, ...]:
 
 
 def note_prefix(run_dir: str) -> str:
-    """Starts each note that we leave in that record. It says whose, for a kubelet with several."""
+    """Return how our notes in that record start. It tells apart the daemons of one kubelet."""
     return f"{DRIVER}/{zlib.crc32(run_dir.encode(errors='replace')):08x}:"
 
 
@@ -43,12 +43,12 @@ class ClaimRef(Struct, frozen=True):
 class ClaimUser(Struct, frozen=True, omit_defaults=True):
     """A container that is given a claim. This is a stored format."""
 
-    # "namespace/name".
+    # It is "namespace/name".
     pod: str
     pod_uid: str
-    # Empty: the pod has the claim, and none of its containers asks for it.
+    # It is empty if the pod has the claim and none of its containers asks for it.
     container: str = ""
-    # Those of the claim's requests that it asks for. Empty: all of them.
+    # It asks for these of the claim's requests, or for all of them if this is empty.
     requests: tuple[str, ...] = ()
 
 
@@ -73,5 +73,5 @@ class SliceDevice(Struct, frozen=True, gc=False, array_like=True):
 
     name: str
     attributes: dict[str, str | int]
-    # Why it must not be scheduled, as one word. Empty: it may be.
+    # One word says why it must not be scheduled. It is empty if it may be.
     taint: str = ""

@@ -105,7 +105,7 @@ class Refresher(Struct):
         # 3. The inventory judges the devices that anything has happened to.
         due = inventory.refresh(now, reports.unsettled_roots(), self._in_effect, reports.in_use())
         snapshots = inventory.snapshots()
-        self.problems.set("grants", "device", inventory.holdings.problems())
+        self.problems.set("grants", "device", inventory.index.problems())
         self.problems.set("inventory", "resource", (*inventory.problems(), *reports.problems()))
 
         # 4. Grants follow their devices. The inventory sees the result in the next refresh.

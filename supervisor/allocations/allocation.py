@@ -18,7 +18,10 @@ Key = tuple[str, str, str]
 
 
 def split_id(device_id: str) -> tuple[str, int | None]:
-    """The stem and the number of an ID. It has a number only if that is spelt as we spell them."""
+    """Return the stem and the number of an ID.
+
+    It has a number only if that is spelt as we spell them.
+    """
     stem = device_id.rstrip(DIGITS)
     digits = device_id[len(stem) :]
     plain = 0 < len(digits) < 20 and (digits[0] != "0" or digits == "0")
@@ -33,22 +36,22 @@ class Share(Struct, frozen=True, omit_defaults=True):
     """
 
     key: str = ""
-    # The ID; with `numbered`, what its IDs start with.
+    # This is the ID or, with `numbered`, the stem that its IDs start with.
     id: str = ""
     numbered: bool = False
-    # The device's `unit_size` at the time. 0: it is not known.
+    # This was the device's `unit_size` at the time. It is 0 if that is not known.
     size: float = 0.0
     numa: int | None = None
-    # What no other resource may offer meanwhile, unless `sharing` allows it.
+    # No other resource may offer this hardware meanwhile, unless `sharing` allows it.
     hardware: tuple[str, ...] = ()
     sharing: Sharing = "never"
     part_of: str = ""
-    # The key of a VF's or SF's PF, whose drain waits for the holder.
+    # A VF or SF has its PF's key here, so that a drain of the PF waits for the holder.
     parent: str = ""
 
     @property
     def cards(self) -> set[str]:
-        """The keys of the hardware whose nodes it is meant to have."""
+        """Return the keys of the hardware whose nodes it is meant to have."""
         return {self.key, self.part_of, *self.hardware} - {""}
 
     @property
@@ -67,13 +70,13 @@ class HeldIds(Struct, frozen=True, dict=True):
 
     share: Share
     ids: tuple[str, ...]
-    # As messages name it: "pod ml/train".
+    # Messages call the holder this, as in "pod ml/train".
     holder: str
     # A kubelet that has restarted in this boot has yet to admit the holder again.
     readmitting: bool = False
     # The holder's grant has come to mean another card.
     misdirected: bool = False
-    # Why the kubelet must reject the holder after a reboot. Empty: it need not.
+    # It says why the kubelet must reject the holder after a reboot, and is otherwise empty.
     void: str = ""
 
     @cached_property
@@ -92,31 +95,30 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     # They are empty while they are not known. It then holds any ID that one of its shares covers.
     ids: tuple[str, ...]
     shares: tuple[Share, ...] = ()
-    # As it was given. The kubelet replays it for as long as the pod lasts.
+    # The kubelet replays this grant for as long as the pod lasts.
     grant: Grant = Grant()
     cdi_names: tuple[str, ...] = ()
-    # From the kubelet's checkpoint. They are empty until that has the allocation.
+    # These come from the kubelet's checkpoint, and are empty until that has the allocation.
     pod_uid: str = ""
     container: str = ""
-    # "namespace/name", once it is known.
+    # It is "namespace/name", once that is known.
     pod: str = ""
-    # The front end that granted it.
     api: Api = "deviceplugin"
-    # The resource's kind, if the resource is or was one of ours. Otherwise another plugin's.
+    # It is empty if the resource has never been ours.
     kind: str = ""
     # Its grant did not carry its shares, so they are worked out from the devices that we see.
     inferred: bool = False
-    # For those: the NUMA node that the kubelet has for each ID that has one.
+    # For an inferred allocation, it has the NUMA node that the kubelet has for each ID.
     numa_nodes: dict[str, int] = {}
-    # The last boot in which a kubelet admitted the holder, that kubelet, and the last kubelet
-    # whose PodResources API listed these IDs.
+    # The holder was last admitted in the boot `boot_id`, by the kubelet `admitted_by`. `listed_by`
+    # is the last kubelet whose PodResources API listed these IDs.
     boot_id: str = ""
     admitted_by: str = ""
     listed_by: str = ""
-    # "namespace/name" of the claim that it is a part of.
+    # If it is a part of a claim, this is that claim's "namespace/name".
     claim: str = ""
-    # Where the runtime looks the nodes up as a container starts, all that it may have found in
-    # the boot `started_in`. A running container keeps them when its card gets others.
+    # The runtime looks up a CDI name's nodes as a container starts, and may have found any of these
+    # in the boot `started_in`. A running container keeps them when its card gets others.
     started_with: tuple[str, ...] = ()
     started_in: str = ""
     # Its container may have started before those were noted, and the runtime has yet to be asked.
@@ -151,7 +153,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @cached_property
     def cards(self) -> set[str]:
-        """The keys of the hardware that it was meant to have.
+        """Return the keys of the hardware that it was meant to have.
 
         A card that only its nodes point to may have got those nodes since, so the IDs come first.
         """
@@ -161,7 +163,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
 
     @cached_property
     def fixed_nodes(self) -> set[str]:
-        """The numbered nodes that the kubelet replays by their paths."""
+        """Return the numbered nodes that the kubelet replays by their paths."""
         return numbered(self.grant.nodes) if self.api == "deviceplugin" else set()
 
     def is_grant_of(self, entry: "Allocation") -> bool:
@@ -215,7 +217,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         return msgspec.Raw(msgspec.json.encode(self))
 
     def with_shares_of(self, other: "Allocation") -> "Allocation":
-        """With what another allocation of some of the same IDs knows of them."""
+        """Return it with what another allocation of some of the same IDs knows of them."""
         shares = list(self.shares)
         for share in other.shares:
             ids = list(filter(share.covers, self.ids)) if share.has_ids else []
@@ -226,7 +228,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         return replace(self, shares=tuple(shares), kind=other.kind)
 
     def without(self, ids: Collection[str]) -> "Allocation | None":
-        """What is left once the kubelet has given these IDs out again."""
+        """Return what is left once the kubelet has given these IDs out again."""
         left = tuple(device_id for device_id in self.ids if device_id not in ids)
         shares = (s for s in self.shares if not s.has_ids or any(map(s.covers, left)))
         # The grant was for all of its IDs, and would now seem to lead to cards that it lacks.

@@ -17,14 +17,14 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
     choice: Choice
     stored_resource: str = field(name="resource")
     kind: str
-    # As an operator calls it.
+    # An operator calls the device this.
     name: str
     share: Share
     grant: Grant
     joins: dict[str, Join] = {}
     # The grant is that of an earlier boot, or of a card that has gone. It may lead to another card.
     stale: bool = False
-    # The nodes that its card had earlier in this boot, and that a running container may still have.
+    # Its card had these nodes earlier in this boot, and a running container may still have them.
     former_nodes: tuple[str, ...] = ()
 
     @property
@@ -36,19 +36,19 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     """A claim that the kubelet has, or that a pod still runs on. This is a stored format."""
 
     ref: ClaimRef
-    # Empty until it is prepared.
+    # They are empty until it is prepared.
     devices: tuple[ClaimedDevice, ...] = ()
     users: tuple[ClaimUser, ...] = ()
-    # The pods that the kubelet has it for.
+    # The kubelet has the claim for these pods.
     pod_uids: tuple[str, ...] = ()
-    # The last boot in which it was prepared.
+    # It was last prepared in this boot.
     boot_id: str = ""
     # The kubelet has asked us to unprepare it. That alone does not end it: see claim_lifetime.py.
     unprepared: bool = False
 
     @property
     def undecided_pods(self) -> set[str]:
-        """Those of which it is not known which containers have its devices."""
+        """Return the pods of which it is not known which containers have its devices."""
         known = {user.pod_uid for user in self.users}
         return set(self.pod_uids) - known if self.devices else set()
 
@@ -58,7 +58,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
         return [each.choice for each in had] == [each.choice for each in self.devices]
 
     def in_boot(self, boot_id: str) -> "Claim":
-        """As it is to be read in this boot."""
+        """Return it as it is to be read in this boot."""
         stale = tuple(replace(device, stale=True, former_nodes=()) for device in self.devices)
         return self if self.boot_id == boot_id else replace(self, devices=stale)
 
@@ -142,13 +142,14 @@ def given_to(user: ClaimUser, devices: Iterable[ClaimedDevice]) -> list[ClaimedD
 
 
 def joined(devices: Iterable[ClaimedDevice]) -> Grant:
-    """What a container gets that has all these."""
+    """Return what a container receives if it has all these devices."""
     devices = list(devices)
     joins = {name: how for each in devices for name, how in each.joins.items()}
     by_resource: dict[ResourceId, list[grants.Part]] = {}
     for each in devices:
         by_resource.setdefault(each.resource, []).append((each.name, each.grant, 1))
-    # In two steps: a variable that must be the same for all HCAs is not a GPU's to give.
+    # Each resource is joined first, since a variable that all HCAs must agree on is not a GPU's to
+    # give.
     each_resource = [grants.join(parts, joins) for parts in by_resource.values()]
     return grants.join_resources(each_resource, joins)
 

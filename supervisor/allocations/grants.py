@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Grant, Join, natural
 
-# A device's name, its grant, and how many of its IDs are granted.
+# A part is a device's name, its grant, and how many of its IDs are granted.
 Part = tuple[str, Grant, int]
 
 
@@ -45,7 +45,7 @@ def _values(parts: Iterable[Part]) -> dict[str, list[tuple[str, int]]]:
 
 
 def join(parts: Iterable[Part], joins: Mapping[str, Join]) -> Grant:
-    """Of devices of one resource."""
+    """Join the grants of devices of one resource."""
     parts = sorted(parts, key=lambda part: natural(part[0]))
     env = {
         name: _join(joins.get(name, "list"), given)
@@ -56,7 +56,7 @@ def join(parts: Iterable[Part], joins: Mapping[str, Join]) -> Grant:
 
 
 def join_resources(grants: Sequence[Grant], joins: Mapping[str, Join]) -> Grant:
-    """Of what `join` has made of each of several resources."""
+    """Join the grants that `join` has made for several resources."""
     env = {
         name: _join(joins.get(name, "list"), given)
         for name, given in _values(("", grant, 1) for grant in grants).items()

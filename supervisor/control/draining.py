@@ -20,7 +20,7 @@ def _named(request: Request, names: Names) -> list[Named]:
 
 
 def _to_lift(request: Request, names: Names, drains: Mapping[str, Drain]) -> set[str]:
-    """The keys that an undrain is about, drained or not."""
+    """Return the keys that an undrain is about, whether or not they are drained."""
     if request.all:
         return set(drains)
     keys, wholes = set[str](), set[str]()

@@ -58,19 +58,19 @@ class StatusBuilder:
 
     def build(self, in_full: Callable[[str], bool]) -> Status:
         """Devices whose key is `in_full` come with their history and their grant."""
-        resources, devices, holdings = [], [], self._inventory.holdings
+        resources, devices, index = [], [], self._inventory.index
         machine = self._placer.machine()
         for name, resource in sorted(
             self._inventory.resources.items(), key=lambda each: str(each[0])
         ):
-            all_pods = holdings.pods(name)
+            all_pods = index.pods(name)
             resources.append(self._resource(resource, all_pods))
             for record in sorted(resource.devices.values(), key=lambda r: natural(r.device.name)):
                 bundled = resource.resource.bundle
-                pods = all_pods if bundled else holdings.pods(name, record.device.key)
+                pods = all_pods if bundled else index.pods(name, record.device.key)
                 device = _device(resource.snapshot, record, pods, machine)
                 if self._allocations.claims:
-                    device = replace(device, claims=holdings.claims(name, device.key))
+                    device = replace(device, claims=index.claims(name, device.key))
                 full = in_full(device.key) and device.key in resource.snapshot.by_key
                 devices.append(self._in_full(device, resource.snapshot, record) if full else device)
         workers = self._units.workers

@@ -21,10 +21,10 @@ class Condition(NamedTuple):
     meant: bool = False
     # That fault is only the lack of a link.
     unplugged: bool = False
-    # The kind of a device that should still be there after a restart. CPUs have none.
+    # Only a device that should still be there after a restart has a kind here. A CPU has none.
     kind: str = ""
     address: str = ""
-    # The key of the card that it is a part of.
+    # If it is a part of a card, this is that card's key.
     card: str = ""
 
 
@@ -42,17 +42,17 @@ class Conditions:
         holders: Callable[[Collection[str]], tuple[Holder, ...]],
         drain_of: Callable[[Iterable[str]], Drain | None],
     ) -> None:
-        # The keys that `take` has yet to hand over.
+        # `take` has yet to hand over these keys.
         self.changed: set[str] = set()
-        # The keys that have left a list since the history last looked.
+        # These keys have left a list since the history last looked.
         self.unlisted: set[str] = set()
         self._resources, self._sources = resources, sources
         self._holders, self._drain_of = holders, drain_of
-        # By key: the cards that are too broken to be offered, or were until they were last judged.
+        # These cards, by key, are too broken to be offered, or were until they were last judged.
         self._broken: dict[str, Skipped] = {}
-        # By key: the devices that have vanished and are no longer listed. The history knows them.
+        # These devices, by key, have vanished and are no longer listed. The history knows them.
         self.missing: dict[str, Skipped] = {}
-        # Rises with each change of the units or the drains.
+        # It rises with each change of the units or the drains.
         self.version = 0
 
     def note_broken(self, old: UnitDevices, new: UnitDevices) -> None:

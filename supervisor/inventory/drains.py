@@ -21,10 +21,10 @@ class Drains:
         """`recall` returns the drains that the history knows of, to replace a damaged file."""
         self._file, self._recall = file, recall
         self.by_key = self._read(file.initial())
-        # False while the state folder hangs and this boot has made no copy of the file.
+        # It is False while the state folder hangs and this boot has made no copy of the file.
         self.known = file.is_known
         self._schedule = schedule
-        # The read or write that is under way. `by_key` follows the disk, however late that ends.
+        # This read or write is under way. `by_key` follows the disk, however late that ends.
         self._busy = None if file.reading.done() else asyncio.create_task(self._read_late())
 
     async def take_turn(self) -> None:

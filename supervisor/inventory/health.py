@@ -6,11 +6,11 @@ from msgspec import Struct
 class Verdict(Struct, frozen=True):
     """What the policy has made of a device's reports so far."""
 
-    # The fault that keeps it Unhealthy, which may have passed already. Empty: Healthy.
+    # This fault keeps it Unhealthy, though it may have passed already. Without one it is Healthy.
     fault: str = ""
     # It has been Healthy before. A device that is only coming up has nothing to prove.
     proven: bool = False
-    # When it will be Healthy again, if it stays good.
+    # It will be Healthy again at this time, if it stays good.
     recovers_at: float | None = None
 
     @property

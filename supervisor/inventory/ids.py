@@ -18,11 +18,11 @@ class IdRun(Struct, frozen=True, gc=False):
     stem: str
     numbers: range | None
     numa: int | None
-    # Why they must not be granted. Empty: they may be.
+    # It says why they must not be granted, and is empty if they may be.
     reason: str = ""
     # Nothing is wrong with the hardware, and a starting kubelet would kill their holder for
     # `reason`. So that kubelet is told that they are Healthy, and they are granted to nobody.
-    spared: bool = False
+    masked: bool = False
     # They are listed only because they are held.
     retired: bool = False
 
@@ -37,7 +37,7 @@ class Ids:
     def __init__(self, snapshot: Snapshot) -> None:
         self.runs: list[IdRun] = []
         self._plain: dict[str, IdRun] = {}
-        # By stem, in the order of their numbers, and the first number of each.
+        # Each stem has its runs in the order of their numbers, and the first number of each run.
         self._numbered: dict[str, tuple[list[IdRun], list[int]]] = {}
         held: dict[tuple[str, bool], list[HeldIds]] = {}
         for each in snapshot.held:
@@ -55,8 +55,8 @@ class Ids:
             if numbered:
                 self._add(sorted(_retired(holders, 0, 0), key=_start))
             elif not self.find(stem):
-                first, spared = holders[0], any(each.readmitting for each in holders)
-                self._add([IdRun(stem, None, first.share.numa, _kept(first), spared, True)])
+                first, masked = holders[0], any(each.readmitting for each in holders)
+                self._add([IdRun(stem, None, first.share.numa, _kept(first), masked, True)])
 
     def find(self, device_id: str) -> IdRun | None:
         if run := self._plain.get(device_id):
@@ -69,7 +69,7 @@ class Ids:
         return run if number in (run.numbers or ()) else None
 
     def _add(self, runs: Sequence[IdRun]) -> None:
-        """The runs of one stem."""
+        """Add the runs of one stem."""
         self.runs += runs
         if runs and runs[0].numbers is None:
             self._plain[runs[0].stem] = runs[0]
@@ -78,20 +78,20 @@ class Ids:
 
 
 def _for_holders(runs: list[IdRun], held: list[HeldIds], keeps_holders: bool) -> list[IdRun]:
-    """Spare the IDs of the holders that may stay, and fail those of a grant that is void."""
+    """Mask the IDs of the holders that may stay, and fail those of a grant that is void."""
     for each in held:
         if each.void:
-            runs = list(_with_verdict(runs, each, each.void, spared=False))
+            runs = list(_with_verdict(runs, each, each.void, masked=False))
         elif keeps_holders and not each.misdirected:
-            runs = list(_with_verdict(runs, each, "", spared=True))
+            runs = list(_with_verdict(runs, each, "", masked=True))
     return runs
 
 
-def _with_verdict(runs: list[IdRun], held: HeldIds, why: str, *, spared: bool) -> Iterator[IdRun]:
+def _with_verdict(runs: list[IdRun], held: HeldIds, why: str, *, masked: bool) -> Iterator[IdRun]:
     """Cut the held IDs out of the runs, and yield them in their place with another verdict."""
     parts = list(_ranges(held.numbers)) if held.share.numbered else []
     for run in runs:
-        changed = run if run.retired else replace(run, reason=why or run.reason, spared=spared)
+        changed = run if run.retired else replace(run, reason=why or run.reason, masked=masked)
         if run.numbers is None:
             yield changed
             continue
@@ -112,11 +112,11 @@ def _of_device(entry: Entry, held: list[HeldIds]) -> list[IdRun]:
     if not held or (entry.room is None and not entry.reason and not device.units):
         return [IdRun(device.id, numbers, numa, entry.reason)]
     if numbers is None:
-        spared = not entry.faulty and any(each.readmitting for each in held)
+        masked = not entry.faulty and any(each.readmitting for each in held)
         # Where other hardware now has the ID, the kubelet must still find its holder's NUMA node.
         numa = numa if held[0].share.key == device.key else held[0].share.numa
-        return [IdRun(device.id, None, numa, entry.reason, spared)]
-    retired = list(_retired(held, device.units, device.unit_size, may_spare=not entry.faulty))
+        return [IdRun(device.id, None, numa, entry.reason, masked)]
+    retired = list(_retired(held, device.units, device.unit_size, may_mask=not entry.faulty))
     if not retired and not (entry.reason and any(each.readmitting for each in held)):
         return [IdRun(device.id, numbers, numa, entry.reason)]
     room = 0 if entry.reason else device.units if entry.room is None else entry.room
@@ -136,17 +136,17 @@ def _of_bundle(snapshot: Snapshot, held: list[HeldIds]) -> list[IdRun]:
         good, members = good > 0 and (good == members or not bundle.needs_all), members > 0
     room, total = good * bundle.units, members * bundle.units
     bad = "; ".join(islice((f"{e.device.name}: {e.reason}" for e in entries if e.reason), 4))
-    may_spare = bundle.per_device or not any(entry.faulty for entry in entries)
+    may_mask = bundle.per_device or not any(entry.faulty for entry in entries)
     resized = [each for each in held if each.share.size not in (0, bundle.unit_size)]
     if not resized and all(each.highest < room for each in held):
         runs = IdRun("", range(room), None), IdRun("", range(room, total), None, bad)
         return [run for run in runs if run.numbers]
-    retired = list(_retired(resized, 0, 0, may_spare=may_spare))
+    retired = list(_retired(resized, 0, 0, may_mask=may_mask))
     taken = retired_units(resized, 0, bundle.unit_size)
     gone = set().union(*(each.numbers for each in resized))
     kept = set().union(*(each.numbers for each in held)) - gone
     free = (number for number in count() if number not in kept and number not in gone)
-    pattern = IdRun("", None, None, bad or "pods hold more of it than there now is", may_spare)
+    pattern = IdRun("", None, None, bad or "pods hold more of it than there now is", may_mask)
     runs_left = _fill(
         pattern, held, kept, list(islice(free, max(total - len(kept), 0))), max(room - taken, 0)
     )
@@ -158,27 +158,27 @@ def _fill(
 ) -> Iterator[IdRun]:
     """`room` IDs are Healthy: held ones first, then the lowest free. The rest are like `bad`."""
     ordered = [*sorted(kept), *free]
-    readmitting = set().union(*(each.numbers for each in held if each.readmitting and bad.spared))
-    spared = readmitting.intersection(ordered[room:])
+    readmitting = set().union(*(each.numbers for each in held if each.readmitting and bad.masked))
+    masked = readmitting.intersection(ordered[room:])
     for numbers in _ranges(ordered[:room]):
         yield IdRun(bad.stem, numbers, bad.numa)
-    for numbers in _ranges(spared):
-        yield IdRun(bad.stem, numbers, bad.numa, bad.reason, spared=True)
-    for numbers in _ranges(set(ordered[room:]) - spared):
+    for numbers in _ranges(masked):
+        yield IdRun(bad.stem, numbers, bad.numa, bad.reason, masked=True)
+    for numbers in _ranges(set(ordered[room:]) - masked):
         yield IdRun(bad.stem, numbers, bad.numa, bad.reason)
 
 
 def _retired(
-    held: Iterable[HeldIds], units: int, unit_size: float, *, may_spare: bool = True
+    held: Iterable[HeldIds], units: int, unit_size: float, *, may_mask: bool = True
 ) -> Iterator[IdRun]:
     # A pod's init container and its other containers can hold the same IDs.
     seen: set[int] = set()
     for each in held:
         numbers = retired_numbers(each, units, unit_size) - seen
         seen |= numbers
-        spared = may_spare and each.readmitting
+        masked = may_mask and each.readmitting
         for part in _ranges(numbers):
-            yield IdRun(each.share.id, part, each.share.numa, _kept(each), spared, retired=True)
+            yield IdRun(each.share.id, part, each.share.numa, _kept(each), masked, retired=True)
 
 
 def _kept(held: HeldIds) -> str:

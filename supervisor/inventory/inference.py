@@ -29,7 +29,7 @@ def index_signs(devices: Iterable[Device]) -> dict[str, Sign]:
 
 
 def _texts(allocation: Allocation) -> Iterator[str]:
-    """Every sign that its grant could bear."""
+    """Yield every sign that its grant could bear."""
     yield from (f"{node.path} {node.permissions}" for node in allocation.grant.nodes)
     yield from (f"={name.partition('=')[2]}" for name in allocation.cdi_names)
     for variable, value in allocation.grant.env.items():

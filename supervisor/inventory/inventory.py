@@ -23,7 +23,7 @@ from devwarden.supervisor.inventory.renumbering import Renumbering
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.inventory.sources import Sources, UnitDevices
 from devwarden.supervisor.inventory.spelling import Names
-from devwarden.supervisor.inventory.withholding import Holdings
+from devwarden.supervisor.inventory.withholding import AllocationIndex
 from devwarden.supervisor.system.log import log
 
 GONE = "gone from the node: removed, or its driver is unloaded"
@@ -45,25 +45,25 @@ class Inventory:
     def __init__(self, allocations: Allocations, health: Health) -> None:
         self.resources: dict[ResourceId, ResourceRecord] = {}
         self.health = health
-        self.holdings = Holdings(Allocations((), (), "", 0), {})
+        self.index = AllocationIndex(Allocations((), (), "", 0), {})
         self.sources = Sources()
         self.renumbering = Renumbering(allocations, self.sources.lacks)
         self.conditions = Conditions(self.resources, self.sources, self.holders, self._drain_of)
         self._allocations = allocations
-        self._holdings_taken = False
-        # Counts the changes of devices that can tell more of an allocation, and its last value.
+        self._is_indexed = False
+        # It counts the changes of devices that can tell more of an allocation.
         self._new_signs = 0
         self._inferred_at: object = None
         self._ownership = Ownership()
-        # None while the state folder hangs, and they are not known.
+        # They are None while the state folder hangs.
         self._drains: Mapping[str, Drain] | None = {}
-        # By unit: the resource names that it offers and another kind of device has.
+        # Each unit has here the resources that it offers and that another kind of device has.
         self._name_clashes: dict[str, dict[ResourceId, str]] = {}
-        # By unit, and by the key of a PF: the keys of its VFs and SFs, offered or not.
+        # It maps each unit, and then each PF's key, to the keys of its VFs and SFs, offered or not.
         self._parts: dict[str, dict[str, set[str]]] = {}
-        # By key, as of the last refresh: why a card's nodes may be another card's.
+        # It says by key why a card's nodes may be another card's, as of the last refresh.
         self._disputes: dict[str, str] = {}
-        # What the next refresh must look at.
+        # The next refresh must look at these.
         self._changed_devices: set[Ref] = set()
         self._changed_resources: set[ResourceId] = set()
         self._gone: set[Ref] = set()
@@ -73,11 +73,11 @@ class Inventory:
 
     @property
     def contended(self) -> bool:
-        """Whether anything waits for a pod to let go of it."""
-        return bool(self._waiting) or any(m.void for m in self.holdings.mismatches.values())
+        """Return whether anything waits for a pod to let go of it."""
+        return bool(self._waiting) or any(m.void for m in self.index.mismatches.values())
 
     def snapshots(self) -> dict[ResourceId, Snapshot]:
-        """Those that may be shown to the kubelet."""
+        """Return the snapshots that may be shown to the kubelet."""
         return {
             resource_id: record.snapshot
             for resource_id, record in self.resources.items()
@@ -85,12 +85,12 @@ class Inventory:
         }
 
     def devices(self) -> list[Device]:
-        """As each resource lists them, so one piece of hardware can come more than once."""
+        """Return each resource's devices, so that one piece of hardware can come more than once."""
         records = (r for resource in self.resources.values() for r in resource.devices.values())
         return [record.entry.device for record in records if record.entry]
 
     def names(self) -> Names:
-        """Of those, and of the cards that are not offered themselves but can be drained."""
+        """Return the names of the devices, and of the unoffered cards that can be drained."""
         skipped = [each for unit in self.sources.by_unit.values() for each in unit.skipped]
         by_resource: dict[str, list[Device]] = {}
         for resource, record in self.resources.items():
@@ -101,7 +101,7 @@ class Inventory:
         return Names(self.devices(), by_resource, skipped, self.conditions.missing.values())
 
     def holders(self, keys: Collection[str]) -> tuple[Holder, ...]:
-        """The containers that have any of this hardware, through whichever resource."""
+        """Return the containers that have any of this hardware, through whichever resource."""
         hardware, blind = set(keys), set()
         # The shares of an earlier release, or of another plugin's grant, may not name their PF.
         for parts in self._parts.values():
@@ -114,7 +114,7 @@ class Inventory:
                 # A shared pool's containers are moved off a CPU, and so hold none.
                 if not (resource.resource.ids_name_devices or (bundle and bundle.per_device)):
                     blind.add(resource.resource.id)
-        return self.holdings.holders(keys, hardware, blind)
+        return self.index.holders(keys, hardware, blind)
 
     def held_hardware(self, kind: str) -> set[str]:
         held = self._allocations.grants().values()
@@ -202,7 +202,7 @@ class Inventory:
                 self._judge(self.resources[resource_id], key, now)
         for resource_id in self._changed_resources & self.resources.keys():
             self.resources[resource_id].take_snapshot(
-                tuple(self.holdings.held_ids.get(resource_id, ()))
+                tuple(self.index.held_ids.get(resource_id, ()))
             )
         self._changed_resources.clear()
         for record in self.resources.values():
@@ -214,7 +214,7 @@ class Inventory:
         return min(due, self._ownership.next_change(), *self._recovering.values())
 
     def _infer(self) -> None:
-        """Once for each change of the allocations, or of what the devices are known by."""
+        """Work out the shares that grants lack, if the record or the devices have changed."""
         if self._inferred_at == (self._allocations.version, self._new_signs):
             return
         if inferred := {k: a for k, a in self._allocations.grants().items() if a.inferred}:
@@ -239,26 +239,26 @@ class Inventory:
             self._judge_again({key for key, _ in changed})
 
     def _take_allocations(self) -> None:
-        last, mismatches = self.holdings, self.renumbering.mismatches
+        last, mismatches = self.index, self.renumbering.mismatches
         same = (last.version, last.mismatches) == (self._allocations.version, mismatches)
-        if same and self._holdings_taken:
+        if same and self._is_indexed:
             return
-        self.holdings, self._holdings_taken = Holdings(self._allocations, mismatches), True
-        if cards := self.holdings.cards_with_other_mismatches(last):
+        self.index, self._is_indexed = AllocationIndex(self._allocations, mismatches), True
+        if cards := self.index.cards_with_other_mismatches(last):
             self._judge_again(cards)
             self._changed_resources.update(self.resources)
-        for resource_id, kind in self.holdings.kinds.items():
+        for resource_id, kind in self.index.kinds.items():
             if resource_id not in self.resources:
                 self.resources[resource_id] = ResourceRecord(
                     Resource(resource_id.name, kind, api=resource_id.api), root=""
                 )
         self._changed_devices |= self._waiting
-        for allocation in self.holdings.changed_since(last):
+        for allocation in self.index.changed_since(last):
             self._changed_resources.add(allocation.resource_id)
             self._changed_devices.update(self._concerned_by(allocation))
 
     def _concerned_by(self, allocation: Allocation) -> Iterator[Ref]:
-        """The devices whose verdict may change when the allocation comes or goes."""
+        """Yield the devices whose verdict may change when the allocation comes or goes."""
         resource_id, resource = allocation.resource_id, self.resources.get(allocation.resource_id)
         for share in allocation.shares:
             yield from self._ownership.devices_on(share.hardware) | {(resource_id, share.key)}
@@ -343,7 +343,7 @@ class Inventory:
             if failed and resource.resource.hotplug:
                 if now < until:
                     due = min(due, until)
-                if now < until or self.holdings.holds(resource_id, key):
+                if now < until or self.index.holds(resource_id, key):
                     continue
             if resource.complete and resource.offers:
                 log.info("%s: %s is no longer listed", resource_id, record.device.name)
@@ -351,7 +351,7 @@ class Inventory:
         for resource_id in self._changed_resources & self.resources.keys():
             if not (self.resources[resource_id].offers or self.resources[resource_id].devices):
                 self.resources[resource_id].root = ""
-                if resource_id not in self.holdings.kinds:
+                if resource_id not in self.index.kinds:
                     del self.resources[resource_id]
                 self._retry_name(resource_id, now)
         return due
@@ -384,7 +384,7 @@ class Inventory:
         if record.verdict.recovers_at is not None:
             self._recovering[ref] = record.verdict.recovers_at
         self._outdated_grants.pop(ref, None)
-        wrong = list(self.holdings.outdated_grants(resource.resource, record.device))
+        wrong = list(self.index.outdated_grants(resource.resource, record.device))
         if wrong and not record.fault:
             self._outdated_grants[ref] = wrong
         entry = self._entry(resource.resource, record)
@@ -404,9 +404,9 @@ class Inventory:
         return entry
 
     def _verdict_on(self, resource: Resource, record: DeviceRecord) -> Entry:
-        resource_id, holdings = resource.id, self.holdings
+        resource_id, index = resource.id, self.index
         device, faulty = record.device, bool(record.verdict.fault)
-        if (served_id := holdings.served_id(resource_id, device)) != device.id:
+        if (served_id := index.served_id(resource_id, device)) != device.id:
             device = replace(device, id=served_id)
         record.drain = self._drain_of(device.drained_by)
         self._waiting.discard((resource_id, device.key))
@@ -415,10 +415,10 @@ class Inventory:
             return Entry(replace(device, grant=Grant()), GONE, withheld=True, faulty=True)
         if record.drain:
             return Entry(device, drain_reason(record.drain), withheld=True, faulty=faulty)
-        room, holders = holdings.room(resource_id, device)
+        room, holders = index.room(resource_id, device)
         shortage = holders and f"it is still held by {holders}, under IDs that it no longer has"
-        obstacle = holdings.obstacle(resource, device) or self._ownership.obstacle(resource, device)
-        node_obstacle = holdings.node_obstacle(resource, device)
+        obstacle = index.obstacle(resource, device) or self._ownership.obstacle(resource, device)
+        node_obstacle = index.node_obstacle(resource, device)
         if obstacle or node_obstacle or shortage or device is not record.device:
             self._waiting.add((resource_id, device.key))
         if obstacle or (shortage and not room):

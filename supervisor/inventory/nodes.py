@@ -26,7 +26,7 @@ class Mismatch(NamedTuple):
 
     # It follows the holder's name in a sentence.
     wrong: str
-    # The nodes that its containers have of cards that it does not hold, by the key of each card.
+    # Its containers have these nodes of cards that it does not hold. The keys are the cards'.
     reaches: dict[str, str]
     # The node has rebooted since, so the pod is not running and must not start with this grant.
     void: bool
@@ -40,11 +40,11 @@ class NodeOwners:
 
         Both cards are in dispute until that worker is among the `silent`, and then only its own.
         """
-        # By key: why the card's nodes may be another card's.
+        # It says by key why the card's nodes may be another card's.
         self.disputes: dict[str, str] = {}
         self._cards: dict[str, Card] = {}
         self._nodes: dict[str, set[str]] = {}
-        # By node, name or netdev.
+        # A card is found here by each of its nodes, its name and its netdevs.
         self._owners: dict[str, list[Card]] = {}
         first_unit: dict[str, str] = {}
         for unit in sorted(by_unit, key=lambda unit: (unit in silent, unit)):

@@ -12,7 +12,7 @@ from devwarden.proto.devices import Device, Resource, ResourceId, Sharing, may_o
 # A device in a resource is referred to by that resource and the device's key.
 Ref = tuple[ResourceId, str]
 
-# Seconds by which the list that gives hardware up goes ahead of the list that takes it.
+# The list that gives hardware up is sent this many seconds before the list that takes it.
 HEAD_START = 0.1
 
 
@@ -20,29 +20,29 @@ class Ownership:
     """Which devices want each piece of hardware, and which resources have it for now."""
 
     def __init__(self) -> None:
-        self._wishes: dict[Ref, tuple[tuple[str, ...], Sharing]] = {}
+        self._demands: dict[Ref, tuple[tuple[str, ...], Sharing]] = {}
         # These are by hardware key. Devices are in order of arrival; owners are resources.
         self._wanted_by: dict[str, dict[Ref, Sharing]] = {}
         self._owners: dict[str, dict[ResourceId, Sharing]] = {}
         self._changed: set[str] = set()
-        # By hardware key and owner.
+        # The keys are a hardware key and an owner.
         self._given_up_at: dict[tuple[str, ResourceId], float] = {}
 
     def want(self, ref: Ref, device: Device | None) -> None:
         """Say what a device occupies from now on: nothing, once it has gone."""
-        last = self._wishes.pop(ref, ((), "never"))
-        wish = (device.hardware, device.sharing) if device else ((), "never")
+        last = self._demands.pop(ref, ((), "never"))
+        demand = (device.hardware, device.sharing) if device else ((), "never")
         if device:
-            self._wishes[ref] = device.hardware, device.sharing
-        if wish == last:
+            self._demands[ref] = device.hardware, device.sharing
+        if demand == last:
             return
-        for key in set(last[0]).difference(wish[0]):
+        for key in set(last[0]).difference(demand[0]):
             del self._wanted_by[key][ref]
             if not self._wanted_by[key]:
                 del self._wanted_by[key]
         for key in device.hardware if device else ():
-            self._wanted_by.setdefault(key, {})[ref] = self._wishes[ref][1]
-        self._changed.update(last[0], wish[0])
+            self._wanted_by.setdefault(key, {})[ref] = self._demands[ref][1]
+        self._changed.update(last[0], demand[0])
 
     def devices_on(self, hardware: Iterable[str]) -> set[Ref]:
         return {ref for key in hardware for ref in self._wanted_by.get(key, ())}
@@ -79,7 +79,7 @@ class Ownership:
         return min(self._given_up_at.values(), default=math.inf) + HEAD_START
 
     def obstacle(self, resource: Resource, device: Device) -> str:
-        """Why the resource cannot offer the device yet, or ""."""
+        """Return why the resource cannot offer the device yet, or ""."""
         for key in device.hardware:
             owners = self._owners[key]
             # The scheduler knows nothing of what the kubelet gives out, so DRA shares nothing.

@@ -19,17 +19,17 @@ class DeviceRecord:
     """One device in one resource, over time."""
 
     def __init__(self, device: Device, unit: str) -> None:
-        # As last reported, by which unit, and with which fault of its own or its worker's.
+        # The unit last reported the device so. The fault is the device's own or its worker's.
         self.device = device
         self.unit = unit
         self.fault = ""
-        # Since when no worker has reported it, on the monotonic clock.
+        # No worker has reported it since this time on the monotonic clock.
         self.gone_at: float | None = None
         self.verdict = Verdict()
         self.drain: Drain | None = None
-        # As last published.
+        # It was last published so.
         self.entry: Entry | None = None
-        # Unix time of its last change between Healthy and Unhealthy, and how many there have been.
+        # `since` is the Unix time of its last change of health, and `transitions` counts them.
         self.since = 0.0
         self.transitions = 0
         self.history: deque[Change] = deque(maxlen=HISTORY)
@@ -70,19 +70,18 @@ class ResourceRecord:
 
     def __init__(self, resource: Resource, root: str) -> None:
         self.resource = resource
-        # The scanner beneath which its workers run. Two kinds of device cannot share a name.
-        # Empty while no worker offers it, and it lives on only for the pods that hold it.
+        # Its workers run beneath this scanner, since two kinds of device cannot share a name. It is
+        # empty while no worker offers the resource, which then lives on only for its holders.
         self.root = root
-        # By unit, the latest last.
+        # The keys are units, and the latest offer comes last.
         self.offers: dict[str, Offer] = {}
-        # By key.
         self.devices: dict[str, DeviceRecord] = {}
         self.snapshot = Snapshot(resource, ())
-        # True once every worker beneath its root has reported, so that it may be published.
+        # It may be published once every worker beneath its root has reported.
         self.complete = False
-        # Pairs of devices that have the same ID. Only one of each is listed.
+        # Each names two devices that have the same ID, of which only one is listed.
         self.id_clashes: list[str] = []
-        # The devices that are listed, in order. None when an ID has come, gone or changed.
+        # These devices are listed, in order. It is None when an ID has come, gone or changed.
         self._listed: list[DeviceRecord] | None = None
 
     def set_offer(self, unit: str, offer: Offer | None) -> None:

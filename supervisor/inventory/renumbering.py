@@ -15,23 +15,23 @@ class Renumbering:
     def __init__(self, allocations: Allocations, is_gone: Callable[[str, Share], bool]) -> None:
         self.runtime_ignores_cdi = False
         self.mismatches: dict[Key, Mismatch] = {}
-        # By pod UID: the nodes that its containers may have, and that its cards no longer have.
-        # A pod whose start was not seen is among them, even with none.
+        # Each pod, by UID, may have these nodes that its cards no longer have. A pod whose start
+        # was not seen is among them, even with none.
         self.former_nodes: dict[str, tuple[str, ...]] = {}
         self._allocations = allocations
         self._is_gone = is_gone
-        # By unit.
+        # The keys are units.
         self._cards: dict[str, tuple[Card, ...]] = {}
         self._silent: set[str] = set()
         self._owners: NodeOwners | None = None
-        # The allocations that were found right, and all else that this depended on.
+        # These allocations were found right, and stay so while `_inputs` is the same.
         self._right: dict[Key, Allocation] = {}
         self._inputs: object = None
         self._version = -1
 
     @property
     def disputes(self) -> dict[str, str]:
-        """By key: why a card's nodes may be another card's."""
+        """Return, by key, why a card's nodes may be another card's."""
         return self._node_owners().disputes
 
     def set_cards(self, unit: str, cards: tuple[Card, ...], *, is_silent: bool) -> None:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Offer, Resource, may_overlap
 
-# Between a device's name and the number of one of its slots.
+# It stands between a device's name and the number of one of its slots.
 _SLOT = "-slot-"
 # A DNS label has 63 characters, and a slot takes some of them.
 _LONGEST = 48
@@ -19,7 +19,7 @@ _PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 @lru_cache(maxsize=1 << 13)
 def dra_name(key: str) -> str:
-    """The scheduler counts by it, so it follows the hardware, whatever that is called or is in."""
+    """Return a device's name under DRA. The scheduler counts by it, so it follows the hardware."""
     plain = re.sub("[^a-z0-9]", "-", key.lower())
     if _PCI_ADDRESS.fullmatch(key):
         return f"pci-{plain}"
@@ -42,7 +42,7 @@ def _objection(resource: Resource) -> str:
 
 
 def _shared_by(device: Device, offers: Iterable[Offer]) -> list[str]:
-    """The bundles that have its hardware too."""
+    """Return the bundles that have its hardware too."""
     return [
         offer.resource.name
         for offer in offers
@@ -57,14 +57,14 @@ class Routing:
 
     def __init__(self, patterns: Sequence[str] = ()) -> None:
         self.patterns = tuple(patterns)
-        # By unit.
+        # The keys are units.
         self._problems: dict[str, list[str]] = {}
 
     def problems(self) -> Iterator[str]:
         return (text for texts in self._problems.values() for text in texts)
 
     def apply(self, unit: str, offers: tuple[Offer, ...]) -> tuple[Offer, ...]:
-        """To all that the unit offers."""
+        """Return all the unit's offers, each under the API that is to serve it."""
         self._problems.pop(unit, None)
         if not self.patterns:
             return offers

@@ -14,13 +14,14 @@ class Entry(Struct, frozen=True):
     """One device of a snapshot, with the inventory's verdict on it."""
 
     device: Device
-    # Why it is Unhealthy. Empty: Healthy.
+    # It says why the device is Unhealthy, and is empty if it is Healthy.
     reason: str = ""
-    # Not to be granted even as one of a bundle: it is gone, drained or another's.
+    # It is gone, drained or another's, and must not be granted even as one of a bundle.
     withheld: bool = False
     # The hardware or its worker has failed, whatever else keeps it from being granted.
     faulty: bool = False
-    # Where pods hold a part of it under IDs that it no longer has: how many IDs are left, and why.
+    # Where pods hold a part of it under IDs that it no longer has, these say how many IDs are left,
+    # and why.
     room: int | None = None
     shortage: str = ""
     drained: bool = False
@@ -36,9 +37,9 @@ class Snapshot(Struct, frozen=True, dict=True):
     """One resource at one moment. While nothing changes, the very same object is published."""
 
     resource: Resource
-    # In the natural order of their IDs.
+    # They are in the natural order of their IDs.
     entries: tuple[Entry, ...]
-    # What pods hold of it, also under IDs that no entry has.
+    # Pods hold these IDs, which include some that no entry has any more.
     held: tuple[HeldIds, ...] = ()
 
     @cached_property
@@ -54,7 +55,7 @@ class Snapshot(Struct, frozen=True, dict=True):
         return {entry.device.id: entry for entry in self.entries}
 
     def find(self, device_id: str) -> Entry | None:
-        """The device behind an ID, outside a bundle."""
+        """Return the device behind an ID, outside a bundle."""
         if (entry := self.by_id.get(device_id)) and not entry.device.units:
             return entry
         stem, number = split_id(device_id)
@@ -67,7 +68,7 @@ class Snapshot(Struct, frozen=True, dict=True):
         return combine(((d.name, d.grant, n) for d, n in devices), self.resource.joins, extra)
 
     def members(self) -> dict[str, int]:
-        """The devices that any ID of a bundle grants, by key, each once."""
+        """Return the devices that any ID of a bundle grants, by key, each once."""
         healthy_only = self.resource.bundle and self.resource.bundle.per_device
         usable = (e for e in self.entries if not (e.reason if healthy_only else e.withheld))
         return {entry.device.key: 1 for entry in usable}

@@ -13,11 +13,11 @@ from devwarden.supervisor.inventory.nodes import Card
 class UnitDevices(Struct, frozen=True):
     """What one unit has to say of its devices."""
 
-    # The scanner at the top of its tree of units.
+    # This scanner is at the top of its tree of units.
     root: str
     offers: tuple[Offer, ...] = ()
     skipped: tuple[Skipped, ...] = ()
-    # Overrides the health of all its devices.
+    # It overrides the health of all the unit's devices.
     fault: str = ""
     # It has yet to report, so the health of its devices says nothing of the hardware.
     starting: bool = False
@@ -40,9 +40,9 @@ class Sources:
 
     def __init__(self) -> None:
         self.by_unit: dict[str, UnitDevices] = {}
-        # The roots beneath which a worker had yet to report at the last refresh.
+        # Beneath these roots, a worker had yet to report at the last refresh.
         self.unsettled: Collection[str] = ()
-        # How many units offer or skip each key.
+        # It counts the units that offer or skip each key.
         self._mentions: Counter[str] = Counter()
 
     def set(self, unit: str, new: UnitDevices) -> None:

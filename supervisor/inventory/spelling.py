@@ -14,7 +14,7 @@ from devwarden.proto.devices import Attributes, Device, Skipped
 from devwarden.proto.documents import closest, did_you_mean
 from devwarden.supervisor.allocations.allocation import DIGITS
 
-# As `status` folds rows: "cpu2-3,8", and after it the number of IDs, " x4".
+# `status` folds rows into "cpu2-3,8", and puts the number of IDs after that, as " x4".
 _NUMBERS = re.compile(r"(?<![0-9])[0-9]+(?:[-,][0-9]+)+$")
 _ID_COUNT = re.compile(r" x[0-9]+$")
 MAX_WORD = 4096
@@ -24,8 +24,8 @@ class Named(NamedTuple):
     """A device that a command names."""
 
     device: Device
-    # What a drain is put on. A thread that is granted with its sibling today can be a device of
-    # its own tomorrow, so this can be a part of the device.
+    # A drain is put on this key. It can be a part of the device, since a thread that is granted
+    # with its sibling today can be a device of its own tomorrow.
     key: str
     name: str
     # It is named only as one of a resource, or of all.
@@ -82,7 +82,7 @@ class Names:
         word = _ID_COUNT.sub("", word)
         if found := self._exactly(word):
             return [_only(word, found)]
-        # Before the IDs of slots: in `status`, "card0-1" is two cards.
+        # Folded names are tried before the IDs of slots, since "card0-1" in `status` is two cards.
         names = list(unfold(word))
         if names and all(map(self._exactly, names)):
             return [_only(name, self._exactly(name)) for name in names]
@@ -111,7 +111,7 @@ def _unlisted(card: Skipped) -> Device:
 
 
 def unfold(word: str) -> Iterator[str]:
-    """The names that a folded one stands for. Any other word gives none."""
+    """Yield the names that a folded one stands for. Any other word gives none."""
     if match := _NUMBERS.search(word):
         with suppress(ValueError):
             numbers = sorted(cpulist.parse(match[0]))
@@ -127,7 +127,7 @@ def _only(word: str, found: list[Device]) -> Named:
 
 
 def _in_bulk(devices: Iterable[Device]) -> list[Named]:
-    """The drain of a card covers its parts."""
+    """Name the devices without their parts, which a card's drain covers."""
     by_key = {device.key: device for device in devices}
     whole = (d for d in by_key.values() if by_key.keys().isdisjoint((d.part_of, d.location.parent)))
     return [Named(device, device.key, device.name, in_bulk=True) for device in whole]

@@ -12,7 +12,7 @@ from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.nodes import Mismatch
 
 
-class Holdings:
+class AllocationIndex:
     """The allocations at one moment, indexed for the questions that the inventory has."""
 
     def __init__(self, allocations: Allocations, mismatches: Mapping[Key, Mismatch]) -> None:
@@ -20,20 +20,20 @@ class Holdings:
         self.mismatches = mismatches
         self._by_key = allocations.everything()
         self._readmitting = allocations.readmitting
-        # By resource. They have only allocations of resources that are, or were, ours.
+        # These have only the resources that are, or were, ours.
         self.kinds: dict[ResourceId, str] = {}
         self.held_ids: dict[ResourceId, list[HeldIds]] = {}
-        # By resource and ID or stem, by resource and device key, and by hardware key.
+        # The first two are keyed by resource and by ID, stem or device key, and the third by
+        # hardware.
         self._by_id: dict[tuple[ResourceId, str], list[HeldIds]] = {}
         self._by_device: dict[tuple[ResourceId, str], list[tuple[Allocation, Share]]] = {}
         self._by_hardware: dict[str, list[tuple[Allocation, Share]]] = {}
-        # By the key of the hardware that they have parts of.
+        # These hold parts of the hardware with that key.
         self._with_parts: dict[str, list[Allocation]] = {}
-        # By the key of the PF whose VFs or SFs they have.
+        # These hold VFs or SFs of the PF with that key.
         self._beneath: dict[str, list[Allocation]] = {}
-        # By the key of a card that they do not hold, each with the node that it has of that card.
+        # These have a node of the card with that key, though they do not hold the card.
         self._reaching: dict[str, list[tuple[Allocation, str]]] = {}
-        # By resource.
         self._without_hardware: dict[ResourceId, list[Allocation]] = {}
         for key, allocation in self._by_key.items():
             resource_id, mismatch = allocation.resource_id, mismatches.get(key)
@@ -59,8 +59,8 @@ class Holdings:
                     self.held_ids.setdefault(resource_id, []).append(held)
                     self._by_id.setdefault((resource_id, held.share.id), []).append(held)
 
-    def changed_since(self, last: "Holdings") -> Iterator[Allocation]:
-        """Each allocation that differs, as it was and as it is."""
+    def changed_since(self, last: "AllocationIndex") -> Iterator[Allocation]:
+        """Yield each allocation that differs, as it was and as it is."""
         keys: set[Key] = {*self._by_key, *last._by_key}
         readmitted = self._readmitting ^ last._readmitting
         for key in keys:
@@ -68,7 +68,7 @@ class Holdings:
             if old is not new or key in readmitted:
                 yield from filter(None, (old, new))
 
-    def cards_with_other_mismatches(self, last: "Holdings") -> set[str]:
+    def cards_with_other_mismatches(self, last: "AllocationIndex") -> set[str]:
         """Return the keys of the cards that a new or an ended mismatch concerns."""
         cards: set[str] = set()
         for one, other in (self, last), (last, self):
@@ -87,7 +87,7 @@ class Holdings:
         return (resource, key) in self._by_device
 
     def pods(self, resource: ResourceId, key: str | None = None) -> tuple[str, ...]:
-        """The pods that have a device of the resource, or this one. Nameless ones are left out."""
+        """Return the named pods that have any device of the resource, or the one with this key."""
         if key is None:
             found = [a for a in self._by_key.values() if a.resource_id == resource]
         else:
@@ -101,7 +101,7 @@ class Holdings:
     def holders(
         self, keys: Iterable[str], hardware: Iterable[str], resources: Iterable[ResourceId]
     ) -> tuple[Holder, ...]:
-        """Who has this hardware, parts of those `keys`, or unknown devices of those `resources`."""
+        """Return who has this hardware, parts of `keys`, or unknown devices of `resources`."""
         found = [a for key in hardware for a, _ in self._by_hardware.get(key, ())]
         found += (a for key in hardware for a, _ in self._reaching.get(key, ()))
         found += (a for key in keys for a in self._with_parts.get(key, ()))
@@ -121,7 +121,7 @@ class Holdings:
         return device.id
 
     def obstacle(self, resource: Resource, device: Device) -> str:
-        """Why the device cannot be offered at all, or ""."""
+        """Return why the device cannot be offered at all, or ""."""
         for hardware in device.hardware:
             sharers = self._by_hardware.get(hardware, ())
             if found := [a for a, share in sharers if _in_the_way(a, share, resource, device)]:
@@ -153,7 +153,7 @@ class Holdings:
         return holders and f"its node {found[0][1]} is still held by {holders}, for another card"
 
     def room(self, resource: ResourceId, device: Device) -> tuple[int, str]:
-        """How many IDs the device's former ones leave room for, and who holds those."""
+        """Return how many IDs the device's former ones leave room for, and who holds those."""
         held, shape = self._by_id.get((resource, device.id), ()), (device.units, device.unit_size)
         if not any(each.share.numbered for each in held):
             return device.units, ""
@@ -161,7 +161,7 @@ class Holdings:
         return max(device.units - retired_units(held, *shape), 0), _names(holders)
 
     def outdated_grants(self, resource: Resource, device: Device) -> Iterator[str]:
-        """What the device's holders were told that is no longer so."""
+        """Yield what the device's holders were told that is no longer so."""
         for allocation, _ in self._by_device.get((resource.id, device.key), ()):
             env, now = allocation.grant.env, device.grant.env
             alike = [v for v, how in resource.joins.items() if how == "same" and v in env]
@@ -173,7 +173,7 @@ class Holdings:
 
 
 def retired_numbers(held: HeldIds, units: float, unit_size: float) -> frozenset[int]:
-    """The held IDs that are no longer among `units` IDs of this size."""
+    """Return the held IDs that are no longer among `units` IDs of this size."""
     if not held.share.numbered:
         return frozenset()
     if held.share.size not in (0, unit_size):
@@ -184,20 +184,23 @@ def retired_numbers(held: HeldIds, units: float, unit_size: float) -> frozenset[
 
 
 def retired_units(held: Iterable[HeldIds], units: int, unit_size: float) -> int:
-    """How many IDs of this size the retired ones are worth. A pod's containers can share IDs."""
+    """Return how many IDs of this size the retired ones are worth.
+
+    A pod's containers can share IDs.
+    """
     sizes = {
         number: each.share.size or unit_size
         for each in held
         for number in retired_numbers(each, units, unit_size)
     }
-    # Rounded up, but not for an error in the last digits.
+    # It is rounded up, but not for an error in the last digits.
     return math.ceil(round(math.fsum(sizes.values()) / unit_size, 6))
 
 
 def _in_the_way(allocation: Allocation, share: Share, resource: Resource, device: Device) -> bool:
     if (allocation.resource_id, share.key) != (resource.id, device.key):
         return allocation.api != resource.api or not may_overlap(share.sharing, device.sharing)
-    # The same device in the same resource, where the kubelet counts for us if it counts alike.
+    # It is the same device in the same resource, so the kubelet keeps count if the IDs are alike.
     if not resource.ids_name_devices:
         # A delegate would count the holder's larger units as today's, and so see too much room.
         return share.has_ids or share.sharing != device.sharing or share.size > device.unit_size

@@ -27,9 +27,9 @@ from devwarden.supervisor.system.schedule import Schedule
 T = TypeVar("T")
 # A bundle is one CDI device, so that a replayed grant never names a member that has left.
 _BUNDLE = "all"
-# Seconds that registration waits for a spec.
+# Registration waits this many seconds for a spec.
 PATIENCE = 2.0
-# Seconds between looks for specs that have been removed, of which nothing tells us.
+# Nothing tells us when a spec is removed, so we look again after this many seconds.
 RECHECK = 5.0
 # A kubelet tells no version but that of its gRPC library, and this one came with Kubernetes 1.29.
 # An earlier kubelet drops CDI names in silence.
@@ -50,7 +50,10 @@ def _name(key: str) -> str:
 
 
 def edits(snapshot: Snapshot) -> dict[str, Grant]:
-    """By CDI device name. A device with neither nodes nor mounts has nothing that can go stale."""
+    """Return the grants by CDI name.
+
+    A device with no nodes or mounts cannot go stale, and gets no name.
+    """
     entries = [entry for entry in snapshot.entries if not entry.disputed]
     named = {_name(entry.device.key): entry.device.grant for entry in entries}
     if snapshot.resource.bundle:
@@ -64,7 +67,7 @@ def edits(snapshot: Snapshot) -> dict[str, Grant]:
 
 
 def container_edits(grant: Grant) -> dict[str, object]:
-    """Without the variables."""
+    """Return the grant's nodes and mounts as a CDI spec has them."""
     # A by-path link is mounted as the node that it leads to, which "nodev" would make useless.
     options = ["ro", "nosuid", "bind"]
     return {
@@ -80,7 +83,7 @@ def _render(resource: str, named: dict[str, Grant]) -> bytes:
 
 
 def _read_specs(folder: str) -> dict[str, dict[str, Grant]]:
-    """The reverse of `_render`, for each of our files that is whole."""
+    """Read back what `_render` wrote, from each of our files that is whole."""
     found = {}
     for name in glob(f"{VENDOR}-*.json", root_dir=folder):
         errors = OSError, ValueError, KeyError, TypeError
@@ -106,7 +109,7 @@ def _our_names(allocation: Allocation) -> list[str]:
 
 
 def _has_lost_nodes(snapshot: Snapshot, name: str) -> bool:
-    """Its former nodes may be another card's by now."""
+    """Return whether its card has lost its nodes, which may be another card's by now."""
     lost = (e.device.key for e in snapshot.entries if e.faulty and not e.device.grant.nodes)
     return any(name in (_BUNDLE, _name(key)) for key in lost)
 
@@ -135,18 +138,18 @@ class CdiSpecs:
         self._is_stale = is_stale
         self._runtime_has_cdi = runtime_has_cdi
         self._kubelet_has_cdi = True
-        # Whether new grants carry CDI names. None: that is about to be known.
+        # It says whether new grants carry CDI names, and is None while that is about to be known.
         self._granting: bool | None = False
         self._allocations = allocations
         self._problems = problems
         self._schedule = schedule
         self._settings = Cdi()
         self._snapshots: dict[str, Snapshot] = {}
-        # By resource.
+        # These are keyed by resource, and then by CDI name.
         self._listed: dict[str, dict[str, Grant]] = {}
         self._wanted: dict[str, dict[str, Grant]] = {}
         self._written: dict[str, dict[str, Grant]] = {}
-        # By file name: the specs that were there before us. None until they have been read.
+        # These specs, by file name, were there before us. It is None until they have been read.
         self._found: dict[str, dict[str, Grant]] | None = None
         self._failed = False
         self._thread = SerialThread("cdi")
@@ -238,7 +241,7 @@ class CdiSpecs:
         self._schedule.soon()
 
     def ready(self, resource: str) -> bool:
-        """Its spec is on disk, or cannot be written, in which case grants carry plain nodes."""
+        """Return whether its spec is on disk, or has failed so that grants carry plain nodes."""
         if self._granting is None:
             return False
         if self._upkeep and self._found is None:
@@ -246,7 +249,7 @@ class CdiSpecs:
         return self._failed or self._wanted.get(resource) == self._written.get(resource)
 
     def names(self, snapshot: Snapshot, keys: Iterable[str]) -> dict[str, Grant]:
-        """The qualified names to grant, and what each stands for."""
+        """Return the qualified names to grant, and what each stands for."""
         resource = snapshot.resource.name
         written, wanted = self._written.get(resource), self._wanted.get(resource, {})
         if not (written and self._granting and (self._kubelet_has_cdi or self._settings.enabled)):

@@ -11,7 +11,7 @@ RECEIVE_LIMIT = ("grpc.max_receive_message_length", 64 << 20)
 def dial(path: str) -> grpc.aio.Channel:
     options = [
         RECEIVE_LIMIT,
-        # Or a new channel would inherit an old one's back-off.
+        # Without this, a new channel would inherit an old one's back-off.
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.default_authority", "localhost"),
         ("grpc.enable_http_proxy", 0),

@@ -30,7 +30,7 @@ class _Annotation(Struct, frozen=True, omit_defaults=True):
     kind: str
     boot_id: str
     shares: tuple[Share, ...]
-    # Says whose grant it is, where one kubelet has several daemons.
+    # It says whose grant it is, where one kubelet has several daemons.
     run_dir: str = RUN_DIR
 
 
@@ -40,7 +40,7 @@ class _Entry(Struct, frozen=True):
     PodUID: str
     ContainerName: str
     ResourceName: str
-    # By NUMA node, which is "-1" for none.
+    # The keys are NUMA nodes, with -1 for none.
     DeviceIDs: dict[int, list[str]]
     AllocResp: bytes | None
 
@@ -61,7 +61,7 @@ class CheckpointReading(NamedTuple):
     """One look at the checkpoint."""
 
     stamp: tuple[int, ...]
-    # None if the file is missing or broken.
+    # It is None if the file is missing or broken.
     allocations: list[Allocation] | None = None
     problem: str = ""
 
@@ -84,7 +84,10 @@ def read(plugin_dir: str, run_dir: str, known: Parsed | None = None) -> Checkpoi
 
 
 def has_our_claims(kubelet_root: str, run_dir: str) -> bool:
-    """Whether the kubelet will have us unprepare any, whatever the config says. It may block."""
+    """Return whether the kubelet will have us unprepare any, whatever the config says.
+
+    It may block.
+    """
     with suppress(OSError), open(state_path(kubelet_root), "rb") as file:
         return note_prefix(run_dir).encode() in file.read()
     return False

@@ -10,14 +10,14 @@ from devwarden.proto import checkpoint
 from devwarden.supervisor.system.folder_watch import FolderWatch
 
 KUBELET_SOCKET = "kubelet.sock"
-# Beneath the kubelet's root, beside the plugin folder.
+# It lies beneath the kubelet's root, beside the plugin folder.
 POD_RESOURCES_SOCKET = "pod-resources/kubelet.sock"
 MAX_PATH = 107
 _OURS = re.compile(r"devwarden-.*[0-9a-f]{8}\.sock")
 
 
 def listens(path: str) -> bool:
-    """False only when it is certain that nobody does."""
+    """Return False only when it is certain that nobody listens on the socket."""
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
             probe.connect(path)
@@ -50,7 +50,7 @@ class PluginDir:
         self._watch = FolderWatch(path, self._heard)
 
     def kubelet(self) -> tuple[int, int] | None:
-        """What tells this kubelet's socket from the next one's. Inode numbers alone are reused."""
+        """Return what tells this kubelet's socket from the next. Inode numbers alone are reused."""
         try:
             info = os.stat(self.kubelet_socket)
         except OSError:

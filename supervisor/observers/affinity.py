@@ -12,7 +12,7 @@ class Affinity:
 
     def __init__(self, units: UnitTree) -> None:
         self._units = units
-        # What systemd's CPUAffinity= or isolcpus left us.
+        # systemd's CPUAffinity= or isolcpus has left us these CPUs.
         self._allowed = os.sched_getaffinity(0)
         self._applied: dict[int, set[int]] = {}
 
@@ -20,7 +20,7 @@ class Affinity:
         cpus = self._allowed - self._units.reserved_cpus() or self._allowed
         pids = os.getpid(), *self._units.pids()
         applied, self._applied = self._applied, dict.fromkeys(pids, cpus)
-        # A new worker too: it may have been forked just before the forkserver was moved.
+        # A new worker is moved too, since it may have been forked just before the forkserver was.
         for pid in (pid for pid in self._applied if applied.get(pid) != cpus):
             with suppress(OSError):
                 for thread in os.listdir(f"/proc/{pid}/task"):

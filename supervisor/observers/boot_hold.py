@@ -19,7 +19,7 @@ class HealthyDevices(Struct, frozen=True):
     """What was Healthy in one boot. This is a stored format."""
 
     boot_id: str
-    # Resource and device key.
+    # Each pair is a resource and a device key.
     healthy: tuple[tuple[str, str], ...]
 
 
@@ -35,7 +35,7 @@ class BootHold:
         self.until = until
         self._healthy: Mapping[str, frozenset[str]] | None = None
         self._due = math.inf
-        # When each device stopped being Healthy.
+        # Each of these devices stopped being Healthy at that time.
         self._failed_at: dict[tuple[str, str], float] = {}
         self.awaited = set(self._stored.healthy) if self._stored.boot_id != boot_id else set()
         if self.awaited:

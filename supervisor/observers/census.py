@@ -29,7 +29,6 @@ class CensusSource:
         self._inventory = inventory
         self._history = history
         self._units = units
-        # By resource.
         self._counted: dict[ResourceId, tuple[tuple[Entry, ...], list[Alike]]] = {}
 
     def facts(self, topics: set[str]) -> Iterator[Census]:

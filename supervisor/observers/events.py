@@ -20,7 +20,7 @@ from devwarden.proto.messages import Unit
 from devwarden.proto.settings import DeviceEventKind, EventKind, Hook, Settings
 from devwarden.proto.worker_classes import WorkerClass
 from devwarden.supervisor.observers.history import History
-from devwarden.supervisor.observers.past import Told
+from devwarden.supervisor.observers.past import EventFlags
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.disk import done_within
@@ -28,38 +28,40 @@ from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.schedule import Schedule
 from devwarden.supervisor.system.state_files import StateFile
 
-# How many events are kept for a reader that is behind. The oldest go first.
+# This many events are kept for a reader that is behind. The oldest go first.
 BACKLOG = 16_384
-# How many events a worker is sent at a time. The cluster's holds some back, and must see past them.
+# A worker is sent this many events at a time. The cluster's holds some back, and must see past
+# them.
 HOOK_BATCH, CLUSTER_BATCH = 16, 1024
-# Seconds that an event waits for a slow disk before it is sent anyway.
+# An event waits this many seconds for a slow disk, and is then sent anyway.
 STORE_LIMIT = 1.0
-# Seconds that a stop waits for the readers, so that an event which is nearly done is not repeated.
+# A stop waits this many seconds for the readers, so that an event which is nearly done is not
+# repeated.
 FINISH_LIMIT = 0.5
 
 
 class Reader(Struct, frozen=True):
     """One hook, or the cluster, and how far it has got. This is a stored format."""
 
-    # Its unit's name, which stays the same for as long as the hook is configured.
+    # This is its unit's name, which stays the same for as long as the hook is configured.
     name: str
-    # Empty for the cluster.
+    # It is empty for the cluster.
     command: tuple[str, ...]
     events: tuple[EventKind, ...]
-    # The serial number of the last event that it is done with.
+    # It is done with all events up to this serial number.
     done: int
 
 
 class StoredEvents(Struct, frozen=True):
     """The whole log. This is a stored format."""
 
-    # Of the latest event.
+    # The latest event has this number.
     serial: int
     events: tuple[tuple[int, DeviceEvent], ...]
     readers: tuple[Reader, ...]
-    # What the events so far have said of each device, by key. The history is written too late
-    # for that: after a kill it could lack a failure, whose recovery would then go untold.
-    told: dict[str, Told]
+    # The events so far have said this of each device, by key. The history is written too late for
+    # that: after a kill it could lack a failure, whose recovery would then go untold.
+    told: dict[str, EventFlags]
 
 
 def match_readers(hooks: Iterable[Hook], last: Iterable[Reader], serial: int) -> list[Reader]:
@@ -115,18 +117,19 @@ class EventLog:
         self._problems = problems
         self._schedule = schedule
         self._events: list[tuple[int, DeviceEvent]] = []
-        # By unit name.
+        # The keys are unit names.
         self._readers: dict[str, Reader] = {}
-        # Of the latest event, and of the latest that may be sent.
+        # These number the latest event, and the latest that may be sent.
         self._serial = self._sendable = 0
-        # What was last stored, short of the events. A node that never had a reader has no file.
+        # This was last stored, besides the events. A node that never had a reader has no file.
         self._stored: object = None
-        # The readers that have lost events, until they have caught up.
+        # These readers have lost events, and have not caught up yet.
         self._overrun: set[str] = set()
-        # The serial number of each event that the static pods' worker still repeats, by its ID.
+        # The static pods' worker still repeats these events. Each ID maps to a serial number.
         self._pod_events: dict[str, int] = {}
         self._releases: set[asyncio.Task[None]] = set()
-        # False while the state folder hangs. No event is made then, as it could overtake others.
+        # It is False while the state folder hangs. No event is made then, as it could overtake
+        # others.
         self.known = False
         if file.is_known and history.known:
             self._load(file.initial())

@@ -15,12 +15,12 @@ from devwarden.proto.status import Change, DeviceHistory, Drain
 from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.inventory.conditions import Condition
 from devwarden.supervisor.inventory.inventory import GONE, Inventory
-from devwarden.supervisor.observers.past import MAX_REASON, Past, Told, advance
+from devwarden.supervisor.observers.past import MAX_REASON, EventFlags, Past, advance
 from devwarden.supervisor.system.state_files import StateFile
 
 # The devices that have been unchanged for longest go first.
 MAX_DEVICES = 4096
-# Seconds between writes, so that a flapping link does not keep the disk busy.
+# Writes are this many seconds apart, so that a flapping link does not keep the disk busy.
 WRITE_GAP = 2.0
 
 
@@ -35,24 +35,25 @@ class History:
         self._file = file
         self._inventory = inventory
         self._loop = asyncio.get_running_loop()
-        # False while the state folder hangs and this boot has made no copy of the file.
+        # It is False while the state folder hangs and this boot has made no copy of the file.
         self.known = file.is_known
         # The one that has been unchanged for longest comes first.
         self._by_key: dict[str, Past] = {}
-        # Those that have failed, and have been neither repaired nor drained.
+        # These have failed, and have been neither repaired nor drained.
         self.failed: dict[str, Past] = {}
-        # Rises whenever what `told` returns has changed.
+        # It rises whenever what `told` returns has changed.
         self.version = 0
-        # The devices that should be there, and that are not known to be listed and working.
+        # These devices should be there, and are not known to be listed and working.
         self._awaited: set[str] = set()
         self._load(file.initial() or {})
-        # The devices that have been seen to work, and the faults of others that wait for the hold.
+        # These have been seen to work. The faults of others are held back until the node has
+        # booted.
         self._worked: set[str] = set()
         self._held_back: dict[str, Condition] = {}
         self._looked_at: object = None
-        # The devices with a fault that have never been in service, and since when they have had it.
+        # These have never been in service, and have had a fault since the time given.
         self._unproven: dict[str, tuple[Condition, float]] = {}
-        # Since when the next of those to be overdue has had its fault.
+        # The next of those to be overdue has had its fault since this time.
         self._next_since = math.inf
         self._started = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
@@ -60,7 +61,7 @@ class History:
 
     @property
     def due(self) -> float:
-        """The time at which the clock alone will make a device fail."""
+        """Return the time at which the clock alone will make a device fail."""
         return self._next_since + self._inventory.health.boot_hold if self._unproven else math.inf
 
     async def read_late(self) -> None:
@@ -68,14 +69,14 @@ class History:
             self._load(await self._file.reading or {})
             self.known = True
 
-    def told(self) -> dict[str, Told]:
+    def told(self) -> dict[str, EventFlags]:
         return {key: past.told for key, past in self._by_key.items()}
 
-    def restore(self, told: Mapping[str, Told]) -> None:
+    def restore(self, told: Mapping[str, EventFlags]) -> None:
         """Go by the log of events where the two differ, since that is written first."""
         restored = {}
         for key in {**self._by_key, **told}:
-            said = told.get(key, Told())
+            said = told.get(key, EventFlags())
             flags = {"failed": said.failed, "drained": said.drained, "unplugged": said.unplugged}
             past = self._by_key.get(key) or Past(key)
             # Only release 0.1.0 leaves these out. It keeps no log, and has run since this one.

@@ -19,7 +19,7 @@ from devwarden.supervisor.system.clock import until_next
 from devwarden.supervisor.system.disk import SerialThread
 from devwarden.supervisor.system.problems import Problems
 
-# Seconds between looks at the outcome, and after which a silent service is a problem.
+# The outcome is read every LOOK_EVERY seconds. After SILENCE, a silent service is a problem.
 LOOK_EVERY, SILENCE = 2.0, 45.0
 
 
@@ -37,7 +37,7 @@ class IsolationOrders:
         self._order: Order | None = None
         self._changed = asyncio.Event()
         self._task = tasks.start_essential(self._follow())
-        # The outcome's last time stamp, and when that was first seen.
+        # It has the outcome's last time stamp, and when that was first seen.
         self._heard: tuple[int, float] | None = None
 
     def observe(self, now: float) -> float:

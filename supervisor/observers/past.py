@@ -9,11 +9,11 @@ from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Change
 from devwarden.supervisor.inventory.conditions import Condition
 
-# How many changes of one device are kept, and how many characters of each reason.
+# This many changes of one device are kept, and this many characters of each reason.
 MAX_CHANGES, MAX_REASON = 50, 300
 
 
-class Told(Struct, frozen=True, gc=False, array_like=True):
+class EventFlags(Struct, frozen=True, gc=False, array_like=True):
     """What the events have said of one device: the fields of `Past`. This is a stored format."""
 
     failed: bool | None = None
@@ -26,7 +26,7 @@ class Past(Struct, frozen=True, gc=False):
 
     name: str
     changes: tuple[Change, ...] = ()
-    # None: it is not in service, like a port that has never had a cable, and so cannot have failed.
+    # It is None while the device is not in service, like a port that has never had a cable.
     failed: bool | None = None
     drained: bool = False
     # It has never had a cable, and has failed only because its resource expects more devices.
@@ -42,8 +42,8 @@ class Past(Struct, frozen=True, gc=False):
         return tuple(map(ResourceId.parse, self.resources))
 
     @property
-    def told(self) -> Told:
-        return Told(self.failed, self.drained, self.unplugged)
+    def told(self) -> EventFlags:
+        return EventFlags(self.failed, self.drained, self.unplugged)
 
     @property
     def in_service(self) -> bool:

@@ -8,9 +8,9 @@ from devwarden.proto.devices import Role
 from devwarden.proto.status import Spread
 from devwarden.supervisor.placement.machine import SWITCH, Machine, common_depth
 
-# Device keys, by role.
+# It maps each role to device keys.
 Devices = Mapping[Role, Sequence[str]]
-# Of the sets of NUMA nodes of one size. With up to ten nodes, that is all of them.
+# This many sets of NUMA nodes of one size are tried. With up to ten nodes, that is all of them.
 _SETS_TO_TRY = 256
 
 
@@ -30,7 +30,7 @@ class Alignment:
         self._machine, self._given = machine, given
         self._nodes = sorted(machine.nodes(key for keys in everything.values() for key in keys))
         counts = range(1, len(self._nodes) + 1)
-        # None: not even the empty machine has an aligned set of these sizes.
+        # It is None if not even the empty machine has an aligned set of these sizes.
         self.fewest_nodes = self._fewest(everything, counts or [0])
 
     @property
@@ -45,7 +45,7 @@ class Alignment:
         return self.fewest_nodes is not None and self._fewest(free, [self.fewest_nodes]) is not None
 
     def _fewest(self, among: Devices, node_counts: Iterable[int]) -> int | None:
-        """The first of these numbers of NUMA nodes that can hold an aligned set of the devices."""
+        """Return the first of these counts of NUMA nodes that can hold an aligned set."""
         machine, wanted = self._machine, {role: len(keys) for role, keys in self._given.items()}
         on_node = Counter((role, machine.places[k].numa) for role in among for k in among[role])
         with_hca = machine.areas(among["hca"])

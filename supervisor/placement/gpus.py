@@ -7,16 +7,16 @@ from itertools import combinations
 from msgspec import Struct
 
 from devwarden.supervisor.placement.machine import SWITCH, areas_of, common_depth
-from devwarden.supervisor.placement.room import Room
+from devwarden.supervisor.placement.room import FreeDevices
 
 
-class Wish(Struct, frozen=True):
+class Context(Struct, frozen=True):
     """What the container has besides GPUs, or is likely to ask for."""
 
-    # The NUMA nodes and the HCAs that it has.
+    # The container already has devices on these NUMA nodes, and HCAs in these places.
     nodes: frozenset[int] = frozenset()
     own_hcas: tuple[str, ...] = ()
-    # How many it is likely to ask for yet.
+    # It is likely to ask for this many more.
     hcas: int = 0
     cpus: int = 0
     # It is likely to want no HCA, and had best leave the GPUs that have one to others.
@@ -35,7 +35,7 @@ class Score(Struct, order=True):
     minus_pairs_under_switches: int
     cpus_short: int
     minus_pairs_under_roots: int
-    # What it spoils for later requests. The fullest place that will do keeps the others whole.
+    # These measure the harm to later requests. The fullest place that will do keeps others whole.
     links_cut: int
     left_under_its_switches: int
     left_on_its_nodes: int
@@ -50,24 +50,24 @@ class Step(Struct, order=True):
     serves_no_idle_hca: bool
     badly_paired: bool
     minus_closeness: int
-    # While more are to follow, one with free neighbours; as the last, one without.
+    # A GPU with free neighbours is better while more are to follow, and one without as the last.
     company: tuple[int, ...]
 
 
 class _Search:
     """Grows a set from each GPU in turn, and keeps the best."""
 
-    def __init__(self, room: Room, free: Sequence[str], wish: Wish) -> None:
-        self.room, self.machine, self.free, self.wish = room, room.machine, free, wish
+    def __init__(self, room: FreeDevices, free: Sequence[str], context: Context) -> None:
+        self.room, self.machine, self.free, self.context = room, room.machine, free, context
         machine = room.machine
-        self.with_own_hca = machine.areas(wish.own_hcas)
+        self.with_own_hca = machine.areas(context.own_hcas)
         self.far = {
-            key: bool(wish.own_hcas) and area not in self.with_own_hca
+            key: bool(context.own_hcas) and area not in self.with_own_hca
             for key, area in machine.homes.items()
         }
-        judged = wish.hcas > 0 or wish.leftovers
+        judged = context.hcas > 0 or context.leftovers
         self.badly_paired = {
-            key: judged and room.is_paired(key) == wish.leftovers for key in machine.homes
+            key: judged and room.is_paired(key) == context.leftovers for key in machine.homes
         }
         self.free_in = Counter(area for key in free for area in areas_of(machine.paths[key]))
         self.free_links = {
@@ -87,7 +87,7 @@ class _Search:
         machine = self.machine
         left, chosen = list(self.free), list[str]()
         links, closeness = Counter[str](), Counter[str]()
-        nodes: set[int | None] = {None, *self.wish.nodes}
+        nodes: set[int | None] = {None, *self.context.nodes}
         homes = set()
 
         def join(new: str) -> None:
@@ -120,8 +120,8 @@ class _Search:
         return chosen
 
     def _score(self, keys: list[str]) -> Score:
-        machine, wish, room = self.machine, self.wish, self.room
-        nodes = wish.nodes.union(machine.nodes(keys))
+        machine, context, room = self.machine, self.context, self.room
+        nodes = context.nodes.union(machine.nodes(keys))
         inside = Counter(area for key in keys for area in areas_of(machine.paths[key]))
         pairs = {area: count * (count - 1) // 2 for area, count in inside.items()}
         links = sum(machine.links[one][other] for one, other in combinations(keys, 2))
@@ -131,11 +131,13 @@ class _Search:
             far_from_own_hcas=sum(self.far[key] for key in keys),
             minus_links=-links,
             numa_nodes=len(nodes),
-            idle_own_hcas=sum(served.isdisjoint(areas_of(machine.paths[h])) for h in wish.own_hcas),
+            idle_own_hcas=sum(
+                served.isdisjoint(areas_of(machine.paths[h])) for h in context.own_hcas
+            ),
             badly_paired=sum(self.badly_paired[key] for key in keys),
-            hcas_short=room.shortage("hca", nodes, wish.hcas),
+            hcas_short=room.shortage("hca", nodes, context.hcas),
             minus_pairs_under_switches=-sum(n for area, n in pairs.items() if len(area) >= SWITCH),
-            cpus_short=room.shortage("cpu", nodes, wish.cpus),
+            cpus_short=room.shortage("cpu", nodes, context.cpus),
             minus_pairs_under_roots=-sum(n for area, n in pairs.items() if len(area) == SWITCH - 1),
             links_cut=sum(self.free_links.get(key, 0) for key in keys) - 2 * links,
             left_under_its_switches=sum(n for area, n in left.items() if len(area) >= SWITCH),
@@ -144,7 +146,7 @@ class _Search:
 
 
 def choose(
-    room: Room, free: Sequence[str], need: int, held: Sequence[str], wish: Wish
+    room: FreeDevices, free: Sequence[str], need: int, held: Sequence[str], context: Context
 ) -> list[str]:
-    """`need` of the `free` GPUs, for a container that has the `held` ones."""
-    return _Search(room, free, wish).best(need, held) if len(free) > need else list(free)
+    """Return `need` of the `free` GPUs, for a container that has the `held` ones."""
+    return _Search(room, free, context).best(need, held) if len(free) > need else list(free)

@@ -6,10 +6,10 @@ from msgspec import Struct, field
 
 from devwarden.proto.devices import ROLES, ResourceId, Role
 
-# Seconds without a call, after which the container is taken to have been rejected.
+# After this many seconds without a call, the container is taken to have been rejected.
 GROUP_LIMIT = 2.0
-# How many containers with the same request it takes to tell what the next will not want.
-HABIT = 8
+# It takes this many containers with the same request to tell what the next will not want.
+ENOUGH_REQUESTS = 8
 _KINDS_OF_REQUEST = 256
 
 
@@ -17,13 +17,13 @@ class Advice(Struct, frozen=True):
     """One answer to GetPreferredAllocation."""
 
     ids: frozenset[str]
-    # The keys of the devices that the kubelet had free.
+    # The kubelet had the devices with these keys free.
     free: tuple[str, ...]
     # The other resources had a say in it.
     joint: bool
 
 
-class Granted(Struct, frozen=True):
+class GroupGrant(Struct, frozen=True):
     """What a container was given of one resource."""
 
     role: Role | None
@@ -34,14 +34,14 @@ class Granted(Struct, frozen=True):
 class Group(Struct):
     """The calls for one container, by resource. They name no pod, and come one at a time."""
 
-    # Of the kubelet's checkpoint, which is written anew after each container.
+    # It identifies the kubelet's checkpoint, which is written anew after each container.
     stamp: object
     last_call: float
     # Joint placement was on.
     joint: bool = True
     advice: dict[ResourceId, Advice] = field(default_factory=dict)
-    granted: dict[ResourceId, Granted] = field(default_factory=dict)
-    # The UIDs of pods whose IDs the kubelet has shown to be free.
+    granted: dict[ResourceId, GroupGrant] = field(default_factory=dict)
+    # The kubelet has shown the IDs of the pods with these UIDs to be free.
     ended: set[str] = field(default_factory=set)
 
     def takes(self, resource: ResourceId, stamp: object, now: float) -> bool:
@@ -49,7 +49,7 @@ class Group(Struct):
         return recent and stamp == self.stamp and resource not in self.granted
 
 
-class Habits:
+class RequestHistory:
     """For each request, such as 2 of some GPU: the roles that its last containers asked for."""
 
     def __init__(self) -> None:
@@ -61,9 +61,9 @@ class Habits:
             request = resource, len(each.ids)
             if request not in self._seen and len(self._seen) >= _KINDS_OF_REQUEST:
                 del self._seen[next(iter(self._seen))]
-            self._seen.setdefault(request, deque(maxlen=HABIT)).append(roles)
+            self._seen.setdefault(request, deque(maxlen=ENOUGH_REQUESTS)).append(roles)
 
     def unwanted(self, resource: ResourceId, size: int) -> set[Role]:
-        """The roles that none of them asked for, once there have been enough of them."""
+        """Return the roles that none of the last few containers with this request asked for."""
         seen = list(self._seen.get((resource, size), ()))
-        return set(ROLES).difference(*seen) if len(seen) == HABIT else set()
+        return set(ROLES).difference(*seen) if len(seen) == ENOUGH_REQUESTS else set()

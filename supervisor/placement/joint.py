@@ -14,20 +14,20 @@ from msgspec import Struct
 
 from devwarden.proto.devices import Role
 from devwarden.supervisor.placement import gpus
-from devwarden.supervisor.placement.gpus import Wish
+from devwarden.supervisor.placement.gpus import Context
 from devwarden.supervisor.placement.machine import Area, areas_of, common_depth
 from devwarden.supervisor.placement.policies import Candidate, nearest
-from devwarden.supervisor.placement.room import Room
+from devwarden.supervisor.placement.room import FreeDevices
 
 
 class HcaRank(Struct, order=True):
     """The score of an HCA, as the next for some GPUs. The lowest wins."""
 
-    # HCAs that the neediest of its GPUs has so far. With none of them near it: infinity.
+    # The nearby GPU with the fewest HCAs has this many so far. It is infinite if no GPU is near.
     hcas_of_its_gpus: float
     minus_gpus_served: int
     on_other_node: bool
-    # Of other containers' GPUs to be.
+    # A free GPU, which another container may get, would lose this HCA.
     takes_from_free_gpus: bool
     minus_closeness: int
     taken_from_its_port: int
@@ -41,23 +41,25 @@ def _keys(candidates: Sequence[Candidate]) -> list[str]:
 class Joint:
     """Chooses devices for one container. Each `choose_` method is a `policies.Chooser`."""
 
-    def __init__(self, room: Room, has: Mapping[Role, list[str]], unwanted: set[Role]) -> None:
-        """`has` is what the container was granted. Its like have not asked for the `unwanted`."""
+    def __init__(
+        self, room: FreeDevices, has: Mapping[Role, list[str]], unwanted: set[Role]
+    ) -> None:
+        """`has` is what the container was granted. Similar ones never asked for `unwanted`."""
         self._room, self._machine = room, room.machine
         self._has, self._unwanted = has, unwanted
         self._nodes = frozenset(self._machine.nodes(key for keys in has.values() for key in keys))
 
     @property
     def has_a_place(self) -> bool:
-        """Whether HCAs have anything to be near, which then counts for more than their load."""
+        """Return whether HCAs have anything to be near, which then outweighs their load."""
         return any(self._has.values()) or bool(self._expects("gpu", 1) and self._room.free["gpu"])
 
     def choose_gpus(
         self, free: list[Candidate], need: int, held: list[Candidate]
     ) -> list[Candidate]:
         others = [*self._has["gpu"], *_keys(held)]
-        wish = self._wish(need + len(others))
-        chosen = gpus.choose(self._room, _keys(free), need, others, wish)
+        context = self._wish(need + len(others))
+        chosen = gpus.choose(self._room, _keys(free), need, others, context)
         return [candidate for candidate in free if candidate.device.key in chosen]
 
     def choose_hcas(
@@ -80,26 +82,26 @@ class Joint:
         return self._by_node("cpu", free, need, held)
 
     def _expects(self, role: Role, guess: float) -> int:
-        """How many the container will probably still ask for."""
+        """Return how many the container will probably still ask for."""
         settled = self._has[role] or role in self._unwanted or not self._machine.keys[role]
         return 0 if settled else math.ceil(guess)
 
-    def _wish(self, gpu_count: int) -> Wish:
+    def _wish(self, gpu_count: int) -> Context:
         machine = self._machine
         hcas = self._expects("hca", gpu_count / machine.gpus_per_hca)
         cpus = self._expects("cpu", len(machine.keys["cpu"]) * gpu_count / len(machine.keys["gpu"]))
         leftovers = bool(machine.keys["hca"]) and not (hcas or self._has["hca"])
-        return Wish(self._nodes, tuple(self._has["hca"]), hcas, cpus, leftovers)
+        return Context(self._nodes, tuple(self._has["hca"]), hcas, cpus, leftovers)
 
-    def _paired_gpus(self, room: Room) -> list[str]:
-        """Those that have a free HCA, of the resource that has the most GPUs."""
+    def _paired_gpus(self, room: FreeDevices) -> list[str]:
+        """Return the GPUs that have a free HCA, from the resource that has the most GPUs."""
         main = max(self._machine.of_role("gpu"), key=lambda snapshot: len(snapshot.entries))
         return [key for key in room.free["gpu"] if key in main.by_key and room.is_paired(key)]
 
     def _likely_gpus(self, hcas: list[Candidate], need: int, own: list[str]) -> list[str]:
-        """The GPUs that the container would best get later, to go with so many HCAs."""
+        """Return the GPUs that the container would best get later, to go with so many HCAs."""
         machine, count = self._machine, need + len(own)
-        room = Room(machine, {**self._room.free, "hca": [*_keys(hcas), *own]})
+        room = FreeDevices(machine, {**self._room.free, "hca": [*_keys(hcas), *own]})
         free = self._paired_gpus(room)
         most = min(self._expects("gpu", count * machine.gpus_per_hca), len(free))
         nodes = self._nodes.union(machine.nodes(own))
@@ -111,8 +113,8 @@ class Joint:
         # Where GPUs share an HCA, the container may want fewer than its HCAs could serve.
         plans = []
         for size in sorted({most, min(count, most)} - {0}):
-            wish = Wish(nodes, hcas=count, cpus=self._wish(size).cpus)
-            plans.append(gpus.choose(room, free, size, (), wish))
+            context = Context(nodes, hcas=count, cpus=self._wish(size).cpus)
+            plans.append(gpus.choose(room, free, size, (), context))
         return min(plans, key=misfit, default=[])
 
     def _least_used_near_gpus(self, free: list[Candidate], need: int) -> list[Candidate]:
@@ -130,7 +132,7 @@ class Joint:
     def _near(
         self, served: list[str], free: list[Candidate], need: int, own: list[str]
     ) -> list[Candidate]:
-        """HCAs for these GPUs: one in the home of each, and then more in turns."""
+        """Choose HCAs for these GPUs: one in the home of each, and then more in turns."""
         machine = self._machine
         homes = Counter(machine.homes[key] for key in served)
         nodes: set[int | None] = {None, *self._nodes, *machine.nodes(served)}
@@ -174,7 +176,7 @@ class Joint:
     def _by_node(
         self, role: Role, free: list[Candidate], need: int, held: list[Candidate]
     ) -> list[Candidate]:
-        """For devices that need only be on the right NUMA nodes."""
+        """Choose devices that need only be on the right NUMA nodes."""
         machine = self._machine
         by_node: dict[int | None, list[Candidate]] = {}
         for candidate in free:
@@ -200,7 +202,7 @@ class Joint:
         return chosen
 
     def _roomiest(self, role: Role, nodes: list[int]) -> list[int]:
-        """The nodes where the most is free of the other roles, or the least if none is wanted."""
+        """Return the nodes with most free of the other roles, or least if none is wanted."""
         room, machine = self._room, self._machine
         wanted = any(self._expects(other, 1) for other in machine.keys if other != role)
 
@@ -217,7 +219,7 @@ class Joint:
         return [node for node in nodes if rooms[node] == best]
 
     def _fewest_nodes(self, sizes: Mapping[int, int], need: int) -> Counter[int]:
-        """For a request that no node can hold. Each counts by its free GPUs."""
+        """Choose nodes for a request that no single node can hold. Each counts by its free GPUs."""
         weights, free_gpus = Counter[int](), self._room.on_nodes["gpu"]
         for node in sorted(sizes, key=lambda node: (not free_gpus[node], -sizes[node])):
             if sum(sizes[each] for each in weights) < need:
@@ -237,7 +239,7 @@ def _cores_needed(free: list[Candidate], need: int) -> int:
 
 
 def _shares(need: int, weights: Counter[int], sizes: Mapping[int, int], step: int) -> Counter[int]:
-    """How many each node gives: by its weight, `step` at a time, and no more than it has."""
+    """Return how many each node gives: by its weight, `step` at a time, and at most what it has."""
     shares = Counter[int]()
     while (short := need - shares.total()) and (
         open_nodes := [node for node in weights if shares[node] < sizes.get(node, 0)]

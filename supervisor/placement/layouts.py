@@ -25,7 +25,7 @@ _WORDS: dict[Miss, str] = {
     "claim": "the scheduler chose for a claim; give that constraints on pcieSwitch and numaNode",
     "unknown": "it was placed before this daemon started, or its topology file changed",
 }
-# A container, and the IDs that it has of each resource.
+# It names a container, and the IDs that it has of each resource.
 _Identity = tuple[str, str, tuple[tuple[ResourceId, tuple[str, ...]], ...]]
 
 
@@ -83,7 +83,7 @@ class Layouts:
         self._placer = placer
         self._allocations = allocations
         self._misses: dict[_Identity, Miss] = {}
-        # What the topology file said when those were judged.
+        # The topology file said this when those were judged.
         self._declared: Mapping[str, Place] = {}
         self._counts = Counter[tuple[str, Miss]]()
 

@@ -9,16 +9,16 @@ from msgspec.structs import replace
 from devwarden.proto.devices import ROLES, Device, Place, ResourceId, Role
 from devwarden.supervisor.inventory.snapshot import Snapshot
 
-# A branch of the machine's tree, as the way to it: the NUMA node, the root complex, and each
-# switch from the outermost. The empty one is the whole machine.
+# An area is a branch of the machine's tree, given as the way to it: the NUMA node, the root
+# complex, and each switch from the outermost. The empty one is the whole machine.
 Area = tuple[int | str | None, ...]
-# The length of the shortest area that is a switch.
+# An area of at least this length is a switch.
 SWITCH = 3
 
 
 @lru_cache(maxsize=1024)
 def areas_of(path: Area) -> tuple[Area, ...]:
-    """Every area that a device with this path lies in, from the widest."""
+    """Return every area that a device with this path lies in, from the widest."""
     return tuple(path[:length] for length in range(len(path) + 1))
 
 
@@ -49,7 +49,7 @@ class Machine:
     def describes(
         self, snapshots: Mapping[ResourceId, Snapshot], declared: Mapping[str, Place]
     ) -> bool:
-        """Who holds what plays no part in it."""
+        """Return whether it models these devices. Who holds what plays no part in that."""
 
         def devices(among: Mapping[ResourceId, Snapshot]) -> list[object]:
             return [(snapshot.resource, snapshot.entries) for snapshot in among.values()]
@@ -57,13 +57,13 @@ class Machine:
         return declared == self.declared and devices(snapshots) == devices(self.snapshots)
 
     def of_role(self, role: Role) -> list[Snapshot]:
-        """Without bundles: each of their IDs grants every device, so there is nothing to place."""
+        """Return the role's resources, but no bundles, in which there is nothing to place."""
         placeable = (each for each in self.snapshots.values() if not each.resource.bundle)
         return [each for each in placeable if each.resource.role == role and each.entries]
 
     @cached_property
     def is_mixed(self) -> bool:
-        """Whether a container can get devices of more than one role."""
+        """Return whether a container can get devices of more than one role."""
         return sum(bool(self.of_role(role)) for role in ROLES) > 1
 
     @cached_property
@@ -99,7 +99,7 @@ class Machine:
 
     @cached_property
     def links(self) -> dict[str, Counter[str]]:
-        """For each GPU, how many NVLinks lead straight to each other one."""
+        """Return, for each GPU, how many NVLinks lead straight to each other one."""
         gpus = {key: self.devices[key] for key in self.keys["gpu"]}
         by_address = {device.attributes.pci_address: key for key, device in gpus.items()}
         return {
@@ -109,7 +109,7 @@ class Machine:
 
     @cached_property
     def homes(self) -> dict[str, Area]:
-        """For each GPU, the smallest area that it shares with any HCA: mostly, its switch."""
+        """Return each GPU's smallest area that has any HCA, which is mostly its switch."""
         with_hca = {(), *self.areas(self.keys["hca"])}
         return {
             key: max(with_hca.intersection(areas_of(self.paths[key])), key=len)
@@ -118,7 +118,7 @@ class Machine:
 
     @cached_property
     def gpus_per_hca(self) -> float:
-        """Of the GPUs and HCAs that share a home. All the VFs of a port count as one HCA."""
+        """Return the ratio among those that share a home. All VFs of a port count as one HCA."""
         homes = set(self.homes.values())
         near = {path for path in self._hca_ports if not homes.isdisjoint(areas_of(path[0]))}
         return len(self.homes) / len(near) if near and homes else 1.0
@@ -128,15 +128,15 @@ class Machine:
         return {(self.paths[key], self.port(key)) for key in self.keys["hca"]}
 
     def port(self, key: str) -> str:
-        """What the VFs of one PF have in common."""
+        """Return what the VFs of one PF have in common."""
         return self.devices[key].location.parent or key
 
     def areas(self, keys: Iterable[str]) -> set[Area]:
-        """Those that hold any of the devices."""
+        """Return the areas that hold any of the devices."""
         return {area for path in {self.paths[key] for key in keys} for area in areas_of(path)}
 
     def nodes(self, keys: Iterable[str]) -> Counter[int]:
-        """How many of the devices each NUMA node has. One whose node is unknown fits any."""
+        """Return how many of the devices each NUMA node has. One whose node is unknown fits any."""
         return Counter(numa for key in keys if (numa := self.places[key].numa) is not None)
 
     def _place(self, device: Device) -> Place:

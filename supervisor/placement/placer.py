@@ -10,15 +10,15 @@ from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.placement import gpus, policies
-from devwarden.supervisor.placement.groups import Advice, Granted, Group, Habits
+from devwarden.supervisor.placement.groups import Advice, Group, GroupGrant, RequestHistory
 from devwarden.supervisor.placement.joint import Joint
 from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.placement.policies import Candidate, Chooser
-from devwarden.supervisor.placement.room import Room, free_keys
+from devwarden.supervisor.placement.room import FreeDevices, free_keys
 from devwarden.supervisor.placement.wishes import Steering, WishList
 from devwarden.supervisor.system.log import log
 
-# Seconds after a call for which the container's next one is expected.
+# A container's next call is expected within this many seconds of its last.
 NEXT_CALL = 0.1
 
 
@@ -31,16 +31,16 @@ class Question:
         machine: Machine,
         group: Group,
         allocations: Sequence[Allocation],
-        habits: Habits,
+        requests: RequestHistory,
         steering: Callable[[int], Steering],
     ) -> None:
         self._snapshot, self._machine, self._group = snapshot, machine, group
         self._granted = list(group.granted.values())
-        self._allocations, self._habits, self._steering = allocations, habits, steering
+        self._allocations, self._requests, self._steering = allocations, requests, steering
 
     @property
     def device_count(self) -> int:
-        """How many an answer may have to look at."""
+        """Return how many devices an answer may have to look at."""
         return sum(len(snapshot.entries) for snapshot in self._machine.snapshots.values())
 
     def answer(self, available: Sequence[str], must: Sequence[str], size: int) -> list[str]:
@@ -69,10 +69,12 @@ class Question:
     def _own_chooser(self) -> tuple[Chooser, bool]:
         if self._snapshot.resource.role != "gpu":
             return policies.nearest, True
-        return partial(_gpus_alone, Room(self._machine, {"gpu": [], "hca": [], "cpu": []})), True
+        return partial(
+            _gpus_alone, FreeDevices(self._machine, {"gpu": [], "hca": [], "cpu": []})
+        ), True
 
     def _joint_chooser(self, offered: set[str], size: int) -> tuple[Chooser, bool]:
-        """Also whether it is to choose only among the least used devices."""
+        """Return the chooser, and whether it is to choose only among the least used devices."""
         machine, resource, ended = self._machine, self._snapshot.resource, self._group.ended
         # The record can be behind: a pod whose IDs are on offer has let go of all its devices.
         for each in self._allocations:
@@ -93,19 +95,19 @@ class Question:
             if granted.role:
                 has[granted.role] += (key for key in granted.keys if key in machine.places)
         has["gpu"] = [key for key in has["gpu"] if key in machine.homes]
-        unwanted = self._habits.unwanted(resource.id, size)
+        unwanted = self._requests.unwanted(resource.id, size)
         if any(has[role] for role in unwanted):
             unwanted = set()  # This one is different.
-        joint = Joint(Room(machine, free_keys(machine, held)), has, unwanted)
+        joint = Joint(FreeDevices(machine, free_keys(machine, held)), has, unwanted)
         choosers = {"gpu": joint.choose_gpus, "hca": joint.choose_hcas, "cpu": joint.choose_cpus}
         return choosers[resource.role or "cpu"], resource.role != "hca" or not joint.has_a_place
 
 
 def _gpus_alone(
-    room: Room, free: list[Candidate], need: int, held: list[Candidate]
+    room: FreeDevices, free: list[Candidate], need: int, held: list[Candidate]
 ) -> list[Candidate]:
     keys, others = ([each.device.key for each in among] for among in (free, held))
-    chosen = gpus.choose(room, keys, need, others, gpus.Wish())
+    chosen = gpus.choose(room, keys, need, others, gpus.Context())
     return [each for each in free if each.device.key in chosen]
 
 
@@ -120,13 +122,13 @@ class Placer:
         wishes: Callable[[], Wishes | None] = lambda: None,
     ) -> None:
         self.joint = True
-        # The group of each grant, by resource and IDs, until `layouts` has explained it.
+        # Each grant's group is kept, by resource and IDs, until `layouts` has explained it.
         self.origins: dict[tuple[ResourceId, tuple[str, ...]], Group] = {}
         self._allocations = allocations
         self._snapshots, self._declared = snapshots, declared
         self._machine = Machine((), {})
         self._group = Group(None, -math.inf)
-        self._habits = Habits()
+        self._requests = RequestHistory()
         self._wishes, self._wish_list = wishes, WishList()
 
     def machine(self, served: Snapshot | None = None) -> Machine:
@@ -140,27 +142,29 @@ class Placer:
         """`stamp` is that of the kubelet's checkpoint."""
         machine, group = self.machine(snapshot), self._group_for(snapshot, stamp, now)
         steering = partial(self._wish_list.steering, snapshot.resource.name)
-        return Question(snapshot, machine, group, self._allocations.live(), self._habits, steering)
+        return Question(
+            snapshot, machine, group, self._allocations.live(), self._requests, steering
+        )
 
     def granted(
         self, snapshot: Snapshot, allocation: Allocation, stamp: object, now: float
     ) -> None:
-        """The kubelet does not always ask for advice first."""
+        """Note a grant, for which the kubelet may not have asked for advice."""
         resource, group = snapshot.resource, self._group_for(snapshot, stamp, now)
         role = None if resource.bundle else resource.role
         keys = tuple(share.key for share in allocation.shares if share.hardware)
-        group.granted[resource.id] = Granted(role, allocation.ids, keys)
+        group.granted[resource.id] = GroupGrant(role, allocation.ids, keys)
         self.origins[resource.id, allocation.ids] = group
         self._wish_list.granted(resource.name, len(allocation.ids))
 
     def is_admitting(self, stamp: object, now: float) -> bool:
-        """Whether a container is half-way through calls that must be told to belong together."""
+        """Return whether a container is half-way through calls that belong together."""
         expected = now < self._group.last_call + NEXT_CALL and stamp == self._group.stamp
         return expected and self.joint and self._machine.is_mixed
 
     def _group_for(self, snapshot: Snapshot, stamp: object, now: float) -> Group:
         if not self._group.takes(snapshot.resource.id, stamp, now):
-            self._habits.learn(self._group)
+            self._requests.learn(self._group)
             self._group = Group(stamp, now, self.joint)
         self._group.last_call = now
         self._wish_list.update(self._wishes())

@@ -20,12 +20,12 @@ class Candidate(Struct, gc=False):
 
     device: Device
     free: list[str]
-    # IDs that this container is getting.
+    # This container is getting this many of its IDs.
     taken: int
 
     @property
     def used(self) -> int:
-        """IDs that other containers hold."""
+        """Return how many of its IDs other containers hold."""
         return (self.device.units or 1) - len(self.free) - self.taken
 
     @property
@@ -46,7 +46,7 @@ class Candidate(Struct, gc=False):
         return ids
 
 
-# Picks so many of the free devices, for a container that has some already.
+# A chooser picks so many of the free devices, for a container that has some already.
 Chooser = Callable[[list[Candidate], int, list[Candidate]], list[Candidate]]
 
 
@@ -84,7 +84,7 @@ def prefer(
 
 def _lowest(available: Sequence[str], chosen: dict[str, None], need: int) -> list[str]:
     """With the low numbers held, a bundle that shrinks seldom has to list any beyond its size."""
-    # Only the short ones: sorting or hashing 200,000 IDs in one call would stall the event loop.
+    # Only short IDs are sorted, since sorting 200,000 in one call would stall the event loop.
     for digits in _DIGITS_TO_TRY:
         short = [each for each in available if len(each) <= digits and each not in chosen]
         if len(short) >= need:
@@ -126,7 +126,7 @@ class Fit(Struct, order=True):
 
     new_to_this_container: bool
     too_small: bool
-    # The IDs that would be left over, or that it lacks.
+    # This many IDs would be left over, or are lacking.
     misfit: int
 
 
@@ -144,7 +144,7 @@ class Span(Struct, order=True):
     crosses_caches: bool
     numa_nodes: int
     caches: int
-    # Free threads that are left on the cores that it breaks into.
+    # This many free threads are left on the cores that it breaks into.
     stranded_threads: int
     # The smallest area that will do keeps the large ones for large requests.
     area_size: int
@@ -189,7 +189,7 @@ def _spread(
         return Load(candidate.taken, candidate.used if balanced else 0)
 
     while need and (left := sorted((c for c in candidates if c.free), key=load)):
-        # One round: a further ID from each of the devices that have given the fewest.
+        # Each round takes a further ID from each of the devices that have given the fewest.
         tiers = [list(tier) for _, tier in groupby(left, load)]
         for tier in [tier for tier in tiers if tier[0].taken == left[0].taken]:
             if len(tier) > need:

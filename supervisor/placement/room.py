@@ -11,8 +11,8 @@ from devwarden.supervisor.placement.machine import Area, Machine
 
 
 def free_keys(machine: Machine, allocations: Iterable[Allocation]) -> dict[Role, list[str]]:
-    """The Healthy devices that have an ID left, by the record of allocations."""
-    # By resource, and by ID or stem. A pod's containers can have the same IDs.
+    """Return the Healthy devices that have an ID left, by the record of allocations."""
+    # The IDs are kept by resource, and by ID or stem. A pod's containers can have the same ones.
     held: dict[ResourceId, dict[str, set[str]]] = {name: {} for name in machine.snapshots}
     for allocation in allocations:
         snapshot = machine.snapshots.get(allocation.resource_id)
@@ -32,7 +32,7 @@ def free_keys(machine: Machine, allocations: Iterable[Allocation]) -> dict[Role,
     return {role: [k for s in machine.of_role(role) for k in free(s)] for role in machine.keys}
 
 
-class Room:
+class FreeDevices:
     """The free devices of each role, by key."""
 
     def __init__(self, machine: Machine, free: Mapping[Role, list[str]]) -> None:
@@ -52,7 +52,7 @@ class Room:
         return {role: self.machine.nodes(keys) for role, keys in self.free.items()}
 
     def is_paired(self, gpu: str) -> bool:
-        """Whether an HCA is free in the GPU's home. On a machine with none, nothing is lacking."""
+        """Return whether an HCA is free in the GPU's home, or the machine has no HCA at all."""
         area = self.machine.homes[gpu]
         return not self.machine.keys["hca"] or (bool(area) and area in self.with_hca)
 

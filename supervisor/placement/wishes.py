@@ -17,7 +17,7 @@ class Steering(NamedTuple):
     def apply(
         self, snapshot: Snapshot, available: Sequence[str], must: Sequence[str], size: int
     ) -> tuple[Sequence[str], Sequence[str]]:
-        """The IDs that the policy may choose from, and those that it must include."""
+        """Return the IDs that the policy may choose from, and those that it must include."""
         if not (self.take or self.leave):
             return available, must
         take, leave = Counter(self.take), Counter(self.leave)

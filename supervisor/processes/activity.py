@@ -16,7 +16,7 @@ class Activity(NamedTuple):
 
 
 def stat_fields(folder: str) -> list[bytes]:
-    """Of a process or a thread, from its state on. Reading them enters no driver."""
+    """Return a process's or a thread's fields, from its state on. Reading them enters no driver."""
     with open(f"{folder}/stat", "rb", buffering=0) as stat:
         return stat.read().rpartition(b")")[2].split()
 
@@ -33,7 +33,7 @@ def activity(pid: int) -> Activity:
 
 
 def time_starved(before: Activity, after: Activity, seconds: float) -> float:
-    """How much of the time between two looks it may have spent in the queue for a CPU."""
+    """Return how much of the time between two looks it may have spent waiting for a CPU."""
     if not (before.runnable or after.runnable):
         return 0.0
     return max(seconds - max(after.cpu_seconds - before.cpu_seconds, 0), 0)

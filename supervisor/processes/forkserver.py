@@ -30,7 +30,7 @@ class Forkserver:
         # Python would otherwise import from the current folder, as root.
         os.environ["PYTHONSAFEPATH"] = "1"
         context.set_forkserver_preload(["devwarden.supervisor.main", launch.PRELOAD])
-        # With multiprocessing's resource tracker, the supervisor's only own children.
+        # It and multiprocessing's resource tracker are the supervisor's only direct children.
         self.pids: tuple[int, ...] = ()
         with suppress(OSError):  # The first worker tries again, and says what is wrong.
             forkserver.ensure_running()
@@ -42,7 +42,11 @@ class Forkserver:
             self.pids = _children()
 
     def stop(self) -> None:
-        """The tracker would wait for the last worker, and systemd warn of a left-over process."""
+        """Kill both.
+
+        The tracker would otherwise wait for the last worker, and systemd would warn of a left-over
+        process.
+        """
         for pid in _children():
             os.kill(pid, signal.SIGKILL)
 

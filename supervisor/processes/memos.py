@@ -16,7 +16,7 @@ from devwarden.supervisor.system.state_files import StateFile
 class Memo(Struct, frozen=True, dict=True):
     """One unit's memo. This is a stored format."""
 
-    # The boot that it holds for. Empty: every boot.
+    # It holds only for this boot, or for every boot if this is empty.
     boot_id: str
     value: Any
 

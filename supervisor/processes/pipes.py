@@ -11,9 +11,9 @@ from devwarden.proto.messages import Message
 from devwarden.supervisor.processes.activity import Activity, activity
 from devwarden.supervisor.processes.spawner import Child
 
-# The exit code that multiprocessing gives when it cannot learn the real one.
+# multiprocessing gives this exit code when it cannot learn the real one.
 _FORKSERVER_GONE = 255
-# Bytes after which the other workers wait for the event loop's next turn.
+# After this many bytes, the other workers wait for the event loop's next turn.
 BYTES_PER_TURN = 1 << 14
 # A read of no more bytes is a heartbeat. After heartbeats alone, the inbox rests for some seconds.
 HEARTBEAT_BYTES, REST = 32, 0.008
@@ -29,13 +29,13 @@ class Inbox:
 
     def __init__(self) -> None:
         self._epoll = select.epoll()
-        # By descriptor. Each reads once, and returns how many bytes it got.
+        # Each descriptor's function reads once, and returns how many bytes it got.
         self._readers: dict[int, Callable[[], int]] = {}
         self._loop = asyncio.get_running_loop()
-        # Wakes the event loop when any pipe has data, and then not again until it is told to.
-        self._bell = select.epoll()
-        self._bell.register(self._epoll, _ONCE)
-        self._loop.add_reader(self._bell, self._woken)
+        # It wakes the event loop when any pipe has data, and then not again until it is told to.
+        self._waker = select.epoll()
+        self._waker.register(self._epoll, _ONCE)
+        self._loop.add_reader(self._waker, self._woken)
 
     def add(self, fd: int, read: Callable[[], int]) -> None:
         self._readers[fd] = read
@@ -46,16 +46,16 @@ class Inbox:
             self._epoll.unregister(fd)
 
     def _woken(self) -> None:
-        if not self._bell.poll(0):
+        if not self._waker.poll(0):
             return
         if self._read_all() <= HEARTBEAT_BYTES:
             self._loop.call_later(REST, self._end_rest)
         else:
-            self._bell.modify(self._epoll, _ONCE)
+            self._waker.modify(self._epoll, _ONCE)
 
     def _end_rest(self) -> None:
         self._read_all()
-        self._bell.modify(self._epoll, _ONCE)
+        self._waker.modify(self._epoll, _ONCE)
 
     def _read_all(self) -> int:
         """Return the size of the largest read."""

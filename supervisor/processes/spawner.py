@@ -15,11 +15,12 @@ from devwarden.proto import launch
 from devwarden.proto.messages import Unit
 from devwarden.supervisor.processes.forkserver import Forkserver, context
 
-# A unit's processes, stuck ones included. Each holds a file lock, which a restart cannot forget.
+# The limit is for each unit, and counts stuck processes. Each holds a file lock, which a restart
+# cannot forget.
 MAX_PROCESSES = 2
-# The folder of those locks, in the run folder.
+# Those locks are in this folder of the run folder.
 LOCKS = "workers"
-# Seconds for a fork, or for a new process to load its code, on a machine that is booting.
+# On a machine that is booting, a fork or the loading of a worker's code may take this many seconds.
 START_LIMIT = 15.0
 _FDS_TO_START = 8
 
@@ -79,7 +80,10 @@ class Spawner:
             return Child(process, inbound, outbound)
 
     async def _replace_if_frozen(self) -> None:
-        """Counted in steps, so that neither a pause of ours nor a busy CPU adds much."""
+        """Kill a forkserver that stays blocked.
+
+        Time is counted in steps, so that neither a pause of ours nor a busy CPU adds much.
+        """
         blocked = 0
         while blocked < START_LIMIT:
             await asyncio.sleep(1)

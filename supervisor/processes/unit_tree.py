@@ -32,7 +32,7 @@ class UnitTree:
         *,
         may_act: bool,
     ) -> None:
-        # By unit name.
+        # The keys are unit names.
         self.workers: dict[str, SupervisedWorker] = {}
         # These units have news or have been removed. They are in order of arrival.
         self.changed: dict[str, None] = {}
@@ -44,10 +44,10 @@ class UnitTree:
         self._problems = problems
         self._may_act = may_act
         self._host: Host
-        # By unit name. The parent of a root is "".
+        # It maps each unit's name to its parent's, which is "" for a root.
         self._parents: dict[str, str] = {}
         self._last_reports: dict[str, Report] = {}
-        # By topic.
+        # The keys are topics.
         self._facts: dict[str, Fact] = {}
         self._late_memos = tasks.start_essential(self._hand_over_late_memos())
 
@@ -105,7 +105,7 @@ class UnitTree:
         return await self.workers[name].ask(picked, claim=claim, admission=admission)
 
     def pids(self) -> Iterator[int]:
-        """Of every process beneath the supervisor."""
+        """Yield the ID of every process beneath the supervisor."""
         yield from self._spawner.helper_pids
         yield from filter(None, (worker.pid for worker in self.workers.values()))
 

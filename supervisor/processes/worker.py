@@ -46,18 +46,19 @@ FIRST_BACKOFF = 0.05
 MAX_BACKOFF = 10.0
 # A worker that keeps reporting for this long has its failures forgiven.
 STABLE_AFTER = 10.0
-# How long a first list waits for a worker that has started to probe.
+# A first list waits this long for a worker that has started to probe.
 FIRST_REPORT = 0.9
-# The same where the worker's devices were Healthy a moment ago, and can be listed without it.
+# It waits only this long if the worker's devices were Healthy a moment ago.
 FIRST_REPORT_HURRIED = 0.05
-# How much longer it waits, at most, for a worker that is still at work or in the queue for a CPU.
+# It waits at most this much longer for a worker that is still at work or waiting for a CPU.
 FIRST_REPORT_STARVED = 3 * START_LIMIT
-# In deadlines: a worker that has waited for a CPU for this long is worth a mention.
+# A worker that has waited for a CPU for this many deadlines is reported.
 STARVED_AFTER = 2
 # A worker whose time is nearly up is looked at this often, to see whether it is getting a CPU.
 LOOKS_PER_DEADLINE = 5
 
-# starting -> running -> (hang, crash) -> waiting -> starting, or -> stuck while two old ones live.
+# A worker goes from starting to running, and after a hang or a crash to waiting and starting again.
+# It is stuck while two old processes live.
 State = Literal["starting", "running", "waiting", "stuck", "stopped"]
 Connect = Callable[[Any, Callable[[Message], None], Callable[[str], None]], Pipes]
 
@@ -79,7 +80,7 @@ class SupervisedWorker:
         self.report: Report | None = None
         self.preview: tuple[Offer, ...] = ()
         self.samples: tuple[Sample, ...] = ()
-        # Why its last report can no longer be believed.
+        # It says why the last report can no longer be believed.
         self.fault = ""
         # It has reported on its present assignment, or has been waited for long enough.
         self.settled = False
@@ -103,11 +104,11 @@ class SupervisedWorker:
         self._last_end = ""
         self._restarts = self._hangs = 0
         self._probe_seconds = self._started = self._tried = 0.0
-        # When to stop waiting for it, to fail its devices, to kill it, and to start the next.
+        # At these times we stop waiting for it, fail its devices, kill it, and start the next.
         self._settle_at = self._fault_at = self._clock.now() + START_LIMIT + unit.patience
         self._kill_at = self._start_at = math.inf
         self._settle_limit = self._settle_at + FIRST_REPORT_STARVED
-        # The last look at it in its present silence, and how much of that silence was excused.
+        # These are the last look at it in its present silence, and how much of that was excused.
         self._look: tuple[float, Activity] | None = None
         self._excused = 0.0
         self._spawning = self._hurried = False
@@ -203,7 +204,7 @@ class SupervisedWorker:
         return self._assignment.host.deadline + self.unit.patience
 
     def _silence(self) -> float:
-        """The deadline, stretched where the poll interval would use up most of it."""
+        """Return the deadline, stretched where the poll interval would use up most of it."""
         host = self._assignment.host
         return max(host.deadline, host.interval + host.deadline / 2) + self.unit.patience
 
@@ -277,7 +278,7 @@ class SupervisedWorker:
                 raise FrameError(f"only the supervisor sends {type(message).__name__}")
 
     def _alive(self, now: float) -> None:
-        # The timer is left to fire early and set itself again: cheaper than moving it each beat.
+        # The timer is left to fire early and set itself again, which is cheaper than moving it.
         self._kill_at = self._fault_at = now + self._silence()
         self._look, self._excused = None, 0.0
         if now - self._started > STABLE_AFTER:
@@ -291,7 +292,8 @@ class SupervisedWorker:
         self._state, self._last_end, self._kill_at = state, how, math.inf
         self._fault_at = min(self._fault_at, now + self._deadline())
         self._settle_at = min(self._settle_at, now + FIRST_REPORT)
-        # Counted between starts: a worker that ran or hung for a while has served its wait.
+        # The wait is counted between starts, so a worker that ran or hung for a while has served
+        # it.
         self._start_at = max(now + FIRST_BACKOFF, self._tried + self._backoff)
         self._backoff = min(self._backoff * 2, MAX_BACKOFF)
         if self.fault:

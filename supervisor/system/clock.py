@@ -5,7 +5,10 @@ from contextlib import suppress
 
 
 def until_next(period: float) -> float:
-    """Seconds to the next multiple of `period`. Workers poll then, so one wake-up serves all."""
+    """Return the seconds to the next multiple of `period`.
+
+    Workers poll then, so one wake-up serves all.
+    """
     return period - asyncio.get_running_loop().time() % period
 
 
@@ -36,7 +39,7 @@ class RunningClock:
         return self._now
 
     def set_step(self, seconds: float) -> None:
-        """How often to look at the time. A longer gap between two looks is a pause."""
+        """Set how often to look at the time. A longer gap between two looks is a pause."""
         self.now()
         self._timer.cancel()
         self._step = max(seconds, 0.05)

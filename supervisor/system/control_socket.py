@@ -16,14 +16,15 @@ from devwarden.proto.status import Status
 from devwarden.proto.text import encodable
 
 CLIENT_LIMIT = 10.0
-# Of those who may only look, so that they can neither use up our descriptors nor lock root out.
+# Clients who may only look are limited, so that they can neither use up our descriptors nor lock
+# root out.
 MAX_READERS = 32
-# In bytes. A request can name every device of the node.
+# A request may have this many bytes, since it can name every device of the node.
 MAX_REQUEST = 1 << 20
 
 
 def group_id(group: str) -> int:
-    """Of a name or a number. Raises KeyError."""
+    """Return the ID of a group that is given by name or number, or raise KeyError."""
     return int(group) if group.isdecimal() else grp.getgrnam(group).gr_gid
 
 
@@ -75,7 +76,8 @@ class ControlServer:
         try:
             if trusted or self._readers <= MAX_READERS:
                 line = await asyncio.wait_for(reader.readline(), CLIENT_LIMIT)
-                # With no limit of ours: a command that is cut short would be left half done.
+                # The command gets no time limit of ours, since one that is cut short would be left
+                # half done.
                 writer.write(msgspec.json.encode(await self._reply(line, trusted)))
                 writer.close()
                 await asyncio.wait_for(writer.wait_closed(), CLIENT_LIMIT)

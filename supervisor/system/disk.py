@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
-# Seconds before a write that failed is tried again.
+# A write that failed is tried again after this many seconds.
 RETRY = 5.0
 
 

@@ -17,11 +17,11 @@ from devwarden.proto.text import printable
 
 log = logging.getLogger("devwarden")
 _PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
-# Lines that wait for a stalled reader. Any more are dropped, and counted.
+# This many lines wait for a stalled reader. Any more are dropped, and counted.
 BACKLOG = 10_000
 # Of what others print, a longer line is cut into pieces of this many bytes.
 _LONGEST_LINE = 2000
-# Seconds that an exit waits for the last lines.
+# An exit waits this many seconds for the last lines.
 _FLUSH_LIMIT = 0.2
 
 
@@ -31,7 +31,10 @@ def _to_journal() -> bool:
 
 
 def _journal_entry(record: logging.LogRecord, text: str) -> bytes:
-    """For a line with `fields`, which stderr cannot carry. Printable text has no line breaks."""
+    """Encode a line that has `fields`, which stderr cannot carry.
+
+    Printable text has no line breaks.
+    """
     if not (own := getattr(record, "fields", None)):
         return b""
     lines = [f"MESSAGE={text}", f"PRIORITY={_PRIORITIES[record.levelno]}"]
@@ -76,7 +79,7 @@ class Writer(logging.Handler):
             written.wait(_FLUSH_LIMIT)
 
     def _write(self) -> None:
-        # Not sys.stderr: multiprocessing takes its lock to start a process.
+        # sys.stderr is avoided, since multiprocessing takes its lock to start a process.
         with open(2, "w", errors="backslashreplace", buffering=1, closefd=False) as stderr:
             while True:
                 item = self._lines.get()

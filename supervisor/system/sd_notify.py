@@ -30,7 +30,7 @@ class Notifier:
             self.send(STATUS=text)
 
     def feed_watchdog(self) -> None:
-        """From the event loop itself, so that a loop which stops gets the service restarted."""
+        """Feed it from the event loop, so that a loop which stops gets the service restarted."""
         if self._watchdog:
             self.send(WATCHDOG=1)
             asyncio.get_running_loop().call_later(self._watchdog / 4, self.feed_watchdog)

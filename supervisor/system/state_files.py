@@ -18,9 +18,10 @@ from devwarden.supervisor.system.disk import RETRY, SerialThread, done_within
 from devwarden.supervisor.system.problems import Problems
 
 T = TypeVar("T")
-# Seconds after which the state folder is taken to hang.
+# After this many seconds, the state folder is taken to hang.
 PATIENCE = 5.0
-# In the run folder, which is in memory: a copy of each file, for when the state folder hangs.
+# This part of the run folder, which is in memory, has a copy of each file for when the state folder
+# hangs.
 COPIES = "state"
 # Any other error may pass, and says nothing of the file.
 _ABSENT = errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG
@@ -67,7 +68,7 @@ class StateFile(Generic[T]):
         self._problems = problems
         self._loop = asyncio.get_running_loop()
         self._thread = SerialThread(name)
-        # What the file should hold. Only the thread sets it, so it follows the order of the writes.
+        # The file should hold this. Only the thread sets it, so it follows the order of the writes.
         self._content: bytearray | None = None
         # What is there could be neither read nor moved, so it must not be written over.
         self._blocked = ""
@@ -78,7 +79,10 @@ class StateFile(Generic[T]):
         self.reading = self._thread.run(self._read)
 
     def initial(self) -> T | None:
-        """What was stored. While the state folder hangs: the copy, if this boot has made one."""
+        """Return what was stored.
+
+        While the state folder hangs, return this boot's copy if there is one.
+        """
         if self.reading.done():
             return self.reading.result()
         with suppress(*_DAMAGE), open(self._copy, "rb") as file:
@@ -92,7 +96,7 @@ class StateFile(Generic[T]):
 
     @property
     def is_known(self) -> bool:
-        """Whether `initial` can say what was stored."""
+        """Return whether `initial` can say what was stored."""
         return self.reading.done() or self.has_copy
 
     def save(self, value: T) -> asyncio.Future[None]:

@@ -16,11 +16,12 @@ from devwarden.supervisor.system.log import log
 from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile, running_mark
 
-# Seconds: before a slow start is logged, between looks for removed files, and that a stop waits.
+# A start is logged as slow after SLOW seconds, removed files are looked for every LOOK_EVERY, and a
+# stop waits FLUSH_LIMIT for the disk.
 SLOW, LOOK_EVERY, FLUSH_LIMIT = 0.5, 3.0, 0.7
-# Seconds that a start waits. It is worth more of them when there is nothing else to go by.
+# A start waits this many seconds, and longer when there is no copy to go by.
 LIMIT_WITH_COPY, LIMIT = 2.0, 15.0
-# Seconds for which what the last daemon knew of the devices still counts.
+# What the last daemon knew of the devices still counts for this many seconds.
 RECENT = 60.0
 
 

@@ -34,7 +34,7 @@ def sabotage(how):
     elif how == "books twice":
         ownership.Ownership.obstacle = lambda *_: ""
     elif how == "forgets its pods":
-        withholding.Holdings.obstacle = lambda *_: ""
+        withholding.AllocationIndex.obstacle = lambda *_: ""
     elif how == "forgets its claims":
         record.Allocations._set_claim = lambda *_: None
     elif how == "drops held IDs":

@@ -175,7 +175,7 @@ def _preferences(
     response = api.PreferredAllocationResponse()
     for container in api.PreferredAllocationRequest.FromString(request).containers:
         available: Sequence[str] = container.available
-        if listed.spares_any:
+        if listed.masks_any:
             # The kubelet takes these for Healthy, and Allocate would refuse them.
             available = [i for i in available if not ((run := listed.ids.find(i)) and run.reason)]
         if stems:

@@ -25,7 +25,7 @@ class DeviceList:
     @cached_property
     def runs(self) -> tuple[Run, ...]:
         return tuple(
-            Run(r.stem, r.numbers, r.numa, r.spared or not r.reason) for r in self.ids.runs
+            Run(r.stem, r.numbers, r.numa, r.masked or not r.reason) for r in self.ids.runs
         )
 
     @cached_property
@@ -37,8 +37,8 @@ class DeviceList:
         return sum(run.size for run in self.ids.runs if not run.reason)
 
     @cached_property
-    def spares_any(self) -> bool:
-        return any(run.spared and run.reason for run in self.ids.runs)
+    def masks_any(self) -> bool:
+        return any(run.masked and run.reason for run in self.ids.runs)
 
     @cached_property
     def worst_size(self) -> int:
@@ -50,7 +50,7 @@ class DeviceList:
 
     @cached_property
     def oversize(self) -> str:
-        """Why the kubelet could not take this list, or ""."""
+        """Return why the kubelet could not take this list, or ""."""
         if self.worst_size <= encoding.LIMIT:
             return ""
         scale, fix = self.resource.scale, "serve fewer devices"
@@ -61,7 +61,7 @@ class DeviceList:
         return f"{size}, over the kubelet's limit of 4 MiB: {fix}"
 
     def shaped_like(self, last: "DeviceList") -> "DeviceList":
-        """Today's health on the IDs of an earlier list, for when today's IDs are too many."""
+        """Return today's health on the IDs of an earlier list, for when today's are too many."""
         earlier = {key: entry.device for key, entry in last.snapshot.by_key.items()}
         entries = tuple(
             replace(
@@ -73,7 +73,7 @@ class DeviceList:
         return DeviceList(Snapshot(last.resource, entries, self.snapshot.held))
 
     def pick(self, ids: Iterable[str], *, check_health: bool = True) -> dict[str, int]:
-        """How many of the IDs fall on each device, by key. Raises Refusal."""
+        """Return how many of the IDs fall on each device, by key, or raise Refusal."""
         picked: dict[str, int] = {}
         for device_id in dict.fromkeys(ids):
             run = self.ids.find(device_id)
@@ -113,7 +113,7 @@ class DeviceLists:
     """The list of each published resource. One that is too large is refused alone."""
 
     def __init__(self, problems: Problems) -> None:
-        # By resource name: what the kubelet may be sent.
+        # The kubelet may be sent these lists, by resource name.
         self.servable: dict[str, DeviceList] = {}
         self._problems = problems
         self._latest: dict[str, DeviceList] = {}
@@ -132,7 +132,7 @@ class DeviceLists:
         )
 
     def describe(self, snapshot: Snapshot) -> tuple[DeviceList, str]:
-        """The list that stands for a resource, and why it is not served whole."""
+        """Return the list that stands for a resource, and why it is not served whole."""
         name, api = snapshot.resource.id
         if api != "deviceplugin":
             return DeviceList(snapshot), ""

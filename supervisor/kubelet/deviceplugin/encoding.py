@@ -37,7 +37,7 @@ def _field(number: int, content: bytes) -> bytes:
 
 
 def _around(run: Run, digits: int, healthy: bool) -> tuple[bytes, bytes]:
-    """One device's bytes before and after the digits of its ID."""
+    """Return one device's bytes before and after the digits of its ID."""
     stem = run.stem.encode()
     tail = _field(2, b"Healthy" if healthy else b"Unhealthy")
     if run.numa is not None:
@@ -74,12 +74,15 @@ def encode(runs: Iterable[Run]) -> bytes:
 
 @lru_cache(maxsize=1 << 13)
 def _short(run: Run) -> bytes:
-    """Kept, so that one device's change does not encode a thousand others again."""
+    """Encode a short run.
+
+    It is cached, so that one change does not encode a thousand devices again.
+    """
     return b"".join(_pieces(run))
 
 
 def worst_size(runs: Iterable[Run]) -> int:
-    """The size with every device Unhealthy, which is the longer word."""
+    """Return the size with every device Unhealthy, which is the longer word."""
     # Only the length of a stem counts, so a thousand VFs are a few cases.
     alike = Counter((len(run.stem.encode()), run.numbers, run.numa) for run in runs)
     total = 0
@@ -91,7 +94,7 @@ def worst_size(runs: Iterable[Run]) -> int:
 
 
 def value_that_fits(runs: Sequence[Run], scale: Scale) -> int | None:
-    """The value of the setting, nearest to its present one, with which the list fits."""
+    """Return the value of the setting, nearest to its present one, with which the list fits."""
 
     def scaled(count: int, value: int) -> int:
         if scale.divides:

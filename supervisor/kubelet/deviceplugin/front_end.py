@@ -22,8 +22,8 @@ class DevicePluginFrontEnd:
     """The inventory's front end for the kubelet's device plugin API."""
 
     def __init__(self, lists: DeviceLists, folder: PluginDir, backend: Backend) -> None:
-        # Never started. gRPC shuts down with its last object, and starting up again needs free
-        # descriptors: a failure then is for good.
+        # This server is never started. gRPC shuts down with its last object, and starting up again
+        # needs free descriptors: a failure then is for good.
         self._anchor = grpc.aio.server()
         self._backend = backend
         self._lists = lists
@@ -38,7 +38,7 @@ class DevicePluginFrontEnd:
 
     @property
     def masks_any(self) -> bool:
-        return any(listed.spares_any for listed in self._lists.servable.values())
+        return any(listed.masks_any for listed in self._lists.servable.values())
 
     def revise(self, snapshots: Mapping[ResourceId, Snapshot]) -> list[SharesFound]:
         return list(joined_members(self._backend.record, snapshots))

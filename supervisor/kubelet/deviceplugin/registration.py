@@ -32,7 +32,7 @@ class Endpoint:
         self._wake = asyncio.Event()
         self.service = Service(listed, backend, self._wake.set)
         self.registrations = 0
-        # Why it is not registered. Empty: it is.
+        # It says why the resource is not registered, and is empty while it is.
         self.why_not = "registering"
         self._name = listed.resource.name
         self._folder = folder
@@ -54,7 +54,8 @@ class Endpoint:
             if self.service.delivered:
                 break
         self._folder.watchers.discard(self._wake)
-        # Not cancelled: a gRPC server that is cut short while it starts or stops is left broken.
+        # The task is not cancelled, since that would break a gRPC server that is starting or
+        # stopping.
         self._withdrawn = True
         self._wake.set()
         await asyncio.wait([self._task])
@@ -111,7 +112,7 @@ class Endpoint:
         )
         async with dial(self._folder.kubelet_socket) as channel:
             register: Any = channel.unary_unary("/v1beta1.Registration/Register")
-            # With no timeout of gRPC's own, which would be on the wall clock.
+            # The call gets no timeout of gRPC's own, which would be on the wall clock.
             call = register(request.SerializeToString())
             call.add_done_callback(lambda _: self._wake.set())
             await self._until(lambda: call.done() or broken(), REGISTER_LIMIT)

@@ -35,7 +35,7 @@ class Service:
         self._backend = backend
         self._on_stream = on_stream
         self._version = self._repeats = 0
-        # The version of the list that each open stream was last sent.
+        # Each open stream was last sent this version of the list.
         self._streams: dict[asyncio.Event, int] = {}
         unary = grpc.unary_unary_rpc_method_handler
         self.handler = grpc.method_handlers_generic_handler(

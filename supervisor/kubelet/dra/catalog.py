@@ -7,7 +7,7 @@ from devwarden.proto.devices import Resource, ResourceId
 from devwarden.supervisor.inventory.ids import Ids
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 
-# Of all resources together. Each slot of a device is a device of its own.
+# This limit is for all resources together. Each slot of a device counts as a device.
 MAX_DEVICES = 4096
 
 
@@ -16,7 +16,7 @@ class Item(NamedTuple):
 
     resource: Resource
     entry: Entry
-    # Why no claim may have it. Empty: one may.
+    # It says why no claim may have the device, and is empty if one may.
     reason: str
 
 
@@ -25,7 +25,7 @@ class Catalog:
 
     def __init__(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
         self.items: dict[str, Item] = {}
-        # By resource: why it is not served.
+        # It says why each of these resources is not served.
         self.refusals: dict[ResourceId, str] = {}
         self._snapshots = snapshots
         ours = [snapshot for snapshot in snapshots.values() if snapshot.resource.api == "dra"]

@@ -13,7 +13,7 @@ from devwarden.supervisor.allocations.events import ClaimRenewed
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
 
-# Whether a grant of this kind may lead to another card than that of the share.
+# It tells whether a grant of this kind may lead to another card than that of the share.
 IsStale = Callable[[str, Share, Grant], bool]
 
 
@@ -24,7 +24,10 @@ def prepare(
     catalog: Catalog,
     boot_id: str,
 ) -> Claim:
-    """What a claim already has, it keeps: through a fault, a drain and any change of the config."""
+    """Return the claim with its devices, or raise Refusal.
+
+    A claim keeps what it already has, through a fault, a drain and any change of the config.
+    """
     earlier = claims.get(ref.uid) or Claim(ref)
     had = {} if earlier.unprepared else {device.choice: device for device in earlier.devices}
     devices = tuple(
@@ -91,7 +94,10 @@ def renewal(claim: Claim, catalog: Catalog, is_stale: IsStale) -> ClaimRenewed:
 
 
 def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> ClaimedDevice:
-    """With the nodes that its card has now. Its variables change only if it is stale or `moved`."""
+    """Return the device with the nodes that its card has now.
+
+    Its variables change only if it is stale or `moved`.
+    """
     found = catalog.find(device.share.key, device.resource)
     if not found or found[1].starting:
         return device

@@ -66,9 +66,9 @@ class ClaimsReading(NamedTuple):
     """One look at the kubelet's folder."""
 
     stamp: tuple[int, ...]
-    # By UID, without their users. None if the file is missing or broken.
+    # The claims are by UID, and lack their users. It is None if the file is missing or broken.
     claims: dict[str, Claim] | None = None
-    # The UIDs of the pods that have a folder.
+    # The pods with these UIDs have a folder.
     pods: frozenset[str] = frozenset()
     problem: str = ""
 

@@ -16,7 +16,7 @@ from devwarden.supervisor.system.clock import wait_and_clear
 from devwarden.supervisor.system.log import log
 from devwarden.supervisor.system.schedule import Schedule
 
-# Seconds between looks at the socket, which anyone can delete, and at a folder that is missing.
+# Anyone can delete the socket, so we look at it, or for its folder, after this many seconds.
 LOOK_EVERY = 1.0
 _INFO = api.PluginInfo(type="DRAPlugin", name=DRIVER, supported_versions=[PLUGIN, *HEALTH])
 
@@ -40,7 +40,7 @@ class Endpoint:
         )
         self._handlers = [registration, *handlers]
         self._wanted = self._socket = self._trouble = ""
-        # The kubelet that has accepted the present socket.
+        # This kubelet has accepted the present socket.
         self._accepted_by: object = ()
         self._wake = asyncio.Event()
         self._task = tasks.start_essential(self._run())
@@ -50,7 +50,7 @@ class Endpoint:
         return self._accepted_by == self._folder.kubelet()
 
     def why_not(self) -> str:
-        """Empty while it is registered."""
+        """Return why the driver is not registered, or ""."""
         if not listens(self._folder.kubelet_socket):
             return f"no kubelet listens on {self._folder.kubelet_socket}"
         waiting = (
@@ -59,7 +59,7 @@ class Endpoint:
         return "" if self.registered else self._trouble or waiting
 
     def listen(self, kubelet_root: str) -> None:
-        """Beneath this folder. Empty: nowhere."""
+        """Listen beneath this folder, or nowhere if it is empty."""
         if (wanted := kubelet_root and socket_path(kubelet_root)) != self._wanted:
             self._wanted = wanted
             self._wake.set()

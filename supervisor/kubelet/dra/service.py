@@ -14,7 +14,7 @@ from devwarden.proto.status import Latency
 from devwarden.proto.stubs import dra_pb2 as api
 from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.kubelet.dra import kubelet_state, specs
-from devwarden.supervisor.kubelet.dra.health import Health
+from devwarden.supervisor.kubelet.dra.health import DeviceHealth
 from devwarden.supervisor.kubelet.dra.prepare import Preparer
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system.log import log
@@ -24,7 +24,7 @@ HEALTH = ("v1alpha1.DRAResourceHealth", "v1.DRAResourceHealth")
 # Prepare keeps trying for this many seconds. The kubelet gives it 45, and after an error takes over
 # a minute to call again.
 PATIENCE = 30.0
-# Seconds between repeats of the health, which the kubelet forgets after 30.
+# The health is repeated after this many seconds, since the kubelet forgets it after 30.
 RESEND = 10.0
 _HEALTH_CODES = {
     None: api.HealthResponse.UNKNOWN,
@@ -46,7 +46,7 @@ class Service:
             Latency(DRIVER, f"Node{x}Resources") for x in ("Prepare", "Unprepare")
         )
         self._preparer = preparer
-        self._health: dict[str, Health] = {}
+        self._health: dict[str, DeviceHealth] = {}
         self._streams: set[asyncio.Event] = set()
         calls = zip(self.latencies, (self._prepare, self._unprepare), strict=True)
         unary: _Methods = {
@@ -62,7 +62,7 @@ class Service:
     def configure(self, settings: Settings) -> None:
         self._pool, self._run_dir = settings.node.name, settings.paths.run_dir
 
-    def show(self, health: dict[str, Health]) -> None:
+    def show(self, health: dict[str, DeviceHealth]) -> None:
         if health != self._health:
             self._health = health
             for wake in self._streams:

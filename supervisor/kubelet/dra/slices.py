@@ -18,7 +18,7 @@ class Slicer:
     """Describes a device again only when it has changed."""
 
     def __init__(self) -> None:
-        # By name, each with what it was made of.
+        # Each description is kept by name, beside what it was made from.
         self._described: dict[str, tuple[object, SliceDevice | None]] = {}
 
     def slices(self, catalog: Catalog, machine: Machine) -> tuple[tuple[SliceDevice, ...], ...]:
@@ -41,12 +41,12 @@ def _describe(name: str, item: Item, numa: int | None, switch: str | None) -> Sl
 
 
 def _taint(item: Item) -> str:
-    """One that only waits for a pod to let go of it gets none, and is left out."""
+    """Return the taint. A device that only waits for a pod to end gets none, and is left out."""
     return "drained" if item.entry.drained else "unhealthy" if item.entry.faulty else ""
 
 
 def _switches(machine: Machine) -> dict[str, str]:
-    """By key: the nearest switch that it shares with another kind of device, else the outermost.
+    """Return each device's nearest switch that another kind shares, or else its outermost.
 
     A constraint can only ask for equal values, and a card can have a switch of its own inside it.
     """

@@ -31,7 +31,7 @@ class Part(NamedTuple):
 
     request: str
     device: str
-    # Its name in the spec.
+    # The spec calls it this.
     cdi_name: str
     grant: Grant
     stale: bool
@@ -82,7 +82,7 @@ def _clashing(envs: Iterable[Mapping[str, str]]) -> list[str]:
 
 
 def clashes(claims: Iterable[Claim]) -> Iterator[str]:
-    """The containers that have devices which their variables cannot name."""
+    """Yield a problem for each container that has devices which its variables cannot name."""
     given: dict[tuple[str, str], list[dict[str, str]]] = {}
     for claim in claims:
         for user in claim.users:

@@ -418,7 +418,7 @@ def without_a_delegates_cards(resource, picked, granted, real=allocation.shares_
     return real(resource, picked, {} if resource.delegate else granted)
 
 
-def only_for_named_pods(self, *arguments, real=withholding.Holdings.__init__):
+def only_for_named_pods(self, *arguments, real=withholding.AllocationIndex.__init__):
     real(self, *arguments)
     for index in (self._by_device, self._by_hardware):
         for key, found in index.items():
@@ -432,8 +432,12 @@ TAKEN_OUT = {
     "the checkpoint rebuilds the record": (Allocations, "_take_checkpoint", lambda *_: None),
     "a shared HCA is held too": (withholding, "_in_the_way", with_bundles_apart),
     "a delegate's choice is recorded": (allocation, "shares_of", without_a_delegates_cards),
-    "former IDs count": (withholding.Holdings, "room", lambda _s, _r, device: (device.units, "")),
-    "a holder needs no name": (withholding.Holdings, "__init__", only_for_named_pods),
+    "former IDs count": (
+        withholding.AllocationIndex,
+        "room",
+        lambda _s, _r, device: (device.units, ""),
+    ),
+    "a holder needs no name": (withholding.AllocationIndex, "__init__", only_for_named_pods),
     "nodes are compared": (nodes.NodeOwners, "other_owners", lambda *_: ()),
     "a CDI name's nodes are noted": (Allocations, "_take_card_nodes", lambda *_: None),
     "a reboot voids a wrong grant": (Allocation, "in_boot", lambda self, _boot_id: self),
