@@ -72,6 +72,7 @@ def folders(host):
         (WITH_HCA.replace(": 1}", ": 0.5}"), "expected a whole number of devices"),
         (WITH_HCA.replace("limits", "requests"), "devices are asked for under `limits`"),
         ("", "is empty"),
+        (POD + '  restartPolicy: "Never "\n', "'Never ' is unknown; did you mean 'Never'?"),
         (POD + "    env: [{name: A, value: 0x10}]\n", ":9: value: expected text"),
         (POD + "  terminationGracePeriodSeconds: 2.5\n", ":9: terminationGracePeriodSeconds: exp"),
         (POD + f"  priority: {'9' * 5000}\n", ":9: priority: expected a number"),

@@ -187,8 +187,8 @@ def _required(parent: Item, key: str) -> Item:
 
 
 def _choice(item: Item, *choices: str) -> None:
-    if item.text() not in ("", *choices):
-        raise item.error(f"{item.text()[:40]!r} is unknown; {did_you_mean(item.text(), choices)}")
+    if (text := str(scalar(item))[:40]) not in ("", *choices):
+        raise item.error(f"{text!r} is unknown; {did_you_mean(text, choices)}")
 
 
 def _name(item: Item, dots: bool = False) -> str:
