@@ -118,7 +118,7 @@ class History:
         return failed != self.failed or missing != self._inventory.conditions.missing
 
     def lead_up_to(self, key: str, recent: Sequence[Change]) -> tuple[Change, ...]:
-        """`recent`, which a resource has in memory, after what is stored of the time before."""
+        """Return what is stored of earlier times, and then `recent`, which is in memory."""
         past = self._by_key.get(key)
         earlier = (
             [change for change in past.changes if change.time < recent[0].time] if past else []
