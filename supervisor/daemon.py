@@ -69,18 +69,9 @@ class Daemon:
     """Builds each part with what it needs, and then starts, reloads and stops them."""
 
     def __init__(self, start: Start, parts: Parts) -> None:
-        record, inventory, units, drains = (
-            parts.allocations,
-            parts.inventory,
-            parts.units,
-            parts.drains,
-        )
-        files, history, problems, schedule = (
-            parts.files,
-            parts.history,
-            parts.problems,
-            parts.schedule,
-        )
+        record, inventory, history = parts.allocations, parts.inventory, parts.history
+        units, drains, files = parts.units, parts.drains, parts.files
+        problems, schedule = parts.problems, parts.schedule
         self._parts, self._problems = parts, problems
         self._loop = asyncio.get_running_loop()
         self._reloading = asyncio.Lock()
@@ -92,9 +83,8 @@ class Daemon:
         # These take over from the last daemon. The log of events corrects the history as it loads.
         record_files = RecordFiles(record, files.holds, files.claims)
         self._events = events = EventLog(files.events, history, units, problems, schedule)
-        hold = BootHold(
-            files.healthy, record.boot_id, self._loop.time() + settings.health.boot_hold
-        )
+        hold_until = self._loop.time() + settings.health.boot_hold
+        hold = BootHold(files.healthy, record.boot_id, hold_until)
         was_healthy = hold.healthy_in_this_boot() & history.working()
         trusted = was_healthy if parts.state.was_just_in_use else set()
         self._reports = reports = Reports(units, inventory, drains, trusted)
@@ -118,6 +108,7 @@ class Daemon:
         self._device_plugin = plugin = DevicePluginFrontEnd(parts.lists, folder, backend)
         pods = PodTracker(record, inventory, units, folder, client, checkpoint, plugin, schedule)
 
+        # These make up a refresh, and answer the control socket.
         def count_registered() -> int:
             through_dra = dra.loaded.registered(inventory.snapshots()) if dra.loaded else 0
             return plugin.registered + through_dra
@@ -134,15 +125,8 @@ class Daemon:
             schedule,
             count_registered,
         )
-        facts: list[FactSource] = [
-            InventoryFacts(inventory, drains),
-            events,
-            dra,
-            checkpoint,
-            pods,
-            runtime,
-        ]
-        facts.append(CensusSource(inventory, history, units, reports, readiness))
+        facts: list[FactSource] = [InventoryFacts(inventory, drains), events, dra, checkpoint, pods]
+        facts += runtime, CensusSource(inventory, history, units, reports, readiness)
         facts.append(CapacitySource(inventory, record, reports, plugin.is_registered))
         self._refresher = Refresher(
             schedule,

@@ -1,6 +1,7 @@
 """Builds the status that commands and metrics are given, from memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -31,37 +32,25 @@ from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system.problems import Problems
 
 
-class StatusBuilder:
+class StatusBuilder(NamedTuple):
     """Reads the parts that `status` and `discover` have in common."""
 
-    def __init__(
-        self,
-        inventory: Inventory,
-        history: History,
-        allocations: Allocations,
-        lists: DeviceLists,
-        units: UnitTree,
-        drains: Drains,
-        problems: Problems,
-        placer: Placer,
-        layouts: Layouts,
-    ) -> None:
-        self._inventory = inventory
-        self._history = history
-        self._allocations = allocations
-        self._lists = lists
-        self._units = units
-        self._drains = drains
-        self._problems = problems
-        self._placer = placer
-        self._layouts = layouts
+    inventory: Inventory
+    history: History
+    record: Allocations
+    lists: DeviceLists
+    units: UnitTree
+    drains: Drains
+    problems: Problems
+    placer: Placer
+    layouts: Layouts
 
     def build(self, in_full: Callable[[str], bool]) -> Status:
         """Devices whose key is `in_full` come with their history and their grant."""
-        resources, devices, index = [], [], self._inventory.index
-        machine = self._placer.machine()
+        resources, devices, index = [], [], self.inventory.index
+        machine = self.placer.machine()
         for name, resource in sorted(
-            self._inventory.resources.items(), key=lambda each: str(each[0])
+            self.inventory.resources.items(), key=lambda each: str(each[0])
         ):
             all_pods = index.pods(name)
             resources.append(self._resource(resource, all_pods))
@@ -69,14 +58,14 @@ class StatusBuilder:
                 bundled = resource.resource.bundle
                 pods = all_pods if bundled else index.pods(name, record.device.key)
                 device = _device(resource.snapshot, record, pods, machine)
-                if self._allocations.claims:
+                if self.record.claims:
                     device = replace(device, claims=index.claims(name, device.key))
                 full = in_full(device.key) and device.key in resource.snapshot.by_key
                 devices.append(self._in_full(device, resource.snapshot, record) if full else device)
-        workers = self._units.workers
-        problems = (*self._problems.all(), *filter(None, (w.problem() for w in workers.values())))
-        skipped = [skipped for report in self._units.reports() for skipped in report.skipped]
-        static = (self._units.fact(StaticPods) or StaticPods(())).pods
+        workers = self.units.workers
+        problems = (*self.problems.all(), *filter(None, (w.problem() for w in workers.values())))
+        skipped = [skipped for report in self.units.reports() for skipped in report.skipped]
+        static = (self.units.fact(StaticPods) or StaticPods(())).pods
         return Status(
             resources=tuple(resources),
             devices=tuple(devices),
@@ -85,8 +74,8 @@ class StatusBuilder:
             problems=tuple(problem.message for problem in problems),
             problem_details=(*problems, *_shortfalls(resources, devices, static)),
             static_pods=static,
-            drains=tuple(self._drains.by_key.values()),
-            containers=self._layouts.current(),
+            drains=tuple(self.drains.by_key.values()),
+            containers=self.layouts.current(),
             allocations=tuple(
                 AllocationStatus(
                     str(a.resource_id),
@@ -97,21 +86,21 @@ class StatusBuilder:
                     tuple(sorted(a.hardware)),
                     a.claim,
                 )
-                for a in self._allocations.everything().values()
+                for a in self.record.everything().values()
                 if a.kind or a.shares
             ),
-            claims=tuple(map(_claim, self._allocations.claims.values())),
+            claims=tuple(map(_claim, self.record.claims.values())),
         )
 
     def _in_full(
         self, device: DeviceStatus, snapshot: Snapshot, record: DeviceRecord
     ) -> DeviceStatus:
         keys = snapshot.members() if snapshot.resource.bundle else {device.key: 1}
-        history = self._history.lead_up_to(device.key, tuple(record.history))
+        history = self.history.lead_up_to(device.key, tuple(record.history))
         return replace(device, history=history, grant=snapshot.grant(keys))
 
     def _resource(self, record: ResourceRecord, pods: tuple[str, ...]) -> ResourceStatus:
-        listed, refusal = self._lists.describe(record.snapshot)
+        listed, refusal = self.lists.describe(record.snapshot)
         is_listed = record.resource.api == "deviceplugin"
         return ResourceStatus(
             name=str(listed.resource.id),

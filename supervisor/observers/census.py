@@ -1,63 +1,50 @@
 """What the node has and what of it has failed, for the worker that tells the cluster."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Attributes, ResourceId
+from devwarden.proto.devices import Attributes
 from devwarden.proto.facts import Alike, Census
 from devwarden.supervisor.inventory.inventory import Inventory
-from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
+from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.observers.history import History
 from devwarden.supervisor.observers.readiness import Readiness
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.reports import Reports
 
 
-class CensusSource:
-    """Counts a resource again only when its devices have changed."""
+class CensusSource(NamedTuple):
+    """A source of facts."""
 
-    def __init__(
-        self,
-        inventory: Inventory,
-        history: History,
-        units: UnitTree,
-        reports: Reports,
-        readiness: Readiness,
-    ) -> None:
-        self._reports, self._readiness = reports, readiness
-        self._inventory = inventory
-        self._history = history
-        self._units = units
-        self._counted: dict[ResourceId, tuple[tuple[Entry, ...], list[Alike]]] = {}
+    inventory: Inventory
+    history: History
+    units: UnitTree
+    reports: Reports
+    readiness: Readiness
 
     def facts(self, topics: set[str]) -> Iterator[Census]:
         # With only a part of the devices, a label could go, and with it the pods that select by it.
-        if Census.topic_of() in topics and self._readiness.ready and self._reports.settled:
+        if Census.topic_of() in topics and self.readiness.ready and self.reports.settled:
             yield self._census()
 
     def _census(self) -> Census:
-        last, snapshots = self._counted, self._inventory.snapshots()
-        self._counted = {
-            name: last[name]
-            if name in last and last[name][0] == snapshot.entries
-            else (snapshot.entries, _groups(snapshot))
-            for name, snapshot in sorted(snapshots.items())
-        }
-        groups = tuple(group for _, each in self._counted.values() for group in each)
-        known = self._inventory.conditions
+        snapshots = sorted(self.inventory.snapshots().items())
+        groups = tuple(group for _, snapshot in snapshots for group in _groups(snapshot))
+        known = self.inventory.conditions
         failed = (
             # Another card may have the name of one that is missing.
             (past.name if known.has(key) else f"{key} (was {past.name})", past.changes[-1].reason)
-            for key, past in self._history.failed.items()
+            for key, past in self.history.failed.items()
             if known.has(key) or key in known.missing or (past.kind and key in known.unlisted)
         )
         return Census(groups, (*failed, *self._missing()))
 
     def _missing(self) -> Iterator[tuple[str, str]]:
         """A card that does not come back from a reboot shows only in a count."""
-        yield from self._inventory.conditions.shortfalls()
-        for name, worker in self._units.workers.items():
+        yield from self.inventory.conditions.shortfalls()
+        for name, worker in self.units.workers.items():
             if worker.report and worker.report.shortfall:
                 yield name, worker.report.shortfall
 

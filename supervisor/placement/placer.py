@@ -23,7 +23,7 @@ NEXT_CALL = 0.1
 
 
 class Question:
-    """One GetPreferredAllocation, with all that it needs. It may be answered on another thread."""
+    """One GetPreferredAllocation, with all that it needs."""
 
     def __init__(
         self,
@@ -37,11 +37,6 @@ class Question:
         self._snapshot, self._machine, self._group = snapshot, machine, group
         self._granted = list(group.granted.values())
         self._allocations, self._requests, self._steering = allocations, requests, steering
-
-    @property
-    def device_count(self) -> int:
-        """Return how many devices an answer may have to look at."""
-        return sum(len(snapshot.entries) for snapshot in self._machine.snapshots.values())
 
     def answer(self, available: Sequence[str], must: Sequence[str], size: int) -> list[str]:
         """It is advice, and an error would fail the pod."""

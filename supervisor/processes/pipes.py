@@ -13,8 +13,6 @@ from devwarden.supervisor.processes.spawner import Child
 
 # multiprocessing gives this exit code when it cannot learn the real one.
 _FORKSERVER_GONE = 255
-# After this many bytes, the other workers wait for the event loop's next turn.
-BYTES_PER_TURN = 1 << 14
 # A read of no more bytes is a heartbeat. After heartbeats alone, the inbox rests for some seconds.
 HEARTBEAT_BYTES, REST = 32, 0.008
 _ONCE = select.EPOLLIN | select.EPOLLONESHOT
@@ -23,8 +21,7 @@ _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 class Inbox:
     """Watches the pipes from all workers, which all poll, and so speak, at the same moment.
 
-    Their heartbeats then cost the supervisor few wake-ups, and their reports never hold up an RPC
-    for longer than one of them takes.
+    Their heartbeats then cost the supervisor few wake-ups.
     """
 
     def __init__(self) -> None:
@@ -59,11 +56,8 @@ class Inbox:
 
     def _read_all(self) -> int:
         """Return the size of the largest read."""
-        sizes: list[int] = []
-        for fd, _ in self._epoll.poll(0):
-            if fd in self._readers and sum(sizes) < BYTES_PER_TURN:
-                sizes.append(self._readers[fd]())
-        return max(sizes, default=0)
+        ready = (fd for fd, _ in self._epoll.poll(0) if fd in self._readers)
+        return max((self._readers[fd]() for fd in ready), default=0)
 
 
 class Pipes:

@@ -23,8 +23,6 @@ from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.placement.placer import Placer, Question
 from devwarden.supervisor.system.schedule import Schedule
 
-# More bytes, or more devices, are worked on in a thread, which lets the event loop take turns.
-MANY_BYTES, MANY_DEVICES = 1 << 16, 64
 KEPT_DECISIONS = 256
 # Advice waits this many seconds for a delegate. The Allocate that follows is more patient.
 ADVICE_LIMIT = 3.0
@@ -138,11 +136,8 @@ class Admissions:
         tracker, placer = self._backend.checkpoint, self._backend.placer
         keys = await self._delegates_choice(request) if self.listed.resource.delegate else ()
         await tracker.catch_up(stamp := tracker.stamp())
-        listed = self.listed
-        question = placer.question(listed.snapshot, stamp, time.monotonic())
-        if len(request) > MANY_BYTES or question.device_count > MANY_DEVICES:
-            return await asyncio.to_thread(_preferences, listed, question, request, keys)
-        return _preferences(listed, question, request, keys)
+        question = placer.question(self.listed.snapshot, stamp, time.monotonic())
+        return _preferences(self.listed, question, request, keys)
 
     async def _delegates_choice(self, request: bytes) -> tuple[str, ...]:
         """Return the keys of the devices that the delegate would grant, or none if it cannot say.

@@ -5,13 +5,11 @@ Written straight to bytes: building 200,000 protobuf objects would hold the even
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from devwarden.proto.devices import Scale
 
 LIMIT = 4 << 20
-_SHORT = 16
 _LAST_THREE = [b"%03d" % n for n in range(1000)]
 
 
@@ -69,16 +67,7 @@ def _pieces(run: Run) -> Iterator[bytes]:
 
 
 def encode(runs: Iterable[Run]) -> bytes:
-    return b"".join(_short(run) if run.size <= _SHORT else b"".join(_pieces(run)) for run in runs)
-
-
-@lru_cache(maxsize=1 << 13)
-def _short(run: Run) -> bytes:
-    """Encode a short run.
-
-    It is cached, so that one change does not encode a thousand devices again.
-    """
-    return b"".join(_pieces(run))
+    return b"".join(piece for run in runs for piece in _pieces(run))
 
 
 def worst_size(runs: Iterable[Run]) -> int:

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from devwarden.proto.status import Latency
 from devwarden.proto.stubs import deviceplugin_pb2 as api
-from devwarden.supervisor.kubelet.deviceplugin.admission import MANY_BYTES, Admissions, Backend
+from devwarden.supervisor.kubelet.deviceplugin.admission import Admissions, Backend
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system.log import log
@@ -96,8 +96,6 @@ class Service:
             while True:
                 wake.clear()
                 version, listed = self._version, self.listed
-                if listed.worst_size > MANY_BYTES:
-                    await asyncio.to_thread(getattr, listed, "encoded")
                 message = listed.encoded, self._repeats
                 if message != sent:
                     await context.write(listed.encoded)
