@@ -11,7 +11,7 @@ SUITES = {12: "bookworm", 13: "trixie"}
 PACKAGES = (
     "linux-image-amd64 initramfs-tools systemd systemd-sysv udev dbus kmod procps iproute2 "
     "rdma-core ibverbs-providers ibverbs-utils rdmacm-utils python3 python3-pyverbs "
-    "containerd runc busybox-static irqbalance"
+    "containerd runc busybox-static irqbalance openssl"
 )
 OPTIONS = (
     "--variant=apt",
