@@ -18,7 +18,7 @@ from devwarden.supervisor.kubelet.cdi import CdiSpecs
 from devwarden.supervisor.kubelet.checkpoint_tracker import CheckpointTracker
 from devwarden.supervisor.kubelet.deviceplugin.admission import Backend
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
-from devwarden.supervisor.kubelet.dra_loader import DraLoader, DraParts
+from devwarden.supervisor.kubelet.lazy_dra import DraParts, LazyDra
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.kubelet.pod_resources import PodResources
 from devwarden.supervisor.kubelet.pod_tracker import PodTracker
@@ -95,7 +95,7 @@ class Daemon:
         dra_parts = DraParts(
             record, record_files, renumbering, folder, units, reports, machine, problems, schedule
         )
-        self._dra = dra = DraLoader(dra_parts, settings)
+        self._dra = dra = LazyDra(dra_parts, settings)
         self._pod_resources = client = PodResources(settings.node.kubelet_root)
         checkpoint = CheckpointTracker(
             record, folder, paths.run_dir, client, dra.stamp, problems, schedule

@@ -13,7 +13,7 @@ from devwarden.supervisor.control.draining import Draining
 from devwarden.supervisor.control.status import StatusBuilder, with_registrations
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
-from devwarden.supervisor.kubelet.dra_loader import DraLoader
+from devwarden.supervisor.kubelet.lazy_dra import LazyDra
 from devwarden.supervisor.kubelet.pod_tracker import PodTracker
 from devwarden.supervisor.observers.history import History
 from devwarden.supervisor.observers.readiness import Readiness
@@ -39,7 +39,7 @@ class Requests(Struct):
     reports: Reports
     pods: PodTracker
     device_plugin: DevicePluginFrontEnd
-    dra: DraLoader
+    dra: LazyDra
     layouts: Layouts
     readiness: Readiness
     problems: Problems

@@ -21,7 +21,7 @@ from devwarden.supervisor.kubelet.dra.service import Service
 from devwarden.supervisor.kubelet.dra.slices import Slicer
 from devwarden.supervisor.kubelet.dra.spec_files import SpecFiles
 from devwarden.supervisor.kubelet.dra.tracker import ClaimTracker
-from devwarden.supervisor.kubelet.dra_loader import DraParts
+from devwarden.supervisor.kubelet.lazy_dra import DraParts
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.placement.machine import Machine
 

@@ -37,7 +37,7 @@ class DraParts(NamedTuple):
     schedule: Schedule
 
 
-class DraLoader:
+class LazyDra:
     """Stands for that front end, which exists once the config has [dra] or the node has claims."""
 
     def __init__(self, parts: DraParts, settings: Settings) -> None:
