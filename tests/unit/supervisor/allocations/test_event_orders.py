@@ -27,7 +27,7 @@ RESOURCE = "a.io/a"
 SHARE = Share("card", "card", hardware=("card",))
 GRANT = Allocation(RESOURCE, ("card",), (SHARE,), kind="test")
 DEVICE = ClaimedDevice(Choice("r", "card"), f"dra:{RESOURCE}", "test", "card", SHARE, Grant())
-REF = ClaimRef("ml", "job", "claim")
+REF = ClaimRef("ml", "job", "uid-job")
 CLAIM = Claim(REF, (DEVICE,), (ClaimUser("ml/job", "job", "main"),), ("job",), "boot")
 
 
