@@ -397,6 +397,6 @@ def _listed_under(allocation: Allocation, pods: events.PodList) -> str:
         return (
             allocation.pod if allocation.overlaps(by_pod.get(allocation.pod, frozenset())) else ""
         )
-    listing = {pod: ids for pod, ids in by_pod.items() if allocation.overlaps(ids)}
-    # Where several pods have some of its IDs, the holder of the first one is taken.
+    listing = {pod: ids for pod, ids in reversed(by_pod.items()) if allocation.overlaps(ids)}
+    # Where several pods have some of its IDs, the last pod to list its first ID is taken.
     return min(listing, key=lambda pod: min(filter(allocation.covers, listing[pod])), default="")
