@@ -67,8 +67,9 @@ def read(flags: Mapping[str, Any]) -> Config:
 def rebuild(files: ConfigFiles, flags: Mapping[str, Any]) -> Config | None:
     """From stored texts. None if they are those of another --config, or a flag is at fault."""
     if files.main == _stored(_main_path(flags)):
+        toml = {path: toml_file.upgraded(text) for path, text in files.toml.items()}
         with suppress(BadFile, BadKey, ValueError):
-            return _build(files.toml, files.named_by_flags, flags)
+            return _build(toml, files.named_by_flags, flags)
     return None
 
 
@@ -105,7 +106,7 @@ def _toml_paths(flags: Mapping[str, Any]) -> list[str]:
 def _written_paths(path: str) -> Iterator[tuple[str, Any]]:
     """The file is cut before each header, so that a slip in one table does not hide the others."""
     with suppress(BadFile):
-        for part in re.split(r"\n(?= *\[)", read_text(path)):
+        for part in re.split(r"\n(?= *\[)", toml_file.upgraded(read_text(path))):
             with suppress(KeyError, ValueError, AttributeError, RecursionError):
                 yield from tomllib.loads(part)["paths"].items() if "paths" in part else ()
 

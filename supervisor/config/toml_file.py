@@ -6,8 +6,18 @@ from typing import Any
 
 from devwarden.proto.documents import BadFile
 
-# How many bare numbers of one file may start with 0X. Each costs one more parse.
-_CAPITAL_PREFIXES = 256
+# Each string or comment. One that is never closed matches too, which keeps a search linear.
+_STRING_OR_COMMENT = "|".join(
+    (
+        r'"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)',
+        r"'''.*?(?:'{3,5}|\Z)",
+        r'"(?:\\.|[^"\\\n])*+"?',
+        r"'[^'\n]*+'?",
+        r"#[^\n]*+",
+    )
+)
+# A value such as 0X15B3. A key may be spelled in the same way, and is valid.
+_CAPITAL_HEX = r"(?<![\w.-])0X[0-9a-fA-F]++(?![\w-]|[ \t]*+[=.])"
 
 
 class Hex(int):
@@ -17,18 +27,17 @@ class Hex(int):
 
 
 def parse(path: str, text: str) -> dict[str, Any]:
-    tries = 0
-    while True:
-        try:
-            tables = tomllib.loads(text)
-            break
-        except tomllib.TOMLDecodeError as error:
-            mended, tries = _quote_number(text, str(error)), tries + 1
-            if mended == text or tries > _CAPITAL_PREFIXES:
-                raise BadFile(path, f"is not valid TOML: {error}") from None
-            text = mended
-        except RecursionError:
-            raise BadFile(path, "is nested too deeply") from None
+    try:
+        tables = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        for match in _search_for(_CAPITAL_HEX).finditer(text):
+            if number := match["bare"]:
+                fix = f'write {number.replace("X", "x")} with a small x, or "{number}" in quotes'
+                line = text.count("\n", 0, match.start()) + 1
+                raise BadFile(path, f"{number} is not valid TOML; {fix}", line) from None
+        raise BadFile(path, f"is not valid TOML: {error}") from None
+    except RecursionError:
+        raise BadFile(path, "is nested too deeply") from None
     if "0x" in text:
         # To tomllib, the IDs 0x1021 and 4129 are one number. tomlkit tells them apart, but slowly.
         import tomlkit
@@ -37,13 +46,14 @@ def parse(path: str, text: str) -> dict[str, Any]:
     return tables
 
 
-def _quote_number(text: str, error: str) -> str:
-    """TOML has no 0X, but a PCI ID may be in any letter case. Quotes the one that was refused."""
-    if not (place := re.search(r"line (\d+), column (\d+)", error)):
-        return text
-    at = sum(len(line) + 1 for line in text.split("\n")[: int(place[1]) - 1]) + int(place[2]) - 1
-    number = re.compile(r"0X[0-9a-fA-F]+").match(text, at - 1)
-    return f'{text[: at - 1]}"{number[0]}"{text[number.end() :]}' if number else text
+def upgraded(text: str) -> str:
+    """Quote each bare 0X15B3, which earlier releases read as "0X15B3" and may have stored."""
+    return _search_for(_CAPITAL_HEX).sub(lambda m: f'"{m[0]}"' if m["bare"] else m[0], text)
+
+
+def _search_for(pattern: str) -> re.Pattern[str]:
+    """Return a search whose group "bare" matches the pattern outside strings and comments."""
+    return re.compile(f"{_STRING_OR_COMMENT}|(?P<bare>{pattern})", re.DOTALL)
 
 
 def _with_spellings(value: Any, written: Any) -> Any:

@@ -126,6 +126,21 @@ def test_version_1_of_the_stored_config_opens(daemon, kubelet):
     kubelet.expect("a.io/stored", ["mlx5_0::0", "mlx5_0::1"])
 
 
+def test_an_upgrade_keeps_serving_a_config_with_a_bare_0X_number(daemon, kubelet, host):
+    """Earlier releases took such a file, and stored it as it was written."""
+    host.add_hca("other", "0000:11:00.0", vendor="8086")
+    daemon.configure(TABLE.format("stored") + "select.vendors = [0X15B3]")
+    path = str(daemon.config)
+    files = {"main": path, "toml": {path: daemon.config.read_text()}, "named_by_flags": {}}
+    put(daemon.state_dir / "config.json", json.dumps({"version": 1, "data": files}))
+    for _ in range(2):
+        daemon.start()
+        plugin = kubelet.expect("a.io/stored", ["mlx5_0"])
+        assert "write 0x15B3" in daemon.wait_problem("config", "started on the last good config")
+        daemon.stop()
+        kubelet.wait(lambda: plugin.ended, "the stream to end")  # noqa: B023
+
+
 @pytest.mark.parametrize("slip", ['host_root = "typo"', 'plugin_dri = "a"', 'run_dir = "../f/r"'])
 def test_a_slip_in_paths_does_not_keep_the_daemon_down(daemon, kubelet, host, folder, slip):
     paths = {"host_root": host.root, "run_dir": daemon.run_dir, "state_dir": daemon.state_dir}

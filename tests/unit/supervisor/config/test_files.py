@@ -60,11 +60,11 @@ def test_hex_is_a_number_where_one_is_wanted_and_its_digits_where_text_is(load):
     settings = load("""
         [[intel_gpu]]
         slots = 0x10
-        allow_ids = [0x1021, 4129, 0X56C0, 0XA]
+        allow_ids = [0x1021, 4129, 0x56C0, 0xA]
         [node]
         name = '''
         0x1f'''
-        labels = { rack = 0x0A, row = 10, "0X" = "0Xa", a = 0X1F, b = 0x1_0 }
+        labels = { rack = 0x0A, row = 10, 0X1 = "0Xa", a = "0X1F", b = 0x1_0 }
     """)
     assert settings.intel_gpu[0].slots == 16
     assert settings.intel_gpu[0].allow_ids == ("1021", "4129", "56c0", "000a")
@@ -72,10 +72,51 @@ def test_hex_is_a_number_where_one_is_wanted_and_its_digits_where_text_is(load):
     assert settings.node.labels == {
         "rack": "0x0A",
         "row": "10",
-        "0X": "0Xa",
+        "0X1": "0Xa",
         "a": "0X1F",
         "b": "16",
     }
+
+
+CAPITAL_PREFIXES = """\
+# It's 0X1 in a comment.
+node.labels = { 0X2 = "0X3 \\" 0X4", a-0X5 = '0X6', rack = 0X1F }
+hooks.command = ['/bin/echo', '''
+0X7'''', 0X8]
+[[intel_gpu]]
+allow_ids = [0x1021, # "
+    0X56C0,0XA]
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "digits"),
+    [
+        ("[[rdma]]\nselect.vendors = [0X15B3]", 2, "15B3"),
+        (CAPITAL_PREFIXES, 2, "1F"),
+        (CAPITAL_PREFIXES.replace("0X1F", "1"), 4, "8"),
+    ],
+    ids=["a list", "after keys and strings", "after a long string"],
+)
+def test_a_bare_number_with_a_capital_x_is_told_how_to_be_written(load, text, line, digits):
+    fix = f'0X{digits} is not valid TOML; write 0x{digits} with a small x, or "0X{digits}" in'
+    with pytest.raises(config.ConfigError, match=rf"d\.toml:{line}: {fix}"):
+        load(text)
+
+
+def test_a_stored_config_with_such_numbers_means_what_it_meant():
+    stored = config.ConfigFiles("/d.toml", {"/d.toml": CAPITAL_PREFIXES}, {})
+    rebuilt = config.rebuild(stored, {"config": "/d.toml"})
+    settings = rebuilt.settings
+    assert settings.node.labels == {"0X2": '0X3 " 0X4', "a-0X5": "0X6", "rack": "0X1F"}
+    assert settings.hooks[0].command == ("/bin/echo", "0X7'", "0X8")
+    assert settings.intel_gpu[0].allow_ids == ("1021", "56c0", "000a")
+    assert config.rebuild(rebuilt.files, {"config": "/d.toml"}) == rebuilt
+
+
+def test_the_state_folder_is_found_beside_such_a_number(tmp_path):
+    put(tmp_path / "d.toml", 'paths.state_dir = "/s"\nrdma.select.vendors = [0X15B3]')
+    assert config.salvage_paths({"config": str(tmp_path / "d.toml")}).state_dir == "/s"
 
 
 def test_a_flag_beats_a_variable_beats_the_file(load, monkeypatch, tmp_path):
