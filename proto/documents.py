@@ -9,6 +9,8 @@ import stat
 from collections.abc import Iterable
 
 MAX_BYTES = 1 << 20
+# Text that is copied from a web page has these for spaces, and an editor does not show them.
+NO_BREAK_SPACE = "\xa0"
 _LEFTOVERS = re.compile(
     r"(^[.#].*|.*~|.*\.(dpkg-\w+|ucf-\w+|rpm(new|save|orig)|bak|old|orig|rej|sw[a-p]|tmp|save))$"
 )
@@ -48,11 +50,6 @@ def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def read_text(path: str) -> str:
-    # A no-break space comes with text that is copied from a web page, and cannot be seen.
-    return read_verbatim(path).replace("\xa0", " ")
-
-
 def read_verbatim(path: str) -> str:
     try:
         with open(path, "rb", opener=_without_waiting) as file:
@@ -69,6 +66,9 @@ def read_verbatim(path: str) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadFile(path, "is not UTF-8 text; save it as UTF-8", line) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+read_text = read_verbatim
 
 
 def find_files(pattern: str) -> list[str]:

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 
-from devwarden.proto.documents import Allowance, BadFile, did_you_mean
+from devwarden.proto.documents import NO_BREAK_SPACE, Allowance, BadFile, did_you_mean
 
 MAX_VALUES = 50_000
 MAX_CHARACTERS = 4 << 20
@@ -191,17 +191,34 @@ def render(plain: object) -> str:
     return yaml.safe_dump(plain, sort_keys=False)
 
 
+def _with_plain_layout(path: str, text: str) -> str:
+    """Turn each no-break space into a space, except those between quotes.
+
+    YAML takes one for a letter, so a line that is indented with them would start another key.
+    """
+    spaced = text.replace(NO_BREAK_SPACE, " ")
+    parse(path, spaced)  # The scanner has no limits of its own, so this must refuse a file first.
+    characters = list(spaced)
+    for token in yaml.scan(spaced, yaml.CBaseLoader):
+        if isinstance(token, yaml.ScalarToken) and token.style in ("'", '"'):
+            quoted = slice(token.start_mark.index, token.end_mark.index)
+            characters[quoted] = text[quoted]
+    return "".join(characters)
+
+
 def parse(
     path: str, text: str, values: Allowance | None = None, *, like_kubelet: bool = False
 ) -> Item:
     """The file's one document. Blank documents around it do not count.
 
     `values` is a limit that this file shares with others. `like_kubelet`: later documents are
-    passed over, and of a key that is given twice the last counts.
+    passed over, the last of a repeated key counts, and a no-break space is never taken for a space.
     """
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids.
         text = _ESCAPE.sub(lambda pair: json.loads(f'"{pair[0]}"') if pair[1] else pair[0], text)
+    if NO_BREAK_SPACE in text and not like_kubelet:
+        text = _with_plain_layout(path, text)
     try:
         loader: Any = partial(_Loader, path=path, shared=values, repeats=like_kubelet)
         documents = (Item(path, _line(node), "", node) for node in yaml.compose_all(text, loader))

@@ -56,7 +56,7 @@ def read(flags: Mapping[str, Any]) -> Config:
     size = 0
     try:
         for path in _toml_paths(flags):
-            texts[path] = read_text(path)
+            texts[path] = toml_file.read(path)
             if (size := size + len(texts[path])) > MAX_TOTAL_BYTES:
                 raise BadFile(path, f"takes the config over {MAX_TOTAL_BYTES >> 20} MiB in all")
         return _build(texts, {}, flags)
@@ -106,7 +106,7 @@ def _toml_paths(flags: Mapping[str, Any]) -> list[str]:
 def _written_paths(path: str) -> Iterator[tuple[str, Any]]:
     """The file is cut before each header, so that a slip in one table does not hide the others."""
     with suppress(BadFile):
-        for part in re.split(r"\n(?= *\[)", toml_file.upgraded(read_text(path))):
+        for part in re.split(r"\n(?= *\[)", toml_file.upgraded(toml_file.read(path))):
             with suppress(KeyError, ValueError, AttributeError, RecursionError):
                 yield from tomllib.loads(part)["paths"].items() if "paths" in part else ()
 

@@ -1,10 +1,10 @@
-"""Parses one TOML file, and keeps the spelling of its hexadecimal numbers."""
+"""Reads and parses one TOML file, and keeps the spelling of its hexadecimal numbers."""
 
 import re
 import tomllib
 from typing import Any
 
-from devwarden.proto.documents import BadFile
+from devwarden.proto.documents import NO_BREAK_SPACE, BadFile, read_text
 
 # Each string or comment. One that is never closed matches too, which keeps a search linear.
 _STRING_OR_COMMENT = "|".join(
@@ -24,6 +24,11 @@ class Hex(int):
     """A number written as 0x15b3. Where text is wanted, such as a PCI ID, its digits count."""
 
     written: str
+
+
+def read(path: str) -> str:
+    """Return the file's text, in which a no-break space outside a string has become a space."""
+    return _search_for(NO_BREAK_SPACE).sub(lambda m: " " if m["bare"] else m[0], read_text(path))
 
 
 def parse(path: str, text: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from devwarden.proto import yamltree
 from devwarden.proto.documents import BadFile, read_text
 from devwarden.proto.settings import Compat, Settings
 from devwarden.supervisor.config import load as config
@@ -46,6 +47,50 @@ def test_encodings_and_line_endings(load, tmp_path, saved):
     assert load(saved("[[rdma]]\nslots = 2\n")).rdma[0].slots == 2
     (tmp_path / "p").write_bytes(saved("---\n---\npools:\n  shared:\n    cpus: 1-2\n---\n# end\n"))
     assert poolfile.parse("p", read_text(str(tmp_path / "p"))).pools[0].cpus == (1, 2)
+
+
+def pasted(text):
+    """Return the text as a web page gives it, with a no-break space for each space."""
+    return text.replace(" ", "\xa0")
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ('" a b "', " a b "),
+        ("'a b\\'", "a b\\"),
+        ('"a\\" # b\\\\"', 'a" # b\\'),
+        ('"""\na "b" \\""" c""""', 'a "b" """ c"'),
+        ("'''a\n 'b' c'''''", "a\n 'b' c''"),
+    ],
+)
+def test_toml_keeps_a_no_break_space_only_in_a_string(load, written, value):
+    text = f"""[[hooks]] # It's "odd\n  command = [ "/bin/echo", {written} , '', "c d" ] """
+    assert load(pasted(text)).hooks[0].command == ("/bin/echo", pasted(value), "", pasted("c d"))
+
+
+def test_the_state_folder_is_found_in_a_pasted_config_that_is_refused(tmp_path):
+    put(tmp_path / "d.toml", pasted('[[rdma\n  [paths]\n  state_dir = "/a b"'))
+    assert config.salvage_paths({"config": str(tmp_path / "d.toml")}).state_dir == "/a\xa0b"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é😀: it's bare # it's\nlist:\n  - &x \"a \\\" b\"\n  - 'c '' d' \n  - *x\n \n",
+        ' {"é\\ud83d\\ude00": "it\'s\\u0020bare",\n\t"list": [ "a \\" b", "c \' d", "a \\" b" ] }',
+    ],
+    ids=["YAML", "JSON"],
+)
+def test_yaml_and_json_keep_a_no_break_space_only_in_quotes(tmp_path, text):
+    put(tmp_path / "p", pasted(text))
+    values = [pasted(each) for each in ('a " b', "c ' d", 'a " b')]
+    document = yamltree.parse("p", read_text(str(tmp_path / "p")))
+    assert document.plain() == {"é😀": "it's bare", "list": values}
+
+
+def test_a_manifest_is_parsed_as_the_kubelet_will_get_it():
+    assert yamltree.parse("p", "a: b\xa0c", like_kubelet=True).plain() == {"a": "b\xa0c"}
 
 
 def test_toml_spellings(load):
@@ -221,6 +266,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("pools:\n\ta: 1", "p:2: .*indent with spaces"),
         ("just words", "expected keys with values"),
         ("pools: \x01", "not valid YAML"),
+        (pasted("pools:\n  a: {cpus: 1}\n b: 'c"), "p:3: is not valid YAML"),
+        (pasted("- " * 300_000), "nested more than 20 deep"),
     ],
     ids=lambda value: value[:20],
 )
