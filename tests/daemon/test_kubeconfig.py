@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import os
 import select
 import shutil
 import socket
@@ -255,3 +256,56 @@ def test_an_exec_plugin_that_fails_is_named(api, folder, monkeypatch, more, word
 def test_a_file_that_is_no_kubeconfig(api, text, words):
     api.kubeconfig.write_text(text)
     assert words in outcomes(api)[0]
+
+
+def as_yaml(api, user):
+    api.write_kubeconfig(api.cluster, user)
+    return yaml.safe_dump(json.loads(api.kubeconfig.read_text()), allow_unicode=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_kubeconfig_from_windows_keeps_its_quoted_values(api, encoding):
+    text = as_yaml(api, {"username": "a", "password": "b #\xa0c"})
+    api.kubeconfig.write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert outcomes(api) == ["Basic " + base64.b64encode("a:b #\xa0c".encode()).decode()]
+
+
+@pytest.mark.parametrize("pasted", ["\xa0\xa0\xa0\xa0token: ", "    token:\xa0"])
+def test_a_no_break_space_in_a_kubeconfigs_layout_is_named_with_its_line(api, pasted):
+    """To YAML it is a letter, so the user would have no token, and nothing would say why."""
+    before, _, after = as_yaml(api, TOKEN).partition("    token: ")
+    api.kubeconfig.write_text(before + pasted + after)
+    (found,) = outcomes(api)
+    assert f"line {len(before.splitlines()) + 1} has a no-break space" in found
+    assert SECRET not in found
+
+
+def test_a_kubeconfig_in_another_encoding_is_named_with_its_line(api):
+    api.kubeconfig.write_bytes("kind: Config\n# café\n".encode("cp1252"))
+    assert "line 2 is not printable UTF-8 text" in outcomes(api)[0]
+
+
+def test_tokens_and_certificates_from_windows(api, folder, pki):
+    def saved(name, text, encoding):
+        (folder / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
+        return name
+
+    assert outcome(api, {"tokenFile": saved("t", "one\n", "utf-8-sig")}) == "Bearer one"
+    pem = saved("pem", (pki / "first.pem").read_text(), "utf-8-sig")
+    assert outcome(api, {"client-certificate": pem, "client-key": pem}) == "first"
+    for text, encoding in (SECRET, "utf-16"), (f"{SECRET}\xa0x", "utf-8"):
+        found = outcome(api, {"tokenFile": saved("t", text, encoding)})
+        assert "write it as one line of ASCII" in found and SECRET not in found
+
+
+def test_a_file_that_would_never_end_is_refused(api, folder):
+    os.mkfifo(folder / "fifo")
+    put(folder / "large", "x" * (1 << 20))
+    assert "fifo: is not a regular file" in outcome(api, {"tokenFile": "fifo"})
+    assert "large: is over the limit of 1 MiB" in outcome(api, {"tokenFile": "large"})
+
+
+def test_null_counts_as_left_out(api, folder):
+    user = plugin(folder, {"token": "t"}, args=None, installHint=None, provideClusterInfo=None)
+    nulls = {"proxy_url": None, "insecure_skip_tls_verify": None}
+    assert outcome(api, user | {"token": None}, **nulls) == "Bearer t"

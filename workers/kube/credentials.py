@@ -47,7 +47,7 @@ class _ExecCredential(Struct, frozen=True):
 async def obtain(config: Kubeconfig) -> Credentials:
     user, pem = config.user, config.client_pem()
     if user.token_file or user.token:
-        token = config.content("", user.token_file).decode() or user.token
+        token = config.content("", user.token_file).decode("utf-8-sig", "replace") or user.token
         return Credentials(_bearer(token), pem)
     if user.exec:
         given = await _run(config, user.exec)
@@ -63,7 +63,8 @@ async def obtain(config: Kubeconfig) -> Credentials:
 def _bearer(token: str) -> str:
     # The HTTP library's own error would quote it.
     if not ((token := token.strip()).isascii() and token.isprintable()):
-        raise Unusable("its token has a line break or another character that no token has")
+        wrong = "its token has a line break or another character that no token has"
+        raise Unusable(f"{wrong}; write it as one line of ASCII")
     return token and f"Bearer {token}"
 
 

@@ -4,6 +4,7 @@ import base64
 import os
 import re
 import ssl
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ import msgspec
 import yaml
 from msgspec import Struct, field
 
-from devwarden.proto.documents import BadFile, read_text
+from devwarden.proto.documents import MAX_BYTES, NO_BREAK_SPACE
 
 T = TypeVar("T")
 _EXEC_VERSIONS = [f"client.authentication.k8s.io/{v}" for v in ("v1", "v1beta1", "v1alpha1")]
@@ -101,9 +102,9 @@ class Kubeconfig(Struct, frozen=True):
         if data or not path:
             return base64.b64decode(data)
         try:
-            return read_text(self.beside(path)).encode()
-        except BadFile as error:
-            raise Unusable(error) from None
+            return _read(self.beside(path))
+        except Unusable as error:
+            raise Unusable(f"{self.beside(path)}: {error}") from None
 
     def authority(self) -> bytes:
         cluster = self.cluster
@@ -131,6 +132,30 @@ class Kubeconfig(Struct, frozen=True):
             if client_pem:
                 context.load_cert_chain(_as_path(client_pem, files), password="")
         return context
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a no-break space outside quotes, which YAML would take for a letter of a key."""
+
+    def scan_plain(self) -> yaml.ScalarToken:
+        token: yaml.ScalarToken = super().scan_plain()
+        if NO_BREAK_SPACE in token.value:
+            line = token.start_mark.line + 1
+            raise Unusable(f"line {line} has a no-break space; type a plain space in its place")
+        return token
+
+
+def _read(path: str) -> bytes:
+    try:
+        info = os.stat(path)
+        if not stat.S_ISREG(info.st_mode):
+            raise Unusable("is not a regular file")
+        if info.st_size > MAX_BYTES:
+            raise Unusable(f"is over the limit of {MAX_BYTES >> 20} MiB; is it the right file?")
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError as error:
+        raise Unusable(f"cannot be read: {error.strerror}") from None
 
 
 def _as_path(data: bytes, files: ExitStack) -> str:
@@ -167,10 +192,12 @@ def _without_nulls(value: Any) -> Any:
 
 
 def load(path: str) -> Kubeconfig:
+    data = _read(path)
     try:
-        document = yaml.safe_load(read_text(path))
-    except BadFile as error:
-        raise Unusable(str(error).removeprefix(f"{path}: ")) from None
+        document = yaml.load(data, _Loader)
+    except yaml.reader.ReaderError as error:
+        line = data.count(b"\n", 0, error.position) + 1
+        raise Unusable(f"line {line} is not printable UTF-8 text; save it as UTF-8") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         raise Unusable("it is not YAML" + (f", at line {mark.line + 1}" if mark else "")) from None
