@@ -47,8 +47,8 @@ class _ExecCredential(Struct, frozen=True):
 async def obtain(config: Kubeconfig) -> Credentials:
     user, pem = config.user, config.client_pem()
     if user.token_file or user.token:
-        token = config.content("", user.token_file).decode("utf-8-sig", "replace") or user.token
-        return Credentials(_bearer(token), pem)
+        token = config.content(None, user.token_file).decode("utf-8-sig", "replace")
+        return Credentials(_bearer(token or user.token or ""), pem)
     if user.exec:
         given = await _run(config, user.exec)
         own_pem = f"{given.client_certificate_data}\n{given.client_key_data}".strip().encode()
@@ -56,7 +56,7 @@ async def obtain(config: Kubeconfig) -> Credentials:
         return Credentials(
             _bearer(given.token), own_pem or pem, expiry.timestamp() if expiry else math.inf
         )
-    basic = base64.b64encode(f"{user.username}:{user.password}".encode()).decode()
+    basic = base64.b64encode(f"{user.username}:{user.password or ''}".encode()).decode()
     return Credentials(f"Basic {basic}" if user.username else "", pem)
 
 
@@ -73,7 +73,7 @@ async def _run(config: Kubeconfig, plugin: Exec) -> _Status:
     try:
         child = await asyncio.create_subprocess_exec(
             config.beside(plugin.command) if "/" in plugin.command else plugin.command,
-            *plugin.args,
+            *plugin.args or (),
             env=_environment(config, plugin),
             stdin=DEVNULL,
             stdout=PIPE,
@@ -82,7 +82,7 @@ async def _run(config: Kubeconfig, plugin: Exec) -> _Status:
             preexec_fn=process.become_command,
         )
     except OSError as error:
-        hint = " ".join(plugin.install_hint.split())[:300] or "give its whole path"
+        hint = " ".join((plugin.installHint or "").split())[:300] or "give its whole path"
         raise Unusable(f"{who} cannot be run: {error.strerror}; {hint}") from None
     try:
         output, errors = await asyncio.wait_for(child.communicate(), EXEC_LIMIT)
@@ -109,9 +109,9 @@ def _environment(config: Kubeconfig, plugin: Exec) -> dict[str, str]:
     if plugin.provide_cluster_info:
         authority = base64.b64encode(config.authority()).decode()
         cluster = msgspec.structs.replace(
-            config.cluster, certificate_authority="", certificate_authority_data=authority
+            config.cluster, certificate_auth=None, certificate_auth_data=authority or None
         )
         spec["cluster"] = msgspec.to_builtins(cluster)
-    request = {"kind": "ExecCredential", "apiVersion": plugin.api_version, "spec": spec}
-    own = {variable.name: variable.value for variable in plugin.env}
+    request = {"kind": "ExecCredential", "apiVersion": plugin.apiVersion, "spec": spec}
+    own = {variable.name: variable.value for variable in plugin.env or ()}
     return process.command_environment() | own | {"KUBERNETES_EXEC_INFO": json.dumps(request)}

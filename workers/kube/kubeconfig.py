@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 import yaml
+from lightkube.config import models
 from msgspec import Struct, field
 
 from devwarden.proto.documents import MAX_BYTES, NO_BREAK_SPACE
@@ -24,56 +25,24 @@ class Unusable(Exception):
     """Its text says what is wrong with the kubeconfig."""
 
 
-class Cluster(Struct, frozen=True, rename="kebab", omit_defaults=True):
-    """Where the API server is, and how to trust it."""
+class Cluster(models.Cluster):
+    """Adds the fields that lightkube's model lacks."""
 
-    server: str = "http://localhost:8080"
-    tls_server_name: str = ""
-    proxy_url: str = ""
-    insecure_skip_tls_verify: bool = False
-    certificate_authority: str = ""
-    certificate_authority_data: str = ""
+    tls_server_name: str = field(name="tls-server-name", default="")
+    proxy_url: str = field(name="proxy-url", default="")
 
 
-class Variable(Struct, frozen=True):
-    """One of an exec plugin's environment."""
+class Exec(models.UserExec):
+    """Adds the fields that lightkube's model of an exec plugin lacks."""
 
-    name: str
-    value: str
-
-
-class Exec(Struct, frozen=True, rename="camel"):
-    """A program that prints credentials."""
-
-    api_version: str
-    command: str
-    args: tuple[str, ...] = ()
-    env: tuple[Variable, ...] = ()
-    install_hint: str = ""
-    provide_cluster_info: bool = False
-    interactive_mode: str = ""
+    provide_cluster_info: bool | None = field(name="provideClusterInfo", default=None)
+    interactive_mode: str | None = field(name="interactiveMode", default=None)
 
 
-class User(Struct, frozen=True, rename="kebab"):
-    """Who we are to the API server."""
+class User(models.User):
+    """Has the exec plugin with all its fields."""
 
-    token: str = ""
-    token_file: str = field(name="tokenFile", default="")
-    username: str = ""
-    password: str = ""
-    client_certificate: str = ""
-    client_certificate_data: str = ""
-    client_key: str = ""
-    client_key_data: str = ""
     exec: Exec | None = None
-    auth_provider: Any = None
-
-
-class _Context(Struct, frozen=True):
-    """Which cluster and which user."""
-
-    cluster: str
-    user: str = ""
 
 
 class Kubeconfig(Struct, frozen=True):
@@ -94,13 +63,13 @@ class Kubeconfig(Struct, frozen=True):
     def files(self) -> list[str]:
         """Those that it names, any of which may be replaced when credentials are rotated."""
         user = self.user
-        named = user.token_file, user.client_certificate, user.client_key
-        return [self.beside(path) for path in (*named, self.cluster.certificate_authority) if path]
+        named = user.token_file, user.client_cert, user.client_key
+        return [self.beside(path) for path in (*named, self.cluster.certificate_auth) if path]
 
-    def content(self, data: str, path: str) -> bytes:
+    def content(self, data: str | None, path: str | None) -> bytes:
         """Of something that is given either in base64 or as a file."""
         if data or not path:
-            return base64.b64decode(data)
+            return base64.b64decode(data or "")
         try:
             return _read(self.beside(path))
         except Unusable as error:
@@ -108,12 +77,12 @@ class Kubeconfig(Struct, frozen=True):
 
     def authority(self) -> bytes:
         cluster = self.cluster
-        return self.content(cluster.certificate_authority_data, cluster.certificate_authority)
+        return self.content(cluster.certificate_auth_data, cluster.certificate_auth)
 
     def client_pem(self) -> bytes:
         """The certificate and its key. The kubelet keeps both in one file."""
         user = self.user
-        certificate = self.content(user.client_certificate_data, user.client_certificate)
+        certificate = self.content(user.client_cert_data, user.client_cert)
         key = self.content(user.client_key_data, user.client_key)
         return certificate and b"\n".join((certificate, key))
 
@@ -125,7 +94,7 @@ class Kubeconfig(Struct, frozen=True):
         with ExitStack() as files, _explained("a certificate or a key cannot be loaded"):
             if authority := self.authority():
                 context.load_verify_locations(_as_path(authority, files))
-            elif self.cluster.insecure_skip_tls_verify:
+            elif self.cluster.insecure:
                 context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
             else:
                 context.load_default_certs()
@@ -178,17 +147,11 @@ def _entry(document: Any, table: str, name: object, kind: type[T]) -> T:
     for entry in entries if isinstance(entries, list) else ():
         if isinstance(entry, dict) and entry.get("name") == name:
             with _explained(f"its {table} {name}"):
-                return msgspec.convert(_without_nulls(entry.get(table) or {}), kind, strict=False)
+                fields = msgspec.convert(entry.get(table) or {}, dict[str, Any])
+                # To kubectl, a field that is null is left out.
+                given = {key: value for key, value in fields.items() if value is not None}
+                return msgspec.convert(given, kind, strict=False)
     raise Unusable(f"it has no {table} called {name}")
-
-
-def _without_nulls(value: Any) -> Any:
-    """kubectl writes `env: null`."""
-    if isinstance(value, dict):
-        return {
-            k: _without_nulls(v) if k == "exec" else v for k, v in value.items() if v is not None
-        }
-    return value
 
 
 def load(path: str) -> Kubeconfig:
@@ -204,7 +167,7 @@ def load(path: str) -> Kubeconfig:
     current = document.get("current-context") if isinstance(document, dict) else None
     if not (current and isinstance(current, str)):
         raise Unusable("it has no current-context; choose one with `kubectl config use-context`")
-    context = _entry(document, "context", current, _Context)
+    context = _entry(document, "context", current, models.Context)
     user = _entry(document, "user", context.user, User) if context.user else User()
     config = Kubeconfig(path, _entry(document, "cluster", context.cluster, Cluster), user)
     if wrong := _objection(config):
@@ -221,7 +184,7 @@ def _objection(config: Kubeconfig) -> str:
         return "its tls-server-name is not a host name"
     if user.token or user.token_file:
         return ""
-    if user.exec and user.exec.api_version not in _EXEC_VERSIONS:
+    if user.exec and user.exec.apiVersion not in _EXEC_VERSIONS:
         return f"its exec plugin needs an apiVersion such as {_EXEC_VERSIONS[0]}"
     if user.exec and user.exec.interactive_mode == "Always":
         return "its exec plugin needs a terminal, and a service has none; use a token"
