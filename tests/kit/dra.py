@@ -14,6 +14,9 @@ from tests.kit.runtime import Runtime
 from tests.rigs.waiting import wait_for
 
 PLUGIN = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/"
+_NO_ANSWER = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED
+# Prepare gives these errors while it still waits for one of the daemon's workers.
+_NOT_READY = "API server has not answered", "is still finding", "has not said that it has CDI"
 
 
 def kubelet_state(claims):
@@ -142,8 +145,23 @@ class Cluster:
         return result.error
 
     def refusal(self, claim):
-        """Prepare keeps trying for most of the time that it is given."""
-        return self.prepare(claim, limit=3)
+        """Return the error that Prepare gives once the daemon is able to judge the claim.
+
+        Prepare keeps trying for most of the time that it is given, so each call gets little. A
+        daemon that is starting or is short of CPU may need more, so it is called again, as the
+        kubelet would call it.
+        """
+
+        def verdict():
+            try:
+                error = self.prepare(claim, limit=3)
+            except grpc.RpcError as failure:
+                if failure.code() not in _NO_ANSWER:
+                    raise
+                return None
+            return None if any(words in error for words in _NOT_READY) else [error]
+
+        return wait_for(verdict, f"Prepare to judge the claim {claim}")[0]
 
     def start(self, claim, **requests):
         """A claim with a pod of the same name. Return what its container gets."""
