@@ -27,10 +27,10 @@ def file(folder, host):
 
 @pytest.fixture
 def start(daemon, file):
-    def start(text, more="", *flags):
+    def start(text, more="", *flags, **health):
         put(file, text)
         cpu = f'[cpu]\npool_files = "{file.parent}/*"\nunits_per_cpu = 2\n'
-        daemon.start(cpu + more, *flags)
+        daemon.start(cpu + more, *flags, **health)
 
     return start
 
@@ -89,9 +89,18 @@ def test_only_the_scanner_reads_the_pool_files(start, daemon, kubelet, file):
     assert watches_files("cpu") and not watches_files("cpu/exclusive_a")
 
 
-def test_300_pools_are_served(start, kubelet, host):
+@pytest.mark.timeout(600)
+def test_300_pools_are_served(start, daemon, kubelet, host):
+    def running():
+        workers = (w for w in daemon.status()["workers"] if w["state"] == "running")
+        return sum(worker["name"].startswith("cpu/exclusive_") for worker in workers)
+
     host.add_cpus(512)
-    start(pools(**{f"exclusive_{n}": n + 100 for n in range(300)}))
+    # At the tests' usual interval, these workers would make 6,000 probes a second.
+    start(pools(**{f"exclusive_{n}": n + 100 for n in range(300)}), interval=1)
+    # No pool is listed until all the workers have started, so only a lack of progress is a failure.
+    while (before := running()) < 300:
+        wait_for(lambda: running() > before, f"more than {before} workers to run", every=1)
     for n in range(300):
         kubelet.expect(f"cmss.cn/exclusive_{n}", [n + 100])
 
