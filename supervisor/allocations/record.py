@@ -397,6 +397,10 @@ def _listed_under(allocation: Allocation, pods: events.PodList) -> str:
         return (
             allocation.pod if allocation.overlaps(by_pod.get(allocation.pod, frozenset())) else ""
         )
-    listing = {pod: ids for pod, ids in reversed(by_pod.items()) if allocation.overlaps(ids)}
     # Where several pods have some of its IDs, the last pod to list its first ID is taken.
+    last_first = list(reversed(by_pod.items()))
+    for pod, ids in last_first if allocation.ids else ():
+        if allocation.ids[0] in ids:
+            return pod
+    listing = {pod: ids for pod, ids in last_first if allocation.overlaps(ids)}
     return min(listing, key=lambda pod: min(filter(allocation.covers, listing[pod])), default="")
