@@ -89,7 +89,7 @@ def _lowest(available: Sequence[str], chosen: dict[str, None], need: int) -> lis
         short = [each for each in available if len(each) <= digits and each not in chosen]
         if len(short) >= need:
             break
-    return sorted(short, key=lambda each: each.zfill(digits))[:need]
+    return sorted(sorted(short), key=len)[:need]
 
 
 def candidates(snapshot: Snapshot, free: set[str], must: Sequence[str]) -> list[Candidate]:
