@@ -89,6 +89,8 @@ class Restart(Struct, frozen=True):
     pod: str
     # It may take other adapters if its own are not to be had.
     may_move: bool
+    # Only its edit that was taken back is tried again.
+    retry_edit: bool
 
 
 class Ask(Struct, frozen=True):

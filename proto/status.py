@@ -216,13 +216,16 @@ class StaticPodStatus(Struct, frozen=True):
     settled: bool = False
     # Why its file, as that is now, will not come into force.
     error: str = ""
+    # Other names that it has in its manifests, and other files that say the same.
+    aliases: tuple[str, ...] = ()
 
     @property
     def needs_attention(self) -> bool:
         return bool(self.edit) or self.state in ("waiting", "rejected", "failed")
 
     def describe(self) -> str:
-        edit = f"; its edit waits: {self.edit}" if self.edit else ""
+        how = "is not in force" if self.edit == self.error else "waits"
+        edit = f"; its edit {how}: {self.edit}" if self.edit else ""
         state = "has failed" if self.state == "failed" else f"is {self.state}"
         return f"{self.name or self.file} {state}{self.reason and ': '}{self.reason}{edit}"
 
@@ -230,8 +233,9 @@ class StaticPodStatus(Struct, frozen=True):
 def find_static_pod(pods: Sequence[StaticPodStatus], word: str) -> StaticPodStatus:
     """Return the pod with this name or file, or raise LookupError. A namespace may be left out."""
     word = word.removeprefix("/etc/devwarden/static-pods/")
-    exact = [pod for pod in pods if pod.name in (word, f"default/{word}") and word]
-    exact += (pod for pod in pods if pod.file == word)
+    spellings = {word, f"default/{word}"} - {""}
+    exact = [pod for pod in pods if pod.name in spellings]
+    exact += (pod for pod in pods if not spellings.isdisjoint((pod.file, *pod.aliases)))
     found = exact[:1] or [pod for pod in pods if word and pod.name.partition("/")[2] == word]
     if len(found) != 1:
         names = ", ".join(pod.name or pod.file for pod in found or pods) or "none"

@@ -89,7 +89,9 @@ def build_parser() -> argparse.ArgumentParser:
     pod = "a static pod, as NAME, NAMESPACE/NAME or its file's name"
     restart = add("restart", "restart:main", "run a static pod anew, with its data", client)
     restart.add_argument("pod", metavar="POD", help=pod)
-    restart.add_argument("--move", action="store_true", help="let it take other adapters")
+    how = restart.add_mutually_exclusive_group()
+    how.add_argument("--move", action="store_true", help="let it take other adapters")
+    how.add_argument("--retry-edit", action="store_true", help="try an edit that was taken back")
     wait = add("wait", "wait:main", "wait until resources or static pods are ready", client)
     names = f"a resource, or {pod}; with none, every resource, in any health"
     wait.add_argument("names", nargs="*", metavar="NAME", help=names)

@@ -11,7 +11,10 @@ from devwarden.supervisor.cli.parser import OK
 
 def main(flags: dict[str, Any]) -> int:
     pod = encodable(flags["pod"])
-    request = control.Request("restart", restart=Restart(pod, flags["move"]))
+    request = control.Request("restart", restart=Restart(pod, flags["move"], flags["retry_edit"]))
     control.ask(run_dir(flags), request, control.STATIC_PODS_LIMIT)
-    print(printable(f"{pod} is being restarted; `devwarden wait {pod}` returns once it is ready."))
+    what = (
+        f"The edit of {pod} is tried again" if flags["retry_edit"] else f"{pod} is being restarted"
+    )
+    print(printable(f"{what}; `devwarden wait {pod}` returns once it is ready."))
     return OK

@@ -4,14 +4,14 @@ import json
 
 import yaml
 
-from tests.rigs.node import CTR, IMAGE, pod
+from tests.rigs.node import CTR, IMAGE, container, pod
 from tests.rigs.standalone import COUNT_STARTS, RDMA, SLEEP, Standalone
 from tests.rigs.static_pods import with_empty_dir
 
 
-def app(script: str = COUNT_STARTS, name: str = "app", **container) -> dict:
-    manifest = with_empty_dir(pod(name, script, {RDMA: 1}))
-    manifest["spec"]["containers"][0] |= container
+def app(script: str = COUNT_STARTS, **changes) -> dict:
+    manifest = with_empty_dir(pod("app", script, {RDMA: 1}))
+    manifest["spec"]["containers"][0] |= changes
     return manifest
 
 
@@ -64,11 +64,15 @@ def test_an_edit_that_does_not_start_is_taken_back_with_the_pods_data(node: Stan
     no_folder["spec"]["volumes"] = [
         {"name": "data", "hostPath": {"path": "/no/such", "type": "Directory"}}
     ]
+    sidecar = app()
+    crashing = container("side", "sleep 1; exit 6") | {"restartPolicy": "Always"}
+    sidecar["spec"]["initContainers"] = [crashing]
     edits = {
         "exited with 3": app("exit 3", name="renamed"),
         "cannot be started": app(command=["/no/such"], resources={}),
         "res: memory": app(resources={"limits": {RDMA: 2, "memory": "900Ti"}}),
-        "no container ran for 15 s": no_folder,
+        "container side exited with 6": sidecar,
+        "no container was seen running for 15 s": no_folder,
     }
     for starts, (why, edit) in enumerate(edits.items(), 2):
         node.write_text("app.yaml", yaml.safe_dump(edit))
@@ -81,11 +85,50 @@ def test_an_edit_that_does_not_start_is_taken_back_with_the_pods_data(node: Stan
     # It is not tried again after a reboot, but it is on request.
     node.cut_power()
     node.start()
-    assert node.starts("app", edit="it did not start") == 6
-    node.jail.sh("devwarden restart app")
+    assert node.starts("app", edit="it did not start") == 7
+    node.jail.sh("devwarden restart --retry-edit app")
     node.wait("app", "waiting", edit="it has yet to start")
     node.write(app())
-    assert node.deploy("app").returncode == 0 and node.starts("app") == 7
+    assert node.deploy("app").returncode == 0 and node.starts("app") == 8
+
+
+def test_a_revert_that_has_to_wait_still_gets_its_data_and_its_adapter(node: Standalone):
+    node.write(app())
+    node.start_daemon(min_uptime=10)
+    node.start_kubelet()
+    assert node.deploy("app").returncode == 0
+    devices = node.devices("app")
+    node.jail.sh(f"devwarden drain {devices['main'][0]}")
+    node.write(app(f"echo second; {SLEEP}", resources={}))
+    node.jail.wait_for_log("app", "second")
+    node.write(app())
+    # That is longer than the second manifest needs to count as good.
+    assert node.jail.run("devwarden wait --timeout 15 app").returncode == 1
+    node.wait_problem("its own adapter")
+    node.jail.sh("devwarden undrain --all")
+    assert node.deploy("app").returncode == 0
+    assert node.starts("app") == 2 and node.devices("app") == devices
+
+
+def test_nothing_starts_beside_a_pod_that_is_still_ending(node: Standalone):
+    def stubborn(name: str, number: int) -> str:
+        """It holds a port until its grace period is over, and says if another pod still has it."""
+        script = f"nc 127.0.0.1 80 </dev/null 2>&- && echo beside; echo up {number}; exec httpd -f"
+        return yaml.safe_dump(pod(name, script, {RDMA: 1}, terminationGracePeriodSeconds=12))
+
+    node.set_links("DOWN", 1, 2, 3)
+    node.write_text("a.yaml", stubborn("first", 1))
+    node.start_daemon(more="start_timeout = 8")
+    node.start_kubelet()
+    assert node.deploy("first").returncode == 0
+    node.write_text("a.yaml", stubborn("first", 2))
+    node.wait("first", "waiting", "for its last run to end", edit="it has yet to start")
+    node.write_text("a.yaml", stubborn("renamed", 3))
+    assert node.deploy("renamed").returncode == 0
+    assert node.jail.logs("renamed") == "up 3\n" and not node.events()
+    node.write_text("b.yaml", stubborn("next", 4))
+    node.jail.sh(f"rm {node.source}/a.yaml")
+    assert node.deploy("next").returncode == 0 and node.jail.logs("next") == "up 4\n"
 
 
 def test_a_job_runs_once_until_it_is_edited_or_restarted(node: Standalone):
@@ -148,6 +191,9 @@ def test_a_script_can_wait_for_readiness_and_restart_and_a_hook_hears_of_crashes
     node.jail.sh("devwarden restart app; devwarden wait --timeout 80 app")
     assert node.jail.container_id("app") != running
     assert node.starts("app") == 2 and node.devices("app") == devices
+    node.write_text("new.yaml", yaml.safe_dump(pod("new")) + "[")
+    assert node.jail.run("devwarden wait new").returncode == 2
+    node.jail.sh(f"rm {node.source}/new.yaml")
     assert "other is no static pod" in node.jail.run("devwarden restart other").stderr
 
     node.jail.in_pod("app", "touch /data/crash")

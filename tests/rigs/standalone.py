@@ -25,7 +25,7 @@ kubelet_root = "/run/kubelet"
 command = ["/usr/bin/tee", "-a", "/run/events"]
 events = ["pod_rejected", "pod_crashing", "pod_rolled_back", "pod_moved"]
 [static_pods]
-min_uptime = 3
+min_uptime = {min_uptime}
 {more}
 """
 
@@ -44,9 +44,11 @@ class Standalone(StaticPods):
         jail.sh(f"chmod 700 {self.source}; ln -s /var/log {self.host.root}/var")
         jail.stop_kubelet()
 
-    def start_daemon(self, boot_hold: int = 1, address: str | None = None, more: str = "") -> None:
+    def start_daemon(
+        self, boot_hold: int = 1, address: str | None = None, more: str = "", min_uptime: int = 3
+    ) -> None:
         more += "" if address is None else f'kubelet_address = "{address}"'
-        config = CONFIG.format(boot_hold=boot_hold, more=more)
+        config = CONFIG.format(boot_hold=boot_hold, more=more, min_uptime=min_uptime)
         self.daemon = self.jail.devwarden(config, "--host-root", self.host.root)
         self.jail.wait_for(lambda: self.status().get("workers"), "the daemon")
 

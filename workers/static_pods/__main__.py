@@ -30,7 +30,8 @@ def _publish_plain_pods(tree: Tree, found: sources.Sources, folder: Published) -
         elif isinstance(source, Source):
             known.append(Record(source.file, source.manifest))
     for record in known:
-        if not folder.live(record):
+        is_ending = any(run.precedes(record.file, record.current.pod) for run in file.stored.ending)
+        if not (folder.live(record) or is_ending):
             _publish(tree, record, folder, EmptyDirs(file.stored.kubelet_root))
         if record.edit:
             print(f"{record.file}: its edit is left to the daemon")

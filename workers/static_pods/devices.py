@@ -10,9 +10,9 @@ from devwarden.workers.static_pods.records import Devices, Record
 from devwarden.workers.static_pods.world import World
 
 
-def total(records: Iterable[Record]) -> Devices:
+def total(records: Iterable[Record], more: Devices | None = None) -> Devices:
     """Return the devices that these pods last had, all together."""
-    found: dict[str, Counter[str]] = {}
+    found = {resource: Counter(keys) for resource, keys in (more or {}).items()}
     for record in records:
         for resource, keys in record.devices.items():
             found.setdefault(resource, Counter()).update(keys)

@@ -134,11 +134,19 @@ class _Metadata(Struct, frozen=True):
     annotations: dict[str, str] = {}
 
 
+class _InitContainer(Struct, frozen=True, rename="camel"):
+    """An init container's spec. One that always restarts is a sidecar."""
+
+    name: str
+    restart_policy: str = ""
+
+
 class _Spec(Struct, frozen=True, rename="camel"):
     """What matters here of a pod's spec."""
 
     node_name: str = ""
     restart_policy: str = "Always"
+    init_containers: tuple[_InitContainer, ...] = ()
 
 
 class _Pod(Struct, frozen=True):
@@ -202,6 +210,8 @@ def _summarize(pod: _Pod, node: str) -> KubeletPod:
     containers = *status.init_container_statuses, *status.container_statuses
     can_finish = pod.spec.restart_policy != "Always"
     up = all(c.started or (can_finish and c.is_done) for c in status.container_statuses)
+    sidecars = {each.name for each in pod.spec.init_containers if each.restart_policy == "Always"}
+    up &= all(each.started for each in status.init_container_statuses if each.name in sidecars)
     waits = filter(None, (each.state.get("waiting") for each in containers))
     crashes = ((c.name, end) for c in containers if (end := c.last_end) and end.exit_code)
     return KubeletPod(

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections import Counter
+from contextlib import suppress
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,10 +11,6 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-_QUANTITY = re.compile(
-    r"\+?([0-9]{1,30}\.?[0-9]{0,30}|\.[0-9]{1,30})([eE][-+]?[0-9]{1,3}|[numkMGTPE]|[KMGTPE]i|)"
-)
-_POWERS = {"n": -3, "u": -2, "m": -1, "": 0, "k": 1, "K": 1, "M": 2, "G": 3, "T": 4, "P": 5, "E": 6}
 HUGE_PAGES = "hugepages-"
 Json = dict[str, Any]
 
@@ -32,18 +29,22 @@ def is_extended(resource: str) -> bool:
 
 def quantity(value: object) -> Decimal:
     """Return an amount such as 2, "500m" or "4Gi" as a number, or raise ValueError."""
-    if not (match := _QUANTITY.fullmatch(str(value or 0).strip())):
-        raise ValueError(f"{str(value)[:40]!r} is not an amount, such as 2, 500m or 4Gi")
-    number, suffix = match.groups()
-    if suffix.removesuffix("i") not in _POWERS:
-        return Decimal(number + suffix)
-    return Decimal(number) * Decimal(1024 if "i" in suffix else 1000) ** _POWERS[suffix[:1]]
+    # It is loaded late, since it is large and most nodes have no static pods.
+    from lightkube.utils.quantity import parse_quantity
+
+    # Kubernetes also takes a capital E before an exponent.
+    text = re.sub(r"E(?=[-+]?[0-9])", "e", str(value or 0).strip())
+    with suppress(ValueError):
+        if text.isascii() and (amount := parse_quantity(text)) is not None and amount >= 0:
+            return amount
+    raise ValueError(f"{str(value)[:40]!r} is not an amount, such as 2, 500m or 4Gi")
 
 
 def page_size(resource: str) -> int:
     """Return the bytes in a page of a resource such as hugepages-2Mi, or 0 for any other."""
-    size = resource.removeprefix(HUGE_PAGES)
-    return int(quantity(size)) if size != resource and _QUANTITY.fullmatch(size) else 0
+    with suppress(ValueError):
+        return int(quantity(resource[len(HUGE_PAGES) :])) if resource.startswith(HUGE_PAGES) else 0
+    return 0
 
 
 def containers(spec: Json) -> list[Json]:
@@ -92,6 +93,17 @@ class Manifest(Struct, frozen=True, dict=True):
     @property
     def grace_period(self) -> float:
         return float(self.spec.get("terminationGracePeriodSeconds", 30))
+
+    @property
+    def liveness_delay(self) -> float:
+        """Return the seconds that it takes the slowest liveness probe to find a container dead."""
+        probes = filter(None, (each.get("livenessProbe") for each in containers(self.spec)))
+        delays = (
+            probe.get("initialDelaySeconds", 0)
+            + (probe.get("periodSeconds") or 10) * (probe.get("failureThreshold") or 3)
+            for probe in probes
+        )
+        return float(max(delays, default=0))
 
     @cached_property
     def requests(self) -> tuple[Request, ...]:

@@ -5,7 +5,9 @@ it put in force. Until then the manifest before it is kept, with its volumes and
 """
 
 import math
+from collections.abc import Iterable
 
+from devwarden.proto.messages import Restart
 from devwarden.proto.status import PodState, StaticPodStatus
 from devwarden.workers.static_pods import devices, kubelet
 from devwarden.workers.static_pods.empty_dirs import Owner
@@ -27,7 +29,8 @@ RELEASE_LIMIT = 30.0
 CALM = 600.0
 # Seconds for which a pod's own adapter can seem taken while its last grant is being recorded.
 PASSING = 5.0
-STARTING = "the kubelet starts it"
+STARTING, ENDING = "the kubelet starts it", "for its last run to end"
+_UNSEEN = f"{NOT_TAKEN}. If it says nothing, check its staticPodPath"
 
 
 class StaticPod:
@@ -43,7 +46,10 @@ class StaticPod:
         self._seen: KubeletPod | None = None
         self._probation = Probation(-math.inf)
         self._trial: Trial | None = None
-        self._retry_at, self._backoff = math.inf, FIRST_RETRY
+        self._retry_at = 0.0 if record.run and record.run.spent else math.inf
+        self._backoff = FIRST_RETRY
+        # The manifest that was published at the last step.
+        self._live: Manifest | None = None
         self._could_start_since = self._stuck_since = self._calm_since = math.inf
         # The edit that the kubelet has rejected once.
         self._retried: Manifest | None = None
@@ -58,13 +64,20 @@ class StaticPod:
         record, seen = self.record, self._seen
         is_known_good = bool(seen and seen.up and record.proven and not record.alarm)
         is_up = self.state == "running" and (is_known_good or self._probation.is_steady)
-        return (is_up or self.state == "finished") and not record.edit
+        is_in_force = not record.edit and self._live in (None, record.current)
+        return (is_up or self.state == "finished") and is_in_force and not self._is_spent
 
-    def status(self, file_error: str, *, is_gone: bool) -> StaticPodStatus:
+    @property
+    def _is_spent(self) -> bool:
+        return bool(self.record.run and self.record.run.spent and not self.record.ended)
+
+    def status(self, file_error: str, copies: Iterable[str], *, is_gone: bool) -> StaticPodStatus:
         record, seen, objection = self.record, self._seen, self.objection
-        is_refused = objection and (record.failure or objection.text == NOT_TAKEN)
+        refusal = objection.text if objection and objection.text == NOT_TAKEN else record.failure
+        if self.reason == _UNSEEN and not record.edit:
+            refusal = _UNSEEN
         return StaticPodStatus(
-            self.name,
+            name := (self._live or record.current).pod,
             record.file,
             self.state,
             self.reason,
@@ -72,7 +85,8 @@ class StaticPod:
             ready=bool(seen and seen.ready and self.state == "running"),
             restarts=seen.restarts if seen else 0,
             settled=self.is_settled and not (file_error or is_gone),
-            error=file_error or (objection.text if objection and is_refused else ""),
+            error=file_error or refusal,
+            aliases=(*{m.pod for m in record.manifests} - {name}, *copies),
         )
 
     def wants(self, owner: Owner) -> bool:
@@ -104,22 +118,24 @@ class StaticPod:
         self._end_trial(folder)
         folder.withdraw(self.record)
 
-    def restart(self, world: World, *, may_move: bool) -> str:
-        """Have the pod run anew, or a failed edit tried again. Return why that cannot be done."""
+    def restart(self, world: World, wanted: Restart) -> str:
+        """Have the pod run anew, or its edit tried again. Return why that cannot be done."""
         record = self.record
-        record.may_move = may_move
-        new = record.edit if record.edit and record.failure else record.current
-        obstacle = world.supply.lack(new, record.run) or devices.wrong_adapter(world, record, new)
+        if wanted.retry_edit:
+            if not record.failure:
+                return f"{self.name} has no edit that was taken back"
+            record.failure, record.passed, self._retried = "", False, None
+            return ""
+        record.may_move = wanted.may_move
+        obstacle = world.supply.lack(record.current, record.run)
+        obstacle = obstacle or devices.wrong_adapter(world, record, record.current)
         if world.pods is None and not world.blind:
             obstacle = "the kubelet does not answer"
         if obstacle:
             record.may_move = False
             return f"{self.name} was not restarted: {obstacle}"
-        if record.failure:
-            record.failure, record.passed, self._retried = "", False, None
-        else:
-            record.ended, record.end_reason, self._backoff = "", "", FIRST_RETRY
-            self._spend_run(retry_at=world.now)
+        record.ended, record.end_reason, self._backoff = "", "", FIRST_RETRY
+        self._spend_run(retry_at=world.now)
         return ""
 
     def step(self, world: World) -> None:
@@ -131,6 +147,7 @@ class StaticPod:
             self._note_absence(world)
         self._try_edit(world)
         self._publish_next(world)
+        self._live = live.manifest if (live := world.folder.live(record)) else None
 
     def _look(self, world: World) -> KubeletPod | None:
         """Return the kubelet's pod for the published file."""
@@ -150,12 +167,15 @@ class StaticPod:
         assert run
         if self._probation.published_at == -math.inf:
             self._probation.published_at = world.now - BLIND_ADMISSION
-        delay, is_retry = record.current.grace_period, self._retried == live
-        self._probation.update(world, seen, delay=delay, is_retry=is_retry)
+        self._probation.update(world, live, seen, is_retry=self._retried == live)
         self.state, self.reason = self._describe(world, seen)
         run.began |= bool(seen and seen.began)
+        if self.state == "waiting" and seen and not seen.began:
+            self._note_queue(world, live)
         if seen and seen.state == "rejected":
-            self._take_rejection(world, live, seen)
+            self._take_rejection(world, live)
+        elif self.state == "rejected":
+            self._announce_rejection(world)
         elif run.spent:
             return
         if live != record.current and world.folder.live(record):
@@ -169,10 +189,16 @@ class StaticPod:
         if world.blind:
             return "published", ""
         if self._probation.failure:
-            return "rejected", f"{NOT_TAKEN}, unless staticPodPath is wrong"
+            return "rejected", _UNSEEN
         return "waiting", "the kubelet does not answer" if world.pods is None else STARTING
 
-    def _take_rejection(self, world: World, live: Manifest, seen: KubeletPod) -> None:
+    def _note_queue(self, world: World, live: Manifest) -> None:
+        """Say so if the pod waits for its last run, which a hung lifecycle hook can keep alive."""
+        for run in (each for each in world.ending if each.pod == live.pod):
+            stop = f"stop the containers of the pod with the UID {run.uid}, as with `crictl`"
+            self.reason, self.problem = ENDING, f"its last run outlasts its grace period; {stop}"
+
+    def _take_rejection(self, world: World, live: Manifest) -> None:
         """The rejected file stays until its next try, so that the kubelet goes on showing why."""
         record = self.record
         record.note_lost_run(has_logs=False)
@@ -182,14 +208,17 @@ class StaticPod:
         if self._retry_at == math.inf:
             self._spend_run(retry_at=world.now + self._backoff)
             self._backoff = min(self._backoff * 2, LONGEST_RETRY)
-        if record.alarm != "pod_rejected":
-            record.alarm = "pod_rejected"
-            world.announce(record, "pod_rejected", seen.reason)
-        return None
+        return self._announce_rejection(world)
+
+    def _announce_rejection(self, world: World) -> None:
+        if self.record.alarm != "pod_rejected":
+            self.record.alarm = "pod_rejected"
+            world.announce(self.record, "pod_rejected", self.reason)
 
     def _judge_edit(self, world: World, live: Manifest) -> None:
         record, probation = self.record, self._probation
-        if probation.is_steady or (world.blind and not world.config.table.asks_kubelet):
+        # A manifest that a later edit has overtaken can be good too, but not one that is reverted.
+        if record.edit and (probation.is_steady or not world.config.table.asks_kubelet):
             record.put_in_force(live)
         elif live == record.edit and probation.failure and not record.failure:
             record.failure = f"it did not start: {probation.failure}"
@@ -272,7 +301,8 @@ class StaticPod:
             wrong = "" if lack else devices.wrong_adapter(world, record, new)
             waits = lack or wrong or self._publish(world, new)
             is_problem = bool(wrong) and world.now > self._stuck_since + PASSING
-            if new == record.edit:
+            is_revert = not record.edit and self._live not in (None, new)
+            if (new == record.edit or is_revert) and waits not in (STARTING, ENDING):
                 self.objection = Objection(waits, is_problem)
             elif is_problem:
                 self.problem = wrong
@@ -289,41 +319,47 @@ class StaticPod:
             self.state, self.reason = "waiting", waits
 
     def _publish(self, world: World, new: Manifest) -> str:
-        """Publish a manifest whose devices are to be had. Return what the pod then waits for."""
-        record, live = self.record, world.folder.live(self.record)
-        if live and world.pods is None and not world.blind:
-            return "the kubelet does not answer"
-        if live and (live.manifest.pod != new.pod or self.state == "rejected"):
-            # The kubelet would start a pod of another name at once, beside the one that is ending.
-            self._spend_run(retry_at=world.now)
-            world.folder.withdraw(record)
-            self._retried, live = new if self.state == "rejected" else None, None
-            self.state, self._seen = "waiting", None
-        if waits := "" if live else self._wait_for_room(world, new):
+        """Work towards a run of a manifest whose devices are to be had. Return what it waits for."""
+        record = self.record
+        if world.folder.live(record):
+            return self._end_run(world, new)
+        if waits := self._wait_for_room(world, new):
             return waits
         if new.needs and not world.take_turn(record, devices.wishes(record, new)):
             return "for its turn"
-        if new != record.current:
-            record.proven |= bool(self._seen and self._seen.working and not record.alarm)
-            if record.ended or not record.proven:
-                record.put_in_force(new)  # There is nothing to go back to.
-        world.folder.put(record, new, "" if live else record.uid_to_keep(new), world.empty_dirs)
+        if record.ended or not record.proven:
+            record.put_in_force(new)  # There is nothing to go back to.
+        world.folder.put(record, new, record.uid_to_keep(new), world.empty_dirs)
         record.alarm = record.alarm if record.alarm == "pod_rejected" else ""
         self._probation, self._seen = Probation(world.now), None
         self._retry_at = self._could_start_since = math.inf
         self.state, self.reason = "waiting", STARTING
         return STARTING
 
+    def _end_run(self, world: World, new: Manifest) -> str:
+        """Withdraw the published pod, so that it has ended before the next one is published.
+
+        The kubelet would start the two side by side if their names differ, or if it restarts.
+        """
+        if world.pods is None and not world.blind:
+            return "the kubelet does not answer"
+        record, seen = self.record, self._seen
+        record.proven |= bool(seen and seen.working and not record.alarm and new != record.current)
+        self._retried = new if self.state == "rejected" else None
+        self._spend_run(retry_at=world.now)
+        world.folder.withdraw(record)
+        self.state, self._seen = "waiting", None
+        return ENDING
+
     def _wait_for_room(self, world: World, new: Manifest) -> str:
         """Return what a pod that is not published waits for, although its devices are to be had."""
         record, run = self.record, self.record.run
+        if any(each.precedes(record.file, new.pod) for each in world.ending):
+            return ENDING
         if new.pod in world.folder.entries or new.pod in (world.pods or ()):
             return "the kubelet still has a pod of this name"
         self._could_start_since = min(self._could_start_since, world.now)
         waited, patience = world.now - self._could_start_since, world.config.patience
-        is_ending = run and run.pod != new.pod and world.empty_dirs.has_pod(run.uid)
-        if is_ending and waited < record.current.grace_period + RELEASE_LIMIT:
-            return "for the pod that it replaces to end"
         # A held device keeps its ID, which since a reboot can be another device's name.
         if waited < RELEASE_LIMIT and world.supply.awaits_release(run.pod if run else new.pod):
             return "for the kubelet to free the devices of its last run"

@@ -4,6 +4,7 @@ import math
 import re
 
 from devwarden.workers.static_pods.kubelet import KubeletPod
+from devwarden.workers.static_pods.manifest import Manifest
 from devwarden.workers.static_pods.trial import NOT_TAKEN
 from devwarden.workers.static_pods.world import World
 
@@ -17,7 +18,7 @@ class Probation:
 
     def __init__(self, published_at: float) -> None:
         self.published_at = published_at
-        # It has run for `min_uptime` without a restart, or has finished.
+        # It has run for long enough without a restart, or has finished.
         self.is_steady = False
         # Why it has not started. This is empty while it still may.
         self.failure = ""
@@ -26,9 +27,8 @@ class Probation:
         self._restarts = 0
 
     def update(
-        self, world: World, seen: KubeletPod | None, *, delay: float, is_retry: bool
+        self, world: World, manifest: Manifest, seen: KubeletPod | None, *, is_retry: bool
     ) -> None:
-        """`delay` is the time that the pod before it may take to end."""
         now, table = world.now, world.config.table
         if not seen:
             self._up_since = self._held_up_since = self._idle_since = math.inf
@@ -40,7 +40,8 @@ class Probation:
         self._up_since = min(self._up_since, now) if seen.up else math.inf
         self._held_up_since = min(self._held_up_since, now) if seen.obstacles else math.inf
         self._idle_since = math.inf if seen.working else min(self._idle_since, now)
-        self.is_steady = seen.state == "finished" or now >= self._up_since + table.min_uptime
+        uptime = table.min_uptime + manifest.liveness_delay
+        self.is_steady = seen.state == "finished" or now >= self._up_since + uptime
         self.failure = ""
         if seen.state == "rejected":
             is_bad_luck = _ALLOCATION_FAILED.match(seen.reason) and not is_retry
@@ -49,6 +50,6 @@ class Probation:
             self.failure = seen.last_crash or seen.reason or "a container keeps ending"
         elif seen.obstacles and now >= self._held_up_since + table.min_uptime:
             self.failure = ": ".join(filter(None, seen.obstacles[0]))
-        elif not self.is_steady and now > self._idle_since + delay + table.start_timeout:
-            waited = f"no container ran for {table.start_timeout:g} s"
+        elif not self.is_steady and now > self._idle_since + table.start_timeout:
+            waited = f"no container was seen running for {table.start_timeout:g} s"
             self.failure = f"{waited}; `journalctl -u kubelet` says why"

@@ -1,7 +1,7 @@
 """The folder that the kubelet reads its static pods from. A reboot empties it.
 
-Each file is JSON with a UID that devwarden has chosen, so the kubelet replaces a pod exactly when
-that UID changes. No file's name plays a part.
+Each file is JSON with a UID that devwarden has chosen, so no file's name plays a part. A file is
+never changed: it is removed, and the pod's next run gets a new one.
 """
 
 import fcntl
@@ -106,9 +106,7 @@ class Published:
                 else volume
                 for volume in pod["spec"]["volumes"]
             ]
-        old = self.entries.get(manifest.pod)
-        file = old.file if old else self._free_name(manifest)
-        self.write(file, pod)
+        self.write(file := self._free_name(manifest), pod)
         self.entries[manifest.pod] = Entry(file, manifest, uid, store)
         record.run = Run(manifest.pod, manifest.digest, uid, store)
 

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from devwarden.proto.facts import Capacity, DeviceEvent, PodEventsTaken, StaticPods, Wish, Wishes
@@ -17,7 +18,7 @@ from devwarden.workers.static_pods.empty_dirs import EmptyDirs, Owner
 from devwarden.workers.static_pods.journal import Journal
 from devwarden.workers.static_pods.pod import StaticPod
 from devwarden.workers.static_pods.published import Published
-from devwarden.workers.static_pods.records import Record, RecordFile, ReleasedRecord
+from devwarden.workers.static_pods.records import Ending, Record, RecordFile, ReleasedRecord
 from devwarden.workers.static_pods.scanner import PublisherSpec
 from devwarden.workers.static_pods.sources import Refused, Source
 from devwarden.workers.static_pods.supply import KubeletDevices, Supply
@@ -31,6 +32,8 @@ PORT_GRACE = 30.0
 AT_REST = 5
 # Seconds between looks while a pod is being admitted.
 HURRIED = 0.2
+# Seconds beyond its grace period that the kubelet may take to end a pod.
+END_LIMIT = 30.0
 # So many events wait for the supervisor at most.
 MAX_EVENTS = 256
 _NOTHING_KNOWN = Capacity(False, {}, ())
@@ -77,11 +80,13 @@ class Publisher(Worker[PublisherSpec]):
         world = None
         try:
             world = self._look(self._open_folder())
+            published_runs = self._runs(world)
             self._match_sources(world)
             # No pod is replaced before its volumes are safe.
             problems += self._keep_volumes(world)
             self._take_asks(world)
             self._step(world)
+            self._note_ending(world, published_runs)
             problems += self._save()
             problems += self._problems(world)
             problems += self._delete_volumes(world)
@@ -142,20 +147,45 @@ class Publisher(Worker[PublisherSpec]):
         self._closed_since = min(self._closed_since, now) if closed else math.inf
         self._node = next((pod.node for pod in (pods or {}).values()), self._node)
         capacity = self.fact(Capacity) or _NOTHING_KNOWN
+        empty_dirs, stored = EmptyDirs(config.kubelet_root), self._file.stored
+        # The kubelet keeps a pod's folder until all its containers have ended.
+        stored.ending = [run for run in stored.ending if empty_dirs.has_pod(run.uid)]
+        supply = Supply(capacity, self._devices, self._node or config.node_name, stored.ending)
         return World(
             now,
             config,
             self.tree,
             folder,
-            EmptyDirs(config.kubelet_root),
+            empty_dirs,
             pods,
             self._answering_since,
             blind=not self._port or now > self._closed_since + PORT_GRACE,
-            supply=Supply(capacity, self._devices, self._node or config.node_name),
+            supply=supply,
+            ending=stored.ending,
             displaced=self._displaced,
-            take_turn=self._take_turn,
+            take_turn=partial(self._take_turn, supply),
             announce=self._announce,
         )
+
+    def _runs(self, world: World) -> dict[str, Ending]:
+        """Return each published run by its UID, as it would be if it were withdrawn now."""
+        runs = {}
+        for record in (pod.record for pod in self._pods):
+            if (run := record.run) and (live := world.folder.live(record)) and not record.ended:
+                ids: dict[str, list[str]] = {}
+                for held in world.supply.held_by(run.pod, run.uid):
+                    ids.setdefault(held.resource, []).extend(held.ids)
+                deadline = time.time() + live.manifest.grace_period + END_LIMIT
+                runs[run.uid] = Ending(run.pod, run.uid, record.file, deadline, ids)
+        return runs
+
+    def _note_ending(self, world: World, before: dict[str, Ending]) -> None:
+        still = {
+            pod.record.run.uid
+            for pod in self._pods
+            if pod.record.run and world.folder.live(pod.record)
+        }
+        self._file.stored.ending += (run for uid, run in before.items() if uid not in still)
 
     def _match_sources(self, world: World) -> None:
         by_record = {id(pod.record): pod for pod in self._pods}
@@ -178,7 +208,8 @@ class Publisher(Worker[PublisherSpec]):
                 pod.withdraw(world.folder)
                 self._pods.remove(pod)
                 del missing[pod]
-        self._pods.sort(key=lambda pod: pod.record.file)
+        # A pod that has run before comes first, so that a new one cannot hold it up.
+        self._pods.sort(key=lambda pod: (not pod.record.started, pod.record.file))
 
     def _take_asks(self, world: World) -> None:
         """Each answer goes out after this probe's report, which then shows what it has led to."""
@@ -193,9 +224,9 @@ class Publisher(Worker[PublisherSpec]):
             found = find_static_pod(self._statuses(), wanted.pod)
         except LookupError as error:
             return str(error.args[0])
-        pod = next((each for each in self._pods if each.name == found.name), None)
-        refusal = pod.restart(world, may_move=wanted.may_move) if pod else found.error
-        if not refusal:
+        pod = next((each for each in self._pods if each.record.file == found.file), None)
+        refusal = pod.restart(world, wanted) if pod else found.error
+        if not (refusal or wanted.retry_edit):
             self._lines.append(f"{found.name} is restarted on request")
         return refusal
 
@@ -216,9 +247,11 @@ class Publisher(Worker[PublisherSpec]):
     def _displaced(self) -> list[Record]:
         return [pod.record for pod in self._pods if self._folder and pod.is_displaced(self._folder)]
 
-    def _take_turn(self, record: Record, wishes: tuple[Wish, ...]) -> bool:
+    def _take_turn(self, supply: Supply, record: Record, wishes: tuple[Wish, ...]) -> bool:
         if not self._turn or (self._turn is record and wishes != self._wishes.wishes):
-            others = devices.total(each for each in self._displaced() if each is not record)
+            displaced = (each for each in self._displaced() if each is not record)
+            last = record.run.pod if record.run else ""
+            others = devices.total(displaced, supply.in_use_by_ending(other_than=last))
             self._turn, self._wishes = record, Wishes(time.monotonic_ns(), wishes, others)
         self._turn_wanted |= self._turn is record
         # Our own fact comes back once the supervisor has it.
@@ -283,10 +316,22 @@ class Publisher(Worker[PublisherSpec]):
 
     def _statuses(self) -> tuple[StaticPodStatus, ...]:
         gone = self._missing_since
-        found = [pod.status(self._errors.get(pod, ""), is_gone=pod in gone) for pod in self._pods]
+        copies = {source.file: source.copies for source in self.spec.sources.valid}
+        found = [
+            pod.status(
+                self._errors.get(pod, ""), copies.get(pod.record.file, ()), is_gone=pod in gone
+            )
+            for pod in self._pods
+        ]
         found += (
             StaticPodStatus(
-                "", each.file, "waiting", "its manifest has an error", "", error=each.error
+                "",
+                each.file,
+                "waiting",
+                "its manifest has an error",
+                "",
+                error=each.error,
+                aliases=each.names[:1],
             )
             for each in self._strays
         )

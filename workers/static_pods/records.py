@@ -39,6 +39,27 @@ class Run(Struct):
     spent: bool = False
 
 
+class Ending(Struct, frozen=True):
+    """A run that is no longer published, and whose containers may still be using their devices."""
+
+    pod: str
+    uid: str
+    # The name of the file that it came from.
+    file: str
+    # The Unix time by which it should have ended.
+    deadline: float
+    # Its device IDs, by resource.
+    ids: dict[str, list[str]]
+
+    @property
+    def is_overdue(self) -> bool:
+        return time.time() > self.deadline
+
+    def precedes(self, file: str, pod: str) -> bool:
+        """Return whether a pod of this file and name has to wait for it."""
+        return (file == self.file or pod == self.pod) and not self.is_overdue
+
+
 class Record(Struct, omit_defaults=True):
     """One static pod. This is a stored format."""
 
@@ -96,7 +117,11 @@ class Record(Struct, omit_defaults=True):
         if not (run and manifest) or run.spent or not (run.began or has_logs):
             return
         self.started |= manifest == self.current
-        if manifest.restart_policy == "Never" and not (self.ended and manifest == self.current):
+        if manifest.restart_policy != "Never" or (self.ended and manifest == self.current):
+            return
+        if manifest == self.edit and self.current.restart_policy != "Never":
+            self.failure = self.failure or f"it did not start: {INTERRUPTED}"
+        else:
             self.put_in_force(manifest)
             self.started = True
             self.end("failed", INTERRUPTED)
@@ -143,6 +168,7 @@ class Stored(Struct):
     pods: list[Record] = []
     # The kubelet's folder, where the pods' emptyDir volumes are kept.
     kubelet_root: str = "/var/lib/kubelet"
+    ending: list[Ending] = []
     # The events that the supervisor has yet to take over.
     events: list[DeviceEvent] = []
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto.documents import Allowance, BadFile, read_verbatim
 from devwarden.workers.static_pods import reading, validation
@@ -25,6 +26,8 @@ class Source(Struct, frozen=True):
     manifest: Manifest
     # The line on which it asks for each resource.
     lines: dict[str, int]
+    # The other files that say the same.
+    copies: tuple[str, ...] = ()
 
 
 class Refused(Struct, frozen=True):
@@ -88,7 +91,7 @@ def parse_all(texts: Mapping[str, str | BadFile]) -> Sources:
         if len({each.manifest for each in by_path.values()}) > 1:
             refused += _rivals(pod, by_path)
             continue
-        valid.append(by_path[first])
+        valid.append(replace(by_path[first], copies=tuple(map(os.path.basename, copies))))
         parser.warnings += (f"{path}: {first} has the same pod, which runs once" for path in copies)
     return Sources(
         tuple(sorted(valid, key=lambda each: each.file)),

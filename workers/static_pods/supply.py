@@ -14,7 +14,7 @@ from devwarden.proto.documents import not_offered
 from devwarden.proto.facts import Capacity, Held
 from devwarden.workers.host.sockets import first_listening
 from devwarden.workers.static_pods.manifest import Manifest
-from devwarden.workers.static_pods.records import Devices, Run
+from devwarden.workers.static_pods.records import Devices, Ending, Run
 
 
 class _Data(Struct, frozen=True):
@@ -67,12 +67,15 @@ class KubeletDevices:
 class Supply:
     """The kubelet's devices, less what the record of allocations has, at one moment."""
 
-    def __init__(self, capacity: Capacity, kubelet: KubeletDevices, node: str) -> None:
+    def __init__(
+        self, capacity: Capacity, kubelet: KubeletDevices, node: str, ending: Iterable[Ending]
+    ) -> None:
         # A pod has been found to wait for another's devices.
         self.contended = False
         self._capacity = capacity
         self._kubelet = kubelet
         self.node = node
+        self._ending = [run for run in ending if not run.is_overdue]
 
     @cached_property
     def _healthy(self) -> Mapping[str, frozenset[str]] | None:
@@ -94,6 +97,14 @@ class Supply:
         keys = served.keys if served else {}
         found = (keys.get(each) or keys.get(each.rstrip("0123456789")) for each in ids)
         return dict(Counter(filter(None, found)))
+
+    def in_use_by_ending(self, other_than: str) -> Devices:
+        """Return the devices of the runs that are still ending, except those of this pod."""
+        ids: dict[str, set[str]] = {}
+        for run in self._ending:
+            for resource, its in run.ids.items() if run.pod != other_than else ():
+                ids.setdefault(resource, set()).update(its)
+        return {resource: self.count_by_key(resource, its) for resource, its in ids.items()}
 
     def names_devices(self, resource: str) -> bool:
         served = self._capacity.served.get(resource)
@@ -159,4 +170,8 @@ class Supply:
         # A pod that was rejected is known only by its UID, and an earlier one only by its name.
         own = self.held_by(last.pod) + self.held_by(last.pod, last.uid) if last else []
         taken = (h.ids for h in self._capacity.held if h.resource == resource and h not in own)
-        return (self._healthy or {}).get(resource, frozenset()).difference(*taken)
+        # The kubelet frees a pod's devices as it begins to end it, while they are still in use.
+        in_use = (
+            run.ids.get(resource, ()) for run in self._ending if not last or run.pod != last.pod
+        )
+        return (self._healthy or {}).get(resource, frozenset()).difference(*taken, *in_use)

@@ -1,6 +1,6 @@
 """All that one static pod's next step depends on, at one moment."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from devwarden.proto.facts import Wish
@@ -10,7 +10,7 @@ from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.static_pods.empty_dirs import EmptyDirs
 from devwarden.workers.static_pods.kubelet import KubeletPod
 from devwarden.workers.static_pods.published import Published
-from devwarden.workers.static_pods.records import Record
+from devwarden.workers.static_pods.records import Ending, Record
 from devwarden.workers.static_pods.supply import Supply
 
 # Seconds for the kubelet to take a file. One whose event it has missed, it finds within 20.
@@ -31,6 +31,7 @@ class World(NamedTuple):
     # The kubelet runs, and yet cannot be asked.
     blind: bool
     supply: Supply
+    ending: Sequence[Ending]
     # The pods that may need their devices again, and that do not hold them now.
     displaced: Callable[[], list[Record]]
     # It returns True once it is this pod's turn, and the kubelet will be advised as it wishes.

@@ -70,7 +70,7 @@ _PHRASES = (
     r"OutOf(?:cpu|memory|pods)|CrashLoopBackOff|ImagePullBackOff|ErrImagePull",
     r"the kubelet (?:does not take it|starts it)|is not registered with the kubelet",
     r"it did not start|its image cannot be had|ErrImageNeverPull|its own adapter|is damaged",
-    r"a static pod cannot use|it was interrupted|no container ran|has yet to start",
+    r"a static pod cannot use|it was interrupted|no container was seen running|has yet to start",
     r"which has \d+ Healthy, \d+ free|no plugin offers",
     *(re.escape(os.strerror(number)) for number in errno.errorcode),
 )
