@@ -13,9 +13,9 @@ import httpx2
 
 from devwarden.proto.checkpoint import file_stamp
 from devwarden.workers.kube import credentials, kubeconfig
-from devwarden.workers.kube.budget import Budget
 from devwarden.workers.kube.credentials import Credentials
 from devwarden.workers.kube.kubeconfig import Kubeconfig, Unusable
+from devwarden.workers.kube.token_bucket import Budget
 
 # A watch is restarted after this many seconds, as a connection can die silently.
 WATCH_LIMIT = 120.0

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.settings import EventKind
 from devwarden.workers.kube.apiserver import ApiTrouble, Object
-from devwarden.workers.kube.budget import Budget
-from devwarden.workers.kube.duty import Context, Duty
+from devwarden.workers.kube.controller import Context, Duty
+from devwarden.workers.kube.token_bucket import Budget
 from devwarden.workers.kube.wording import summary, timestamp
 
 # Each device may post DEVICE_BURST events at once, and then one every DEVICE_PERIOD ticks.

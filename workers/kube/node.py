@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from devwarden.workers.kube.apiserver import Object
-from devwarden.workers.kube.budget import Budget
-from devwarden.workers.kube.duty import Context, Duty
+from devwarden.workers.kube.controller import Context, Duty
+from devwarden.workers.kube.token_bucket import Budget
 
 # BURST patches may go at once, and then one every PERIOD ticks, however often a port flaps.
 BURST, PERIOD = 10, 30.0

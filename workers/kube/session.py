@@ -23,7 +23,7 @@ from devwarden.proto.status import Sample
 from devwarden.workers.gpu.volcano.delegate import VolcanoDelegate
 from devwarden.workers.kube import checks, claims, condition, labels
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
-from devwarden.workers.kube.duty import Context, Duty
+from devwarden.workers.kube.controller import Context, Duty
 from devwarden.workers.kube.events import EventWriter
 from devwarden.workers.kube.node import NodeFollower, NodeWriter
 from devwarden.workers.kube.slices import SliceWriter

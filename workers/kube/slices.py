@@ -6,8 +6,8 @@ from typing import NamedTuple
 from devwarden.proto.claims import DRIVER, SliceDevice
 from devwarden.proto.facts import Slices
 from devwarden.workers.kube.apiserver import ApiTrouble, Object
-from devwarden.workers.kube.budget import Budget
-from devwarden.workers.kube.duty import Context, Duty
+from devwarden.workers.kube.controller import Context, Duty
+from devwarden.workers.kube.token_bucket import Budget
 
 # BURST syncs may run at once, then one every PERIOD ticks, even if another program fights us.
 BURST, PERIOD = 20, 2.0

@@ -19,9 +19,9 @@ from devwarden.workers.rdma.hca import NODES, Hca
 from devwarden.workers.rdma.monitor import Monitor
 from devwarden.workers.rdma.prober import Prober
 from devwarden.workers.rdma.quality import History
-from devwarden.workers.rdma.roster import Roster
 from devwarden.workers.rdma.round_robin import RoundRobin
 from devwarden.workers.rdma.rules import Rule, assign
+from devwarden.workers.rdma.tracker import Roster
 from devwarden.workers.rdma.verbs import Verbs
 from devwarden.workers.runtime.base import Worker, recall
 

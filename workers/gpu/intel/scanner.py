@@ -11,9 +11,9 @@ from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem
 from devwarden.proto.settings import IntelGpu
 from devwarden.proto.worker_classes import WorkerClass
-from devwarden.workers.gpu.intel import bus, drm
+from devwarden.workers.gpu.intel import drm
 from devwarden.workers.gpu.intel.card import SURVIVABILITY, CardSpec, resource
-from devwarden.workers.host import events, sysfs
+from devwarden.workers.host import events, pci, sysfs
 from devwarden.workers.runtime.base import Scanner, recall
 
 # Intel puts a processor's integrated graphics at this address.
@@ -47,7 +47,7 @@ class IntelScanner(Scanner[IntelSpec]):
         super().__init__(host, spec, memo)
         # These are the cards that have a worker, by key.
         self._known = recall(memo, dict[str, drm.Card]) or {}
-        self._bus = bus.Bus(self.tree, host.interval)
+        self._bus = pci.Bus(self.tree, host.interval)
         events.on_uevent(self, lambda event: event.get("SUBSYSTEM") in ("drm", "pci"))
 
     def probe(self) -> Report:
@@ -87,7 +87,7 @@ class IntelScanner(Scanner[IntelSpec]):
                     cards[key] = replace(cards[key], driver=old.driver)
             elif sysfs.is_folder(old.function):
                 driver = sysfs.link_name(f"{old.device}/driver")
-                if bus.is_stub(driver):
+                if pci.is_stub(driver):
                     why = f"it is now bound to {driver}"
                     skipped[key] = Skipped(old.name, key, why, pci_address=old.pci_address)
                 elif old.name in taken:
@@ -104,7 +104,7 @@ class IntelScanner(Scanner[IntelSpec]):
         for key, function in self._bus.gpus(*(table.vendor for table in tables)):
             if key in cards:
                 continue
-            excuse, bricked = bus.reserved(function), drm.in_survivability_mode(function)
+            excuse, bricked = pci.reserved(function), drm.in_survivability_mode(function)
             if not (excuse or bricked) and sysfs.link_name(f"{function}/driver"):
                 continue  # Its driver may still be loading.
             ids = sysfs.hex_id(f"{function}/vendor"), sysfs.hex_id(f"{function}/device")
@@ -112,5 +112,5 @@ class IntelScanner(Scanner[IntelSpec]):
                 excuse = "; ".join(dict.fromkeys(objections))
             elif key == _INTEGRATED and not self.spec.configured:
                 excuse = excuse or "it is built in, and no [[intel_gpu]] table asks for it"
-            fault = SURVIVABILITY if bricked else bus.NO_DRIVER
+            fault = SURVIVABILITY if bricked else pci.NO_DRIVER
             yield Skipped(key, key, excuse or fault, pci_address=key, failed=not excuse)

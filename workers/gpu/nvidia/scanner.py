@@ -17,7 +17,6 @@ from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem, of_kind
 from devwarden.proto.settings import Nvidia
 from devwarden.proto.worker_classes import WorkerClass
-from devwarden.workers.gpu.intel.bus import NO_DRIVER, Bus, reserved
 from devwarden.workers.gpu.nvidia import compat, nvml, offers, procfs, selection
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.nvml import Identity
@@ -25,6 +24,7 @@ from devwarden.workers.gpu.nvidia.offers import CardSpec
 from devwarden.workers.gpu.nvidia.watch import OPEN_LIMIT
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
+from devwarden.workers.host.pci import NO_DRIVER, Bus, reserved
 from devwarden.workers.runtime.base import Scanner, recall
 
 # NVML counts the cards once in this many polls.

@@ -8,7 +8,7 @@ from devwarden.workers.gpu.volcano import annotations, cards, pods
 from devwarden.workers.gpu.volcano.names import INDEX
 from devwarden.workers.gpu.volcano.pods import Gpus, Pod
 from devwarden.workers.kube.apiserver import ApiTrouble
-from devwarden.workers.kube.duty import Context, Duty
+from devwarden.workers.kube.controller import Context, Duty
 
 # A grant is a pod's UID, a container's name, and the indices of its cards.
 _Grant = tuple[str, str, frozenset[int]]

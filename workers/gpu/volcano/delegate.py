@@ -17,7 +17,7 @@ from devwarden.workers.gpu.volcano.corrector import Corrector
 from devwarden.workers.gpu.volcano.names import ALLOCATED
 from devwarden.workers.gpu.volcano.pods import Gpus, Pod
 from devwarden.workers.kube.apiserver import ApiTrouble, Object
-from devwarden.workers.kube.duty import Context, Duty
+from devwarden.workers.kube.controller import Context, Duty
 from devwarden.workers.kube.node import NodeFollower
 
 T = TypeVar("T")

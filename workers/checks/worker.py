@@ -8,12 +8,12 @@ from devwarden.proto.documents import BadFile, read_text
 from devwarden.proto.facts import Finding, Findings
 from devwarden.proto.kinds import CheckSpec
 from devwarden.proto.messages import Report
-from devwarden.workers import hooks
 from devwarden.workers.containers import worker as containers
 from devwarden.workers.cpu.isolation import checks as isolation
 from devwarden.workers.cpu.pinning import checks as pinning
 from devwarden.workers.cpu.source import PoolSource
 from devwarden.workers.gpu.nvidia import compat, toolkit
+from devwarden.workers.hooks import worker as hooks
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import checks as rdma_checks
 from devwarden.workers.rdma.layout import CLASS

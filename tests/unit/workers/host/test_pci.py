@@ -1,7 +1,7 @@
 """The search for GPUs on the PCI bus."""
 
-from devwarden.workers.gpu.intel.bus import Bus
 from devwarden.workers.host import sysfs
+from devwarden.workers.host.pci import Bus
 from tests.kit.gpu import DrmCard
 from tests.kit.host import put
 
