@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from devwarden.proto.stubs import cri_pb2 as pb
-from devwarden.workers.cpu.pinning.cri import Cri
+from devwarden.workers.host.cri import Cri
 
 # These are the first versions that take CDI names from the kubelet's request.
 _FIRST_WITH_CDI = {"containerd": (1, 7, 2), "cri-o": (1, 28, 0)}

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from devwarden.proto.facts import PodAnswers, PodQuestions
 from devwarden.proto.stubs import cri_pb2 as pb
-from devwarden.workers.cpu.pinning.cri import Cri
+from devwarden.workers.host.cri import Cri
 
 _POD_UID = "io.kubernetes.pod.uid"
 _NAME = "io.kubernetes.container.name"

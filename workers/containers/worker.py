@@ -13,14 +13,13 @@ from devwarden.proto.facts import Finding, PodAnswers, PodQuestions, RuntimeCdi
 from devwarden.proto.kinds import RuntimeSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import Kind, of_kind
-from devwarden.workers.cpu.pinning.endpoints import cri_sockets
 from devwarden.workers.host import kubelet
-from devwarden.workers.host.sockets import first_listening
+from devwarden.workers.host.sockets import cri_sockets, first_listening
 from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.runtime.base import Worker, recall
 
 if TYPE_CHECKING:
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.host.cri import Cri
 
 # The runtime may be absent for this many deadlines unreported, since devwarden starts before it.
 _GRACE = 6
@@ -43,9 +42,9 @@ def _connected(path: str) -> Iterator["Cri"]:
     """Open a CRI connection. The block ends silently at the first call that fails."""
     import grpc  # It is imported here so that a node without a runtime never loads it.
 
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.host.cri import Cri
 
-    with closing(Cri(path, reread_every=0)) as cri, suppress(grpc.RpcError, msgspec.MsgspecError):
+    with closing(Cri(path)) as cri, suppress(grpc.RpcError, msgspec.MsgspecError):
         yield cri
 
 

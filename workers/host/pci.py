@@ -1,5 +1,6 @@
-"""The GPUs on the PCI bus, which shows them whether or not they have a driver."""
+"""Reads the PCI bus, which shows a card whether or not it has a driver."""
 
+import os
 import time
 from collections.abc import Iterator
 
@@ -56,3 +57,28 @@ def reserved(function: str) -> str:
         return f"it is bound to {driver}" if is_stub(driver) else ""
     wish = sysfs.read(f"{function}/driver_override")
     return f"its driver_override is {wish}" if is_stub(wish) or wish == "none" else ""
+
+
+def binding(function: str) -> int:
+    """Return a number that changes whenever a driver binds the function, or 0 if none is bound."""
+    try:
+        return os.lstat(f"{function}/driver").st_ino
+    except OSError:
+        return 0
+
+
+def asleep(function: str) -> bool:
+    return sysfs.read(f"{function}/power/runtime_status") in ("suspended", "suspending", "resuming")
+
+
+def off_the_bus(function: str) -> bool:
+    """Return whether `config` reads all ones.
+
+    The read wakes the card's bridge and may wake the card, so ask `asleep` first.
+    """
+    # A healthy VF reads all ones in its first four bytes, so read more than that.
+    size = 16
+    try:
+        return sysfs.read_bytes(f"{function}/config", size) == b"\xff" * size
+    except OSError:
+        return False

@@ -3,6 +3,14 @@
 import socket
 import struct
 
+K3S_SOCKET = "/run/k3s/containerd/containerd.sock"
+# containerd's socket comes last: Docker runs one on nodes whose kubelet uses another runtime.
+_CRI_SOCKETS = K3S_SOCKET, "/run/crio/crio.sock", "/run/containerd/containerd.sock"
+
+
+def cri_sockets(configured: str, real_root: bool) -> tuple[str, ...]:
+    return (configured,) if configured else _CRI_SOCKETS if real_root else ()
+
 
 def dial(path: str) -> socket.socket | None:
     link = socket.socket(socket.AF_UNIX)

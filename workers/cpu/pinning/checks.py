@@ -6,17 +6,13 @@ from typing import TYPE_CHECKING
 from devwarden.proto.facts import Finding
 from devwarden.proto.kinds import CpuSpec
 from devwarden.workers.cpu.pinning import cpu_manager
-from devwarden.workers.cpu.pinning.endpoints import (
-    ENABLE_NRI,
-    Endpoints,
-    endpoints,
-)
+from devwarden.workers.cpu.pinning.endpoints import ENABLE_NRI, Endpoints, endpoints
 from devwarden.workers.cpu.pinning.nri import deadlock_risk
 from devwarden.workers.cpu.pinning.stops import read_log
 from devwarden.workers.host.sockets import first_listening
 
 if TYPE_CHECKING:
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.host.cri import Cri
 
 _SUBJECT = "CPU pinning"
 
@@ -50,9 +46,9 @@ def _method(allowed: Endpoints, real_root: bool) -> Iterator[Finding]:
 def _greeted(allowed: Endpoints) -> "Cri | None":
     if not (path := first_listening(allowed.cri)):
         return None
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.host.cri import Cri
 
-    cri = Cri(path, reread_every=0)
+    cri = Cri(path)
     cri.greet(seconds=3)
     cri.close()
     return cri

@@ -1,7 +1,7 @@
 """Pinning through CRI: list the containers, and update each one once it has started.
 
 It polls, because containerd 1.7 hands each CRI event to only one subscriber, and that must be
-the kubelet. This is the only module here that loads gRPC.
+the kubelet. This module loads gRPC.
 """
 
 import time
@@ -14,54 +14,34 @@ from devwarden.proto import cpulist
 from devwarden.proto.stubs import cri_pb2 as pb
 from devwarden.workers.cpu.pinning.plan import Container, Limits
 from devwarden.workers.cpu.pinning.spec import NO_SUCH_CONTAINER
+from devwarden.workers.host.cri import Cri
 
-_SERVICE = "/runtime.v1.RuntimeService/"
-_OPTIONS = (
-    ("grpc.use_local_subchannel_pool", 1),
-    ("grpc.default_authority", "localhost"),
-    ("grpc.max_receive_message_length", 64 << 20),
-)
 # Each update runs the OCI runtime, which can take longer than a probe may.
 _UPDATE_LIMIT = 30.0
 _UPDATES_AT_ONCE = 8
 _State = pb.ListContainersResponse
 
 
-class Cri:
-    """A connection to the runtime's CRI socket, and the containers that it has listed."""
+class CriPinner(Cri):
+    """A CRI connection that follows the containers, and updates their limits."""
 
     def __init__(self, path: str, reread_every: float) -> None:
-        self.path = path
+        super().__init__(path)
         self._reread_every = reread_every
-        self._channel = grpc.insecure_channel(f"unix:{path}", _OPTIONS)
-        # This is the runtime's name and version, such as "containerd v2.1.4".
-        self.version = ""
         # This is 0 if the PID is unknown, or the host root shows another machine.
         self.runtime_pid = 0
         self._reread_at: dict[str, float] = {}
         self._updates: dict[str, tuple[Limits, grpc.Future[bytes]]] = {}
         self.containers: dict[str, Container] = {}
-        self.connected = True
-        self.ready = False
-        # This says why the last poll failed.
-        self.trouble = ""
+        self._listed = False
+
+    @property
+    def ready(self) -> bool:
+        return self._listed and self.connected
 
     @property
     def busy(self) -> bool:
         return bool(self._updates)
-
-    def describe(self) -> str:
-        return f"CRI ({self.version} at {self.path})"
-
-    def greet(self, seconds: float) -> bool:
-        """Return whether the socket speaks CRI. containerd listens with CRI disabled too."""
-        try:
-            version = pb.VersionResponse.FromString(self.call("Version", b"", seconds))
-        except grpc.RpcError as error:
-            self._failed(error)
-            return False
-        self.version = f"{version.runtime_name} {version.runtime_version}"
-        return True
 
     def poll(self, seconds: float) -> None:
         """Catch up with the runtime. What does not fit into `seconds` is left for the next poll."""
@@ -78,7 +58,7 @@ class Cri:
             }
             self.containers = {id: self._container(each) for id, each in live.items()}
             self._reread_at = {id: at for id, at in self._reread_at.items() if id in live}
-            self.ready, self.trouble = True, ""
+            self._listed, self.trouble = True, ""
             for id, each in live.items():
                 if each.state == _State.RUNNING and time.monotonic() >= self._reread_at.get(id, 0):
                     self._read(id, until - time.monotonic())
@@ -114,20 +94,6 @@ class Cri:
                     yield id, change, NO_SUCH_CONTAINER if unknown else why
                 else:
                     yield id, change, ""
-
-    def close(self) -> None:
-        self._channel.close()
-
-    def _method(self, name: str) -> "grpc.UnaryUnaryMultiCallable[bytes, bytes]":
-        return self._channel.unary_unary(_SERVICE + name)
-
-    def call(self, name: str, request: bytes, seconds: float) -> bytes:
-        return self._method(name)(request, max(seconds, 0))
-
-    def _failed(self, error: grpc.RpcError) -> None:
-        self.trouble = f"CRI at {self.path}: {error.code().name}"
-        if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
-            self.connected = self.ready = False
 
     def _container(self, listed: _State.Container) -> Container:
         """Return a listed container. It counts as started once `_read` has its limits."""

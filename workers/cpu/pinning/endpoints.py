@@ -3,15 +3,9 @@
 from msgspec import Struct
 
 from devwarden.proto.settings import Cpu
+from devwarden.workers.host.sockets import cri_sockets
 
 NRI_SOCKET = "/var/run/nri/nri.sock"
-K3S_SOCKET = "/run/k3s/containerd/containerd.sock"
-# containerd's socket comes last: Docker runs one on nodes whose kubelet uses another runtime.
-CRI_SOCKETS = (
-    K3S_SOCKET,
-    "/run/crio/crio.sock",
-    "/run/containerd/containerd.sock",
-)
 ENABLE_NRI = (
     'containerd 1.7 needs `disable = false` under [plugins."io.containerd.nri.v1.nri"]; '
     "containerd 2 and CRI-O 1.30 have NRI on"
@@ -35,10 +29,6 @@ class Endpoints(Struct, frozen=True):
         keys = " or ".join(["nri_socket"] * bool(self.nri) + ["cri_socket"] * bool(cri))
         hint = "" if cri else f" ({ENABLE_NRI})"
         return f'start the runtime at {paths}{hint}, or set [cpu] {keys}, or pinning = "off"'
-
-
-def cri_sockets(configured: str, real_root: bool) -> tuple[str, ...]:
-    return (configured,) if configured else CRI_SOCKETS if real_root else ()
 
 
 def endpoints(table: Cpu, real_root: bool) -> Endpoints:

@@ -15,7 +15,7 @@ from devwarden.workers.host.sockets import dial, first_listening, peer_pid
 from devwarden.workers.runtime.base import Worker
 
 if TYPE_CHECKING:
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.cpu.pinning.cri import CriPinner
 
 # Wait this many seconds for CRI: a starting runtime can open NRI's socket before CRI answers.
 _CRI_GRACE = 2.0
@@ -38,7 +38,7 @@ class Runtime:
         self.stops = Stops(endpoints.log_file, worker.tree.real)
         self._worker = worker
         self._nri = Nri(worker, endpoints.nri, decide) if endpoints.nri else None
-        self._cri: Cri | None = None
+        self._cri: CriPinner | None = None
         # This is when NRI was first found listening since we last registered.
         self._nri_seen_at = math.inf
         self._refusals: dict[str, str] = {}
@@ -58,7 +58,7 @@ class Runtime:
     def refusal(self, container_id: str) -> str:
         return self._refusals.get(container_id, "it gives no reason")
 
-    def poll(self) -> "Nri | Cri | None":
+    def poll(self) -> "Nri | CriPinner | None":
         """Return the method that works at present, with its containers up to date."""
         self.trouble = self.why_no_nri = ""
         if nri := self._nri:
@@ -99,7 +99,7 @@ class Runtime:
         if self._nri:
             self._nri.close()
 
-    def _poll_cri(self) -> "Cri | None":
+    def _poll_cri(self) -> "CriPinner | None":
         if not (cri := self._cri or self._dial_cri()):
             return None
         self._collect_moves(cri)
@@ -111,7 +111,7 @@ class Runtime:
             self._drop_cri()
         return self._cri
 
-    def _collect_moves(self, method: "Nri | Cri") -> None:
+    def _collect_moves(self, method: "Nri | CriPinner") -> None:
         if not (cri := self._cri):
             return
         for id, change, refusal in cri.finished():
@@ -124,7 +124,7 @@ class Runtime:
                 method.containers[id] = method.containers[id].moved(change)
         self._refusals = {i: r for i, r in self._refusals.items() if r and i in method.containers}
 
-    def _register(self, nri: Nri, cri: "Cri | None") -> None:
+    def _register(self, nri: Nri, cri: "CriPinner | None") -> None:
         """Register with NRI, unless that could stall the runtime."""
         if not nri.may_register or (cri and cri.trouble):
             return
@@ -161,17 +161,17 @@ class Runtime:
             self._nri.moving.clear()
         self._cri = None
 
-    def _dial_cri(self) -> "Cri | None":
+    def _dial_cri(self) -> "CriPinner | None":
         if path := first_listening(tuple(p for p in self.endpoints.cri if p not in self._foreign)):
-            from devwarden.workers.cpu.pinning.cri import Cri
+            from devwarden.workers.cpu.pinning.cri import CriPinner
 
-            self._cri = Cri(path, self._worker.host.interval * _REREAD_EVERY)
+            self._cri = CriPinner(path, self._worker.host.interval * _REREAD_EVERY)
             if self._worker.tree.real and (link := dial(path)):
                 with link:
                     self._cri.runtime_pid = peer_pid(link)
         return self._cri
 
-    def _greet_cri(self) -> "Cri | None":
+    def _greet_cri(self) -> "CriPinner | None":
         if (cri := self._dial_cri()) and not cri.greet(_BRIEF) and not cri.connected:
             self._drop_cri()
         return self._cri

@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterable, Mapping
 
 from devwarden.proto.facts import KubeletPods
-from devwarden.workers.cpu.pinning.endpoints import K3S_SOCKET
 from devwarden.workers.cpu.pinning.plan import Container
 from devwarden.workers.cpu.pinning.spec import PATIENCE
+from devwarden.workers.host.sockets import K3S_SOCKET
 
 # At most this many bytes of a log file are read, or this many lines of the journal.
 _TAIL_BYTES, _TAIL_LINES = 4 << 20, 10_000

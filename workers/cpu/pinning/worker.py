@@ -25,7 +25,7 @@ from devwarden.workers.host.events import FolderWatch, on_uevent
 from devwarden.workers.runtime.base import Worker, recall
 
 if TYPE_CHECKING:
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.cpu.pinning.cri import CriPinner
 
 # The kubelet links a container's log here as soon as it has started it.
 _CONTAINER_LOGS = "/var/log/containers"
@@ -96,7 +96,7 @@ class PinningWorker(Worker[PinningSpec]):
             problems.append(f"containers are not pinned: {why}; {self._runtime.endpoints.advice()}")
         return self._report(note, problems)
 
-    def _mend(self, method: "Nri | Cri") -> list[str]:
+    def _mend(self, method: "Nri | CriPinner") -> list[str]:
         wanted, now = self._plan(method.containers.values()), time.monotonic()
         self._held = wanted.held
         runtime_cpus = inheritance.cpus_of(method.runtime_pid)

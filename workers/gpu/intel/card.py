@@ -17,7 +17,7 @@ from devwarden.proto.devices import (
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import IntelGpu
 from devwarden.workers.gpu.intel import drm
-from devwarden.workers.host import events, sysfs
+from devwarden.workers.host import events, pci, sysfs
 from devwarden.workers.runtime.base import Worker, recall
 
 SURVIVABILITY = "in survivability mode; flash its firmware"
@@ -64,7 +64,7 @@ class IntelCardWorker(Worker[CardSpec]):
             return False
         # "none" announces a reset from which the driver has recovered by itself.
         if event.get("WEDGED", "none") != "none":
-            self._wedge = Wedge(event["WEDGED"], drm.binding(function))
+            self._wedge = Wedge(event["WEDGED"], pci.binding(function))
         return True
 
     def preview(self) -> tuple[Offer, ...]:
@@ -80,12 +80,12 @@ class IntelCardWorker(Worker[CardSpec]):
             return Report(skipped=(skipped,), memo=self._wedge)
         device = self._device()
         fault = self._fault(device)
-        if not (fault or drm.asleep(card.function)) and drm.off_the_bus(card.function):
+        if not (fault or pci.asleep(card.function)) and pci.off_the_bus(card.function):
             fault = "it does not answer on the PCI bus"
         return Report((self._offer(replace(device, fault=fault)),), memo=self._wedge)
 
     def _forget_old_wedge(self) -> None:
-        if self._wedge and self._wedge.binding != drm.binding(self.spec.card.function):
+        if self._wedge and self._wedge.binding != pci.binding(self.spec.card.function):
             self._wedge = None
 
     def _offer(self, device: Device) -> Offer:

@@ -87,30 +87,5 @@ def _target(tree: Tree, link: str) -> str:
         return ""
 
 
-def binding(function: str) -> int:
-    """Return a number that changes whenever a driver binds the function, or 0 if none is bound."""
-    try:
-        return os.lstat(f"{function}/driver").st_ino
-    except OSError:
-        return 0
-
-
 def in_survivability_mode(function: str) -> bool:
     return sysfs.exists(f"{function}/survivability_mode")
-
-
-def asleep(function: str) -> bool:
-    return sysfs.read(f"{function}/power/runtime_status") in ("suspended", "suspending", "resuming")
-
-
-def off_the_bus(function: str) -> bool:
-    """Return whether `config` reads all ones.
-
-    The read wakes the card's bridge and may wake the card, so ask `asleep` first.
-    """
-    # A healthy VF reads all ones in its first four bytes, so read more than that.
-    size = 16
-    try:
-        return sysfs.read_bytes(f"{function}/config", size) == b"\xff" * size
-    except OSError:
-        return False

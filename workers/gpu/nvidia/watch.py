@@ -13,13 +13,12 @@ from msgspec.structs import replace
 
 from devwarden.proto.facts import GpuCard
 from devwarden.proto.settings import Action, Nvidia
-from devwarden.workers.gpu.intel import drm
 from devwarden.workers.gpu.nvidia import procfs, rules, xids
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity, Reading, Session
 from devwarden.workers.gpu.nvidia.vitals import Vitals
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import pci, sysfs
 from devwarden.workers.runtime.base import Worker
 
 # Opening may take this many deadlines. Without persistence mode, eight cards take half a minute.
@@ -33,7 +32,7 @@ class Memo(Struct, frozen=True):
 
     card: Identity | None = None
     strikes: tuple[xids.Strike, ...] = ()
-    # The XIDs happened under this binding of the driver: see `drm.binding`.
+    # The XIDs happened under this binding of the driver: see `pci.binding`.
     binding: int = 0
     # The card took its index at this time, on the monotonic clock.
     indexed_at: float = 0.0
@@ -111,7 +110,7 @@ class Watch:
         return rebound or procfs.contradicts(self._worker.tree, card, self.instances)
 
     def _is_rebound(self, card: Identity) -> bool:
-        return drm.binding(self.function(card)) != self._binding
+        return pci.binding(self.function(card)) != self._binding
 
     def configure(self, table: Nvidia) -> None:
         # Another strategy may need the memory's size, and other checks may need the events.
@@ -190,7 +189,7 @@ class Watch:
             self._session = session = Session(self._place)
         try:
             card = session.identify(with_memory=self.table.strategy != "whole")
-            binding, old = drm.binding(self.function(card)), self.card
+            binding, old = pci.binding(self.function(card)), self.card
             same = old is not None and old.uuid == card.uuid
             if not same or binding != self._binding:
                 self._strikes, self.history = (), rules.History({})

@@ -1,0 +1,50 @@
+"""A client of the container runtime's CRI socket. It loads gRPC, so import it only when needed."""
+
+import grpc
+
+from devwarden.proto.stubs import cri_pb2 as pb
+
+_SERVICE = "/runtime.v1.RuntimeService/"
+_OPTIONS = (
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.default_authority", "localhost"),
+    ("grpc.max_receive_message_length", 64 << 20),
+)
+
+
+class Cri:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._channel = grpc.insecure_channel(f"unix:{path}", _OPTIONS)
+        # This is the runtime's name and version, such as "containerd v2.1.4".
+        self.version = ""
+        self.connected = True
+        # This says why the last call failed.
+        self.trouble = ""
+
+    def describe(self) -> str:
+        return f"CRI ({self.version} at {self.path})"
+
+    def greet(self, seconds: float) -> bool:
+        """Return whether the socket speaks CRI. containerd listens with CRI disabled too."""
+        try:
+            version = pb.VersionResponse.FromString(self.call("Version", b"", seconds))
+        except grpc.RpcError as error:
+            self._failed(error)
+            return False
+        self.version = f"{version.runtime_name} {version.runtime_version}"
+        return True
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _method(self, name: str) -> "grpc.UnaryUnaryMultiCallable[bytes, bytes]":
+        return self._channel.unary_unary(_SERVICE + name)
+
+    def call(self, name: str, request: bytes, seconds: float) -> bytes:
+        return self._method(name)(request, max(seconds, 0))
+
+    def _failed(self, error: grpc.RpcError) -> None:
+        self.trouble = f"CRI at {self.path}: {error.code().name}"
+        if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+            self.connected = False
