@@ -309,6 +309,8 @@ class Findings(BaseFact, frozen=True):
     # The resources that static pods ask for, each with a file and line; those that the kubelet has.
     asked: dict[str, str] = {}
     known_to_kubelet: tuple[str, ...] = ()
+    # None of the findings quotes a user's file or program, so a report may keep them whole.
+    about_node: bool = False
 
 
 Fact = (

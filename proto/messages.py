@@ -9,7 +9,6 @@ from devwarden.proto.devices import Grant, Offer, Skipped
 from devwarden.proto.facts import Fact, Holding
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
-from devwarden.proto.worker_classes import WorkerClass
 
 
 class Unit(Struct, frozen=True):
@@ -17,7 +16,8 @@ class Unit(Struct, frozen=True):
 
     # Unique and readable, such as "rdma/0000:3b:00".
     name: str
-    worker: WorkerClass
+    # This names the worker's class as "module:Class", beneath `devwarden.workers`.
+    worker: str
     # The worker's own settings. When they change, the running worker is told.
     spec: Any = None
     # The topics of the facts that it is sent.

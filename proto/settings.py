@@ -50,6 +50,10 @@ class Table(Struct, frozen=True, forbid_unknown_fields=True):
     """A table of the config file. A key that it does not have is an error."""
 
 
+class DeviceTable(Table, frozen=True):
+    """The table of one kind of device. Its field in `Settings` needs an entry in `KINDS`."""
+
+
 class Paths(Table, frozen=True):
     """[paths]: the folders that the daemon works in."""
 
@@ -144,7 +148,7 @@ class LinkRules(Table, frozen=True):
                 raise ValueError(f"counters: {name!r} is not the name of a counter file")
 
 
-class Rdma(Table, frozen=True):
+class Rdma(DeviceTable, frozen=True):
     """[[rdma]]: one resource of HCAs."""
 
     resource: str = "tencent.com/rdma"
@@ -177,7 +181,7 @@ class Compat(Table, frozen=True):
         check_resource_name(f"{self.sriov_prefix}/pool")
 
 
-class Cpu(Table, frozen=True):
+class Cpu(DeviceTable, frozen=True):
     """[cpu]: the CPU pools, and how containers are pinned to them."""
 
     pool_files: tuple[PathName, ...] = ("/etc/cpusets-pool/*.yaml",)
@@ -198,7 +202,7 @@ class Cpu(Table, frozen=True):
         check_resource_name(f"{self.resource_prefix}/pool")
 
 
-class IntelGpu(Table, frozen=True):
+class IntelGpu(DeviceTable, frozen=True):
     """[[intel_gpu]]: one resource of DRM cards, or one for each driver."""
 
     resource: str = "intel.com/gpu"
@@ -272,7 +276,7 @@ class GpuRules(Table, frozen=True):
     drain_p2p: Warns = Warns()
 
 
-class Nvidia(Table, frozen=True):
+class Nvidia(DeviceTable, frozen=True):
     """[nvidia]: how NVIDIA GPUs are served and judged."""
 
     strategy: Literal["whole", "share", "number"] = "whole"
@@ -460,8 +464,16 @@ class Settings(Table, frozen=True):
     def __post_init__(self) -> None:
         if len(self.hooks) > MAX_HOOKS:
             raise ValueError(f"there can be at most {MAX_HOOKS} [[hooks]]")
-        names = [table.resource for table in self.rdma]
-        names += [table.resource for table in self.intel_gpu]
+        values = (getattr(self, name) for name in DEVICE_TABLES)
+        names = (table.resource for each in values if isinstance(each, tuple) for table in each)
         for name, count in Counter(names).items():
             if count > 1:
                 raise ValueError(f"two tables serve {name}; give each its own resource")
+
+
+# A device table's field is a `tuple[Table, ...]` if it may repeat, and otherwise a `Table | None`.
+DEVICE_TABLES = tuple(
+    name
+    for name, kind in Settings.__annotations__.items()
+    if issubclass((*get_args(kind), kind)[0], DeviceTable)
+)

@@ -1,5 +1,10 @@
 """Text that is safe to show."""
 
+import re
+
+# In a report, this stands for text that could have held a secret.
+LEFT_OUT = "<left out>"
+
 
 def printable(text: str) -> str:
     """Spell out control characters, so that text from users or devices stays text."""
@@ -11,6 +16,10 @@ def printable(text: str) -> str:
 def clipped(text: str, size: int) -> str:
     """Printable, and of at most so many bytes."""
     return printable(text).encode()[:size].decode(errors="ignore")
+
+
+def label_value(text: str) -> str:
+    return "-".join(re.sub(r"[^-\w. ]", "", text, flags=re.ASCII).split())[:63].strip("-_.")
 
 
 def encodable(text: str) -> str:

@@ -24,7 +24,7 @@ from devwarden.proto.facts import (
     Slices,
 )
 from devwarden.proto.isolation import Order
-from devwarden.proto.kinds import helpers
+from devwarden.proto.jobs import helpers
 from devwarden.proto.status import Status
 from devwarden.supervisor import static_pods
 from devwarden.supervisor.census import CensusSource

@@ -16,10 +16,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.facts import DeviceEvent, DeviceEvents, Fact, PodEventsTaken, StaticPods
-from devwarden.proto.kinds import KUBE, HookSpec
+from devwarden.proto.jobs import HOOK_WORKER, KUBE, HookSpec
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import DeviceEventKind, EventKind, Hook, Settings
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.supervisor.inventory.history import History
 from devwarden.supervisor.inventory.past import Told
 from devwarden.supervisor.processes.unit_tree import UnitTree
@@ -144,7 +143,7 @@ class EventLog:
         units = [
             Unit(
                 reader.name,
-                WorkerClass.HOOK,
+                HOOK_WORKER,
                 HookSpec(hook, reader.name, settings.paths.run_dir),
                 (DeviceEvents.topic_of(reader.name),),
                 acts=True,

@@ -1,7 +1,7 @@
 """Passes the commands about static pods on to their workers."""
 
 from devwarden.proto.control import ControlError
-from devwarden.proto.kinds import STATIC_POD_PUBLISHER, STATIC_POD_SCANNER
+from devwarden.proto.jobs import STATIC_POD_PUBLISHER, STATIC_POD_SCANNER
 from devwarden.proto.messages import Restart
 from devwarden.supervisor.processes.unit_tree import UnitTree
 

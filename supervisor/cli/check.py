@@ -9,7 +9,7 @@ from devwarden.proto.claims import socket_path
 from devwarden.proto.devices import DRA_PREFIX
 from devwarden.proto.documents import closest, not_offered
 from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Fact, Finding, Findings
-from devwarden.proto.kinds import checkers
+from devwarden.proto.jobs import checkers
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.supervisor.cli.client import print_json

@@ -22,15 +22,16 @@ import msgspec
 from devwarden.proto import control
 from devwarden.proto.capture import Seen
 from devwarden.proto.flags import DEFAULT_CONFIG
-from devwarden.proto.kinds import checkers
-from devwarden.proto.settings import Compat, Cpu, Settings
+from devwarden.proto.jobs import checkers
+from devwarden.proto.kinds import KINDS
+from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.proto.text import printable
 from devwarden.supervisor.cli import check, replay
 from devwarden.supervisor.cli import status as status_command
 from devwarden.supervisor.cli.parser import OK, CommandError
 from devwarden.supervisor.cli.screen import Screen
-from devwarden.supervisor.cli.shareable import config, files, journal
+from devwarden.supervisor.cli.shareable import config, journal
 from devwarden.supervisor.cli.shareable import status as shareable
 from devwarden.supervisor.cli.shareable.texts import Messages
 from devwarden.supervisor.cli.survey import survey
@@ -111,11 +112,10 @@ def _users_files(flags: dict[str, Any], settings: Settings) -> list[str]:
     """Return globs for the files whose paths a shortened message may keep."""
     named = given(flags, "config")
     main = os.path.abspath(named.value if named else DEFAULT_CONFIG)
-    compat, node = settings.compat or Compat(), settings.node
+    node = settings.node
     return [
         *(main, os.path.join(os.path.dirname(main), "conf.d/*.toml")),
-        *(getattr(compat, key) for key in files.COMPAT),
-        *(settings.cpu or Cpu()).pool_files,
+        *(path for kind in KINDS.values() for file in kind.files for path in file.paths(settings)),
         *(node.topology_file, node.kubeconfig, "/etc/devwarden/static-pods/*"),
     ]
 
@@ -135,7 +135,7 @@ def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
         yield "status.txt", _printed(lambda s: status_command.show(s, latest, unfolded=True))
         yield "status.json", _json(latest)
     findings = [*check.refused(refusal), *check.findings(settings, found, facts)]
-    findings = list(shareable.findings(findings, found, messages))
+    findings = list(shareable.findings(findings, found, facts, messages))
     devices = {(device.resource, device.name) for device in (*found.devices, *latest.devices)}
     yield "README.txt", _README
     yield "versions.txt", _versions()

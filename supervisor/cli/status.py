@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from devwarden.proto import control
-from devwarden.proto.kinds import STATIC_POD_PUBLISHER
+from devwarden.proto.jobs import STATIC_POD_PUBLISHER
 from devwarden.proto.status import DeviceStatus, ResourceStatus, Status, WorkerStatus
 from devwarden.supervisor.cli.client import print_json, run_dir
 from devwarden.supervisor.cli.parser import CRITICAL, OK, WARNING

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from devwarden.proto.facts import Fact
-from devwarden.proto.kinds import KUBE, kube
+from devwarden.proto.jobs import KUBE, kube
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Status

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from devwarden.proto.facts import PodAnswers, PodQuestions, RuntimeCdi
-from devwarden.proto.kinds import CONTAINER_RUNTIME
+from devwarden.proto.jobs import CONTAINER_RUNTIME
 from devwarden.supervisor.inventory.allocations import Allocations
 from devwarden.supervisor.processes.unit_tree import UnitTree
 

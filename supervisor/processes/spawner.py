@@ -70,7 +70,7 @@ class Spawner:
                 for _ in range(_FDS_TO_START):
                     spare.callback(os.close, os.dup(lock.fileno()))
             self._forkserver.ensure_running()
-            arguments = (unit.name, unit.worker.value, down, up, self._output, lock)
+            arguments = (unit.name, unit.worker, down, up, self._output, lock)
             process = context.Process(target=launch.enter, args=arguments)
             guard = asyncio.run_coroutine_threadsafe(self._replace_if_frozen(), loop)
             theirs.callback(guard.cancel)

@@ -1,23 +1,19 @@
-"""The checks of `devwarden check` that look at the node, and so might hang."""
+"""Runs the checks of each kind of device, and those that every node needs."""
 
 import os
 from collections.abc import Iterator
-from contextlib import suppress
+from typing import Any
 
-from devwarden.proto.documents import BadFile, read_text
+import msgspec
+
 from devwarden.proto.facts import Finding, Findings
-from devwarden.proto.kinds import CheckSpec
+from devwarden.proto.jobs import CheckSpec
+from devwarden.proto.kinds import KINDS
 from devwarden.proto.messages import Report
 from devwarden.workers.containers import worker as containers
-from devwarden.workers.cpu.isolation import checks as isolation
-from devwarden.workers.cpu.pinning import checks as pinning
-from devwarden.workers.cpu.source import PoolSource
-from devwarden.workers.gpu.nvidia import compat, toolkit
 from devwarden.workers.hooks import worker as hooks
 from devwarden.workers.host import sysfs
-from devwarden.workers.rdma import checks as rdma_checks
-from devwarden.workers.rdma.layout import CLASS
-from devwarden.workers.runtime.base import Worker
+from devwarden.workers.runtime.base import Worker, load
 from devwarden.workers.static_pods import checks as static_pods
 from devwarden.workers.topology import manager
 
@@ -35,7 +31,7 @@ def _inotify_instances_in_use() -> int:
 
 
 def _inotify() -> Finding:
-    # The second is this user namespace's own limit.
+    # The second file has this user namespace's own limit.
     files = ("/proc/sys/fs/inotify/max_user_instances", "/proc/sys/user/max_inotify_instances")
     limit = min((int(text) for text in map(sysfs.read, files) if text.isdigit()), default=0)
     free = max(limit - _inotify_instances_in_use(), 0)
@@ -55,29 +51,20 @@ class CheckWorker(Worker[CheckSpec]):
 
     def probe(self) -> Report:
         if not self._report:
-            facts = [Findings(tuple(self._findings()))]
+            kinds = (each for kind in self.spec.kinds.items() for each in self._of_kind(*kind))
+            facts = [Findings(tuple(kinds), about_node=True), Findings(tuple(self._findings()))]
             if self.spec.static_pods:
                 facts.append(static_pods.findings(self.tree, self.spec.static_pods))
             self._report = Report(facts=tuple(facts))
         return self._report
 
+    def _of_kind(self, name: str, spec: Any) -> Iterator[Finding]:
+        if checks := KINDS[name].checks:
+            yield from load(checks)(
+                self, msgspec.convert(spec, load(KINDS[name].scanner).spec_type)
+            )
+
     def _findings(self) -> Iterator[Finding]:
-        rdma, cpu = self.spec.rdma, self.spec.cpu
-        if rdma and (rdma.configured or sysfs.names(self.tree.path(CLASS))):
-            yield from rdma_checks.findings(self.tree)
-        if cpu:
-            source = PoolSource(self)
-            source.refresh(cpu.table.pool_files, cpu.node.labels)
-            if cpu.configured or source.accepted or source.problems:
-                yield from pinning.findings(cpu, self.tree.real)
-            pools = source.pools, source.topology
-            yield from isolation.findings(self.tree, cpu, self.spec.run_dir, *pools)
-        if nvidia := self.spec.nvidia:
-            table = nvidia.table
-            with suppress(BadFile):  # The scanner reports it.
-                if path := nvidia.compat_file:
-                    table = compat.read(path, read_text(path), table).table
-            yield toolkit.finding(self.tree, table)
         if self.spec.runtime:
             yield containers.finding(self.spec.runtime, self.tree)
         for wrong in filter(None, map(hooks.unusable, self.spec.hooks)):

@@ -10,7 +10,7 @@ import msgspec
 
 from devwarden.proto.checkpoint import file_stamp
 from devwarden.proto.facts import Finding, PodAnswers, PodQuestions, RuntimeCdi
-from devwarden.proto.kinds import RuntimeSpec
+from devwarden.proto.jobs import RuntimeSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import Kind, of_kind
 from devwarden.workers.host import kubelet

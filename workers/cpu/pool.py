@@ -17,6 +17,7 @@ from devwarden.proto.devices import (
     Skipped,
     env_name,
 )
+from devwarden.proto.kinds.cpu import KIND
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import Cpu
 from devwarden.workers.cpu.poolfile import Pool
@@ -74,7 +75,7 @@ def exclusive(table: Cpu, pool: Pool, topology: Topology) -> Report:
         devices.append(_device(cpu, threads, names, fault))
     resource = Resource(
         resource_name(table, pool),
-        "cpu",
+        KIND.name,
         "compact",
         dict.fromkeys(names, "ranges"),
         hotplug=False,
@@ -86,7 +87,7 @@ def exclusive(table: Cpu, pool: Pool, topology: Topology) -> Report:
 def shared(table: Cpu, pool: Pool, topology: Topology) -> Report:
     resource = Resource(
         resource_name(table, pool),
-        "cpu",
+        KIND.name,
         joins={"SHARED_CPUS": "ranges"},
         bundle=Bundle(table.units_per_cpu, per_device=True),
         scale=Scale("[cpu] units_per_cpu", table.units_per_cpu),

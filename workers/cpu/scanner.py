@@ -9,10 +9,9 @@ from msgspec import Struct
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Skipped
 from devwarden.proto.facts import NodeLabels
-from devwarden.proto.kinds import CpuSpec
+from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import of_kind
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.cpu.choice import Accepted, reach
 from devwarden.workers.cpu.pinning.spec import PinningSpec, pinning_units
 from devwarden.workers.cpu.pool import PoolSpec, resource_name
@@ -74,7 +73,7 @@ class CpuScanner(Scanner[CpuSpec]):
         units = [
             Unit(
                 f"cpu/{pool.name}",
-                WorkerClass.CPU_POOL,
+                "cpu.pool:PoolWorker",
                 PoolSpec(spec.table, pool, source.topology.known(reach(pool, source.topology))),
             )
             for pool in source.pools

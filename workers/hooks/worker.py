@@ -11,7 +11,7 @@ from urllib.parse import quote
 import msgspec
 
 from devwarden.proto.facts import DeviceEvent, DeviceEvents
-from devwarden.proto.kinds import HookSpec
+from devwarden.proto.jobs import HookSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.proto.settings import Hook

@@ -4,7 +4,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from devwarden.proto.facts import DeviceEvent, Finding
-from devwarden.proto.kinds import KubeSpec
+from devwarden.proto.jobs import KubeSpec
 from devwarden.workers.kube import events, slices
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
 

@@ -6,28 +6,21 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from devwarden.proto.facts import (
-    Census,
-    DeviceEvents,
-    Finding,
-    Granted,
-    Listing,
-    MigStrategy,
-    Slices,
-)
-from devwarden.proto.kinds import KUBE, KubeSpec
+from devwarden.proto.facts import Census, DeviceEvents, Fact, Finding, Slices
+from devwarden.proto.jobs import KUBE, KubeSpec
+from devwarden.proto.kinds import KINDS
 from devwarden.proto.messages import Answer, Ask
 from devwarden.proto.problems import Problem
 from devwarden.proto.settings import Cluster, Dra, NodeInfo
 from devwarden.proto.status import Sample
-from devwarden.workers.gpu.volcano.delegate import VolcanoDelegate
 from devwarden.workers.kube import checks, claims, condition, labels
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
 from devwarden.workers.kube.controller import Context, Duty
+from devwarden.workers.kube.delegate import Delegate
 from devwarden.workers.kube.events import EventWriter
 from devwarden.workers.kube.node import NodeFollower, NodeWriter
 from devwarden.workers.kube.slices import SliceWriter
-from devwarden.workers.runtime.base import Worker
+from devwarden.workers.runtime.base import Worker, load
 
 D = TypeVar("D", bound=Duty)
 _NOTHING = Cluster(events=False, condition=False, labels=False)
@@ -45,9 +38,10 @@ class Session:
         self._crash: BaseException | None = None
         self._spec: KubeSpec | None = None
         self._writers: list[NodeWriter] = []
-        self._volcano: VolcanoDelegate | None = None
+        self._delegate: Delegate | None = None
         self._events: EventWriter | None = None
-        self._census: tuple[Census | None, MigStrategy | None] = None, None
+        self._census: Census | None = None
+        self._label_facts: list[Fact] = []
         self._slices: SliceWriter | None = None
 
     @property
@@ -78,12 +72,13 @@ class Session:
             self._configure(worker.spec)
         if worker.spec.purpose != "serve":
             return
-        if (census := (worker.fact(Census), worker.fact(MigStrategy))) != self._census:
-            self._census = census
+        topics = {Census.topic_of(), *(t for kind in KINDS.values() for t in kind.labels_need)}
+        if (facts := [fact for fact in worker.facts if fact.topic in topics]) != self._label_facts:
+            self._label_facts, self._census = facts, worker.fact(Census)
             for writer in self._writers:
                 writer.poke()
-        if self._volcano:
-            self._volcano.show(worker.fact(Listing, self._volcano.resource), worker.fact(Granted))
+        if self._delegate and worker.spec.delegate:
+            self._delegate.update(worker.spec.delegate.spec, worker)
         if self._events and (fact := worker.fact(DeviceEvents, KUBE)):
             self._events.add(fact.events)
         if wanted := worker.fact(Slices):
@@ -133,7 +128,7 @@ class Session:
                 told.add(duty.trouble)
                 purpose = of_node if of_node and duty is self._follower else duty.purpose
                 yield Problem("api_server", f"{purpose}: {duty.trouble}")
-        yield from self._volcano.problems() if self._volcano else ()
+        yield from self._delegate.problems() if self._delegate else ()
 
     def samples(self) -> Iterator[Sample]:
         for method, count in sorted(self._context.api.connection.requests.items()):
@@ -152,7 +147,7 @@ class Session:
             self._loop.call_soon(self._context.api.connection.retire)
         self._context: Context = Context(ApiServer(node), self._tick, self._changed.set)
         self._follower = follower = self._start(NodeFollower(self._context))
-        self._volcano = self._events = self._slices = None
+        self._delegate = self._events = self._slices = None
         # These also run while they are switched off, and then remove what they have written.
         writers: dict[str, Callable[[Object], Object]] = {
             "cannot label the Node": self._label_patch,
@@ -168,14 +163,12 @@ class Session:
         if (last.name, last.kubeconfig) != (spec.node.name, spec.node.kubeconfig):
             self._connect(spec.node)
         self._spec, context, serves = spec, self._context, spec.purpose == "serve"
-        if serves and spec.volcano:
-            self._volcano = self._volcano or self._start(
-                VolcanoDelegate(context, self._follower, spec.volcano)
-            )
-            self._volcano.table = spec.volcano
+        if serves and spec.delegate:
+            make = load(spec.delegate.name)
+            self._delegate = self._delegate or self._start(make(context, self._follower))
         else:
-            self._stop(self._volcano)
-            self._volcano = None
+            self._stop(self._delegate)
+            self._delegate = None
         if serves and spec.cluster and spec.cluster.events:
             self._events = self._events or self._start(EventWriter(context))
         else:
@@ -185,19 +178,17 @@ class Session:
             duty.poke()
 
     def _label_patch(self, node: Object) -> Object:
-        census, mig = self._census
         if not (self._worker.spec.cluster or _NOTHING).labels:
             return labels.patch(node, {})
-        if not census:
+        if not self._census:
             return {}
-        strategy = mig.name if mig else "none"
-        return labels.patch(node, labels.wanted(census.groups, strategy, labels.ours(node)))
+        wanted = labels.wanted(self._census.groups, self._label_facts, labels.ours(node))
+        return labels.patch(node, wanted)
 
     def _condition_patch(self, node: Object) -> Object:
-        census, _ = self._census
         if not (self._worker.spec.cluster or _NOTHING).condition:
             return condition.patch(node, None)
-        return condition.patch(node, census.failed) if census else {}
+        return condition.patch(node, self._census.failed) if self._census else {}
 
     async def _answer(self, ask: Ask) -> Answer:
         if ask.claim:
@@ -205,8 +196,8 @@ class Session:
                 return Answer(ask.serial, claim=await claims.fetch(self._context.api, ask.claim))
             except ApiTrouble as trouble:
                 return Answer(ask.serial, refusal=str(trouble))
-        if self._volcano:
-            return await self._volcano.answer(ask)
+        if self._delegate:
+            return await self._delegate.answer(ask)
         return Answer(ask.serial, refusal="Volcano's scheduler no longer picks the cards")
 
     def _start(self, duty: D) -> D:

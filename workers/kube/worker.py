@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from devwarden.proto.facts import Fact, Findings, NodeLabels, Slices, SlicesPublished
-from devwarden.proto.kinds import KubeSpec
+from devwarden.proto.jobs import KubeSpec
 from devwarden.proto.messages import Ask, Host, Report
 from devwarden.proto.status import Sample
 from devwarden.workers.host.files import any_file
@@ -37,14 +37,15 @@ class KubeWorker(Worker[KubeSpec]):
         super().__init__(host, spec, memo)
         self._memo = recall(memo, Memo)
         self._session: Session | None = None
-        self._started = self._has_pools = False
+        self._started = self._needs_labels = False
         self._findings: Findings | None = None
 
     def probe(self) -> Report:
         spec = self.spec
         if self._memo and self._memo.node != spec.node.name:
             self._memo = None
-        self._has_pools = bool(spec.pool_files) and (self._has_pools or any_file(spec.pool_files))
+        files = spec.selector_files
+        self._needs_labels = bool(files) and (self._needs_labels or any_file(files))
         if spec.purpose != "serve":
             self._look()
         elif not self._started:
@@ -70,7 +71,9 @@ class KubeWorker(Worker[KubeSpec]):
 
     def _has_duties(self) -> bool:
         spec, marked = self.spec, self._memo and self._memo.marked
-        return bool(self._has_pools or spec.volcano or spec.cluster or marked or self.fact(Slices))
+        return bool(
+            self._needs_labels or spec.delegate or spec.cluster or marked or self.fact(Slices)
+        )
 
     def _updated(self) -> "Session":
         from devwarden.workers.kube.session import Session
@@ -81,7 +84,7 @@ class KubeWorker(Worker[KubeSpec]):
 
     def _look(self) -> None:
         spec = self.spec
-        if self._has_pools:
+        if self._needs_labels:
             with self.taking_up_to(2 * LOOK_LIMIT):
                 self._updated().read_node_within(LOOK_LIMIT)
         if spec.purpose == "check" and (spec.cluster or spec.dra) and not self._findings:
@@ -101,9 +104,11 @@ class KubeWorker(Worker[KubeSpec]):
         if session.slices_published is not None:
             facts.append(SlicesPublished(session.slices_published))
         using = "the last known ones are used" if self._memo else "none are known yet"
-        of_node = f"cannot fetch the labels of node {name}, so {using}" if self._has_pools else ""
+        of_node = (
+            f"cannot fetch the labels of node {name}, so {using}" if self._needs_labels else ""
+        )
         # `check` gives its own findings, in which an unreachable server is only a warning.
-        shown = self._has_pools or self.spec.purpose == "serve"
+        shown = self._needs_labels or self.spec.purpose == "serve"
         return Report(
             problems=tuple(session.problems(of_node)) if shown else (),
             facts=tuple(facts),

@@ -19,7 +19,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from devwarden.proto import control
-from devwarden.proto.kinds import MetricsSpec
+from devwarden.proto.jobs import MetricsSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import Kind, of_kind
 from devwarden.proto.status import LATENCY_BOUNDS, PodState, Sample, Status

@@ -3,22 +3,28 @@
 import importlib.util
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from devwarden.proto.facts import Finding
+from devwarden.proto.kinds.rdma import RdmaSpec
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma.hca import RDMA_CM
-from devwarden.workers.rdma.layout import VERBS_CLASS
+from devwarden.workers.rdma.layout import CLASS, VERBS_CLASS
+from devwarden.workers.runtime.base import Worker
 
 _RUNTIMES = ("containerd", "crio")
 
 
-def findings(tree: sysfs.Tree) -> Iterator[Finding]:
+def findings(worker: Worker[Any], spec: RdmaSpec) -> Iterator[Finding]:
+    tree = worker.tree
+    if not (spec.configured or sysfs.names(tree.path(CLASS))):
+        return
     modules = {
         "ib_uverbs": (VERBS_CLASS, "no HCA can be granted"),
         "rdma_ucm": (RDMA_CM, "pods get no rdma_cm, which most RDMA programs need"),
     }
-    for module, (sign, consequence) in modules.items():
-        if sysfs.exists(tree.path(sign)):
+    for module, (path, consequence) in modules.items():
+        if sysfs.exists(tree.path(path)):
             yield Finding("ok", "modules", f"{module} is loaded")
         else:
             missing = f"{module} is not loaded, so {consequence}"

@@ -12,7 +12,6 @@ from typing import Any
 from devwarden.proto.facts import Listing
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall
 
@@ -22,7 +21,7 @@ FOLDER = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 def unit(resources: tuple[str, ...]) -> Unit:
     return Unit(
         "rdma/devinfo",
-        WorkerClass.RDMA_DEVICE_INFO,
+        "rdma.devinfo:DeviceInfoWorker",
         resources,
         tuple(map(Listing.topic_of, resources)),
         acts=True,

@@ -21,6 +21,7 @@ from devwarden.proto.devices import (
     Skipped,
     env_name,
 )
+from devwarden.proto.kinds.rdma import KIND
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import gids
 from devwarden.workers.rdma.condition import Condition
@@ -58,11 +59,11 @@ def resource(rule: Rule) -> Resource:
     if rule.style == "shared":
         bundle = Bundle(rule.units, needs_all=rule.needs_all)
         return Resource(
-            name, "rdma", bundle=bundle, scale=Scale("rdmaHcaMax", rule.units), role="hca"
+            name, KIND.name, bundle=bundle, scale=Scale("rdmaHcaMax", rule.units), role="hca"
         )
     if rule.style == "sriov":
         return Resource(
-            name, "rdma", "spread", {f"{_sriov_variable(rule)}_INFO": "json"}, role="hca"
+            name, KIND.name, "spread", {f"{_sriov_variable(rule)}_INFO": "json"}, role="hca"
         )
     joins: dict[str, Join] = {}
     if rule.table.library_env:
@@ -70,7 +71,7 @@ def resource(rule: Rule) -> Resource:
         joins["NCCL_IB_HCA"] = "exact"
     return Resource(
         name,
-        "rdma",
+        KIND.name,
         "spread",
         joins,
         scale=Scale("slots", rule.table.slots),

@@ -9,10 +9,9 @@ from msgspec import Struct
 from devwarden.proto.devices import Offer
 from devwarden.proto.documents import BadFile
 from devwarden.proto.facts import Drained
-from devwarden.proto.kinds import RdmaSpec
+from devwarden.proto.kinds.rdma import RdmaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import of_kind
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.rdma import compat, devinfo, offers
@@ -80,7 +79,7 @@ class RdmaScanner(Scanner[RdmaSpec]):
         units = [
             Unit(
                 f"rdma/{adapter}",
-                WorkerClass.RDMA_ADAPTER,
+                "rdma.adapter:AdapterWorker",
                 AdapterSpec(adapter, tuple(hcas), self._functions.get(adapter, ()), rules),
                 needs=(Drained.topic_of(),),
                 subject=", ".join(n for n in hcas if places[n].device == places[n].physical),

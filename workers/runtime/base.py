@@ -4,6 +4,7 @@ import select
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, ClassVar, Generic, TypeVar
 
 import msgspec
@@ -124,6 +125,12 @@ class Scanner(Worker[Spec]):
 
     def period(self) -> float:
         return self.slow_period()
+
+
+def load(name: str) -> Any:
+    """Import what "module:name" names beneath `devwarden.workers`."""
+    module, _, attribute = name.partition(":")
+    return getattr(import_module(f"devwarden.workers.{module}"), attribute)
 
 
 def recall(memo: Any, kind: type[T]) -> T | None:

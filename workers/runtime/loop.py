@@ -5,13 +5,13 @@ import select
 import time
 import traceback
 from contextlib import suppress
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
 
 from devwarden.proto import framing
+from devwarden.proto.kinds import KINDS
 from devwarden.proto.messages import (
     Ask,
     Assign,
@@ -27,7 +27,7 @@ from devwarden.proto.messages import (
 )
 from devwarden.proto.status import Sample
 from devwarden.workers.runtime import process
-from devwarden.workers.runtime.base import Worker
+from devwarden.workers.runtime.base import Worker, load
 
 
 class Link:
@@ -112,6 +112,8 @@ class Loop:
         report = worker.probe()
         news: list[Message] = []
         if report != self._report:
+            if unknown := {offer.resource.kind for offer in report.offers} - KINDS.keys():
+                raise LookupError(f"a resource has the kind {min(unknown)}, which is not in KINDS")
             self._report = report
             news.append(report)
         answers, worker.answers = worker.answers, []
@@ -135,8 +137,7 @@ def main(
     output.close()
     link = Link(inbound.fileno(), outbound.fileno())
     try:
-        module, _colon, class_name = worker.partition(":")
-        kind = getattr(import_module(f"devwarden.workers.{module}"), class_name)
+        kind = load(worker)
         process.keep_capabilities(kind.capabilities)
         os.nice(kind.niceness)
         while not (messages := link.receive()):

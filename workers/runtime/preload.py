@@ -14,20 +14,21 @@ signal.signal(signal.SIGHUP, signal.SIG_IGN)
 def _load() -> None:
     import msgspec
 
+    from devwarden.proto.kinds import KINDS
     from devwarden.proto.messages import Assign, Facts
-    from devwarden.workers.cpu.pool import PoolSpec
-    from devwarden.workers.rdma.adapter import AdapterSpec, Memo
     from devwarden.workers.runtime import process
+    from devwarden.workers.runtime.base import load
 
     process.become_forkserver()
-    for name in ("runtime.loop", "cpu.scanner", "rdma.scanner"):
-        import_module(f"devwarden.workers.{name}")
+    types = [load(name) for kind in KINDS.values() for name in kind.preload]
+    for name in ("runtime.loop:main", *(kind.scanner for kind in KINDS.values() if kind.preload)):
+        load(name)
     # What multiprocessing imports in every child.
     for name in ("multiprocessing.popen_forkserver", "pkgutil"):
         import_module(name)
     # msgspec studies a type when it first meets it, and keeps what it learns.
-    for kind in (Assign, Facts, PoolSpec, AdapterSpec, Memo):
-        msgspec.msgpack.Decoder(kind)
+    for each in (Assign, Facts, *types):
+        msgspec.msgpack.Decoder(each)
 
 
 _load()

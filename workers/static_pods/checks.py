@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from devwarden.proto.facts import Finding, Findings
-from devwarden.proto.kinds import StaticPodsSpec
+from devwarden.proto.jobs import StaticPodsSpec
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.static_pods import kubelet, published, sources

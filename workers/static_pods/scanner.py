@@ -7,10 +7,9 @@ from msgspec import Struct
 
 from devwarden.proto.documents import read_verbatim
 from devwarden.proto.facts import Capacity, PodEventsTaken, Wishes
-from devwarden.proto.kinds import STATIC_POD_PUBLISHER, StaticPodsSpec
+from devwarden.proto.jobs import STATIC_POD_PUBLISHER, StaticPodsSpec
 from devwarden.proto.messages import Answer, Ask, Host, Report, Unit
 from devwarden.proto.problems import of_kind
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.runtime.base import Scanner
@@ -64,7 +63,7 @@ class StaticPodScanner(Scanner[StaticPodsSpec]):
         spec = PublisherSpec(self.spec, found)
         unit = Unit(
             STATIC_POD_PUBLISHER,
-            WorkerClass.STATIC_POD_PUBLISHER,
+            "static_pods.publisher:Publisher",
             spec,
             needs,
             patience,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from devwarden.proto.facts import Wish
-from devwarden.proto.kinds import StaticPodsSpec
+from devwarden.proto.jobs import StaticPodsSpec
 from devwarden.proto.settings import PodEventKind
 from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.static_pods.empty_dirs import EmptyDirs

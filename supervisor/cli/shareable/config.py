@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Literal, get_args, get_origin
 
@@ -13,53 +13,42 @@ from msgspec.structs import replace
 
 from devwarden.proto.documents import BadFile, find_files, read_text
 from devwarden.proto.facts import Fact, NodeLabels
-from devwarden.proto.settings import Cpu, IntelGpu, Paths, Rdma, Settings, Table
+from devwarden.proto.jobs import KUBE_MEMO
+from devwarden.proto.kinds import KINDS, with_default_tables
+from devwarden.proto.kinds.entry import ConfigFile
+from devwarden.proto.settings import Cdi, Control, Hook, Metrics, NodeInfo, Paths, Settings, Table
+from devwarden.proto.text import LEFT_OUT
 from devwarden.supervisor.cli.replay import CONFIG
 from devwarden.supervisor.cli.shareable import files
-from devwarden.supervisor.cli.shareable.texts import DEVICE_WORKER, LEFT_OUT
+from devwarden.supervisor.cli.shareable.texts import DEVICE_WORKER
 from devwarden.supervisor.system.state_files import read_boot_id
 
-# By table, the keys whose text is kept. Numbers, flags and choices always are.
-_TEXT_KEYS = {
-    "Paths": "state_dir",
-    "Selector": "names netdevs vendors device_ids drivers link_layers pci_addresses",
-    "Rdma": "resource master",
-    "Compat": "rdma_shared_config sriov_config sriov_prefix nvidia_config",
-    "Cpu": "pool_files resource_prefix nri_socket cri_socket runtime_log",
-    "IntelGpu": "resource allow_ids deny_ids vendor",
-    "GpuSelector": "uuids pci_addresses models",
-    "GpuCards": "resource",
-    "Nvidia": "resource disable_healthchecks",
-    "NodeInfo": "name labels kubelet_root topology_file",
-    "Cdi": "dir cri_socket",
-    "Metrics": "textfile",
-    "Hook": "command",
-    "Control": "group",
+# A report keeps the text of these keys, and of those that the kinds list. It always keeps numbers,
+# flags and choices.
+_TEXT_KEYS: dict[type[Table], str] = {
+    Paths: "state_dir",
+    NodeInfo: "name labels kubelet_root topology_file",
+    Cdi: "dir cri_socket",
+    Metrics: "textfile",
+    Hook: "command",
+    Control: "group",
 }
 
 
-def texts(settings: Settings, facts: Iterable[Fact], state_dir: str) -> dict[str, str]:
+def texts(written: Settings, facts: Iterable[Fact], state_dir: str) -> dict[str, str]:
     """Return the content of each file, by its name in the archive. This may block."""
-    found = {"proc/sys/kernel/random/boot_id": read_boot_id(settings.paths.host_root) + "\n"}
-    pool_files = []
-    with suppress(BadFile):
-        pool_files = [p for each in (settings.cpu or Cpu()).pool_files for p in find_files(each)]
-    used_labels = set()
-    for number, path in enumerate(sorted(set(pool_files))):
-        text = _read(path)
-        found[f"config/pools/{number:04}-{os.path.basename(path)}"] = files.yaml(text, files.POOLS)
-        used_labels |= files.selector_keys(text)
-    if not (
-        settings.rdma or settings.compat or settings.cpu or settings.intel_gpu or settings.nvidia
-    ):
-        # [cpu] must be written to move its files, and any one table turns the other kinds off.
-        settings = replace(settings, rdma=(Rdma(),), intel_gpu=(IntelGpu(),))
-        settings = replace(settings, cpu=Cpu() if pool_files else None)
-    if compat := settings.compat:
-        for key, form in files.COMPAT.items():
-            if path := getattr(compat, key):
-                found[f"config/{key}"] = files.yaml(_read(path), form)
-                compat = replace(compat, **{key: key})
+    found = {"proc/sys/kernel/random/boot_id": read_boot_id(written.paths.host_root) + "\n"}
+    # A table must be written to move its files, and any one table turns the other kinds off.
+    settings, redact = with_default_tables(written), files.Redactor()
+    for file in (file for kind in KINDS.values() for file in kind.files):
+        copies = {name: redact.file(_read(path), file) for name, path in _copies(file, written)}
+        found |= copies
+        table = getattr(settings, file.table)
+        if table and not (copies or getattr(written, file.table)):
+            table = None  # A replay would take the lack of files for a fault.
+        elif table and file.paths(settings):
+            table = replace(table, **{file.key: (f"{file.folder}/*",) if file.folder else file.key})
+        settings = replace(settings, **{file.table: table})
     node = settings.node
     if node.topology_file:
         found["config/topology.xml"] = files.topology(_read(node.topology_file))
@@ -68,15 +57,13 @@ def texts(settings: Settings, facts: Iterable[Fact], state_dir: str) -> dict[str
     settings = replace(
         settings,
         paths=Paths(state_dir="../state"),
-        cpu=settings.cpu and replace(settings.cpu, pool_files=("pools/*",)),
-        compat=compat,
-        node=replace(node, labels=_labels(fetched | node.labels, used_labels)),
+        node=replace(node, labels=redact.labels(fetched | node.labels)),
         # A replay talks to no API server.
         cluster=None,
         dra=None,
         hooks=tuple(replace(hook, command=_command(*hook.command)) for hook in settings.hooks),
     )
-    return found | _state(state_dir, used_labels) | {CONFIG: tomlkit.dumps(_written(settings))}
+    return found | _state(state_dir, redact) | {CONFIG: tomlkit.dumps(_written(settings))}
 
 
 def _read(path: str) -> str:
@@ -85,9 +72,14 @@ def _read(path: str) -> str:
     return ""
 
 
-def _labels(labels: Mapping[str, str], used: Collection[str]) -> dict[str, str]:
-    """A node with no labels at all takes a lone pool file, so one label stands for the unused."""
-    return dict((k, v) if k in used else (LEFT_OUT, LEFT_OUT) for k, v in labels.items())
+def _copies(file: ConfigFile, settings: Settings) -> list[tuple[str, str]]:
+    """Return the name in the archive and the path of each file that a setting names."""
+    if not file.folder:
+        return [(f"config/{file.key}", path) for path in file.paths(settings)]
+    with suppress(BadFile):
+        paths = enumerate(sorted({p for glob in file.paths(settings) for p in find_files(glob)}))
+        return [(f"config/{file.folder}/{n:04}-{os.path.basename(p)}", p) for n, p in paths]
+    return []
 
 
 def _command(program: str, *arguments: str) -> tuple[str, ...]:
@@ -98,7 +90,8 @@ def _command(program: str, *arguments: str) -> tuple[str, ...]:
 def _written(value: Any) -> Any:
     """Return the settings as a user would write them: without the defaults."""
     if isinstance(value, Table):
-        listed = _TEXT_KEYS.get(type(value).__name__, "").split()
+        lists = _TEXT_KEYS, *(kind.text_keys for kind in KINDS.values())
+        listed = [key for each in lists for key in each.get(type(value), "").split()]
         fields = ((f, getattr(value, f.name)) for f in msgspec.structs.fields(value))
         return {
             f.name: _written(v)
@@ -124,7 +117,7 @@ def _default_of(field: msgspec.structs.FieldInfo) -> Any:
     return field.default_factory() if field.default is msgspec.NODEFAULT else field.default
 
 
-def _state(folder: str, used_labels: Collection[str]) -> dict[str, str]:
+def _state(folder: str, redact: files.Redactor) -> dict[str, str]:
     found = {}
     for name in ("drains.json", "memos.json"):
         with suppress(OSError, ValueError, KeyError), open(f"{folder}/{name}", "rb") as file:
@@ -133,38 +126,16 @@ def _state(folder: str, used_labels: Collection[str]) -> dict[str, str]:
                 stored["data"] = {
                     unit: memo | {"value": value}
                     for unit, memo in stored["data"].items()
-                    if (value := _memo(unit, memo["value"], used_labels))
+                    if (value := _memo(unit, memo["value"], redact))
                 }
             found[f"state/{name}"] = json.dumps(stored)
     return found
 
 
-def _memo(unit: str, value: Any, used_labels: Collection[str]) -> Any:
+def _memo(unit: str, value: Any, redact: files.Redactor) -> Any:
     """Return what a replay needs of a unit's memo, or None."""
-    match unit, value:
-        case "rdma", {"texts": last_good, "boot_id": boot_id, "functions": functions}:
-            known = files.COMPAT.keys() & last_good.keys()
-            last_good = {key: files.yaml(last_good[key], files.COMPAT[key]) for key in known}
-            return {"texts": last_good, "boot_id": boot_id, "functions": functions}
-        case "nvidia", {"text": text}:
-            return {"text": files.yaml(text, files.COMPAT["nvidia_config"])}
-        case "cpu", {"accepted": accepted, "boot_id": boot_id, "cpus": cpus}:
-            accepted = accepted and _accepted(accepted["file"], accepted["labels"], used_labels)
-            return {"accepted": accepted, "boot_id": boot_id, "cpus": cpus}
-    # The memo of the worker that talks to the API server is stored under a CPU's name.
-    of_devices = unit == "intel" or (re.fullmatch(DEVICE_WORKER, unit) and unit != "cpu/labels")
-    return value if of_devices else None
-
-
-def _accepted(file: Any, labels: Mapping[str, str], used_labels: Collection[str]) -> Any:
-    """Return the last good pools without their errors' texts, which quote the file."""
-    pools = [
-        {key: pool[key] for key in ("line", "cpus", "multi_threaded")}
-        | {"name": files.pool_name(pool["name"], not pool["error"], number)}
-        | {"error": pool["error"] and LEFT_OUT}
-        for number, pool in enumerate(file["pools"], 1)
-    ]
-    return {
-        "file": {"path": file["path"], "selector": file["selector"], "pools": pools},
-        "labels": _labels(labels, used_labels),
-    }
+    for kind in KINDS.values():
+        if unit == kind.unit and kind.redact_memo and isinstance(value, dict):
+            with suppress(KeyError):  # An earlier release may have stored less.
+                return kind.redact_memo(value, redact)
+    return value if re.fullmatch(DEVICE_WORKER, unit) and unit != KUBE_MEMO else None

@@ -10,13 +10,8 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from devwarden.proto.text import printable
-from devwarden.supervisor.cli.shareable.texts import (
-    DEVICE_WORKER,
-    LEFT_OUT,
-    Messages,
-    about_the_node,
-)
+from devwarden.proto.text import LEFT_OUT, printable
+from devwarden.supervisor.cli.shareable.texts import DEVICE_WORKER, Messages, about_the_node
 
 COMMAND = (
     "journalctl",

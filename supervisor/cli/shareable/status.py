@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from devwarden.proto.devices import Attributes, DeviceNode, Grant, Place, Skipped
-from devwarden.proto.facts import TOPOLOGY_MANAGER, Finding
+from devwarden.proto.facts import TOPOLOGY_MANAGER, Fact, Finding, Findings
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import (
     AllocationStatus,
@@ -22,12 +22,8 @@ from devwarden.proto.status import (
     Status,
     WorkerStatus,
 )
-from devwarden.supervisor.cli.shareable.texts import (
-    LEFT_OUT,
-    Messages,
-    about_the_node,
-    worker_name,
-)
+from devwarden.proto.text import LEFT_OUT
+from devwarden.supervisor.cli.shareable.texts import Messages, about_the_node, worker_name
 
 # The fields that hold names, or text about the node.
 _FIELDS: dict[type[Struct], str] = {
@@ -51,8 +47,7 @@ _FIELDS: dict[type[Struct], str] = {
 }
 # The subjects of the findings that are about the node, and of those that may quote a user.
 _NODE_SUBJECTS = {"resources", "kubelet", "PodResources", "control", "DRA", "CDI", "placement"}
-_NODE_SUBJECTS |= {"modules", "pyverbs", "memlock", "inotify", "Container Toolkit"}
-_NODE_SUBJECTS |= {"CPU pools", "CPU pinning", "CPU manager", "CPU isolation", TOPOLOGY_MANAGER}
+_NODE_SUBJECTS |= {"inotify", TOPOLOGY_MANAGER}
 _QUOTING_SUBJECTS = {"config", "hook", "API server", "static pods"}
 
 
@@ -96,11 +91,15 @@ def status(whole: Status, messages: Messages) -> Status:
     return replace(safe, problems=tuple(b.message for a, b in pairs if a.message in whole.problems))
 
 
-def findings(found: Iterable[Finding], safe: Status, messages: Messages) -> Iterator[Finding]:
+def findings(
+    found: Iterable[Finding], safe: Status, facts: Iterable[Fact], messages: Messages
+) -> Iterator[Finding]:
     """The findings must have been made from `safe`, whose problems are among them."""
     subjects = _NODE_SUBJECTS | {resource.name for resource in safe.resources}
+    whole = (fact for fact in facts if isinstance(fact, Findings) and fact.about_node)
+    subjects |= {each.subject for fact in whole for each in fact.findings}
     for each in found:
-        about_node = each.subject in subjects or each.subject.startswith(("pool ", "claim "))
+        about_node = each.subject in subjects or each.subject.startswith("claim ")
         if about_node or each.message in (*safe.problems, "all files are valid"):
             yield each
         else:

@@ -8,10 +8,11 @@ from typing import get_args
 
 from msgspec import inspect
 
+from devwarden.proto.kinds import KINDS
 from devwarden.proto.problems import Kind
 from devwarden.proto.settings import Settings
+from devwarden.proto.text import LEFT_OUT
 
-LEFT_OUT = "<left out>"
 # Their messages are made of names, numbers, and what the kernel, a driver, the kubelet's device
 # manager or the runtime says. Those of any other kind may quote a user's file or program.
 _KINDS_ABOUT_THE_NODE: tuple[Kind, ...] = (
@@ -26,9 +27,10 @@ _KINDS_ABOUT_THE_NODE: tuple[Kind, ...] = (
     "cdi",
     "control",
 )
-DEVICE_WORKER = r"(?:rdma|cpu|intel|nvidia)/\S+"
+_SCANNERS = "|".join(re.escape(kind.unit) for kind in KINDS.values())
+DEVICE_WORKER = rf"(?:{_SCANNERS})/\S+"
 _WORKER = re.compile(
-    rf"{DEVICE_WORKER}|rdma|cpu|intel|nvidia|topology|kube|runtime-cdi|metrics|check"
+    rf"{DEVICE_WORKER}|{_SCANNERS}|topology|kube|runtime-cdi|metrics|check"
     r"|static-pods|static-pods/publisher"
 )
 # How a worker has failed. An exception's text can be anything, so only its type is here.
@@ -54,10 +56,7 @@ _PHRASES = (
     r"expected (?:a whole number|a number|true or false|text in quotes|a single value|one table)",
     r"reload refused|started on the last good config|stays? in force|is not served",
     r"needs the API server|changes only with a restart",
-    # Of pools.
-    r"no pool file matches|no nodeSelector|matches this node's labels|has no CPUs",
-    r"is not a CPU or a range",
-    r"overlap on CPUs|but this machine has|is a second shared pool|is multiThreaded",
+    *(phrase for kind in KINDS.values() for file in kind.files for phrase in file.phrases),
     # Of hooks and exec plugins.
     r"exited with (?:status )?\d{1,3}|died of signal \d\d?|was killed at its timeout",
     r"there is no program|is not executable|its exec plugin",

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from devwarden.proto.claims import AllocatedClaim, ClaimRef
 from devwarden.proto.devices import DRA_PREFIX
 from devwarden.proto.facts import PodAnswers, RuntimeCdi, Slices, SlicesPublished
-from devwarden.proto.kinds import KUBE
+from devwarden.proto.jobs import KUBE
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
 from devwarden.supervisor.inventory.allocations import Allocations

@@ -6,10 +6,14 @@ import pytest
 from msgspec import Struct
 from msgspec.structs import replace
 
+from devwarden.proto.kinds.cpu import POOL_FILES
+from devwarden.proto.kinds.nvidia import PLUGIN_FILE
+from devwarden.proto.kinds.rdma import SHARED_FILE, SRIOV_FILE
 from devwarden.proto.settings import Compat, Nvidia
 from devwarden.proto.status import ClaimStatus, StaticPodStatus, Status
+from devwarden.proto.text import LEFT_OUT
 from devwarden.supervisor.cli.shareable import files, status
-from devwarden.supervisor.cli.shareable.texts import LEFT_OUT, Messages
+from devwarden.supervisor.cli.shareable.texts import Messages
 from devwarden.supervisor.system.log import _journal_entry
 from devwarden.supervisor.system.problems import Problems
 from devwarden.workers.cpu import poolfile
@@ -58,11 +62,11 @@ def test_every_selector_of_the_other_plugins_is_copied():
     entry = {"RESOURCENAME": "a", "resourcePrefix": "b.com"}
     shared = {"configList": [entry | {"rdmaHcaMax": "63", "selectors": shared}]}
     sriov = {"resourceList": [entry | {"excludeTopology": "true", "selectors": [sriov]}]}
-    for read, key, document in (
-        (compat.read_shared, "rdma_shared_config", shared),
-        (compat.read_sriov, "sriov_config", sriov),
+    for read, file, document in (
+        (compat.read_shared, SHARED_FILE, shared),
+        (compat.read_sriov, SRIOV_FILE, sriov),
     ):
-        copy = files.yaml(str(document), files.COMPAT[key])
+        copy = files.Redactor().file(str(document), file)
         rules = read("", str(document), Compat()).rules
         assert rules and read("", copy, Compat()).rules == rules
 
@@ -77,7 +81,7 @@ def test_the_file_of_nvidias_plugin_is_copied():
             failRequestsGreaterThanOne: true
             resources: [{name: nvidia.com/mig-1g.10gb, replicas: 4}]
     """
-    copy = files.yaml(text, files.COMPAT["nvidia_config"])
+    copy = files.Redactor().file(text, PLUGIN_FILE)
     assert nvidia.read("", copy, Nvidia()) == nvidia.read("", text, Nvidia())
 
 
@@ -95,7 +99,9 @@ def test_the_file_of_nvidias_plugin_is_copied():
 )
 def test_a_pool_is_as_good_or_as_bad_in_the_copy(pool):
     text = f"pools: {{exclusive: {pool}}}"
-    original, copy = (poolfile.parse("", t).pools[0] for t in (text, files.yaml(text, files.POOLS)))
+    original, copy = (
+        poolfile.parse("", t).pools[0] for t in (text, files.Redactor().file(text, POOL_FILES))
+    )
     assert replace(copy, line=1, error=bool(copy.error)) == replace(
         original, error=bool(original.error)
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from devwarden.proto import cpulist, isolation
 from devwarden.proto.facts import Finding
 from devwarden.proto.isolation import Outcome
-from devwarden.proto.kinds import CpuSpec
+from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.workers.cpu.choice import reach
 from devwarden.workers.cpu.isolation import cgroups, irqbalance, masks
 from devwarden.workers.cpu.isolation.plan import Cpus

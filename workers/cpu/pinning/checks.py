@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from devwarden.proto.facts import Finding
-from devwarden.proto.kinds import CpuSpec
+from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.workers.cpu.pinning import cpu_manager
 from devwarden.workers.cpu.pinning.endpoints import ENABLE_NRI, Endpoints, endpoints
 from devwarden.workers.cpu.pinning.nri import deadlock_risk

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from devwarden.proto import cpulist
 from devwarden.proto.facts import Holding
+from devwarden.proto.kinds.cpu import KIND
 from devwarden.proto.settings import Cpu
 
 
@@ -55,7 +56,7 @@ def _of_pools(
     for holding in holdings:
         prefix, _, pool = holding.resource.partition("/")
         # Accept our pools under an earlier prefix, and CPU-Pooler's under the present one.
-        if holding.kind != "cpu" and prefix != table.resource_prefix:
+        if holding.kind != KIND.name and prefix != table.resource_prefix:
             continue
         if pool.startswith("exclusive") and "EXCLUSIVE_CPUS" in holding.env:
             # The IDs would miss the siblings that a multiThreaded pool adds.

@@ -3,9 +3,8 @@
 from msgspec import Struct
 
 from devwarden.proto.facts import Drained, Granted, KubeletPods
-from devwarden.proto.kinds import CpuSpec
+from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.proto.messages import Unit
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.cpu.pinning.endpoints import endpoints
 
 # A search of the journal may take this many seconds beyond the deadline.
@@ -34,7 +33,7 @@ def pinning_units(spec: PinningSpec, real_root: bool) -> tuple[Unit, ...]:
     return (
         Unit(
             "cpu/pinning",
-            WorkerClass.CPU_PINNING,
+            "cpu.pinning.worker:PinningWorker",
             spec,
             needs,
             PATIENCE,

@@ -14,6 +14,7 @@ from devwarden.proto.devices import (
     Scale,
     Sign,
 )
+from devwarden.proto.kinds.intel_gpu import KIND
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import IntelGpu
 from devwarden.workers.gpu.intel import drm
@@ -41,7 +42,7 @@ class Wedge(Struct, frozen=True):
 def resource(table: IntelGpu, driver: str) -> Resource:
     return Resource(
         table.resource.replace("{driver}", driver),
-        "intel_gpu",
+        KIND.name,
         _PLACEMENTS[table.placement],
         scale=Scale("[[intel_gpu]] slots", table.slots),
         role="gpu",

@@ -6,11 +6,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.kinds import IntelSpec
+from devwarden.proto.kinds.intel_gpu import IntelSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem
 from devwarden.proto.settings import IntelGpu
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.gpu.intel import drm
 from devwarden.workers.gpu.intel.card import SURVIVABILITY, CardSpec, resource
 from devwarden.workers.host import events, pci, sysfs
@@ -61,7 +60,9 @@ class IntelScanner(Scanner[IntelSpec]):
                 continue
             table = self.spec.tables[objections.index("")]
             spec = CardSpec(table, card)
-            units.append(Unit(f"intel/{card.key}", WorkerClass.INTEL_CARD, spec, subject=card.name))
+            units.append(
+                Unit(f"intel/{card.key}", "gpu.intel.card:IntelCardWorker", spec, subject=card.name)
+            )
             self._known[card.key] = card
         declared = [
             Offer(resource(table, ""))

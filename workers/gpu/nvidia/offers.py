@@ -3,16 +3,26 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Attributes, Device, DeviceNode, Grant, Resource, Scale, Sign
-from devwarden.proto.kinds import KUBE, NvidiaSpec
+from devwarden.proto.devices import (
+    Attributes,
+    Device,
+    DeviceNode,
+    Grant,
+    Join,
+    Resource,
+    Scale,
+    Sign,
+)
+from devwarden.proto.jobs import KUBE
+from devwarden.proto.kinds import nvidia as entry
+from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.workers.gpu.nvidia import selection, toolkit
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.selection import Slicing
-from devwarden.workers.gpu.volcano import names as volcano
 from devwarden.workers.host.sysfs import Tree
 
-_KIND = "nvidia"
+_JOINS: dict[str, Join] = {entry.VOLCANO_ALLOCATED: "sum"}
 _CONTROL = "/dev/nvidiactl"
 _UVM = "/dev/nvidia-uvm"
 _SHARED_NODES = (_CONTROL, _UVM, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
@@ -38,14 +48,14 @@ def resource(spec: NvidiaSpec, slicing: Slicing) -> Resource:
     table = spec.table
     if table.strategy == "whole":
         scale = Scale("[nvidia] slots", slicing.slots)
-        plain = Resource(slicing.resource, _KIND, "spread", scale=scale)
+        plain = Resource(slicing.resource, entry.KIND.name, "spread", scale=scale)
         return replace(plain, role="gpu", one_unit_only=table.one_slot_only)
     if table.strategy == "number":
-        plain = Resource(volcano.NUMBER, _KIND, "spread", {volcano.ALLOCATED: "sum"})
+        plain = Resource(entry.VOLCANO_NUMBER, entry.KIND.name, "spread", _JOINS)
     else:
         setting = "[nvidia] memory_factor (--gpu-memory-factor)"
         scale = Scale(setting, table.memory_factor, divides=True)
-        plain = Resource(volcano.MEMORY, _KIND, "single", {volcano.ALLOCATED: "sum"}, scale=scale)
+        plain = Resource(entry.VOLCANO_MEMORY, entry.KIND.name, "single", _JOINS, scale=scale)
     return replace(plain, role="gpu", delegate=KUBE if scheduled(spec) else "")
 
 
@@ -82,7 +92,7 @@ def device(
     # Never use the index: the container toolkit may count differently, and a reboot may change it.
     env = {"NVIDIA_VISIBLE_DEVICES": uuid}
     if table.strategy != "whole":
-        env |= {volcano.ALLOCATED: str(table.memory_factor), volcano.TOTAL: str(memory)}
+        env |= {entry.VOLCANO_ALLOCATED: str(table.memory_factor), entry.VOLCANO_TOTAL: str(memory)}
     if table.strategy == "share":
         stem, units = f"{card.index}-", memory // table.memory_factor
     elif table.strategy == "whole" and slots > 1:

@@ -12,11 +12,10 @@ from msgspec.structs import replace
 from devwarden.proto.devices import Offer, Skipped
 from devwarden.proto.documents import BadFile
 from devwarden.proto.facts import Drained, GpuCard, MigStrategy
-from devwarden.proto.kinds import NvidiaSpec
+from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem, of_kind
 from devwarden.proto.settings import Nvidia
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.gpu.nvidia import compat, nvml, offers, procfs, selection
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.nvml import Identity
@@ -75,7 +74,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         units = [
             Unit(
                 f"nvidia/{place}",
-                WorkerClass.NVIDIA_CARD,
+                "gpu.nvidia.card:NvidiaCardWorker",
                 CardSpec(
                     spec, place, reading.slicing, tuple(p for p in places if isinstance(p, str))
                 ),

@@ -3,15 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from devwarden.workers.gpu.volcano.names import (
-    ASSIGNED,
-    INDEX,
-    LOCK,
-    MEMORY,
-    NUMBER,
-    SERVED,
-    UNHEALTHY,
-)
+from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY, VOLCANO_NUMBER
+from devwarden.workers.gpu.volcano.names import ASSIGNED, INDEX, LOCK, SERVED, UNHEALTHY
 from devwarden.workers.gpu.volcano.pods import UNKNOWN, Gpus, Pod
 
 
@@ -47,7 +40,7 @@ def node_patch(node: Mapping[str, Any], gpus: Gpus, unlock: bool) -> dict[str, A
     if changes := _changes(node["metadata"].get("annotations", {}), wanted):
         patch["metadata"] = {"annotations": changes}
     # The scheduler ignores a node without both resources, and the kubelet publishes only one.
-    other, amount = (NUMBER, str(count)) if gpus.shared else (MEMORY, "0")
+    other, amount = (VOLCANO_NUMBER, str(count)) if gpus.shared else (VOLCANO_MEMORY, "0")
     status = node.get("status", {})
     if any(status.get(part, {}).get(other) != amount for part in ("capacity", "allocatable")):
         patch["status"] = {"capacity": {other: amount}, "allocatable": {other: amount}}

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from devwarden.workers.gpu.volcano.names import INDEX, MEMORY
+from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY
+from devwarden.workers.gpu.volcano.names import INDEX
 from devwarden.workers.gpu.volcano.pods import Gpus, Pod
 
 
@@ -62,7 +63,7 @@ def _check(pod: Pod, gpus: Gpus) -> None:
     if not known.keys() >= set(indices):
         raise Refusal(f"{said}, but this node's GPUs are {sorted(known)}")
     if gpus.shared and len(indices) > 1:
-        raise Refusal(f"{said}, but {MEMORY} comes from one GPU")
+        raise Refusal(f"{said}, but {VOLCANO_MEMORY} comes from one GPU")
     for index in indices:
         if not known[index].healthy:
             raise Refusal(f"{said}, but {known[index].name} is Unhealthy; see devwarden status")

@@ -3,22 +3,25 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import msgspec
 
 from devwarden.proto.devices import Grant
 from devwarden.proto.facts import Granted, Listing
-from devwarden.proto.kinds import VOLCANO_RESOURCES
+from devwarden.proto.kinds.nvidia import VOLCANO_ALLOCATED, VOLCANO_RESOURCES
 from devwarden.proto.messages import Admission, Answer, Ask
 from devwarden.proto.problems import Problem
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.volcano import annotations, cards, matching, pods
 from devwarden.workers.gpu.volcano.cards import Refusal
 from devwarden.workers.gpu.volcano.corrector import Corrector
-from devwarden.workers.gpu.volcano.names import ALLOCATED
 from devwarden.workers.gpu.volcano.pods import Gpus, Pod
 from devwarden.workers.kube.apiserver import ApiTrouble, Object
-from devwarden.workers.kube.controller import Context, Duty
+from devwarden.workers.kube.controller import Context
+from devwarden.workers.kube.delegate import Delegate
 from devwarden.workers.kube.node import NodeFollower
+from devwarden.workers.runtime.base import Worker
 
 T = TypeVar("T")
 # An Allocate retries a failing API server for RETRY_FOR seconds. One request gets REQUEST_LIMIT.
@@ -32,14 +35,14 @@ LISTING_LIFE = 0.5
 POD_IS_GONE = 404, 409, 422
 
 
-class VolcanoDelegate(Duty):
+class VolcanoDelegate(Delegate):
     """Tells the scheduler of the cards, and decides each Allocate by the scheduler's choice."""
 
     purpose = "cannot tell Volcano of the GPUs"
 
-    def __init__(self, context: Context, follower: NodeFollower, table: Nvidia) -> None:
+    def __init__(self, context: Context, follower: NodeFollower) -> None:
         super().__init__(context)
-        self.table = table
+        self.table: Nvidia
         self._follower = follower
         self._corrector = Corrector(context)
         # This is None while the cards are unknown, which does not mean that there are none.
@@ -59,7 +62,9 @@ class VolcanoDelegate(Duty):
     def resource(self) -> str:
         return VOLCANO_RESOURCES[self.table.strategy]
 
-    def show(self, listing: Listing | None, granted: Granted | None) -> None:
+    def update(self, spec: Any, worker: Worker[Any]) -> None:
+        self.table = msgspec.convert(spec, Nvidia)
+        listing, granted = worker.fact(Listing, self.resource), worker.fact(Granted)
         gpus = Gpus(self.resource, self.table.memory_factor, listing.devices) if listing else None
         if gpus != self._gpus:
             self._gpus = gpus
@@ -104,7 +109,7 @@ class VolcanoDelegate(Duty):
                 self._end_admission()
             return Answer(ask.serial, refusal=str(refusal))
         keys = tuple(gpus.by_index[index].key for index in indices)
-        return Answer(ask.serial, keys, Grant(env={ALLOCATED: str(count * gpus.factor)}))
+        return Answer(ask.serial, keys, Grant(env={VOLCANO_ALLOCATED: str(count * gpus.factor)}))
 
     async def _advise(
         self, count: int, admission: Admission, gpus: Gpus, until: float

@@ -1,10 +1,4 @@
-"""The names that Volcano's scheduler and pods rely on."""
-
-from devwarden.proto.kinds import VOLCANO_RESOURCES
-
-MEMORY, NUMBER = VOLCANO_RESOURCES["share"], VOLCANO_RESOURCES["number"]
-ALLOCATED = "VOLCANO_GPU_ALLOCATED"
-TOTAL = "VOLCANO_GPU_MEMORY_TOTAL"
+"""The annotations that Volcano's scheduler reads and writes."""
 
 INDEX = "volcano.sh/gpu-index"
 ASSIGNED = "volcano.sh/gpu-assigned"

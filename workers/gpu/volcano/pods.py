@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.facts import Holding, Listed
-from devwarden.workers.gpu.volcano.names import ASSIGNED, INDEX, MEMORY, SERVED
+from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY
+from devwarden.workers.gpu.volcano.names import ASSIGNED, INDEX, SERVED
 
 # This index stands for a card that the node does not have.
 UNKNOWN = -1
@@ -27,7 +28,7 @@ class Gpus(Struct, frozen=True):
 
     @property
     def shared(self) -> bool:
-        return self.resource == MEMORY
+        return self.resource == VOLCANO_MEMORY
 
     @property
     def by_index(self) -> dict[int, Listed]:

@@ -6,14 +6,13 @@ from itertools import pairwise
 import pytest
 
 from devwarden.proto.messages import Answer, Ask, Assign, Beat, Hello, Host, Report, Unit
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.supervisor.processes.activity import Activity
 from devwarden.supervisor.processes.spawner import TooManyProcesses
 from devwarden.supervisor.processes.worker import FIRST_REPORT, MAX_BACKOFF, SupervisedWorker
 from devwarden.supervisor.system.clock import RunningClock
 
 HOST = Host("/", "boot", interval=1, deadline=5)
-UNIT = Unit("card", WorkerClass.RDMA_ADAPTER)
+UNIT = Unit("card", "rdma.adapter:AdapterWorker")
 
 
 class Loop(asyncio.SelectorEventLoop):

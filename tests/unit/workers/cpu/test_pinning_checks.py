@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from devwarden.proto.kinds import CpuSpec
+from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.proto.settings import Cpu, NodeInfo
 from devwarden.workers.cpu.pinning.checks import findings
 from devwarden.workers.cpu.pinning.nri import deadlock_risk

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from devwarden.proto.cpulist import parse, render
-from devwarden.proto.kinds import CpuSpec
+from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.proto.settings import Cpu, NodeInfo
 from devwarden.workers.cpu.pinning.grants import Entitlement
 from devwarden.workers.cpu.pinning.plan import Container, Limits, applied, plan

@@ -1,0 +1,83 @@
+"""The entry of RDMA adapters in the table of kinds."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from devwarden.proto.kinds.entry import FLAG, NAME, NUMBER, ConfigFile, DeviceKind, Redactor
+from devwarden.proto.settings import Compat, Rdma, Selector, Settings
+
+
+class RdmaSpec(Struct, frozen=True):
+    tables: tuple[Rdma, ...]
+    compat: Compat | None
+    configured: bool
+
+
+def _spec(s: Settings, configured: bool) -> RdmaSpec | None:
+    c = s.compat
+    wanted = s.rdma or (c and (c.rdma_shared_config or c.sriov_config or not c.nvidia_config))
+    return RdmaSpec(s.rdma, c, configured) if wanted else None
+
+
+_HEX, _PARENT = r"(0x)?[0-9a-f]{1,4}", rf"{NAME} *(#[\d, -]*)?"
+_NAMING = {"resourceName": NAME, "resourcePrefix": NAME}
+_LAYER = r"infiniband|ether(net)?|unknown|[a-z]{0,10}\*"
+_SELECTORS = {"vendors": _HEX, "drivers": NAME, "linkTypes": _LAYER}
+SHARED_FILE = ConfigFile(
+    "compat",
+    "rdma_shared_config",
+    {
+        "periodicUpdateInterval": NUMBER,
+        "configList": {
+            **_NAMING,
+            "rdmaHcaMax": NUMBER,
+            "devices": NAME,
+            "selectors": {**_SELECTORS, "deviceIDs": _HEX, "ifNames": NAME},
+        },
+    },
+)
+SRIOV_FILE = ConfigFile(
+    "compat",
+    "sriov_config",
+    {
+        "resourceList": {
+            **_NAMING,
+            "deviceType": "netDevice|auxNetDevice|accelerator",
+            "excludeTopology": FLAG,
+            "selectors": {
+                **_SELECTORS,
+                **dict.fromkeys(("devices", "pKeys"), _HEX),
+                **dict.fromkeys(("pfNames", "rootDevices"), _PARENT),
+                **dict.fromkeys(("isRdma", "needVhostNet"), FLAG),
+                "pciAddresses": NAME,
+            },
+        }
+    },
+)
+
+
+def _redact_memo(memo: Any, redact: Redactor) -> Any:
+    texts = memo["texts"]
+    copies = {f.key: redact.file(texts[f.key], f) for f in KIND.files if f.key in texts}
+    return {"texts": copies, "boot_id": memo["boot_id"], "functions": memo["functions"]}
+
+
+KIND = DeviceKind(
+    name="rdma",
+    default=(Rdma(),),
+    unit="rdma",
+    scanner="rdma.scanner:RdmaScanner",
+    spec=_spec,
+    checks="rdma.checks:findings",
+    labels="rdma.labels:labels",
+    text_keys={
+        Rdma: "resource master",
+        Selector: "names netdevs vendors device_ids drivers link_layers pci_addresses",
+        Compat: "rdma_shared_config sriov_config sriov_prefix",
+    },
+    files=(SHARED_FILE, SRIOV_FILE),
+    redact_memo=_redact_memo,
+    durable=True,
+    preload=("rdma.adapter:AdapterSpec", "rdma.adapter:Memo"),
+)
