@@ -7,8 +7,8 @@ class NotSynced(OSError):
     """The new file is in place, but a loss of power may bring the old one back."""
 
 
-def replace_file(path: str, data: bytes | None, mode: int) -> None:
-    """Write the file atomically and durably, or remove it if `data` is None."""
+def replace_file(path: str, data: bytes | None, mode: int, *, sync: bool = True) -> None:
+    """Write the file, or remove it if `data` is None. Only with `sync` does it outlast a crash."""
     folder, name = os.path.split(path)
     if data is None:
         if os.path.lexists(path):
@@ -18,8 +18,11 @@ def replace_file(path: str, data: bytes | None, mode: int) -> None:
     draft = os.path.join(folder, f".{name}.tmp")
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
         file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+    if not sync:
+        return os.replace(draft, path)
     entry = os.open(folder, os.O_RDONLY)
     try:
         os.replace(draft, path)

@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from devwarden.proto.atomic import replace_file
 from devwarden.proto.facts import Confined
 
 T = TypeVar("T")
@@ -40,8 +41,4 @@ def read(folder: str, name: str, kind: type[T]) -> T | None:
 
 
 def write(folder: str, name: str, value: object) -> None:
-    """Atomically. The folder is in memory, so there is nothing to sync."""
-    draft = os.path.join(folder, f".{name}")
-    with open(draft, "wb") as file:
-        file.write(msgspec.json.encode(value))
-    os.replace(draft, os.path.join(folder, name))
+    replace_file(os.path.join(folder, name), msgspec.json.encode(value), 0o644, sync=False)

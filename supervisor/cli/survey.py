@@ -4,7 +4,6 @@ import asyncio
 import fcntl
 import logging
 import os
-import shutil
 import stat
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from urllib.parse import quote
 
 from msgspec.structs import replace
 
+from devwarden.proto.atomic import replace_file
 from devwarden.proto.facts import Fact
 from devwarden.proto.jobs import KUBE, kube
 from devwarden.proto.messages import Unit
@@ -85,8 +85,8 @@ async def _take_turn(run_dir: str) -> None:
 def _copy_state(state_dir: str, scratch: str) -> None:
     """To know what the daemon knows: drains, history, claims, cached labels, HCAs in pods."""
     for name in ("drains.json", "memos.json", "history.json", "claims.json"):
-        with suppress(OSError):
-            os.replace(shutil.copy(f"{state_dir}/{name}", f"{scratch}/draft"), f"{scratch}/{name}")
+        with suppress(OSError), open(f"{state_dir}/{name}", "rb") as file:
+            replace_file(f"{scratch}/{name}", file.read(), 0o600, sync=False)
 
 
 async def _look(

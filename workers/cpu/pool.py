@@ -1,5 +1,6 @@
 """The worker of one exclusive or shared pool."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -23,7 +24,9 @@ from devwarden.proto.settings import Cpu
 from devwarden.workers.cpu.poolfile import Pool
 from devwarden.workers.cpu.topology import CpuInfo, Topology
 from devwarden.workers.host import events
+from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker
+from devwarden.workers.runtime.health import HealthFinding
 
 
 class PoolSpec(Struct, frozen=True):
@@ -57,6 +60,13 @@ def _skip(number: int, reason: str) -> Skipped:
     return Skipped(f"cpu{number}", f"cpu{number}", reason)
 
 
+def _findings(cpu: int, threads: tuple[int, ...], topology: Topology) -> Iterator[HealthFinding]:
+    if cpu not in topology.online:
+        yield HealthFinding("fail", "offline")
+    elif offline := cpulist.render(set(threads) - topology.online):
+        yield HealthFinding("fail", f"its sibling, CPU {offline}, is offline")
+
+
 def exclusive(table: Cpu, pool: Pool, topology: Topology) -> Report:
     # Where two resources set one variable a random one wins, so each pool has its own too.
     names = ["EXCLUSIVE_CPUS", f"EXCLUSIVE_CPUS_{env_name(pool.name)}"]
@@ -67,11 +77,7 @@ def exclusive(table: Cpu, pool: Pool, topology: Topology) -> Report:
         if first != cpu.number:
             skipped.append(_skip(cpu.number, f"granted together with its sibling cpu{first}"))
             continue
-        fault, offline = "", cpulist.render(set(threads) - topology.online)
-        if offline:
-            fault = (
-                f"its sibling, CPU {offline}, is offline" if first in topology.online else "offline"
-            )
+        fault = "; ".join(health.failures(_findings(first, threads, topology)))
         devices.append(_device(cpu, threads, names, fault))
     resource = Resource(
         resource_name(table, pool),

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from devwarden.proto.atomic import replace_file
 from devwarden.proto.facts import Listing
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem
@@ -77,12 +78,5 @@ class DeviceInfoWorker(Worker[tuple[str, ...]]):
         for files in self._wanted.values():
             for name, content in files.items():
                 if name not in there or self._written.get(name) != content:
-                    self._write(name, content)
-
-    def _write(self, name: str, content: str) -> None:
-        os.makedirs(self._folder, exist_ok=True)
-        draft = f"{self._folder}/.devwarden.tmp"
-        with open(draft, "w") as file:
-            file.write(content)
-        os.replace(draft, f"{self._folder}/{name}")
-        self._written[name] = content
+                    replace_file(f"{self._folder}/{name}", content.encode(), 0o644, sync=False)
+                    self._written[name] = content

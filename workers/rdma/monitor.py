@@ -15,6 +15,7 @@ from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS
 from devwarden.workers.rdma.quality import ACTIVE, History, Port
+from devwarden.workers.runtime import health
 
 # A query takes a port's number, and returns its state and its physical state.
 Query = Callable[[int], tuple[int, int]]
@@ -175,8 +176,8 @@ class Monitor:
         for port in self._ports:
             history = self.histories.get(str(port.number)) or History()
             found = list(quality.findings(port, history, table.link))
-            warnings += [text for action, text in found if action == "warn"]
-            if failures := [text for action, text in found if action == "fail"]:
+            warnings += health.warnings(found)
+            if failures := health.failures(found):
                 faults.append((port, failures[0]))
             else:
                 good.append(port.number)
@@ -186,11 +187,9 @@ class Monitor:
         else:
             # A second port is often uncabled, so warn only of an active port that fails a rule.
             warnings += [text for port, text in faults if port.state == ACTIVE]
-        width, lanes, expected = table.link.pcie_width, *self._lanes
-        if 0 < lanes < (expected := width.expected or expected):
-            narrow = f"its PCIe link has {lanes} lanes, not {expected}; reseat the card"
-            warnings += [narrow] if width.action == "warn" else []
-            fault = fault or (narrow if width.action == "fail" else "")
+        found = list(quality.width_findings(*self._lanes, table.link))
+        warnings += health.warnings(found)
+        fault = fault or "; ".join(health.failures(found))
         rates = "+".join(f"{port.rate:g}" for port in self._ports if port.rate)
         stuck = ", ".join(name for port in self._ports for name in quality.saturated(port))
         details = {"probe": method, "link": rates and f"{rates} Gb/s", "saturated": stuck}

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.settings import Action, FlapRule, LinkRules
+from devwarden.proto.settings import FlapRule, LinkRules
 from devwarden.workers.host.counters import Threshold
+from devwarden.workers.runtime.health import HealthFinding
 
 ACTIVE = 4
 
@@ -95,29 +96,37 @@ def damp(last: History, active: bool, unseen_drops: int, rule: FlapRule, now: fl
     return new
 
 
-def findings(port: Port, history: History, rules: LinkRules) -> Iterator[tuple[Action, str]]:
-    """Yield the port's problems. The texts hold no running totals, so each is logged once."""
+def findings(port: Port, history: History, rules: LinkRules) -> Iterator[HealthFinding]:
     name = f"port {port.number}"
     if history.damped:
         what = f"{rules.flaps.count} drops within {rules.flaps.window:g} s"
         fix = f"check the cable; it must stay up for {history.hold:g} s"
-        yield rules.flaps.action, f"{name} is flapping ({what}): {fix}"
+        yield HealthFinding(rules.flaps.action, f"{name} is flapping ({what}): {fix}")
     if port.state != ACTIVE:
         hint = _STATE_HINTS.get(port.state) or _PHYSICAL_HINTS.get(port.physical)
         state = f"{name} {_STATES.get(port.state, 'in an unknown state')}"
-        yield "fail", f"{state}: {hint}" if hint else state
+        yield HealthFinding("fail", f"{state}: {hint}" if hint else state)
         return
     if 0 < port.rate < rules.rate.expected:
         what = f"runs at {port.rate:g} Gb/s, not the expected {rules.rate.expected:g}"
-        yield rules.rate.action, f"{name} {what}: check the cable and the switch port"
+        yield HealthFinding(
+            rules.rate.action, f"{name} {what}: check the cable and the switch port"
+        )
     for counter, rule in counter_rules(rules).items():
         if counter in history.tripped:
             what = f"{counter} rose by {rule.rise} or more within {rule.window:g} s"
-            yield rule.action, f"{name} {what}: check the cable"
+            yield HealthFinding(rule.action, f"{name} {what}: check the cable")
     for counter, value in saturated(port).items():
         # This counter can read 15 on every port of a healthy mlx5 node, so it gets no warning.
         if counter != "excessive_buffer_overrun_errors":
-            yield "warn", f"{name} {counter} is saturated at {value}: reset it with perfquery -R"
+            what = f"{counter} is saturated at {value}"
+            yield HealthFinding("warn", f"{name} {what}: reset it with perfquery -R")
+
+
+def width_findings(lanes: int, most: int, rules: LinkRules) -> Iterator[HealthFinding]:
+    if 0 < lanes < (expected := rules.pcie_width.expected or most):
+        narrow = f"its PCIe link has {lanes} lanes, not {expected}; reseat the card"
+        yield HealthFinding(rules.pcie_width.action, narrow)
 
 
 def saturated(port: Port) -> dict[str, int]:

@@ -1,19 +1,19 @@
 """Says which adapters exist, and by which rules they are served."""
 
 import os
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
 
 from devwarden.proto.devices import Offer
-from devwarden.proto.documents import BadFile
 from devwarden.proto.facts import Drained
 from devwarden.proto.kinds.rdma import RdmaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import of_kind
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.host.files import EditedFiles
+from devwarden.workers.host.last_good import parse_or_last_good
 from devwarden.workers.rdma import compat, devinfo, offers
 from devwarden.workers.rdma.adapter import AdapterSpec
 from devwarden.workers.rdma.layout import Place, Places, hidden_places
@@ -119,14 +119,9 @@ class RdmaScanner(Scanner[RdmaSpec]):
             return compat.Reading((), ())
         read = compat.read_sriov if key == "sriov_config" else compat.read_shared
         text, last_good = self._edited.texts.get(path, ""), self._texts.get(key, "")
-        try:
-            if isinstance(text, BadFile):
-                raise text
-            reading = read(path, text, table, last_good)
-        except BadFile as error:
-            with suppress(BadFile):  # There may be none, or an earlier release had wider limits.
-                rules = read(path, last_good, table).rules
-                return compat.Reading(rules, (f"{error}; its last good content stays in force",))
-            return compat.Reading((), (str(error),))
+        parse = partial(read, path, compat=table, last_good=last_good)
+        reading, problem = parse_or_last_good(parse, text, last_good)
+        if problem or not reading:
+            return compat.Reading(reading.rules if reading else (), (problem,))
         self._texts[key] = reading.last_good
         return reading

@@ -1,13 +1,14 @@
 """The worker that follows `[node] topology_file`."""
 
 import os
+from functools import partial
 from typing import Any
 
-from devwarden.proto.documents import BadFile
 from devwarden.proto.facts import DeclaredPlaces
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.workers.host.files import EditedFiles
+from devwarden.workers.host.last_good import parse_or_last_good
 from devwarden.workers.runtime.base import Scanner
 from devwarden.workers.topology import nccl
 
@@ -29,12 +30,8 @@ class TopologyWorker(Scanner[str]):
 
     def probe(self) -> Report:
         if self._edited.refresh([self.spec], [os.path.dirname(self.spec)]):
-            text = self._edited.texts[self.spec]
-            try:
-                if isinstance(text, BadFile):
-                    raise text
-                self._report = Report(facts=(DeclaredPlaces(nccl.parse(self.spec, text)),))
-            except BadFile as error:
-                wrong = f"{error}; placement goes on without it"
-                self._report = Report(problems=of_kind("topology_file", [wrong]))
+            text, parse = self._edited.texts[self.spec], partial(nccl.parse, self.spec)
+            places, problem = parse_or_last_good(parse, text, "", "placement goes on without it")
+            facts = (DeclaredPlaces(places),) if places else ()
+            self._report = Report(facts=facts, problems=of_kind("topology_file", [problem]))
         return self._report

@@ -1,5 +1,6 @@
 """The worker of one Intel GPU."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -19,7 +20,9 @@ from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import IntelGpu
 from devwarden.workers.gpu.intel import drm
 from devwarden.workers.host import events, pci, sysfs
+from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker, recall
+from devwarden.workers.runtime.health import HealthFinding
 
 SURVIVABILITY = "in survivability mode; flash its firmware"
 _PLACEMENTS: dict[str, Placement] = {"balanced": "spread", "packed": "pack", "none": "none"}
@@ -70,8 +73,7 @@ class IntelCardWorker(Worker[CardSpec]):
 
     def preview(self) -> tuple[Offer, ...]:
         self._forget_old_wedge()
-        device = self._device()
-        return (self._offer(replace(device, fault=self._fault(device))),)
+        return (self._offer(read_config=False),)
 
     def probe(self) -> Report:
         card = self.spec.card
@@ -79,17 +81,17 @@ class IntelCardWorker(Worker[CardSpec]):
         if sysfs.read(f"{card.function}/sriov_numvfs") not in ("", "0"):
             skipped = drm.skipped(card, "it has VFs, which are offered in its place")
             return Report(skipped=(skipped,), memo=self._wedge)
-        device = self._device()
-        fault = self._fault(device)
-        if not (fault or pci.asleep(card.function)) and pci.off_the_bus(card.function):
-            fault = "it does not answer on the PCI bus"
-        return Report((self._offer(replace(device, fault=fault)),), memo=self._wedge)
+        return Report((self._offer(read_config=True),), memo=self._wedge)
 
     def _forget_old_wedge(self) -> None:
         if self._wedge and self._wedge.binding != pci.binding(self.spec.card.function):
             self._wedge = None
 
-    def _offer(self, device: Device) -> Offer:
+    def _offer(self, read_config: bool) -> Offer:
+        device = self._device()
+        found = list(self._findings(device, read_config))
+        fault, warnings = "; ".join(health.failures(found)), tuple(health.warnings(found))
+        device = replace(device, fault=fault, warnings=warnings)
         return Offer(resource(self.spec.table, self.spec.card.driver), (device,))
 
     def _device(self) -> Device:
@@ -110,6 +112,13 @@ class IntelCardWorker(Worker[CardSpec]):
             own_nodes=drm.own_nodes(card),
             details={"probe": "sysfs", "driver": card.driver, "device_id": card.device_id},
         )
+
+    def _findings(self, device: Device, read_config: bool) -> Iterator[HealthFinding]:
+        function = self.spec.card.function
+        if fault := self._fault(device):
+            yield HealthFinding("fail", fault)
+        elif read_config and not pci.asleep(function) and pci.off_the_bus(function):
+            yield HealthFinding("fail", "it does not answer on the PCI bus")
 
     def _fault(self, device: Device) -> str:
         """Return the fault that names and links show. Nothing here can hang on the card."""

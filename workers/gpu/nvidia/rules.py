@@ -3,41 +3,44 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from devwarden.proto.facts import GpuCard
-from devwarden.proto.settings import Action, GpuRules
+from devwarden.proto.settings import GpuRules
 from devwarden.workers.gpu.nvidia.vitals import Fabric, Vitals
 from devwarden.workers.host import counters
+from devwarden.workers.runtime.health import HealthFinding
 
 _NOT_STARTED, _IN_PROGRESS, _COMPLETED = 1, 2, 3
 _UNHEALTHY, _LIMITED = 2, 3
 _DRAIN_P2P, _RECOVER_IMEX = 3, 5
 _LOOK_AT_FABRIC = "see the log of nvidia-fabricmanager"
-# The texts hold no running totals, so that each is logged once.
-Findings = Iterator[tuple[Action, str]]
+_CHECK_LINK_ERRORS = "see `nvidia-smi nvlink -e`, and reseat it"
+_CHECK_LINKS = "see `nvidia-smi nvlink -s`, and reset it"
 
 
-def of_fabric(fabric: Fabric, rules: GpuRules) -> Findings:
+def of_fabric(fabric: Fabric, rules: GpuRules) -> Iterator[HealthFinding]:
     def holds(shift: int) -> bool:
         return fabric.mask >> shift & 3 == 1
 
     action = rules.fabric.action
     if fabric.state in (_NOT_STARTED, _IN_PROGRESS):
-        yield action, "the NVLink fabric is not ready; start nvidia-fabricmanager"
+        yield HealthFinding(action, "the NVLink fabric is not ready; start nvidia-fabricmanager")
     elif fabric.state != _COMPLETED:
         return
     elif fabric.status:
-        yield action, f"it could not join the NVLink fabric; {_LOOK_AT_FABRIC}"
+        yield HealthFinding(action, f"it could not join the NVLink fabric; {_LOOK_AT_FABRIC}")
     elif fabric.summary == _UNHEALTHY or (not fabric.summary and holds(4)):
-        yield action, f"the NVLink fabric is unhealthy; {_LOOK_AT_FABRIC}"
+        yield HealthFinding(action, f"the NVLink fabric is unhealthy; {_LOOK_AT_FABRIC}")
     elif action != "off" and (fabric.summary == _LIMITED or holds(0)):
-        yield "warn", f"the NVLink fabric has less than its full bandwidth; {_LOOK_AT_FABRIC}"
+        limited = "the NVLink fabric has less than its full bandwidth"
+        yield HealthFinding("warn", f"{limited}; {_LOOK_AT_FABRIC}")
 
 
-def of_recovery_action(action: int | None, rules: GpuRules) -> Findings:
+def of_recovery_action(action: int | None, rules: GpuRules) -> Iterator[HealthFinding]:
     if action == _DRAIN_P2P:
         wrong = "the driver asks for peer-to-peer traffic to be drained; end its multi-GPU jobs"
-        yield rules.drain_p2p.action, wrong
+        yield HealthFinding(rules.drain_p2p.action, wrong)
     elif action == _RECOVER_IMEX:
-        yield rules.drain_p2p.action, "the driver asks for its IMEX domain to be recovered"
+        wrong = "the driver asks for its IMEX domain to be recovered"
+        yield HealthFinding(rules.drain_p2p.action, wrong)
 
 
 def links_of_peers(own: GpuCard, others: Sequence[GpuCard], addresses: Collection[str]) -> int:
@@ -68,15 +71,16 @@ class History:
 
     def judge(
         self, now: float, vitals: Vitals, of_peers: int, away: Collection[str], rules: GpuRules
-    ) -> Findings:
+    ) -> Iterator[HealthFinding]:
         """Yield findings. `away` lists drained or MIG cards, to which links may be down."""
         yield from self._links(vitals, of_peers, away, rules)
         if vitals.sram_worn:
-            yield rules.sram_ecc.action, "its SRAM ECC errors are past the threshold; replace it"
+            worn = "its SRAM ECC errors are past the threshold; replace it"
+            yield HealthFinding(rules.sram_ecc.action, worn)
         if vitals.remap_failed:
-            yield "fail", "a bad memory row could not be remapped; replace the card"
+            yield HealthFinding("fail", "a bad memory row could not be remapped; replace the card")
         if vitals.remap_pending:
-            yield "warn", "a memory row will be remapped at the next reset"
+            yield HealthFinding("warn", "a memory row will be remapped at the next reset")
         rule = counters.Threshold(rules.nvlink_errors.rise, rules.nvlink_errors.window)
         # The sum is over the links that are up, so it also jumps when one returns.
         last = self._errors if vitals.links.keys() == self._counted else None
@@ -84,17 +88,18 @@ class History:
         self._counted = set(vitals.links)
         if counters.tripped_until(self._errors, rule) > now:
             rose = f"NVLink errors rose by {rule.rise} or more within {rule.window:g} s"
-            yield rules.nvlink_errors.action, f"{rose}; see `nvidia-smi nvlink -e`, and reseat it"
+            yield HealthFinding(rules.nvlink_errors.action, f"{rose}; {_CHECK_LINK_ERRORS}")
         yield from self._slowdown(now, vitals, rules)
         if 0 < vitals.width < (expected := rules.pcie_width.expected or vitals.max_width):
             narrow = f"its PCIe link has {vitals.width} lanes, not {expected}; reseat it"
-            yield rules.pcie_width.action, narrow
+            yield HealthFinding(rules.pcie_width.action, narrow)
         if vitals.ecc_off:
-            yield rules.ecc_off.action, "ECC is off; run `nvidia-smi -e 1`, then reset it"
+            off = "ECC is off; run `nvidia-smi -e 1`, then reset it"
+            yield HealthFinding(rules.ecc_off.action, off)
 
     def _links(
         self, vitals: Vitals, of_peers: int, away: Collection[str], rules: GpuRules
-    ) -> Findings:
+    ) -> Iterator[HealthFinding]:
         self.links |= vitals.links
         self.expected_links = max(len(self.links), of_peers)
         excused = sum(peer in away for n, peer in self.links.items() if n not in vitals.links)
@@ -103,9 +108,9 @@ class History:
         self.looks_short = self.looks_short + 1 if down > 0 else 0
         if self.looks_short > 1:
             wrong = f"{down} of its {self.expected_links} NVLinks are down"
-            yield rules.nvlink_down.action, f"{wrong}; see `nvidia-smi nvlink -s`, and reset it"
+            yield HealthFinding(rules.nvlink_down.action, f"{wrong}; {_CHECK_LINKS}")
 
-    def _slowdown(self, now: float, vitals: Vitals, rules: GpuRules) -> Findings:
+    def _slowdown(self, now: float, vitals: Vitals, rules: GpuRules) -> Iterator[HealthFinding]:
         if not (vitals.too_hot or vitals.power_brake):
             self._slowed_since = None
             return
@@ -114,4 +119,4 @@ class History:
             why = (
                 "heat; check its cooling" if vitals.too_hot else "the power brake; check its supply"
             )
-            yield rules.slowdown.action, f"its hardware is slowed down by {why}"
+            yield HealthFinding(rules.slowdown.action, f"its hardware is slowed down by {why}")

@@ -3,14 +3,13 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.documents import BadFile
 from devwarden.proto.facts import Drained, GpuCard, MigStrategy
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
@@ -23,6 +22,7 @@ from devwarden.workers.gpu.nvidia.offers import CardSpec
 from devwarden.workers.gpu.nvidia.watch import OPEN_LIMIT
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
+from devwarden.workers.host.last_good import parse_or_last_good
 from devwarden.workers.host.pci import NO_DRIVER, Bus, reserved
 from devwarden.workers.runtime.base import Scanner, recall
 
@@ -128,17 +128,12 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         if not path:
             self._reading, self._file_problems, self._last_good = compat.Reading(table), (), ""
         elif self._edited.refresh([path], [os.path.dirname(path)]):
-            text = self._edited.texts[path]
-            try:
-                if isinstance(text, BadFile):
-                    raise text
-                self._reading = compat.read(path, text, table)
-                self._file_problems, self._last_good = self._reading.problems, text
-            except BadFile as error:
-                self._reading, self._file_problems = None, (f"{error}; no NVIDIA GPU is served",)
-                with suppress(BadFile):
-                    self._reading = compat.read(path, self._last_good, table)
-                    self._file_problems = (f"{error}; its last good content stays in force",)
+            text, parse = self._edited.texts[path], partial(compat.read, path, table=table)
+            without = "no NVIDIA GPU is served"
+            self._reading, problem = parse_or_last_good(parse, text, self._last_good, without)
+            self._file_problems = (problem,)
+            if self._reading and not problem:
+                self._file_problems, self._last_good = self._reading.problems, str(text)
 
     def _places(self) -> Sequence[str | int]:
         if not procfs.addresses(self.tree) and time.monotonic() >= self._count_at:

@@ -12,14 +12,16 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.facts import GpuCard
-from devwarden.proto.settings import Action, Nvidia
+from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia import procfs, rules, xids
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity, Reading, Session
 from devwarden.workers.gpu.nvidia.vitals import Vitals
 from devwarden.workers.host import pci, sysfs
+from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker
+from devwarden.workers.runtime.health import HealthFinding
 
 # Opening may take this many deadlines. Without persistence mode, eight cards take half a minute.
 OPEN_LIMIT = 18
@@ -66,8 +68,8 @@ class Watch:
         # These are the PCI addresses of all the node's cards, served or not.
         self.addresses: Collection[str] = ()
         self._session: Session | None = None
-        self._quick: list[tuple[Action, str]] = []
-        self._slow: list[tuple[Action, str]] = []
+        self._quick: list[HealthFinding] = []
+        self._slow: list[HealthFinding] = []
         # This session has seen a contained ECC error's XID, so it will also see an uncontained one.
         self._xids_tell = False
         self._explained_at = -math.inf
@@ -129,11 +131,11 @@ class Watch:
         return "; ".join(filter(None, (self.probe_fault(), of_xids)))
 
     def probe_fault(self) -> str:
-        failed = (text for action, text in (*self._quick, *self._slow) if action == "fail")
+        failed = health.failures((*self._quick, *self._slow))
         return self.reading.fault or "; ".join(failed)
 
     def warnings(self) -> tuple[str, ...]:
-        warned = (text for action, text in (*self._quick, *self._slow) if action == "warn")
+        warned = health.warnings((*self._quick, *self._slow))
         return () if self.table.disables("all") else (*self.reading.warnings, *warned)
 
     def look(self, others: Sequence[GpuCard], drained: Collection[str]) -> None:
