@@ -86,7 +86,7 @@ def may_overlap(one: Sharing, other: Sharing) -> bool:
     return "bundle" in (one, other) and "never" not in (one, other)
 
 
-class Sign(Struct, frozen=True, gc=False, array_like=True):
+class GrantMarker(Struct, frozen=True, gc=False, array_like=True):
     """What shows that a grant, made by another plugin or an earlier release, includes hardware.
 
     The text is "<node> <permissions>", "=<a value of any variable, or a CDI device's name>", or
@@ -136,7 +136,7 @@ class Device(Struct, frozen=True, gc=False):
     sharing: Sharing = "never"
     # The key of the hardware that it is cut from, which no pod may have whole meanwhile.
     part_of: str = ""
-    signs: tuple[Sign, ...] = ()
+    markers: tuple[GrantMarker, ...] = ()
     grant: Grant = Grant()
     # The paths of the numbered nodes that lead to it, whether or not they are granted.
     own_nodes: tuple[str, ...] = ()

@@ -78,8 +78,8 @@ class RuntimeCdi(BaseFact, frozen=True):
     @property
     def ignores_cdi(self) -> bool:
         """Whether it is known not to, rather than not known to. Only the text is stored."""
-        signs = " has no CDI", " has CDI off", " reads no CDI specs"
-        return any(sign in self.objection for sign in signs)
+        phrases = " has no CDI", " has CDI off", " reads no CDI specs"
+        return any(phrase in self.objection for phrase in phrases)
 
 
 class Drained(BaseFact, frozen=True):

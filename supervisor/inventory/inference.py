@@ -11,7 +11,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from devwarden.proto import cpulist
-from devwarden.proto.devices import Device, Resource, Sharing, Sign
+from devwarden.proto.devices import Device, GrantMarker, Resource, Sharing
 from devwarden.supervisor.inventory.allocation import (
     Allocation,
     Share,
@@ -21,8 +21,8 @@ from devwarden.supervisor.inventory.allocation import (
 )
 
 
-def index_signs(devices: Iterable[Device]) -> dict[str, Sign]:
-    return {sign.text: sign for device in devices for sign in device.signs}
+def index_signs(devices: Iterable[Device]) -> dict[str, GrantMarker]:
+    return {sign.text: sign for device in devices for sign in device.markers}
 
 
 def _texts(allocation: Allocation) -> Iterator[str]:
@@ -39,7 +39,7 @@ def infer(
     allocation: Allocation,
     resource: Resource | None,
     by_id: Mapping[str, Device],
-    signs: Mapping[str, Sign],
+    signs: Mapping[str, GrantMarker],
 ) -> Allocation:
     """Add the shares that can be told by now. `by_id` has the devices of its resource."""
     named: dict[str, Sharing] = {}

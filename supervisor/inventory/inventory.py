@@ -295,7 +295,7 @@ class Inventory:
         elif (record.device, record.unit, record.fault) == (device, unit, fault):
             return
         known = record.entry and record.gone_at is None and record.device.id == device.id
-        self._new_signs += not known or record.device.signs != device.signs
+        self._new_signs += not known or record.device.markers != device.markers
         record.device, record.unit, record.fault, record.gone_at = device, unit, fault, None
         self._gone.discard(ref)
         self._ownership.want(ref, device)

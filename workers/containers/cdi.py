@@ -47,7 +47,7 @@ def objection(runtime: str, config: str, cdi_dir: str) -> str:
 
 
 def ask(cri: Cri, cdi_dir: str, seconds: float) -> str:
-    """Return why the runtime would ignore our specs, or "". `cri.greet` must have succeeded."""
+    """Return why the runtime would ignore our specs, or "". `cri.version` must be known."""
     answer = cri.call("Status", pb.StatusRequest(verbose=True).SerializeToString(), seconds)
     config = pb.StatusResponse.FromString(answer).info.get("config", "")
     return objection(cri.version, config, cdi_dir)

@@ -54,7 +54,7 @@ def _ask_about_cdi(sockets: tuple[str, ...], cdi_dir: str) -> RuntimeCdi | None:
         from devwarden.workers.containers import cdi
 
         with _connected(path) as cri:
-            if cri.greet(_CALL_LIMIT):
+            if cri.fetch_version(_CALL_LIMIT):
                 return RuntimeCdi(cdi.ask(cri, cdi_dir, _CALL_LIMIT))
     return None
 

@@ -10,11 +10,11 @@ from devwarden.proto.devices import (
     Bundle,
     Device,
     Grant,
+    GrantMarker,
     Location,
     Offer,
     Resource,
     Scale,
-    Sign,
     Skipped,
     env_name,
 )
@@ -50,7 +50,9 @@ def _device(cpu: CpuInfo, threads: tuple[int, ...], names: list[str], fault: str
         fault=fault,
         location=Location(cpu.numa, cache=cpu.cache, core=cpu.siblings[0]),
         hardware=tuple(f"cpu{thread}" for thread in threads),
-        signs=tuple(Sign(f"EXCLUSIVE_CPUS={thread}", f"cpu{thread}") for thread in threads),
+        markers=tuple(
+            GrantMarker(f"EXCLUSIVE_CPUS={thread}", f"cpu{thread}") for thread in threads
+        ),
         grant=Grant(env=dict.fromkeys(names, cpulist.render(threads))),
         details={"probe": "sysfs"},
     )

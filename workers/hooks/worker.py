@@ -23,7 +23,7 @@ POLL = 0.05
 # A command that calls a hung driver cannot be killed. With this many, no more are started.
 MAX_STUCK = 4
 # Bytes at the end of a command's output that are kept, to say why it failed.
-LAST_WORDS = 300
+OUTPUT_TAIL = 300
 
 
 def unusable(hook: Hook) -> str:
@@ -96,7 +96,7 @@ class _Run:
         """True at the end of its output."""
         with suppress(BlockingIOError):
             data = os.read(self.pipe.fileno(), 1 << 20)
-            self._output = (self._output + data)[-LAST_WORDS:]
+            self._output = (self._output + data)[-OUTPUT_TAIL:]
             if not data:
                 self.close()
         return self.pipe.closed

@@ -25,7 +25,7 @@ class Cri:
     def describe(self) -> str:
         return f"CRI ({self.version} at {self.path})"
 
-    def greet(self, seconds: float) -> bool:
+    def fetch_version(self, seconds: float) -> bool:
         """Return whether the socket speaks CRI. containerd listens with CRI disabled too."""
         try:
             version = pb.VersionResponse.FromString(self.call("Version", b"", seconds))

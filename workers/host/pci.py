@@ -55,8 +55,8 @@ def reserved(function: str) -> str:
     """Return how the card is kept from its own driver on purpose, or ""."""
     if driver := sysfs.link_name(f"{function}/driver"):
         return f"it is bound to {driver}" if is_stub(driver) else ""
-    wish = sysfs.read(f"{function}/driver_override")
-    return f"its driver_override is {wish}" if is_stub(wish) or wish == "none" else ""
+    override = sysfs.read(f"{function}/driver_override")
+    return f"its driver_override is {override}" if is_stub(override) or override == "none" else ""
 
 
 def binding(function: str) -> int:

@@ -22,7 +22,7 @@ class Tree:
     def path(self, host_path: str) -> str:
         return self.prefix + host_path
 
-    def has_node(self, host_path: str) -> bool:
+    def exists(self, host_path: str) -> bool:
         return exists(self.prefix + host_path)
 
 

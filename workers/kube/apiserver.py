@@ -164,9 +164,9 @@ class ApiServer:
         except TimeoutError:
             raise ApiTrouble(f"{self} does not answer") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, msgspec.MsgspecError) as error:
-            raise self._trouble_behind(error) from None
+            raise self._root_cause(error) from None
 
-    def _trouble_behind(self, error: BaseException) -> ApiTrouble:
+    def _root_cause(self, error: BaseException) -> ApiTrouble:
         """Report the root cause. httpx often says nothing, or "All connection attempts failed"."""
         while earlier := error.__cause__ or error.__context__:
             error = earlier

@@ -15,7 +15,7 @@ from devwarden.proto.checkpoint import file_stamp
 from devwarden.workers.kube import credentials, kubeconfig
 from devwarden.workers.kube.credentials import Credentials
 from devwarden.workers.kube.kubeconfig import Kubeconfig, Unusable
-from devwarden.workers.kube.token_bucket import Budget
+from devwarden.workers.kube.token_bucket import TokenBucket
 
 # A watch is restarted after this many seconds, as a connection can die silently.
 WATCH_LIMIT = 120.0
@@ -45,7 +45,7 @@ class Connection(httpx2.AsyncBaseTransport):
         # This names the server in messages.
         self.server = "its address"
         self.requests = Counter[str]()
-        self._watches = Budget(WATCH_BURST, 1.0)
+        self._watches = TokenBucket(WATCH_BURST, 1.0)
         self._route: _Route | None = None
         self._opening: asyncio.Task[_Route] | None = None
         self._closing: set[asyncio.Task[None]] = set()

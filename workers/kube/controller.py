@@ -15,17 +15,17 @@ FIRST_RETRY, LAST_RETRY, POLL = 0.25, 10.0, 30.0
 
 
 class Context(NamedTuple):
-    """What every duty is given."""
+    """What every controller is given."""
 
     api: ApiServer
     # All waits are counted in ticks. A tick is a second, or the poll interval if that is shorter.
     tick: float
-    # A duty calls this when the worker's report may have changed.
+    # A controller calls this when the worker's report may have changed.
     changed: Callable[[], None]
 
 
-class Duty:
-    """A reconcile loop: it runs `sync` at first and after each `poke`, retrying until it works."""
+class Controller:
+    """Runs `sync` at first and after each `trigger`, and retries until it works."""
 
     # The message that reports a failure begins with this text.
     purpose = ""
@@ -34,23 +34,23 @@ class Duty:
         self.api, self.tick, self.changed = context
         # This says why the last try failed. It is "" after a success, and None before any try.
         self.trouble: str | None = None
-        self._poked = asyncio.Event()
+        self._triggered = asyncio.Event()
         self._watch_retry = 0.0
 
     async def sync(self) -> None:
         raise NotImplementedError
 
     async def watch(self) -> None:
-        """Return when something other than a poke calls for a sync."""
+        """Return when something other than a trigger calls for a sync."""
         await asyncio.Future()
 
-    def poke(self) -> None:
-        self._poked.set()
+    def trigger(self) -> None:
+        self._triggered.set()
 
     async def run(self) -> None:
         retry = FIRST_RETRY
         while True:
-            self._poked.clear()
+            self._triggered.clear()
             try:
                 await self.sync()
             except ApiTrouble as trouble:
@@ -73,7 +73,7 @@ class Duty:
     async def _rest(self) -> None:
         async with asyncio.TaskGroup() as group:
             watching = group.create_task(self._watch_or_poll())
-            await self._poked.wait()
+            await self._triggered.wait()
             watching.cancel()
 
     async def _watch_or_poll(self) -> None:
@@ -81,10 +81,10 @@ class Duty:
         began = time.monotonic()
         with suppress(ApiTrouble):
             await self.watch()
-            return self.poke()
+            return self.trigger()
         lasted = time.monotonic() - began > POLL * self.tick
         self._watch_retry = (
             FIRST_RETRY if lasted else min(self._watch_retry * 2 or FIRST_RETRY, POLL)
         )
         await asyncio.sleep(self._watch_retry * self.tick)
-        self.poke()
+        self.trigger()

@@ -5,11 +5,11 @@ from typing import Any
 
 from devwarden.proto.messages import Answer, Ask
 from devwarden.proto.problems import Problem
-from devwarden.workers.kube.controller import Duty
+from devwarden.workers.kube.controller import Controller
 from devwarden.workers.runtime.base import Worker
 
 
-class Delegate(Duty):
+class Delegate(Controller):
     """The session builds it from a `Context` and the `NodeFollower`."""
 
     def update(self, spec: Any, worker: Worker[Any]) -> None:

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from devwarden.proto.facts import DeviceEvent
 from devwarden.proto.settings import EventKind
 from devwarden.workers.kube.apiserver import ApiTrouble, Object
-from devwarden.workers.kube.controller import Context, Duty
-from devwarden.workers.kube.token_bucket import Budget
+from devwarden.workers.kube.controller import Context, Controller
+from devwarden.workers.kube.token_bucket import TokenBucket
 from devwarden.workers.kube.wording import summary, timestamp
 
 # Each device may post DEVICE_BURST events at once, and then one every DEVICE_PERIOD ticks.
@@ -31,18 +31,18 @@ IDS = "devwarden.local/event-ids"
 # At most this many IDs go into one Event. That is 66 KB, and the API server takes 256 KiB.
 MAX_IDS = 2000
 _PAIRS = ("failed", "recovered"), ("drained", "undrained")
-# A fold is a run of one device's events that are reported as one, each with its serial number.
-Fold = list[tuple[int, DeviceEvent]]
-# This is a fold's latest event, carrying the IDs of all its events, and how many those are.
+# A series holds those of one device's events that are reported as one, with their serials.
+Series = list[tuple[int, DeviceEvent]]
+# This is a series' latest event, with the IDs of all its events, and how many those are.
 Counted = tuple[DeviceEvent, int]
 
 
-def _counted(fold: Fold) -> Counted:
-    return replace(fold[-1][1], id=",".join(each.id for _, each in fold)), len(fold)
+def _counted(series: Series) -> Counted:
+    return replace(series[-1][1], id=",".join(each.id for _, each in series)), len(series)
 
 
-def _folded(events: Fold) -> Iterator[Fold]:
-    """Fold one device's events by kind, so that their order still begins and ends as it did."""
+def _aggregated(events: Series) -> Iterator[Series]:
+    """Aggregate one device's events by kind, so that their order still begins and ends as it did."""
     for pair in _PAIRS:
         own = [each for each in events if each[1].event in pair]
         # Failed, recovered and failed again must not become a recovery and then two failures.
@@ -51,28 +51,28 @@ def _folded(events: Fold) -> Iterator[Fold]:
         yield from filter(None, ([each for each in own if each[1].event == k] for k in pair))
 
 
-def _grouped(folds: list[Fold], together: float) -> list[list[Fold]]:
-    """Put folds of one kind in a group, wherever that keeps the order in which they happened.
+def _grouped(all_series: list[Series], together: float) -> list[list[Series]]:
+    """Put series of one kind in a group, wherever that keeps the order in which they happened.
 
     Events of different devices that are at most `together` seconds apart count as simultaneous.
     """
-    groups: list[list[Fold]] = []
+    groups: list[list[Series]] = []
     sizes = Counter[int]()
     # These give the index of the last group of each kind, and of the last that has each device.
     of_kind: dict[EventKind, int] = {}
     of_device: dict[str, int] = {}
-    for fold in sorted(folds, key=lambda fold: fold[-1][0]):
-        last = fold[-1][1]
-        place = of_kind.get(last.event, -1)
-        fits = place > of_device.get(last.key, -1) and sizes[place] + len(fold) <= MAX_IDS
-        if fits and place < len(groups) - 1:
-            fits = abs(last.time - groups[place + 1][0][-1][1].time) <= together
+    for series in sorted(all_series, key=lambda series: series[-1][0]):
+        last = series[-1][1]
+        index = of_kind.get(last.event, -1)
+        fits = index > of_device.get(last.key, -1) and sizes[index] + len(series) <= MAX_IDS
+        if fits and index < len(groups) - 1:
+            fits = abs(last.time - groups[index + 1][0][-1][1].time) <= together
         if not fits:
-            place = of_kind[last.event] = len(groups)
+            index = of_kind[last.event] = len(groups)
             groups.append([])
-        groups[place].append(fold)
-        sizes[place] += len(fold)
-        of_device[last.key] = place
+        groups[index].append(series)
+        sizes[index] += len(series)
+        of_device[last.key] = index
     return groups
 
 
@@ -82,8 +82,8 @@ class Backlog:
     def __init__(self, tick: float) -> None:
         self._tick = tick
         # Both are keyed by device key.
-        self._waiting: dict[str, Fold] = {}
-        self._budgets: dict[str, Budget] = {}
+        self._waiting: dict[str, Series] = {}
+        self._buckets: dict[str, TokenBucket] = {}
 
     @property
     def oldest(self) -> float:
@@ -92,31 +92,31 @@ class Backlog:
 
     def add(self, serial: int, event: DeviceEvent) -> None:
         self._waiting.setdefault(event.key, []).append((serial, event))
-        self._budgets.setdefault(event.key, Budget(DEVICE_BURST, DEVICE_PERIOD * self._tick))
+        self._buckets.setdefault(event.key, TokenBucket(DEVICE_BURST, DEVICE_PERIOD * self._tick))
 
     def next_at(self) -> float:
-        return min((self._budgets[key].next_at for key in self._waiting), default=math.inf)
+        return min((self._buckets[key].next_at for key in self._waiting), default=math.inf)
 
     def take(self, now: float) -> list[list[Counted]]:
         """Return the events that may be posted now, in order, as groups of one kind.
 
-        Each event costs its device a token, and the last token covers all that are left, folded.
+        Each event costs its device a token, and the last token covers all that are left, as series.
         """
-        folds: list[Fold] = []
-        for key in [key for key in self._waiting if self._budgets[key].next_at <= now]:
-            budget, events = self._budgets[key], self._waiting.pop(key)
-            budget.spend(now)
-            while len(events) > 1 and budget.next_at <= now:
-                budget.spend(now)
-                folds.append([events.pop(0)])
+        all_series: list[Series] = []
+        for key in [key for key in self._waiting if self._buckets[key].next_at <= now]:
+            bucket, events = self._buckets[key], self._waiting.pop(key)
+            bucket.spend(now)
+            while len(events) > 1 and bucket.next_at <= now:
+                bucket.spend(now)
+                all_series.append([events.pop(0)])
             for start in range(0, len(events), MAX_IDS):
-                folds += _folded(events[start : start + MAX_IDS])
-        self._budgets = {
-            key: budget
-            for key, budget in self._budgets.items()
-            if key in self._waiting or not budget.is_whole(now)
+                all_series += _aggregated(events[start : start + MAX_IDS])
+        self._buckets = {
+            key: bucket
+            for key, bucket in self._buckets.items()
+            if key in self._waiting or not bucket.is_full(now)
         }
-        return [list(map(_counted, group)) for group in _grouped(folds, GATHER * self._tick)]
+        return [list(map(_counted, group)) for group in _grouped(all_series, GATHER * self._tick)]
 
 
 def _text(event: DeviceEvent, count: int) -> str:
@@ -174,7 +174,7 @@ def _events(node: str, group: list[Counted]) -> Iterator[Object]:
         yield event(node, about, own)
 
 
-class EventWriter(Duty):
+class EventWriter(Controller):
     """Posts the Events that the backlog releases."""
 
     purpose = "cannot post Events"
@@ -182,7 +182,7 @@ class EventWriter(Duty):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._backlog = Backlog(self.tick)
-        self._budget = Budget(ROUND_BURST, ROUND_PERIOD * self.tick)
+        self._bucket = TokenBucket(ROUND_BURST, ROUND_PERIOD * self.tick)
         self._outbox: deque[Object] = deque()
         # Events have been added up to the serial number `_taken`, and all are posted up to `done`.
         self._taken = self.done = 0
@@ -193,12 +193,12 @@ class EventWriter(Duty):
             if serial > self._taken:
                 self._taken = serial
                 self._backlog.add(serial, each)
-                self.poke()
+                self.trigger()
 
     async def sync(self) -> None:
         if not self._outbox and self._backlog.next_at() <= time.monotonic():
             await asyncio.sleep(GATHER * self.tick)
-            await self._budget.take()
+            await self._bucket.take()
             for group in self._backlog.take(time.monotonic()):
                 self._outbox.extend(_events(self.api.name, group))
         while self._outbox:

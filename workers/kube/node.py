@@ -4,22 +4,22 @@ import time
 from collections.abc import Callable
 
 from devwarden.workers.kube.apiserver import Object
-from devwarden.workers.kube.controller import Context, Duty
-from devwarden.workers.kube.token_bucket import Budget
+from devwarden.workers.kube.controller import Context, Controller
+from devwarden.workers.kube.token_bucket import TokenBucket
 
 # BURST patches may go at once, and then one every PERIOD ticks, however often a port flaps.
 BURST, PERIOD = 10, 30.0
 
 
-class NodeFollower(Duty):
+class NodeFollower(Controller):
     """Watches the Node, and keeps it as it was last seen."""
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.purpose = f"cannot read node {self.api.name}"
         self.node: Object | None = None
-        # These duties are poked when the Node changes.
-        self.listeners: list[Duty] = []
+        # These controllers are triggered when the Node changes.
+        self.listeners: list[Controller] = []
 
     async def sync(self) -> None:
         self.take(await self.api.node())
@@ -36,10 +36,10 @@ class NodeFollower(Duty):
             self.node = node
             self.changed()
             for listener in self.listeners:
-                listener.poke()
+                listener.trigger()
 
 
-class NodeWriter(Duty):
+class NodeWriter(Controller):
     """Patches the Node whenever `patch_for` finds something to change in it."""
 
     def __init__(
@@ -53,15 +53,15 @@ class NodeWriter(Duty):
         self.purpose = purpose
         self._follower = follower
         self._patch_for = patch_for
-        self._budget = Budget(BURST, PERIOD * self.tick)
+        self._bucket = TokenBucket(BURST, PERIOD * self.tick)
         follower.listeners.append(self)
 
     async def sync(self) -> None:
         if self._follower.node and self._patch_for(self._follower.node):
-            await self._budget.wait()
+            await self._bucket.wait()
             # Read the Node again, since the watched copy can be older than our last patch.
             node = await self.api.node()
             if patch := self._patch_for(node):
                 node = await self.api.patch_node(patch)
-                self._budget.spend(time.monotonic())
+                self._bucket.spend(time.monotonic())
             self._follower.take(node)

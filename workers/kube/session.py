@@ -1,4 +1,4 @@
-"""The duties that one config calls for, side by side on one event loop."""
+"""The controllers that one config calls for, side by side on one event loop."""
 
 import asyncio
 import time
@@ -15,25 +15,25 @@ from devwarden.proto.settings import Cluster, Dra, NodeInfo
 from devwarden.proto.status import Sample
 from devwarden.workers.kube import checks, claims, condition, labels
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
-from devwarden.workers.kube.controller import Context, Duty
+from devwarden.workers.kube.controller import Context, Controller
 from devwarden.workers.kube.delegate import Delegate
 from devwarden.workers.kube.events import EventWriter
 from devwarden.workers.kube.node import NodeFollower, NodeWriter
 from devwarden.workers.kube.slices import SliceWriter
 from devwarden.workers.runtime.base import Worker, load
 
-D = TypeVar("D", bound=Duty)
+D = TypeVar("D", bound=Controller)
 _NOTHING = Cluster(events=False, condition=False, labels=False)
 
 
-class Session:
-    """Runs the duties while the worker waits, so one that blocks the loop stops the heartbeat."""
+class ApiSession:
+    """Runs the controllers while the worker waits, so one that blocks stops the heartbeat."""
 
     def __init__(self, worker: Worker[KubeSpec]) -> None:
         self._worker = worker
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
-        self._running: dict[Duty, asyncio.Task[None]] = {}
+        self._running: dict[Controller, asyncio.Task[None]] = {}
         self._answering: set[asyncio.Task[None]] = set()
         self._crash: BaseException | None = None
         self._spec: KubeSpec | None = None
@@ -76,7 +76,7 @@ class Session:
         if (facts := [fact for fact in worker.facts if fact.topic in topics]) != self._label_facts:
             self._label_facts, self._census = facts, worker.fact(Census)
             for writer in self._writers:
-                writer.poke()
+                writer.trigger()
         if self._delegate and worker.spec.delegate:
             self._delegate.update(worker.spec.delegate.spec, worker)
         if self._events and (fact := worker.fact(DeviceEvents, KUBE)):
@@ -87,7 +87,7 @@ class Session:
             self._slices.want(wanted, may_taint=(worker.spec.dra or Dra()).taints)
 
     def wait(self, fds: Iterable[int], until: float) -> None:
-        """Run the duties until `until`, or until one has news or any of `fds` is readable."""
+        """Run the controllers until `until`, or until one has news or any of `fds` is readable."""
 
         async def wait() -> None:
             with suppress(TimeoutError):
@@ -120,14 +120,16 @@ class Session:
         return self._loop.run_until_complete(checks.findings(self._context.api, self._worker.spec))
 
     def problems(self, of_node: str) -> Iterator[Problem]:
-        """Yield the duties' problems. `of_node` can say what it means if the Node is unread."""
+        """Yield the controllers' problems. `of_node` can say what an unread Node means."""
         told = set()
-        for duty in self._running:
-            # While the server is down all duties fail alike, and that is reported once.
-            if duty.trouble and duty.trouble not in told:
-                told.add(duty.trouble)
-                purpose = of_node if of_node and duty is self._follower else duty.purpose
-                yield Problem("api_server", f"{purpose}: {duty.trouble}")
+        for controller in self._running:
+            # While the server is down all controllers fail alike, and that is reported once.
+            if controller.trouble and controller.trouble not in told:
+                told.add(controller.trouble)
+                purpose = (
+                    of_node if of_node and controller is self._follower else controller.purpose
+                )
+                yield Problem("api_server", f"{purpose}: {controller.trouble}")
         yield from self._delegate.problems() if self._delegate else ()
 
     def samples(self) -> Iterator[Sample]:
@@ -141,7 +143,7 @@ class Session:
         return min(self._worker.host.interval, 1.0)
 
     def _connect(self, node: NodeInfo) -> None:
-        """Start afresh, with the duties that every config has."""
+        """Start afresh, with the controllers that every config has."""
         self._stop(*self._running)
         if self._spec:
             self._loop.call_soon(self._context.api.connection.retire)
@@ -158,7 +160,7 @@ class Session:
             self._writers = list(map(self._start, made))
 
     def _configure(self, spec: KubeSpec) -> None:
-        """Start and stop duties to match the spec. One that stays keeps its pending work."""
+        """Start and stop controllers to match the spec. One that stays keeps its pending work."""
         last = self._spec.node if self._spec else NodeInfo()
         if (last.name, last.kubeconfig) != (spec.node.name, spec.node.kubeconfig):
             self._connect(spec.node)
@@ -174,8 +176,8 @@ class Session:
         else:
             self._stop(self._events)
             self._events = None
-        for duty in self._running:
-            duty.poke()
+        for controller in self._running:
+            controller.trigger()
 
     def _label_patch(self, node: Object) -> Object:
         if not (self._worker.spec.cluster or _NOTHING).labels:
@@ -200,13 +202,13 @@ class Session:
             return await self._delegate.answer(ask)
         return Answer(ask.serial, refusal="Volcano's scheduler no longer picks the cards")
 
-    def _start(self, duty: D) -> D:
-        self._running[duty] = self._task(duty.run())
-        return duty
+    def _start(self, controller: D) -> D:
+        self._running[controller] = self._task(controller.run())
+        return controller
 
-    def _stop(self, *duties: Duty | None) -> None:
-        for duty in filter(None, duties):
-            self._running.pop(duty).cancel()
+    def _stop(self, *controllers: Controller | None) -> None:
+        for controller in filter(None, controllers):
+            self._running.pop(controller).cancel()
 
     def _task(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:

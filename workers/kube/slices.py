@@ -6,15 +6,15 @@ from typing import NamedTuple
 from devwarden.proto.claims import DRIVER, SliceDevice
 from devwarden.proto.facts import Slices
 from devwarden.workers.kube.apiserver import ApiTrouble, Object
-from devwarden.workers.kube.controller import Context, Duty
-from devwarden.workers.kube.token_bucket import Budget
+from devwarden.workers.kube.controller import Context, Controller
+from devwarden.workers.kube.token_bucket import TokenBucket
 
 # BURST syncs may run at once, then one every PERIOD ticks, even if another program fights us.
 BURST, PERIOD = 20, 2.0
 _TAINT = f"{DRIVER}/unavailable"
 
 
-class Plan(NamedTuple):
+class SlicePlan(NamedTuple):
     """The slices to create or replace, and the names of those to delete afterwards."""
 
     writes: list[Object]
@@ -68,7 +68,7 @@ def new_slice(node: Object, number: int, pool: Object, devices: list[Object]) ->
     }
 
 
-def plan(node: Object, wanted: Slices, present: Sequence[Object], *, taints: bool) -> Plan:
+def plan(node: Object, wanted: Slices, present: Sequence[Object], *, taints: bool) -> SlicePlan:
     name = node["metadata"]["name"]
     contents = [[_device(d) for d in each if taints or not d.taint] for each in wanted.slices]
     by_prefix = {
@@ -97,10 +97,10 @@ def plan(node: Object, wanted: Slices, present: Sequence[Object], *, taints: boo
         elif (last["spec"]["pool"], _devices_of(last)) != (new["spec"]["pool"], devices):
             writes.append({"metadata": last["metadata"] | new["metadata"], "spec": new["spec"]})
     unwanted = (each for each in present if not any(each is other for other in kept))
-    return Plan(writes, [each["metadata"]["name"] for each in unwanted])
+    return SlicePlan(writes, [each["metadata"]["name"] for each in unwanted])
 
 
-class SliceWriter(Duty):
+class SliceWriter(Controller):
     """Writes on a change, and restores what the kubelet deletes as it starts."""
 
     purpose = "cannot publish the ResourceSlices"
@@ -110,7 +110,7 @@ class SliceWriter(Duty):
         self.published: int | None = None
         self._may_taint = False
         self._wanted: Slices | None = None
-        self._budget = Budget(BURST, PERIOD * self.tick)
+        self._bucket = TokenBucket(BURST, PERIOD * self.tick)
         self._version = ""
         # This holds the name and version of each slice that the last sync wrote.
         self._known: set[tuple[str, str]] = set()
@@ -118,10 +118,10 @@ class SliceWriter(Duty):
     def want(self, wanted: Slices, *, may_taint: bool) -> None:
         if (wanted, may_taint) != (self._wanted, self._may_taint):
             self._wanted, self._may_taint = wanted, may_taint
-            self.poke()
+            self.trigger()
 
     async def sync(self) -> None:
-        await self._budget.take()
+        await self._bucket.take()
         present, self._version = await self.api.slices()
         # Read the Node each time: a re-created one has a new UID, and slices go with the old one.
         node = await self.api.node()

@@ -4,22 +4,22 @@ import asyncio
 import time
 
 
-class Budget:
+class TokenBucket:
     """A token bucket: it allows `burst` actions at once, and then one in each period."""
 
     def __init__(self, burst: int, period: float) -> None:
         self._slack, self._period = (burst - 1) * period, period
-        self._whole_at = 0.0
+        self._full_at = 0.0
 
     @property
     def next_at(self) -> float:
-        return self._whole_at - self._slack
+        return self._full_at - self._slack
 
-    def is_whole(self, now: float) -> bool:
-        return now >= self._whole_at
+    def is_full(self, now: float) -> bool:
+        return now >= self._full_at
 
     def spend(self, now: float) -> None:
-        self._whole_at = max(self._whole_at, now) + self._period
+        self._full_at = max(self._full_at, now) + self._period
 
     async def wait(self) -> None:
         await asyncio.sleep(self.next_at - time.monotonic())

@@ -12,7 +12,7 @@ from devwarden.workers.host.files import any_file
 from devwarden.workers.runtime.base import Worker, recall
 
 if TYPE_CHECKING:
-    from devwarden.workers.kube.session import Session
+    from devwarden.workers.kube.session import ApiSession
 
 # A one-off command, such as `check`, waits this many seconds for the Node.
 LOOK_LIMIT = 5.0
@@ -28,7 +28,7 @@ class Memo(Struct, frozen=True, omit_defaults=True):
 
 
 class KubeWorker(Worker[KubeSpec]):
-    """Runs the duties and publishes the Node's labels, from its memo while the server is down."""
+    """Runs the controllers, and publishes the Node's labels even while the server is down."""
 
     spec_type = KubeSpec
     niceness = 0  # Allocate and Prepare wait for this worker.
@@ -36,7 +36,7 @@ class KubeWorker(Worker[KubeSpec]):
     def __init__(self, host: Host, spec: KubeSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._memo = recall(memo, Memo)
-        self._session: Session | None = None
+        self._session: ApiSession | None = None
         self._started = self._needs_labels = False
         self._findings: Findings | None = None
 
@@ -51,13 +51,13 @@ class KubeWorker(Worker[KubeSpec]):
         elif not self._started:
             # Report first: the kubelet waits for all workers' reports, and may host the API server.
             self.probe_within(0)
-        elif self._session or self._has_duties():
-            self._updated()
+        elif self._session or self._has_work():
+            self._ensure_session()
         self._started = True
         return self._report()
 
     def answer(self, ask: Ask) -> None:
-        self._updated().answer(ask)
+        self._ensure_session().answer(ask)
 
     def wait(self) -> None:
         if self._session:
@@ -69,16 +69,16 @@ class KubeWorker(Worker[KubeSpec]):
     def samples(self) -> tuple[Sample, ...]:
         return tuple(self._session.samples()) if self._session else ()
 
-    def _has_duties(self) -> bool:
+    def _has_work(self) -> bool:
         spec, marked = self.spec, self._memo and self._memo.marked
         return bool(
             self._needs_labels or spec.delegate or spec.cluster or marked or self.fact(Slices)
         )
 
-    def _updated(self) -> "Session":
-        from devwarden.workers.kube.session import Session
+    def _ensure_session(self) -> "ApiSession":
+        from devwarden.workers.kube.session import ApiSession
 
-        self._session = self._session or Session(self)
+        self._session = self._session or ApiSession(self)
         self._session.update()
         return self._session
 
@@ -86,10 +86,10 @@ class KubeWorker(Worker[KubeSpec]):
         spec = self.spec
         if self._needs_labels:
             with self.taking_up_to(2 * LOOK_LIMIT):
-                self._updated().read_node_within(LOOK_LIMIT)
+                self._ensure_session().read_node_within(LOOK_LIMIT)
         if spec.purpose == "check" and (spec.cluster or spec.dra) and not self._findings:
             with self.taking_up_to(60):
-                self._findings = Findings(self._updated().check())
+                self._findings = Findings(self._ensure_session().check())
 
     def _report(self) -> Report:
         session, name = self._session, self.spec.node.name

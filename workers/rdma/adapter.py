@@ -14,14 +14,14 @@ from devwarden.proto.messages import Host, Report
 from devwarden.proto.status import Sample
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.rdma import nvlink, offers
-from devwarden.workers.rdma.condition import Condition, Standing, Uplink, behind, settle
+from devwarden.workers.rdma.condition import Condition, ReportedState, Uplink, debounce, with_uplink
 from devwarden.workers.rdma.hca import NODES, Hca
 from devwarden.workers.rdma.monitor import Monitor
 from devwarden.workers.rdma.prober import Prober
-from devwarden.workers.rdma.quality import History
+from devwarden.workers.rdma.quality import PortHistory
 from devwarden.workers.rdma.round_robin import RoundRobin
 from devwarden.workers.rdma.rules import Rule, assign
-from devwarden.workers.rdma.tracker import Roster
+from devwarden.workers.rdma.tracker import HcaTracker
 from devwarden.workers.rdma.verbs import Verbs
 from devwarden.workers.runtime.base import Worker, recall
 
@@ -54,7 +54,7 @@ class Memo(Struct, frozen=True):
 
     hcas: tuple[Hca, ...] = ()
     # The histories are keyed by HCA key, then by port.
-    histories: dict[str, dict[str, History]] = {}
+    histories: dict[str, dict[str, PortHistory]] = {}
     # This says, by PCI address, whether a function manages NVLink switches.
     nvlink_marks: dict[str, bool] = {}
 
@@ -67,12 +67,12 @@ class AdapterWorker(Worker[AdapterSpec]):
     def __init__(self, host: Host, spec: AdapterSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         last = recall(memo, Memo) or Memo()
-        self._roster = Roster(self.tree, last.hcas)
+        self._tracker = HcaTracker(self.tree, last.hcas)
         self._marks = last.nvlink_marks
         self._skipped: tuple[Skipped, ...] = ()
         # These two are keyed by HCA key.
         self._served: dict[str, tuple[Hca, list[Rule]]] = {}
-        self._standings: dict[str, Standing] = {}
+        self._reported: dict[str, ReportedState] = {}
         # For each PF and resource, these hold one served VF or SF and the state of the PF's link.
         self._first_vfs: dict[tuple[str, str], tuple[Hca, Rule]] = {}
         self._uplinks: dict[tuple[str, str], Uplink] = {}
@@ -102,8 +102,8 @@ class AdapterWorker(Worker[AdapterSpec]):
         monitors = {key: Monitor(self.tree, ports) for key, ports in last.histories.items()}
         self._prober = Prober(self.tree, verbs, monitors)
         self._nodes = events.FolderWatch(self)
-        events.on_uevent(self, self._hear_uevent)
-        events.on_netdev_change(self, self._hear_netdev)
+        events.on_uevent(self, self._on_uevent)
+        events.on_netdev_change(self, self._on_netdev)
 
     def reconfigure(self, spec: AdapterSpec) -> None:
         self.spec, self._surveyed = spec, False
@@ -118,7 +118,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._select()
         self._selected = False  # The VPD is still to be read.
         unprobed = (
-            (hca, rules, _UNBOUND if key in self._roster.unbound else Condition())
+            (hca, rules, _UNBOUND if key in self._tracker.unbound else Condition())
             for key, (hca, rules) in self._served.items()
         )
         return offers.offers(unprobed, offers.missing_nodes(self.tree, self.spec.rules))
@@ -131,15 +131,15 @@ class AdapterWorker(Worker[AdapterSpec]):
             return self._report
         self._nodes.add([NODES] if self.tree.real else [])
         to_review = self._take_turns(now)
-        if to_review and self._surveyed and self._roster.outdated(to_review, self.spec.rules):
+        if to_review and self._surveyed and self._tracker.outdated(to_review, self.spec.rules):
             self._surveyed = False
-        self._surveyed &= not self._roster.any_has_returned()
+        self._surveyed &= not self._tracker.any_has_returned()
         fresh = not self._surveyed
         if self._look(now) and not fresh:
             # The HCA may only have been renamed, moved or renumbered.
             self._surveyed = False
             self._look(now)
-        ends = (self._standings[key].changing_until or math.inf for key in self._watched)
+        ends = (self._reported[key].changing_until or math.inf for key in self._watched)
         self._look_at = min(self._review_at, self._prober.next_change(now), *ends)
         self.due = min(self.due, self._look_at)
         self._steady_pfs, self._facts_seen = self._find_steady_pfs(now), self.facts
@@ -149,16 +149,16 @@ class AdapterWorker(Worker[AdapterSpec]):
         now = time.monotonic()
         if now >= self._samples_due:
             self._samples_due = now + (POLLS_PER_LOOK - 0.5) * self.host.interval
-            monitors, present = self._prober.monitors, self._roster.present
+            monitors, present = self._prober.monitors, self._tracker.present
             watched = (hca for key, hca in present.items() if key in monitors)
             self._samples = tuple(s for h in watched for s in monitors[h.key].samples(h, now))
         return self._samples
 
-    def _hear_uevent(self, event: dict[str, str]) -> bool:
+    def _on_uevent(self, event: dict[str, str]) -> bool:
         subsystem, path = event.get("SUBSYSTEM", ""), event.get("DEVPATH", "")
         if subsystem not in ("net", "pci") and not subsystem.startswith("infiniband"):
             return path.endswith("/rdma_cm")
-        functions = {*self.spec.functions, *(hca.device for hca in self._roster.known.values())}
+        functions = {*self.spec.functions, *(hca.device for hca in self._tracker.known.values())}
         if functions := set(filter(None, functions)):
             ours = sysfs.pci_function(f"/sys{path}") in functions
         else:
@@ -166,7 +166,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._surveyed &= not ours
         return ours
 
-    def _hear_netdev(self, ifindex: int) -> bool:
+    def _on_netdev(self, ifindex: int) -> bool:
         if key := self._keys_by_ifindex.get(ifindex):
             self._touch(key)
         return bool(key)
@@ -185,10 +185,10 @@ class AdapterWorker(Worker[AdapterSpec]):
 
     def _find_steady_pfs(self, now: float) -> list[Hca] | None:
         """Return the PFs to poll, or None if a watched HCA is not a PF that was just read."""
-        present, monitors = self._roster.present, self._prober.monitors
+        present, monitors = self._tracker.present, self._prober.monitors
         pfs = [present.get(key) for key in self._watched.union(pf for pf, _ in self._first_vfs)]
         read = [pf for pf in pfs if pf and pf.key in monitors and monitors[pf.key].read_at == now]
-        return read if len(read) == len(pfs) and not any(pf.has_pf for pf in read) else None
+        return read if len(read) == len(pfs) and not any(pf.is_vf_or_sf for pf in read) else None
 
     def _take_turns(self, now: float) -> list[str]:
         """Queue the VFs whose turn it is, and return the HCAs whose facts are to be read again."""
@@ -203,100 +203,102 @@ class AdapterWorker(Worker[AdapterSpec]):
         return to_review
 
     def _survey(self) -> None:
-        spec, roster = self.spec, self._roster
-        roster.refresh(spec.adapter, spec.names, spec.functions, spec.rules)
+        spec, tracker = self.spec, self._tracker
+        tracker.refresh(spec.adapter, spec.names, spec.functions, spec.rules)
         self._surveyed, self._selected = True, False
         least, most = REVIEW_ROUND
-        self._reviews.set(roster.known, min(max(len(roster.known) // 2, least), most))
+        self._reviews.set(tracker.known, min(max(len(tracker.known) // 2, least), most))
         self._keys_by_ifindex = {
             int(ifindex): key
-            for key, hca in (roster.present.items() if self.tree.real else ())
+            for key, hca in (tracker.present.items() if self.tree.real else ())
             for folder in (*hca.netdev_folders, *(f"/sys/class/net/{bond}" for bond in hca.bonds))
             if (ifindex := sysfs.read(f"{folder}/ifindex"))
         }
 
     def _select(self) -> None:
         """Match each HCA against the rules, and queue those that have changed for a look."""
-        roster = self._roster
+        tracker = self._tracker
         last, self._served, skipped = self._served, {}, []
-        for key, hca in (roster.present | roster.moved | roster.unbound).items():
+        for key, hca in (tracker.present | tracker.moved | tracker.unbound).items():
             rules, why_not = assign(self.spec.rules, hca, any(self._marks.values()))
             if rules:
                 self._served[key] = hca, rules
-            elif key not in roster.unbound:
+            elif key not in tracker.unbound:
                 skipped.append(offers.skipped(hca, why_not))
         self._skipped, self._selected, self._report = tuple(skipped), True, None
-        self._standings = {k: s for k, s in self._standings.items() if k in self._served}
+        self._reported = {k: s for k, s in self._reported.items() if k in self._served}
         self._watched &= self._served.keys()
         self._touched |= {
             key
             for key, served in self._served.items()
             if served != last.get(key) or not self._is_current(key)
         }
-        vfs = {key: (hca, rules[0]) for key, (hca, rules) in self._served.items() if hca.has_pf}
+        vfs = {
+            key: (hca, rules[0]) for key, (hca, rules) in self._served.items() if hca.is_vf_or_sf
+        }
         self._first_vfs = {
             (vf.pf_pci, rule.table.resource): (vf, rule) for vf, rule in vfs.values()
         }
         self._visits.set(vfs, min(len(vfs) // VFS_PER_LOOK, VF_ROUND))
-        self._prober.keep_only(roster.known)
+        self._prober.keep_only(tracker.known)
 
     def _is_current(self, key: str) -> bool:
-        """Return whether the last look at a served HCA found it where the roster now has it."""
-        standing, moved = self._standings.get(key), key in self._roster.moved
-        if not standing or key in self._roster.unbound:
+        """Return whether the last look at a served HCA found it where the tracker now has it."""
+        reported, moved = self._reported.get(key), key in self._tracker.moved
+        if not reported or key in self._tracker.unbound:
             return False
-        return (standing.condition is _MOVED) == moved
+        return (reported.condition is _MOVED) == moved
 
     def _look(self, now: float) -> bool:
         """Examine the HCAs that are due. Return whether one has just become unreachable."""
         if not self._surveyed:
             self._survey()
         if not self._selected:
-            self._marks = nvlink.read_marks(self.tree, self._roster.present.values(), self._marks)
+            self._marks = nvlink.read_marks(self.tree, self._tracker.present.values(), self._marks)
             self._select()
         drained = set((self.fact(Drained) or Drained(())).keys)
         if verbs := self._prober.verbs:
-            verbs.keep_only(self._served.keys() & self._roster.present.keys() - drained)
+            verbs.keep_only(self._served.keys() & self._tracker.present.keys() - drained)
         due = (self._watched | self._touched) & self._served.keys()
         self._touched = set()
-        pfs = {key for key in due if not self._served[key][0].has_pf}
+        pfs = {key for key in due if not self._served[key][0].is_vf_or_sf}
         lost = [self._visit(key, now, key in drained) for key in pfs]
         uplinks = {
-            place: self._prober.uplink(vf, self._roster.present.get(vf.pf_pci), rule.table, now)
-            for place, (vf, rule) in self._first_vfs.items()
+            link: self._prober.uplink(vf, self._tracker.present.get(vf.pf_pci), rule.table, now)
+            for link, (vf, rule) in self._first_vfs.items()
         }
         if uplinks != self._uplinks:
             self._uplinks, self._report, due = uplinks, None, set(self._served)
             lost += (uplink.unreachable for uplink in uplinks.values())
-        vfs = (key for key in due if self._served[key][0].has_pf)
+        vfs = (key for key in due if self._served[key][0].is_vf_or_sf)
         lost += (self._visit(key, now, key in drained) for key in vfs)
         return any(lost)
 
     def _visit(self, key: str, now: float, drained: bool) -> bool:
         """Update what is reported of one HCA. Return whether it has just become unreachable."""
         hca, rules = self._served[key]
-        last, uplink = self._standings.get(key), self._uplink_of(hca, rules)
+        last, uplink = self._reported.get(key), self._uplink_of(hca, rules)
         grace = 0.0 if uplink.fault else self.host.deadline
-        if key in self._roster.moved:
+        if key in self._tracker.moved:
             seen = _MOVED
-        elif key in self._roster.unbound:
-            seen, grace = _UNBOUND, grace if self._roster.may_return(hca) else 0.0
+        elif key in self._tracker.unbound:
+            seen, grace = _UNBOUND, grace if self._tracker.may_return(hca) else 0.0
         else:
             seen = self._prober.examine(hca, rules[0], now, drained=drained)
-        standing = self._standings[key] = settle(last, Standing(hca, seen), now, grace)
-        if standing != last:
+        reported = self._reported[key] = debounce(last, ReportedState(hca, seen), now, grace)
+        if reported != last:
             self._report = None
         # While a PF's link is down, its VFs have nothing to add.
-        troubled = seen.fault and not uplink.fault and standing.condition is not _UNBOUND
-        if troubled or not hca.has_pf:
+        troubled = seen.fault and not uplink.fault and reported.condition is not _UNBOUND
+        if troubled or not hca.is_vf_or_sf:
             self._watched.add(key)
         else:
             self._watched.discard(key)
-        return seen.unreachable and standing != last
+        return seen.unreachable and reported != last
 
     def _uplink_of(self, hca: Hca, rules: list[Rule]) -> Uplink:
-        place = hca.pf_pci, rules[0].table.resource
-        return self._uplinks[place] if hca.has_pf else Uplink()
+        link = hca.pf_pci, rules[0].table.resource
+        return self._uplinks[link] if hca.is_vf_or_sf else Uplink()
 
     def _describe(self) -> Report:
         histories = self._prober.histories()
@@ -305,9 +307,9 @@ class AdapterWorker(Worker[AdapterSpec]):
             return self._report
         self._inputs = histories, missing
         listed = [
-            (standing.hca, rules, behind(self._uplink_of(hca, rules), standing.condition))
+            (reported.hca, rules, with_uplink(self._uplink_of(hca, rules), reported.condition))
             for key, (hca, rules) in self._served.items()
-            if (standing := self._standings[key]).condition is not _UNBOUND
+            if (reported := self._reported[key]).condition is not _UNBOUND
         ]
         # An unserved PF warns through the note: a warning on each of its VFs would be too many.
         warnings = (
@@ -320,6 +322,6 @@ class AdapterWorker(Worker[AdapterSpec]):
             offers.offers(listed, missing),
             self._skipped,
             note="; ".join((self._note, *dict.fromkeys(warnings))),
-            memo=Memo(tuple(self._roster.known.values()), histories, self._marks),
+            memo=Memo(tuple(self._tracker.known.values()), histories, self._marks),
         )
         return self._report

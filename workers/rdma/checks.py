@@ -24,7 +24,7 @@ def findings(worker: Worker[Any], spec: RdmaSpec) -> Iterator[Finding]:
         "rdma_ucm": (RDMA_CM, "pods get no rdma_cm, which most RDMA programs need"),
     }
     for module, (path, consequence) in modules.items():
-        if sysfs.exists(tree.path(path)):
+        if tree.exists(path):
             yield Finding("ok", "modules", f"{module} is loaded")
         else:
             missing = f"{module} is not loaded, so {consequence}"

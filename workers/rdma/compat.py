@@ -29,7 +29,7 @@ MAX_VF_NUMBERS = 1 << 18
 _Name = tuple[str, str]
 
 
-class Reading(Struct, frozen=True):
+class RuleSet(Struct, frozen=True):
     """The rules and problems that result from a file, or from one of its entries."""
 
     rules: tuple[Rule, ...]
@@ -76,7 +76,7 @@ def _table(entry: Item, default_prefix: str, select: Selector, compat: Compat) -
         raise name.error(str(error)) from None
 
 
-def _shared_entry(entry: Item, compat: Compat) -> Reading:
+def _shared_entry(entry: Item, compat: Compat) -> RuleSet:
     problems = _unsupported(entry, (*_NAMING, "rdmaHcaMax", "devices"), "it has no effect")
     unknown = _unsupported(entry.get("selectors"), (*_SHARED,), "its resource is not served")
     select, devices = _selector(entry.get("selectors"), _SHARED), entry.get("devices").texts()
@@ -91,7 +91,7 @@ def _shared_entry(entry: Item, compat: Compat) -> Reading:
         needs_all=compat.rdma_shared_health == "all",
         unserved="has a selector that is not supported" if unknown else "",
     )
-    return Reading((rule,), (*problems, *unknown))
+    return RuleSet((rule,), (*problems, *unknown))
 
 
 def _parents(item: Item, numbers: Allowance) -> tuple[Parent, ...]:
@@ -117,10 +117,10 @@ def _pkeys(item: Item, ours: bool) -> tuple[int, ...]:
     return () if bad else tuple(int(text, 16) for text in texts)
 
 
-def _sriov_entry(entry: Item, compat: Compat, count: Allowance, numbers: Allowance) -> Reading:
+def _sriov_entry(entry: Item, compat: Compat, count: Allowance, numbers: Allowance) -> RuleSet:
     if (kind := entry.get("deviceType").text()).lower() not in ("", "netdevice"):
         note = f"{entry.get('resourceName').text()} has deviceType {kind}, {_THEIRS}"
-        return Reading((), (), (note,))
+        return RuleSet((), (), (note,))
     rules, problems = [], []
     selectors = entry.get("selectors").items()
     count.spend(len(selectors), entry.path, entry.line)
@@ -148,7 +148,7 @@ def _sriov_entry(entry: Item, compat: Compat, count: Allowance, numbers: Allowan
             unserved=unserved,
         )
         rules.append(rule)
-    return Reading(tuple(rules), tuple(problems))
+    return RuleSet(tuple(rules), tuple(problems))
 
 
 class _Format(Struct, frozen=True):
@@ -157,7 +157,7 @@ class _Format(Struct, frozen=True):
     list_key: str
     other_keys: tuple[str, ...]
     default_prefix: str
-    read_entry: Callable[[Item], Reading]
+    read_entry: Callable[[Item], RuleSet]
 
     def entries(self, document: Item) -> list[Item]:
         entries = document.get(self.list_key)
@@ -191,18 +191,18 @@ def _earlier_form(
     return matches[0] if matches else None
 
 
-def _read(form: _Format, path: str, text: str, last_good: str) -> Reading:
+def _read(form: _Format, path: str, text: str, last_good: str) -> RuleSet:
     """Read a file's entries. Raise BadFile only past a limit, or if they cannot be told apart."""
     document = yamltree.parse(path, text)
     entries = form.entries(document)
     problems = _unsupported(document, (form.list_key, *form.other_keys), "it has no effect")
-    readings: list[Reading] = []
+    rule_sets: list[RuleSet] = []
     in_force: dict[_Name, Item] = {}
     names = list(map(form.resource, entries))
     earlier: list[tuple[_Name, Item]] | None = None
     for position, entry in enumerate(entries):
         try:
-            reading = form.read_entry(entry)
+            rule_set = form.read_entry(entry)
             if form.resource(entry) in in_force:
                 name = "/".join(form.resource(entry))
                 raise entry.get("resourceName").error(f"{name} is defined twice")
@@ -217,20 +217,20 @@ def _read(form: _Format, path: str, text: str, last_good: str) -> Reading:
                 problems.append(f"{error}; this entry is not served")
                 continue
             problems.append(f"{error}; this entry's last good form stays in force")
-            entry, reading = old, replace(kept, problems=())
+            entry, rule_set = old, replace(kept, problems=())
         in_force[form.resource(entry)] = entry
-        readings.append(reading)
+        rule_sets.append(rule_set)
     if earlier is not None:
         text = yamltree.render({form.list_key: [entry.plain() for entry in in_force.values()]})
-    return Reading(
-        tuple(rule for reading in readings for rule in reading.rules),
-        (*problems, *(problem for reading in readings for problem in reading.problems)),
-        tuple(note for reading in readings for note in reading.notes),
+    return RuleSet(
+        tuple(rule for rule_set in rule_sets for rule in rule_set.rules),
+        (*problems, *(problem for rule_set in rule_sets for problem in rule_set.problems)),
+        tuple(note for rule_set in rule_sets for note in rule_set.notes),
         text,
     )
 
 
-def _reread(form: _Format, entry: Item) -> Reading | None:
+def _reread(form: _Format, entry: Item) -> RuleSet | None:
     """Read a stored entry. Return None if only an earlier release or other settings allow it."""
     try:
         return form.read_entry(entry)
@@ -238,14 +238,14 @@ def _reread(form: _Format, entry: Item) -> Reading | None:
         return None
 
 
-def read_shared(path: str, text: str, compat: Compat, last_good: str = "") -> Reading:
+def read_shared(path: str, text: str, compat: Compat, last_good: str = "") -> RuleSet:
     # Changes apply live here, so there is nothing for the update interval to do.
     others = ("periodicUpdateInterval",)
     form = _Format("configList", others, "rdma", lambda entry: _shared_entry(entry, compat))
     return _read(form, path, text, last_good)
 
 
-def read_sriov(path: str, text: str, compat: Compat, last_good: str = "") -> Reading:
+def read_sriov(path: str, text: str, compat: Compat, last_good: str = "") -> RuleSet:
     count = Allowance(MAX_SELECTORS, "has over {} selectors")
     numbers = Allowance(MAX_VF_NUMBERS, "lists over {} VF numbers in pfNames and rootDevices")
     prefix = compat.sriov_prefix

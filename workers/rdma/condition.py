@@ -37,7 +37,7 @@ class Uplink(Struct, frozen=True):
     unplugged: bool = False
 
 
-class Standing(Struct, frozen=True):
+class ReportedState(Struct, frozen=True):
     """What is reported of an HCA. During setup or teardown, that is its last good condition."""
 
     hca: Hca
@@ -46,7 +46,9 @@ class Standing(Struct, frozen=True):
     changing_until: float | None = None
 
 
-def settle(last: Standing | None, seen: Standing, now: float, grace: float) -> Standing:
+def debounce(
+    last: ReportedState | None, seen: ReportedState, now: float, grace: float
+) -> ReportedState:
     """Return what to report, hiding faults that may only be a CNI at work.
 
     A CNI takes a VF through states that look like faults: no link yet, no node, no driver. So a VF
@@ -54,16 +56,16 @@ def settle(last: Standing | None, seen: Standing, now: float, grace: float) -> S
     """
     if not seen.condition.fault or not last or last.condition.fault:
         return seen
-    if not (last.hca.has_pf or last.condition.idle):
+    if not (last.hca.is_vf_or_sf or last.condition.idle):
         return seen
     until = now + grace if last.changing_until is None else last.changing_until
     if now >= until or not grace:
         return seen
     details = {"probe": last.condition.details["probe"], "link": "changing"}
-    return Standing(last.hca, replace(last.condition, details=details), until)
+    return ReportedState(last.hca, replace(last.condition, details=details), until)
 
 
-def behind(uplink: Uplink, own: Condition) -> Condition:
+def with_uplink(uplink: Uplink, own: Condition) -> Condition:
     """Combine a VF's condition with its PF's link, without which it reaches no other node."""
     own = replace(own, rate=uplink.rate) if uplink.rate not in (0, own.rate) else own
     # With some drivers a VF works on while its PF's netdev is down, and then its port says so.

@@ -36,7 +36,7 @@ def read(tree: sysfs.Tree, folder: str, port: int, indexes: Iterable[int]) -> It
         if sysfs.read(f"{folder}/gid_attrs/types/{index}") != "RoCE v2":
             continue
         netdev = sysfs.read(f"{folder}/gid_attrs/ndevs/{index}")
-        if netdev and sysfs.exists(tree.path(f"{netdevs.CLASS}/{netdev}")):
+        if netdev and tree.exists(f"{netdevs.CLASS}/{netdev}"):
             raw = bytes.fromhex(digits)
             mapped = raw.startswith(_IPV4_MAPPED)
             address = inet_ntop(AF_INET, raw[12:]) if mapped else inet_ntop(AF_INET6, raw)

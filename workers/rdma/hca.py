@@ -48,13 +48,13 @@ class Hca(Struct, frozen=True):
     named_netdevs: tuple[str, ...] = ()
 
     @property
-    def has_pf(self) -> bool:
+    def is_vf_or_sf(self) -> bool:
         """Return whether this is a VF or SF, which has no cable and sends through a PF."""
         return self.role == "sf" or self.vf_index is not None
 
     @property
     def parent(self) -> str:
-        return self.pf_pci if self.has_pf else ""
+        return self.pf_pci if self.is_vf_or_sf else ""
 
     @property
     def nodes(self) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ CLASS = "/sys/class/infiniband"
 VERBS_CLASS = "/sys/class/infiniband_verbs"
 
 
-class Place(Struct, frozen=True):
+class HcaPaths(Struct, frozen=True):
     """An HCA's resolved sysfs folders. Each is "" where there is none."""
 
     # The `device` link leads here: to a PCI function, or to an SF beneath one.
@@ -32,33 +32,35 @@ class Place(Struct, frozen=True):
         return f"{pci}-sf{sf}" if sf else pci
 
 
-def place_of(device: str, name: str = "") -> Place:
+def paths_of(device: str, name: str = "") -> HcaPaths:
     function = sysfs.pci_function(device)
     physical = function and (follow(f"{function}/physfn") or function)
-    return Place(device, function, physical, os.path.basename(physical).rpartition(".")[0] or name)
+    return HcaPaths(
+        device, function, physical, os.path.basename(physical).rpartition(".")[0] or name
+    )
 
 
-def locate(tree: sysfs.Tree, name: str) -> Place:
-    return place_of(follow(tree.path(f"{CLASS}/{name}/device")), name)
+def locate(tree: sysfs.Tree, name: str) -> HcaPaths:
+    return paths_of(follow(tree.path(f"{CLASS}/{name}/device")), name)
 
 
-def hidden_places(tree: sysfs.Tree, visible: Iterable[Place]) -> list[Place]:
+def hidden_hcas(tree: sysfs.Tree, visible: Iterable[HcaPaths]) -> list[HcaPaths]:
     """Find the HCAs that are in pods, by their uverbs devices, which no network namespace hides."""
-    folder, seen = tree.path(VERBS_CLASS), {place.device for place in visible}
+    folder, seen = tree.path(VERBS_CLASS), {paths.device for paths in visible}
     targets = (sysfs.link_target(f"{folder}/{node}") for node in sysfs.names(folder))
     devices = {target.rpartition("/infiniband_verbs/")[0] for target in targets}
-    return [place for place in map(place_of, sorted(devices - seen)) if place.function]
+    return [paths for paths in map(paths_of, sorted(devices - seen)) if paths.function]
 
 
-class Places:
+class HcaFinder:
     """Finds all HCAs by name. Only a new or replaced entry costs more than listing one folder."""
 
     def __init__(self, tree: sysfs.Tree) -> None:
         self._tree = tree
-        self._known: dict[tuple[str, int], Place] = {}
+        self._known: dict[tuple[str, int], HcaPaths] = {}
         self._changed_at = 0
 
-    def scan(self) -> dict[str, Place]:
+    def scan(self) -> dict[str, HcaPaths]:
         folder = self._tree.path(CLASS)
         if not self._tree.real:
             # A disk, unlike sysfs, gives a new entry the inode of one that was just removed.
@@ -66,7 +68,7 @@ class Places:
                 last, self._changed_at = self._changed_at, os.stat(folder).st_ctime_ns
                 self._known = self._known if last == self._changed_at else {}
         found = sysfs.entries(folder)
-        places = {entry: self._known.get(entry) or locate(self._tree, entry[0]) for entry in found}
+        located = {entry: self._known.get(entry) or locate(self._tree, entry[0]) for entry in found}
         # An HCA's `device` link appears just after the HCA does.
-        self._known = {entry: place for entry, place in places.items() if place.device}
-        return {name: place for (name, _), place in places.items()}
+        self._known = {entry: paths for entry, paths in located.items() if paths.device}
+        return {name: paths for (name, _), paths in located.items()}

@@ -14,7 +14,7 @@ from devwarden.workers.rdma import quality
 from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS
-from devwarden.workers.rdma.quality import ACTIVE, History, Port
+from devwarden.workers.rdma.quality import ACTIVE, Port, PortHistory
 from devwarden.workers.runtime import health
 
 # A query takes a port's number, and returns its state and its physical state.
@@ -43,7 +43,7 @@ def _leading_number(text: str) -> float:
 class Monitor:
     """The last reading of one HCA's ports, and their history."""
 
-    def __init__(self, tree: sysfs.Tree, histories: dict[str, History]) -> None:
+    def __init__(self, tree: sysfs.Tree, histories: dict[str, PortHistory]) -> None:
         # The keys are port numbers, as text because this is stored as JSON.
         self.histories = histories
         self.read_at = -math.inf
@@ -72,10 +72,10 @@ class Monitor:
     def read(self, hca: Hca, table: Rdma, query: Query, now: float) -> None:
         """Read the ports, and add to their histories by this table's rules."""
         # Flaps and error counters belong to the physical link, and each read is a firmware command.
-        rules = {} if hca.has_pf else quality.counter_rules(table.link)
+        rules = {} if hca.is_vf_or_sf else quality.counter_rules(table.link)
         self._ports = [self._read_port(hca, n, query, rules, now) for n in hca.ports]
         self.read_at, self.read_by, self._query = now, table.link, query
-        if hca.has_pf:
+        if hca.is_vf_or_sf:
             self.histories = {}
             return
         if hca.role == "pf" and self._readings % _WIDTH_EVERY == 0:
@@ -154,7 +154,7 @@ class Monitor:
         return None
 
     def _remember(self, port: Port, table: Rdma, rules: dict[str, Threshold], now: float) -> None:
-        last = self.histories.get(str(port.number)) or History()
+        last = self.histories.get(str(port.number)) or PortHistory()
         tripped = {name: until for name, until in last.tripped.items() if until > now}
         drops = 0
         for name, value in port.counters.items():
@@ -174,7 +174,7 @@ class Monitor:
     def _judge(self, table: Rdma, method: str) -> Condition:
         faults, warnings, good = [], [], []
         for port in self._ports:
-            history = self.histories.get(str(port.number)) or History()
+            history = self.histories.get(str(port.number)) or PortHistory()
             found = list(quality.findings(port, history, table.link))
             warnings += health.warnings(found)
             if failures := health.failures(found):

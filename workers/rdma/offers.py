@@ -10,6 +10,7 @@ from devwarden.proto.devices import (
     Device,
     DeviceNode,
     Grant,
+    GrantMarker,
     Join,
     Location,
     Naming,
@@ -17,7 +18,6 @@ from devwarden.proto.devices import (
     Resource,
     Scale,
     Sharing,
-    Sign,
     Skipped,
     env_name,
 )
@@ -47,7 +47,7 @@ def _common_nodes(rule: Rule) -> tuple[str, ...]:
 
 def missing_nodes(tree: sysfs.Tree, rules: Iterable[Rule]) -> set[str]:
     wanted = {node for rule in rules for node in _common_nodes(rule)}
-    return {node for node in wanted if not tree.has_node(node)}
+    return {node for node in wanted if not tree.exists(node)}
 
 
 def _sriov_variable(rule: Rule) -> str:
@@ -104,7 +104,7 @@ def _env(
         env["NCCL_IB_HCA"] = hca.name
         env["UCX_NET_DEVICES"] = ",".join(f"{hca.name}:{port}" for port in ports)
         # A CNI moves a VF's netdev into the pod after Allocate, and the GIDs are made anew there.
-        index = None if hca.has_pf else gids.common_index(hca.gids or (), ports, own)
+        index = None if hca.is_vf_or_sf else gids.common_index(hca.gids or (), ports, own)
         env |= {} if index is None else dict.fromkeys(_GID_VARIABLES, str(index))
     return env
 
@@ -124,7 +124,7 @@ def _roce_details(hca: Hca) -> dict[str, str]:
     return {name: text for name, text in details.items() if text}
 
 
-def _signs(hca: Hca) -> tuple[Sign, ...]:
+def _markers(hca: Hca) -> tuple[GrantMarker, ...]:
     """Return the texts by which a stored grant shows that it includes this HCA.
 
     Only the shared plugin grants nodes as "rwm", and only our own tables give the HCA's name.
@@ -132,7 +132,7 @@ def _signs(hca: Hca) -> tuple[Sign, ...]:
     texts: dict[str, Sharing] = {f"={hca.key}": "with_bundles", f"={hca.name}": "never"}
     if hca.uverbs:
         texts |= {f"{hca.uverbs} rw": "with_bundles", f"{hca.uverbs} rwm": "bundle"}
-    return tuple(Sign(text, hca.key, sharing) for text, sharing in texts.items())
+    return tuple(GrantMarker(text, hca.key, sharing) for text, sharing in texts.items())
 
 
 def _location(hca: Hca, with_numa: bool) -> Location:
@@ -166,7 +166,7 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         if node in missing
     ]
     faults = [condition.fault]
-    if condition.idle and not hca.has_pf and rule.style != "sriov":
+    if condition.idle and not hca.is_vf_or_sf and rule.style != "sriov":
         # The HCA is in an SR-IOV pool too, and only there does a CNI bring its netdev up.
         faults.append(_NETDEV_DOWN)
     warnings = [*condition.warnings, *_roce_warnings(rule, hca, condition.ports)]
@@ -200,7 +200,7 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         ),
         hardware=(hca.key,),
         sharing=_SHARING[rule.style],
-        signs=_signs(hca),
+        markers=_markers(hca),
         grant=Grant(
             nodes=tuple(DeviceNode(path, permissions) for path in paths),
             env=_env(rule, hca, nodes, condition.ports or hca.ports),

@@ -15,7 +15,7 @@ from devwarden.workers.rdma.condition import Condition, Uplink
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS
 from devwarden.workers.rdma.monitor import Monitor
-from devwarden.workers.rdma.quality import History
+from devwarden.workers.rdma.quality import PortHistory
 from devwarden.workers.rdma.rules import Rule
 from devwarden.workers.rdma.verbs import Verbs, VerbsError
 
@@ -38,7 +38,7 @@ class Prober(Struct):
     def examine(self, hca: Hca, rule: Rule, now: float, *, drained: bool) -> Condition:
         """Return the HCA's own condition, without regard to its PF's link."""
         # A context on a VF would stand in the way of the CNI, which rebinds and moves it.
-        verbs = None if hca.has_pf or drained else self.verbs
+        verbs = None if hca.is_vf_or_sf or drained else self.verbs
         method = "pyverbs" if verbs else "sysfs"
         if fault := self._node_fault(hca):
             if verbs:
@@ -89,13 +89,13 @@ class Prober(Struct):
         """Check quickly that HCAs which were just read still have their nodes and port states."""
         try:
             return all(
-                self.monitors[hca.key].same_states() and self.tree.has_node(hca.uverbs)
+                self.monitors[hca.key].same_states() and self.tree.exists(hca.uverbs)
                 for hca in hcas
             )
         except (OSError, VerbsError):
             return False
 
-    def histories(self) -> dict[str, dict[str, History]]:
+    def histories(self) -> dict[str, dict[str, PortHistory]]:
         return {key: dict(m.histories) for key, m in self.monitors.items() if m.histories}
 
     def next_change(self, now: float) -> float:
@@ -114,16 +114,16 @@ class Prober(Struct):
     def _node_fault(self, hca: Hca) -> str:
         if not hca.uverbs:
             return "it has no uverbs device: is the ib_uverbs module loaded?"
-        missing = not self.tree.has_node(hca.uverbs)
+        missing = not self.tree.exists(hca.uverbs)
         return f"its device node {hca.uverbs} does not exist" if missing else ""
 
     def _why_idle(self, hca: Hca, rule: Rule) -> str:
         """Return why it is normal that no port is up, or "". A CNI brings one up after Allocate."""
-        if not (hca.has_pf or rule.style == "sriov"):
+        if not (hca.is_vf_or_sf or rule.style == "sriov"):
             return ""
         if not hca.ethernet:
             guid = sysfs.read(self.tree.path(f"{CLASS}/{hca.name}/node_guid"))
-            unassigned = hca.has_pf and guid in _UNASSIGNED_GUIDS
+            unassigned = hca.is_vf_or_sf and guid in _UNASSIGNED_GUIDS
             return "it has no GUID until a CNI gives it one" if unassigned else ""
         folders = [self.tree.path(folder) for folder in hca.netdev_folders]
         if _switched_off(folders):

@@ -54,7 +54,7 @@ class Port(Struct, frozen=True):
         return self.state <= _DOWN and self.physical < _TRAINING
 
 
-class History(Struct, frozen=True):
+class PortHistory(Struct, frozen=True):
     """A port's history, which outlives the worker. Times are monotonic, so they span one boot."""
 
     active: bool = False
@@ -77,7 +77,9 @@ def counter_rules(rules: LinkRules) -> dict[str, Threshold]:
     return {name: rule for name, rule in merged.items() if rule.action != "off"}
 
 
-def damp(last: History, active: bool, unseen_drops: int, rule: FlapRule, now: float) -> History:
+def damp(
+    last: PortHistory, active: bool, unseen_drops: int, rule: FlapRule, now: float
+) -> PortHistory:
     """Update a port's flap damping. `unseen_drops` came and went between two probes."""
     fresh = 1 if last.active and not active else unseen_drops if last.active else 0
     if not (fresh or last.drops or last.damped or active != last.active):
@@ -96,7 +98,7 @@ def damp(last: History, active: bool, unseen_drops: int, rule: FlapRule, now: fl
     return new
 
 
-def findings(port: Port, history: History, rules: LinkRules) -> Iterator[HealthFinding]:
+def findings(port: Port, history: PortHistory, rules: LinkRules) -> Iterator[HealthFinding]:
     name = f"port {port.number}"
     if history.damped:
         what = f"{rules.flaps.count} drops within {rules.flaps.window:g} s"

@@ -89,7 +89,7 @@ def _is_vf_of(master: str, hca: Hca) -> bool:
     return named and hca.vf_index is not None
 
 
-def _names(rule: Rule, hca: Hca) -> bool:
+def _is_named_by(rule: Rule, hca: Hca) -> bool:
     """Return whether a rule that takes the HCA names it or its PF exactly, with no glob."""
     select = rule.table.select
     addresses = {_spelling("pci_addresses", text) for text in select.pci_addresses}
@@ -141,7 +141,7 @@ def assign(rules: Sequence[Rule], hca: Hca, manages_nvlink: bool) -> tuple[list[
     """
     objections = [objection(rule, hca) for rule in rules]
     takers = [rule for rule, why in zip(rules, objections, strict=True) if not why]
-    if manages_nvlink and not (takers := [rule for rule in takers if _names(rule, hca)]):
+    if manages_nvlink and not (takers := [rule for rule in takers if _is_named_by(rule, hca)]):
         return [], _MANAGES_NVLINK
     own, sriov, shared = ([r for r in takers if r.style == s] for s in ("own", "sriov", "shared"))
     chosen = own[:1] or sriov[:1] + shared

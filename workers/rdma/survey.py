@@ -11,7 +11,7 @@ from devwarden.workers.host import sysfs
 from devwarden.workers.host.sysfs import follow
 from devwarden.workers.rdma import gids, netdevs
 from devwarden.workers.rdma.hca import NODES, Hca
-from devwarden.workers.rdma.layout import CLASS, Place
+from devwarden.workers.rdma.layout import CLASS, HcaPaths
 from devwarden.workers.rdma.rules import Rule
 
 # Only this many of a VF's GIDs are read: it has few, and a node can have 1000 VFs of 255 entries.
@@ -31,16 +31,18 @@ class Survey:
         self._class_owners = cache(_owners)
         self.vfs = cache(_vfs)
 
-    def describe(self, name: str, place: Place, last: Hca | None, smis: Sequence[str] = ()) -> Hca:
+    def describe(
+        self, name: str, paths: HcaPaths, last: Hca | None, smis: Sequence[str] = ()
+    ) -> Hca:
         """Read one HCA. `last` supplies what sysfs now hides, and `smis` add their nodes to it."""
         folder = self._tree.path(f"{CLASS}/{name}")
-        hca = self._on_pci(name, place, last) if place.function else self._virtual(name, place)
+        hca = self._on_pci(name, paths, last) if paths.function else self._virtual(name, paths)
         ports = sorted(int(port) for port in sysfs.names(f"{folder}/ports") if port.isdigit())
-        if self._is_switch(hca, place, len(ports)):
+        if self._is_switch(hca, paths, len(ports)):
             ports = ports[:1]
         layers = tuple(sysfs.read(f"{folder}/ports/{port}/link_layer") for port in ports)
         hca = replace(hca, ports=tuple(ports), link_layers=layers)
-        hca = self._with_nodes(hca, place, smis)
+        hca = self._with_nodes(hca, paths, smis)
         if hca.ethernet:
             hca = replace(hca, bonds=self._bonds(hca, folder), gids=self._gids(hca, folder))
             hca = replace(hca, named_netdevs=self._named_netdevs(hca))
@@ -48,42 +50,42 @@ class Survey:
             hca = replace(hca, pkey=_pkey(f"{folder}/ports/{ports[0]}"))
         return _completed(hca, last)
 
-    def describe_moved(self, name: str, place: Place, last: Hca | None, pf: Hca | None) -> Hca:
+    def describe_moved(self, name: str, paths: HcaPaths, last: Hca | None, pf: Hca | None) -> Hca:
         """Describe an HCA in a pod's namespace. Its PCI function and nodes stay visible."""
         if last and not last.unnamed:
             # A move makes the nodes anew, possibly under other numbers.
-            return self._with_nodes(replace(last, name=name), place) if name else last
-        hca = self._on_pci(name, place, last)
-        types = (sysfs.read(f"{place.physical}/net/{each}/type") for each in hca.pf_netdevs)
+            return self._with_nodes(replace(last, name=name), paths) if name else last
+        hca = self._on_pci(name, paths, last)
+        types = (sysfs.read(f"{paths.physical}/net/{each}/type") for each in hca.pf_netdevs)
         layer = pf.link_layers[:1] if pf else tuple(filter(None, map(_LINK_LAYERS.get, types)))[:1]
         hca = replace(hca, name=name or hca.key, ports=(1,), link_layers=layer, netdev_in_pod=True)
-        return self._with_nodes(hca, place)
+        return self._with_nodes(hca, paths)
 
-    def nodes(self, name: str, place: Place, kind: str) -> list[str]:
+    def nodes(self, name: str, paths: HcaPaths, kind: str) -> list[str]:
         """Return an HCA's nodes. Prefer the device's folder, as the class may list 1000 VFs."""
-        beside = f"{place.device}/{kind}"
-        if place.device and sysfs.is_folder(beside):
+        beside = f"{paths.device}/{kind}"
+        if paths.device and sysfs.is_folder(beside):
             return _owners(beside).get(name, [])
         return self._class_owners(self._tree.path(f"/sys/class/{kind}")).get(name, [])
 
-    def _virtual(self, name: str, place: Place) -> Hca:
+    def _virtual(self, name: str, paths: HcaPaths) -> Hca:
         hca = Hca(name, name, "virtual")
         if not (parent := sysfs.read(self._tree.path(f"{CLASS}/{name}/parent"))):
-            return replace(hca, netdevs=self._netdevs(place.device))
+            return replace(hca, netdevs=self._netdevs(paths.device))
         function = sysfs.pci_function(follow(self._tree.path(f"{netdevs.CLASS}/{parent}/device")))
         hca = replace(hca, key=f"on-{parent}", netdevs=(parent,))
         pf = function and follow(f"{function}/physfn")
         return self._under(hca, function, pf, None) if pf else hca
 
-    def _on_pci(self, name: str, place: Place, last: Hca | None) -> Hca:
-        function, pci = place.function, os.path.basename(place.function)
-        sf = place.key != pci
-        holder = place.device if sf or self._netdevs(place.device) else function
+    def _on_pci(self, name: str, paths: HcaPaths, last: Hca | None) -> Hca:
+        function, pci = paths.function, os.path.basename(paths.function)
+        sf = paths.key != pci
+        holder = paths.device if sf or self._netdevs(paths.device) else function
         own = self._netdevs(holder)
         hca = Hca(
             name,
-            place.key,
-            "sf" if sf else "pf" if place.physical == function else "vf",
+            paths.key,
+            "sf" if sf else "pf" if paths.physical == function else "vf",
             device=holder.removeprefix(self._tree.prefix),
             pci=pci,
             vendor=sysfs.hex_id(f"{function}/vendor"),
@@ -99,7 +101,7 @@ class Survey:
             has_vfs=bool(sysfs.link_name(f"{function}/virtfn0")),
             default_route=bool(own) and not self._routed.isdisjoint(own),
         )
-        return self._under(hca, function, place.physical, last) if hca.role == "vf" else hca
+        return self._under(hca, function, paths.physical, last) if hca.role == "vf" else hca
 
     def _under(self, hca: Hca, function: str, pf: str, last: Hca | None) -> Hca:
         pci, index = os.path.basename(function), last.vf_index if last else None
@@ -109,20 +111,20 @@ class Survey:
             hca, pf_pci=os.path.basename(pf), pf_netdevs=self._netdevs(pf), vf_index=index
         )
 
-    def _is_switch(self, hca: Hca, place: Place, ports: int) -> bool:
+    def _is_switch(self, hca: Hca, paths: HcaPaths, ports: int) -> bool:
         """Detect switchdev mode: an mlx5 PF has a port per VF and SF, and port 1 is the uplink."""
         if ports < 2 or not hca.driver.startswith("mlx5"):
             return False
-        return ports > 2 or self._lister.has_representors(place.function)
+        return ports > 2 or self._lister.has_representors(paths.function)
 
-    def _with_nodes(self, hca: Hca, place: Place, smis: Sequence[str] = ()) -> Hca:
+    def _with_nodes(self, hca: Hca, paths: HcaPaths, smis: Sequence[str] = ()) -> Hca:
         wanted = any(rule.table.umad or rule.table.issm for rule in self._rules)
         owners = (*smis, hca.name) if wanted else ()
-        mads = [node for owner in owners for node in self.nodes(owner, place, "infiniband_mad")]
-        mads = [node for node in mads if self._tree.has_node(node)]
+        mads = [node for owner in owners for node in self.nodes(owner, paths, "infiniband_mad")]
+        mads = [node for node in mads if self._tree.exists(node)]
         return replace(
             hca,
-            uverbs=next(iter(self.nodes(hca.name, place, "infiniband_verbs")), ""),
+            uverbs=next(iter(self.nodes(hca.name, paths, "infiniband_verbs")), ""),
             umads=tuple(node for node in mads if "umad" in node),
             issms=tuple(node for node in mads if "issm" in node),
         )
@@ -153,7 +155,7 @@ class Survey:
             size = len(sysfs.names(f"{folder}/ports/{port}/gids"))
             if not size:
                 return None  # RoCE is switched off, as on a switchdev PF.
-            indexes = range(min(size, _VF_GIDS) if hca.has_pf else size)
+            indexes = range(min(size, _VF_GIDS) if hca.is_vf_or_sf else size)
             found += gids.read(self._tree, f"{folder}/ports/{port}", port, indexes)
         return tuple(found)
 

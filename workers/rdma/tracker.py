@@ -8,12 +8,12 @@ from msgspec.structs import replace
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import netdevs
 from devwarden.workers.rdma.hca import Hca
-from devwarden.workers.rdma.layout import CLASS, VERBS_CLASS, Place, Places, locate, place_of
+from devwarden.workers.rdma.layout import CLASS, VERBS_CLASS, HcaFinder, HcaPaths, locate, paths_of
 from devwarden.workers.rdma.rules import Rule
 from devwarden.workers.rdma.survey import Survey
 
 
-class Roster:
+class HcaTracker:
     """Tracks which HCAs a card has, and where each is. Its tables are keyed by HCA key."""
 
     def __init__(self, tree: sysfs.Tree, remembered: Iterable[Hca]) -> None:
@@ -25,10 +25,10 @@ class Roster:
         # These VFs and SFs have no HCA just now, and no other driver has taken them.
         self.unbound: dict[str, Hca] = {}
         self._tree = tree
-        self._all_places = Places(tree)
+        self._finder = HcaFinder(tree)
         self._lister = netdevs.Lister()
-        # For each present HCA, this holds its place and the names of the SMIs beside it.
-        self._found_at: dict[str, tuple[Place, list[str]]] = {}
+        # For each present HCA, this holds its paths and the names of the SMIs beside it.
+        self._found_at: dict[str, tuple[HcaPaths, list[str]]] = {}
         # The scanner has seen these names, but the last refresh did not find them.
         self._awaited: set[str] = set()
 
@@ -37,23 +37,23 @@ class Roster:
     ) -> None:
         """Find the card's HCAs. `names` and `functions` are the scanner's HCAs and PF folders."""
         survey = Survey(self._tree, rules, self._lister)
-        self._find_present(self._places(adapter, names), survey)
+        self._find_present(self._locate_all(adapter, names), survey)
         smis = (name for _, beside in self._found_at.values() for name in beside)
         self._awaited = set(names).difference((hca.name for hca in self.present.values()), smis)
         self.moved = {}
         absent = {
             key: hca
             for key, hca in self.known.items()
-            if key not in self.present and hca.device and self._exists(hca.device)
+            if key not in self.present and hca.device and self._tree.exists(hca.device)
         }
         devices = {self._tree.path(hca.device) for hca in absent.values()}
         devices.update(self._unaccounted(functions, survey))
-        for place in map(place_of, sorted(devices)):
-            last = absent.get(place.key)
-            name = self._hidden_name(place)
-            if place.key not in self.present and (name or self._looks_moved(place, last)):
-                pf = self.present.get(os.path.basename(place.physical))
-                self.moved[place.key] = survey.describe_moved(name, place, last, pf)
+        for paths in map(paths_of, sorted(devices)):
+            last = absent.get(paths.key)
+            name = self._hidden_name(paths)
+            if paths.key not in self.present and (name or self._looks_moved(paths, last)):
+                pf = self.present.get(os.path.basename(paths.physical))
+                self.moved[paths.key] = survey.describe_moved(name, paths, last, pf)
         self.unbound = {
             key: hca
             for key, hca in absent.items()
@@ -66,80 +66,82 @@ class Roster:
         survey = Survey(self._tree, rules, self._lister)
         for key in keys:
             if hca := self.present.get(key):
-                place, smis = self._found_at[key]
-                if replace(survey.describe(hca.name, place, hca, smis), key=key) != hca:
+                paths, smis = self._found_at[key]
+                if replace(survey.describe(hca.name, paths, hca, smis), key=key) != hca:
                     return True
             elif hca := self.known.get(key):
-                place = place_of(self._tree.path(hca.device))
-                moved = bool(self._hidden_name(place) or self._looks_moved(place, hca))
-                if moved != (key in self.moved) or not self._exists(hca.device):
+                paths = paths_of(self._tree.path(hca.device))
+                moved = bool(self._hidden_name(paths) or self._looks_moved(paths, hca))
+                if moved != (key in self.moved) or not self._tree.exists(hca.device):
                     return True
         return False
 
     def any_has_returned(self) -> bool:
         """Return whether a missing HCA is back. The scanner can miss a quick reload of a driver."""
-        return any(map(self._in_sight, self._awaited))
+        return any(map(self._is_visible, self._awaited))
 
     def may_return(self, hca: Hca) -> bool:
         """Return whether a VF or SF without an HCA may just be in the middle of a rebind."""
         function = sysfs.pci_function(self._tree.path(hca.device))
         ours = sysfs.link_name(f"{function}/driver") in ("", hca.driver)
-        return hca.has_pf and ours and self._exists(hca.device) and not self._reused(hca)
+        return hca.is_vf_or_sf and ours and self._tree.exists(hca.device) and not self._reused(hca)
 
-    def _places(self, adapter: str, names: Sequence[str]) -> dict[str, Place]:
-        places = {name: locate(self._tree, name) for name in names if self._in_sight(name)}
-        if sum(place.adapter == adapter for place in places.values()) < len(names):
+    def _locate_all(self, adapter: str, names: Sequence[str]) -> dict[str, HcaPaths]:
+        located = {name: locate(self._tree, name) for name in names if self._is_visible(name)}
+        if sum(paths.adapter == adapter for paths in located.values()) < len(names):
             # Scan without waiting for the scanner, so that a rename never looks like a removal.
-            places = self._all_places.scan()
-        return {name: place for name, place in places.items() if place.adapter == adapter}
+            located = self._finder.scan()
+        return {name: paths for name, paths in located.items() if paths.adapter == adapter}
 
-    def _find_present(self, places: dict[str, Place], survey: Survey) -> None:
+    def _find_present(self, located: dict[str, HcaPaths], survey: Survey) -> None:
         smis: dict[str, list[str]] = {}
         by_device: dict[str, list[str]] = {}
-        for name, place in places.items():
-            by_device.setdefault(place.device, []).append(name)
+        for name, paths in located.items():
+            by_device.setdefault(paths.device, []).append(name)
         for device, names in by_device.items():
             # An SMI manages its card's ports. It has no uverbs, so no job can use it by itself.
             if device and (len(names) > 1 or names[0].startswith("smi")):
-                bare = [n for n in names if not survey.nodes(n, places[n], "infiniband_verbs")]
+                bare = [n for n in names if not survey.nodes(n, located[n], "infiniband_verbs")]
                 smis[device] = [n for n in bare if bare != names or n.startswith("smi")]
         self.present, self._found_at = {}, {}
-        for name, place in places.items():
-            beside = smis.get(place.device, [])
+        for name, paths in located.items():
+            beside = smis.get(paths.device, [])
             if name in beside:
                 continue
-            key = place.key
+            key = paths.key
             if key in self.present:
                 key = f"{key}-{name}"
-            hca = survey.describe(name, place, self.known.get(key), beside)
-            hca = replace(hca, key=key) if place.function else hca
-            if self._in_sight(name):
-                self.present[hca.key], self._found_at[hca.key] = hca, (place, beside)
+            hca = survey.describe(name, paths, self.known.get(key), beside)
+            hca = replace(hca, key=key) if paths.function else hca
+            if self._is_visible(name):
+                self.present[hca.key], self._found_at[hca.key] = hca, (paths, beside)
 
     def _unaccounted(self, functions: Sequence[str], survey: Survey) -> Iterator[str]:
         """Yield the folders of the card's PFs, VFs and SFs that have no visible HCA."""
-        seen = {place.device for place, _ in self._found_at.values()}
+        seen = {paths.device for paths, _ in self._found_at.values()}
         for pf in map(self._tree.path, functions):
             vfs = (f"{os.path.dirname(pf)}/{address}" for address in survey.vfs(pf))
             sfs = (f"{pf}/{name}" for name in sysfs.names(pf) if ".sf." in name)
             yield from (device for device in (pf, *vfs, *sfs) if device not in seen)
 
-    def _hidden_name(self, place: Place) -> str:
+    def _hidden_name(self, paths: HcaPaths) -> str:
         """Return the name that a uverbs device gives its HCA, if that HCA is not visible here."""
-        folder = f"{place.device}/infiniband_verbs"
+        folder = f"{paths.device}/infiniband_verbs"
         names = (sysfs.read(f"{folder}/{node}/ibdev") for node in sysfs.names(folder))
-        return next((name for name in names if name and not self._in_sight(name)), "")
+        return next((name for name in names if name and not self._is_visible(name)), "")
 
-    def _looks_moved(self, place: Place, last: Hca | None) -> bool:
+    def _looks_moved(self, paths: HcaPaths, last: Hca | None) -> bool:
         """Detect a move to another namespace at the moment when the HCA has no uverbs device."""
         # The kernel removes this folder with its last entry, but only hides a moved entry.
-        folder = f"{place.device}/infiniband"
+        folder = f"{paths.device}/infiniband"
         if not sysfs.is_folder(folder) or sysfs.names(folder):
             return False
-        if place.device != place.physical:
+        if paths.device != paths.physical:
             return True
         # VFs are moved all the time. A PF seldom is, so it needs more evidence.
-        return bool(last and last.uverbs and self._exists(last.uverbs) and not self._reused(last))
+        return bool(
+            last and last.uverbs and self._tree.exists(last.uverbs) and not self._reused(last)
+        )
 
     def _reused(self, hca: Hca) -> bool:
         """Return whether the HCA's uverbs node now belongs to another device, on any adapter."""
@@ -147,8 +149,5 @@ class Roster:
         target = sysfs.link_target(node) if hca.uverbs else ""
         return bool(target) and not target.startswith(f"{self._tree.path(hca.device)}/")
 
-    def _in_sight(self, name: str) -> bool:
-        return self._exists(f"{CLASS}/{name}")
-
-    def _exists(self, host_path: str) -> bool:
-        return sysfs.exists(self._tree.path(host_path))
+    def _is_visible(self, name: str) -> bool:
+        return self._tree.exists(f"{CLASS}/{name}")

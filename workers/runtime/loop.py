@@ -30,7 +30,7 @@ from devwarden.workers.runtime import process
 from devwarden.workers.runtime.base import Worker, load
 
 
-class Link:
+class SupervisorLink:
     """The worker's end of the pipes. It may block: only this worker waits."""
 
     def __init__(self, inbound: int, outbound: int) -> None:
@@ -57,11 +57,11 @@ class Link:
 class Loop:
     """Probes when one is due or called for, and tells the supervisor what has changed."""
 
-    def __init__(self, link: Link, kind: type[Worker[Any]], first: Assign) -> None:
+    def __init__(self, link: SupervisorLink, kind: type[Worker[Any]], first: Assign) -> None:
         self._link = link
         self._worker = kind(first.host, msgspec.convert(first.spec, kind.spec_type), first.memo)
         self._worker.facts = first.facts
-        self._worker.watch(link.inbound, lambda: self._obey(link.receive(0)))
+        self._worker.watch(link.inbound, lambda: self._dispatch(link.receive(0)))
         self._worker.receive_facts = self._receive_facts
         self._worker.announce_busy = lambda seconds: link.send(Busy(seconds))
         self._worker.send_answer = link.send
@@ -76,7 +76,7 @@ class Loop:
             self._link.send(Preview(offers))
         self._backlog = backlog
         while True:
-            self._obey([])
+            self._dispatch([])
             self._probe()
             if not self._backlog:
                 self._worker.wait()
@@ -88,7 +88,7 @@ class Loop:
             self._backlog.append(message)
             self._worker.probe_within(0)
 
-    def _obey(self, messages: list[Message]) -> bool:
+    def _dispatch(self, messages: list[Message]) -> bool:
         worker, messages = self._worker, [*self._backlog, *messages]
         self._backlog = []
         for message in messages:
@@ -135,7 +135,7 @@ def main(
     """The last argument is one of the unit's process locks, held until this process ends."""
     process.become_worker(name, output.fileno())
     output.close()
-    link = Link(inbound.fileno(), outbound.fileno())
+    link = SupervisorLink(inbound.fileno(), outbound.fileno())
     try:
         kind = load(worker)
         process.keep_capabilities(kind.capabilities)

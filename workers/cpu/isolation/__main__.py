@@ -74,9 +74,9 @@ class Isolation:
         changes = []
         for mask in found:
             # An IRQ that appeared after we changed the default mask starts out with our mask.
-            heir_of = self._undo.get(masks.NEW_IRQS) if mask.name[:4] == "IRQ " else None
+            inherited = self._undo.get(masks.NEW_IRQS) if mask.name[:4] == "IRQ " else None
             last, avoid = (
-                self._undo.get(mask.name, heir_of),
+                self._undo.get(mask.name, inherited),
                 frozenset() if mask.has_pods else exclusive,
             )
             undo[mask.name], cpus = plan(last, mask.cpus, avoid, online)

@@ -46,8 +46,8 @@ def _pools(pools: Sequence[Pool], topology: Topology) -> Iterator[Finding]:
                 f"it splits cores with {other}, which has their threads {cpulist.render(theirs)}"
             )
             yield Finding("warning", subject, wrong, "put all threads of a core in one pool")
-    sold = {cpu for cpu, pool in owners.items() if pool.role == "exclusive"}
-    if topology.present <= sold:
+    isolated = {cpu for cpu, pool in owners.items() if pool.role == "exclusive"}
+    if topology.present <= isolated:
         wrong = "every CPU is in an exclusive pool, so other containers must run on those too"
         yield Finding("warning", "CPU pools", wrong, "give a pool `default` some CPUs")
 
@@ -59,7 +59,7 @@ def _host(
         return [mask.name for mask in found if mask.cpus & exclusive and mask.name not in fixed]
 
     fixed = (isolation.read(run_dir, isolation.OUTCOME, Outcome) or Outcome()).fixed
-    sold, rest = cpulist.render(exclusive), cpulist.render(online - exclusive)
+    isolated, rest = cpulist.render(exclusive), cpulist.render(online - exclusive)
     numbers = [name.split()[1] for name in intruding(masks.irqs(tree))]
     irqs = cpulist.render(map(int, filter(str.isdigit, numbers)))
     threads = Counter(name.split(" (")[0] for name in intruding(masks.kernel_threads(tree)))
@@ -70,7 +70,7 @@ def _host(
             _listed("host services", _services(tree, exclusive)),
             f"boot with systemd.cpu_affinity={rest}",
         ),
-        (_listed("kernel threads", threads), f"boot with nohz_full={sold}"),
+        (_listed("kernel threads", threads), f"boot with nohz_full={isolated}"),
         (
             pauses and f"the pause containers of {pauses} pods",
             f"start the runtime with CPUAffinity={rest}",
@@ -78,7 +78,7 @@ def _host(
         (numbers and (f"IRQs {irqs}" if irqs else masks.NEW_IRQS), f"boot with irqaffinity={rest}"),
         (
             intruding(irqbalance.masks(tree)) and "what irqbalance places",
-            f"set IRQBALANCE_BANNED_CPULIST={sold}",
+            f"set IRQBALANCE_BANNED_CPULIST={isolated}",
         ),
         (
             intruding(masks.workqueues(tree)) and "unbound workqueues",
@@ -92,7 +92,9 @@ def _host(
             fix = f"start devwarden and {isolation.UNIT}.path, and see `devwarden status`"
         yield Finding("warning", _SUBJECT, f"{what} can run on exclusive CPUs", fix)
     if not found:
-        yield Finding("ok", _SUBJECT, f"nothing of the host's that can be moved is on CPUs {sold}")
+        yield Finding(
+            "ok", _SUBJECT, f"nothing of the host's that can be moved is on CPUs {isolated}"
+        )
 
 
 def _services(tree: Tree, exclusive: Cpus) -> Counter[str]:

@@ -26,7 +26,7 @@ def findings(config: CpuSpec, real_root: bool) -> list[Finding]:
 
 
 def _method(allowed: Endpoints, real_root: bool) -> Iterator[Finding]:
-    cri = _greeted(allowed)
+    cri = _ask_cri(allowed)
     version = cri.version if cri else ""
     nri = bool(allowed.nri and first_listening((allowed.nri,)))
     risk = deadlock_risk(version)
@@ -43,13 +43,13 @@ def _method(allowed: Endpoints, real_root: bool) -> Iterator[Finding]:
         yield Finding("warning", _SUBJECT, why, allowed.advice())
 
 
-def _greeted(allowed: Endpoints) -> "Cri | None":
+def _ask_cri(allowed: Endpoints) -> "Cri | None":
     if not (path := first_listening(allowed.cri)):
         return None
     from devwarden.workers.host.cri import Cri
 
     cri = Cri(path)
-    cri.greet(seconds=3)
+    cri.fetch_version(seconds=3)
     cri.close()
     return cri
 

@@ -46,7 +46,7 @@ class CriPinner(Cri):
     def poll(self, seconds: float) -> None:
         """Catch up with the runtime. What does not fit into `seconds` is left for the next poll."""
         until = time.monotonic() + seconds
-        if not (self.version or self.greet(seconds)):
+        if not (self.version or self.fetch_version(seconds)):
             return
         try:
             listing = self.call("ListContainers", b"", until - time.monotonic())

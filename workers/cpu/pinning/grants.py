@@ -23,7 +23,7 @@ class Entitlement(Struct, frozen=True):
     # This is counted in units of the present `units_per_cpu`.
     shared_units: int = 0
     # It has a GPU that only NVIDIA's hook let it open. A cpuset update would undo that access.
-    fragile: bool = False
+    update_breaks_gpu: bool = False
 
 
 # The keys are pod UID and container name. Grants whose holder is not known yet are under ("", "").
@@ -32,14 +32,16 @@ Grants = dict[tuple[str, str], Entitlement]
 
 def entitlements(holdings: Collection[Holding], table: Cpu) -> Grants:
     grants: Grants = {
-        (holding.pod_uid, holding.container): Entitlement(fragile=True)
+        (holding.pod_uid, holding.container): Entitlement(update_breaks_gpu=True)
         for holding in holdings
         if _lacks_gpu_nodes(holding)
     }
     for holding, cpus, units in _of_pools(holdings, table):
         key = holding.pod_uid, holding.container
         had = grants.get(key, Entitlement())
-        grants[key] = Entitlement(had.exclusive | cpus, had.shared_units + units, had.fragile)
+        grants[key] = Entitlement(
+            had.exclusive | cpus, had.shared_units + units, had.update_breaks_gpu
+        )
     return grants
 
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from devwarden.proto import cpulist
 from devwarden.proto.stubs import nri_pb2 as pb
 from devwarden.workers.cpu.pinning import inheritance
-from devwarden.workers.cpu.pinning.nri_link import Link
+from devwarden.workers.cpu.pinning.nri_link import NriLink
 from devwarden.workers.cpu.pinning.plan import Container, Limits, applied
 from devwarden.workers.host.sockets import dial, peer_pid
 from devwarden.workers.runtime.base import Worker
@@ -47,8 +47,8 @@ def deadlock_risk(runtime: str) -> str:
     safe = _SAFE_FROM.get(found[1], ()) if found else ()
     if not found or tuple(map(int, found.groups()[1:])) >= safe:
         return ""
-    mended = ".".join(map(str, safe))
-    return f"registering with its NRI can deadlock it, which {found[1]} {mended} has mended"
+    fixed_in = ".".join(map(str, safe))
+    return f"registering with its NRI can deadlock it, which {found[1]} {fixed_in} has mended"
 
 
 class Nri:
@@ -63,7 +63,7 @@ class Nri:
         self._worker = worker
         self._path = path
         self._decide = decide
-        self._links: list[Link] = []
+        self._links: list[NriLink] = []
         self._dial_at = 0.0
         self._runtime = ""
         # This is 0 if the PID is unknown, or the host root shows another machine.
@@ -119,14 +119,14 @@ class Nri:
         if connection := dial(self._path):
             self._moves_at_listing = with_moves
             self.runtime_pid = peer_pid(connection) if self._worker.tree.real else 0
-            self._links.append(Link(self._worker, connection, self._serve))
+            self._links.append(NriLink(self._worker, connection, self._serve))
         return bool(connection)
 
     def close(self) -> None:
         while self._links:
             self._links.pop().close("closed")
 
-    def _serve(self, link: Link, method: str, payload: bytes) -> bytes | None:
+    def _serve(self, link: NriLink, method: str, payload: bytes) -> bytes | None:
         if method == "Configure":
             runtime = pb.ConfigureRequest.FromString(payload)
             self._runtime = f"{runtime.runtime_name} {runtime.runtime_version}"
@@ -142,7 +142,7 @@ class Nri:
             return self._on_event(_EVENTS[method], pb.ContainerRequest.FromString(payload))
         return b"" if method == "Shutdown" else None
 
-    def _synchronize(self, link: Link, payload: bytes) -> pb.SynchronizeResponse:
+    def _synchronize(self, link: NriLink, payload: bytes) -> pb.SynchronizeResponse:
         link.listing.more = False
         link.listing.MergeFromString(payload)
         if link.listing.more:

@@ -16,14 +16,14 @@ _PACKAGE = "nri.pkg.api.v1alpha1"
 _UNIMPLEMENTED = 12
 
 
-class Link:
+class NriLink:
     """An NRI connection. `serve` answers each request, or returns None for an unknown method."""
 
     def __init__(
         self,
         worker: Worker[Any],
         connection: socket.socket,
-        serve: Callable[["Link", str, bytes], bytes | None],
+        serve: Callable[["NriLink", str, bytes], bytes | None],
     ) -> None:
         self._worker = worker
         self._socket = connection

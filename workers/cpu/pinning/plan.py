@@ -49,7 +49,7 @@ class Container(Struct, frozen=True):
         return f"{self.pod}/{self.name}"
 
 
-class Plan(Struct, frozen=True):
+class PinningPlan(Struct, frozen=True):
     """What must change for every container to be where it belongs."""
 
     # This gives the limits to set, by ID, for each container that is not yet where it belongs.
@@ -62,7 +62,7 @@ class Plan(Struct, frozen=True):
 
 def plan(
     spec: PinningSpec, online: frozenset[int], grants: Grants, containers: Collection[Container]
-) -> Plan:
+) -> PinningPlan:
     granted = {c.id: grants.get((c.pod_uid, c.name), Entitlement()) for c in containers}
     held = frozenset[int]().union(*(grant.exclusive for grant in granted.values()))
     free = online - held
@@ -70,7 +70,7 @@ def plan(
     reserved = held.union(spec.exclusive)
     unreserved = online - reserved
     # Left with only offline CPUs, a container would run on all others, exclusive ones included.
-    refuge = default or unreserved or free or online
+    fallback = default or unreserved or free or online
 
     changes, problems = {}, []
     for container in containers:
@@ -78,7 +78,7 @@ def plan(
         if grant.exclusive or grant.shared_units:
             cpus = grant.exclusive & online | (shared if grant.shared_units else frozenset())
             if not cpus:
-                problems.append(_stranded(f"{container}", _source(spec, grant), refuge))
+                problems.append(_stranded(f"{container}", _source(spec, grant), fallback))
         elif spec.default:
             cpus = default
         elif reserved:
@@ -87,10 +87,10 @@ def plan(
             cpus = online  # It still has the CPUs of a pool file that has changed since.
         else:
             continue
-        cpus = cpus or refuge
+        cpus = cpus or fallback
         quota, period = _quota(grant, container.limits, spec.config.table.units_per_cpu)
         if cpus != container.limits.cpus or quota or not container.confirmed:
-            if grant.fragile and container.started:
+            if grant.update_breaks_gpu and container.started:
                 problems.append(
                     f"{container} is not moved to CPUs {cpulist.render(cpus)}: its grant lacks "
                     "device nodes, so that could cut it off from its GPU; re-create its pod"
@@ -99,10 +99,10 @@ def plan(
                 mems = _mems(grant, container, spec.nodes)
                 changes[container.id] = Limits(cpus, quota, period, mems)
     if spec.default and not default:
-        problems.append(_stranded("every other container", "the default pool", refuge))
+        problems.append(_stranded("every other container", "the default pool", fallback))
     elif not spec.default and not unreserved:
-        problems.append(_stranded("every other container", "the rest of the machine", refuge))
-    return Plan(changes, held, tuple(sorted(problems)))
+        problems.append(_stranded("every other container", "the rest of the machine", fallback))
+    return PinningPlan(changes, held, tuple(sorted(problems)))
 
 
 def _quota(grant: Entitlement, now: Limits, units_per_cpu: int) -> tuple[int, int]:
@@ -135,8 +135,8 @@ def _source(spec: PinningSpec, grant: Entitlement) -> str:
     return spec.shared_resource or "the shared pool"
 
 
-def _stranded(who: str, source: str, refuge: frozenset[int]) -> str:
+def _stranded(who: str, source: str, fallback: frozenset[int]) -> str:
     return (
-        f"{who} runs on CPUs {cpulist.render(refuge)}, because {source} has no CPU that is online "
-        "and free; bring one online, or correct the pool file"
+        f"{who} runs on CPUs {cpulist.render(fallback)}, because {source} has no CPU that is "
+        "online and free; bring one online, or correct the pool file"
     )

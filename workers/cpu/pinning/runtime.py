@@ -25,7 +25,7 @@ _BRIEF = 0.5
 _REREAD_EVERY = 60
 
 
-class Runtime:
+class RuntimeClient:
     """NRI pins new containers, and CRI moves running ones. Without NRI, CRI does both."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Runtime:
         """Move running containers. Return the changes that were tried."""
         if not changes:
             return {}
-        if cri := self._cri or self._greet_cri():
+        if cri := self._cri or self._connect_cri():
             sent = cri.apply(changes)
             if self._nri:
                 self._nri.moving.update(sent)
@@ -90,7 +90,9 @@ class Runtime:
         if not (nri and nri.may_register):
             return {}
         return (
-            changes if self._may_register(nri.containers) and nri.register(with_moves=True) else {}
+            changes
+            if self._check_for_stops(nri.containers) and nri.register(with_moves=True)
+            else {}
         )
 
     def close(self) -> None:
@@ -136,14 +138,15 @@ class Runtime:
                 return
             if not cri and self.endpoints.cri and time.monotonic() < self._nri_seen_at + _CRI_GRACE:
                 return self._worker.probe_within(_CRI_GRACE / 4)
-            if risk or not self._may_register(running):
+            if risk or not self._check_for_stops(running):
                 self.why_no_nri = risk or self.why_no_nri
                 return
         self.stops.forget()
         self._nri_seen_at = math.inf
         nri.register(with_moves=not cri)
 
-    def _may_register(self, running: Mapping[str, Container] | None) -> bool:
+    def _check_for_stops(self, running: Mapping[str, Container] | None) -> bool:
+        """Return whether it is safe to register now, and note the reason if it is not."""
         until = self.stops.objection(running, self._worker.fact(KubeletPods))
         self.why_no_nri = f"registering with NRI waits until {until}" if until else ""
         return until == ""
@@ -171,7 +174,7 @@ class Runtime:
                     self._cri.runtime_pid = peer_pid(link)
         return self._cri
 
-    def _greet_cri(self) -> "CriPinner | None":
-        if (cri := self._dial_cri()) and not cri.greet(_BRIEF) and not cri.connected:
+    def _connect_cri(self) -> "CriPinner | None":
+        if (cri := self._dial_cri()) and not cri.fetch_version(_BRIEF) and not cri.connected:
             self._drop_cri()
         return self._cri

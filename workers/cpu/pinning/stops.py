@@ -84,14 +84,14 @@ class Stops:
             if not pods or pods.asked < self.pods_wanted_after:
                 return self._objection or None
         self.forget()
-        self._stopping, self._objection = self._ask_witnesses(running, pods)
+        self._stopping, self._objection = self._find_stopping(running, pods)
         self._stands_until = now + _ASK_EVERY if self._objection else 0.0
         return self._objection
 
     def forget(self) -> None:
         self._objection, self._stands_until, self.pods_wanted_after = "", 0.0, 0.0
 
-    def _ask_witnesses(
+    def _find_stopping(
         self, running: Mapping[str, Container] | None, pods: KubeletPods | None
     ) -> tuple[str, str]:
         """Return the ID of a container that is stopping, and words for what to wait for."""

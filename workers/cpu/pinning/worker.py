@@ -16,9 +16,9 @@ from devwarden.workers.cpu.pinning import cpu_manager, inheritance
 from devwarden.workers.cpu.pinning.endpoints import endpoints
 from devwarden.workers.cpu.pinning.grants import entitlements
 from devwarden.workers.cpu.pinning.nri import Nri
-from devwarden.workers.cpu.pinning.plan import Container, Plan, plan
+from devwarden.workers.cpu.pinning.plan import Container, PinningPlan, plan
 from devwarden.workers.cpu.pinning.retries import Retries
-from devwarden.workers.cpu.pinning.runtime import Runtime
+from devwarden.workers.cpu.pinning.runtime import RuntimeClient
 from devwarden.workers.cpu.pinning.spec import PinningSpec
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.events import FolderWatch, on_uevent
@@ -56,7 +56,7 @@ class PinningWorker(Worker[PinningSpec]):
 
     def _set_up(self) -> None:
         config = self.spec.config
-        self._runtime = Runtime(
+        self._runtime = RuntimeClient(
             self, endpoints(config.table, self.tree.real), lambda each: self._plan(each).changes
         )
         self._retries = Retries(self.host.interval)
@@ -83,7 +83,7 @@ class PinningWorker(Worker[PinningSpec]):
         self._hurried = False
         note, problems = "waiting for the container runtime", []
         if method:
-            note, problems = f"pinning through {method.describe()}", self._mend(method)
+            note, problems = f"pinning through {method.describe()}", self._reconcile(method)
         note = "; ".join(
             filter(None, (note, self._runtime.why_no_nri or self._runtime.nri_trouble))
         )
@@ -96,7 +96,7 @@ class PinningWorker(Worker[PinningSpec]):
             problems.append(f"containers are not pinned: {why}; {self._runtime.endpoints.advice()}")
         return self._report(note, problems)
 
-    def _mend(self, method: "Nri | CriPinner") -> list[str]:
+    def _reconcile(self, method: "Nri | CriPinner") -> list[str]:
         wanted, now = self._plan(method.containers.values()), time.monotonic()
         self._held = wanted.held
         runtime_cpus = inheritance.cpus_of(method.runtime_pid)
@@ -119,13 +119,13 @@ class PinningWorker(Worker[PinningSpec]):
         ]
         return [*wanted.problems, *stuck]
 
-    def _plan(self, containers: Collection[Container]) -> Plan:
+    def _plan(self, containers: Collection[Container]) -> PinningPlan:
         granted = self._catch_up()
         if not granted or granted.holdings is None:
-            return Plan({}, self._held, ())
+            return PinningPlan({}, self._held, ())
         path = self.tree.path("/sys/devices/system/cpu/online")
         if not (online := cpulist.parse(sysfs.read(path))):
-            return Plan({}, self._held, (f"{path} cannot be read; mount sysfs there",))
+            return PinningPlan({}, self._held, (f"{path} cannot be read; mount sysfs there",))
         grants = entitlements(granted.holdings, self.spec.config.table)
         held = frozenset[int]().union(*(grant.exclusive for grant in grants.values()))
         drained = (self.fact(Drained) or Drained(())).keys

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from devwarden.proto.devices import (
     Attributes,
     Device,
+    GrantMarker,
     Offer,
     Placement,
     Resource,
     Scale,
-    Sign,
 )
 from devwarden.proto.kinds.intel_gpu import KIND
 from devwarden.proto.messages import Host, Report
@@ -60,9 +60,9 @@ class IntelCardWorker(Worker[CardSpec]):
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._wedge = recall(memo, Wedge)
-        events.on_uevent(self, self._hear)
+        events.on_uevent(self, self._on_uevent)
 
-    def _hear(self, event: dict[str, str]) -> bool:
+    def _on_uevent(self, event: dict[str, str]) -> bool:
         function = self.spec.card.function
         if not f"/sys{event.get('DEVPATH')}/".startswith(f"{function}/"):
             return False
@@ -107,7 +107,7 @@ class IntelCardWorker(Worker[CardSpec]):
             location=sysfs.location(card.function),
             attributes=Attributes(card.pci_address, card.vendor, card.device_id, card.driver),
             hardware=(card.key,),
-            signs=tuple(Sign(text, card.key) for text in (f"={card.key}", *nodes)),
+            markers=tuple(GrantMarker(text, card.key) for text in (f"={card.key}", *nodes)),
             grant=grant,
             own_nodes=drm.own_nodes(card),
             details={"probe": "sysfs", "driver": card.driver, "device_id": card.device_id},
@@ -129,7 +129,7 @@ class IntelCardWorker(Worker[CardSpec]):
             return SURVIVABILITY
         if not sysfs.link_name(f"{card.device}/driver"):
             return "unbound from its driver"
-        if not sysfs.exists(self.tree.path(f"/sys/class/drm/{card.name}")):
+        if not self.tree.exists(f"/sys/class/drm/{card.name}"):
             return "its driver shows no DRM card; see the kernel log"
         if self._wedge:
             return f"wedged (recovery: {self._wedge.recovery}); rebind its driver"

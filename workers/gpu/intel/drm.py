@@ -70,7 +70,7 @@ def skipped(card: Card, reason: str) -> Skipped:
 
 
 def grant(tree: Tree, card: Card) -> Grant:
-    nodes = list(filter(tree.has_node, own_nodes(card)))
+    nodes = list(filter(tree.exists, own_nodes(card)))
     # A link's name proves nothing: a stale one would bring another card's node into the container.
     links = [
         path

@@ -105,13 +105,15 @@ class IntelScanner(Scanner[IntelSpec]):
         for key, function in self._bus.gpus(*(table.vendor for table in tables)):
             if key in cards:
                 continue
-            excuse, bricked = pci.reserved(function), drm.in_survivability_mode(function)
-            if not (excuse or bricked) and sysfs.link_name(f"{function}/driver"):
+            skip_reason, bricked = pci.reserved(function), drm.in_survivability_mode(function)
+            if not (skip_reason or bricked) and sysfs.link_name(f"{function}/driver"):
                 continue  # Its driver may still be loading.
             ids = sysfs.hex_id(f"{function}/vendor"), sysfs.hex_id(f"{function}/device")
             if all(objections := [_objection_to_ids(table, *ids) for table in tables]):
-                excuse = "; ".join(dict.fromkeys(objections))
+                skip_reason = "; ".join(dict.fromkeys(objections))
             elif key == _INTEGRATED and not self.spec.configured:
-                excuse = excuse or "it is built in, and no [[intel_gpu]] table asks for it"
+                skip_reason = (
+                    skip_reason or "it is built in, and no [[intel_gpu]] table asks for it"
+                )
             fault = SURVIVABILITY if bricked else pci.NO_DRIVER
-            yield Skipped(key, key, excuse or fault, pci_address=key, failed=not excuse)
+            yield Skipped(key, key, skip_reason or fault, pci_address=key, failed=not skip_reason)

@@ -15,16 +15,16 @@ from devwarden.proto.status import Sample
 from devwarden.workers.gpu.nvidia import mig, offers, procfs, selection, toolkit
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.mig import Instance
+from devwarden.workers.gpu.nvidia.monitor import SLOW_EVERY, CardMonitor, Memo
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.offers import CardSpec
 from devwarden.workers.gpu.nvidia.samples import samples
 from devwarden.workers.gpu.nvidia.selection import Slicing
-from devwarden.workers.gpu.nvidia.watch import SLOW_EVERY, Memo, Watch
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall
 
 # A worker closes its own card for this many seconds, if only that frees a drained card.
-STEP_ASIDE = 900.0
+RESET_WINDOW = 900.0
 _MIG = "in MIG mode; set [nvidia] mig_strategy to serve its instances"
 _OUTDATED = "its driver or its MIG layout has changed, and it has yet to be probed"
 
@@ -36,36 +36,38 @@ class NvidiaCardWorker(Worker[CardSpec]):
 
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        self._watch = Watch(self, spec.place, spec.nvidia.table, recall(memo, Memo) or Memo())
+        self._monitor = CardMonitor(
+            self, spec.locator, spec.nvidia.table, recall(memo, Memo) or Memo()
+        )
         self._minors: dict[str, str] = {}
         self._specs, self._specs_at = b"", 0.0
         # The worker has closed its own card, so that a drained one can be reset.
-        self._aside = False
+        self._closed_for_reset = False
 
     def reconfigure(self, spec: CardSpec) -> None:
         super().reconfigure(spec)
-        self._watch.configure(spec.nvidia.table)
+        self._monitor.configure(spec.nvidia.table)
 
     def phase(self) -> float:
         """Stagger the cards, since their polls are costly and queue for the driver's lock."""
-        place, addresses = self.spec.place, self.spec.addresses
-        number = place if isinstance(place, int) else addresses.index(place)
+        locator, addresses = self.spec.locator, self.spec.addresses
+        number = locator if isinstance(locator, int) else addresses.index(locator)
         return (number % 16 + 1) / 17
 
     def preview(self) -> tuple[Offer, ...]:
-        self._watch.follow_driver()
+        self._monitor.follow_driver()
         card = self._identity()
         if self._left_out():
             return ()
         if not card or offers.objection(self.spec.nvidia, card):
             # Only NVML knows enough. If it hangs this early, there was nothing to list anyway.
             with suppress(NvmlError):
-                self._watch.open()
-            card = self._watch.card
+                self._monitor.open()
+            card = self._monitor.card
         if not card or self._left_out():
             return ()
         found = self._report(card).offers
-        if not self._watch.is_outdated(card):
+        if not self._monitor.is_outdated(card):
             return found
         return tuple(
             replace(offer, devices=tuple(replace(d, fault=_OUTDATED) for d in offer.devices))
@@ -74,53 +76,53 @@ class NvidiaCardWorker(Worker[CardSpec]):
 
     def probe(self) -> Report:
         report = self._probe()
-        return replace(report, memo=self._watch.memo() if self._watch.card else None)
+        return replace(report, memo=self._monitor.memo() if self._monitor.card else None)
 
     def _probe(self) -> Report:
-        watch, drained = self._watch, self._drained()
-        watch.addresses = self.spec.addresses
-        watch.follow_driver()
-        if self._aside:
-            self._step_aside()
-        if watch.new_xid:
+        monitor, drained = self._monitor, self._drained()
+        monitor.addresses = self.spec.addresses
+        monitor.follow_driver()
+        if self._closed_for_reset:
+            self._follow_drains()
+        if monitor.new_xid:
             # A card often hangs after an XID, so get the XID stored before calling NVML again.
-            watch.new_xid = False
+            monitor.new_xid = False
             self.probe_within(0)
-        elif not (self._left_out() or self._is_let_go(drained)):
-            watch.look(self._others(), drained)
-        self._step_aside()
-        if self._left_out() or self._is_let_go(drained):
-            watch.close()
-        self._yield_index()
-        card, error = self._identity(), watch.error
+        elif not (self._left_out() or self._must_be_closed(drained)):
+            monitor.look(self._others(), drained)
+        self._follow_drains()
+        if self._left_out() or self._must_be_closed(drained):
+            monitor.close()
+        self._resolve_index_clash()
+        card, error = self._identity(), monitor.error
         if why := self._left_out():
             return self._skip(card, why)
-        if error and error.hidden and not watch.card:
+        if error and error.hidden and not monitor.card:
             return self._skip(card, f"hidden from devwarden ({error})")
-        if not card or (error and error.not_found and not watch.card):
-            problem = f"cannot use the NVIDIA GPU at {self._where()}: {watch.reading.fault}"
-            skipped = self._skip(card, watch.reading.fault, failed=True)
+        if not card or (error and error.not_found and not monitor.card):
+            problem = f"cannot use the NVIDIA GPU at {self._where()}: {monitor.reading.fault}"
+            skipped = self._skip(card, monitor.reading.fault, failed=True)
             return replace(skipped, problems=(Problem("device", problem, self._where()),))
-        fact = watch.as_fact()
+        fact = monitor.as_fact()
         return replace(self._report(card), facts=(fact,) if fact else ())
 
     def samples(self) -> tuple[Sample, ...]:
-        return tuple(samples(self._watch))
+        return tuple(samples(self._monitor))
 
     def answer(self, ask: Ask) -> Answer:
         """Probe before an undrain, since nothing is known of the card since the drain."""
         if not ask.clear:
-            self._watch.look_afresh(self._others(), self._drained())
+            self._monitor.look_afresh(self._others(), self._drained())
             return Answer(ask.serial)
-        fault = self._watch.clear(ask.clear, self._others(), self._drained())
+        fault = self._monitor.clear(ask.clear, self._others(), self._drained())
         return Answer(ask.serial, refusal=fault)
 
     def wait(self) -> None:
         """Wait for NVML's events and for the pipe in turn, as NVML has no descriptor to poll."""
-        while self._watch.listening:
+        while self._monitor.listening:
             started = time.monotonic()
             turn = max(0.0, min(self.due - started, 0.5, self.host.deadline / 4))
-            if self._watch.wait(turn):
+            if self._monitor.wait(turn):
                 return
             # NVML may come back early, and must not make this spin.
             if self.handle(started + turn - time.monotonic()) or time.monotonic() >= self.due:
@@ -128,36 +130,38 @@ class NvidiaCardWorker(Worker[CardSpec]):
         super().wait()
 
     def _others(self) -> list[GpuCard]:
-        own = str(self.spec.place)
+        own = str(self.spec.locator)
         return [f for f in self.facts if isinstance(f, GpuCard) and f.subject != own]
 
     def _drained(self) -> set[str]:
         return set((self.fact(Drained) or Drained(())).keys)
 
-    def _is_let_go(self, drained: set[str]) -> bool:
+    def _must_be_closed(self, drained: set[str]) -> bool:
         """Return whether NVML must be closed. A reset or MIG change needs every handle closed."""
-        card = self._watch.card
-        return bool(self._aside or (card and card.uuid in drained))
+        card = self._monitor.card
+        return bool(self._closed_for_reset or (card and card.uuid in drained))
 
-    def _step_aside(self) -> None:
+    def _follow_drains(self) -> None:
         fact, now = self.fact(Drained) or Drained(()), time.time()
         drains = zip(fact.keys, fact.times, strict=True)
-        recent = {key for key, at in drains if 0 <= now - at < STEP_ASIDE}
+        recent = {key for key, at in drains if 0 <= now - at < RESET_WINDOW}
         wanted = [other for other in self._others() if other.uuid in recent]
-        self._aside = bool(wanted) and (self._aside or any(map(self._watch.holds_open, wanted)))
+        self._closed_for_reset = bool(wanted) and (
+            self._closed_for_reset or any(map(self._monitor.holds_open, wanted))
+        )
 
-    def _yield_index(self) -> None:
+    def _resolve_index_clash(self) -> None:
         """Take a free index if NVML gave this card one that an earlier card has kept."""
-        watch, others = self._watch, self._others()
-        card = watch.card
-        if card and any(f.index == card.index and f.since < watch.indexed_at for f in others):
+        monitor, others = self._monitor, self._others()
+        card = monitor.card
+        if card and any(f.index == card.index and f.since < monitor.indexed_at for f in others):
             free = set(range(len(others) + 1)) - {fact.index for fact in others}
-            watch.card, watch.indexed_at = replace(card, index=min(free)), time.monotonic()
+            monitor.card, monitor.indexed_at = replace(card, index=min(free)), time.monotonic()
 
     def _identity(self) -> Identity | None:
-        address = self.spec.place
-        if self._watch.card or isinstance(address, int):
-            return self._watch.card
+        address = self.spec.locator
+        if self._monitor.card or isinstance(address, int):
+            return self._monitor.card
         card = procfs.identity(self.tree, address)
         return card if card.uuid else None
 
@@ -166,11 +170,11 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return selection.objection(self.spec.nvidia.table, card)
 
     def _address(self) -> str:
-        return "" if isinstance(self.spec.place, int) else self.spec.place
+        return "" if isinstance(self.spec.locator, int) else self.spec.locator
 
     def _where(self) -> str:
-        place = self.spec.place
-        return f"index {place}" if isinstance(place, int) else place
+        locator = self.spec.locator
+        return f"index {locator}" if isinstance(locator, int) else locator
 
     def _skip(
         self, card: Identity | None, reason: str, *, drainable: bool = False, failed: bool = False
@@ -181,18 +185,18 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return Report(skipped=(Skipped(name, key, reason, drainable, address, nodes, failed),))
 
     def _report(self, card: Identity) -> Report:
-        spec, watch = self.spec.nvidia, self._watch
+        spec, monitor = self.spec.nvidia, self._monitor
         objection = offers.objection(spec, card)
-        if watch.instances is not None:
+        if monitor.instances is not None:
             if spec.table.strategy == "whole" and spec.table.mig_strategy != "none":
-                return self._in_parts(card, watch.instances)
+                return self._in_parts(card, monitor.instances)
             # Volcano numbers cards by counting them, so with it a MIG card stays, as Unhealthy.
             if objection or not offers.scheduled(spec):
                 return self._skip(card, _MIG, drainable=True)
         if objection:
-            reason = watch.fault() or objection
+            reason = monitor.fault() or objection
             problem = f"cannot offer the NVIDIA GPU at {self._where()}: {reason}"
-            skipped = self._skip(card, reason, failed=bool(watch.fault()))
+            skipped = self._skip(card, reason, failed=bool(monitor.fault()))
             return replace(skipped, problems=(Problem("device", problem),))
         return Report(self._offers(card, [None]))
 
@@ -208,7 +212,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
             problems.append(
                 f"{name} is in MIG mode, and has no instances; `nvidia-smi mig` makes them"
             )
-        if fault := "" if served else self._watch.fault():
+        if fault := "" if served else self._monitor.fault():
             problems.append(f"{name}: {fault}")
         if served and whole and self.spec.nvidia.table.mig_strategy == "single":
             wrong = "instances and whole cards are offered under one name"
@@ -249,17 +253,17 @@ class NvidiaCardWorker(Worker[CardSpec]):
         )
 
     def _device(self, card: Identity, part: Instance | None, slots: int) -> Device:
-        spec, watch = self.spec.nvidia, self._watch
+        spec, monitor = self.spec.nvidia, self._monitor
         device = offers.device(spec, card, slots, part)
-        location = sysfs.location(sysfs.follow(function := watch.function(card)) or function)
-        peers = () if part else tuple(filter(None, watch.vitals.links.values()))
+        location = sysfs.location(sysfs.follow(function := monitor.sysfs_folder(card)) or function)
+        peers = () if part else tuple(filter(None, monitor.vitals.links.values()))
         location = replace(location, peers=peers, parent=card.uuid if part else location.parent)
-        divided = watch.instances is not None and not part
+        divided = monitor.instances is not None and not part
         device = replace(
             device,
-            fault=_MIG if divided else watch.fault(part),
+            fault=_MIG if divided else monitor.fault(part),
             set_aside=divided,
-            warnings=(*watch.warnings(), *self._own_warnings(device.key)),
+            warnings=(*monitor.warnings(), *self._own_warnings(device.key)),
             # A NUMA hint would describe the kubelet's pick, which the scheduler's replaces.
             location=replace(location, numa=None) if offers.scheduled(spec) else location,
         )
@@ -273,9 +277,9 @@ class NvidiaCardWorker(Worker[CardSpec]):
 
     def _own_warnings(self, uuid: str) -> list[str]:
         warnings = []
-        if self._aside:
+        if self._closed_for_reset:
             why = "so that a drained card can be reset: this driver attaches all cards at once"
-            warnings.append(f"not watched for up to {STEP_ASIDE / 60:g} minutes, {why}")
+            warnings.append(f"not watched for up to {RESET_WINDOW / 60:g} minutes, {why}")
         if self.spec.nvidia.table.cdi_names:
             if (now := time.monotonic()) >= self._specs_at:
                 self._specs = toolkit.cdi_specs(self.tree)

@@ -29,7 +29,7 @@ def findings(worker: Worker[Any], spec: NvidiaSpec) -> Iterator[Finding]:
 def _toolkit(tree: Tree, table: Nvidia) -> Finding:
     subject, has_spec = "Container Toolkit", bool(cdi_specs(tree))
     paths = (f"{folder}/{name}" for folder in _PROGRAM_FOLDERS for name in _PROGRAMS)
-    program = next(filter(tree.has_node, paths), "")
+    program = next(filter(tree.exists, paths), "")
     if table.cdi_names and has_spec:
         return Finding("ok", subject, f"it has a CDI spec for {CDI_KIND}")
     if table.cdi_names:

@@ -23,7 +23,7 @@ _HARMLESS = {
 }
 
 
-class Reading(Struct, frozen=True):
+class PluginConfig(Struct, frozen=True):
     """The settings and problems that result from the file."""
 
     table: Nvidia
@@ -52,7 +52,7 @@ def _slicing(entry: Item, rename: bool) -> tuple[str, Slicing]:
     return name, Slicing(served, replicas.number())
 
 
-def read(path: str, text: str, table: Nvidia) -> Reading:
+def read(path: str, text: str, table: Nvidia) -> PluginConfig:
     """Apply the file to the table, or raise BadFile. An omitted key keeps the table's value."""
     document = yamltree.parse(path, text)
     document.get("version").choice("v1")
@@ -88,4 +88,4 @@ def read(path: str, text: str, table: Nvidia) -> Reading:
         name, how = _slicing(entry, slices.get("renameByDefault").flag())
         if slicing.setdefault(name, how) is not how:
             raise entry.get("name").error(f"{name} is given twice")
-    return Reading(table, slicing, tuple(problems[:100]))
+    return PluginConfig(table, slicing, tuple(problems[:100]))

@@ -27,7 +27,7 @@ class Identity(Struct, frozen=True):
     memory: int = 0
 
 
-class Reading(Struct, frozen=True):
+class CardReading(Struct, frozen=True):
     """What one look at a card found."""
 
     fault: str = ""
@@ -69,20 +69,20 @@ def count() -> int:
             _shut_down()
 
 
-class Session:
+class NvmlSession:
     """NVML, open on the card at a PCI address or an index. Methods raise NvmlError."""
 
-    def __init__(self, place: str | int) -> None:
-        self._place = place
+    def __init__(self, locator: str | int) -> None:
+        self._locator = locator
         self._events: Any = None
         with translated():
             pynvml.nvmlInit()
             try:
                 # Lookup by UUID would initialise the other cards as it searches.
                 self._card = (
-                    pynvml.nvmlDeviceGetHandleByIndex(place)
-                    if isinstance(place, int)
-                    else pynvml.nvmlDeviceGetHandleByPciBusId(place)
+                    pynvml.nvmlDeviceGetHandleByIndex(locator)
+                    if isinstance(locator, int)
+                    else pynvml.nvmlDeviceGetHandleByPciBusId(locator)
                 )
             except pynvml.NVMLError:
                 _shut_down()
@@ -93,7 +93,7 @@ class Session:
         _shut_down()
 
     def identify(self, with_memory: bool) -> Identity:
-        card, place = self._card, self._place
+        card, locator = self._card, self._locator
         with translated():
             pci = optional(pynvml.nvmlDeviceGetPciInfo, card)
             return Identity(
@@ -101,7 +101,7 @@ class Session:
                 address=address(pci) if pci else "",
                 model=optional(pynvml.nvmlDeviceGetName, card) or "",
                 minor=optional(pynvml.nvmlDeviceGetMinorNumber, card),
-                index=place if isinstance(place, int) else pynvml.nvmlDeviceGetIndex(card),
+                index=locator if isinstance(locator, int) else pynvml.nvmlDeviceGetIndex(card),
                 memory=self._memory() if with_memory else 0,
             )
 
@@ -126,7 +126,7 @@ class Session:
         with translated():
             return vitals.gauges(self._card)
 
-    def examine(self, contained: float) -> Reading:
+    def examine(self, contained: float) -> CardReading:
         """Check for faults. `contained` ECC errors are known to have hit only an application."""
         with translated():
             # Every card answers this one, so it finds a lost card that supports none of the rest.
@@ -144,7 +144,7 @@ class Session:
             "it has had uncorrectable ECC errors, which cost only the applications that they hit"
         )
         warnings = (harmless,) if errors and not fault else ()
-        return Reading(fault, bool(fault), warnings, errors, action, memory)
+        return CardReading(fault, bool(fault), warnings, errors, action, memory)
 
     def listen(self) -> None:
         """Start to record events, where the card has any."""

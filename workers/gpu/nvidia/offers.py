@@ -8,10 +8,10 @@ from devwarden.proto.devices import (
     Device,
     DeviceNode,
     Grant,
+    GrantMarker,
     Join,
     Resource,
     Scale,
-    Sign,
 )
 from devwarden.proto.jobs import KUBE
 from devwarden.proto.kinds import nvidia as entry
@@ -32,8 +32,8 @@ class CardSpec(Struct, frozen=True):
     """The settings, with the file of NVIDIA's plugin laid over them, and where to find one card."""
 
     nvidia: NvidiaSpec
-    # The place is the card's PCI address, or its NVML index if the driver lists no addresses.
-    place: str | int
+    # This is the card's PCI address, or its NVML index if the driver lists no addresses.
+    locator: str | int
     slicing: dict[str, Slicing] = {}
     # These are the PCI addresses of all cards that the driver lists.
     addresses: tuple[str, ...] = ()
@@ -124,7 +124,7 @@ def device(
         ),
         hardware=(uuid,),
         part_of=card.uuid if instance else "",
-        signs=(Sign(f"={uuid}", uuid),),
+        markers=(GrantMarker(f"={uuid}", uuid),),
         grant=Grant(env=env, cdi=(f"{toolkit.CDI_KIND}={uuid}",) if table.cdi_names else ()),
         details={key: value for key, value in details.items() if value},
     )
@@ -135,7 +135,7 @@ def with_nodes(tree: Tree, spec: NvidiaSpec, plain: Device, own: list[str]) -> D
     table = spec.table
     if not (table.device_nodes or (spec.pinning and not table.cdi_names)):
         return plain
-    present = [path for path in (*own, *_SHARED_NODES) if tree.has_node(path)]
+    present = [path for path in (*own, *_SHARED_NODES) if tree.exists(path)]
     missing = [path for path in (*own, _CONTROL) if path not in present]
     lacks = [f"{path} is missing; run nvidia-smi to create it" for path in missing[:1]]
     no_uvm = f"{_UVM} is missing, and CUDA needs it; run nvidia-modprobe -u -c 0"

@@ -56,7 +56,7 @@ def links_of_peers(own: GpuCard, others: Sequence[GpuCard], addresses: Collectio
     return counts[(len(counts) - 1) // 2] if counts else 0
 
 
-class History:
+class CardHistory:
     """What the rules need of earlier readings."""
 
     def __init__(self, links: Mapping[int, str], short: bool = False) -> None:
@@ -64,7 +64,7 @@ class History:
         self.links = dict(links)
         self.expected_links = 0
         # This counts the readings in a row that have found links down.
-        self.looks_short = int(short)
+        self.readings_with_links_down = int(short)
         self._slowed_since: float | None = None
         self._errors: counters.Tally | None = None
         self._counted: set[int] = set()
@@ -102,11 +102,11 @@ class History:
     ) -> Iterator[HealthFinding]:
         self.links |= vitals.links
         self.expected_links = max(len(self.links), of_peers)
-        excused = sum(peer in away for n, peer in self.links.items() if n not in vitals.links)
-        down = self.expected_links - len(vitals.links) - excused
+        expected_down = sum(peer in away for n, peer in self.links.items() if n not in vitals.links)
+        down = self.expected_links - len(vitals.links) - expected_down
         # Cards that come up together train their links one after another, so it takes two looks.
-        self.looks_short = self.looks_short + 1 if down > 0 else 0
-        if self.looks_short > 1:
+        self.readings_with_links_down = self.readings_with_links_down + 1 if down > 0 else 0
+        if self.readings_with_links_down > 1:
             wrong = f"{down} of its {self.expected_links} NVLinks are down"
             yield HealthFinding(rules.nvlink_down.action, f"{wrong}; {_CHECK_LINKS}")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from devwarden.proto.status import Sample
 from devwarden.workers.gpu.nvidia import offers
-from devwarden.workers.gpu.nvidia.watch import Watch
+from devwarden.workers.gpu.nvidia.monitor import CardMonitor
 
 _GAUGES = {
     "celsius": ("gpu_temperature_celsius", "The GPU's temperature"),
@@ -15,23 +15,28 @@ _GAUGES = {
 }
 
 
-def samples(watch: Watch) -> Iterator[Sample]:
-    if not watch.card:
+def samples(monitor: CardMonitor) -> Iterator[Sample]:
+    if not monitor.card:
         return
-    on = {"device": offers.name(watch.card), "uuid": watch.card.uuid}
-    for xid, count in watch.xid_counts.items():
+    on = {"device": offers.name(monitor.card), "uuid": monitor.card.uuid}
+    for xid, count in monitor.xid_counts.items():
         yield Sample("gpu_xids_total", "XIDs, ignored ones too", on | {"xid": str(xid)}, count)
-    if not watch.is_open:
+    if not monitor.is_open:
         return
     for key, (name, text) in _GAUGES.items():
-        if key in watch.gauges:
-            yield Sample(name, text, on, watch.gauges[key])
-    if "corrected" in watch.gauges:
-        counts = {"corrected": watch.gauges["corrected"], "uncorrected": watch.reading.ecc_errors}
+        if key in monitor.gauges:
+            yield Sample(name, text, on, monitor.gauges[key])
+    if "corrected" in monitor.gauges:
+        counts = {
+            "corrected": monitor.gauges["corrected"],
+            "uncorrected": monitor.reading.ecc_errors,
+        }
         for kind, value in counts.items():
             labels = on | {"type": kind}
             yield Sample("gpu_ecc_errors_total", "ECC errors since the last reset", labels, value)
-    if expected := watch.history.expected_links:
-        yield Sample("gpu_nvlinks_up", "NVLinks that are up", on, len(watch.vitals.links))
+    if expected := monitor.history.expected_links:
+        yield Sample("gpu_nvlinks_up", "NVLinks that are up", on, len(monitor.vitals.links))
         yield Sample("gpu_nvlinks_expected", "NVLinks that should be", on, expected)
-        yield Sample("gpu_nvlink_errors_total", "Errors on those up", on, watch.vitals.link_errors)
+        yield Sample(
+            "gpu_nvlink_errors_total", "Errors on those up", on, monitor.vitals.link_errors
+        )

@@ -17,9 +17,9 @@ from devwarden.proto.problems import Problem, of_kind
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia import compat, nvml, offers, procfs, selection
 from devwarden.workers.gpu.nvidia.calls import NvmlError
+from devwarden.workers.gpu.nvidia.monitor import OPEN_LIMIT
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.offers import CardSpec
-from devwarden.workers.gpu.nvidia.watch import OPEN_LIMIT
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.host.last_good import parse_or_last_good
@@ -52,7 +52,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         self._edited = EditedFiles(self)
         self._last_good = (recall(memo, Memo) or Memo()).text
         # This is None if the file is bad and has never been good.
-        self._reading: compat.Reading | None = None
+        self._config: compat.PluginConfig | None = None
         self._file_problems: tuple[str, ...] = ()
 
     def reconfigure(self, spec: NvidiaSpec) -> None:
@@ -60,35 +60,39 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         self._edited.forget()
 
     def preview(self) -> tuple[Offer, ...]:
-        return () if self.spec.compat_file else self._declared(compat.Reading(self.spec.table), ())
+        return (
+            ()
+            if self.spec.compat_file
+            else self._declared(compat.PluginConfig(self.spec.table), ())
+        )
 
     def probe(self) -> Report:
         self._read_file()
         problems = list(of_kind("compat_file", self._file_problems))
-        if not (reading := self._reading):
+        if not (config := self._config):
             return Report(skipped=tuple(self._unserved()), problems=tuple(problems))
-        spec, places = replace(self.spec, table=reading.table), self._places()
+        spec, locators = replace(self.spec, table=config.table), self._locators()
         # A card that is busy or failing can take seconds over one call.
         patience = 2 * self.host.deadline
-        needs = Drained.topic_of(), *(GpuCard.topic_of(str(place)) for place in places)
+        needs = Drained.topic_of(), *(GpuCard.topic_of(str(locator)) for locator in locators)
         units = [
             Unit(
-                f"nvidia/{place}",
+                f"nvidia/{locator}",
                 "gpu.nvidia.card:NvidiaCardWorker",
                 CardSpec(
-                    spec, place, reading.slicing, tuple(p for p in places if isinstance(p, str))
+                    spec, locator, config.slicing, tuple(p for p in locators if isinstance(p, str))
                 ),
                 needs,
                 patience,
                 reprobes=True,
             )
-            for place in places
+            for locator in locators
         ]
         short = ""
-        if len(places) < (expected := spec.table.expected):
-            short = f"the driver has {len(places)} NVIDIA GPUs, not the {expected} expected"
-        unlisted = tuple(self._unlisted(spec.table, places))
-        if not places:
+        if len(locators) < (expected := spec.table.expected):
+            short = f"the driver has {len(locators)} NVIDIA GPUs, not the {expected} expected"
+        unlisted = tuple(self._unlisted(spec.table, locators))
+        if not locators:
             why = self._why_none()
             problems.append(Problem("device", f"no NVIDIA GPU to offer: {why} (will retry)"))
         else:
@@ -103,7 +107,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
                 problems.append(Problem("device", f"{short}; see `lspci -d 10de:` and `dmesg`"))
         memo = Memo(self._last_good) if self._last_good else None
         return Report(
-            self._declared(reading, places),
+            self._declared(config, locators),
             skipped=unlisted,
             units=tuple(units),
             problems=tuple(problems),
@@ -112,30 +116,30 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             shortfall=short,
         )
 
-    def _declared(self, reading: compat.Reading, places: Sequence[object]) -> tuple[Offer, ...]:
+    def _declared(
+        self, config: compat.PluginConfig, locators: Sequence[object]
+    ) -> tuple[Offer, ...]:
         """Offer the usual resource even while empty, unless all cards may be in other ones."""
-        table = reading.table
+        table = config.table
         others = table.mig_strategy == "mixed" or any(own.resource for own in table.cards)
-        if places and others and table.strategy == "whole":
+        if locators and others and table.strategy == "whole":
             return ()
-        usual = reading.slicing.get(table.resource) or selection.Slicing(
-            table.resource, table.slots
-        )
+        usual = config.slicing.get(table.resource) or selection.Slicing(table.resource, table.slots)
         return (Offer(offers.resource(replace(self.spec, table=table), usual)),)
 
     def _read_file(self) -> None:
         path, table = self.spec.compat_file, self.spec.table
         if not path:
-            self._reading, self._file_problems, self._last_good = compat.Reading(table), (), ""
+            self._config, self._file_problems, self._last_good = compat.PluginConfig(table), (), ""
         elif self._edited.refresh([path], [os.path.dirname(path)]):
             text, parse = self._edited.texts[path], partial(compat.read, path, table=table)
             without = "no NVIDIA GPU is served"
-            self._reading, problem = parse_or_last_good(parse, text, self._last_good, without)
+            self._config, problem = parse_or_last_good(parse, text, self._last_good, without)
             self._file_problems = (problem,)
-            if self._reading and not problem:
-                self._file_problems, self._last_good = self._reading.problems, str(text)
+            if self._config and not problem:
+                self._file_problems, self._last_good = self._config.problems, str(text)
 
-    def _places(self) -> Sequence[str | int]:
+    def _locators(self) -> Sequence[str | int]:
         if not procfs.addresses(self.tree) and time.monotonic() >= self._count_at:
             try:
                 with self.taking_up_to(OPEN_LIMIT * self.host.deadline):
@@ -161,21 +165,23 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
                 address, card.uuid or address, why, False, address, offers.own_nodes(card)
             )
 
-    def _unlisted(self, table: Nvidia, places: Sequence[str | int]) -> Iterator[Skipped]:
+    def _unlisted(self, table: Nvidia, locators: Sequence[str | int]) -> Iterator[Skipped]:
         """Yield the GPUs on the bus that the driver lacks. Those that are wanted have failed."""
-        listed = [place for place in places if isinstance(place, str)]
-        if places and not listed:
+        listed = [locator for locator in locators if isinstance(locator, str)]
+        if locators and not listed:
             return  # Cards that are known by index cannot be matched with the bus.
         for address, function in self._bus.gpus("10de"):
             driver = sysfs.link_name(f"{function}/driver")
             # While other cards work, one that the driver has bound is about to be listed.
             if address in listed or (listed and driver == "nvidia"):
                 continue
-            excuse = reserved(function) or self._unwanted(table, address, listed)
+            skip_reason = reserved(function) or self._unwanted(table, address, listed)
             if listed and driver:
-                excuse = excuse or f"it is bound to {driver}"
+                skip_reason = skip_reason or f"it is bound to {driver}"
             fault = NO_DRIVER if listed else self._why_none()
-            yield Skipped(address, address, excuse or fault, pci_address=address, failed=not excuse)
+            yield Skipped(
+                address, address, skip_reason or fault, pci_address=address, failed=not skip_reason
+            )
 
     def _unwanted(self, table: Nvidia, address: str, listed: Sequence[str]) -> str:
         """Return why the settings cannot mean this card, whose UUID and model are not known."""

@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.settings import Nvidia
-from devwarden.workers.gpu.nvidia.nvml import Reading
+from devwarden.workers.gpu.nvidia.nvml import CardReading
 
 # This XID reports an ECC error that affected only the application which it hit.
 CONTAINED = 94
@@ -17,7 +17,7 @@ RELAPSE = 3600.0
 MAX_DOUBLINGS = 6
 
 
-class Strike(Struct, frozen=True):
+class XidRecord(Struct, frozen=True):
     """An XID that keeps its card out of service, or lately did. It is stored in the card's memo."""
 
     xid: int
@@ -39,33 +39,33 @@ def counts(xid: int, table: Nvidia) -> bool:
 
 
 def record(
-    strikes: tuple[Strike, ...], xid: int, instance: int | None, table: Nvidia, now: float
-) -> tuple[Strike, ...]:
-    known = {(strike.xid, strike.instance): strike for strike in strikes}
+    records: tuple[XidRecord, ...], xid: int, instance: int | None, table: Nvidia, now: float
+) -> tuple[XidRecord, ...]:
+    known = {(entry.xid, entry.instance): entry for entry in records}
     doublings = 0
     if last := known.get((xid, instance)):
         doublings = min(last.doublings + (now >= last.at + last.hold(table)), MAX_DOUBLINGS)
     # Round to whole seconds, so that a storm of one XID does not rewrite the memo for each event.
-    known[xid, instance] = Strike(xid, float(math.ceil(now)), False, instance, doublings)
+    known[xid, instance] = XidRecord(xid, float(math.ceil(now)), False, instance, doublings)
     return tuple(known.values())
 
 
-def standing(
-    strikes: tuple[Strike, ...], reading: Reading, table: Nvidia, now: float
-) -> tuple[Strike, ...]:
+def prune(
+    records: tuple[XidRecord, ...], reading: CardReading, table: Nvidia, now: float
+) -> tuple[XidRecord, ...]:
     """Return the XIDs that are still worth remembering after this probe."""
     kept = []
-    for strike in strikes:
-        was_reset = strike.confirmed and not (reading.fault or reading.ecc_errors)
-        forgotten = now >= strike.at + strike.hold(table) + RELAPSE
-        if counts(strike.xid, table) and not was_reset and not forgotten:
-            kept.append(replace(strike, confirmed=strike.confirmed or reading.needs_reset))
+    for entry in records:
+        was_reset = entry.confirmed and not (reading.fault or reading.ecc_errors)
+        forgotten = now >= entry.at + entry.hold(table) + RELAPSE
+        if counts(entry.xid, table) and not was_reset and not forgotten:
+            kept.append(replace(entry, confirmed=entry.confirmed or reading.needs_reset))
     return tuple(kept)
 
 
-def fault(strikes: tuple[Strike, ...], table: Nvidia, now: float) -> str:
-    held = [strike for strike in strikes if now < strike.at + strike.hold(table)]
-    if fatal := [str(strike.xid) for strike in held if strike.xid in table.fatal_xids]:
+def fault(records: tuple[XidRecord, ...], table: Nvidia, now: float) -> str:
+    held = [entry for entry in records if now < entry.at + entry.hold(table)]
+    if fatal := [str(entry.xid) for entry in held if entry.xid in table.fatal_xids]:
         return f"fatal XID {', '.join(fatal)}; drain it, reset it, then `devwarden undrain --clear`"
     if held:
         numbers, hold = ", ".join(str(s.xid) for s in held), max(s.hold(table) for s in held)

@@ -8,13 +8,13 @@ from devwarden.workers.gpu.volcano import annotations, cards, pods
 from devwarden.workers.gpu.volcano.names import INDEX
 from devwarden.workers.gpu.volcano.pods import Gpus, Pod
 from devwarden.workers.kube.apiserver import ApiTrouble
-from devwarden.workers.kube.controller import Context, Duty
+from devwarden.workers.kube.controller import Context, Controller
 
 # A grant is a pod's UID, a container's name, and the indices of its cards.
 _Grant = tuple[str, str, frozenset[int]]
 
 
-class Corrector(Duty):
+class Corrector(Controller):
     """Checks the pods whenever the record shows a grant that their annotations may not match.
 
     After a start it knows of no grant, and so it checks all of them once.
@@ -39,7 +39,7 @@ class Corrector(Duty):
         grants = {(h.pod_uid, h.container, frozenset(gpus.indices(h))) for h in self._holdings}
         if grants != self._grants:
             self._grants = grants
-            self.poke()
+            self.trigger()
 
     def expect(self, pod: Pod | None, present: Iterable[Pod]) -> None:
         """Note the pod that has just been annotated with its cards, if any, and check the rest."""
@@ -48,7 +48,7 @@ class Corrector(Duty):
             self._annotated |= {(pod.uid, c.name, frozenset(c.cards)) for c in pod.containers}
         if edited := {each.uid for each in present if annotations.correction(each)}:
             self._annotated = {grant for grant in self._annotated if grant[0] not in edited}
-            self.poke()
+            self.trigger()
 
     async def sync(self) -> None:
         gpus, holdings, grants = self._gpus, self._holdings, self._grants

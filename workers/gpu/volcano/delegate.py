@@ -1,4 +1,4 @@
-"""Speaks to Volcano's scheduler through the API server, as a duty of the kube worker."""
+"""Speaks to Volcano's scheduler through the API server, as a controller of the kube worker."""
 
 import asyncio
 import time
@@ -68,7 +68,7 @@ class VolcanoDelegate(Delegate):
         gpus = Gpus(self.resource, self.table.memory_factor, listing.devices) if listing else None
         if gpus != self._gpus:
             self._gpus = gpus
-            self.poke()
+            self.trigger()
         if gpus and granted:
             self._corrector.show(gpus, granted.holdings or ())
 
@@ -186,4 +186,4 @@ class VolcanoDelegate(Delegate):
     def _end_admission(self) -> None:
         """Have the next sync lift the scheduler's lock, and retry until that works."""
         self._ended += 1
-        self.poke()
+        self.trigger()

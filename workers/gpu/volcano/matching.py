@@ -30,12 +30,12 @@ def candidates(
         and pod.unserved[0].limit == count
         and (heard_of is None or pod.full_name in heard_of)
     ]
-    hopeful = [pod for pod in matching if not (pod.reported or pod.uid in refused)]
+    not_rejected = [pod for pod in matching if not (pod.reported or pod.uid in refused)]
     # A pod's version rises when it is bound, which is the order in which the kubelet hears of pods.
     # It is admitting the last that it has heard of or, if those are unknown, the first that waits.
     if heard_of is not None:
         return sorted(
-            hopeful or matching,
+            not_rejected or matching,
             key=lambda pod: (pod.full_name in heard_before, not pod.held, -pod.version),
         )
     # A container that reuses an init container's IDs comes with no GetPreferredAllocation. Its pod
@@ -43,4 +43,4 @@ def candidates(
     begun = [pod for pod in matching if pod.held and pod.uid not in refused]
     if begun:
         return sorted(begun, key=lambda pod: (pod.reported, -pod.version))
-    return sorted(hopeful or matching, key=lambda pod: (not pod.held, pod.version))
+    return sorted(not_rejected or matching, key=lambda pod: (not pod.held, pod.version))

@@ -41,7 +41,7 @@ class Gpus(Struct, frozen=True):
         return tuple(known.get(name, UNKNOWN) for name in names)
 
 
-class Container(Struct, frozen=True):
+class GpuContainer(Struct, frozen=True):
     """A container that asks for the resource."""
 
     name: str
@@ -67,7 +67,7 @@ class Pod(Struct, frozen=True):
     version: int
     annotations: dict[str, str]
     # They are in the order in which the kubelet allocates for them.
-    containers: tuple[Container, ...]
+    containers: tuple[GpuContainer, ...]
     # A kubelet has written its status. One that is starting leaves a pod that it rejects Pending.
     reported: bool
     # One of its containers has been started.
@@ -90,7 +90,7 @@ class Pod(Struct, frozen=True):
         return tuple(dict.fromkeys(index for each in self.containers for index in each.cards))
 
     @property
-    def unserved(self) -> tuple[Container, ...]:
+    def unserved(self) -> tuple[GpuContainer, ...]:
         """Return the containers that the kubelet has yet to ask about."""
         return () if self.has_run else tuple(each for each in self.containers if not each.cards)
 
@@ -154,7 +154,7 @@ def _pod(pod: Mapping[str, Any], granted: Mapping[tuple[str, str], Holding], gpu
                 holding = granted.get((annotations.get(_MIRROR, meta["uid"]), each["name"]))
                 given = (gpus.indices(holding), holding.unit_size) if holding else ((), 0.0)
                 sidecar = init and each.get("restartPolicy") == "Always"
-                containers.append(Container(each["name"], limit, init, sidecar, *given))
+                containers.append(GpuContainer(each["name"], limit, init, sidecar, *given))
     return Pod(
         meta["namespace"],
         meta["name"],

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from devwarden.proto.settings import FlapRule
 from devwarden.supervisor.inventory.health import Verdict, judge
 from devwarden.workers.host.counters import Threshold, tally, tripped_until
-from devwarden.workers.rdma.quality import History, damp
+from devwarden.workers.rdma.quality import PortHistory, damp
 
 steps = st.lists(st.tuples(st.integers(0, 4), st.booleans()), max_size=40)
 
@@ -32,7 +32,7 @@ def flap(history, start, times, every, rule):
 
 
 def test_the_hold_grows_with_each_relapse_to_its_cap_and_is_forgiven():
-    rule, history, now, holds = FlapRule(max_hold=100), History(active=True), 0, []
+    rule, history, now, holds = FlapRule(max_hold=100), PortHistory(active=True), 0, []
     for pause in (1, 1, 1, 1, 101):
         history, now = flap(history, now + pause, 10, 6, rule)
         hold = history.hold
@@ -45,7 +45,7 @@ def test_the_hold_grows_with_each_relapse_to_its_cap_and_is_forgiven():
 
 
 def test_rare_drops_and_a_port_that_stays_down_are_no_flapping():
-    history, _ = flap(History(active=True), 0, 10, 31, FlapRule())
+    history, _ = flap(PortHistory(active=True), 0, 10, 31, FlapRule())
     for now in range(1000, 1010):
         assert not history.damped
         history = damp(history, False, 0, FlapRule(), now)

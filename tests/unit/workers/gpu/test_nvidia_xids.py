@@ -4,17 +4,17 @@ import pytest
 
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia import xids
-from devwarden.workers.gpu.nvidia.nvml import Reading
+from devwarden.workers.gpu.nvidia.nvml import CardReading
 
 TABLE = Nvidia(xid_hold=60)
-CLEAN, LOST, GLITCH = Reading(), Reading("lost", needs_reset=True), Reading("a timeout")
+CLEAN, LOST, GLITCH = CardReading(), CardReading("lost", needs_reset=True), CardReading("a timeout")
 
 
 def after(xid, *readings, now=1, table=TABLE):
-    strikes = xids.record((), xid, None, table, 0)
+    records = xids.record((), xid, None, table, 0)
     for reading in readings:
-        strikes = xids.standing(strikes, reading, table, now)
-    return xids.fault(strikes, table, now)
+        records = xids.prune(records, reading, table, now)
+    return xids.fault(records, table, now)
 
 
 def test_an_ordinary_xid_counts_until_it_has_been_quiet_for_the_hold():
@@ -25,13 +25,13 @@ def test_an_ordinary_xid_counts_until_it_has_been_quiet_for_the_hold():
 
 
 def test_an_xid_that_keeps_returning_is_held_for_longer_and_then_forgiven():
-    strikes, now, holds = (), 0, []
+    records, now, holds = (), 0, []
     for _ in range(9):
-        strikes = xids.record(xids.standing(strikes, CLEAN, TABLE, now), 61, None, TABLE, now)
-        holds.append(strikes[0].hold(TABLE))
+        records = xids.record(xids.prune(records, CLEAN, TABLE, now), 61, None, TABLE, now)
+        holds.append(records[0].hold(TABLE))
         now += holds[-1] + 10
     assert holds == [60, 120, 240, 480, 960, 1920, 3840, 3840, 3840]
-    assert xids.standing(strikes, CLEAN, TABLE, now + xids.RELAPSE) == ()
+    assert xids.prune(records, CLEAN, TABLE, now + xids.RELAPSE) == ()
 
 
 @pytest.mark.parametrize("xid", [46, 110, 136, 143, 155, 156, 158])

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from devwarden.proto.facts import GpuCard
@@ -16,7 +16,7 @@ from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia import procfs, rules, xids
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.mig import Instance
-from devwarden.workers.gpu.nvidia.nvml import Identity, Reading, Session
+from devwarden.workers.gpu.nvidia.nvml import CardReading, Identity, NvmlSession
 from devwarden.workers.gpu.nvidia.vitals import Vitals
 from devwarden.workers.host import pci, sysfs
 from devwarden.workers.runtime import health
@@ -33,7 +33,7 @@ class Memo(Struct, frozen=True):
     """What the card's next worker must know. This is a stored format."""
 
     card: Identity | None = None
-    strikes: tuple[xids.Strike, ...] = ()
+    xid_records: tuple[xids.XidRecord, ...] = field(name="strikes", default=())
     # The XIDs happened under this binding of the driver: see `pci.binding`.
     binding: int = 0
     # The card took its index at this time, on the monotonic clock.
@@ -49,29 +49,29 @@ class Memo(Struct, frozen=True):
     remap_failed: bool = False
 
 
-class Watch:
+class CardMonitor:
     """Watches one card. While NVML is closed on it, the last known state stands."""
 
-    def __init__(self, worker: Worker[Any], place: str | int, table: Nvidia, memo: Memo) -> None:
+    def __init__(self, worker: Worker[Any], locator: str | int, table: Nvidia, memo: Memo) -> None:
         self.table = table
         self.card, self.indexed_at, self.instances = memo.card, memo.indexed_at, memo.instances
-        self.history = rules.History(dict(memo.links), memo.short_of_links)
-        self.reading, self.vitals = Reading(), Vitals()
+        self.history = rules.CardHistory(dict(memo.links), memo.short_of_links)
+        self.reading, self.vitals = CardReading(), Vitals()
         self.error: NvmlError | None = None
         self.gauges: dict[str, float] = {}
         self.xid_counts = Counter[int]()
         # An XID has come that the supervisor has yet to hear of.
         self.new_xid = False
-        self._worker, self._place = worker, place
-        self._strikes, self._binding, self._contained = memo.strikes, memo.binding, memo.contained
+        self._worker, self._locator = worker, locator
+        self._xids, self._binding, self._contained = memo.xid_records, memo.binding, memo.contained
         self._remap_failed = memo.remap_failed
         # These are the PCI addresses of all the node's cards, served or not.
         self.addresses: Collection[str] = ()
-        self._session: Session | None = None
+        self._session: NvmlSession | None = None
         self._quick: list[HealthFinding] = []
         self._slow: list[HealthFinding] = []
         # This session has seen a contained ECC error's XID, so it will also see an uncontained one.
-        self._xids_tell = False
+        self._gets_ecc_xids = False
         self._explained_at = -math.inf
         self._pause, self._retry_at, self._slow_at = 1, 0.0, 0.0
 
@@ -84,11 +84,11 @@ class Watch:
         return bool(self._session and self._session.listening)
 
     def memo(self) -> Memo:
-        known = self.card, self._strikes, self._binding, self.indexed_at, self.instances
-        links, short = tuple(self.history.links.items()), self.history.looks_short > 0
+        known = self.card, self._xids, self._binding, self.indexed_at, self.instances
+        links, short = tuple(self.history.links.items()), self.history.readings_with_links_down > 0
         return Memo(*known, links, self._contained, short, self._remap_failed)
 
-    def function(self, card: Identity) -> str:
+    def sysfs_folder(self, card: Identity) -> str:
         return self._worker.tree.path(f"/sys/bus/pci/devices/{card.address}")
 
     def follow_driver(self) -> None:
@@ -102,7 +102,7 @@ class Watch:
         shown = procfs.identity(self._worker.tree, card.address)
         if shown.uuid not in ("", card.uuid):
             self.card, self.instances, self._remap_failed = None, None, False
-            self._strikes, self.history, self._contained = (), rules.History({}), 0
+            self._xids, self.history, self._contained = (), rules.CardHistory({}), 0
         elif rebound or shown.minor is not None:
             self.card = replace(card, minor=shown.minor)
 
@@ -112,7 +112,7 @@ class Watch:
         return rebound or procfs.contradicts(self._worker.tree, card, self.instances)
 
     def _is_rebound(self, card: Identity) -> bool:
-        return pci.binding(self.function(card)) != self._binding
+        return pci.binding(self.sysfs_folder(card)) != self._binding
 
     def configure(self, table: Nvidia) -> None:
         # Another strategy may need the memory's size, and other checks may need the events.
@@ -125,9 +125,9 @@ class Watch:
         if self.table.disables("all"):
             return ""
         # An XID of one instance leaves the others alone.
-        others = self._beside(instance) if instance else ()
-        strikes = tuple(strike for strike in self._strikes if strike.instance not in others)
-        of_xids = xids.fault(strikes, self.table, time.monotonic())
+        others = self._other_instances(instance) if instance else ()
+        records = tuple(entry for entry in self._xids if entry.instance not in others)
+        of_xids = xids.fault(records, self.table, time.monotonic())
         return "; ".join(filter(None, (self.probe_fault(), of_xids)))
 
     def probe_fault(self) -> str:
@@ -148,8 +148,8 @@ class Watch:
             except NvmlError as error:
                 self._fail(error)
         if self.error:
-            self.reading = Reading(str(self.error), self.error.needs_reset)
-        self._strikes = xids.standing(self._strikes, self.reading, self.table, now)
+            self.reading = CardReading(str(self.error), self.error.needs_reset)
+        self._xids = xids.prune(self._xids, self.reading, self.table, now)
 
     def look_afresh(self, others: Sequence[GpuCard], drained: Collection[str]) -> None:
         self._retry_at = 0.0
@@ -162,17 +162,17 @@ class Watch:
 
         With the UUID of an instance, the other instances keep their own XIDs.
         """
-        history, self.history = self.history, rules.History({})
+        history, self.history = self.history, rules.CardHistory({})
         self.look_afresh(others, drained)
         if fault := self.probe_fault():
             self.history = history
         else:
             own = next((each for each in self.instances or () if each.uuid == uuid), None)
-            kept = self._beside(own) if own else ()
-            self._strikes = tuple(strike for strike in self._strikes if strike.instance in kept)
+            kept = self._other_instances(own) if own else ()
+            self._xids = tuple(entry for entry in self._xids if entry.instance in kept)
         return fault
 
-    def _beside(self, instance: Instance) -> set[int]:
+    def _other_instances(self, instance: Instance) -> set[int]:
         return {each.gpu_instance for each in self.instances or ()} - {instance.gpu_instance}
 
     def as_fact(self) -> GpuCard | None:
@@ -184,17 +184,17 @@ class Watch:
             None if self.instances is None else tuple(each.profile for each in self.instances)
         )
         identity = card.uuid, card.address, card.model, card.minor, card.index
-        return GpuCard(str(self._place), *identity, self.indexed_at, links, profiles)
+        return GpuCard(str(self._locator), *identity, self.indexed_at, links, profiles)
 
-    def open(self) -> Session:
+    def open(self) -> NvmlSession:
         with self._worker.taking_up_to(OPEN_LIMIT * self._worker.host.deadline):
-            self._session = session = Session(self._place)
+            self._session = session = NvmlSession(self._locator)
         try:
             card = session.identify(with_memory=self.table.strategy != "whole")
-            binding, old = pci.binding(self.function(card)), self.card
+            binding, old = pci.binding(self.sysfs_folder(card)), self.card
             same = old is not None and old.uuid == card.uuid
             if not same or binding != self._binding:
-                self._strikes, self.history = (), rules.History({})
+                self._xids, self.history = (), rules.CardHistory({})
             self._remap_failed &= same
             # NVML renumbers when a card drops out, but pods keep the index that they were given.
             self.card = replace(card, index=old.index) if old and same else card
@@ -212,9 +212,9 @@ class Watch:
         if session:
             # The XID that explains a failure often arrives with it.
             with suppress(NvmlError):
-                self._hear(session, 0)
+                self._take_events(session, 0)
             session.close()
-        self._xids_tell = False
+        self._gets_ecc_xids = False
 
     def holds_open(self, other: GpuCard) -> bool:
         """Return whether we have another card open. Some drivers attach all cards at once."""
@@ -225,12 +225,12 @@ class Watch:
     def wait(self, seconds: float) -> bool:
         """Wait for NVML's events. Return whether a probe is needed."""
         try:
-            return bool(self._session and self._hear(self._session, seconds))
+            return bool(self._session and self._take_events(self._session, seconds))
         except NvmlError as error:
             self._fail(error)
             return True
 
-    def _hear(self, session: Session, seconds: float) -> bool:
+    def _take_events(self, session: NvmlSession, seconds: float) -> bool:
         """Record the events that are waiting, or the first to come."""
         news = False
         for _ in range(256):  # A storm must not starve the heartbeat.
@@ -242,46 +242,46 @@ class Watch:
                 continue
             self.xid_counts[event.xid] += 1
             if event.xid in self.table.fatal_xids:
-                self._xids_tell = False
+                self._gets_ecc_xids = False
             elif event.xid == xids.CONTAINED and self._explains_the_count(now):
-                self._xids_tell = True
+                self._gets_ecc_xids = True
             if xids.counts(event.xid, self.table):
                 # Outside MIG mode, or for an unknown instance, the XID counts for the whole card.
                 known = any(event.instance == each.gpu_instance for each in self.instances or ())
-                instance, old = event.instance if known else None, len(self._strikes)
-                self._strikes = xids.record(self._strikes, event.xid, instance, self.table, now)
-                self.new_xid |= len(self._strikes) > old or self.fault() != before
+                instance, old = event.instance if known else None, len(self._xids)
+                self._xids = xids.record(self._xids, event.xid, instance, self.table, now)
+                self.new_xid |= len(self._xids) > old or self.fault() != before
         return news or self.new_xid
 
     def _explains_the_count(self, now: float) -> bool:
         """Return whether an XID that comes now accounts for every unexplained ECC error."""
         just_risen = now < self._explained_at + 3 * max(self._worker.host.interval, 1)
-        return just_risen and not any(s.xid in self.table.fatal_xids for s in self._strikes)
+        return just_risen and not any(s.xid in self.table.fatal_xids for s in self._xids)
 
     def _examine(
-        self, session: Session, others: Sequence[GpuCard], drained: Collection[str]
+        self, session: NvmlSession, others: Sequence[GpuCard], drained: Collection[str]
     ) -> None:
         now, host, checks = time.monotonic(), self._worker.host, self.table.rules
         in_mig_mode, slow = session.in_mig_mode(), now >= self._slow_at
         if in_mig_mode != (self.instances is not None):
-            self.history, slow = rules.History({}), True  # MIG mode turns the links off.
+            self.history, slow = rules.CardHistory({}), True  # MIG mode turns the links off.
         if slow:
             self._slow_at = now + (SLOW_EVERY - 0.5) * host.interval
             self._take_layout(session.instances() if in_mig_mode else None)
             self.gauges = session.gauges() if host.sampling else {}
         if self.table.disables("all"):
-            self.reading, self.vitals = Reading(), session.vitals() if slow else self.vitals
+            self.reading, self.vitals = CardReading(), session.vitals() if slow else self.vitals
             return
         self.reading = session.examine(self._contained)
         if self.card and not self.card.memory:
             # The size is read this late so that a whole card is listed even if that call hangs.
             self.card = replace(self.card, memory=self.reading.memory)
         if (errors := self.reading.ecc_errors) != self._contained:
-            self._hear(session, 0)  # The count rises just before its XID comes.
-            if self._xids_tell or errors < self._contained:
-                self._contained = errors if self._xids_tell else 0
-                self.reading = session.examine(math.inf if self._xids_tell else 0)
-        if self.reading.ecc_errors <= self._contained or self._xids_tell:
+            self._take_events(session, 0)  # The count rises just before its XID comes.
+            if self._gets_ecc_xids or errors < self._contained:
+                self._contained = errors if self._gets_ecc_xids else 0
+                self.reading = session.examine(math.inf if self._gets_ecc_xids else 0)
+        if self.reading.ecc_errors <= self._contained or self._gets_ecc_xids:
             self._explained_at = now
         self._quick = [*rules.of_recovery_action(self.reading.recovery_action, checks)]
         self._quick += () if in_mig_mode else rules.of_fabric(session.fabric(), checks)
@@ -304,7 +304,7 @@ class Watch:
             None,
             *(each.gpu_instance for each in instances or () if each in (self.instances or ())),
         }
-        self._strikes = tuple(strike for strike in self._strikes if strike.instance in kept)
+        self._xids = tuple(entry for entry in self._xids if entry.instance in kept)
         self.instances = instances
 
     def _fail(self, error: NvmlError) -> None:
