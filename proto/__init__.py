@@ -1,1 +1,1 @@
-"""What crosses a process boundary: wire formats, the pipe's messages and settings."""
+"""Holds what crosses a process boundary, the table of kinds, and the readers of files."""

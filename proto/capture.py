@@ -1,4 +1,4 @@
-"""What the workers of `devwarden report` write down, each into a file of its own."""
+"""Defines what each worker of `devwarden report` writes down about the host's files."""
 
 from typing import Literal
 
@@ -6,10 +6,10 @@ from msgspec import Struct
 
 
 class Seen(Struct, frozen=True, array_like=True):
-    """One entry of the host's tree. They follow each other as msgpack."""
+    """Describes one entry of the host's tree. A worker writes one after another, as msgpack."""
 
     kind: Literal["folder", "file", "link"]
-    # From the host root, through no link.
+    # The path starts at the host root, and passes through no link.
     path: bytes
-    # A link's target, or a file's content. None: the file was not read, or could not be.
+    # This is a link's target or a file's content, or None if the file was not read.
     data: bytes | None = None

@@ -1,4 +1,4 @@
-"""Where the kubelet keeps its record of allocations, and how to tell that it has been rewritten."""
+"""Finds the kubelet's checkpoint, and tells whether it has been rewritten."""
 
 import os
 
@@ -14,7 +14,7 @@ def stamp(plugin_dir: str) -> tuple[int, ...]:
 
 
 def file_stamp(file: str) -> tuple[int, ...]:
-    """Empty while there is no file."""
+    """Return a value that changes whenever the file does. It is empty while there is no file."""
     try:
         info = os.stat(file)
     except OSError:

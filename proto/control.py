@@ -1,4 +1,4 @@
-"""The control socket: a connection carries one line of JSON in, and one JSON reply out."""
+"""Defines the control socket. A connection takes one line of JSON, and returns one reply."""
 
 import os
 import socket
@@ -15,9 +15,9 @@ from devwarden.proto.status import Status
 SOCKET = "control.sock"
 
 
-# Seconds that probing a drained card may take, since it must be opened first.
+# Probing a drained card may take this many seconds, since it must be opened first.
 REPROBE_LIMIT = 90.0
-# Seconds that the static pods' two workers may take to answer.
+# The static pods' two workers may take this many seconds to answer.
 STATIC_PODS_LIMIT = 40.0
 
 
@@ -26,12 +26,10 @@ class ControlError(Exception):
 
 
 class NoDaemon(ControlError):
-    """None listens, or this user may not ask it."""
+    """No daemon listens, or this user may not ask it."""
 
 
 class Request(Struct, frozen=True):
-    """What a command asks of the daemon."""
-
     # "static_pods" gives the status once the manifests have been read as they are now.
     command: Literal[
         "status",
@@ -46,12 +44,11 @@ class Request(Struct, frozen=True):
     ]
     device: str = ""
     reason: str = ""
-    # With "undrain": first have the faults cleared that no probe shows, such as a fatal XID.
+    # With "undrain", this first clears the faults that no probe shows, such as a fatal XID.
     clear: bool = False
-    # More devices or resources, or all that there are. With "holders": keys.
+    # These name more devices or resources, or all of them. With "holders" they are keys.
     devices: tuple[str, ...] = ()
     all: bool = False
-    # The static pod to restart.
     restart: Restart | None = None
 
     @property
@@ -69,7 +66,7 @@ class Request(Struct, frozen=True):
 
 
 class Reply(Struct, frozen=True):
-    """The status once the request has been carried out, or why it was not."""
+    """Holds the status once the request has been carried out, or the reason why it was not."""
 
     status: Status | None = None
     error: str = ""
@@ -77,7 +74,7 @@ class Reply(Struct, frozen=True):
 
 @contextmanager
 def socket_path(run_dir: str) -> Iterator[str]:
-    """A path to the socket that fits an address's 107 bytes, however deep the folder lies."""
+    """Yield a path to the socket that fits an address's 107 bytes, however deep the folder is."""
     folder = os.open(run_dir, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/{SOCKET}"

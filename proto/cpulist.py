@@ -1,4 +1,4 @@
-"""CPU lists as the kernel writes them: "0-3,8"."""
+"""Reads and writes CPU lists in the kernel's form, such as "0-3,8"."""
 
 import re
 from collections.abc import Iterable
@@ -23,7 +23,7 @@ def parse(text: str) -> frozenset[int]:
                 f"{written[:40]} goes past CPU {MAX_CPU}, the highest that Linux supports"
             )
         ranges.append((first, last))
-    # In order, so that a CPU is added once, however many ranges hold it.
+    # The ranges are sorted, so that a CPU is added once, however many ranges hold it.
     cpus: list[int] = []
     for first, last in sorted(ranges):
         cpus += range(max(first, cpus[-1] + 1 if cpus else 0), last + 1)

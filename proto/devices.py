@@ -1,4 +1,4 @@
-"""Devices as plain data: all that the supervisor knows about any kind of hardware."""
+"""Describes devices as plain data, which is all that the supervisor knows of any hardware."""
 
 import re
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from msgspec import Struct
 
 
 class DeviceNode(Struct, frozen=True, gc=False):
-    """A device node, at the same path on the host and in the container."""
+    """A device node has the same path on the host and in the container."""
 
     path: str
     permissions: str = "rw"
@@ -21,61 +21,61 @@ def numbered(nodes: Iterable[DeviceNode]) -> set[str]:
 
 
 class Grant(Struct, frozen=True, gc=False):
-    """What a container receives. Mounts are read-only and keep their host path."""
+    """Lists what a container receives. Mounts are read-only and keep their host path."""
 
     nodes: tuple[DeviceNode, ...] = ()
     mounts: tuple[str, ...] = ()
     env: dict[str, str] = {}
-    # Qualified names from other programs' CDI specs.
+    # These are qualified names from other programs' CDI specs.
     cdi: tuple[str, ...] = ()
 
 
 class Location(Struct, frozen=True, gc=False, omit_defaults=True):
-    """Where a device sits in the machine."""
+    """Says where a worker found a device in the machine."""
 
     numa: int | None = None
-    # The root complex, each bridge beneath it, and the PCI function. A VF has its PF's.
+    # This lists the root complex, each bridge beneath it, and the function. A VF has its PF's.
     pcie_path: tuple[str, ...] = ()
-    # The key of the device that this is a part of, as a VF is of its PF.
+    # This is the key of the device that it is a part of, as a VF is of its PF.
     parent: str = ""
     # CPUs with equal numbers share a last-level cache, or a core.
     cache: int | None = None
     core: int | None = None
-    # The PCI address at the far end of each of its NVLinks.
+    # These are the PCI addresses at the far ends of its NVLinks.
     peers: tuple[str, ...] = ()
 
 
 class Place(Struct, frozen=True, gc=False):
-    """A place in the model of the machine. The field names are those of the `--json` output."""
+    """Places a device in the model of the machine. `--json` prints these field names."""
 
     numa: int | None = None
-    # Empty where it is not known.
+    # The root complex is "" where it is not known.
     root: str = ""
-    # The PCIe switches above it, from the outermost, each by its upstream port's address.
+    # These are the upstream ports of the PCIe switches above it, from the outermost.
     switches: tuple[str, ...] = ()
 
 
 class Attributes(Struct, frozen=True, gc=False, omit_defaults=True):
-    """What a device is, for programs to go by. Each kind fills in what it has."""
+    """Says what a device is, for programs to select by. Each kind fills in what it has."""
 
     pci_address: str = ""
-    # Four lower-case hex digits.
+    # The two IDs have four lower-case hex digits.
     vendor: str = ""
     device_id: str = ""
     driver: str = ""
     model: str = ""
     link_layer: str = ""
-    # Its number among its kind, as its driver or a scheduler counts.
+    # This is its number among its kind, as its driver or a scheduler counts.
     index: int | None = None
     memory_mib: int | None = None
-    # Of its fastest port that is up, or last was. A VF has its PF's.
+    # This is the rate of its fastest port that is up, or last was. A VF has its PF's.
     rate_gbps: int | None = None
-    # Of a part of a device, such as a MIG instance's "1g.10gb"; and the memory of the whole.
+    # A part of a device has a profile, such as "1g.10gb", and knows the memory of the whole.
     profile: str = ""
     whole_memory_mib: int | None = None
 
 
-# Which other resources may offer a device's hardware beside it, from the strictest:
+# This says which other resources may offer a device's hardware beside it, from the strictest:
 #   never         none
 #   with_bundles  only bundles
 #   bundle        it is itself a member of a bundle that any number of pods use at once
@@ -87,7 +87,7 @@ def may_overlap(one: Sharing, other: Sharing) -> bool:
 
 
 class GrantMarker(Struct, frozen=True, gc=False, array_like=True):
-    """What shows that a grant, made by another plugin or an earlier release, includes hardware.
+    """Shows that a grant, made by another plugin or an earlier release, includes some hardware.
 
     The text is "<node> <permissions>", "=<a value of any variable, or a CDI device's name>", or
     "<variable>=<a number in its list>".
@@ -99,30 +99,30 @@ class GrantMarker(Struct, frozen=True, gc=False, array_like=True):
 
 
 class Naming(Struct, frozen=True, gc=False, omit_defaults=True):
-    """What it takes to tell whether the variables of an old grant still name a device."""
+    """Helps to tell whether the variables of an old grant still name a device."""
 
-    # Its own network interfaces, once udev has given them their lasting names.
+    # These are its own network interfaces, once udev has given them their lasting names.
     netdevs: tuple[str, ...] = ()
-    # The variable that lists the names of the only devices that a library will use.
+    # This variable lists the names of the only devices that a library will use.
     selector: str = ""
-    # Its name is of the kernel's making, so udev may be about to change it.
+    # The kernel chose its name, so udev may be about to change it.
     provisional: bool = False
 
 
 class Device(Struct, frozen=True, gc=False):
-    """One piece of hardware, as one resource offers it."""
+    """Describes one piece of hardware, as one resource offers it."""
 
-    # What an operator calls it: "mlx5_0", "cpu4", "card1".
+    # An operator calls it by this name, such as "mlx5_0", "cpu4" or "card1".
     name: str
-    # What stays the same through renames and reboots: a PCI address, a UUID.
+    # The key, such as a PCI address or a UUID, stays the same through renames and reboots.
     key: str
-    # The kubelet's ID. With `units`, the IDs are `id` + "0", `id` + "1" and so on,
-    # so it must not end in a digit then.
+    # This is the kubelet's ID. With `units`, the IDs are `id` + "0", `id` + "1" and so on, so it
+    # must not end in a digit then.
     id: str
     units: int = 0
-    # How much one of those IDs stands for, in any measure that stays the same: slots, or MiB.
+    # One of those IDs stands for this much, in any measure that stays the same, such as MiB.
     unit_size: float = 1.0
-    # Why it cannot be used. Empty when it is good.
+    # This says why it cannot be used, and is "" while it is good.
     fault: str = ""
     # That fault is a state which someone has chosen, and so no failure.
     set_aside: bool = False
@@ -131,22 +131,22 @@ class Device(Struct, frozen=True, gc=False):
     warnings: tuple[str, ...] = ()
     location: Location = Location()
     attributes: Attributes = Attributes()
-    # The keys of the hardware that it occupies, each of which is Healthy in one resource at a time.
+    # It occupies the hardware with these keys. Each is Healthy in one resource at a time.
     hardware: tuple[str, ...] = ()
     sharing: Sharing = "never"
-    # The key of the hardware that it is cut from, which no pod may have whole meanwhile.
+    # It is cut from the hardware with this key, which no pod may have whole meanwhile.
     part_of: str = ""
     markers: tuple[GrantMarker, ...] = ()
     grant: Grant = Grant()
-    # The paths of the numbered nodes that lead to it, whether or not they are granted.
+    # These numbered nodes lead to it, whether or not they are granted.
     own_nodes: tuple[str, ...] = ()
     naming: Naming = Naming()
-    # For people only. `status` shows them, and gives "link" and "probe" columns of their own.
+    # Only people read these. `status` gives "link" and "probe" columns of their own.
     details: dict[str, str] = {}
 
     @property
     def drained_by(self) -> tuple[str, ...]:
-        """The keys whose drain covers it: its own hardware, and then the card that it is on."""
+        """Return the keys whose drain covers it: its own hardware's, and then its card's."""
         # A card that its driver could not identify was drained by its PCI address.
         card = self.part_of, self.location.parent, self.attributes.pci_address
         return self.key, *self.hardware, *card
@@ -163,12 +163,12 @@ class Bundle(Struct, frozen=True):
 
     @property
     def unit_size(self) -> float:
-        """How much one ID stands for: a part of a device, or one pod's use of them all."""
+        """Return how much one ID stands for: a part of a device, or one pod's use of them all."""
         return 1 / self.units if self.per_device else 1.0
 
 
 class Scale(Struct, frozen=True):
-    """The setting that decides how many IDs there are, to name when a list is too large."""
+    """Names the setting that decides how many IDs there are, for when a list is too large."""
 
     setting: str
     value: int
@@ -176,7 +176,7 @@ class Scale(Struct, frozen=True):
     divides: bool = False
 
 
-# How the values that several granted devices give one variable become one value:
+# A join turns the values that several granted devices give one variable into one value:
 #   list    the distinct values, with commas (the default)
 #   exact   the same after "=", as NCCL marks exact names
 #   ranges  the union of CPU lists
@@ -186,17 +186,16 @@ class Scale(Struct, frozen=True):
 #           The kubelet replays a grant, so a holder whose value no longer holds is reported.
 Join = Literal["list", "exact", "ranges", "json", "sum", "same"]
 
-# Which IDs GetPreferredAllocation advises:
+# A placement says which IDs GetPreferredAllocation advises:
 #   spread   distinct devices, the least used first, on few NUMA nodes
 #   pack     the most used devices first
 #   compact  whole cores, one cache, one NUMA node
 #   single   the one device that fits best; Allocate refuses IDs of several devices
 Placement = Literal["none", "spread", "pack", "compact", "single"]
-# The part that a resource's devices play in joint placement.
+# A resource's devices play one of these parts in joint placement.
 Role = Literal["gpu", "hca", "cpu"]
 ROLES: tuple[Role, ...] = ("gpu", "hca", "cpu")
 
-# The kubelet API through which a resource is served.
 Api = Literal["deviceplugin", "dra"]
 # Under DRA a resource is a different one, with this before its name. So a move from one API to the
 # other is a rename, and what pods hold stays behind under the name that they got it by.
@@ -204,10 +203,10 @@ DRA_PREFIX = "dra:"
 
 
 class Resource(Struct, frozen=True):
-    """A name that pods ask for, and how its IDs are counted, placed and joined into a grant."""
+    """Says how the IDs of a name that pods ask for are counted, placed and joined into a grant."""
 
     name: str
-    # A label for people and metrics.
+    # This is the `name` of its kind in the table of kinds.
     kind: str
     placement: Placement = "none"
     joins: dict[str, Join] = {}
@@ -215,7 +214,7 @@ class Resource(Struct, frozen=True):
     scale: Scale | None = None
     # A device that goes missing, and is not reported as skipped, has failed and stays listed.
     hotplug: bool = True
-    # The unit whose worker decides Allocate. Empty: it is answered from memory.
+    # This unit's worker decides Allocate. If it is "", Allocate is answered from memory.
     delegate: str = ""
     role: Role | None = None
     # A container may have only one ID, if that is one of a device's several.
@@ -229,19 +228,19 @@ class Resource(Struct, frozen=True):
 
     @property
     def ids_name_devices(self) -> bool:
-        """Whether an ID says which device a pod has. In a bundle or under a delegate, no."""
+        """Return whether an ID says which device a pod has."""
         return not (self.bundle or self.delegate)
 
 
 class Offer(Struct, frozen=True):
-    """One worker's share of a resource. With no devices it says only that the resource exists."""
+    """Holds one worker's share of a resource. With no devices it only declares the resource."""
 
     resource: Resource
     devices: tuple[Device, ...] = ()
 
 
 class Skipped(Struct, frozen=True):
-    """A device that was found and is not offered."""
+    """Describes a device that was found and is not offered."""
 
     name: str
     key: str
@@ -253,7 +252,7 @@ class Skipped(Struct, frozen=True):
     own_nodes: tuple[str, ...] = ()
     # It is too broken to be offered at all, and `reason` is its fault.
     failed: bool = False
-    # The key of a VF's or SF's PF.
+    # This is the key of a VF's or SF's PF.
     parent: str = ""
     naming: Naming = Naming()
 
@@ -284,5 +283,5 @@ def env_name(text: str) -> str:
 
 @lru_cache(maxsize=1 << 14)
 def natural(text: str) -> str:
-    """A sort key that puts mlx5_2 before mlx5_10."""
+    """Return a sort key that puts mlx5_2 before mlx5_10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), text)

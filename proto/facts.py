@@ -1,4 +1,4 @@
-"""What workers tell each other, and the supervisor tells them, on named topics."""
+"""Defines what workers tell each other, and the supervisor tells them, on named topics."""
 
 from typing import Literal
 
@@ -24,74 +24,70 @@ class BaseFact(Struct, frozen=True, tag=True):
 
 
 class NodeLabels(BaseFact, frozen=True):
-    """The Node's labels, as the API server has them."""
-
-    # None: they have never been fetched, and the last try has failed.
+    # This is None if the labels have never been fetched, and the last try has failed.
     labels: dict[str, str] | None
 
 
 class Alike(Struct, frozen=True):
-    """The devices of one resource that differ only in where they are."""
+    """Counts the devices of one resource that differ only in where they are."""
 
     resource: str
     kind: str
     attributes: Attributes
     slots: int
     count: int
-    # The keys of the cards that they are parts of.
+    # They are parts of the cards with these keys.
     cut_from: tuple[str, ...] = ()
 
 
 class Census(BaseFact, frozen=True):
-    """What the node has, for its labels, and what of that has failed."""
+    """Says what the node has, for its labels, and what of that has failed."""
 
     groups: tuple[Alike, ...]
-    # Each device's name, and the reason.
+    # Each pair holds a device's name and the reason.
     failed: tuple[tuple[str, str], ...]
 
 
 class MigStrategy(BaseFact, frozen=True):
-    """The one in force, which the file of NVIDIA's plugin can set."""
+    """Names the strategy in force, which the file of NVIDIA's plugin can set."""
 
     name: str
 
 
 class Slices(BaseFact, frozen=True):
-    """The ResourceSlices that the node should have."""
+    """Lists the ResourceSlices that the node should have."""
 
     serial: int
     slices: tuple[tuple[SliceDevice, ...], ...]
 
 
 class SlicesPublished(BaseFact, frozen=True):
-    """The `Slices` that the API server last had in full."""
+    """Names the `Slices` that the API server last had in full."""
 
     serial: int
 
 
 class RuntimeCdi(BaseFact, frozen=True):
-    """Whether the container runtime acts on our CDI specs."""
-
-    # Why it does not. Empty: it does.
+    # This says why the container runtime does not act on our CDI specs, or is "" if it does.
     objection: str
 
     @property
     def ignores_cdi(self) -> bool:
-        """Whether it is known not to, rather than not known to. Only the text is stored."""
+        """Return whether it surely ignores them. This reads the text, as only that is stored."""
         phrases = " has no CDI", " has CDI off", " reads no CDI specs"
         return any(phrase in self.objection for phrase in phrases)
 
 
 class Drained(BaseFact, frozen=True):
-    """The keys of the drained devices, whose workers let go of their drivers."""
+    """Lists the keys of the drained devices, whose workers let go of their drivers."""
 
     keys: tuple[str, ...]
-    # When each was last drained, as Unix time.
+    # Each was last drained at this Unix time.
     times: tuple[float, ...] = ()
 
 
 class GpuCard(BaseFact, frozen=True):
-    """The NVIDIA card at one place, for the workers of the others."""
+    """Describes one NVIDIA card to the workers of the others."""
 
     subject: str
     uuid: str
@@ -99,11 +95,11 @@ class GpuCard(BaseFact, frozen=True):
     model: str
     minor: int | None
     index: int | None
-    # Since when it has had that index, on the monotonic clock.
+    # It has had that index since this time, on the monotonic clock.
     since: float
-    # The far end of each NVLink that is up. None: it is not being watched, or is in MIG mode.
+    # These are the far ends of the NVLinks that are up, or None if it is closed or in MIG mode.
     links: tuple[str, ...] | None
-    # Of its MIG instances. None: it is not in MIG mode.
+    # These are the profiles of its MIG instances, or None if it is not in MIG mode.
     profiles: tuple[str, ...] | None
 
     @property
@@ -112,8 +108,6 @@ class GpuCard(BaseFact, frozen=True):
 
 
 class Listed(Struct, frozen=True):
-    """A device as the inventory publishes it."""
-
     name: str
     key: str
     healthy: bool
@@ -121,65 +115,63 @@ class Listed(Struct, frozen=True):
 
 
 class Listing(BaseFact, frozen=True):
-    """The devices of one resource, once all its workers have reported."""
+    """Lists the devices of one resource, once all its workers have reported."""
 
     subject: str
     devices: tuple[Listed, ...]
 
 
 class Holding(Struct, frozen=True):
-    """One allocation, as far as a worker needs it. The holder is empty until it is known."""
+    """Describes one allocation to a worker. The holder is empty until it is known."""
 
     pod_uid: str
     container: str
     resource: str
-    # Empty for a resource that has never been ours.
+    # The kind is "" for a resource that has never been ours.
     kind: str
-    # Of IDs, and how much each stood for when it was granted; 0 where that is not known.
+    # It has this many IDs, and each stood for `unit_size` when granted, or 0 if that is unknown.
     count: int
     unit_size: float
     env: dict[str, str]
-    # The paths of its device nodes, and whether CDI brings more.
+    # These are the paths of its device nodes. CDI may bring more.
     nodes: tuple[str, ...] = ()
     has_cdi: bool = False
 
 
 class Granted(BaseFact, frozen=True):
-    """The record of allocations."""
+    """Passes on the record of allocations."""
 
-    # Of the kubelet's checkpoint, when the record last took it in.
+    # The kubelet's checkpoint had this stamp when the record last read it.
     stamp: tuple[int, ...]
-    # None while there is a checkpoint and it has never been readable.
+    # This is None while there is a checkpoint and it has never been readable.
     holdings: tuple[Holding, ...] | None
-    # The same stamp of the kubelet's record of claims. None: DRA is off.
+    # This is the same stamp of the kubelet's record of claims, or None while DRA is off.
     claims_stamp: tuple[int, ...] | None = None
-    # The UIDs of pods with a claim, of which it is not known which container has what.
+    # These pods have a claim, and it is not known which of their containers has what.
     undecided_pods: tuple[str, ...] = ()
 
 
 class KubeletPods(BaseFact, frozen=True):
-    """The pods that the kubelet wants running. It is renewed only when a report asks for that."""
+    """Lists the pods that the kubelet wants running. It is renewed only when a report asks."""
 
-    # On the monotonic clock.
+    # The kubelet was asked at this time, on the monotonic clock.
     asked: float
-    # As "namespace/name". None: the kubelet did not answer.
+    # Each is "namespace/name". This is None if the kubelet did not answer.
     names: tuple[str, ...] | None
 
 
 class Served(Struct, frozen=True):
-    """One of our resources."""
-
     # The kubelet is watching it.
     registered: bool
-    # Each device's key, by its ID or the start of its numbered IDs. Empty where IDs name no device.
+    # This maps each ID, or the start of numbered IDs, to its device's key, where IDs name devices.
     keys: dict[str, str]
-    # Each of those devices' names, by its key.
+    # This maps each of those keys to the device's name.
     names: dict[str, str]
     role: Role | None
 
 
 class Held(Struct, frozen=True):
-    """The IDs of one allocation, of any plugin. The holder is empty until it is known."""
+    """Lists the IDs of one allocation, of any plugin. The holder is empty until it is known."""
 
     pod: str
     pod_uid: str
@@ -189,7 +181,7 @@ class Held(Struct, frozen=True):
 
 
 class Capacity(BaseFact, frozen=True):
-    """What it takes to tell whether a pod would fit."""
+    """Holds what it takes to tell whether a pod would fit."""
 
     # Every resource that we serve is in it.
     complete: bool
@@ -198,35 +190,35 @@ class Capacity(BaseFact, frozen=True):
 
 
 class Wish(Struct, frozen=True):
-    """One container's request of one resource."""
+    """Describes one container's request of one resource."""
 
     resource: str
     count: int
-    # How many IDs of each device it had before, by key.
+    # It had this many IDs of each device before, by key.
     keys: dict[str, int]
 
 
 class Wishes(BaseFact, frozen=True):
-    """The devices that static pods had, and should get again."""
+    """Lists the devices that static pods had, and should get again."""
 
-    # Tells one admission from the next.
+    # This tells one admission from the next.
     serial: int
-    # Those of the pod that the kubelet is about to admit.
+    # These belong to the pod that the kubelet is about to admit.
     wishes: tuple[Wish, ...]
-    # Those of the pods that are still waiting: how many IDs, by resource and key.
+    # The pods that are still waiting had this many IDs, by resource and key.
     kept: dict[str, dict[str, int]]
 
 
 class DeviceEvent(Struct, frozen=True):
-    """What a hook is told. The field names are those of its JSON. This is a stored format."""
+    """A hook gets this as JSON, with these field names. It is a stored format."""
 
     event: EventKind
-    # Unix time.
+    # This is Unix time.
     time: float
     device: str
     key: str
     resources: tuple[str, ...]
-    # Why it is Unhealthy now. Empty: it is not.
+    # This says why it is Unhealthy now, or is "" if it is not.
     reason: str
     pods: tuple[Holder, ...]
     # It is the same when the event is repeated, and no other event has it.
@@ -234,36 +226,33 @@ class DeviceEvent(Struct, frozen=True):
 
 
 class StaticPods(BaseFact, frozen=True):
-    """How the static pods are doing."""
-
     pods: tuple[StaticPodStatus, ...]
-    # Their events, which are repeated here until they are among the `PodEventsTaken`.
+    # Each event is repeated here until it is among the `PodEventsTaken`.
     events: tuple[DeviceEvent, ...] = ()
 
 
 class PodEventsTaken(BaseFact, frozen=True):
-    """The IDs of the static pods' events that the supervisor has stored."""
+    """Lists the IDs of the static pods' events that the supervisor has stored."""
 
     ids: tuple[str, ...]
 
 
 class DeviceEvents(BaseFact, frozen=True):
-    """The next events for the unit with this name, each after its serial number."""
+    """Holds the next events for the unit with this name, each after its serial number."""
 
     subject: str
     events: tuple[tuple[int, DeviceEvent], ...]
 
 
 class Confined(BaseFact, frozen=True):
-    """The containers that may have lost CPUs to the affinity that they inherit from the runtime."""
+    """Lists the IDs of containers that may have lost CPUs by inheriting the runtime's affinity."""
 
     runtime_cpus: frozenset[int] = frozenset()
-    # By ID.
     containers: tuple[str, ...] = ()
 
 
 class PodQuestions(BaseFact, frozen=True):
-    """The pods, by UID, that the container runtime is to be asked about."""
+    """Lists the pods, by UID, that the container runtime is to be asked about."""
 
     serial: int
     # The kubelet has let go of their claims, but they may still run.
@@ -274,27 +263,27 @@ class PodQuestions(BaseFact, frozen=True):
 
 
 class PodAnswers(BaseFact, frozen=True):
-    """What the container runtime has just said about the `PodQuestions` with this serial."""
+    """Holds what the container runtime has just said about the `PodQuestions` with this serial."""
 
     serial: int
-    # The pods that have neither a container nor a sandbox.
+    # These pods have neither a container nor a sandbox.
     ended: tuple[str, ...]
-    # For each renumbered pod, the device nodes of each of its containers, by name.
+    # This gives the device nodes of each renumbered pod's containers, by container name.
     nodes: dict[str, dict[str, tuple[str, ...]]]
 
 
 class DeclaredPlaces(BaseFact, frozen=True):
-    """What the topology file says, by PCI address."""
+    """Holds what the topology file says, by PCI address."""
 
     places: dict[str, Place]
 
 
-# The subject of a finding that matters only on a node with several kinds of device.
+# A finding with this subject matters only on a node with several kinds of device.
 TOPOLOGY_MANAGER = "Topology Manager"
 
 
 class Finding(Struct, frozen=True):
-    """One line of `devwarden check`."""
+    """`devwarden check` prints each of these as one line."""
 
     level: Literal["ok", "warning", "error"]
     subject: str
@@ -303,10 +292,8 @@ class Finding(Struct, frozen=True):
 
 
 class Findings(BaseFact, frozen=True):
-    """What the worker of `devwarden check` has found on the node."""
-
     findings: tuple[Finding, ...]
-    # The resources that static pods ask for, each with a file and line; those that the kubelet has.
+    # Static pods ask for these resources, each at a file and line. The kubelet has the next ones.
     asked: dict[str, str] = {}
     known_to_kubelet: tuple[str, ...] = ()
     # None of the findings quotes a user's file or program, so a report may keep them whole.

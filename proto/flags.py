@@ -1,4 +1,4 @@
-"""The flags that feed the settings, and the variables that stand in for them."""
+"""Lists the flags that feed the settings, and the variables that stand in for them."""
 
 from typing import NamedTuple
 
@@ -6,11 +6,9 @@ DEFAULT_CONFIG = "/etc/devwarden/devwarden.toml"
 
 
 class Flag(NamedTuple):
-    """One flag, and the config key that it overrides."""
-
     metavar: str
     help: str
-    # "table.key". Of a [[table]] that may repeat, it is the first one's.
+    # The flag overrides this "table.key". If the [[table]] repeats, the first one is meant.
     key: str = ""
     # The plugin that it comes from takes it with one dash, or reads a variable of the same name.
     one_dash: bool = False
@@ -18,11 +16,11 @@ class Flag(NamedTuple):
 
 
 class FlagFile(NamedTuple):
-    """A flag's file, which has a `version` and, under `flags`, more settings for one table."""
+    """Describes a flag's file, which has a `version` and, under `flags`, one table's settings."""
 
     table: str
     versions: tuple[str, ...]
-    # Their keys, and ours.
+    # This maps the file's keys to ours.
     keys: dict[str, str]
 
 
@@ -67,13 +65,13 @@ FLAG_FILES = {
         "nvidia", ("v1beta1", "v1"), {"GPUStrategy": "strategy", "GPUMemoryFactor": "memory_factor"}
     )
 }
-# Variables that have no flag. They change their table, but never call one into being.
+# These variables have no flag. They change their table, but never create it.
 VARIABLES = {"dp_disable_healthchecks": "nvidia.disable_healthchecks"}
-# What a table starts from when only flags ask for it, where that is not the table's own default.
+# A table that only flags ask for starts from these values, instead of its own defaults.
 FLAG_DEFAULTS = {"nvidia": {"strategy": "share"}}
 
 
 def variables_of(name: str) -> tuple[str, ...]:
-    """Ours first, then the one that the replaced plugin reads."""
+    """Return our variable for a flag, and then the one that the replaced plugin reads."""
     ours = f"DEVWARDEN_{name.upper()}"
     return (ours, name.upper()) if name in VARIABLES or FLAGS[name].bare_variable else (ours,)

@@ -1,4 +1,4 @@
-"""Messages on a pipe: a big-endian u32 length, then msgpack of [type name, fields]."""
+"""Frames each message on a pipe as a big-endian u32 length and msgpack of [type name, fields]."""
 
 from collections.abc import Iterator
 from typing import get_args

@@ -1,4 +1,4 @@
-"""The two files in the run folder through which the daemon and the isolation service talk."""
+"""The daemon and the isolation service talk through two files in the run folder."""
 
 import os
 from typing import TypeVar
@@ -16,23 +16,21 @@ UNIT = "devwarden-isolation"
 
 
 class Order(Struct, frozen=True):
-    """What the daemon wants."""
-
     # The host is to keep off these.
     exclusive: tuple[int, ...] = ()
     confined: Confined = Confined()
 
 
 class Outcome(Struct, frozen=True):
-    """The service's last look at the node. It is written again after each."""
+    """The service writes this after each look at the node."""
 
     problems: tuple[str, ...] = ()
-    # What the kernel does not let anyone move, by name.
+    # The kernel lets nobody move what is named here.
     fixed: tuple[str, ...] = ()
 
 
 def read(folder: str, name: str, kind: type[T]) -> T | None:
-    """None if there is no such file. It raises what else goes wrong."""
+    """Return the file's content, or None if there is no such file. Raise any other error."""
     try:
         with open(os.path.join(folder, name), "rb") as file:
             return msgspec.json.decode(file.read(), type=kind)

@@ -1,4 +1,4 @@
-"""The first function that a forked child runs. Each side can name it without the other's code."""
+"""A forked child starts here, so that each side can name it without the other's code."""
 
 from importlib import import_module
 from typing import Any

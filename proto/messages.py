@@ -1,4 +1,4 @@
-"""What the supervisor and a worker say to each other."""
+"""Defines what the supervisor and a worker say to each other."""
 
 from typing import Any
 
@@ -12,27 +12,27 @@ from devwarden.proto.status import Sample
 
 
 class Unit(Struct, frozen=True):
-    """A job that should always have one worker. Units form trees: any report can ask for more."""
+    """A unit is a job that should always have one worker. Any report can ask for more units."""
 
-    # Unique and readable, such as "rdma/0000:3b:00".
+    # The name is unique and readable, such as "rdma/0000:3b:00".
     name: str
     # This names the worker's class as "module:Class", beneath `devwarden.workers`.
     worker: str
-    # The worker's own settings. When they change, the running worker is told.
+    # These are the worker's own settings. When they change, the running worker is told.
     spec: Any = None
-    # The topics of the facts that it is sent.
+    # It is sent the facts on these topics.
     needs: tuple[str, ...] = ()
-    # Seconds of silence that it is allowed beyond the deadline, for work that is slow by nature.
+    # It may be silent for this many seconds beyond the deadline, as its work is slow by nature.
     patience: float = 0.0
     # Its memo outlives a reboot.
     durable: bool = False
     # It changes the node or the cluster, so commands that only look do not start it.
     acts: bool = False
-    # The devices that it looks after, by the names that an operator knows, where `name` lacks them.
+    # This names the devices that it looks after, as an operator knows them, if `name` does not.
     subject: str = ""
     # It stops watching a drained device, and takes an Ask as the order to probe that once more.
     reprobes: bool = False
-    # The name that its memo is stored under, where that is not the unit's.
+    # Its memo is stored under this name, if that is not the unit's.
     memo_name: str = ""
     # A scanner has the kind of the resources that are offered beneath it.
     kind: str = ""
@@ -41,23 +41,21 @@ class Unit(Struct, frozen=True):
 
 
 class Host(Struct, frozen=True):
-    """What every worker is told."""
-
     root: str
     boot_id: str
     interval: float
     deadline: float
     # Metrics are on, so samples are worth collecting.
     sampling: bool = False
-    # For `devwarden report`: the folder in which to keep a copy of the host's files that are read.
+    # `devwarden report` has a copy of each host file that is read kept in this folder.
     capture: str = ""
 
 
-# From the supervisor.
+# The supervisor sends the messages from here to `Ask`.
 
 
 class Assign(Struct, frozen=True):
-    """The first message, sent again when settings change."""
+    """This is the first message, and it is sent again when settings change."""
 
     host: Host
     spec: Any
@@ -66,26 +64,25 @@ class Assign(Struct, frozen=True):
 
 
 class Facts(Struct, frozen=True):
-    """All the facts that the unit needs, sent when any of them changes."""
+    """Carries all the facts that the unit needs, whenever any of them changes."""
 
     facts: tuple[Fact, ...]
 
 
 class Admission(Struct, frozen=True):
-    """What the kubelet shows of its state while it admits a container."""
+    """Holds what the kubelet shows of its state while it admits a container."""
 
-    # The record of allocations, up to the container before. None: the checkpoint cannot be read.
+    # This is the record up to the container before, or None if the checkpoint cannot be read.
     holdings: tuple[Holding, ...] | None
-    # The pods that it has heard of, as "namespace/name". None: it could not be asked.
+    # It has heard of these pods, as "namespace/name". This is None if it could not be asked.
     pods: frozenset[str] | None
     # It only wants advice, and its Allocate is still to come. The delegate changes nothing.
     dry_run: bool = False
 
 
 class Restart(Struct, frozen=True):
-    """A request to run a static pod anew."""
+    """Asks for a static pod, given by its name or its file's, to be run anew."""
 
-    # Its name, or its file's.
     pod: str
     # It may take other adapters if its own are not to be had.
     may_move: bool
@@ -107,7 +104,7 @@ class Ask(Struct, frozen=True):
     restart: Restart | None = None
 
 
-# From a worker.
+# A worker sends the messages from here on.
 
 
 class Hello(Struct, frozen=True):
@@ -145,7 +142,7 @@ class Report(Struct, frozen=True):
 
 
 class Preview(Struct, frozen=True):
-    """The devices that the first probe is about to look at, to list if it never returns."""
+    """Lists the devices that the first probe is about to look at, in case it never returns."""
 
     offers: tuple[Offer, ...]
 
@@ -163,25 +160,23 @@ class Busy(Struct, frozen=True):
 
 
 class Samples(Struct, frozen=True):
-    """The worker's measurements, sent when they change and only while metrics are on."""
+    """Carries the worker's measurements whenever they change, while metrics are on."""
 
     samples: tuple[Sample, ...]
 
 
 class Answer(Struct, frozen=True):
-    """A delegate's decision on an Ask."""
-
     serial: int
-    # The keys of the devices to grant. They must be Healthy.
+    # The devices with these keys are granted. They must be Healthy.
     keys: tuple[str, ...] = ()
-    # Added to the devices' own grants, over whose variables it wins.
+    # This is added to the devices' own grants, and wins over their variables.
     grant: Grant = Grant()
     refusal: str = ""
     claim: AllocatedClaim | None = None
 
 
 class Crash(Struct, frozen=True):
-    """Last words, so that a crash loop costs one log line and not a traceback a time."""
+    """A worker sends this as it dies, so that a crash loop costs one log line and no tracebacks."""
 
     reason: str
 

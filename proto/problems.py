@@ -1,4 +1,4 @@
-"""Something that is wrong at present, and that an operator can put right."""
+"""A problem is something that is wrong at present, and that an operator can put right."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -31,14 +31,13 @@ Kind = Literal[
 
 
 class Problem(Struct, frozen=True):
-    """One problem. The field names are those of the `--json` output."""
+    """`--json` prints these field names."""
 
     kind: Kind
     message: str
-    # The device or resource that it is about, where there is one.
+    # This names the device or resource that it is about, where there is one.
     subject: str = ""
 
 
 def of_kind(kind: Kind, messages: Iterable[str]) -> tuple[Problem, ...]:
-    """Empty messages are left out."""
     return tuple(Problem(kind, message) for message in messages if message)

@@ -1,4 +1,4 @@
-"""The configuration: one class for each table, one field for each key."""
+"""Defines the configuration, with one class for each table and one field for each key."""
 
 import os
 import re
@@ -13,17 +13,17 @@ from devwarden.proto.devices import check_resource_name
 Seconds = Annotated[float, Meta(ge=0, le=86400 * 30)]
 Period = Annotated[float, Meta(ge=0.01, le=86400 * 30)]
 Count = Annotated[int, Meta(ge=1, le=10**9)]
-# How many devices the node should have. 0 expects nothing.
+# The node should have this many devices. 0 expects nothing.
 Expected = Annotated[int, Meta(ge=0, le=10**6)]
-# In a file, a relative one starts from that file's folder.
+# In a file, a relative path starts from that file's folder.
 PathName = Annotated[str, Meta(description="path")]
-# Read in any spelling, kept as four lower-case hex digits.
+# An ID is read in any spelling, and kept as four lower-case hex digits.
 PciId = Annotated[str, Meta(description="PCI ID")]
 Action = Literal["fail", "warn", "off"]
 DeviceEventKind = Literal["failed", "recovered", "drained", "undrained"]
 PodEventKind = Literal["pod_rejected", "pod_crashing", "pod_rolled_back", "pod_moved"]
 EventKind = Literal[DeviceEventKind, PodEventKind]
-# Taken as it is written, with any spaces around it.
+# An argument is taken as it is written, with any spaces around it.
 Argument = Annotated[str, Meta(description="argument")]
 MAX_HOOKS = 16
 _MAX_DRA_PATTERNS, _MAX_RESOURCE_NAME = 256, 308
@@ -47,16 +47,14 @@ def _check_address(key: str, address: str, example: str) -> None:
 
 
 class Table(Struct, frozen=True, forbid_unknown_fields=True):
-    """A table of the config file. A key that it does not have is an error."""
+    """Each table of the config file is one of these. A key that it does not have is an error."""
 
 
 class DeviceTable(Table, frozen=True):
-    """The table of one kind of device. Its field in `Settings` needs an entry in `KINDS`."""
+    """A kind of device has one of these, and its field in `Settings` needs an entry in `KINDS`."""
 
 
 class Paths(Table, frozen=True):
-    """[paths]: the folders that the daemon works in."""
-
     plugin_dir: PathName = "/var/lib/kubelet/device-plugins"
     run_dir: PathName = RUN_DIR
     state_dir: PathName = "/var/lib/devwarden"
@@ -68,8 +66,6 @@ class Paths(Table, frozen=True):
 
 
 class Health(Table, frozen=True):
-    """[health]: how often devices are probed, and how long faults and silence count."""
-
     interval: Period = 1.0
     deadline: Period = 5.0
     recover_after: Seconds = 5.0
@@ -78,7 +74,7 @@ class Health(Table, frozen=True):
 
 
 class Selector(Table, frozen=True):
-    """Globs. Any value of a key may match, and every key that is given must."""
+    """Each value is a glob. Any value of a key may match, and every key that is given must."""
 
     names: tuple[str, ...] = ()
     netdevs: tuple[str, ...] = ()
@@ -99,7 +95,7 @@ class Selector(Table, frozen=True):
 
 
 class FlapRule(Table, frozen=True):
-    """How many drops make a port a flapping one, and how long it is then held back."""
+    """Says how many drops make a port a flapping one, and how long it is then held back."""
 
     count: Count = 3
     window: Period = 60.0
@@ -109,37 +105,29 @@ class FlapRule(Table, frozen=True):
 
 
 class CounterRule(Table, frozen=True):
-    """By how much, and within what time, an error counter must rise to matter."""
-
-    # None: this counter's default.
+    # The counter must rise by this much within `window` to matter. None takes its default.
     rise: Count | None = None
     window: Period | None = None
     action: Action = "warn"
 
 
 class RateRule(Table, frozen=True):
-    """The rate that a port should run at."""
-
-    # Gb/s. 0 expects nothing.
+    # The port should run at this many Gb/s. 0 expects nothing.
     expected: Annotated[float, Meta(ge=0)] = 0.0
     action: Action = "fail"
 
 
 class WidthRule(Table, frozen=True):
-    """How many lanes a card's PCIe link should have."""
-
-    # 0: as many as the card and its slot can do.
+    # The PCIe link should have this many lanes. 0 expects as many as the card and slot can do.
     expected: Annotated[int, Meta(ge=0, le=32)] = 0
     action: Action = "warn"
 
 
 class LinkRules(Table, frozen=True):
-    """What makes a link that is up a bad one."""
-
     flaps: FlapRule = FlapRule()
     rate: RateRule = RateRule()
     pcie_width: WidthRule = WidthRule()
-    # By counter file name, laid over the default rules.
+    # These rules, by the name of the counter's file, are laid over the default ones.
     counters: dict[str, CounterRule] = {}
 
     def __post_init__(self) -> None:
@@ -149,8 +137,6 @@ class LinkRules(Table, frozen=True):
 
 
 class Rdma(DeviceTable, frozen=True):
-    """[[rdma]]: one resource of HCAs."""
-
     resource: str = "tencent.com/rdma"
     slots: Count = 1
     master: str = ""
@@ -168,7 +154,7 @@ class Rdma(DeviceTable, frozen=True):
 
 
 class Compat(Table, frozen=True):
-    """[compat]: the config files of the plugins that devwarden replaces."""
+    """Names the config files of the plugins that devwarden replaces."""
 
     rdma_shared_config: PathName = ""
     rdma_shared_health: Literal["any", "all"] = "any"
@@ -182,16 +168,14 @@ class Compat(Table, frozen=True):
 
 
 class Cpu(DeviceTable, frozen=True):
-    """[cpu]: the CPU pools, and how containers are pinned to them."""
-
     pool_files: tuple[PathName, ...] = ("/etc/cpusets-pool/*.yaml",)
     resource_prefix: str = "cmss.cn"
     units_per_cpu: Count = 1000
     pinning: Literal["auto", "nri", "cri", "off"] = "auto"
-    # Empty: the runtime's usual socket, and none under another host root.
+    # An empty socket means the runtime's usual one, and none under another host root.
     nri_socket: PathName = ""
     cri_socket: PathName = ""
-    # The file that containerd logs to. Empty: the journal, and none under another host root.
+    # containerd logs to this file. "" means the journal, and none under another host root.
     runtime_log: PathName = ""
     # Keep a container's memory on the NUMA nodes of its exclusive CPUs.
     pin_memory: bool = False
@@ -203,8 +187,6 @@ class Cpu(DeviceTable, frozen=True):
 
 
 class IntelGpu(DeviceTable, frozen=True):
-    """[[intel_gpu]]: one resource of DRM cards, or one for each driver."""
-
     resource: str = "intel.com/gpu"
     slots: Count = 1
     placement: Literal["balanced", "packed", "none"] = "balanced"
@@ -218,7 +200,7 @@ class IntelGpu(DeviceTable, frozen=True):
 
 
 class GpuSelector(Table, frozen=True):
-    """Globs, in any letter case. Any value of a key may match, and every key that is given must."""
+    """Each value is a glob in any letter case. Any value of a key may match, and every key must."""
 
     uuids: tuple[str, ...] = ()
     pci_addresses: tuple[str, ...] = ()
@@ -226,10 +208,9 @@ class GpuSelector(Table, frozen=True):
 
 
 class GpuCards(Table, frozen=True):
-    """[[nvidia.cards]]: cards that are served otherwise than the rest."""
+    """Selects cards that are served otherwise than the rest. An omitted key is as in [nvidia]."""
 
     select: GpuSelector = GpuSelector()
-    # Left out: as [nvidia] has it.
     resource: str = ""
     slots: Count | None = None
 
@@ -239,33 +220,23 @@ class GpuCards(Table, frozen=True):
 
 
 class Fails(Table, frozen=True):
-    """A rule that takes a card out of service, unless it is told otherwise."""
-
     action: Action = "fail"
 
 
 class Warns(Table, frozen=True):
-    """A rule that only warns, unless it is told otherwise."""
-
     action: Action = "warn"
 
 
 class ErrorsRule(Warns, frozen=True):
-    """By how much, and within what time, errors must rise to matter."""
-
     rise: Count = 1
     window: Period = 600.0
 
 
 class SlowdownRule(Warns, frozen=True):
-    """For how many seconds a slowdown must last to matter."""
-
     lasting: Seconds = 30.0
 
 
 class GpuRules(Table, frozen=True):
-    """[nvidia.rules]: what makes a card that answers a degraded one."""
-
     fabric: Fails = Fails()
     nvlink_down: Fails = Fails()
     sram_ecc: Fails = Fails()
@@ -277,8 +248,6 @@ class GpuRules(Table, frozen=True):
 
 
 class Nvidia(DeviceTable, frozen=True):
-    """[nvidia]: how NVIDIA GPUs are served and judged."""
-
     strategy: Literal["whole", "share", "number"] = "whole"
     resource: str = "nvidia.com/gpu"
     slots: Count = 1
@@ -296,7 +265,7 @@ class Nvidia(DeviceTable, frozen=True):
     # These keep a card out until it has been reset. Any other does for `xid_hold` seconds.
     fatal_xids: tuple[int, ...] = _FATAL_XIDS
     xid_hold: Seconds = 60.0
-    # As DP_DISABLE_HEALTHCHECKS: "all", "xids", or more XIDs to ignore, with commas.
+    # Like DP_DISABLE_HEALTHCHECKS, this takes "all", "xids", or more XIDs to ignore, with commas.
     disable_healthchecks: str = ""
 
     def __post_init__(self) -> None:
@@ -322,30 +291,24 @@ class Nvidia(DeviceTable, frozen=True):
 
 
 class NodeInfo(Table, frozen=True):
-    """[node]: this machine, as the kubelet and the API server know it."""
-
-    # Empty: the host name.
+    # An empty name means the host name.
     name: str = ""
     labels: dict[str, str] = {}
     kubeconfig: PathName = ""
-    # The kubelet's --root-dir. Empty: the plugin folder's parent, and none under another host root.
+    # This is the kubelet's --root-dir. "" means the plugin folder's parent, on the real root only.
     kubelet_root: PathName = ""
-    # NCCL's topology file, for a machine that hides its PCIe switches.
+    # This is NCCL's topology file, for a machine that hides its PCIe switches.
     topology_file: PathName = ""
 
 
 class Cluster(Table, frozen=True):
-    """[cluster]: what the API server is told of the devices."""
-
     events: bool = True
     condition: bool = True
     labels: bool = True
 
 
 class Dra(Table, frozen=True):
-    """[dra]: the resources that are served through Dynamic Resource Allocation."""
-
-    # Names or globs.
+    # Each is a name or a glob.
     resources: tuple[str, ...] = ()
     # Taint a failed device where the API server keeps taints. Otherwise it leaves its slice.
     taints: bool = True
@@ -362,24 +325,18 @@ class Dra(Table, frozen=True):
 
 
 class Placing(Table, frozen=True):
-    """[placement]: the advice that the kubelet is given."""
-
     joint: bool = True
 
 
 class Cdi(Table, frozen=True):
-    """[cdi]: granting devices by CDI name."""
-
-    # Left out: wherever the container runtime is known to act on CDI names.
+    # If this is left out, CDI is used wherever the container runtime is known to act on it.
     enabled: bool | None = None
     dir: PathName = "/run/cdi"
-    # Empty: that of [dra] or [cpu], or else the one that the kubelet uses.
+    # An empty socket means that of [dra] or [cpu], or else the one that the kubelet uses.
     cri_socket: PathName = ""
 
 
 class Metrics(Table, frozen=True):
-    """[metrics]: where Prometheus metrics go."""
-
     listen: str = ""
     textfile: PathName = ""
     textfile_interval: Period = 15.0
@@ -389,16 +346,14 @@ class Metrics(Table, frozen=True):
 
 
 class StaticPodSettings(Table, frozen=True):
-    """[static_pods]: supervising the manifests in /etc/devwarden/static-pods."""
-
     enabled: bool = True
-    # Where the kubelet is asked. None: its usual port. Empty: pods are published, and not followed.
+    # The kubelet is asked here. None means its usual port. With "", pods are not followed.
     kubelet_address: str | None = None
-    # Seconds for which all of an edit's containers must run before it counts as good.
+    # All of an edit's containers must run for this many seconds before it counts as good.
     min_uptime: Period = 10.0
-    # Seconds for which an edit's pod may have no container running before it is taken back.
+    # An edit is taken back if its pod has no container running for this many seconds.
     start_timeout: Period = 120.0
-    # The pods, by name or glob, that may take other adapters when their own are not to be had.
+    # These pods, by name or glob, may take other adapters when their own are not to be had.
     may_move: tuple[str, ...] = ()
 
     @property
@@ -410,9 +365,6 @@ class StaticPodSettings(Table, frozen=True):
 
 
 class Hook(Table, frozen=True):
-    """[[hooks]]: a command that is run when something happens to a device."""
-
-    # The program's path, and its arguments.
     command: tuple[Argument, ...] = ()
     events: tuple[EventKind, ...] = get_args(DeviceEventKind)
     timeout: Period = 30.0
@@ -427,8 +379,6 @@ class Hook(Table, frozen=True):
 
 
 class Control(Table, frozen=True):
-    """[control]: who besides root may use the control socket."""
-
     group: str = ""
 
     def __post_init__(self) -> None:
@@ -441,8 +391,6 @@ class Control(Table, frozen=True):
 
 
 class Settings(Table, frozen=True):
-    """The whole configuration, with flags and variables applied."""
-
     paths: Paths = Paths()
     health: Health = Health()
     rdma: tuple[Rdma, ...] = ()
@@ -454,7 +402,7 @@ class Settings(Table, frozen=True):
     cluster: Cluster | None = None
     dra: Dra | None = None
     placement: Placing = Placing()
-    # Left out: the defaults, but off under another host root.
+    # If this is left out, the defaults apply, but it is off under another host root.
     static_pods: StaticPodSettings | None = None
     cdi: Cdi = Cdi()
     metrics: Metrics = Metrics()

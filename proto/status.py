@@ -1,4 +1,4 @@
-"""What the commands and the metrics are told. The field names are those of the `--json` output."""
+"""Defines what the commands and the metrics are told. `--json` prints these field names."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -9,31 +9,29 @@ from msgspec import Struct, field
 from devwarden.proto.devices import Api, Attributes, Grant, Place, Role, Skipped
 from devwarden.proto.problems import Problem
 
-# The upper bounds, in seconds, of all but the last of `Latency.buckets`.
+# These are the upper bounds, in seconds, of all but the last of `Latency.buckets`.
 LATENCY_BOUNDS = (0.0001, 0.001, 0.01, 0.1, 1.0, 10.0)
 
 
 class Change(Struct, frozen=True, gc=False):
-    """One change of a device's health. This is a stored format."""
+    """Records one change of a device's health. This is a stored format."""
 
-    # Unix time, like every time here.
+    # This is Unix time, like every time here.
     time: float
     healthy: bool
     reason: str
 
 
 class DeviceHistory(Struct, frozen=True):
-    """All that is stored of one device, listed or not."""
-
     name: str
     key: str
     changes: tuple[Change, ...]
 
 
 class Holder(Struct, frozen=True, order=True):
-    """A container that holds a device. Its names are empty as far as they are not known."""
+    """Names a container that holds a device. A name is empty while it is not known."""
 
-    # "namespace/name".
+    # A pod or a claim is named as "namespace/name", here and below.
     pod: str
     pod_uid: str
     container: str
@@ -41,12 +39,10 @@ class Holder(Struct, frozen=True, order=True):
 
 
 class DeviceStatus(Struct, frozen=True):
-    """One device in one resource."""
-
     name: str
     key: str
     resource: str
-    # The kubelet's ID; with `units` above 0, the start of that many numbered IDs.
+    # This is the kubelet's ID or, with `units` above 0, the start of that many numbered IDs.
     id: str
     units: int
     healthy: bool
@@ -62,29 +58,26 @@ class DeviceStatus(Struct, frozen=True):
     pcie_path: tuple[str, ...]
     parent: str
     attributes: Attributes
-    # In the model of the machine, which a topology file and the neighbours add to.
+    # This is its place in the model of the machine, which a topology file can add to.
     place: Place = Place()
     # CPUs with equal numbers share a last-level cache.
     cache: int | None = None
-    # The names of the GPUs that NVLinks lead straight to.
+    # NVLinks lead straight to the GPUs with these names.
     nvlink_peers: tuple[str, ...] = ()
-    # The prepared claims that have it, as "namespace/name".
+    # These prepared claims have it.
     claims: tuple[str, ...] = ()
-    # Only when the request names the device.
+    # These two are filled in only when the request names the device, and the grant in `discover`.
     history: tuple[Change, ...] = ()
-    # Likewise, and in `discover`.
     grant: Grant | None = None
 
 
 class ResourceStatus(Struct, frozen=True):
-    """One resource, and how its front end is serving it."""
-
     name: str
     kind: str
     registered: bool
-    # Why it is not registered, or not served whole.
+    # This says why it is not registered, or not served whole.
     reason: str
-    # Counted in IDs, as the kubelet counts.
+    # These two count IDs, as the kubelet does.
     healthy: int
     total: int
     # Every ID grants all the devices.
@@ -95,15 +88,13 @@ class ResourceStatus(Struct, frozen=True):
     registrations: int = 0
     lists_sent: int = 0
     pods: tuple[str, ...] = ()
-    # What is listed only because a pod holds it, in words.
+    # This says in words what is listed only because a pod holds it.
     retired: tuple[str, ...] = ()
     role: Role | None = None
     api: Api = "deviceplugin"
 
 
 class WorkerStatus(Struct, frozen=True):
-    """One unit, and its present worker."""
-
     name: str
     state: str
     pid: int | None
@@ -114,7 +105,7 @@ class WorkerStatus(Struct, frozen=True):
 
 
 class Latency(Struct):
-    """How long one RPC of one resource has taken, as a histogram."""
+    """Holds a histogram of how long one RPC of one resource has taken."""
 
     resource: str
     method: str
@@ -128,7 +119,7 @@ class Latency(Struct):
 
 
 class Sample(Struct, frozen=True):
-    """A measurement for the metrics. A name that ends in "_total" is a counter."""
+    """Holds a measurement for the metrics. A name that ends in "_total" is a counter."""
 
     name: str
     help: str
@@ -137,7 +128,7 @@ class Sample(Struct, frozen=True):
 
 
 class Drain(Struct, frozen=True):
-    """An operator's drain of one piece of hardware. This is a stored format."""
+    """Records an operator's drain of one piece of hardware. This is a stored format."""
 
     key: str
     name: str
@@ -146,75 +137,71 @@ class Drain(Struct, frozen=True):
 
 
 class AllocationStatus(Struct, frozen=True):
-    """What one container holds of one resource. The holder is empty as far as it is not known."""
+    """Says what one container holds of one resource. The holder is empty until it is known."""
 
     resource: str
     pod: str
     pod_uid: str
     container: str
     id_count: int
-    # The keys of what no other resource may offer meanwhile.
+    # No other resource may offer the hardware with these keys meanwhile.
     hardware: tuple[str, ...]
-    # "namespace/name" of the claim through which it is held.
+    # It is held through this claim.
     claim: str = ""
 
 
 class ClaimStatus(Struct, frozen=True):
-    """A ResourceClaim that the kubelet has asked us to prepare."""
+    """Describes a ResourceClaim that the kubelet has asked us to prepare."""
 
-    # "namespace/name".
     name: str
     uid: str
-    # By name. Empty until it is prepared.
+    # These are the devices' names. There are none until it is prepared.
     devices: tuple[str, ...]
     pods: tuple[str, ...]
-    # Why it is not prepared.
+    # This says why it is not prepared.
     reason: str = ""
 
 
-# Under one PCIe switch, on one NUMA node, or on several.
+# A container's devices lie under one PCIe switch, on one NUMA node, or on several.
 Spread = Literal["switch", "numa", "split"]
-# Why a container is not aligned. Scripts go by these, and docs/placement.md explains each.
+# A miss says why a container is not aligned. Scripts go by these: see docs/placement.md.
 Miss = Literal[
     "", "request", "none_free", "order", "kubelet", "policy", "interrupted", "claim", "unknown"
 ]
 
 
 class Layout(Struct, frozen=True):
-    """How one container's devices lie. Bundles, such as the shared pool, play no part."""
+    """Says how one container's devices lie. Bundles, such as the shared pool, play no part."""
 
     pod: str
     pod_uid: str
     container: str
-    # By name.
     devices: tuple[str, ...]
     spread: Spread
     aligned: bool
     miss: Miss
-    # The same in words.
+    # This explains the miss in words.
     reason: str
 
 
-# "published": the kubelet has the manifest, and cannot be asked what became of it.
+# A pod is "published" if the kubelet has its manifest, and cannot be asked what became of it.
 PodState = Literal["waiting", "running", "rejected", "finished", "failed", "published"]
 
 
 class StaticPodStatus(Struct, frozen=True):
-    """One manifest of the static pods' folder."""
-
-    # "namespace/name". Empty while the file has never been valid.
+    # The name is empty while the file has never been valid.
     name: str
     file: str
     state: PodState
     reason: str
-    # Why an edit of the file is not in force yet.
+    # This says why an edit of the file is not in force yet.
     edit: str
-    # The kubelet's Ready condition, and how often it has restarted the pod's containers.
+    # These give the kubelet's Ready condition, and how often it has restarted the containers.
     ready: bool = False
     restarts: int = 0
     # The pod is what its file says, and it runs steadily or has finished.
     settled: bool = False
-    # Why its file, as that is now, will not come into force.
+    # This says why its file, as that is now, will not come into force.
     error: str = ""
 
     @property
@@ -241,14 +228,12 @@ def find_static_pod(pods: Sequence[StaticPodStatus], word: str) -> StaticPodStat
 
 
 class Status(Struct, frozen=True):
-    """All that the daemon knows, at one moment."""
-
     resources: tuple[ResourceStatus, ...]
     devices: tuple[DeviceStatus, ...]
     skipped: tuple[Skipped, ...]
     workers: tuple[WorkerStatus, ...]
     problems: tuple[str, ...]
-    # Each of those with its kind, and each failed device and unregistered or empty resource.
+    # This has each problem with its kind, each failed device, and each resource that is unusable.
     problem_details: tuple[Problem, ...] = ()
     drains: tuple[Drain, ...] = ()
     allocations: tuple[AllocationStatus, ...] = ()
@@ -259,13 +244,12 @@ class Status(Struct, frozen=True):
     ready: bool = True
     # PodResources answers, so a device with no pods really has none.
     pods_known: bool = False
-    # Only when the request names devices: their keys, and who holds them.
+    # If the request names devices, these are their keys and their holders.
     keys: tuple[str, ...] = ()
     holders: tuple[Holder, ...] = ()
-    # Only after a drain or an undrain: whether it has changed anything.
+    # After a drain or an undrain, this says whether it has changed anything.
     changed: bool = False
-    # Only when the request is for a report.
+    # This is filled in only for a report, and the last two only for the metrics.
     histories: tuple[DeviceHistory, ...] = ()
-    # Only when the request asks for metrics.
     latencies: tuple[Latency, ...] = ()
     samples: tuple[Sample, ...] = ()

@@ -1,4 +1,4 @@
-"""Text that is safe to show."""
+"""Makes text safe to show."""
 
 import re
 
@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 
 def clipped(text: str, size: int) -> str:
-    """Printable, and of at most so many bytes."""
+    """Return printable text of at most so many bytes."""
     return printable(text).encode()[:size].decode(errors="ignore")
 
 

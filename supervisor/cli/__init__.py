@@ -1,1 +1,1 @@
-"""The command line: the parser, one module for each command, and the screen."""
+"""Holds the command line's parser, one module for each command, and the screen."""

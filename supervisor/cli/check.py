@@ -1,4 +1,4 @@
-"""`devwarden check`: the config, the pool files and the node, with a fix for each finding."""
+"""`devwarden check` checks the config, the pool files and the node, and names each fix."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
@@ -27,7 +27,7 @@ from devwarden.supervisor.kubelet.plugin_dir import (
 from devwarden.supervisor.system.control_socket import group_id
 
 _CORRECT = "correct this, then check again"
-# The kinds of problem that lie in what the user wrote.
+# Problems of these kinds lie in what the user wrote.
 _IN_FILES = ("config", "pool_file", "compat_file", "topology_file", "resource")
 _FIXES = {
     "worker": "see `dmesg`: if the driver or the firmware is stuck, reset the card or reboot",
@@ -145,7 +145,7 @@ def refused(why: str) -> list[Finding]:
 
 
 def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[Finding]:
-    """From a survey that has run the `checkers`."""
+    """Return all findings, given the outcome of a survey that has run the `checkers`."""
     declared = {each for fact in facts if isinstance(fact, DeclaredPlaces) for each in fact.places}
     found = [fact for fact in facts if isinstance(fact, Findings)]
     on_node = [each for f in found for each in (*f.findings, *_unknown_resources(status, f))]

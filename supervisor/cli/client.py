@@ -1,4 +1,4 @@
-"""What the commands that talk to a running daemon share."""
+"""Helps the commands that talk to a running daemon."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def run_dir(flags: dict[str, Any]) -> str:
 
 
 def print_json(value: object, *, one_line: bool = False) -> None:
-    """In ASCII, which every locale can print."""
+    """Print JSON in ASCII, which every locale can print."""
     plain = msgspec.to_builtins(value)
     text = json.dumps(plain, separators=(",", ":")) if one_line else json.dumps(plain, indent=2)
     print(text, flush=True)

@@ -1,4 +1,4 @@
-"""`devwarden discover`: what this config would serve, and what it would leave out."""
+"""`devwarden discover` shows what this config would serve, and what it would leave out."""
 
 from typing import Any
 

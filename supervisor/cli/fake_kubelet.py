@@ -1,4 +1,4 @@
-"""A stand-in for the kubelet's device manager, for `devwarden try`. It runs no pods."""
+"""Stands in for the kubelet's device manager in `devwarden try`. It runs no pods."""
 
 import os
 import threading
@@ -15,11 +15,11 @@ from devwarden.supervisor.kubelet.plugin_dir import KUBELET_SOCKET
 
 
 class Plugin:
-    """One registration, and the lists that its stream has brought."""
+    """Holds one registration, and the lists that its stream has brought."""
 
     def __init__(self, path: str, changed: threading.Condition) -> None:
         self.path = path
-        # With the time of arrival, on the monotonic clock.
+        # Each list comes with its time of arrival, on the monotonic clock.
         self.lists: list[tuple[float, api.ListAndWatchResponse]] = []
         self.ended = False
         self._changed = changed
@@ -59,7 +59,7 @@ class FakeKubelet:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        # By resource. The newest registration wins.
+        # The keys are resources. The newest registration wins.
         self.plugins: dict[str, Plugin] = {}
         self.changed = threading.Condition()
         self._server: grpc.Server | None = None
@@ -106,4 +106,4 @@ class FakeKubelet:
         plugin.watch(self.got_list)
 
     def got_list(self) -> None:
-        """Where the kubelet writes its checkpoint."""
+        """Do nothing. At this point a real kubelet writes its checkpoint."""

@@ -1,4 +1,4 @@
-"""The command line. Each command's module is imported only when it runs."""
+"""Parses the command line. Each command's module is imported only when it runs."""
 
 import argparse
 import gc
@@ -12,17 +12,15 @@ from typing import Any, NoReturn
 
 from devwarden.proto.flags import FLAGS
 
-# As monitoring plugins have them.
+# These are the exit codes of monitoring plugins.
 OK, WARNING, CRITICAL, UNKNOWN = range(4)
 
 
 class CommandError(Exception):
-    """Printed as one line. The command could not do its job."""
+    """The command could not do its job. The text is printed as one line."""
 
 
 class _Version(argparse.Action):
-    """Looks the version up only when it is asked for."""
-
     def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
         from importlib.metadata import version
 
@@ -111,7 +109,7 @@ def _keep_stdout_for_ourselves() -> None:
 def run() -> NoReturn:
     flags = vars(build_parser().parse_args())
     module, _, function = flags["entry"].partition(":")
-    # Read by gRPC when it loads: no chatter, and no fork handlers, since nothing forks under it.
+    # gRPC reads these as it loads. It needs no fork handlers, since nothing forks under it.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     gc.disable()  # Loading code makes no garbage worth looking for.

@@ -1,4 +1,4 @@
-"""`devwarden reload`: has the daemon read its config again, and waits for the outcome."""
+"""`devwarden reload` has the daemon read its config again, and waits for the outcome."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from devwarden.proto.text import printable
 from devwarden.supervisor.cli.client import run_dir
 from devwarden.supervisor.cli.parser import OK
 
-# Seconds. The daemon's own limits, for reading the files and for its workers, add up to less.
+# The daemon's own limits, for its files and its workers, add up to fewer seconds than this.
 PATIENCE = 60.0
 
 

@@ -1,4 +1,4 @@
-"""`devwarden report`: one archive for a bug report. Unpacked, it is a host root."""
+"""`devwarden report` writes one archive for a bug report. Unpacked, it is a host root."""
 
 import asyncio
 import io
@@ -40,7 +40,7 @@ from devwarden.supervisor.config.overrides import given
 from devwarden.supervisor.config_keeper import last_good
 from devwarden.supervisor.system.disk import SerialThread, done_within
 
-# Seconds for each other program, and for the files that the config names.
+# Each other program, and reading the files that the config names, may take this many seconds.
 LIMIT = 20.0
 _PACKAGES = (
     "rdma-core python3-pyverbs containerd containerd.io cri-o runc kubelet systemd irqbalance"
@@ -66,7 +66,7 @@ It has host names, addresses, serial numbers, files' and pods' names, and the re
 
 
 def _settings(flags: dict[str, Any]) -> tuple[Settings, str]:
-    """With the reason, if they are not those of the files as they are now."""
+    """Return the settings and, if the files as they are now are refused, the reason."""
     try:
         return load(flags), ""
     except ConfigError as error:
@@ -121,10 +121,10 @@ def _users_files(flags: dict[str, Any], settings: Settings) -> list[str]:
 
 
 def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
-    """Each text, by its name in the archive."""
+    """Yield each text, after its name in the archive."""
     settings, refusal = _settings(flags)
     messages = Messages(_users_files(flags, settings))
-    # First, since it shows the node before our own workers have touched it.
+    # The daemon is asked first, since it shows the node before our own workers have touched it.
     live = _ask_daemon(settings.paths.run_dir)
     found, facts = survey(settings, checkers(settings), capture=scratch)
     latest = found = shareable.status(found, messages)
@@ -154,7 +154,7 @@ def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
 
 
 def _host_entries(scratch: str) -> list[Seen]:
-    """Of all workers, each path once, and every folder before what is in it."""
+    """Return what all workers have read: each path once, and every folder before its content."""
     by_path: dict[bytes, Seen] = {}
     for path in Path(scratch).glob("*.seen"):
         with path.open("rb") as file:
@@ -180,7 +180,7 @@ def main(flags: dict[str, Any]) -> int:
     usual = f"devwarden-report-{socket.gethostname()}-{time.strftime('%Y%m%d-%H%M%S')}.tar.gz"
     path = flags["output"] or usual
     try:
-        # Before the work, and for its owner alone.
+        # The file is created before the work starts, and only its owner can read it.
         file = open(path, "xb", opener=lambda name, mode: os.open(name, mode, 0o600))  # noqa: SIM115
     except OSError as error:
         raise CommandError(

@@ -1,4 +1,4 @@
-"""`devwarden run`: the daemon."""
+"""`devwarden run` starts the daemon."""
 
 import fcntl
 import gc
@@ -60,7 +60,7 @@ def _take_folders(config: Config) -> Config:
 
 def main(flags: dict[str, Any]) -> int:
     os.umask(0o022)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the event loop takes it.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The event loop handles it later.
     # asyncio does without ssl, and so can a process that has no network: that saves megabytes.
     sys.modules["ssl"] = None  # type: ignore[assignment]
     try:
@@ -71,7 +71,7 @@ def main(flags: dict[str, Any]) -> int:
         config, refusal = _take_folders(last_good(flags, error)), str(error)
     with _using(config.settings.paths.run_dir):
         forkserver = Forkserver(config.settings.paths.run_dir)
-    # Only now, so that the forkserver loads its code while this process loads its own.
+    # The daemon is imported only now, so that the forkserver loads its own code meanwhile.
     gc.disable()
     from devwarden.supervisor.config_keeper import Start
     from devwarden.supervisor.daemon import serve

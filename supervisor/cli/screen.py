@@ -1,4 +1,4 @@
-"""Terminal output. Whatever is printed through this is text: no markup, no control characters."""
+"""Prints to the terminal. Nothing that passes through here acts as markup or a control code."""
 
 import shutil
 import sys

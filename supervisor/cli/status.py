@@ -1,4 +1,4 @@
-"""`devwarden status`: what is served, how it is doing, and why."""
+"""`devwarden status` shows what is served, how it is doing, and why."""
 
 import time
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from devwarden.supervisor.cli.client import print_json, run_dir
 from devwarden.supervisor.cli.parser import CRITICAL, OK, WARNING
 from devwarden.supervisor.cli.screen import Screen, fold, fold_names
 
-# A resource with more devices has its like rows folded.
+# A resource with more devices than this has its like rows folded.
 MANY = 16
 _HEADER = ("DEVICE", "HEALTH", "SINCE", "NUMA", "LINK", "PROBE", "PID", "RESTARTS", "PODS")
 _SPREADS = {"switch": "under one switch", "numa": "on one NUMA node", "split": "split"}
@@ -51,7 +51,7 @@ def show_problems(screen: Screen, status: Status) -> None:
 
 
 def show_containers(screen: Screen, status: Status) -> None:
-    """Those that have several devices."""
+    """Show the containers that have several devices."""
     layouts = [each for each in status.containers if len(each.devices) > 1]
     names = [f"{each.pod or each.pod_uid}/{each.container}" for each in layouts]
     rows = [
@@ -196,7 +196,7 @@ def _print(screen: Screen, status: Status, flags: dict[str, Any]) -> None:
 
 
 def _watch(screen: Screen, folder: str, request: control.Request, flags: dict[str, Any]) -> int:
-    """A terminal is redrawn each second; a pipe gets each change. A restart is sat out."""
+    """Redraw a terminal each second, or print each change to a pipe. Outlast a restart."""
     last: Status | str | None = None
     redraw = screen.terminal and not flags["json"]
     while True:

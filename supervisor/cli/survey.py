@@ -1,4 +1,4 @@
-"""One look at the node, through the daemon's own workers, that changes nothing."""
+"""Looks at the node once, through the daemon's own workers, and changes nothing."""
 
 import asyncio
 import fcntl
@@ -31,14 +31,14 @@ from devwarden.supervisor.system.state_files import PATIENCE
 
 # One worker's report can set another going, so all must have been done for this long.
 QUIET = 0.3
-# Seconds that a look waits for the ones before it.
+# A survey waits this many seconds for the ones before it.
 TURN_LIMIT = 120.0
 
 
 def survey(
     settings: Settings, helpers: Sequence[Unit] = (), capture: str = ""
 ) -> tuple[Status, list[Fact]]:
-    """The status that a daemon would have, and the facts that its workers would publish.
+    """Return the status that a daemon would have, and the facts that its workers would publish.
 
     The folder `capture` is left with what the workers have read, and with their state.
     """
@@ -61,7 +61,7 @@ def survey(
 
 
 def _lasting_run_dir(paths: Paths) -> str:
-    """Where the workers' locks outlive this run, so that no run adds to two that are stuck."""
+    """Return a folder where the workers' locks outlive this run, so no third one gets stuck."""
     if os.access(os.path.join(paths.run_dir, LOCKS), os.W_OK):
         return paths.run_dir
     # No daemon has run in this boot, or this user may not share its locks.
@@ -83,7 +83,7 @@ async def _take_turn(run_dir: str) -> None:
 
 
 def _copy_state(state_dir: str, scratch: str) -> None:
-    """To know what the daemon knows: drains, history, claims, cached labels, HCAs in pods."""
+    """Copy what the daemon knows: drains, history, claims, cached labels and HCAs in pods."""
     for name in ("drains.json", "memos.json", "history.json", "claims.json"):
         with suppress(OSError), open(f"{state_dir}/{name}", "rb") as file:
             replace_file(f"{scratch}/{name}", file.read(), 0o600, sync=False)

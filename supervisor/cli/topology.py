@@ -1,4 +1,4 @@
-"""`devwarden topology`: the machine as a tree, with each device's health and holder."""
+"""`devwarden topology` draws the machine as a tree, with each device's health and holder."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _TITLES = {"numa": "NUMA node", "root": "root complex", "switch": "switch", "cac
 
 
 class Leaf(Struct, frozen=True):
-    """One device in one resource. The field names are those of the `--json` output."""
+    """Describes one device in one resource. `--json` prints these field names."""
 
     name: str
     key: str
@@ -27,17 +27,17 @@ class Leaf(Struct, frozen=True):
     health: str
     reason: str
     pods: tuple[str, ...]
-    # The PF of a VF.
+    # This is the PF of a VF.
     parent: str
     nvlink_peers: tuple[str, ...]
     claims: tuple[str, ...]
 
 
 class Branch(Struct):
-    """The machine, a NUMA node, a root complex, a switch or a last-level cache."""
+    """Stands for the machine, a NUMA node, a root complex, a switch or a last-level cache."""
 
     type: str
-    # A node's number, a PCI address, or the lowest CPU of a cache. None: it is not known.
+    # This is a node's number, a PCI address or a cache's lowest CPU, or None if it is unknown.
     id: int | str | None
     devices: list[Leaf] = field(default_factory=list)
     children: "list[Branch]" = field(default_factory=list)
@@ -83,7 +83,7 @@ def tree(status: Status) -> Branch:
 
 
 def _shown(branch: Branch) -> tuple[list[Leaf], list[Branch]]:
-    """What lies beneath it, without the levels that part nothing from anything else."""
+    """Return what lies beneath it, without the levels that separate nothing."""
     leaves, children = list(branch.devices), list[Branch]()
     caches = sum(child.type == "cache" for child in branch.children)
     for child in branch.children:
@@ -131,7 +131,7 @@ def _rows(branch: Branch, lines: Sequence[str]) -> Iterator[tuple[str, ...]]:
 
 
 def _status(flags: dict[str, Any]) -> tuple[Status, bool]:
-    """Also whether it is a daemon's."""
+    """Return the status, and whether it is a running daemon's."""
     try:
         return control.ask(run_dir(flags), control.Request("status")), True
     except control.NoDaemon:

@@ -1,4 +1,4 @@
-"""`devwarden try`: the real daemon on this machine, beside a stand-in kubelet. It needs no root."""
+"""`devwarden try` runs the real daemon beside a stand-in kubelet. It needs no root."""
 
 import os
 import signal
@@ -51,8 +51,6 @@ def _write_config(folder: str, root: str, own_pools: bool) -> None:
 
 
 class Trial:
-    """The steps that `devwarden try` shows, on a daemon that is running."""
-
     def __init__(self, folder: str, kubelet: FakeKubelet, daemon: subprocess.Popen[bytes]) -> None:
         self._folder = folder
         self._kubelet = kubelet
@@ -123,7 +121,7 @@ class Trial:
 
 
 def _attempt(root: str, own_pools: bool) -> bool:
-    """False if this machine's own pool files give no pool to show."""
+    """Run the trial. Return False if this machine's own pool files give no pool to show."""
     with tempfile.TemporaryDirectory(prefix="dw-") as folder:
         _write_config(folder, root, own_pools)
         kubelet = FakeKubelet(f"{folder}/plugins")

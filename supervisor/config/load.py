@@ -17,9 +17,9 @@ from devwarden.proto.settings import Paths, Settings, StaticPodSettings, Table
 from devwarden.supervisor.config import overrides, toml_file
 from devwarden.supervisor.config.schema import BadKey, changed, convert
 
-# Of all the TOML files together.
+# This limits all the TOML files together.
 MAX_TOTAL_BYTES = 2 * MAX_BYTES
-# Of the settings as they are sent to a worker, with every default written out.
+# This limits the settings as they are sent to a worker, with every default written out.
 MAX_ENCODED_BYTES = 2 << 20
 
 
@@ -28,21 +28,19 @@ class ConfigError(Exception):
 
 
 class ConfigFiles(Struct, frozen=True):
-    """The texts of a config's files, by path. This is a stored format.
+    """Holds the texts of a config's files, by path. This is a stored format.
 
     A text that loads goes on loading in later releases, which parsed settings could not promise.
     """
 
     # It need not exist.
     main: str
-    # In the order in which they are laid over each other.
+    # The files are laid over each other in this order.
     toml: dict[str, str]
     named_by_flags: dict[str, str]
 
 
 class Config(NamedTuple):
-    """Settings, and the files that they were made from."""
-
     settings: Settings
     files: ConfigFiles
 
@@ -65,7 +63,7 @@ def read(flags: Mapping[str, Any]) -> Config:
 
 
 def rebuild(files: ConfigFiles, flags: Mapping[str, Any]) -> Config | None:
-    """From stored texts. None if they are those of another --config, or a flag is at fault."""
+    """Load stored texts. Return None if they are another --config's, or a flag is at fault."""
     if files.main == _stored(_main_path(flags)):
         with suppress(BadFile, BadKey, ValueError):
             return _build(files.toml, files.named_by_flags, flags)
@@ -73,7 +71,7 @@ def rebuild(files: ConfigFiles, flags: Mapping[str, Any]) -> Config | None:
 
 
 def salvage_paths(flags: Mapping[str, Any]) -> Paths:
-    """[paths], from whatever can be read of a config that is refused."""
+    """Return [paths], from whatever can be read of a config that is refused."""
     paths = Paths()
     with suppress(BadFile):
         for file in _toml_paths(flags):
@@ -86,7 +84,7 @@ def salvage_paths(flags: Mapping[str, Any]) -> Paths:
 
 
 def require_host_root(paths: Paths) -> None:
-    """Apart from `load`, since commands that only ask the daemon need no host root."""
+    """Check the host root. `load` does not, since commands that ask the daemon need none."""
     if not os.path.isdir(paths.host_root):
         raise ConfigError(f"the host root {paths.host_root} is not a folder")
 
@@ -161,7 +159,7 @@ def _merge(old: Any, new: Any, written: Any) -> Any:
 
 
 def _lacking(settings: Settings) -> str:
-    """What one table needs of another, which may come from any file, flag or variable."""
+    """Return what one table needs of another and lacks, once all sources are merged."""
     if (settings.cluster or settings.dra) and not settings.node.kubeconfig:
         table = "[dra]" if settings.dra else "[cluster]"
         return f"{table} needs the API server; set [node] kubeconfig, such as the kubelet's own"

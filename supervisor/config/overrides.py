@@ -17,8 +17,6 @@ from devwarden.supervisor.config.schema import BadKey, changed, convert, field_t
 
 
 class Given(NamedTuple):
-    """A value from outside the TOML, and where it came from."""
-
     value: str
     source: str
 

@@ -30,12 +30,12 @@ def field_types(table: type[Table]) -> dict[str, Any]:
 
 
 def changed(table: T, **values: Any) -> T:
-    """A copy with other values. It is made anew, so that the table's own checks see them."""
+    """Return a copy with other values. It is built anew, so that the table's checks run."""
     return type(table)(**msgspec.structs.asdict(table) | values)
 
 
 def convert(kind: Any, value: Any, key: str = "", folder: str = ".") -> Any:
-    """`value` as a `kind`. Relative paths start from `folder`."""
+    """Return `value` as a `kind`. Relative paths start from `folder`."""
     speller = _Speller(folder)
     try:
         return msgspec.convert(speller.respell(kind, value, key, "$"), kind, strict=False)
@@ -50,7 +50,7 @@ class _Speller:
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        # By msgspec's path: the key as the user knows it, its type, and what was written.
+        # This maps msgspec's path to the key as the user knows it, its type, and what was written.
         self.written: dict[str, tuple[str, Any, Any]] = {}
 
     def respell(self, kind: Any, value: Any, key: str, path: str) -> Any:
@@ -66,7 +66,7 @@ class _Speller:
                 for n, each in enumerate(values)
             ]
         if isinstance(value, dict) and origin is dict:
-            # One by one, since msgspec's errors do not name a dict's keys.
+            # Each entry is converted alone, since msgspec's errors do not name a dict's keys.
             return {
                 k: convert(arguments[1], v, f"{key}.{k}", self._folder) for k, v in value.items()
             }
@@ -88,7 +88,7 @@ class _Speller:
         if get_origin(kind) is Literal:
             return str(value).strip().lower()
         if _plain(kind) is str and isinstance(value, int):
-            # A label or an ID written bare.
+            # The user has written a label or an ID without quotes.
             value = value.written if isinstance(value, Hex) else str(value).lower()
         if not isinstance(value, str):
             return int(value) if isinstance(value, Hex) else value
@@ -118,7 +118,7 @@ def _explained(key: str, kind: Any, value: Any, message: str) -> BadKey:
     kinds = field_types(kind)
     if unknown := [name for name in value if name not in kinds]:
         return BadKey(_child(key, unknown[0]), f"unknown key; {did_you_mean(unknown[0], kinds)}")
-    return BadKey(key, message)  # From the table's own `__post_init__`.
+    return BadKey(key, message)  # The table's own `__post_init__` has raised it.
 
 
 def _plain(kind: Any) -> Any:

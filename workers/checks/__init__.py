@@ -1,1 +1,1 @@
-"""The part of `devwarden check` that looks at the node, and so might hang."""
+"""Runs the part of `devwarden check` that looks at the node, and so might hang."""

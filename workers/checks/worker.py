@@ -44,8 +44,6 @@ def _inotify() -> Finding:
 
 
 class CheckWorker(Worker[CheckSpec]):
-    """Looks at the node once, and publishes what it finds."""
-
     spec_type = CheckSpec
     _report: Report | None = None
 

@@ -1,4 +1,4 @@
-"""The worker of one [[hooks]] table: it runs the command for one event at a time, in order."""
+"""Runs the command of one [[hooks]] table for one event at a time, in order."""
 
 import os
 import signal
@@ -18,16 +18,16 @@ from devwarden.proto.settings import Hook
 from devwarden.workers.runtime import process
 from devwarden.workers.runtime.base import Worker
 
-# Seconds between looks at a command that runs.
+# A running command is checked on once in this many seconds.
 POLL = 0.05
 # A command that calls a hung driver cannot be killed. With this many, no more are started.
 MAX_STUCK = 4
-# Bytes at the end of a command's output that are kept, to say why it failed.
+# This many bytes at the end of a command's output are kept, to say why it failed.
 OUTPUT_TAIL = 300
 
 
 def unusable(hook: Hook) -> str:
-    """Why its command cannot be run, or ""."""
+    """Return why its command cannot be run, or ""."""
     program = hook.command[0]
     if os.path.isfile(program):
         return "" if os.access(program, os.X_OK) else f"{program} is not executable; chmod +x it"
@@ -36,7 +36,7 @@ def unusable(hook: Hook) -> str:
 
 
 class _Run:
-    """One run of the command, in a process group of its own."""
+    """Runs the command once, in a process group of its own."""
 
     def __init__(self, worker: Worker[HookSpec], serial: int, event: DeviceEvent) -> None:
         self.serial, self.event = serial, event
@@ -49,7 +49,7 @@ class _Run:
             os.path.join(spec.run_dir, quote(spec.name, safe="") + ".lock"),
         )
         self._started, self._output = time.monotonic(), b""
-        # A file, since a pipe would fill if the command did not read it.
+        # The event goes into a file, since a pipe would fill if the command did not read it.
         with open(os.memfd_create("event"), "w+b") as stdin:
             stdin.write(msgspec.json.encode(event) + b"\n")
             stdin.seek(0)
@@ -76,7 +76,7 @@ class _Run:
         return killed and time.monotonic() >= self._started + self._timeout
 
     def outcome(self) -> str | None:
-        """What went wrong. None while it runs."""
+        """Return what went wrong, or "", or None while it runs."""
         if not (status := self._process.poll()):
             return None if status is None else ""
         wrong = f"exited with {status}" if status > 0 else f"died of signal {-status}"
@@ -93,7 +93,7 @@ class _Run:
             self.pipe.close()
 
     def _read(self) -> bool:
-        """True at the end of its output."""
+        """Read some output, and return whether it has ended."""
         with suppress(BlockingIOError):
             data = os.read(self.pipe.fileno(), 1 << 20)
             self._output = (self._output + data)[-OUTPUT_TAIL:]
@@ -109,7 +109,7 @@ class HookWorker(Worker[HookSpec]):
 
     def __init__(self, host: Host, spec: HookSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        # The serial of the last event that the command has been run for.
+        # The command has been run for the events up to this serial.
         self._done = 0
         self._run: _Run | None = None
         self._killed: list[_Run] = []

@@ -31,7 +31,7 @@ IDS = "devwarden.local/event-ids"
 # At most this many IDs go into one Event. That is 66 KB, and the API server takes 256 KiB.
 MAX_IDS = 2000
 _PAIRS = ("failed", "recovered"), ("drained", "undrained")
-# A series holds those of one device's events that are reported as one, with their serials.
+# A series holds one device's events that are reported as one, with their serials.
 Series = list[tuple[int, DeviceEvent]]
 # This is a series' latest event, with the IDs of all its events, and how many those are.
 Counted = tuple[DeviceEvent, int]
@@ -42,7 +42,7 @@ def _counted(series: Series) -> Counted:
 
 
 def _aggregated(events: Series) -> Iterator[Series]:
-    """Aggregate one device's events by kind, so that their order still begins and ends as it did."""
+    """Aggregate one device's events by kind, so that they still begin and end as they did."""
     for pair in _PAIRS:
         own = [each for each in events if each[1].event in pair]
         # Failed, recovered and failed again must not become a recovery and then two failures.

@@ -1,4 +1,4 @@
-"""Prometheus metrics. This worker asks the control socket, so no scraper reaches the supervisor."""
+"""Serves the metrics. It asks the control socket, so that no scraper reaches the supervisor."""
 
 import math
 import time
@@ -25,7 +25,7 @@ from devwarden.proto.problems import Kind, of_kind
 from devwarden.proto.status import LATENCY_BOUNDS, PodState, Sample, Status
 from devwarden.workers.runtime.base import Worker
 
-# Seconds that a scraper may keep a connection silent.
+# A scraper may keep a connection silent for this many seconds.
 SCRAPER_LIMIT = 30
 
 
@@ -98,8 +98,6 @@ def _samples(status: Status) -> Iterator[Sample]:
 
 
 class StatusCollector(Collector):
-    """Turns the daemon's status into metrics, at each scrape."""
-
     def __init__(self, run_dir: str) -> None:
         self._run_dir = run_dir
 
@@ -124,8 +122,6 @@ class StatusCollector(Collector):
 
 
 class MetricsWorker(Worker[MetricsSpec]):
-    """Serves the metrics over HTTP, or writes them to a textfile."""
-
     spec_type = MetricsSpec
     # The textfile folder belongs to the node exporter's user.
     capabilities = ("DAC_OVERRIDE", "NET_BIND_SERVICE")

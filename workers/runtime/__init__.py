@@ -1,1 +1,1 @@
-"""What every worker is made of: its base class, its loop and its process."""
+"""Provides what every worker is made of: its base class, its loop and its process."""

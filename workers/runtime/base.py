@@ -1,4 +1,4 @@
-"""What every worker is: a `probe` that returns a snapshot, and the events that call for one."""
+"""A worker is a `probe` that returns a snapshot, and the events that call for one."""
 
 import select
 import time
@@ -25,7 +25,7 @@ class Worker(Generic[Spec]):
     """Blocking is allowed anywhere but in `__init__`, which may import and must touch no device."""
 
     spec_type: type[Spec]
-    # Names from process.CAPABILITIES. All others are dropped.
+    # The worker keeps these of `process.CAPABILITIES`, and drops all others.
     capabilities: ClassVar[tuple[str, ...]] = ()
     # All workers poll at the same moment, and the supervisor must not queue behind them.
     niceness: ClassVar[int] = 10
@@ -37,13 +37,13 @@ class Worker(Generic[Spec]):
         if host.capture:
             capture.recorder = capture.Recorder(self.tree.prefix, host.capture)
         self.facts: tuple[Fact, ...] = ()
-        # Waits up to so many seconds for newer facts, in the middle of a probe or a handler.
+        # This waits up to so many seconds for newer facts, in the middle of a probe or a handler.
         self.receive_facts: Callable[[float], None] = lambda _: None
         self.announce_busy: Callable[[float], None] = lambda _: None
         self.send_answer: Callable[[Answer], None] = lambda _: None
         # These are sent after the present probe's report, so the asker finds that report in place.
         self.answers: list[Answer] = []
-        # When the next probe is due, on the monotonic clock.
+        # The next probe is due at this time, on the monotonic clock.
         self.due = 0.0
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[], bool]] = {}
@@ -52,7 +52,7 @@ class Worker(Generic[Spec]):
         raise NotImplementedError
 
     def preview(self) -> tuple[Offer, ...]:
-        """The devices that `probe` will report, found without any call that is likely to hang."""
+        """Return the devices that `probe` will report, without any call that is likely to hang."""
         return ()
 
     def reconfigure(self, spec: Spec) -> None:
@@ -60,7 +60,7 @@ class Worker(Generic[Spec]):
         self.spec = spec
 
     def samples(self) -> tuple[Sample, ...]:
-        """Called after each probe while metrics are on."""
+        """Return measurements. This is called after each probe while metrics are on."""
         return ()
 
     def answer(self, ask: Ask) -> Answer | None:
@@ -68,25 +68,25 @@ class Worker(Generic[Spec]):
         raise NotImplementedError
 
     def fact(self, kind: type[F], subject: str = "") -> F | None:
-        """None until somebody has published it."""
+        """Return the fact, or None until somebody has published it."""
         topic = kind.topic_of(subject)
         return next((f for f in self.facts if isinstance(f, kind) and f.topic == topic), None)
 
     def period(self) -> float:
-        """Seconds between polls. Longer than the interval, it needs `Unit.patience` to match."""
+        """Return the seconds between polls. More than the interval needs `Unit.patience` too."""
         return self.host.interval
 
     def phase(self) -> float:
-        """The part of a period by which its polls come after everyone else's."""
+        """Return the part of a period by which its polls come after everyone else's."""
         return 0.0
 
     def slow_period(self) -> float:
-        """For what the kernel announces. It must still show within seconds where no event comes."""
+        """Return a period for what the kernel announces. Without events it must still show soon."""
         return min(self.host.interval * 2, self.host.deadline / 2, 2.0)
 
     @contextmanager
     def taking_up_to(self, seconds: float) -> Iterator[None]:
-        """For one step that may take so much longer than the deadline."""
+        """Let one step take this much longer than the deadline."""
         self.announce_busy(seconds)
         try:
             yield
@@ -109,7 +109,7 @@ class Worker(Generic[Spec]):
         return list(self._handlers)
 
     def handle(self, seconds: float) -> bool:
-        """Handle the events that come first within this time. True if they call for a probe."""
+        """Handle the first events within this time. Return whether they call for a probe."""
         ready = self._poll.poll(min(max(0.0, seconds), 3600) * 1000)
         wanted = [self._handlers[fd]() for fd, _ in ready if fd in self._handlers]
         return any(wanted)
@@ -134,7 +134,7 @@ def load(name: str) -> Any:
 
 
 def recall(memo: Any, kind: type[T]) -> T | None:
-    """The memo that the unit's last worker left, if it is of this kind."""
+    """Return the memo that the unit's last worker left, if it is of this type."""
     try:
         return msgspec.convert(memo, kind)
     except msgspec.ValidationError:

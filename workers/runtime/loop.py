@@ -1,4 +1,4 @@
-"""The life of a worker process: take the assignment, then probe and report until told to stop."""
+"""Runs a worker process: it takes its assignment, then probes and reports until it is stopped."""
 
 import os
 import select
@@ -31,7 +31,7 @@ from devwarden.workers.runtime.base import Worker, load
 
 
 class SupervisorLink:
-    """The worker's end of the pipes. It may block: only this worker waits."""
+    """Holds the worker's end of the pipes. It may block, since only this worker waits."""
 
     def __init__(self, inbound: int, outbound: int) -> None:
         self.inbound = inbound
@@ -65,7 +65,7 @@ class Loop:
         self._worker.receive_facts = self._receive_facts
         self._worker.announce_busy = lambda seconds: link.send(Busy(seconds))
         self._worker.send_answer = link.send
-        # Messages that came while the worker was busy.
+        # These messages came while the worker was busy.
         self._backlog: list[Message] = []
         self._report: Report | None = None
         self._samples: tuple[Sample, ...] = ()

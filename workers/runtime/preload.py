@@ -1,4 +1,4 @@
-"""Imported once by the forkserver, so that all workers share these pages and start at once.
+"""The forkserver imports this, so that all workers share these pages and start at once.
 
 Only light modules that most nodes use belong here: never gRPC, pyverbs or NVML.
 """
@@ -23,7 +23,7 @@ def _load() -> None:
     types = [load(name) for kind in KINDS.values() for name in kind.preload]
     for name in ("runtime.loop:main", *(kind.scanner for kind in KINDS.values() if kind.preload)):
         load(name)
-    # What multiprocessing imports in every child.
+    # multiprocessing imports these in every child.
     for name in ("multiprocessing.popen_forkserver", "pkgutil"):
         import_module(name)
     # msgspec studies a type when it first meets it, and keeps what it learns.

@@ -1,4 +1,4 @@
-"""What a child does to its own process: a name, a tie to its parent, and few privileges."""
+"""Gives a child process its name, ties it to its parent, and drops its privileges."""
 
 import ctypes
 import os
@@ -55,12 +55,12 @@ def become_worker(name: str, output: int) -> None:
 
 
 def command_environment() -> dict[str, str]:
-    """For a program of the user's."""
+    """Return the environment for a user's program."""
     return {k: v for k, v in os.environ.items() if not k.startswith(_OWN_VARIABLES)}
 
 
 def become_command() -> None:
-    """In a worker's child, before it executes another program."""
+    """Prepare a worker's child to execute another program."""
     for number in _IGNORED:
         signal.signal(number, signal.SIG_DFL)
     # The service is shielded from the OOM killer, and a program of the user's should not be.
@@ -74,9 +74,9 @@ def keep_capabilities(names: Iterable[str]) -> None:
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     for number in range(64):
         if not keep >> number & 1:
-            _prctl(_PR_CAPBSET_DROP, number)  # Takes CAP_SETPCAP; no_new_privs covers for it.
+            _prctl(_PR_CAPBSET_DROP, number)  # Without CAP_SETPCAP, no_new_privs does.
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
-    held = (ctypes.c_uint32 * 6)()  # Effective, permitted, inheritable; low words, then high.
+    held = (ctypes.c_uint32 * 6)()  # It has effective, permitted and inheritable, low then high.
     _libc.capget(header, held)
     if _libc.capset(header, (ctypes.c_uint32 * 6)(held[0] & keep, held[1] & keep)):
         raise OSError(ctypes.get_errno(), "cannot drop capabilities")

@@ -1,1 +1,1 @@
-"""What a report may hold. Each module lists what is known to be safe, and leaves out the rest."""
+"""Decides what a report may hold. Each module keeps only what it knows to be safe."""

@@ -1,4 +1,4 @@
-"""The settings, the files that they name and the state, as a replay needs them."""
+"""Copies the settings, the files that they name and the state, as a replay needs them."""
 
 import json
 import os
@@ -83,7 +83,7 @@ def _copies(file: ConfigFile, settings: Settings) -> list[tuple[str, str]]:
 
 
 def _command(program: str, *arguments: str) -> tuple[str, ...]:
-    """What is no file may be a whole command line."""
+    """Keep the program only if it is a file, since it may otherwise be a whole command line."""
     return (program if os.path.isfile(program) else f"/{LEFT_OUT}", *[LEFT_OUT] * bool(arguments))
 
 

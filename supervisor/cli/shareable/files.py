@@ -1,4 +1,4 @@
-"""The files that the config names, written anew from the keys and values that devwarden reads.
+"""Writes the config's files anew, from only the keys and values that devwarden reads.
 
 What was wrong with a file stays wrong in its copy, so that a replay serves the same devices.
 """

@@ -1,4 +1,4 @@
-"""The journal of devwarden's units. Every line keeps its time, and only known ones their text.
+"""Filters the journal. Every line keeps its time, and only known ones keep their text.
 
 Anything can write there: a library in a worker, a hook, or an earlier release.
 """
@@ -21,8 +21,8 @@ COMMAND = (
 _LEVELS = {"3": "error", "4": "warning", "5": "notice", "6": "info", "7": "debug"}
 _RESOURCE = r"(?:dra:)?[a-z0-9.-]+/[\w.-]+"
 _UNIT = r"devwarden[a-z-]*\.service"
-# By the program that writes them, the starts of the lines that are kept. The rest of a line is left
-# out, so a pattern ends in .* only if all that can follow is about the node.
+# These match the starts of the lines that are kept, by the program that writes them. The rest is
+# left out, so a pattern ends in .* only if all that can follow is about the node.
 _LINES = {
     "devwarden": (
         rf"{_RESOURCE}: \S+ is (?:Healthy(?: \(held by .*)?|Unhealthy: .*|no longer listed)",

@@ -1,4 +1,4 @@
-"""The status and the findings of `check`. Numbers are kept, and text only in the listed fields."""
+"""Filters the status and the findings of `check`. Text is kept only in the listed fields."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,7 +25,7 @@ from devwarden.proto.status import (
 from devwarden.proto.text import LEFT_OUT
 from devwarden.supervisor.cli.shareable.texts import Messages, about_the_node, worker_name
 
-# The fields that hold names, or text about the node.
+# These fields hold names, or text about the node.
 _FIELDS: dict[type[Struct], str] = {
     ResourceStatus: "name kind reason pods retired role api",
     DeviceStatus: "name key resource id reason warnings details worker pods pcie_path parent "
@@ -45,7 +45,7 @@ _FIELDS: dict[type[Struct], str] = {
     WorkerStatus: "state",
     Problem: "kind",
 }
-# The subjects of the findings that are about the node, and of those that may quote a user.
+# Findings with the first subjects are about the node. The others may quote a user.
 _NODE_SUBJECTS = {"resources", "kubelet", "PodResources", "control", "DRA", "CDI", "placement"}
 _NODE_SUBJECTS |= {"inotify", TOPOLOGY_MANAGER}
 _QUOTING_SUBJECTS = {"config", "hook", "API server", "static pods"}

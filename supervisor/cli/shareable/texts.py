@@ -1,4 +1,4 @@
-"""Messages, which are of two sorts: those about the node, and those that may quote a user."""
+"""Filters messages, which are either about the node or may quote a user."""
 
 import errno
 import os
@@ -33,7 +33,7 @@ _WORKER = re.compile(
     rf"{DEVICE_WORKER}|{_SCANNERS}|topology|kube|runtime-cdi|metrics|check"
     r"|static-pods|static-pods/publisher"
 )
-# How a worker has failed. An exception's text can be anything, so only its type is here.
+# This matches how a worker has failed. Only an exception's type is kept, and not its text.
 _WORKER_FAULT = re.compile(
     r"(?P<name>.+?) (?P<how>hung: no report within the [\d.]+ s deadline|has not reported in time"
     r"|exited with status \d+|was ended by signal \d+|ended with the forkserver|broke its pipe"
@@ -42,14 +42,14 @@ _WORKER_FAULT = re.compile(
     r"(?P<tail>(?: \(\w+\.py:\d+\))?(?:; replacing it| \((?:held by|it looks after) [^()]+\))?)",
     re.S,
 )
-# The two reasons for skipping a device that name a key which devwarden does not know.
+# This matches the two reasons for skipping a device that quote an unknown key.
 _UNKNOWN_KEYS = re.compile(
     r"(?<=would select without ).*|(?<=^pool )(?!exclusive|shared|default).*(?= has an error$)",
     re.S,
 )
-# All that is kept of a message that may quote a user.
+# Only these phrases are kept of a message that may quote a user.
 _PHRASES = (
-    # Of any file.
+    # These describe any file. Each kind of device adds those for its own files.
     r"is not valid (?:TOML|YAML or JSON|XML)|is not UTF-8 text|is not a regular file|is empty",
     r"cannot be (?:read|written|run)|is (?:given|defined) twice|is still open for writing",
     r"unknown key|is unknown|is not supported|missing or empty|is not a resource name",
@@ -57,14 +57,14 @@ _PHRASES = (
     r"reload refused|started on the last good config|stays? in force|is not served",
     r"needs the API server|changes only with a restart",
     *(phrase for kind in KINDS.values() for file in kind.files for phrase in file.phrases),
-    # Of hooks and exec plugins.
+    # These describe hooks and exec plugins.
     r"exited with (?:status )?\d{1,3}|died of signal \d\d?|was killed at its timeout",
     r"there is no program|is not executable|its exec plugin",
-    # Of the API server.
+    # These describe the API server.
     r"cannot (?:read node|fetch the labels|label the Node|set the Node's condition|post Events)",
     r"cannot publish the ResourceSlices|is not a usable kubeconfig|its certificate is refused",
     r"does not answer|forbidden|Unauthorized|allows all that this config needs",
-    # Of static pods.
+    # These describe static pods.
     r"every manifest is valid|was rejected|UnexpectedAdmissionError|TopologyAffinityError",
     r"OutOf(?:cpu|memory|pods)|CrashLoopBackOff|ImagePullBackOff|ErrImagePull",
     r"the kubelet (?:does not take it|starts it)|is not registered with the kubelet",
@@ -76,7 +76,7 @@ _PHRASES = (
 
 
 def _keys(kind: inspect.Type) -> Iterator[str]:
-    """Every key that the config can have."""
+    """Yield every key that the config can have."""
     if isinstance(kind, inspect.StructType):
         for field in kind.fields:
             yield from (field.name, *_keys(field.type))
@@ -93,7 +93,7 @@ _PHRASE = re.compile(
 
 
 def worker_name(name: str) -> str:
-    """A hook's worker is named after its command."""
+    """Return the name if it is safe. A hook's is not, since it is named after its command."""
     if _WORKER.fullmatch(name):
         return name
     return f"hook/{LEFT_OUT}" if name.startswith("hook/") else name and LEFT_OUT
