@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -19,6 +19,7 @@ SOCKET = "control.sock"
 REPROBE_LIMIT = 90.0
 # The static pods' two workers may take this many seconds to answer.
 STATIC_PODS_LIMIT = 40.0
+_Query = Literal["status", "static_pods", "metrics", "holders", "report"]
 
 
 class ControlError(Exception):
@@ -31,17 +32,7 @@ class NoDaemon(ControlError):
 
 class Request(Struct, frozen=True):
     # "static_pods" gives the status once the manifests have been read as they are now.
-    command: Literal[
-        "status",
-        "static_pods",
-        "metrics",
-        "holders",
-        "report",
-        "drain",
-        "undrain",
-        "reload",
-        "restart",
-    ]
+    command: Literal[_Query, "drain", "undrain", "reload", "restart"]
     device: str = ""
     reason: str = ""
     # With "undrain", this first clears the faults that no probe shows, such as a fatal XID.
@@ -62,7 +53,7 @@ class Request(Struct, frozen=True):
 
     @property
     def only_looks(self) -> bool:
-        return self.command in ("status", "static_pods", "metrics", "holders", "report")
+        return self.command in get_args(_Query)
 
 
 class Reply(Struct, frozen=True):

@@ -86,7 +86,7 @@ def may_overlap(one: Sharing, other: Sharing) -> bool:
     return "bundle" in (one, other) and "never" not in (one, other)
 
 
-class GrantMarker(Struct, frozen=True, gc=False, array_like=True):
+class Marker(Struct, frozen=True, gc=False, array_like=True):
     """Shows that a grant, made by another plugin or an earlier release, includes some hardware.
 
     The text is "<node> <permissions>", "=<a value of any variable, or a CDI device's name>", or
@@ -136,7 +136,7 @@ class Device(Struct, frozen=True, gc=False):
     sharing: Sharing = "never"
     # It is cut from the hardware with this key, which no pod may have whole meanwhile.
     part_of: str = ""
-    markers: tuple[GrantMarker, ...] = ()
+    markers: tuple[Marker, ...] = ()
     grant: Grant = Grant()
     # These numbered nodes lead to it, whether or not they are granted.
     own_nodes: tuple[str, ...] = ()

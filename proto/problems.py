@@ -5,29 +5,23 @@ from typing import Literal
 
 from msgspec import Struct
 
-# Scripts go by these, so one may be added but never renamed. docs/operating.md explains each.
-# A report has the messages of some kinds in full, so those must never quote a user's file or
-# program. supervisor/cli/shareable/texts.py lists them.
-Kind = Literal[
-    "config",
-    "pool_file",
-    "compat_file",
-    "topology_file",
+# A report keeps the messages of these kinds whole, so they must never quote a user's file or
+# program. They may hold names, numbers, and what the kernel, a driver or the runtime says.
+KindAboutNode = Literal[
     "resource",
     "device",
     "worker",
     "kubelet",
-    "api_server",
     "dra",
     "pinning",
-    "static_pod",
-    "hook",
     "isolation",
     "state",
     "cdi",
-    "metrics",
     "control",
 ]
+KindOfFile = Literal["config", "pool_file", "compat_file", "topology_file"]
+# Scripts go by these, so one may be added but never renamed. docs/operating.md explains each.
+Kind = Literal[KindOfFile, KindAboutNode, "api_server", "static_pod", "hook", "metrics"]
 
 
 class Problem(Struct, frozen=True):

@@ -3,7 +3,7 @@
 Code under `workers/` is named as "module:name", so that the supervisor never imports it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, Union
 
 from devwarden.proto.settings import Settings, Table
@@ -12,6 +12,8 @@ from devwarden.proto.settings import Settings, Table
 # value, or `Entries`. Any value in the file may also be a list of such.
 Format = Union[dict[str, "Format"], str, "Entries"]
 NAME, NUMBER, FLAG = r"[\w.:/*?\[\]-]*", r"\d{1,9}(\.0)?", "true|false|yes|no"
+# Each pair is a Node label's name and value. None leaves a label as it is.
+NewLabels = Iterator[tuple[str, object]]
 
 
 class Entries(NamedTuple):
@@ -55,7 +57,7 @@ class Redactor(Protocol):
 
 
 class DelegateSpec(NamedTuple):
-    """Names a `kube.delegate.Delegate`, which decides a kind's Allocates in the kube worker."""
+    """Names a `kube.controller.Delegate`, which decides a kind's Allocates in the kube worker."""
 
     name: str
     spec: Any

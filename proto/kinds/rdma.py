@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from devwarden.proto.kinds.entry import FLAG, NAME, NUMBER, ConfigFile, DeviceKind, Redactor
+from devwarden.proto.kinds.entry import FLAG, NAME, NUMBER, ConfigFile, DeviceKind, Format, Redactor
 from devwarden.proto.settings import Compat, Rdma, Selector, Settings
 
 
@@ -24,37 +24,31 @@ _HEX, _PARENT = r"(0x)?[0-9a-f]{1,4}", rf"{NAME} *(#[\d, -]*)?"
 _NAMING = {"resourceName": NAME, "resourcePrefix": NAME}
 _LAYER = r"infiniband|ether(net)?|unknown|[a-z]{0,10}\*"
 _SELECTORS = {"vendors": _HEX, "drivers": NAME, "linkTypes": _LAYER}
-SHARED_FILE = ConfigFile(
-    "compat",
-    "rdma_shared_config",
-    {
-        "periodicUpdateInterval": NUMBER,
-        "configList": {
-            **_NAMING,
-            "rdmaHcaMax": NUMBER,
-            "devices": NAME,
-            "selectors": {**_SELECTORS, "deviceIDs": _HEX, "ifNames": NAME},
+_SHARED: dict[str, Format] = {
+    "periodicUpdateInterval": NUMBER,
+    "configList": {
+        **_NAMING,
+        "rdmaHcaMax": NUMBER,
+        "devices": NAME,
+        "selectors": {**_SELECTORS, "deviceIDs": _HEX, "ifNames": NAME},
+    },
+}
+SHARED_FILE = ConfigFile("compat", "rdma_shared_config", _SHARED)
+_SRIOV: dict[str, Format] = {
+    "resourceList": {
+        **_NAMING,
+        "deviceType": "netDevice|auxNetDevice|accelerator",
+        "excludeTopology": FLAG,
+        "selectors": {
+            **_SELECTORS,
+            **dict.fromkeys(("devices", "pKeys"), _HEX),
+            **dict.fromkeys(("pfNames", "rootDevices"), _PARENT),
+            **dict.fromkeys(("isRdma", "needVhostNet"), FLAG),
+            "pciAddresses": NAME,
         },
-    },
-)
-SRIOV_FILE = ConfigFile(
-    "compat",
-    "sriov_config",
-    {
-        "resourceList": {
-            **_NAMING,
-            "deviceType": "netDevice|auxNetDevice|accelerator",
-            "excludeTopology": FLAG,
-            "selectors": {
-                **_SELECTORS,
-                **dict.fromkeys(("devices", "pKeys"), _HEX),
-                **dict.fromkeys(("pfNames", "rootDevices"), _PARENT),
-                **dict.fromkeys(("isRdma", "needVhostNet"), FLAG),
-                "pciAddresses": NAME,
-            },
-        }
-    },
-)
+    }
+}
+SRIOV_FILE = ConfigFile("compat", "sriov_config", _SRIOV)
 
 
 def _redact_memo(memo: Any, redact: Redactor) -> Any:

@@ -3,13 +3,14 @@
 import os
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, get_args
 
 from devwarden.proto.claims import socket_path
 from devwarden.proto.devices import DRA_PREFIX
 from devwarden.proto.documents import closest, not_offered
 from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Fact, Finding, Findings
 from devwarden.proto.jobs import checkers
+from devwarden.proto.problems import KindOfFile
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.supervisor.cli.client import print_json
@@ -28,7 +29,7 @@ from devwarden.supervisor.system.control_socket import group_id
 
 _CORRECT = "correct this, then check again"
 # Problems of these kinds lie in what the user wrote.
-_IN_FILES = ("config", "pool_file", "compat_file", "topology_file", "resource")
+_IN_FILES = *get_args(KindOfFile), "resource"
 _FIXES = {
     "worker": "see `dmesg`: if the driver or the firmware is stuck, reset the card or reboot",
     "device": "see `dmesg`, and that the driver is loaded",

@@ -67,18 +67,8 @@ def tree(status: Status) -> Branch:
         for step in _way_to(d):
             branch = branch.child(*step)
         state = health_word(d), d.reason, d.pods
-        branch.devices.append(
-            Leaf(
-                d.name,
-                d.key,
-                roles[d.resource],
-                d.resource,
-                *state,
-                d.parent,
-                d.nvlink_peers,
-                d.claims,
-            )
-        )
+        what = d.name, d.key, roles[d.resource], d.resource
+        branch.devices.append(Leaf(*what, *state, d.parent, d.nvlink_peers, d.claims))
     return machine
 
 

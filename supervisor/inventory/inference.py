@@ -11,7 +11,7 @@ from typing import get_args
 from msgspec.structs import replace
 
 from devwarden.proto import cpulist
-from devwarden.proto.devices import Device, GrantMarker, Resource, Sharing
+from devwarden.proto.devices import Device, Marker, Resource, Sharing
 from devwarden.supervisor.inventory.allocation import (
     Allocation,
     Share,
@@ -21,7 +21,7 @@ from devwarden.supervisor.inventory.allocation import (
 )
 
 
-def index_signs(devices: Iterable[Device]) -> dict[str, GrantMarker]:
+def index_signs(devices: Iterable[Device]) -> dict[str, Marker]:
     return {sign.text: sign for device in devices for sign in device.markers}
 
 
@@ -39,7 +39,7 @@ def infer(
     allocation: Allocation,
     resource: Resource | None,
     by_id: Mapping[str, Device],
-    signs: Mapping[str, GrantMarker],
+    signs: Mapping[str, Marker],
 ) -> Allocation:
     """Add the shares that can be told by now. `by_id` has the devices of its resource."""
     named: dict[str, Sharing] = {}

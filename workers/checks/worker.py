@@ -44,7 +44,6 @@ def _inotify() -> Finding:
 
 
 class CheckWorker(Worker[CheckSpec]):
-    spec_type = CheckSpec
     _report: Report | None = None
 
     def probe(self) -> Report:

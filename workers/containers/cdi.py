@@ -17,8 +17,6 @@ _FIRST_WITH_CDI = {"containerd": (1, 7, 2), "cri-o": (1, 28, 0)}
 
 
 class _Config(Struct, frozen=True):
-    """The part of containerd's config that matters here."""
-
     enableCDI: bool | None = None
     cdiSpecDirs: list[str] | None = None
 

@@ -14,25 +14,19 @@ _NAME = "io.kubernetes.container.name"
 
 
 class _Device(Struct, frozen=True):
-    """One device node of a container."""
-
     path: str
 
 
 class _Linux(Struct, frozen=True):
-    """The part of an OCI spec that has the device nodes."""
-
     devices: list[_Device] = []
 
 
 class _Spec(Struct, frozen=True):
-    """A container's OCI spec."""
-
     linux: _Linux
 
 
 class _Info(Struct, frozen=True, rename="camel"):
-    """What containerd and CRI-O add to a container's verbose status."""
+    """containerd and CRI-O add this to a container's verbose status."""
 
     runtime_spec: _Spec
 

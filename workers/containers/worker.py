@@ -85,8 +85,6 @@ class RuntimeWorker(Worker[RuntimeSpec]):
     While the runtime is down, its last answer on CDI holds, and nothing is said of any pod.
     """
 
-    spec_type = RuntimeSpec
-
     def __init__(self, host: Host, spec: RuntimeSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         # The memo is the objection, as text.

@@ -10,8 +10,8 @@ from devwarden.proto.devices import (
     Bundle,
     Device,
     Grant,
-    GrantMarker,
     Location,
+    Marker,
     Offer,
     Resource,
     Scale,
@@ -30,8 +30,6 @@ from devwarden.workers.runtime.health import HealthFinding
 
 
 class PoolSpec(Struct, frozen=True):
-    """One pool, as the scanner read it."""
-
     table: Cpu
     pool: Pool
     # The scanner passes on each CPU's topology, since sysfs forgets it while the CPU is offline.
@@ -42,6 +40,10 @@ def resource_name(table: Cpu, pool: Pool) -> str:
     return f"{table.resource_prefix}/{pool.name}"
 
 
+def _resource(table: Cpu, pool: Pool, **fields: Any) -> Resource:
+    return Resource(resource_name(table, pool), KIND.name, hotplug=False, role="cpu", **fields)
+
+
 def _device(cpu: CpuInfo, threads: tuple[int, ...], names: list[str], fault: str = "") -> Device:
     return Device(
         name=f"cpu{cpu.number}",
@@ -50,9 +52,7 @@ def _device(cpu: CpuInfo, threads: tuple[int, ...], names: list[str], fault: str
         fault=fault,
         location=Location(cpu.numa, cache=cpu.cache, core=cpu.siblings[0]),
         hardware=tuple(f"cpu{thread}" for thread in threads),
-        markers=tuple(
-            GrantMarker(f"EXCLUSIVE_CPUS={thread}", f"cpu{thread}") for thread in threads
-        ),
+        markers=tuple(Marker(f"EXCLUSIVE_CPUS={thread}", f"cpu{thread}") for thread in threads),
         grant=Grant(env=dict.fromkeys(names, cpulist.render(threads))),
         details={"probe": "sysfs"},
     )
@@ -81,27 +81,14 @@ def exclusive(table: Cpu, pool: Pool, topology: Topology) -> Report:
             continue
         fault = "; ".join(health.failures(_findings(first, threads, topology)))
         devices.append(_device(cpu, threads, names, fault))
-    resource = Resource(
-        resource_name(table, pool),
-        KIND.name,
-        "compact",
-        dict.fromkeys(names, "ranges"),
-        hotplug=False,
-        role="cpu",
-    )
+    resource = _resource(table, pool, placement="compact", joins=dict.fromkeys(names, "ranges"))
     return Report(offers=(Offer(resource, tuple(devices)),), skipped=tuple(skipped))
 
 
 def shared(table: Cpu, pool: Pool, topology: Topology) -> Report:
-    resource = Resource(
-        resource_name(table, pool),
-        KIND.name,
-        joins={"SHARED_CPUS": "ranges"},
-        bundle=Bundle(table.units_per_cpu, per_device=True),
-        scale=Scale("[cpu] units_per_cpu", table.units_per_cpu),
-        hotplug=False,
-        role="cpu",
-    )
+    bundle = Bundle(table.units_per_cpu, per_device=True)
+    scale = Scale("[cpu] units_per_cpu", table.units_per_cpu)
+    resource = _resource(table, pool, joins={"SHARED_CPUS": "ranges"}, bundle=bundle, scale=scale)
     online = [topology.info(cpu) for cpu in pool.cpus if cpu in topology.online]
     devices = tuple(_device(cpu, (cpu.number,), ["SHARED_CPUS"]) for cpu in online)
     reason = f"offline, so it adds nothing to {pool.name}"
@@ -110,10 +97,6 @@ def shared(table: Cpu, pool: Pool, topology: Topology) -> Report:
 
 
 class PoolWorker(Worker[PoolSpec]):
-    """Follows which of one pool's CPUs are online."""
-
-    spec_type = PoolSpec
-
     def __init__(self, host: Host, spec: PoolSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._topology = Topology(self.tree)

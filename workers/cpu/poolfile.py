@@ -16,8 +16,6 @@ MAX_NAME = 1024
 
 
 class Pool(Struct, frozen=True):
-    """One entry under `pools`."""
-
     name: str
     line: int
     cpus: tuple[int, ...] = ()
@@ -34,8 +32,6 @@ class Pool(Struct, frozen=True):
 
 
 class PoolFile(Struct, frozen=True):
-    """One file's pools, and the labels of the nodes that it is for."""
-
     path: str
     selector: dict[str, str]
     pools: tuple[Pool, ...]

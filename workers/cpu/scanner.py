@@ -33,7 +33,6 @@ class Memo(Struct, frozen=True):
 class CpuScanner(Scanner[CpuSpec]):
     """Reads the pool files, and asks for a worker for each pool and one for pinning."""
 
-    spec_type = CpuSpec
     capabilities = ("LEASE",)
 
     def __init__(self, host: Host, spec: CpuSpec, memo: Any) -> None:
@@ -70,15 +69,10 @@ class CpuScanner(Scanner[CpuSpec]):
     def _describe(self) -> Report:
         source, spec = self._source, self.spec
         cpus = source.topology.known()
-        units = [
-            Unit(
-                f"cpu/{pool.name}",
-                "cpu.pool:PoolWorker",
-                PoolSpec(spec.table, pool, source.topology.known(reach(pool, source.topology))),
-            )
-            for pool in source.pools
-            if pool.role in ("exclusive", "shared")
-        ]
+        units = []
+        for pool in (pool for pool in source.pools if pool.role in ("exclusive", "shared")):
+            own = PoolSpec(spec.table, pool, source.topology.known(reach(pool, source.topology)))
+            units.append(Unit(f"cpu/{pool.name}", "cpu.pool:PoolWorker", own))
         if source.pools:
             shared = (resource_name(spec.table, p) for p in source.pools if p.role == "shared")
             sets = self._cpus_of("shared"), self._cpus_of("default"), self._cpus_of("exclusive")

@@ -15,8 +15,6 @@ from devwarden.workers.runtime.base import Worker
 
 
 class PoolSource:
-    """The pools in force, and what is wrong with the files that they come from."""
-
     def __init__(self, worker: Worker[Any]) -> None:
         self.topology = Topology(worker.tree)
         self.accepted: Accepted | None = None

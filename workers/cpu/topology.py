@@ -10,8 +10,6 @@ from devwarden.workers.host import sysfs
 
 
 class CpuInfo(Struct, frozen=True):
-    """Where one CPU sits."""
-
     number: int
     numa: int | None
     # The cache is named by the lowest CPU that shares this one's last-level cache.
@@ -21,8 +19,6 @@ class CpuInfo(Struct, frozen=True):
 
 
 class Topology:
-    """Which CPUs are present and online, and where each sits."""
-
     def __init__(self, tree: sysfs.Tree) -> None:
         self.present: frozenset[int] = frozenset()
         self.online: frozenset[int] = frozenset()

@@ -43,11 +43,7 @@ class _Run:
         spec = worker.spec
         self._worker, self._timeout = worker, spec.table.timeout
         # A run outlives its worker. The next worker's waits for it, so that the order holds.
-        in_turn = (
-            "flock",
-            "--close",
-            os.path.join(spec.run_dir, quote(spec.name, safe="") + ".lock"),
-        )
+        in_turn = "flock", "--close", os.path.join(spec.run_dir, quote(spec.name, "") + ".lock")
         self._started, self._output = time.monotonic(), b""
         # The event goes into a file, since a pipe would fill if the command did not read it.
         with open(os.memfd_create("event"), "w+b") as stdin:
@@ -105,8 +101,6 @@ class _Run:
 class HookWorker(Worker[HookSpec]):
     """It never waits for the command, so it stays alive to the supervisor whatever that does."""
 
-    spec_type = HookSpec
-
     def __init__(self, host: Host, spec: HookSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         # The command has been run for the events up to this serial.
@@ -139,10 +133,8 @@ class HookWorker(Worker[HookSpec]):
             self.probe_within(POLL)
         held_up = f"{self._program} waits, as {MAX_STUCK} killed runs of it have not ended"
         wrong = missing or (held_up if stuck else self._failure)
-        return Report(
-            problems=of_kind("hook", [wrong and f"hook: {wrong}"]),
-            events_done=self._done,
-        )
+        problems = of_kind("hook", [wrong and f"hook: {wrong}"])
+        return Report(problems=problems, events_done=self._done)
 
     def _start_next(self) -> None:
         facts = (fact for fact in self.facts if isinstance(fact, DeviceEvents))

@@ -8,8 +8,6 @@ from devwarden.proto.settings import Action
 
 
 class Threshold(Struct, frozen=True):
-    """A counter's rule, with its defaults filled in."""
-
     rise: int = 1
     window: float = 600.0
     # A counter says that a link needs looking at, not that jobs cannot run on it.

@@ -2,8 +2,10 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from devwarden.proto.devices import Skipped
+from devwarden.proto.problems import Problem
 from devwarden.workers.host import sysfs
 
 NO_DRIVER = "no driver is bound to it; see the kernel log"
@@ -44,6 +46,11 @@ class Bus:
             if self._vendors.get(entry) and sysfs.link_name(f"{function}/physfn"):
                 self._vendors[entry] = ""
         self._gpus = [(address, vendor) for (address, _), vendor in self._vendors.items() if vendor]
+
+
+def unusable(what: str, cards: Iterable[Skipped]) -> Iterator[Problem]:
+    for card in (card for card in cards if card.failed):
+        yield Problem("device", f"cannot use the {what} at {card.key}: {card.reason}", card.key)
 
 
 def is_stub(driver: str) -> bool:

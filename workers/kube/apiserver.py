@@ -49,7 +49,7 @@ class ApiTrouble(Exception):
 
 
 class ApiServer:
-    """Every call that devwarden makes. Each raises only ApiTrouble."""
+    """Makes every call that devwarden needs. Each raises only ApiTrouble."""
 
     def __init__(self, node: NodeInfo) -> None:
         self.name = node.name
@@ -81,7 +81,6 @@ class ApiServer:
         await self._watch(_Node, {"metadata.name": self.name}, None, until)
 
     async def pods(self, namespace: str = "*") -> list[Object]:
-        """List the pods on this node."""
         fields = {"spec.nodeName": self.name}
         async with self._request():
             return [

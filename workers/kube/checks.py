@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from devwarden.proto.facts import DeviceEvent, Finding
 from devwarden.proto.jobs import KubeSpec
@@ -43,12 +44,9 @@ def _attempts(
         named = empty | {"metadata": {"name": _ABSENT, "resourceVersion": "1"}}
         attempts["list ResourceSlices"] = api.slices
         attempts["create ResourceSlices"] = lambda: api.write_slice(empty, dry_run=True)
-        attempts["update ResourceSlices"] = lambda: _on_absent(
-            api, api.write_slice(named, dry_run=True)
-        )
-        attempts["delete ResourceSlices"] = lambda: _on_absent(
-            api, api.delete_slice(_ABSENT, dry_run=True)
-        )
+        update, delete = partial(api.write_slice, named), partial(api.delete_slice, _ABSENT)
+        attempts["update ResourceSlices"] = lambda: _on_absent(api, update(dry_run=True))
+        attempts["delete ResourceSlices"] = lambda: _on_absent(api, delete(dry_run=True))
         attempts["list the node's pods"] = api.pods
         attempts["read claims"] = lambda: _on_absent(api, api.claim("default", _ABSENT))
     return attempts

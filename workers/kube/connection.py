@@ -24,8 +24,6 @@ WATCH_BURST = 20
 
 
 class _Route(NamedTuple):
-    """The transport and credentials built from the kubeconfig's files, and those files' stamps."""
-
     config: Kubeconfig
     stamps: dict[str, tuple[int, ...]]
     credentials: Credentials

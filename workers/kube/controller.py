@@ -3,11 +3,14 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from devwarden.proto.messages import Answer, Ask
+from devwarden.proto.problems import Problem
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble
+from devwarden.workers.runtime.base import Worker
 
 # These are in ticks: the first and the longest wait after a failure, and the wait between polls
 # that replace a watch.
@@ -15,8 +18,6 @@ FIRST_RETRY, LAST_RETRY, POLL = 0.25, 10.0, 30.0
 
 
 class Context(NamedTuple):
-    """What every controller is given."""
-
     api: ApiServer
     # All waits are counted in ticks. A tick is a second, or the poll interval if that is shorter.
     tick: float
@@ -88,3 +89,17 @@ class Controller:
         )
         await asyncio.sleep(self._watch_retry * self.tick)
         self.trigger()
+
+
+class Delegate(Controller):
+    """Decides one kind's Allocates. It is built from a `Context` and the `NodeFollower`."""
+
+    def update(self, spec: Any, worker: Worker[Any]) -> None:
+        """Take in the delegate's own spec, as plain data, and the worker's facts."""
+        raise NotImplementedError
+
+    async def answer(self, ask: Ask) -> Answer:
+        raise NotImplementedError
+
+    def problems(self) -> Iterator[Problem]:
+        raise NotImplementedError

@@ -175,8 +175,6 @@ def _events(node: str, group: list[Counted]) -> Iterator[Object]:
 
 
 class EventWriter(Controller):
-    """Posts the Events that the backlog releases."""
-
     purpose = "cannot post Events"
 
     def __init__(self, context: Context) -> None:

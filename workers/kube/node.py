@@ -12,8 +12,6 @@ BURST, PERIOD = 10, 30.0
 
 
 class NodeFollower(Controller):
-    """Watches the Node, and keeps it as it was last seen."""
-
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.purpose = f"cannot read node {self.api.name}"
@@ -40,8 +38,6 @@ class NodeFollower(Controller):
 
 
 class NodeWriter(Controller):
-    """Patches the Node whenever `patch_for` finds something to change in it."""
-
     def __init__(
         self,
         context: Context,

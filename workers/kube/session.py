@@ -15,8 +15,7 @@ from devwarden.proto.settings import Cluster, Dra, NodeInfo
 from devwarden.proto.status import Sample
 from devwarden.workers.kube import checks, claims, condition, labels
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
-from devwarden.workers.kube.controller import Context, Controller
-from devwarden.workers.kube.delegate import Delegate
+from devwarden.workers.kube.controller import Context, Controller, Delegate
 from devwarden.workers.kube.events import EventWriter
 from devwarden.workers.kube.node import NodeFollower, NodeWriter
 from devwarden.workers.kube.slices import SliceWriter
@@ -66,7 +65,6 @@ class ApiSession:
         return self._events.done if self._events else 0
 
     def update(self) -> None:
-        """Take in the worker's spec and facts."""
         worker = self._worker
         if worker.spec != self._spec:
             self._configure(worker.spec)

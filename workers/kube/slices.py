@@ -15,8 +15,6 @@ _TAINT = f"{DRIVER}/unavailable"
 
 
 class SlicePlan(NamedTuple):
-    """The slices to create or replace, and the names of those to delete afterwards."""
-
     writes: list[Object]
     deletions: list[str]
 

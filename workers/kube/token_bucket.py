@@ -5,7 +5,7 @@ import time
 
 
 class TokenBucket:
-    """A token bucket: it allows `burst` actions at once, and then one in each period."""
+    """Allows `burst` actions at once, and then one in each period."""
 
     def __init__(self, burst: int, period: float) -> None:
         self._slack, self._period = (burst - 1) * period, period

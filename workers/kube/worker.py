@@ -30,7 +30,6 @@ class Memo(Struct, frozen=True, omit_defaults=True):
 class KubeWorker(Worker[KubeSpec]):
     """Runs the controllers, and publishes the Node's labels even while the server is down."""
 
-    spec_type = KubeSpec
     niceness = 0  # Allocate and Prepare wait for this worker.
 
     def __init__(self, host: Host, spec: KubeSpec, memo: Any) -> None:

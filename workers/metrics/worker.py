@@ -122,7 +122,6 @@ class StatusCollector(Collector):
 
 
 class MetricsWorker(Worker[MetricsSpec]):
-    spec_type = MetricsSpec
     # The textfile folder belongs to the node exporter's user.
     capabilities = ("DAC_OVERRIDE", "NET_BIND_SERVICE")
 

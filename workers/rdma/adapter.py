@@ -9,7 +9,6 @@ from typing import Any
 from msgspec import Struct
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.facts import Drained
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.status import Sample
 from devwarden.workers.host import events, sysfs
@@ -41,8 +40,6 @@ _UNBOUND = Condition("it has no driver", has_node=False)
 
 
 class AdapterSpec(Struct, frozen=True):
-    """A card as the scanner saw it: its HCAs' names and its PFs' folders, and all the rules."""
-
     adapter: str
     names: tuple[str, ...]
     functions: tuple[str, ...]
@@ -60,10 +57,6 @@ class Memo(Struct, frozen=True):
 
 
 class AdapterWorker(Worker[AdapterSpec]):
-    """Decides which of a card's HCAs to look at when, and reports them all."""
-
-    spec_type = AdapterSpec
-
     def __init__(self, host: Host, spec: AdapterSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         last = recall(memo, Memo) or Memo()
@@ -256,7 +249,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         if not self._selected:
             self._marks = nvlink.read_marks(self.tree, self._tracker.present.values(), self._marks)
             self._select()
-        drained = set((self.fact(Drained) or Drained(())).keys)
+        drained = self.drained()
         if verbs := self._prober.verbs:
             verbs.keep_only(self._served.keys() & self._tracker.present.keys() - drained)
         due = (self._watched | self._touched) & self._served.keys()

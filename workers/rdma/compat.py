@@ -30,8 +30,6 @@ _Name = tuple[str, str]
 
 
 class RuleSet(Struct, frozen=True):
-    """The rules and problems that result from a file, or from one of its entries."""
-
     rules: tuple[Rule, ...]
     # These name bad entries and unsupported keys, each with its consequence.
     problems: tuple[str, ...]
@@ -152,8 +150,6 @@ def _sriov_entry(entry: Item, compat: Compat, count: Allowance, numbers: Allowan
 
 
 class _Format(Struct, frozen=True):
-    """How one plugin's file lists its entries, and how to read one."""
-
     list_key: str
     other_keys: tuple[str, ...]
     default_prefix: str

@@ -7,8 +7,6 @@ from devwarden.workers.rdma.hca import Hca
 
 
 class Condition(Struct, frozen=True):
-    """What one look at an HCA found."""
-
     fault: str = ""
     warnings: tuple[str, ...] = ()
     details: dict[str, str] = {}
@@ -26,7 +24,7 @@ class Condition(Struct, frozen=True):
 
 
 class Uplink(Struct, frozen=True):
-    """A PF's link, as it bears on the PF's VFs and SFs."""
+    """Describes a PF's link, as it bears on the PF's VFs and SFs."""
 
     fault: str = ""
     warnings: tuple[str, ...] = ()

@@ -20,19 +20,13 @@ FOLDER = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 
 
 def unit(resources: tuple[str, ...]) -> Unit:
-    return Unit(
-        "rdma/devinfo",
-        "rdma.devinfo:DeviceInfoWorker",
-        resources,
-        tuple(map(Listing.topic_of, resources)),
-        acts=True,
-    )
+    needs = tuple(map(Listing.topic_of, resources))
+    return Unit("rdma/devinfo", "rdma.devinfo:DeviceInfoWorker", resources, needs, acts=True)
 
 
 class DeviceInfoWorker(Worker[tuple[str, ...]]):
     """Keeps one file for each listed device of the SR-IOV pools that its spec names."""
 
-    spec_type = tuple[str, ...]
     # Multus and the SR-IOV plugin make these folders with no permissions at all.
     capabilities = ("DAC_OVERRIDE",)
     niceness = 0  # A pod's network is set up just after its Allocate, so this cannot wait.

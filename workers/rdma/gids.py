@@ -12,8 +12,6 @@ _IPV4_MAPPED = bytes(10) + b"\xff\xff"
 
 
 class Gid(Struct, frozen=True):
-    """One entry of a port's GID table."""
-
     port: int
     index: int
     address: str

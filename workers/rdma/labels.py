@@ -1,8 +1,9 @@
 """Labels the Node with its HCAs' link layers and rates."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from devwarden.proto.facts import Alike, Fact
+from devwarden.proto.kinds.entry import NewLabels
 from devwarden.proto.text import label_value
 
 _RDMA = "devwarden.local/rdma"
@@ -12,9 +13,7 @@ def _rate_label(layer: str) -> str:
     return f"{_RDMA}.{label_value(layer).lower()}.rate"
 
 
-def labels(
-    groups: Sequence[Alike], facts: Sequence[Fact], last: Mapping[str, str]
-) -> Iterator[tuple[str, object]]:
+def labels(groups: Sequence[Alike], facts: Sequence[Fact], last: Mapping[str, str]) -> NewLabels:
     rates: dict[str, int] = {}
     for attributes in (group.attributes for group in groups):
         if layer := attributes.link_layer:

@@ -14,7 +14,7 @@ VERBS_CLASS = "/sys/class/infiniband_verbs"
 
 
 class HcaPaths(Struct, frozen=True):
-    """An HCA's resolved sysfs folders. Each is "" where there is none."""
+    """Holds an HCA's resolved sysfs folders. Each is "" where there is none."""
 
     # The `device` link leads here: to a PCI function, or to an SF beneath one.
     device: str

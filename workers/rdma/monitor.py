@@ -41,8 +41,6 @@ def _leading_number(text: str) -> float:
 
 
 class Monitor:
-    """The last reading of one HCA's ports, and their history."""
-
     def __init__(self, tree: sysfs.Tree, histories: dict[str, PortHistory]) -> None:
         # The keys are port numbers, as text because this is stored as JSON.
         self.histories = histories

@@ -4,15 +4,17 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from devwarden.proto.devices import (
     Attributes,
     Bundle,
     Device,
     DeviceNode,
     Grant,
-    GrantMarker,
     Join,
     Location,
+    Marker,
     Naming,
     Offer,
     Resource,
@@ -32,6 +34,7 @@ from devwarden.workers.rdma.rules import Rule
 _VHOST = {"net-mount": "/dev/vhost-net", "tun-mount": "/dev/net/tun"}
 _MODULES = {RDMA_CM: "rdma_ucm", "/dev/vhost-net": "vhost_net", "/dev/net/tun": "tun"}
 _GID_VARIABLES = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX")
+_LIBRARY_JOINS: dict[str, Join] = {**dict.fromkeys(_GID_VARIABLES, "same"), "NCCL_IB_HCA": "exact"}
 # The two plugins' files apply side by side, as the plugins would.
 _SHARING: dict[str, Sharing] = {"own": "never", "sriov": "with_bundles", "shared": "bundle"}
 # This matches drivers' names: mlx5_0, mlx5_bond_0, bnxt_re0, irdma0. udev's are like ibp59s0.
@@ -55,29 +58,16 @@ def _sriov_variable(rule: Rule) -> str:
 
 
 def resource(rule: Rule) -> Resource:
-    name = rule.table.resource
+    table = rule.table
+    plain = Resource(table.resource, KIND.name, "spread", role="hca")
     if rule.style == "shared":
         bundle = Bundle(rule.units, needs_all=rule.needs_all)
-        return Resource(
-            name, KIND.name, bundle=bundle, scale=Scale("rdmaHcaMax", rule.units), role="hca"
-        )
+        scale = Scale("rdmaHcaMax", rule.units)
+        return replace(plain, placement="none", bundle=bundle, scale=scale)
     if rule.style == "sriov":
-        return Resource(
-            name, KIND.name, "spread", {f"{_sriov_variable(rule)}_INFO": "json"}, role="hca"
-        )
-    joins: dict[str, Join] = {}
-    if rule.table.library_env:
-        joins = dict.fromkeys(_GID_VARIABLES, "same")
-        joins["NCCL_IB_HCA"] = "exact"
-    return Resource(
-        name,
-        KIND.name,
-        "spread",
-        joins,
-        scale=Scale("slots", rule.table.slots),
-        role="hca",
-        expected=rule.table.expected,
-    )
+        return replace(plain, joins={f"{_sriov_variable(rule)}_INFO": "json"})
+    joins = _LIBRARY_JOINS if table.library_env else {}
+    return replace(plain, joins=joins, scale=Scale("slots", table.slots), expected=table.expected)
 
 
 def _roce_netdevs(hca: Hca) -> tuple[str, ...]:
@@ -124,7 +114,7 @@ def _roce_details(hca: Hca) -> dict[str, str]:
     return {name: text for name, text in details.items() if text}
 
 
-def _markers(hca: Hca) -> tuple[GrantMarker, ...]:
+def _markers(hca: Hca) -> tuple[Marker, ...]:
     """Return the texts by which a stored grant shows that it includes this HCA.
 
     Only the shared plugin grants nodes as "rwm", and only our own tables give the HCA's name.
@@ -132,7 +122,7 @@ def _markers(hca: Hca) -> tuple[GrantMarker, ...]:
     texts: dict[str, Sharing] = {f"={hca.key}": "with_bundles", f"={hca.name}": "never"}
     if hca.uverbs:
         texts |= {f"{hca.uverbs} rw": "with_bundles", f"{hca.uverbs} rwm": "bundle"}
-    return tuple(GrantMarker(text, hca.key, sharing) for text, sharing in texts.items())
+    return tuple(Marker(text, hca.key, sharing) for text, sharing in texts.items())
 
 
 def _location(hca: Hca, with_numa: bool) -> Location:

@@ -39,8 +39,6 @@ _PHYSICAL_HINTS = {
 
 
 class Port(Struct, frozen=True):
-    """One reading of one port."""
-
     number: int
     state: int
     physical: int = 0

@@ -24,7 +24,7 @@ class Parent(Struct, frozen=True):
 
 
 class Rule(Struct, frozen=True):
-    """One way into a resource: a table of ours, or one selector of another plugin's entry."""
+    """Each table of ours becomes a rule, and so does each selector of another plugin's entry."""
 
     table: Rdma
     # The style says whose IDs, nodes and variables a pod gets: ours or one of the plugins'.

@@ -32,9 +32,6 @@ class Memo(Struct, frozen=True):
 
 
 class RdmaScanner(Scanner[RdmaSpec]):
-    """Asks for a worker for each card, and reads the [compat] files."""
-
-    spec_type = RdmaSpec
     capabilities = ("LEASE",)
 
     def __init__(self, host: Host, spec: RdmaSpec, memo: Any) -> None:

@@ -21,7 +21,7 @@ _LINK_LAYERS = {"1": "Ethernet", "32": "InfiniBand"}
 
 
 class Survey:
-    """One look at some HCAs. What they have in common is read once, and only if a rule needs it."""
+    """Reads some HCAs. What they have in common is read once, and only if a rule needs it."""
 
     def __init__(self, tree: sysfs.Tree, rules: Sequence[Rule], lister: netdevs.Lister) -> None:
         self._tree = tree
@@ -161,7 +161,6 @@ class Survey:
 
     @cached_property
     def _routed(self) -> set[str]:
-        """Return the netdevs that carry a default route."""
         if not any(rule.style == "sriov" for rule in self._rules):
             return set()
         rows = [line.split() for line in sysfs.read(self._tree.path("/proc/net/route")).split("\n")]

@@ -23,8 +23,6 @@ class VerbsError(Exception):
 
 
 class _Open(Struct, frozen=True):
-    """A verbs context, the node that it was opened on, and the descriptor of its events."""
-
     context: Any
     node: str
     events: int | None

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import msgspec
 
 from devwarden.proto.devices import Offer
-from devwarden.proto.facts import BaseFact, Fact
+from devwarden.proto.facts import BaseFact, Drained, Fact
 from devwarden.proto.messages import Answer, Ask, Host, Report
 from devwarden.proto.status import Sample
 from devwarden.workers.host import capture
@@ -24,11 +24,14 @@ F = TypeVar("F", bound=BaseFact)
 class Worker(Generic[Spec]):
     """Blocking is allowed anywhere but in `__init__`, which may import and must touch no device."""
 
-    spec_type: type[Spec]
+    spec_type: ClassVar[Any]
     # The worker keeps these of `process.CAPABILITIES`, and drops all others.
     capabilities: ClassVar[tuple[str, ...]] = ()
     # All workers poll at the same moment, and the supervisor must not queue behind them.
     niceness: ClassVar[int] = 10
+
+    def __init_subclass__(cls) -> None:
+        cls.spec_type = get_args(vars(cls)["__orig_bases__"][0])[0]
 
     def __init__(self, host: Host, spec: Spec, memo: Any) -> None:
         self.host = host
@@ -71,6 +74,10 @@ class Worker(Generic[Spec]):
         """Return the fact, or None until somebody has published it."""
         topic = kind.topic_of(subject)
         return next((f for f in self.facts if isinstance(f, kind) and f.topic == topic), None)
+
+    def drained(self) -> set[str]:
+        """Return the keys of the drained devices. The unit must need that topic."""
+        return set((self.fact(Drained) or Drained(())).keys)
 
     def period(self) -> float:
         """Return the seconds between polls. More than the interval needs `Unit.patience` too."""

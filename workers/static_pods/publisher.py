@@ -39,7 +39,6 @@ _NOTHING_KNOWN = Capacity(False, {}, ())
 class Publisher(Worker[PublisherSpec]):
     """Gives pods to the kubelet one at a time, so that it is known whom each grant is for."""
 
-    spec_type = PublisherSpec
     # It moves emptyDir volumes that their pods have given to other users.
     capabilities = ("DAC_OVERRIDE",)
 

@@ -26,7 +26,6 @@ class PublisherSpec(Struct, frozen=True):
 class StaticPodScanner(Scanner[StaticPodsSpec]):
     """A node that has no static pods gets no publisher."""
 
-    spec_type = StaticPodsSpec
     capabilities = ("LEASE",)
 
     def __init__(self, host: Host, spec: StaticPodsSpec, memo: Any) -> None:

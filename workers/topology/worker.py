@@ -16,7 +16,6 @@ from devwarden.workers.topology import nccl
 class TopologyWorker(Scanner[str]):
     """Publishes the file's places. Its spec is the file's path."""
 
-    spec_type = str
     capabilities = ("LEASE",)
 
     def __init__(self, host: Host, spec: str, memo: Any) -> None:

@@ -9,24 +9,10 @@ from typing import get_args
 from msgspec import inspect
 
 from devwarden.proto.kinds import KINDS
-from devwarden.proto.problems import Kind
+from devwarden.proto.problems import Kind, KindAboutNode
 from devwarden.proto.settings import Settings
 from devwarden.proto.text import LEFT_OUT
 
-# Their messages are made of names, numbers, and what the kernel, a driver, the kubelet's device
-# manager or the runtime says. Those of any other kind may quote a user's file or program.
-_KINDS_ABOUT_THE_NODE: tuple[Kind, ...] = (
-    "resource",
-    "device",
-    "worker",
-    "kubelet",
-    "dra",
-    "pinning",
-    "isolation",
-    "state",
-    "cdi",
-    "control",
-)
 _SCANNERS = "|".join(re.escape(kind.unit) for kind in KINDS.values())
 DEVICE_WORKER = rf"(?:{_SCANNERS})/\S+"
 _WORKER = re.compile(
@@ -134,7 +120,7 @@ class Messages:
         return ": ".join(filter(None, (*parts, kind, phrases)))
 
     def problem(self, kind: str, text: str) -> str:
-        if kind in _KINDS_ABOUT_THE_NODE:
+        if kind in get_args(KindAboutNode):
             return about_the_node(text)
         return self.gist(text, kind if kind in get_args(Kind) else "")
 

@@ -30,7 +30,7 @@ def text_keys(kind, key=None):
 
 @each_kind
 def test_the_code_that_it_names_exists(kind):
-    assert issubclass(load(kind.scanner), Scanner) and load(kind.scanner).spec_type
+    assert issubclass(load(kind.scanner), Scanner)
     assert all(callable(load(name)) for name in (kind.checks, kind.labels, *kind.preload) if name)
 
 

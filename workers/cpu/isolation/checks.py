@@ -64,26 +64,18 @@ def _host(
     irqs = cpulist.render(map(int, filter(str.isdigit, numbers)))
     threads = Counter(name.split(" (")[0] for name in intruding(masks.kernel_threads(tree)))
     pauses = len(intruding(masks.pause_containers(tree)))
+    services = _listed("host services", _services(tree, exclusive))
+    sandboxes = pauses and f"the pause containers of {pauses} pods"
+    balanced = intruding(irqbalance.masks(tree)) and "what irqbalance places"
+    workqueues = intruding(masks.workqueues(tree)) and "unbound workqueues"
     # Each pair names a kind of host work, and how to keep it off these CPUs by hand.
     kinds = (
-        (
-            _listed("host services", _services(tree, exclusive)),
-            f"boot with systemd.cpu_affinity={rest}",
-        ),
+        (services, f"boot with systemd.cpu_affinity={rest}"),
         (_listed("kernel threads", threads), f"boot with nohz_full={isolated}"),
-        (
-            pauses and f"the pause containers of {pauses} pods",
-            f"start the runtime with CPUAffinity={rest}",
-        ),
+        (sandboxes, f"start the runtime with CPUAffinity={rest}"),
         (numbers and (f"IRQs {irqs}" if irqs else masks.NEW_IRQS), f"boot with irqaffinity={rest}"),
-        (
-            intruding(irqbalance.masks(tree)) and "what irqbalance places",
-            f"set IRQBALANCE_BANNED_CPULIST={isolated}",
-        ),
-        (
-            intruding(masks.workqueues(tree)) and "unbound workqueues",
-            f"boot with workqueue.unbound_cpus={rest}",
-        ),
+        (balanced, f"set IRQBALANCE_BANNED_CPULIST={isolated}"),
+        (workqueues, f"boot with workqueue.unbound_cpus={rest}"),
     )
     found = [(what, by_hand) for what, by_hand in kinds if what]
     for what, by_hand in found:

@@ -18,8 +18,6 @@ _SYSTEMD_LIMIT = 25
 
 
 class Mask(NamedTuple):
-    """One CPU mask of the host, with its present value."""
-
     # The name is unique, and can be shown in a message.
     name: str
     cpus: Cpus

@@ -6,7 +6,7 @@ Cpus = frozenset[int]
 
 
 class Undo(Struct, frozen=True, array_like=True):
-    """What is remembered of one mask, for as long as this boot lasts."""
+    """Holds what is remembered of one mask, for as long as this boot lasts."""
 
     # This is what the mask would be without devwarden.
     original: Cpus

@@ -23,8 +23,6 @@ _State = pb.ListContainersResponse
 
 
 class CriPinner(Cri):
-    """A CRI connection that follows the containers, and updates their limits."""
-
     def __init__(self, path: str, reread_every: float) -> None:
         super().__init__(path)
         self._reread_every = reread_every

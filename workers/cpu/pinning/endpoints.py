@@ -13,7 +13,7 @@ ENABLE_NRI = (
 
 
 class Endpoints(Struct, frozen=True):
-    """The sockets that the settings allow, in the order to try them."""
+    """Lists the sockets that the settings allow, in the order to try them."""
 
     nri: str
     cri: tuple[str, ...]

@@ -17,8 +17,6 @@ from devwarden.proto.settings import Cpu
 
 
 class Entitlement(Struct, frozen=True):
-    """What one container was granted of the CPU pools."""
-
     exclusive: frozenset[int] = frozenset()
     # This is counted in units of the present `units_per_cpu`.
     shared_units: int = 0

@@ -17,7 +17,7 @@ _UNIMPLEMENTED = 12
 
 
 class NriLink:
-    """An NRI connection. `serve` answers each request, or returns None for an unknown method."""
+    """Holds an NRI connection. `serve` answers a request, or returns None for an unknown one."""
 
     def __init__(
         self,

@@ -15,7 +15,7 @@ MIN_QUOTA = 1_000
 
 
 class Limits(Struct, frozen=True):
-    """A container's limits. Empty `cpus` means all, and a quota or period <= 0 is not set."""
+    """Empty `cpus` means all CPUs, and a quota or period of 0 or less is not set."""
 
     cpus: frozenset[int] = frozenset()
     quota: int = 0
@@ -25,7 +25,7 @@ class Limits(Struct, frozen=True):
 
 
 class Container(Struct, frozen=True):
-    """A container that has been created and has not ended."""
+    """Describes a container that has been created and has not ended."""
 
     id: str
     pod_uid: str
@@ -50,8 +50,6 @@ class Container(Struct, frozen=True):
 
 
 class PinningPlan(Struct, frozen=True):
-    """What must change for every container to be where it belongs."""
-
     # This gives the limits to set, by ID, for each container that is not yet where it belongs.
     # The CPUs are always given, and the rest only when it must change.
     changes: dict[str, Limits]

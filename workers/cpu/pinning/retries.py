@@ -12,8 +12,6 @@ _TRIES_BEFORE_TELLING = 3
 
 
 class _Tried(Struct, frozen=True):
-    """A change that was sent, how often, and when it may be sent again."""
-
     change: Limits
     count: int
     again_at: float

@@ -13,8 +13,6 @@ NO_SUCH_CONTAINER = "CRI knows no such container"
 
 
 class PinningSpec(Struct, frozen=True):
-    """The settings, and the CPUs of each kind of pool."""
-
     config: CpuSpec
     # These describe the pools in force. A pool that the file lacks has no name and no CPUs.
     shared_resource: str
@@ -30,14 +28,5 @@ def pinning_units(spec: PinningSpec, real_root: bool) -> tuple[Unit, ...]:
     if not (allowed.nri or allowed.cri):
         return ()
     needs = Granted.topic_of(), Drained.topic_of(), KubeletPods.topic_of()
-    return (
-        Unit(
-            "cpu/pinning",
-            "cpu.pinning.worker:PinningWorker",
-            spec,
-            needs,
-            PATIENCE,
-            acts=True,
-            sees_containers=True,
-        ),
-    )
+    worker = "cpu.pinning.worker:PinningWorker"
+    return (Unit("cpu/pinning", worker, spec, needs, PATIENCE, acts=True, sees_containers=True),)

@@ -21,8 +21,6 @@ class WireError(Exception):
 
 
 class Message(Struct, frozen=True):
-    """One ttrpc request or response, on one of NRI's two multiplexed connections."""
-
     connection: int
     # This is ttrpc's stream ID. It is odd, and the same in a request and its response.
     call: int

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from devwarden.proto import checkpoint, cpulist
 from devwarden.proto.claims import state_stamp
-from devwarden.proto.facts import Confined, Drained, Granted
+from devwarden.proto.facts import Confined, Granted
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.workers.cpu.pinning import cpu_manager, inheritance
@@ -40,7 +40,6 @@ _RECORD_DELAY = 1.0
 class PinningWorker(Worker[PinningSpec]):
     """Keeps every container on the CPUs that it was granted, or on the default pool."""
 
-    spec_type = PinningSpec
     niceness = 0  # Containers wait for this worker.
 
     def __init__(self, host: Host, spec: PinningSpec, memo: Any) -> None:
@@ -128,7 +127,7 @@ class PinningWorker(Worker[PinningSpec]):
             return PinningPlan({}, self._held, (f"{path} cannot be read; mount sysfs there",))
         grants = entitlements(granted.holdings, self.spec.config.table)
         held = frozenset[int]().union(*(grant.exclusive for grant in grants.values()))
-        drained = (self.fact(Drained) or Drained(())).keys
+        drained = self.drained()
         # Use the shared CPUs that a new grant would name. If none is left, use the whole pool.
         shared = tuple(c for c in self.spec.shared if c not in held and f"cpu{c}" not in drained)
         spec = replace(self.spec, shared=shared or self.spec.shared, nodes=self._nodes())

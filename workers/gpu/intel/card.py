@@ -6,15 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import (
-    Attributes,
-    Device,
-    GrantMarker,
-    Offer,
-    Placement,
-    Resource,
-    Scale,
-)
+from devwarden.proto.devices import Attributes, Device, Marker, Offer, Placement, Resource, Scale
 from devwarden.proto.kinds.intel_gpu import KIND
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import IntelGpu
@@ -29,8 +21,6 @@ _PLACEMENTS: dict[str, Placement] = {"balanced": "spread", "packed": "pack", "no
 
 
 class CardSpec(Struct, frozen=True):
-    """One card, and the table that selected it."""
-
     table: IntelGpu
     card: drm.Card
 
@@ -43,20 +33,12 @@ class Wedge(Struct, frozen=True):
 
 
 def resource(table: IntelGpu, driver: str) -> Resource:
-    return Resource(
-        table.resource.replace("{driver}", driver),
-        KIND.name,
-        _PLACEMENTS[table.placement],
-        scale=Scale("[[intel_gpu]] slots", table.slots),
-        role="gpu",
-    )
+    name = table.resource.replace("{driver}", driver)
+    scale = Scale("[[intel_gpu]] slots", table.slots)
+    return Resource(name, KIND.name, _PLACEMENTS[table.placement], scale=scale, role="gpu")
 
 
 class IntelCardWorker(Worker[CardSpec]):
-    """Judges one card by sysfs and uevents, without waking it."""
-
-    spec_type = CardSpec
-
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._wedge = recall(memo, Wedge)
@@ -107,7 +89,7 @@ class IntelCardWorker(Worker[CardSpec]):
             location=sysfs.location(card.function),
             attributes=Attributes(card.pci_address, card.vendor, card.device_id, card.driver),
             hardware=(card.key,),
-            markers=tuple(GrantMarker(text, card.key) for text in (f"={card.key}", *nodes)),
+            markers=tuple(Marker(text, card.key) for text in (f"={card.key}", *nodes)),
             grant=grant,
             own_nodes=drm.own_nodes(card),
             details={"probe": "sysfs", "driver": card.driver, "device_id": card.device_id},

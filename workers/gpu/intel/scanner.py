@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from devwarden.proto.devices import Offer, Skipped
 from devwarden.proto.kinds.intel_gpu import IntelSpec
 from devwarden.proto.messages import Host, Report, Unit
-from devwarden.proto.problems import Problem
 from devwarden.proto.settings import IntelGpu
 from devwarden.workers.gpu.intel import drm
 from devwarden.workers.gpu.intel.card import SURVIVABILITY, CardSpec, resource
@@ -40,8 +39,6 @@ def objection(table: IntelGpu, card: drm.Card) -> str:
 class IntelScanner(Scanner[IntelSpec]):
     """Asks for a worker for each selected card, also while the card has no driver."""
 
-    spec_type = IntelSpec
-
     def __init__(self, host: Host, spec: IntelSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         # These are the cards that have a worker, by key.
@@ -69,11 +66,7 @@ class IntelScanner(Scanner[IntelSpec]):
             for table in self.spec.tables
             if self.spec.configured and "{driver}" not in table.resource
         ]
-        problems = tuple(
-            Problem("device", f"cannot use the GPU at {each.key}: {each.reason}", each.key)
-            for each in skipped
-            if each.failed
-        )
+        problems = tuple(pci.unusable("GPU", skipped))
         memo = self._known or None
         return Report(tuple(declared), tuple(skipped), tuple(units), problems=problems, memo=memo)
 

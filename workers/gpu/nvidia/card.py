@@ -30,10 +30,6 @@ _OUTDATED = "its driver or its MIG layout has changed, and it has yet to be prob
 
 
 class NvidiaCardWorker(Worker[CardSpec]):
-    """Judges one card through NVML, and listens for its XIDs."""
-
-    spec_type = CardSpec
-
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._monitor = CardMonitor(
@@ -79,7 +75,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return replace(report, memo=self._monitor.memo() if self._monitor.card else None)
 
     def _probe(self) -> Report:
-        monitor, drained = self._monitor, self._drained()
+        monitor, drained = self._monitor, self.drained()
         monitor.addresses = self.spec.addresses
         monitor.follow_driver()
         if self._closed_for_reset:
@@ -112,9 +108,9 @@ class NvidiaCardWorker(Worker[CardSpec]):
     def answer(self, ask: Ask) -> Answer:
         """Probe before an undrain, since nothing is known of the card since the drain."""
         if not ask.clear:
-            self._monitor.look_afresh(self._others(), self._drained())
+            self._monitor.look_afresh(self._others(), self.drained())
             return Answer(ask.serial)
-        fault = self._monitor.clear(ask.clear, self._others(), self._drained())
+        fault = self._monitor.clear(ask.clear, self._others(), self.drained())
         return Answer(ask.serial, refusal=fault)
 
     def wait(self) -> None:
@@ -132,9 +128,6 @@ class NvidiaCardWorker(Worker[CardSpec]):
     def _others(self) -> list[GpuCard]:
         own = str(self.spec.locator)
         return [f for f in self.facts if isinstance(f, GpuCard) and f.subject != own]
-
-    def _drained(self) -> set[str]:
-        return set((self.fact(Drained) or Drained(())).keys)
 
     def _must_be_closed(self, drained: set[str]) -> bool:
         """Return whether NVML must be closed. A reset or MIG change needs every handle closed."""
@@ -219,7 +212,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
             problems.append(f'{name}: {wrong}; set [nvidia] mig_strategy = "mixed"')
         reason = fault or "in MIG mode: its instances are offered"
         own = self._skip(card, reason, drainable=True, failed=bool(fault)).skipped
-        told = () if card.uuid in self._drained() else problems
+        told = () if card.uuid in self.drained() else problems
         return Report(
             self._offers(card, served),
             (*own, *skipped),

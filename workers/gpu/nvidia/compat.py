@@ -24,8 +24,6 @@ _HARMLESS = {
 
 
 class PluginConfig(Struct, frozen=True):
-    """The settings and problems that result from the file."""
-
     table: Nvidia
     # The keys are the names that the resources would have without time-slicing.
     slicing: dict[str, Slicing] = {}
@@ -76,10 +74,8 @@ def read(path: str, text: str, table: Nvidia) -> PluginConfig:
         table = replace(table, one_slot_only=only_one.flag())
     if ways := plugin.get("deviceListStrategy").items():
         for way in ways:
-            if (
-                way.choice("envvar", "cdi-cri", "cdi-annotations", "volume-mounts")
-                == "volume-mounts"
-            ):
+            chosen_way = way.choice("envvar", "cdi-cri", "cdi-annotations", "volume-mounts")
+            if chosen_way == "volume-mounts":
                 problems.append(str(way.error("volume-mounts is not supported; envvar is used")))
         table = replace(table, cdi_names=any(way.text().lower().startswith("cdi") for way in ways))
     slicing: dict[str, Slicing] = {}

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from devwarden.proto.devices import DRA_PREFIX, Attributes
 from devwarden.proto.facts import Alike, Fact, MigStrategy
+from devwarden.proto.kinds.entry import NewLabels
 from devwarden.proto.kinds.nvidia import KIND
 
 _GPU = "nvidia.com/gpu"
 
 
-def labels(
-    groups: Sequence[Alike], facts: Sequence[Fact], last: Mapping[str, str]
-) -> Iterator[tuple[str, object]]:
+def labels(groups: Sequence[Alike], facts: Sequence[Fact], last: Mapping[str, str]) -> NewLabels:
     mig_strategy = next((fact.name for fact in facts if isinstance(fact, MigStrategy)), "none")
     if mig_strategy != "none":
         yield "nvidia.com/mig.strategy", mig_strategy

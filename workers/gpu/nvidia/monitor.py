@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.facts import GpuCard
 from devwarden.proto.settings import Nvidia
-from devwarden.workers.gpu.nvidia import procfs, rules, xids
+from devwarden.workers.gpu.nvidia import procfs, rules, vitals, xids
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import CardReading, Identity, NvmlSession
@@ -223,7 +223,6 @@ class CardMonitor:
         return any(os.path.realpath(link) == node for link in links)
 
     def wait(self, seconds: float) -> bool:
-        """Wait for NVML's events. Return whether a probe is needed."""
         try:
             return bool(self._session and self._take_events(self._session, seconds))
         except NvmlError as error:
@@ -268,9 +267,10 @@ class CardMonitor:
         if slow:
             self._slow_at = now + (SLOW_EVERY - 0.5) * host.interval
             self._take_layout(session.instances() if in_mig_mode else None)
-            self.gauges = session.gauges() if host.sampling else {}
+            self.gauges = vitals.gauges(session.card) if host.sampling else {}
         if self.table.disables("all"):
-            self.reading, self.vitals = CardReading(), session.vitals() if slow else self.vitals
+            self.reading = CardReading()
+            self.vitals = vitals.read(session.card) if slow else self.vitals
             return
         self.reading = session.examine(self._contained)
         if self.card and not self.card.memory:
@@ -284,9 +284,9 @@ class CardMonitor:
         if self.reading.ecc_errors <= self._contained or self._gets_ecc_xids:
             self._explained_at = now
         self._quick = [*rules.of_recovery_action(self.reading.recovery_action, checks)]
-        self._quick += () if in_mig_mode else rules.of_fabric(session.fabric(), checks)
+        self._quick += () if in_mig_mode else rules.of_fabric(vitals.fabric(session.card), checks)
         if slow:
-            self.vitals = session.vitals()
+            self.vitals = vitals.read(session.card)
             if self.vitals.remap_failed is not None:
                 self._remap_failed = self.vitals.remap_failed
             own = self.as_fact()
@@ -295,8 +295,8 @@ class CardMonitor:
             )
             away = {card.address for card in others if card.uuid in drained or card.in_mig_mode}
             links = {} if in_mig_mode else self.vitals.links
-            vitals = replace(self.vitals, links=links, remap_failed=self._remap_failed)
-            self._slow = [*self.history.judge(now, vitals, of_peers, away, checks)]
+            judged = replace(self.vitals, links=links, remap_failed=self._remap_failed)
+            self._slow = [*self.history.judge(now, judged, of_peers, away, checks)]
 
     def _take_layout(self, instances: tuple[Instance, ...] | None) -> None:
         """Adopt a MIG layout, and drop the XIDs of the instances that are gone."""

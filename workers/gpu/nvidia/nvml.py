@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import pynvml
 from msgspec import Struct
 
-from devwarden.workers.gpu.nvidia import mig, vitals
+from devwarden.workers.gpu.nvidia import mig
 from devwarden.workers.gpu.nvidia.calls import address, fields, if_known, optional, translated
 
 # These recovery actions mean that the card can do no more work.
@@ -16,7 +16,7 @@ _WHOLE_CARD = 0xFFFFFFFF
 
 
 class Identity(Struct, frozen=True):
-    """A card's identity. Index, minor number and UUID all differ, and only the UUID lasts."""
+    """Identifies a card. Its index, minor number and UUID all differ, and only the UUID lasts."""
 
     uuid: str
     address: str
@@ -28,8 +28,6 @@ class Identity(Struct, frozen=True):
 
 
 class CardReading(Struct, frozen=True):
-    """What one look at a card found."""
-
     fault: str = ""
     # Only a reset ends this fault, so its end proves that the card was reset.
     needs_reset: bool = False
@@ -42,7 +40,7 @@ class CardReading(Struct, frozen=True):
 
 
 class Event(NamedTuple):
-    """An XID or, if `xid` is None, a new MIG layout."""
+    """An event is an XID or, if `xid` is None, a new MIG layout."""
 
     xid: int | None
     # The XID is confined to this GPU instance.
@@ -79,7 +77,7 @@ class NvmlSession:
             pynvml.nvmlInit()
             try:
                 # Lookup by UUID would initialise the other cards as it searches.
-                self._card = (
+                self.card = (
                     pynvml.nvmlDeviceGetHandleByIndex(locator)
                     if isinstance(locator, int)
                     else pynvml.nvmlDeviceGetHandleByPciBusId(locator)
@@ -93,7 +91,7 @@ class NvmlSession:
         _shut_down()
 
     def identify(self, with_memory: bool) -> Identity:
-        card, locator = self._card, self._locator
+        card, locator = self.card, self._locator
         with translated():
             pci = optional(pynvml.nvmlDeviceGetPciInfo, card)
             return Identity(
@@ -107,24 +105,12 @@ class NvmlSession:
 
     def in_mig_mode(self) -> bool:
         with translated():
-            modes = optional(pynvml.nvmlDeviceGetMigMode, self._card)
+            modes = optional(pynvml.nvmlDeviceGetMigMode, self.card)
         return bool(modes and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
 
     def instances(self) -> tuple[mig.Instance, ...]:
         with translated():
-            return mig.instances(self._card, self._memory())
-
-    def fabric(self) -> vitals.Fabric:
-        with translated():
-            return vitals.fabric(self._card)
-
-    def vitals(self) -> vitals.Vitals:
-        with translated():
-            return vitals.read(self._card)
-
-    def gauges(self) -> dict[str, float]:
-        with translated():
-            return vitals.gauges(self._card)
+            return mig.instances(self.card, self._memory())
 
     def examine(self, contained: float) -> CardReading:
         """Check for faults. `contained` ECC errors are known to have hit only an application."""
@@ -132,8 +118,8 @@ class NvmlSession:
             # Every card answers this one, so it finds a lost card that supports none of the rest.
             memory = self._memory()
             kinds = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
-            errors = optional(pynvml.nvmlDeviceGetTotalEccErrors, self._card, *kinds) or 0
-            named = fields(self._card, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
+            errors = optional(pynvml.nvmlDeviceGetTotalEccErrors, self.card, *kinds) or 0
+            named = fields(self.card, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
         action, fault = next(iter(named), None), ""
         if action in _RECOVERY_ACTIONS:
             fault = f"the driver asks for {_RECOVERY_ACTIONS[action]}"
@@ -147,13 +133,12 @@ class NvmlSession:
         return CardReading(fault, bool(fault), warnings, errors, action, memory)
 
     def listen(self) -> None:
-        """Start to record events, where the card has any."""
         xids = pynvml.nvmlEventTypeXidCriticalError
         with translated():
             self._events = optional(pynvml.nvmlEventSetCreate)
             if self._events is None:
                 return
-            register = partial(_register, self._card, self._events)
+            register = partial(_register, self.card, self._events)
             # Only cards with MIG have the second event.
             both = xids | pynvml.nvmlEventMigConfigChange
             if not (if_known(register, both) or optional(register, xids)):
@@ -179,7 +164,7 @@ class NvmlSession:
 
     def _memory(self) -> int:
         """Return MiB, or 0 for a card that shares system memory. MIG mode needs privilege here."""
-        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, self._card)
+        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, self.card)
         return int(memory.total) >> 20 if memory else 0
 
     def _free_events(self) -> None:

@@ -3,16 +3,7 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import (
-    Attributes,
-    Device,
-    DeviceNode,
-    Grant,
-    GrantMarker,
-    Join,
-    Resource,
-    Scale,
-)
+from devwarden.proto.devices import Attributes, Device, DeviceNode, Grant, Marker, Resource, Scale
 from devwarden.proto.jobs import KUBE
 from devwarden.proto.kinds import nvidia as entry
 from devwarden.proto.kinds.nvidia import NvidiaSpec
@@ -22,15 +13,12 @@ from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.selection import Slicing
 from devwarden.workers.host.sysfs import Tree
 
-_JOINS: dict[str, Join] = {entry.VOLCANO_ALLOCATED: "sum"}
 _CONTROL = "/dev/nvidiactl"
 _UVM = "/dev/nvidia-uvm"
 _SHARED_NODES = (_CONTROL, _UVM, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 
 
 class CardSpec(Struct, frozen=True):
-    """The settings, with the file of NVIDIA's plugin laid over them, and where to find one card."""
-
     nvidia: NvidiaSpec
     # This is the card's PCI address, or its NVML index if the driver lists no addresses.
     locator: str | int
@@ -51,12 +39,13 @@ def resource(spec: NvidiaSpec, slicing: Slicing) -> Resource:
         plain = Resource(slicing.resource, entry.KIND.name, "spread", scale=scale)
         return replace(plain, role="gpu", one_unit_only=table.one_slot_only)
     if table.strategy == "number":
-        plain = Resource(entry.VOLCANO_NUMBER, entry.KIND.name, "spread", _JOINS)
+        plain = Resource(entry.VOLCANO_NUMBER, entry.KIND.name, "spread")
     else:
         setting = "[nvidia] memory_factor (--gpu-memory-factor)"
         scale = Scale(setting, table.memory_factor, divides=True)
-        plain = Resource(entry.VOLCANO_MEMORY, entry.KIND.name, "single", _JOINS, scale=scale)
-    return replace(plain, role="gpu", delegate=KUBE if scheduled(spec) else "")
+        plain = Resource(entry.VOLCANO_MEMORY, entry.KIND.name, "single", scale=scale)
+    delegate = KUBE if scheduled(spec) else ""
+    return replace(plain, joins={entry.VOLCANO_ALLOCATED: "sum"}, role="gpu", delegate=delegate)
 
 
 def slicing(spec: CardSpec, card: Identity, instance: Instance | None = None) -> Slicing:
@@ -124,7 +113,7 @@ def device(
         ),
         hardware=(uuid,),
         part_of=card.uuid if instance else "",
-        markers=(GrantMarker(f"={uuid}", uuid),),
+        markers=(Marker(f"={uuid}", uuid),),
         grant=Grant(env=env, cdi=(f"{toolkit.CDI_KIND}={uuid}",) if table.cdi_names else ()),
         details={key: value for key, value in details.items() if value},
     )

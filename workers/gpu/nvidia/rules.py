@@ -57,8 +57,6 @@ def links_of_peers(own: GpuCard, others: Sequence[GpuCard], addresses: Collectio
 
 
 class CardHistory:
-    """What the rules need of earlier readings."""
-
     def __init__(self, links: Mapping[int, str], short: bool = False) -> None:
         # This has every link that has been up, as in `Vitals`. It is stored in the card's memo.
         self.links = dict(links)

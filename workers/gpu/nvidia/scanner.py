@@ -23,11 +23,13 @@ from devwarden.workers.gpu.nvidia.offers import CardSpec
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.host.last_good import parse_or_last_good
-from devwarden.workers.host.pci import NO_DRIVER, Bus, reserved
+from devwarden.workers.host.pci import NO_DRIVER, Bus, reserved, unusable
 from devwarden.workers.runtime.base import Scanner, recall
 
 # NVML counts the cards once in this many polls.
 _RECOUNT = 10
+_NO_CARDS = "the driver has none"
+_CARD_WORKER = "gpu.nvidia.card:NvidiaCardWorker"
 
 
 class Memo(Struct, frozen=True):
@@ -40,13 +42,12 @@ class Memo(Struct, frozen=True):
 class NvidiaScanner(Scanner[NvidiaSpec]):
     """Finds the cards. It asks NVML only if the driver lists none, and then only for a count."""
 
-    spec_type = NvidiaSpec
     capabilities = ("LEASE",)
 
     def __init__(self, host: Host, spec: NvidiaSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._count = 0
-        self._trouble = ""
+        self._why_none = _NO_CARDS
         self._count_at = 0.0
         self._bus = Bus(self.tree, host.interval)
         self._edited = EditedFiles(self)
@@ -75,34 +76,19 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         # A card that is busy or failing can take seconds over one call.
         patience = 2 * self.host.deadline
         needs = Drained.topic_of(), *(GpuCard.topic_of(str(locator)) for locator in locators)
-        units = [
-            Unit(
-                f"nvidia/{locator}",
-                "gpu.nvidia.card:NvidiaCardWorker",
-                CardSpec(
-                    spec, locator, config.slicing, tuple(p for p in locators if isinstance(p, str))
-                ),
-                needs,
-                patience,
-                reprobes=True,
-            )
-            for locator in locators
-        ]
+        addresses = tuple(each for each in locators if isinstance(each, str))
+        cards = (CardSpec(spec, each, config.slicing, addresses) for each in locators)
+        unit = partial(Unit, worker=_CARD_WORKER, needs=needs, patience=patience, reprobes=True)
+        units = [unit(f"nvidia/{card.locator}", spec=card) for card in cards]
         short = ""
         if len(locators) < (expected := spec.table.expected):
             short = f"the driver has {len(locators)} NVIDIA GPUs, not the {expected} expected"
         unlisted = tuple(self._unlisted(spec.table, locators))
         if not locators:
-            why = self._why_none()
-            problems.append(Problem("device", f"no NVIDIA GPU to offer: {why} (will retry)"))
+            wrong = f"no NVIDIA GPU to offer: {self._why_none} (will retry)"
+            problems.append(Problem("device", wrong))
         else:
-            problems += (
-                Problem(
-                    "device", f"cannot use the NVIDIA GPU at {each.key}: {each.reason}", each.key
-                )
-                for each in unlisted
-                if each.failed
-            )
+            problems += unusable("NVIDIA GPU", unlisted)
             if short:
                 problems.append(Problem("device", f"{short}; see `lspci -d 10de:` and `dmesg`"))
         memo = Memo(self._last_good) if self._last_good else None
@@ -143,18 +129,15 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         if not procfs.addresses(self.tree) and time.monotonic() >= self._count_at:
             try:
                 with self.taking_up_to(OPEN_LIMIT * self.host.deadline):
-                    self._count, self._trouble = nvml.count(), ""
+                    self._count, self._why_none = nvml.count(), _NO_CARDS
             except NvmlError as error:
                 # The cards that were counted keep their workers, which report what became of them.
-                self._trouble = str(error)
+                self._why_none = str(error)
             self._count_at = time.monotonic() + _RECOUNT * self.host.interval
         # Counting may have loaded the driver.
         if addresses := procfs.addresses(self.tree):
             self._count = 0
         return addresses or range(self._count)
-
-    def _why_none(self) -> str:
-        return self._trouble or "the driver has none"
 
     def _unserved(self) -> Iterator[Skipped]:
         """Account for the cards while there are no settings to serve them by."""
@@ -178,7 +161,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             skip_reason = reserved(function) or self._unwanted(table, address, listed)
             if listed and driver:
                 skip_reason = skip_reason or f"it is bound to {driver}"
-            fault = NO_DRIVER if listed else self._why_none()
+            fault = NO_DRIVER if listed else self._why_none
             yield Skipped(
                 address, address, skip_reason or fault, pci_address=address, failed=not skip_reason
             )

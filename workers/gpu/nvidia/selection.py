@@ -9,8 +9,6 @@ from devwarden.workers.gpu.nvidia.nvml import Identity
 
 
 class Slicing(Struct, frozen=True):
-    """Time-slicing of all devices of one resource."""
-
     resource: str
     slots: int
 

@@ -6,7 +6,7 @@ from typing import Any
 import pynvml
 from msgspec import Struct
 
-from devwarden.workers.gpu.nvidia.calls import address, fields, if_known
+from devwarden.workers.gpu.nvidia.calls import address, fields, if_known, translated
 
 _LINK_COUNTERS = (
     pynvml.NVML_NVLINK_ERROR_DL_REPLAY,
@@ -31,7 +31,7 @@ class Fabric(Struct, frozen=True):
 
 
 class Vitals(Struct, frozen=True):
-    """Values that change slowly, or take many calls to read."""
+    """These values change slowly, or take many calls to read."""
 
     # This maps the number of each NVLink that is up to the PCI address at its far end, or "".
     links: dict[int, str] = {}
@@ -48,6 +48,7 @@ class Vitals(Struct, frozen=True):
     remap_failed: bool | None = None
 
 
+@translated()
 def fabric(card: Any) -> Fabric:
     for kind, call in (
         (pynvml.c_nvmlGpuFabricInfo_v3_t, pynvml.nvmlDeviceGetGpuFabricInfoV),
@@ -75,6 +76,7 @@ def _link_errors(card: Any, links: dict[int, str]) -> int:
     return sum(counts + fields(card, [(each, link) for link in links for each in _LINK_FIELDS]))
 
 
+@translated()
 def read(card: Any) -> Vitals:
     links, sram = _links(card), pynvml.c_nvmlEccSramErrorStatus_v1_t()
     if_known(pynvml.nvmlDeviceGetSramEccErrorStatus, card, byref(sram))
@@ -97,6 +99,7 @@ def read(card: Any) -> Vitals:
     )
 
 
+@translated()
 def gauges(card: Any) -> dict[str, float]:
     """Read the values that only the metrics need, in their units, as far as the card has them."""
     milliwatts = if_known(pynvml.nvmlDeviceGetPowerUsage, card)

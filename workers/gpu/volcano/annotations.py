@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY, VOLCANO_NUMBER
-from devwarden.workers.gpu.volcano.names import ASSIGNED, INDEX, LOCK, SERVED, UNHEALTHY
-from devwarden.workers.gpu.volcano.pods import UNKNOWN, Gpus, Pod
+from devwarden.workers.gpu.volcano.pods import ASSIGNED, INDEX, SERVED, UNKNOWN, Gpus, Pod
+
+# These annotations are the Node's.
+UNHEALTHY, LOCK = "volcano.sh/gpu-unhealthy-ids", "gpu"
 
 
 def progress(pod: Pod, cards: Sequence[int] | None) -> dict[str, str | None]:

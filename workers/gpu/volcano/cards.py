@@ -4,12 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY
-from devwarden.workers.gpu.volcano.names import INDEX
-from devwarden.workers.gpu.volcano.pods import Gpus, Pod
+from devwarden.workers.gpu.volcano.pods import INDEX, Gpus, Pod
 
 
 class Refusal(Exception):
-    """Why an Allocate cannot be served. Its text goes into the pod's events."""
+    """An Allocate cannot be served. The text goes into the pod's events."""
 
 
 def choose(pod: Pod, pods: Sequence[Pod], gpus: Gpus, refused: Collection[str] = ()) -> list[int]:

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from devwarden.proto.facts import Holding
 from devwarden.workers.gpu.volcano import annotations, cards, pods
-from devwarden.workers.gpu.volcano.names import INDEX
-from devwarden.workers.gpu.volcano.pods import Gpus, Pod
+from devwarden.workers.gpu.volcano.pods import INDEX, Gpus, Pod
 from devwarden.workers.kube.apiserver import ApiTrouble
 from devwarden.workers.kube.controller import Context, Controller
 

@@ -18,8 +18,7 @@ from devwarden.workers.gpu.volcano.cards import Refusal
 from devwarden.workers.gpu.volcano.corrector import Corrector
 from devwarden.workers.gpu.volcano.pods import Gpus, Pod
 from devwarden.workers.kube.apiserver import ApiTrouble, Object
-from devwarden.workers.kube.controller import Context
-from devwarden.workers.kube.delegate import Delegate
+from devwarden.workers.kube.controller import Context, Delegate
 from devwarden.workers.kube.node import NodeFollower
 from devwarden.workers.runtime.base import Worker
 

@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from devwarden.proto.facts import Holding, Listed
 from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY
-from devwarden.workers.gpu.volcano.names import ASSIGNED, INDEX, SERVED
 
+INDEX, ASSIGNED = "volcano.sh/gpu-index", "volcano.sh/gpu-assigned"
+# This annotation is ours. It counts a pod's served GPU containers while some are still unserved.
+SERVED = "devwarden-gpu-containers-served"
 # This index stands for a card that the node does not have.
 UNKNOWN = -1
 # This annotation of a mirror pod holds the UID by which the kubelet knows the static pod.
@@ -19,8 +21,6 @@ _MIRROR = "kubernetes.io/config.mirror"
 
 
 class Gpus(Struct, frozen=True):
-    """The node's cards, and the resource that they are offered as."""
-
     resource: str
     # One unit of memory is this many MiB.
     factor: int
@@ -42,8 +42,6 @@ class Gpus(Struct, frozen=True):
 
 
 class GpuContainer(Struct, frozen=True):
-    """A container that asks for the resource."""
-
     name: str
     limit: int
     init: bool = False
@@ -59,7 +57,7 @@ class GpuContainer(Struct, frozen=True):
 
 
 class Pod(Struct, frozen=True):
-    """A pod that asks for the resource and has not ended."""
+    """Describes a pod that asks for the resource and has not ended."""
 
     namespace: str
     name: str
