@@ -1,0 +1,73 @@
+"""The kind of device that CONTRIBUTING.md adds works, in a copy of the source."""
+
+import json
+import shutil
+import tarfile
+
+import pytest
+
+from tests.kit.host import put
+from tests.kit.kubelet import nodes
+from tests.kit.pages import CHECKOUT, blocks
+
+
+def edit(path, old, new):
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.fixture
+def source(folder, host, monkeypatch):
+    """Follow the page, and have every command run the result."""
+    source = folder / "source/devwarden"
+    for package in ("proto", "supervisor", "workers"):
+        shutil.copytree(CHECKOUT / package, source / package)
+    table, *files = blocks("CONTRIBUTING.md", "python")
+    edit(source / "proto/settings.py", "class Settings(", f"{table}\n\nclass Settings(")
+    edit(source / "proto/settings.py", "    paths: P", "    tpm: Tpm | None = None\n    paths: P")
+    edit(source / "proto/kinds/__init__.py", "kinds import ", "kinds import tpm, ")
+    edit(source / "proto/kinds/__init__.py", "rdma.KIND,", "rdma.KIND, tpm.KIND,")
+    for text in ("# workers/tpm/__init__.py", *files):
+        put(source / text.splitlines()[0].removeprefix("# "), text)
+    monkeypatch.setenv("PYTHONPATH", str(source.parent))
+    for name in ("tpmrm0", "tpmrm1"):
+        (host.sys / "class/tpmrm" / name).mkdir(parents=True)
+        put(host.root / "dev" / name, "")
+    return source
+
+
+def test_it_is_served_judged_and_replayed(source, daemon, kubelet, host, folder):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    daemon.start('[tpm]\nresource = "example.com/chip"')
+    kubelet.expect("example.com/chip", ["tpmrm0", "tpmrm1"])
+    assert "/dev/tpmrm1" in str(nodes(kubelet.allocate("example.com/chip", "tpmrm1")))
+    (host.root / "dev/tpmrm0").unlink()
+    kubelet.expect("example.com/chip", ["tpmrm1"], ["tpmrm0"])
+
+    assert daemon.cli("report", "--output", folder / "report.tar.gz").returncode == 0
+    with tarfile.open(folder / "report.tar.gz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(folder / "unpacked")
+    assert '"tpm/tpmrm0"' in (folder / "unpacked/status.json").read_text()
+    daemon.flags = ["--host-root", str(folder / "unpacked"), "--run-dir", str(folder / "other")]
+    replayed = json.loads(daemon.cli("discover", "--json").stdout)["devices"]
+    assert [(d["resource"], d["name"], d["reason"]) for d in replayed] == [
+        ("example.com/chip", "tpmrm0", "/dev/tpmrm0 is missing; see the kernel log"),
+        ("example.com/chip", "tpmrm1", ""),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "new", "complaint"),
+    [
+        ("proto/kinds/__init__.py", " tpm.KIND,", "", "tpm needs both an entry in KINDS and"),
+        ("proto/kinds/tpm.py", "files=(),", "", "missing 1 required positional argument: 'files'"),
+        ("workers/tpm/chip.py", "KIND.name", '"chip"', "the kind chip, which is not in KINDS"),
+    ],
+)
+def test_what_is_forgotten_fails_loudly(source, daemon, file, old, new, complaint):
+    edit(source / file, old, new)
+    daemon.expected_crashes += ["Traceback", complaint]
+    daemon.configure("[tpm]")
+    result = daemon.cli("check")
+    assert result.returncode and complaint in result.stdout + result.stderr
