@@ -140,8 +140,7 @@ def helpers(s: Settings) -> list[Unit]:
 def checkers(s: Settings) -> list[Unit]:
     """Return the units that `devwarden check` runs beside the scanners."""
     kinds = {unit.kind: unit.spec for unit in scanners(s) if unit.kind}
-    pods, runtime = map(
-        {u.name: u.spec for u in helpers(s)}.get, (STATIC_POD_SCANNER, CONTAINER_RUNTIME)
-    )
+    specs = {unit.name: unit.spec for unit in helpers(s)}
+    pods, runtime = specs.get(STATIC_POD_SCANNER), specs.get(CONTAINER_RUNTIME)
     spec = CheckSpec(kinds, s.node.kubelet_root, pods, s.hooks, s.paths.run_dir, runtime)
     return [Unit("check", "checks.worker:CheckWorker", spec, patience=10), *kube(s, "check")]

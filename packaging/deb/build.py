@@ -52,7 +52,8 @@ def add_program(root: Path, dependencies: Path) -> None:
 def add_documents(root: Path) -> None:
     for folder in ("docs", "examples"):
         shutil.copytree(CHECKOUT / folder, root / DOC / folder)
-    shutil.copy(CHECKOUT / "README.md", root / DOC)
+    for page in ("README.md", "CONTRIBUTING.md"):
+        shutil.copy(CHECKOUT / page, root / DOC)
     put(root / "usr/share/bash-completion/completions/devwarden", shtab.complete(build_parser()))
     about = {
         "project_name": f"devwarden {VERSION}",

@@ -35,9 +35,8 @@ class HcaPaths(Struct, frozen=True):
 def paths_of(device: str, name: str = "") -> HcaPaths:
     function = sysfs.pci_function(device)
     physical = function and (follow(f"{function}/physfn") or function)
-    return HcaPaths(
-        device, function, physical, os.path.basename(physical).rpartition(".")[0] or name
-    )
+    adapter = os.path.basename(physical).rpartition(".")[0] or name
+    return HcaPaths(device, function, physical, adapter)
 
 
 def locate(tree: sysfs.Tree, name: str) -> HcaPaths:

@@ -31,7 +31,9 @@ class Worker(Generic[Spec]):
     niceness: ClassVar[int] = 10
 
     def __init_subclass__(cls) -> None:
-        cls.spec_type = get_args(vars(cls)["__orig_bases__"][0])[0]
+        """Take the type of the spec from the base class, as in `Worker[CardSpec]`."""
+        super().__init_subclass__()
+        cls.spec_type = get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
 
     def __init__(self, host: Host, spec: Spec, memo: Any) -> None:
         self.host = host
