@@ -8,14 +8,14 @@ from devwarden.proto.settings import Cpu, NodeInfo
 from devwarden.workers.cpu.pinning.checks import findings
 from devwarden.workers.cpu.pinning.nri import deadlock_risk
 from devwarden.workers.cpu.pinning.stops import unfinished_stops
-from tests.kit.runtime import RuntimeClient
+from tests.kit.runtime import Runtime
 
 
 @pytest.fixture
 def runtime():
     # pytest's own folders can be too long for a socket's path.
     with tempfile.TemporaryDirectory() as folder:
-        runtime = RuntimeClient(Path(folder))
+        runtime = Runtime(Path(folder))
         yield runtime
         runtime.stop_serving()
 
