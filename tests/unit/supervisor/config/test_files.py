@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from devwarden.proto import yamltree
 from devwarden.proto.documents import BadFile, read_text
 from devwarden.proto.settings import Compat, Settings
 from devwarden.supervisor.config import load as config
@@ -48,6 +49,50 @@ def test_encodings_and_line_endings(load, tmp_path, saved):
     assert poolfile.parse("p", read_text(str(tmp_path / "p"))).pools[0].cpus == (1, 2)
 
 
+def pasted(text):
+    """Return the text as a web page gives it, with a no-break space for each space."""
+    return text.replace(" ", "\xa0")
+
+
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        ('" a b "', " a b "),
+        ("'a b\\'", "a b\\"),
+        ('"a\\" # b\\\\"', 'a" # b\\'),
+        ('"""\na "b" \\""" c""""', 'a "b" """ c"'),
+        ("'''a\n 'b' c'''''", "a\n 'b' c''"),
+    ],
+)
+def test_toml_keeps_a_no_break_space_only_in_a_string(load, written, value):
+    text = f"""[[hooks]] # It's "odd\n  command = [ "/bin/echo", {written} , '', "c d" ] """
+    assert load(pasted(text)).hooks[0].command == ("/bin/echo", pasted(value), "", pasted("c d"))
+
+
+def test_the_state_folder_is_found_in_a_pasted_config_that_is_refused(tmp_path):
+    put(tmp_path / "d.toml", pasted('[[rdma\n  [paths]\n  state_dir = "/a b"'))
+    assert config.salvage_paths({"config": str(tmp_path / "d.toml")}).state_dir == "/a\xa0b"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "é😀: it's bare # it's\nlist:\n  - &x \"a \\\" b\"\n  - 'c '' d' \n  - *x\n \n",
+        ' {"é\\ud83d\\ude00": "it\'s\\u0020bare",\n\t"list": [ "a \\" b", "c \' d", "a \\" b" ] }',
+    ],
+    ids=["YAML", "JSON"],
+)
+def test_yaml_and_json_keep_a_no_break_space_only_in_quotes(tmp_path, text):
+    put(tmp_path / "p", pasted(text))
+    values = [pasted(each) for each in ('a " b', "c ' d", 'a " b')]
+    document = yamltree.parse("p", read_text(str(tmp_path / "p")))
+    assert document.plain() == {"é😀": "it's bare", "list": values}
+
+
+def test_a_manifest_is_parsed_as_the_kubelet_will_get_it():
+    assert yamltree.parse("p", "a: b\xa0c", like_kubelet=True).plain() == {"a": "b\xa0c"}
+
+
 def test_toml_spellings(load):
     tidy = '[[intel_gpu]]\nslots = 2\nplacement = "packed"\nallow_ids = ["0bd5", "4905", "56c0"]'
     loose = (
@@ -60,11 +105,11 @@ def test_hex_is_a_number_where_one_is_wanted_and_its_digits_where_text_is(load):
     settings = load("""
         [[intel_gpu]]
         slots = 0x10
-        allow_ids = [0x1021, 4129, 0X56C0, 0XA]
+        allow_ids = [0x1021, 4129, 0x56C0, 0xA]
         [node]
         name = '''
         0x1f'''
-        labels = { rack = 0x0A, row = 10, "0X" = "0Xa", a = 0X1F, b = 0x1_0 }
+        labels = { rack = 0x0A, row = 10, 0X1 = "0Xa", a = "0X1F", b = 0x1_0 }
     """)
     assert settings.intel_gpu[0].slots == 16
     assert settings.intel_gpu[0].allow_ids == ("1021", "4129", "56c0", "000a")
@@ -72,10 +117,51 @@ def test_hex_is_a_number_where_one_is_wanted_and_its_digits_where_text_is(load):
     assert settings.node.labels == {
         "rack": "0x0A",
         "row": "10",
-        "0X": "0Xa",
+        "0X1": "0Xa",
         "a": "0X1F",
         "b": "16",
     }
+
+
+CAPITAL_PREFIXES = """\
+# It's 0X1 in a comment.
+node.labels = { 0X2 = "0X3 \\" 0X4", a-0X5 = '0X6', rack = 0X1F }
+hooks.command = ['/bin/echo', '''
+0X7'''', 0X8]
+[[intel_gpu]]
+allow_ids = [0x1021, # "
+    0X56C0,0XA]
+"""
+
+
+@pytest.mark.parametrize(
+    ("text", "line", "digits"),
+    [
+        ("[[rdma]]\nselect.vendors = [0X15B3]", 2, "15B3"),
+        (CAPITAL_PREFIXES, 2, "1F"),
+        (CAPITAL_PREFIXES.replace("0X1F", "1"), 4, "8"),
+    ],
+    ids=["a list", "after keys and strings", "after a long string"],
+)
+def test_a_bare_number_with_a_capital_x_is_told_how_to_be_written(load, text, line, digits):
+    fix = f'0X{digits} is not valid TOML; write 0x{digits} with a small x, or "0X{digits}" in'
+    with pytest.raises(config.ConfigError, match=rf"d\.toml:{line}: {fix}"):
+        load(text)
+
+
+def test_a_stored_config_with_such_numbers_means_what_it_meant():
+    stored = config.ConfigFiles("/d.toml", {"/d.toml": CAPITAL_PREFIXES}, {})
+    rebuilt = config.rebuild(stored, {"config": "/d.toml"})
+    settings = rebuilt.settings
+    assert settings.node.labels == {"0X2": '0X3 " 0X4', "a-0X5": "0X6", "rack": "0X1F"}
+    assert settings.hooks[0].command == ("/bin/echo", "0X7'", "0X8")
+    assert settings.intel_gpu[0].allow_ids == ("1021", "56c0", "000a")
+    assert config.rebuild(rebuilt.files, {"config": "/d.toml"}) == rebuilt
+
+
+def test_the_state_folder_is_found_beside_such_a_number(tmp_path):
+    put(tmp_path / "d.toml", 'paths.state_dir = "/s"\nrdma.select.vendors = [0X15B3]')
+    assert config.salvage_paths({"config": str(tmp_path / "d.toml")}).state_dir == "/s"
 
 
 def test_a_flag_beats_a_variable_beats_the_file(load, monkeypatch, tmp_path):
@@ -180,6 +266,8 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("pools:\n\ta: 1", "p:2: .*indent with spaces"),
         ("just words", "expected keys with values"),
         ("pools: \x01", "not valid YAML"),
+        (pasted("pools:\n  a: {cpus: 1}\n b: 'c"), "p:3: is not valid YAML"),
+        (pasted("- " * 300_000), "nested more than 20 deep"),
     ],
     ids=lambda value: value[:20],
 )
