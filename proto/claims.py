@@ -5,7 +5,7 @@ import zlib
 
 from msgspec import Struct
 
-from devwarden.proto.checkpoint import file_stamp
+from devwarden.proto.files.checkpoint import file_stamp
 
 DRIVER = "devwarden.local"
 # The kubelet's record of claims, beneath its root.

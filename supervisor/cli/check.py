@@ -7,8 +7,8 @@ from typing import Any, get_args
 
 from devwarden.proto.claims import socket_path
 from devwarden.proto.devices import DRA_PREFIX
-from devwarden.proto.documents import closest, not_offered
 from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Fact, Finding, Findings
+from devwarden.proto.files.documents import closest, not_offered
 from devwarden.proto.jobs import checkers
 from devwarden.proto.problems import KindOfFile
 from devwarden.proto.settings import Settings

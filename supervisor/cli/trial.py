@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from devwarden.proto import control, cpulist
-from devwarden.proto.documents import find_files
+from devwarden.proto.files.documents import find_files
 from devwarden.proto.settings import Cpu
 from devwarden.proto.status import DeviceStatus, Status
 from devwarden.supervisor.cli.fake_kubelet import FakeKubelet

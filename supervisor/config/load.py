@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from devwarden.proto.documents import MAX_BYTES, BadFile, find_files, read_text
+from devwarden.proto.files.documents import MAX_BYTES, BadFile, find_files, read_text
 from devwarden.proto.flags import DEFAULT_CONFIG
 from devwarden.proto.settings import Paths, Settings, StaticPodSettings, Table
 from devwarden.supervisor.config import overrides, toml_file

@@ -60,7 +60,7 @@ def _overridden(settings: Settings, name: str, values: Mapping[str, Given]) -> A
 
 
 def _parse(path: str, text: str, form: FlagFile) -> dict[str, Given]:
-    from devwarden.proto import yamltree
+    from devwarden.proto.files import yamltree
 
     document = yamltree.parse(path, text)
     document.get("version").choice(*form.versions)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 import msgspec
 
-from devwarden.proto.documents import did_you_mean
+from devwarden.proto.files.documents import did_you_mean
 from devwarden.proto.settings import Argument, PathName, PciId, Table, pci_id
 from devwarden.supervisor.config.toml_file import Hex
 

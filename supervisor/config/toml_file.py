@@ -4,7 +4,7 @@ import re
 import tomllib
 from typing import Any
 
-from devwarden.proto.documents import NO_BREAK_SPACE, BadFile, read_text
+from devwarden.proto.files.documents import NO_BREAK_SPACE, BadFile, read_text
 
 # Each string or comment. One that is never closed matches too, which keeps a search linear.
 _STRING_OR_COMMENT = "|".join(

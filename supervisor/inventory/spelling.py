@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from devwarden.proto import cpulist
 from devwarden.proto.control import ControlError
 from devwarden.proto.devices import Attributes, Device, Skipped
-from devwarden.proto.documents import closest, did_you_mean
+from devwarden.proto.files.documents import closest, did_you_mean
 from devwarden.supervisor.inventory.allocation import DIGITS
 
 # As `status` folds rows: "cpu2-3,8", and after it the number of IDs, " x4".

@@ -11,9 +11,9 @@ import msgspec
 from google.protobuf.message import DecodeError
 from msgspec import Struct
 
-from devwarden.proto import checkpoint
 from devwarden.proto.claims import note_prefix, state_path
 from devwarden.proto.devices import DeviceNode, Grant
+from devwarden.proto.files import checkpoint
 from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from devwarden.supervisor.inventory.allocation import Allocation, Share

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from devwarden.proto import checkpoint as checkpoint_file
 from devwarden.proto.facts import Granted, Holding, KubeletPods
+from devwarden.proto.files import checkpoint as checkpoint_file
 from devwarden.proto.text import encodable
 from devwarden.supervisor.inventory.allocation import Allocation
 from devwarden.supervisor.inventory.allocations import Allocations, PodList

@@ -6,7 +6,7 @@ import re
 import socket
 from contextlib import suppress
 
-from devwarden.proto import checkpoint
+from devwarden.proto.files import checkpoint
 from devwarden.supervisor.system.folder_watch import FolderWatch
 
 KUBELET_SOCKET = "kubelet.sock"

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from devwarden.proto import isolation
-from devwarden.proto.checkpoint import NAME as CHECKPOINT
+from devwarden.proto.files.checkpoint import NAME as CHECKPOINT
 from tests.kit.host import put
 from tests.kit.runtime import Runtime, checkpoint
 from tests.rigs.waiting import wait_for

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from devwarden.proto.checkpoint import NAME as CHECKPOINT
+from devwarden.proto.files.checkpoint import NAME as CHECKPOINT
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from tests.kit.host import put
 from tests.kit.kubelet import nodes

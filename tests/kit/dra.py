@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import grpc
 
-from devwarden.proto.checkpoint import file_stamp
+from devwarden.proto.files.checkpoint import file_stamp
 from devwarden.proto.stubs import dra_pb2 as api
 from tests.kit.apiserver import DRIVER, NODE, ApiServer
 from tests.kit.host import put

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from devwarden.proto import checkpoint
+from devwarden.proto.files import checkpoint
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.proto.stubs import podresources_pb2
 from devwarden.supervisor.cli.fake_kubelet import FakeKubelet

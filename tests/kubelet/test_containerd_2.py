@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from devwarden.proto.checkpoint import NAME as CHECKPOINT
+from devwarden.proto.files.checkpoint import NAME as CHECKPOINT
 from tests.kit.host import HostTree
 from tests.rigs.jail import Jail
 from tests.rigs.node import NODE_NAME, container, pod

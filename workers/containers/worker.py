@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from devwarden.proto.checkpoint import file_stamp
 from devwarden.proto.facts import Finding, PodAnswers, PodQuestions, RuntimeCdi
+from devwarden.proto.files.checkpoint import file_stamp
 from devwarden.proto.jobs import RuntimeSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import Kind, of_kind

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from devwarden.proto import cpulist
 from devwarden.proto.devices import check_resource_name
-from devwarden.proto.documents import BadFile
+from devwarden.proto.files.documents import BadFile
 from devwarden.workers.cpu.poolfile import Pool, PoolFile
 from devwarden.workers.cpu.topology import Topology
 

@@ -5,9 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from devwarden.proto import cpulist, yamltree
-from devwarden.proto.documents import Allowance, BadFile, closest
-from devwarden.proto.yamltree import Item
+from devwarden.proto import cpulist
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.documents import Allowance, BadFile, closest
+from devwarden.proto.files.yamltree import Item
 
 # These limits apply to each file. A CPU counts once for each pool that lists it.
 MAX_POOLS = 1024

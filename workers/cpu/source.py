@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from devwarden.proto.documents import BadFile, find_files
+from devwarden.proto.files.documents import BadFile, find_files
 from devwarden.workers.cpu import choice, poolfile
 from devwarden.workers.cpu.choice import Accepted
 from devwarden.workers.cpu.poolfile import Pool, PoolFile

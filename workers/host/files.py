@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from devwarden.proto.documents import BadFile, find_files, read_text
+from devwarden.proto.files.documents import BadFile, find_files, read_text
 from devwarden.workers.host.events import FolderWatch
 from devwarden.workers.runtime.base import Worker
 

@@ -2,8 +2,8 @@
 
 import os
 
-from devwarden.proto import yamltree
-from devwarden.proto.documents import BadFile, find_files, read_text
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.documents import BadFile, find_files, read_text
 from devwarden.workers.host import sysfs
 
 

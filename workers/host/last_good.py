@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from devwarden.proto.documents import BadFile
+from devwarden.proto.files.documents import BadFile
 
 T = TypeVar("T")
 

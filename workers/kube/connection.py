@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import httpx2
 
-from devwarden.proto.checkpoint import file_stamp
+from devwarden.proto.files.checkpoint import file_stamp
 from devwarden.workers.kube import credentials, kubeconfig
 from devwarden.workers.kube.credentials import Credentials
 from devwarden.workers.kube.kubeconfig import Kubeconfig, Unusable

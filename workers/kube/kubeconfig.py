@@ -15,7 +15,7 @@ import yaml
 from lightkube.config import models
 from msgspec import Struct, field
 
-from devwarden.proto.documents import MAX_BYTES, NO_BREAK_SPACE
+from devwarden.proto.files.documents import MAX_BYTES, NO_BREAK_SPACE
 
 T = TypeVar("T")
 _EXEC_VERSIONS = [f"client.authentication.k8s.io/{v}" for v in ("v1", "v1beta1", "v1alpha1")]

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto import cpulist, yamltree
-from devwarden.proto.documents import Allowance, BadFile, OverLimit
+from devwarden.proto import cpulist
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.documents import Allowance, BadFile, OverLimit
+from devwarden.proto.files.yamltree import Item
 from devwarden.proto.settings import Compat, Rdma, Selector, pci_id
-from devwarden.proto.yamltree import Item
 from devwarden.workers.rdma.rules import Parent, Rule
 
 # These map the plugins' selector keys to ours.

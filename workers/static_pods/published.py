@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from devwarden.proto.atomic import replace_file
-from devwarden.proto.documents import BadFile, read_verbatim
+from devwarden.proto.files.documents import BadFile, read_verbatim
 from devwarden.workers.static_pods import reading
 from devwarden.workers.static_pods.empty_dirs import EmptyDirs
 from devwarden.workers.static_pods.manifest import Json, Manifest

@@ -10,9 +10,9 @@ import math
 import re
 from contextlib import suppress
 
-from devwarden.proto import yamltree
-from devwarden.proto.documents import Allowance
-from devwarden.proto.yamltree import Item
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.documents import Allowance
+from devwarden.proto.files.yamltree import Item
 from devwarden.workers.static_pods.manifest import Json, Manifest
 
 _TRUE = re.compile(r"[yY]|[yY]es|YES|[oO]n|ON|[tT]rue|TRUE")

@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from devwarden.proto.documents import read_verbatim
 from devwarden.proto.facts import Capacity, PodEventsTaken, Wishes
+from devwarden.proto.files.documents import read_verbatim
 from devwarden.proto.jobs import STATIC_POD_PUBLISHER, StaticPodsSpec
 from devwarden.proto.messages import Answer, Ask, Host, Report, Unit
 from devwarden.proto.problems import of_kind

@@ -7,7 +7,7 @@ from itertools import islice
 
 from msgspec import Struct
 
-from devwarden.proto.documents import Allowance, BadFile, read_verbatim
+from devwarden.proto.files.documents import Allowance, BadFile, read_verbatim
 from devwarden.workers.static_pods import reading, validation
 from devwarden.workers.static_pods.manifest import Manifest
 

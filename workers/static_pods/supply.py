@@ -8,10 +8,10 @@ from functools import cached_property
 import msgspec
 from msgspec import Struct
 
-from devwarden.proto import checkpoint
 from devwarden.proto.devices import natural
-from devwarden.proto.documents import not_offered
 from devwarden.proto.facts import Capacity, Held
+from devwarden.proto.files import checkpoint
+from devwarden.proto.files.documents import not_offered
 from devwarden.workers.host.sockets import first_listening
 from devwarden.workers.static_pods.manifest import Manifest
 from devwarden.workers.static_pods.records import Devices, Run

@@ -13,8 +13,8 @@ from itertools import islice
 
 from msgspec import inspect
 
-from devwarden.proto.documents import BadFile, closest, did_you_mean
-from devwarden.proto.yamltree import Item
+from devwarden.proto.files.documents import BadFile, closest, did_you_mean
+from devwarden.proto.files.yamltree import Item
 from devwarden.workers.static_pods import manifest
 from devwarden.workers.static_pods.manifest import is_extended
 from devwarden.workers.static_pods.reading import field, scalar

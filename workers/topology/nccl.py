@@ -4,7 +4,7 @@ import re
 from xml.parsers import expat
 
 from devwarden.proto.devices import Place
-from devwarden.proto.documents import Allowance, BadFile
+from devwarden.proto.files.documents import Allowance, BadFile
 from devwarden.workers.host.sysfs import PCI_ADDRESS
 
 MAX_ELEMENTS = 20_000

@@ -11,8 +11,8 @@ import msgspec
 import tomlkit
 from msgspec.structs import replace
 
-from devwarden.proto.documents import BadFile, find_files, read_text
 from devwarden.proto.facts import Fact, NodeLabels
+from devwarden.proto.files.documents import BadFile, find_files, read_text
 from devwarden.proto.jobs import KUBE_MEMO
 from devwarden.proto.kinds import KINDS, with_default_tables
 from devwarden.proto.kinds.entry import ConfigFile

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 from xml.etree import ElementTree
 
-from devwarden.proto import yamltree
-from devwarden.proto.documents import BadFile, closest
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.documents import BadFile, closest
 from devwarden.proto.kinds.entry import ConfigFile, Entries, Format
 from devwarden.proto.text import LEFT_OUT
 

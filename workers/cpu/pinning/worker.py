@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from devwarden.proto import checkpoint, cpulist
+from devwarden.proto import cpulist
 from devwarden.proto.claims import state_stamp
 from devwarden.proto.facts import Confined, Granted
+from devwarden.proto.files import checkpoint
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.workers.cpu.pinning import cpu_manager, inheritance

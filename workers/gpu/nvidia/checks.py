@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from devwarden.proto.documents import BadFile, read_text
 from devwarden.proto.facts import Finding
+from devwarden.proto.files.documents import BadFile, read_text
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia import compat

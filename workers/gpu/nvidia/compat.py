@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto import yamltree
 from devwarden.proto.devices import check_resource_name
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.yamltree import Item
 from devwarden.proto.settings import Nvidia
-from devwarden.proto.yamltree import Item
 from devwarden.workers.gpu.nvidia.selection import Slicing
 
 # We ignore these keys. At these values, they change nothing that a pod sees.

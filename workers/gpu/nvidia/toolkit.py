@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 
-from devwarden.proto.documents import BadFile, find_files
+from devwarden.proto.files.documents import BadFile, find_files
 from devwarden.workers.host.sysfs import Tree
 
 CDI_KIND = "nvidia.com/gpu"

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from devwarden.proto import yamltree
-from devwarden.proto.documents import BadFile, read_text
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.documents import BadFile, read_text
 from devwarden.proto.settings import Compat, Settings
 from devwarden.supervisor.config import load as config
 from devwarden.workers.cpu import poolfile

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from devwarden.proto.checkpoint import NAME
+from devwarden.proto.files.checkpoint import NAME
 from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from devwarden.supervisor.inventory.allocation import Share

@@ -53,9 +53,9 @@ def test_a_fatal_xid_ends_only_with_the_proof_of_a_reset():
 
 def test_a_card_that_still_counts_ecc_errors_has_not_been_reset():
     """A reset clears the count, whereas the fault can also pass without one."""
-    with_errors = Reading("it needs a reset", needs_reset=True, ecc_errors=2)
-    assert "fatal XID 48" in after(48, with_errors, Reading(ecc_errors=2))
-    assert after(48, with_errors, Reading(ecc_errors=2), CLEAN) == ""
+    with_errors = CardReading("it needs a reset", needs_reset=True, ecc_errors=2)
+    assert "fatal XID 48" in after(48, with_errors, CardReading(ecc_errors=2))
+    assert after(48, with_errors, CardReading(ecc_errors=2), CLEAN) == ""
 
 
 def test_ignoring_an_xid_lifts_its_strike():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from devwarden.proto.documents import BadFile
+from devwarden.proto.files.documents import BadFile
 from devwarden.workers.host.last_good import parse_or_last_good
 
 KEPT = "its last good content stays in force"

@@ -1,7 +1,7 @@
 import pytest
 
 from devwarden.proto.devices import Place
-from devwarden.proto.documents import BadFile, read_text
+from devwarden.proto.files.documents import BadFile, read_text
 from devwarden.workers.topology.nccl import parse
 
 FILE = """<?xml version="1.0" encoding="UTF-16"?>

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from yaml.composer import Composer
 
-from devwarden.proto.documents import NO_BREAK_SPACE, Allowance, BadFile, did_you_mean
+from devwarden.proto.files.documents import NO_BREAK_SPACE, Allowance, BadFile, did_you_mean
 
 MAX_VALUES = 50_000
 MAX_CHARACTERS = 4 << 20

@@ -1,0 +1,1 @@
+"""Reads the files that both the supervisor and the workers need."""
