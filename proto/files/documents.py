@@ -1,4 +1,4 @@
-"""Reading the files that people write, however their editor saved them."""
+"""Reads the files that people write, however their editor saved them."""
 
 import fnmatch
 import glob
@@ -28,7 +28,7 @@ class OverLimit(BadFile):
 
 
 class Allowance:
-    """A limit on how much of something is read, so that reading stays quick."""
+    """Limits how much of something is read, so that reading stays quick."""
 
     def __init__(self, most: int, wrong: str) -> None:
         """`wrong` has a {} for the limit."""
@@ -72,7 +72,7 @@ read_text = read_verbatim
 
 
 def find_files(pattern: str) -> list[str]:
-    """The glob's matches in order, less what editors and package managers leave behind."""
+    """Return the glob's matches in order, less what editors and package managers leave behind."""
     folder, name = os.path.split(pattern)
     if not glob.has_magic(pattern):
         return [pattern] if os.path.lexists(pattern) else []

@@ -1,4 +1,4 @@
-"""YAML and JSON as a tree that knows its lines, and in which every scalar stays text.
+"""Reads YAML and JSON as a tree that knows its lines, and in which every scalar stays text.
 
 A loader's own guessing would read the CPU list 010 as 8 and the PCI ID 1e10 as a float.
 """
@@ -23,12 +23,12 @@ _ESCAPE = re.compile(r"\\\\|(\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-f
 
 
 class Item:
-    """A view of one YAML node, whose errors name the file, the line and the key."""
+    """Wraps one YAML node, so that its errors name the file, the line and the key."""
 
     def __init__(self, path: str, line: int, name: str, node: yaml.Node | None) -> None:
         self.path = path
         self.line = line
-        # Its key, or that of the list that it is in.
+        # This is its key, or that of the list that it is in.
         self.name = name
         self._node = node
 
@@ -59,7 +59,7 @@ class Item:
 
     @property
     def is_bare(self) -> bool:
-        """A value without quotes, which other programs may take for a number or a boolean."""
+        """Return whether it lacks quotes, so that other programs may take it for a number."""
         return isinstance(self._node, yaml.ScalarNode) and not self._node.style
 
     def error(self, wrong: str) -> BadFile:
@@ -71,7 +71,7 @@ class Item:
         return self.value or {}
 
     def get(self, key: str) -> "Item":
-        """The key in any letter case, as Go programs read it. Without it, an empty item."""
+        """Find a key in any letter case, as Go programs do. A missing key gives an empty item."""
         for name, item in self.table().items():
             if name.lower() == key.lower():
                 return item
@@ -102,7 +102,7 @@ class Item:
         return int(text)
 
     def choice(self, *choices: str) -> str:
-        """One of the choices, in any letter case. The first is the default."""
+        """Return the choice that is written, in any letter case. The first is the default."""
         text = self.text()
         for choice in choices:
             if text.lower() in ("", choice.lower()):
@@ -113,19 +113,18 @@ class Item:
         return self.choice("false", "true", "no", "yes") in ("true", "yes")
 
     def plain(self) -> object:
-        """The same as lists, dicts and text."""
+        """Return the value as lists, dicts and text."""
         if isinstance(self.value, dict):
             return {name: item.plain() for name, item in self.value.items()}
         return [item.plain() for item in self.value] if isinstance(self.value, list) else self.value
 
 
-def _line(place: Any) -> int:
-    """Of a node or an event."""
-    return int(place.start_mark.line) + 1
+def _line(node_or_event: Any) -> int:
+    return int(node_or_event.start_mark.line) + 1
 
 
 class _Loader(Composer, yaml.CBaseLoader):
-    """PyYAML's own composer on libyaml's parser, with limits.
+    """Runs PyYAML's own composer on libyaml's parser, with limits.
 
     libyaml's composer has none, and deep nesting overflows its stack.
     """
@@ -140,7 +139,7 @@ class _Loader(Composer, yaml.CBaseLoader):
         self._characters = Allowance(MAX_CHARACTERS, f"holds over {{}} characters {expanded}")
         self._shared = shared
         self._repeats = repeats
-        # Each anchor's last complete node, and the values and characters that it expands to.
+        # This has each anchor's last complete node, and its expanded values and characters.
         self._anchored: dict[str, tuple[yaml.Node, int, int]] = {}
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
@@ -187,7 +186,7 @@ class _Loader(Composer, yaml.CBaseLoader):
 
 
 def render(plain: object) -> str:
-    """Text that `parse` reads back as the same values."""
+    """Return text that `parse` reads back as the same values."""
     return yaml.safe_dump(plain, sort_keys=False)
 
 
@@ -209,7 +208,7 @@ def _with_plain_layout(path: str, text: str) -> str:
 def parse(
     path: str, text: str, values: Allowance | None = None, *, like_kubelet: bool = False
 ) -> Item:
-    """The file's one document. Blank documents around it do not count.
+    """Return the file's one document. Blank documents around it do not count.
 
     `values` is a limit that this file shares with others. `like_kubelet`: later documents are
     passed over, the last of a repeated key counts, and a no-break space is never taken for a space.

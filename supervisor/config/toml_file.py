@@ -6,7 +6,7 @@ from typing import Any
 
 from devwarden.proto.files.documents import NO_BREAK_SPACE, BadFile, read_text
 
-# Each string or comment. One that is never closed matches too, which keeps a search linear.
+# This matches each string or comment, even one that is never closed, so a search stays linear.
 _STRING_OR_COMMENT = "|".join(
     (
         r'"""(?:\\.?|[^\\])*?(?:"{3,5}|\Z)',
@@ -16,12 +16,12 @@ _STRING_OR_COMMENT = "|".join(
         r"#[^\n]*+",
     )
 )
-# A value such as 0X15B3. A key may be spelled in the same way, and is valid.
+# This matches a value such as 0X15B3. A key may be spelled in the same way, and is valid.
 _CAPITAL_HEX = r"(?<![\w.-])0X[0-9a-fA-F]++(?![\w-]|[ \t]*+[=.])"
 
 
 class Hex(int):
-    """A number written as 0x15b3. Where text is wanted, such as a PCI ID, its digits count."""
+    """Keeps the digits of a number written as 0x15b3, for where text such as a PCI ID is wanted."""
 
     written: str
 
