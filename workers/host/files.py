@@ -11,7 +11,7 @@ from devwarden.proto.files.documents import BadFile, find_files, read_text
 from devwarden.workers.host.events import FolderWatch
 from devwarden.workers.runtime.base import Worker
 
-# Long enough for an editor to move the old file away and write the new one.
+# This many seconds are enough for an editor to move the old file away and write the new one.
 SETTLE = 0.25
 # A writer that has been idle this long is taken to be done. NFS refuses leases with no writer.
 WRITER_LIMIT = 60.0
@@ -69,7 +69,7 @@ class EditedFiles:
         return self._seen != self._read
 
     def refresh(self, paths: Sequence[str], folders: Sequence[str]) -> bool:
-        """Bring `texts` up to date, unless the files are changing. True if they were read."""
+        """Update `texts`, unless the files are changing. Return whether they were read."""
         self._watch.add(folders)
         signatures = [_signature(path) for path in paths]
         if signatures != self._seen and self._seen is not None:

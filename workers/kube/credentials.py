@@ -1,4 +1,4 @@
-"""What proves to the API server who we are: from the kubeconfig, or from its exec plugin."""
+"""Gets the credentials for the API server from the kubeconfig, or from its exec plugin."""
 
 import asyncio
 import base64
@@ -16,7 +16,7 @@ from msgspec import Struct
 from devwarden.workers.kube.kubeconfig import Exec, Kubeconfig, Unusable
 from devwarden.workers.runtime import process
 
-# Seconds that a plugin may take.
+# A plugin may take this many seconds.
 EXEC_LIMIT = 30.0
 
 
@@ -25,13 +25,11 @@ class Credentials(Struct, frozen=True):
 
     authorization: str
     client_pem: bytes
-    # Unix time.
+    # This is Unix time.
     expires: float = math.inf
 
 
 class _Status(Struct, frozen=True, rename="camel"):
-    """The part of an ExecCredential that a plugin fills in."""
-
     token: str = ""
     client_certificate_data: str = ""
     client_key_data: str = ""
@@ -39,7 +37,7 @@ class _Status(Struct, frozen=True, rename="camel"):
 
 
 class _ExecCredential(Struct, frozen=True):
-    """What a plugin prints."""
+    """A plugin prints this."""
 
     status: _Status
 

@@ -1,4 +1,4 @@
-"""A kubeconfig's current context, read as kubectl reads it. No error quotes the file."""
+"""Reads a kubeconfig's current context as kubectl does. No error quotes the file."""
 
 import base64
 import os
@@ -46,8 +46,6 @@ class User(models.User):
 
 
 class Kubeconfig(Struct, frozen=True):
-    """The cluster and the user of the current context."""
-
     path: str
     cluster: Cluster
     user: User
@@ -61,13 +59,13 @@ class Kubeconfig(Struct, frozen=True):
         return os.path.join(os.path.dirname(self.path), path)
 
     def files(self) -> list[str]:
-        """Those that it names, any of which may be replaced when credentials are rotated."""
+        """Return the files that it names. Any may be replaced when credentials are rotated."""
         user = self.user
         named = user.token_file, user.client_cert, user.client_key
         return [self.beside(path) for path in (*named, self.cluster.certificate_auth) if path]
 
     def content(self, data: str | None, path: str | None) -> bytes:
-        """Of something that is given either in base64 or as a file."""
+        """Return something that is given either in base64 or as a file."""
         if data or not path:
             return base64.b64decode(data or "")
         try:
@@ -80,14 +78,14 @@ class Kubeconfig(Struct, frozen=True):
         return self.content(cluster.certificate_auth_data, cluster.certificate_auth)
 
     def client_pem(self) -> bytes:
-        """The certificate and its key. The kubelet keeps both in one file."""
+        """Return the certificate and its key. The kubelet keeps both in one file."""
         user = self.user
         certificate = self.content(user.client_cert_data, user.client_cert)
         key = self.content(user.client_key_data, user.client_key)
         return certificate and b"\n".join((certificate, key))
 
     def tls(self, client_pem: bytes) -> ssl.SSLContext:
-        # Not create_default_context. From Python 3.13 that refuses a CA which lacks extensions,
+        # From Python 3.13, create_default_context would refuse a CA which lacks extensions,
         # as those of clusters made before 2020 do, although every other client takes it.
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -128,7 +126,7 @@ def _read(path: str) -> bytes:
 
 
 def _as_path(data: bytes, files: ExitStack) -> str:
-    """A path, as OpenSSL wants one, to a file that has no name and is never left behind."""
+    """Return a path for OpenSSL, to a file that has no name and is never left behind."""
     file = files.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
     file.write(data)
     return f"/proc/self/fd/{file.fileno()}"
