@@ -1,15 +1,16 @@
-"""`devwarden check`: the config, the pool files and the node, with a fix for each finding."""
+"""`devwarden check` checks the config, the pool files and the node, and names each fix."""
 
 import os
 from collections.abc import Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, get_args
 
 from devwarden.proto.claims import socket_path
 from devwarden.proto.devices import DRA_PREFIX
-from devwarden.proto.documents import closest, not_offered
 from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Fact, Finding, Findings
-from devwarden.proto.kinds import checkers
+from devwarden.proto.files.documents import closest, not_offered
+from devwarden.proto.jobs import checkers
+from devwarden.proto.problems import KindOfFile
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.supervisor.cli.client import print_json
@@ -27,8 +28,8 @@ from devwarden.supervisor.kubelet.plugin_dir import (
 from devwarden.supervisor.system.control_socket import group_id
 
 _CORRECT = "correct this, then check again"
-# The kinds of problem that lie in what the user wrote.
-_IN_FILES = ("config", "pool_file", "compat_file", "topology_file", "resource")
+# Problems of these kinds lie in what the user wrote.
+_IN_FILES = *get_args(KindOfFile), "resource"
 _FIXES = {
     "worker": "see `dmesg`: if the driver or the firmware is stuck, reset the card or reboot",
     "device": "see `dmesg`, and that the driver is loaded",
@@ -145,7 +146,7 @@ def refused(why: str) -> list[Finding]:
 
 
 def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[Finding]:
-    """From a survey that has run the `checkers`."""
+    """Return all findings, given the outcome of a survey that has run the `checkers`."""
     declared = {each for fact in facts if isinstance(fact, DeclaredPlaces) for each in fact.places}
     found = [fact for fact in facts if isinstance(fact, Findings)]
     on_node = [each for f in found for each in (*f.findings, *_unknown_resources(status, f))]

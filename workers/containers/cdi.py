@@ -10,15 +10,13 @@ import msgspec
 from msgspec import Struct
 
 from devwarden.proto.stubs import cri_pb2 as pb
-from devwarden.workers.cpu.pinning.cri import Cri
+from devwarden.workers.host.cri import Cri
 
 # These are the first versions that take CDI names from the kubelet's request.
 _FIRST_WITH_CDI = {"containerd": (1, 7, 2), "cri-o": (1, 28, 0)}
 
 
 class _Config(Struct, frozen=True):
-    """The part of containerd's config that matters here."""
-
     enableCDI: bool | None = None
     cdiSpecDirs: list[str] | None = None
 
@@ -47,7 +45,7 @@ def objection(runtime: str, config: str, cdi_dir: str) -> str:
 
 
 def ask(cri: Cri, cdi_dir: str, seconds: float) -> str:
-    """Return why the runtime would ignore our specs, or "". `cri.greet` must have succeeded."""
+    """Return why the runtime would ignore our specs, or "". `cri.version` must be known."""
     answer = cri.call("Status", pb.StatusRequest(verbose=True).SerializeToString(), seconds)
     config = pb.StatusResponse.FromString(answer).info.get("config", "")
     return objection(cri.version, config, cdi_dir)

@@ -1,5 +1,6 @@
 """The worker of one exclusive or shared pool."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
@@ -10,24 +11,25 @@ from devwarden.proto.devices import (
     Device,
     Grant,
     Location,
+    Marker,
     Offer,
     Resource,
     Scale,
-    Sign,
     Skipped,
     env_name,
 )
+from devwarden.proto.kinds.cpu import KIND
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import Cpu
 from devwarden.workers.cpu.poolfile import Pool
 from devwarden.workers.cpu.topology import CpuInfo, Topology
 from devwarden.workers.host import events
+from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker
+from devwarden.workers.runtime.health import HealthFinding
 
 
 class PoolSpec(Struct, frozen=True):
-    """One pool, as the scanner read it."""
-
     table: Cpu
     pool: Pool
     # The scanner passes on each CPU's topology, since sysfs forgets it while the CPU is offline.
@@ -38,6 +40,10 @@ def resource_name(table: Cpu, pool: Pool) -> str:
     return f"{table.resource_prefix}/{pool.name}"
 
 
+def _resource(table: Cpu, pool: Pool, **fields: Any) -> Resource:
+    return Resource(resource_name(table, pool), KIND.name, hotplug=False, role="cpu", **fields)
+
+
 def _device(cpu: CpuInfo, threads: tuple[int, ...], names: list[str], fault: str = "") -> Device:
     return Device(
         name=f"cpu{cpu.number}",
@@ -46,7 +52,7 @@ def _device(cpu: CpuInfo, threads: tuple[int, ...], names: list[str], fault: str
         fault=fault,
         location=Location(cpu.numa, cache=cpu.cache, core=cpu.siblings[0]),
         hardware=tuple(f"cpu{thread}" for thread in threads),
-        signs=tuple(Sign(f"EXCLUSIVE_CPUS={thread}", f"cpu{thread}") for thread in threads),
+        markers=tuple(Marker(f"EXCLUSIVE_CPUS={thread}", f"cpu{thread}") for thread in threads),
         grant=Grant(env=dict.fromkeys(names, cpulist.render(threads))),
         details={"probe": "sysfs"},
     )
@@ -54,6 +60,13 @@ def _device(cpu: CpuInfo, threads: tuple[int, ...], names: list[str], fault: str
 
 def _skip(number: int, reason: str) -> Skipped:
     return Skipped(f"cpu{number}", f"cpu{number}", reason)
+
+
+def _findings(cpu: int, threads: tuple[int, ...], topology: Topology) -> Iterator[HealthFinding]:
+    if cpu not in topology.online:
+        yield HealthFinding("fail", "offline")
+    elif offline := cpulist.render(set(threads) - topology.online):
+        yield HealthFinding("fail", f"its sibling, CPU {offline}, is offline")
 
 
 def exclusive(table: Cpu, pool: Pool, topology: Topology) -> Report:
@@ -66,33 +79,16 @@ def exclusive(table: Cpu, pool: Pool, topology: Topology) -> Report:
         if first != cpu.number:
             skipped.append(_skip(cpu.number, f"granted together with its sibling cpu{first}"))
             continue
-        fault, offline = "", cpulist.render(set(threads) - topology.online)
-        if offline:
-            fault = (
-                f"its sibling, CPU {offline}, is offline" if first in topology.online else "offline"
-            )
+        fault = "; ".join(health.failures(_findings(first, threads, topology)))
         devices.append(_device(cpu, threads, names, fault))
-    resource = Resource(
-        resource_name(table, pool),
-        "cpu",
-        "compact",
-        dict.fromkeys(names, "ranges"),
-        hotplug=False,
-        role="cpu",
-    )
+    resource = _resource(table, pool, placement="compact", joins=dict.fromkeys(names, "ranges"))
     return Report(offers=(Offer(resource, tuple(devices)),), skipped=tuple(skipped))
 
 
 def shared(table: Cpu, pool: Pool, topology: Topology) -> Report:
-    resource = Resource(
-        resource_name(table, pool),
-        "cpu",
-        joins={"SHARED_CPUS": "ranges"},
-        bundle=Bundle(table.units_per_cpu, per_device=True),
-        scale=Scale("[cpu] units_per_cpu", table.units_per_cpu),
-        hotplug=False,
-        role="cpu",
-    )
+    bundle = Bundle(table.units_per_cpu, per_device=True)
+    scale = Scale("[cpu] units_per_cpu", table.units_per_cpu)
+    resource = _resource(table, pool, joins={"SHARED_CPUS": "ranges"}, bundle=bundle, scale=scale)
     online = [topology.info(cpu) for cpu in pool.cpus if cpu in topology.online]
     devices = tuple(_device(cpu, (cpu.number,), ["SHARED_CPUS"]) for cpu in online)
     reason = f"offline, so it adds nothing to {pool.name}"
@@ -101,10 +97,6 @@ def shared(table: Cpu, pool: Pool, topology: Topology) -> Report:
 
 
 class PoolWorker(Worker[PoolSpec]):
-    """Follows which of one pool's CPUs are online."""
-
-    spec_type = PoolSpec
-
     def __init__(self, host: Host, spec: PoolSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._topology = Topology(self.tree)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from devwarden.proto.documents import BadFile, find_files
+from devwarden.proto.files.documents import BadFile, find_files
 from devwarden.workers.cpu import choice, poolfile
 from devwarden.workers.cpu.choice import Accepted
 from devwarden.workers.cpu.poolfile import Pool, PoolFile
@@ -15,8 +15,6 @@ from devwarden.workers.runtime.base import Worker
 
 
 class PoolSource:
-    """The pools in force, and what is wrong with the files that they come from."""
-
     def __init__(self, worker: Worker[Any]) -> None:
         self.topology = Topology(worker.tree)
         self.accepted: Accepted | None = None

@@ -49,7 +49,7 @@ class ApiTrouble(Exception):
 
 
 class ApiServer:
-    """Every call that devwarden makes. Each raises only ApiTrouble."""
+    """Makes every call that devwarden needs. Each raises only ApiTrouble."""
 
     def __init__(self, node: NodeInfo) -> None:
         self.name = node.name
@@ -81,7 +81,6 @@ class ApiServer:
         await self._watch(_Node, {"metadata.name": self.name}, None, until)
 
     async def pods(self, namespace: str = "*") -> list[Object]:
-        """List the pods on this node."""
         fields = {"spec.nodeName": self.name}
         async with self._request():
             return [
@@ -164,9 +163,9 @@ class ApiServer:
         except TimeoutError:
             raise ApiTrouble(f"{self} does not answer") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, msgspec.MsgspecError) as error:
-            raise self._trouble_behind(error) from None
+            raise self._root_cause(error) from None
 
-    def _trouble_behind(self, error: BaseException) -> ApiTrouble:
+    def _root_cause(self, error: BaseException) -> ApiTrouble:
         """Report the root cause. httpx often says nothing, or "All connection attempts failed"."""
         while earlier := error.__cause__ or error.__context__:
             error = earlier

@@ -1,4 +1,4 @@
-"""The duties that one config calls for, side by side on one event loop."""
+"""The controllers that one config calls for, side by side on one event loop."""
 
 import asyncio
 import time
@@ -6,48 +6,41 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from devwarden.proto.facts import (
-    Census,
-    DeviceEvents,
-    Finding,
-    Granted,
-    Listing,
-    MigStrategy,
-    Slices,
-)
-from devwarden.proto.kinds import KUBE, KubeSpec
+from devwarden.proto.facts import Census, DeviceEvents, Fact, Finding, Slices
+from devwarden.proto.jobs import KUBE, KubeSpec
+from devwarden.proto.kinds import KINDS
 from devwarden.proto.messages import Answer, Ask
 from devwarden.proto.problems import Problem
 from devwarden.proto.settings import Cluster, Dra, NodeInfo
 from devwarden.proto.status import Sample
-from devwarden.workers.gpu.volcano.delegate import VolcanoDelegate
 from devwarden.workers.kube import checks, claims, condition, labels
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
-from devwarden.workers.kube.duty import Context, Duty
+from devwarden.workers.kube.controller import Context, Controller, Delegate
 from devwarden.workers.kube.events import EventWriter
 from devwarden.workers.kube.node import NodeFollower, NodeWriter
 from devwarden.workers.kube.slices import SliceWriter
-from devwarden.workers.runtime.base import Worker
+from devwarden.workers.runtime.base import Worker, load
 
-D = TypeVar("D", bound=Duty)
+D = TypeVar("D", bound=Controller)
 _NOTHING = Cluster(events=False, condition=False, labels=False)
 
 
-class Session:
-    """Runs the duties while the worker waits, so one that blocks the loop stops the heartbeat."""
+class ApiSession:
+    """Runs the controllers while the worker waits, so one that blocks stops the heartbeat."""
 
     def __init__(self, worker: Worker[KubeSpec]) -> None:
         self._worker = worker
         self._loop = asyncio.new_event_loop()
         self._changed = asyncio.Event()
-        self._running: dict[Duty, asyncio.Task[None]] = {}
+        self._running: dict[Controller, asyncio.Task[None]] = {}
         self._answering: set[asyncio.Task[None]] = set()
         self._crash: BaseException | None = None
         self._spec: KubeSpec | None = None
         self._writers: list[NodeWriter] = []
-        self._volcano: VolcanoDelegate | None = None
+        self._delegate: Delegate | None = None
         self._events: EventWriter | None = None
-        self._census: tuple[Census | None, MigStrategy | None] = None, None
+        self._census: Census | None = None
+        self._label_facts: list[Fact] = []
         self._slices: SliceWriter | None = None
 
     @property
@@ -72,18 +65,18 @@ class Session:
         return self._events.done if self._events else 0
 
     def update(self) -> None:
-        """Take in the worker's spec and facts."""
         worker = self._worker
         if worker.spec != self._spec:
             self._configure(worker.spec)
         if worker.spec.purpose != "serve":
             return
-        if (census := (worker.fact(Census), worker.fact(MigStrategy))) != self._census:
-            self._census = census
+        topics = {Census.topic_of(), *(t for kind in KINDS.values() for t in kind.labels_need)}
+        if (facts := [fact for fact in worker.facts if fact.topic in topics]) != self._label_facts:
+            self._label_facts, self._census = facts, worker.fact(Census)
             for writer in self._writers:
-                writer.poke()
-        if self._volcano:
-            self._volcano.show(worker.fact(Listing, self._volcano.resource), worker.fact(Granted))
+                writer.trigger()
+        if self._delegate and worker.spec.delegate:
+            self._delegate.update(worker.spec.delegate.spec, worker)
         if self._events and (fact := worker.fact(DeviceEvents, KUBE)):
             self._events.add(fact.events)
         if wanted := worker.fact(Slices):
@@ -92,7 +85,7 @@ class Session:
             self._slices.want(wanted, may_taint=(worker.spec.dra or Dra()).taints)
 
     def wait(self, fds: Iterable[int], until: float) -> None:
-        """Run the duties until `until`, or until one has news or any of `fds` is readable."""
+        """Run the controllers until `until`, or until one has news or any of `fds` is readable."""
 
         async def wait() -> None:
             with suppress(TimeoutError):
@@ -125,15 +118,17 @@ class Session:
         return self._loop.run_until_complete(checks.findings(self._context.api, self._worker.spec))
 
     def problems(self, of_node: str) -> Iterator[Problem]:
-        """Yield the duties' problems. `of_node` can say what it means if the Node is unread."""
+        """Yield the controllers' problems. `of_node` can say what an unread Node means."""
         told = set()
-        for duty in self._running:
-            # While the server is down all duties fail alike, and that is reported once.
-            if duty.trouble and duty.trouble not in told:
-                told.add(duty.trouble)
-                purpose = of_node if of_node and duty is self._follower else duty.purpose
-                yield Problem("api_server", f"{purpose}: {duty.trouble}")
-        yield from self._volcano.problems() if self._volcano else ()
+        for controller in self._running:
+            # While the server is down all controllers fail alike, and that is reported once.
+            if controller.trouble and controller.trouble not in told:
+                told.add(controller.trouble)
+                purpose = (
+                    of_node if of_node and controller is self._follower else controller.purpose
+                )
+                yield Problem("api_server", f"{purpose}: {controller.trouble}")
+        yield from self._delegate.problems() if self._delegate else ()
 
     def samples(self) -> Iterator[Sample]:
         for method, count in sorted(self._context.api.connection.requests.items()):
@@ -146,13 +141,13 @@ class Session:
         return min(self._worker.host.interval, 1.0)
 
     def _connect(self, node: NodeInfo) -> None:
-        """Start afresh, with the duties that every config has."""
+        """Start afresh, with the controllers that every config has."""
         self._stop(*self._running)
         if self._spec:
             self._loop.call_soon(self._context.api.connection.retire)
         self._context: Context = Context(ApiServer(node), self._tick, self._changed.set)
         self._follower = follower = self._start(NodeFollower(self._context))
-        self._volcano = self._events = self._slices = None
+        self._delegate = self._events = self._slices = None
         # These also run while they are switched off, and then remove what they have written.
         writers: dict[str, Callable[[Object], Object]] = {
             "cannot label the Node": self._label_patch,
@@ -163,41 +158,37 @@ class Session:
             self._writers = list(map(self._start, made))
 
     def _configure(self, spec: KubeSpec) -> None:
-        """Start and stop duties to match the spec. One that stays keeps its pending work."""
+        """Start and stop controllers to match the spec. One that stays keeps its pending work."""
         last = self._spec.node if self._spec else NodeInfo()
         if (last.name, last.kubeconfig) != (spec.node.name, spec.node.kubeconfig):
             self._connect(spec.node)
         self._spec, context, serves = spec, self._context, spec.purpose == "serve"
-        if serves and spec.volcano:
-            self._volcano = self._volcano or self._start(
-                VolcanoDelegate(context, self._follower, spec.volcano)
-            )
-            self._volcano.table = spec.volcano
+        if serves and spec.delegate:
+            make = load(spec.delegate.name)
+            self._delegate = self._delegate or self._start(make(context, self._follower))
         else:
-            self._stop(self._volcano)
-            self._volcano = None
+            self._stop(self._delegate)
+            self._delegate = None
         if serves and spec.cluster and spec.cluster.events:
             self._events = self._events or self._start(EventWriter(context))
         else:
             self._stop(self._events)
             self._events = None
-        for duty in self._running:
-            duty.poke()
+        for controller in self._running:
+            controller.trigger()
 
     def _label_patch(self, node: Object) -> Object:
-        census, mig = self._census
         if not (self._worker.spec.cluster or _NOTHING).labels:
             return labels.patch(node, {})
-        if not census:
+        if not self._census:
             return {}
-        strategy = mig.name if mig else "none"
-        return labels.patch(node, labels.wanted(census.groups, strategy, labels.ours(node)))
+        wanted = labels.wanted(self._census.groups, self._label_facts, labels.ours(node))
+        return labels.patch(node, wanted)
 
     def _condition_patch(self, node: Object) -> Object:
-        census, _ = self._census
         if not (self._worker.spec.cluster or _NOTHING).condition:
             return condition.patch(node, None)
-        return condition.patch(node, census.failed) if census else {}
+        return condition.patch(node, self._census.failed) if self._census else {}
 
     async def _answer(self, ask: Ask) -> Answer:
         if ask.claim:
@@ -205,17 +196,17 @@ class Session:
                 return Answer(ask.serial, claim=await claims.fetch(self._context.api, ask.claim))
             except ApiTrouble as trouble:
                 return Answer(ask.serial, refusal=str(trouble))
-        if self._volcano:
-            return await self._volcano.answer(ask)
+        if self._delegate:
+            return await self._delegate.answer(ask)
         return Answer(ask.serial, refusal="Volcano's scheduler no longer picks the cards")
 
-    def _start(self, duty: D) -> D:
-        self._running[duty] = self._task(duty.run())
-        return duty
+    def _start(self, controller: D) -> D:
+        self._running[controller] = self._task(controller.run())
+        return controller
 
-    def _stop(self, *duties: Duty | None) -> None:
-        for duty in filter(None, duties):
-            self._running.pop(duty).cancel()
+    def _stop(self, *controllers: Controller | None) -> None:
+        for controller in filter(None, controllers):
+            self._running.pop(controller).cancel()
 
     def _task(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:

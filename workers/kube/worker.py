@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 from msgspec import Struct
 
 from devwarden.proto.facts import Fact, Findings, NodeLabels, Slices, SlicesPublished
-from devwarden.proto.kinds import KubeSpec
+from devwarden.proto.jobs import KubeSpec
 from devwarden.proto.messages import Ask, Host, Report
 from devwarden.proto.status import Sample
 from devwarden.workers.host.files import any_file
 from devwarden.workers.runtime.base import Worker, recall
 
 if TYPE_CHECKING:
-    from devwarden.workers.kube.session import Session
+    from devwarden.workers.kube.session import ApiSession
 
 # A one-off command, such as `check`, waits this many seconds for the Node.
 LOOK_LIMIT = 5.0
@@ -28,35 +28,35 @@ class Memo(Struct, frozen=True, omit_defaults=True):
 
 
 class KubeWorker(Worker[KubeSpec]):
-    """Runs the duties and publishes the Node's labels, from its memo while the server is down."""
+    """Runs the controllers, and publishes the Node's labels even while the server is down."""
 
-    spec_type = KubeSpec
     niceness = 0  # Allocate and Prepare wait for this worker.
 
     def __init__(self, host: Host, spec: KubeSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._memo = recall(memo, Memo)
-        self._session: Session | None = None
-        self._started = self._has_pools = False
+        self._session: ApiSession | None = None
+        self._started = self._needs_labels = False
         self._findings: Findings | None = None
 
     def probe(self) -> Report:
         spec = self.spec
         if self._memo and self._memo.node != spec.node.name:
             self._memo = None
-        self._has_pools = bool(spec.pool_files) and (self._has_pools or any_file(spec.pool_files))
+        files = spec.selector_files
+        self._needs_labels = bool(files) and (self._needs_labels or any_file(files))
         if spec.purpose != "serve":
             self._look()
         elif not self._started:
             # Report first: the kubelet waits for all workers' reports, and may host the API server.
             self.probe_within(0)
-        elif self._session or self._has_duties():
-            self._updated()
+        elif self._session or self._has_work():
+            self._ensure_session()
         self._started = True
         return self._report()
 
     def answer(self, ask: Ask) -> None:
-        self._updated().answer(ask)
+        self._ensure_session().answer(ask)
 
     def wait(self) -> None:
         if self._session:
@@ -68,25 +68,27 @@ class KubeWorker(Worker[KubeSpec]):
     def samples(self) -> tuple[Sample, ...]:
         return tuple(self._session.samples()) if self._session else ()
 
-    def _has_duties(self) -> bool:
+    def _has_work(self) -> bool:
         spec, marked = self.spec, self._memo and self._memo.marked
-        return bool(self._has_pools or spec.volcano or spec.cluster or marked or self.fact(Slices))
+        return bool(
+            self._needs_labels or spec.delegate or spec.cluster or marked or self.fact(Slices)
+        )
 
-    def _updated(self) -> "Session":
-        from devwarden.workers.kube.session import Session
+    def _ensure_session(self) -> "ApiSession":
+        from devwarden.workers.kube.session import ApiSession
 
-        self._session = self._session or Session(self)
+        self._session = self._session or ApiSession(self)
         self._session.update()
         return self._session
 
     def _look(self) -> None:
         spec = self.spec
-        if self._has_pools:
+        if self._needs_labels:
             with self.taking_up_to(2 * LOOK_LIMIT):
-                self._updated().read_node_within(LOOK_LIMIT)
+                self._ensure_session().read_node_within(LOOK_LIMIT)
         if spec.purpose == "check" and (spec.cluster or spec.dra) and not self._findings:
             with self.taking_up_to(60):
-                self._findings = Findings(self._updated().check())
+                self._findings = Findings(self._ensure_session().check())
 
     def _report(self) -> Report:
         session, name = self._session, self.spec.node.name
@@ -101,9 +103,11 @@ class KubeWorker(Worker[KubeSpec]):
         if session.slices_published is not None:
             facts.append(SlicesPublished(session.slices_published))
         using = "the last known ones are used" if self._memo else "none are known yet"
-        of_node = f"cannot fetch the labels of node {name}, so {using}" if self._has_pools else ""
+        of_node = (
+            f"cannot fetch the labels of node {name}, so {using}" if self._needs_labels else ""
+        )
         # `check` gives its own findings, in which an unreachable server is only a warning.
-        shown = self._has_pools or self.spec.purpose == "serve"
+        shown = self._needs_labels or self.spec.purpose == "serve"
         return Report(
             problems=tuple(session.problems(of_node)) if shown else (),
             facts=tuple(facts),

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from devwarden.proto.atomic import replace_file
 from devwarden.proto.facts import Listing
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import sysfs
 from devwarden.workers.runtime.base import Worker, recall
 
@@ -20,19 +20,13 @@ FOLDER = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 
 
 def unit(resources: tuple[str, ...]) -> Unit:
-    return Unit(
-        "rdma/devinfo",
-        WorkerClass.RDMA_DEVICE_INFO,
-        resources,
-        tuple(map(Listing.topic_of, resources)),
-        acts=True,
-    )
+    needs = tuple(map(Listing.topic_of, resources))
+    return Unit("rdma/devinfo", "rdma.devinfo:DeviceInfoWorker", resources, needs, acts=True)
 
 
 class DeviceInfoWorker(Worker[tuple[str, ...]]):
     """Keeps one file for each listed device of the SR-IOV pools that its spec names."""
 
-    spec_type = tuple[str, ...]
     # Multus and the SR-IOV plugin make these folders with no permissions at all.
     capabilities = ("DAC_OVERRIDE",)
     niceness = 0  # A pod's network is set up just after its Allocate, so this cannot wait.
@@ -78,12 +72,5 @@ class DeviceInfoWorker(Worker[tuple[str, ...]]):
         for files in self._wanted.values():
             for name, content in files.items():
                 if name not in there or self._written.get(name) != content:
-                    self._write(name, content)
-
-    def _write(self, name: str, content: str) -> None:
-        os.makedirs(self._folder, exist_ok=True)
-        draft = f"{self._folder}/.devwarden.tmp"
-        with open(draft, "w") as file:
-            file.write(content)
-        os.replace(draft, f"{self._folder}/{name}")
-        self._written[name] = content
+                    replace_file(f"{self._folder}/{name}", content.encode(), 0o644, sync=False)
+                    self._written[name] = content

@@ -14,7 +14,8 @@ from devwarden.workers.rdma import quality
 from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS
-from devwarden.workers.rdma.quality import ACTIVE, History, Port
+from devwarden.workers.rdma.quality import ACTIVE, Port, PortHistory
+from devwarden.workers.runtime import health
 
 # A query takes a port's number, and returns its state and its physical state.
 Query = Callable[[int], tuple[int, int]]
@@ -40,9 +41,7 @@ def _leading_number(text: str) -> float:
 
 
 class Monitor:
-    """The last reading of one HCA's ports, and their history."""
-
-    def __init__(self, tree: sysfs.Tree, histories: dict[str, History]) -> None:
+    def __init__(self, tree: sysfs.Tree, histories: dict[str, PortHistory]) -> None:
         # The keys are port numbers, as text because this is stored as JSON.
         self.histories = histories
         self.read_at = -math.inf
@@ -71,10 +70,10 @@ class Monitor:
     def read(self, hca: Hca, table: Rdma, query: Query, now: float) -> None:
         """Read the ports, and add to their histories by this table's rules."""
         # Flaps and error counters belong to the physical link, and each read is a firmware command.
-        rules = {} if hca.has_pf else quality.counter_rules(table.link)
+        rules = {} if hca.is_vf_or_sf else quality.counter_rules(table.link)
         self._ports = [self._read_port(hca, n, query, rules, now) for n in hca.ports]
         self.read_at, self.read_by, self._query = now, table.link, query
-        if hca.has_pf:
+        if hca.is_vf_or_sf:
             self.histories = {}
             return
         if hca.role == "pf" and self._readings % _WIDTH_EVERY == 0:
@@ -153,7 +152,7 @@ class Monitor:
         return None
 
     def _remember(self, port: Port, table: Rdma, rules: dict[str, Threshold], now: float) -> None:
-        last = self.histories.get(str(port.number)) or History()
+        last = self.histories.get(str(port.number)) or PortHistory()
         tripped = {name: until for name, until in last.tripped.items() if until > now}
         drops = 0
         for name, value in port.counters.items():
@@ -173,10 +172,10 @@ class Monitor:
     def _judge(self, table: Rdma, method: str) -> Condition:
         faults, warnings, good = [], [], []
         for port in self._ports:
-            history = self.histories.get(str(port.number)) or History()
+            history = self.histories.get(str(port.number)) or PortHistory()
             found = list(quality.findings(port, history, table.link))
-            warnings += [text for action, text in found if action == "warn"]
-            if failures := [text for action, text in found if action == "fail"]:
+            warnings += health.warnings(found)
+            if failures := health.failures(found):
                 faults.append((port, failures[0]))
             else:
                 good.append(port.number)
@@ -186,11 +185,9 @@ class Monitor:
         else:
             # A second port is often uncabled, so warn only of an active port that fails a rule.
             warnings += [text for port, text in faults if port.state == ACTIVE]
-        width, lanes, expected = table.link.pcie_width, *self._lanes
-        if 0 < lanes < (expected := width.expected or expected):
-            narrow = f"its PCIe link has {lanes} lanes, not {expected}; reseat the card"
-            warnings += [narrow] if width.action == "warn" else []
-            fault = fault or (narrow if width.action == "fail" else "")
+        found = list(quality.width_findings(*self._lanes, table.link))
+        warnings += health.warnings(found)
+        fault = fault or "; ".join(health.failures(found))
         rates = "+".join(f"{port.rate:g}" for port in self._ports if port.rate)
         stuck = ", ".join(name for port in self._ports for name in quality.saturated(port))
         details = {"probe": method, "link": rates and f"{rates} Gb/s", "saturated": stuck}

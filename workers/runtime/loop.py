@@ -1,17 +1,17 @@
-"""The life of a worker process: take the assignment, then probe and report until told to stop."""
+"""Runs a worker process: it takes its assignment, then probes and reports until it is stopped."""
 
 import os
 import select
 import time
 import traceback
 from contextlib import suppress
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
 import msgspec
 
 from devwarden.proto import framing
+from devwarden.proto.kinds import KINDS
 from devwarden.proto.messages import (
     Ask,
     Assign,
@@ -27,11 +27,11 @@ from devwarden.proto.messages import (
 )
 from devwarden.proto.status import Sample
 from devwarden.workers.runtime import process
-from devwarden.workers.runtime.base import Worker
+from devwarden.workers.runtime.base import Worker, load
 
 
-class Link:
-    """The worker's end of the pipes. It may block: only this worker waits."""
+class SupervisorLink:
+    """Holds the worker's end of the pipes. It may block, since only this worker waits."""
 
     def __init__(self, inbound: int, outbound: int) -> None:
         self.inbound = inbound
@@ -57,15 +57,15 @@ class Link:
 class Loop:
     """Probes when one is due or called for, and tells the supervisor what has changed."""
 
-    def __init__(self, link: Link, kind: type[Worker[Any]], first: Assign) -> None:
+    def __init__(self, link: SupervisorLink, kind: type[Worker[Any]], first: Assign) -> None:
         self._link = link
         self._worker = kind(first.host, msgspec.convert(first.spec, kind.spec_type), first.memo)
         self._worker.facts = first.facts
-        self._worker.watch(link.inbound, lambda: self._obey(link.receive(0)))
+        self._worker.watch(link.inbound, lambda: self._dispatch(link.receive(0)))
         self._worker.receive_facts = self._receive_facts
         self._worker.announce_busy = lambda seconds: link.send(Busy(seconds))
         self._worker.send_answer = link.send
-        # Messages that came while the worker was busy.
+        # These messages came while the worker was busy.
         self._backlog: list[Message] = []
         self._report: Report | None = None
         self._samples: tuple[Sample, ...] = ()
@@ -76,7 +76,7 @@ class Loop:
             self._link.send(Preview(offers))
         self._backlog = backlog
         while True:
-            self._obey([])
+            self._dispatch([])
             self._probe()
             if not self._backlog:
                 self._worker.wait()
@@ -88,7 +88,7 @@ class Loop:
             self._backlog.append(message)
             self._worker.probe_within(0)
 
-    def _obey(self, messages: list[Message]) -> bool:
+    def _dispatch(self, messages: list[Message]) -> bool:
         worker, messages = self._worker, [*self._backlog, *messages]
         self._backlog = []
         for message in messages:
@@ -112,6 +112,8 @@ class Loop:
         report = worker.probe()
         news: list[Message] = []
         if report != self._report:
+            if unknown := {offer.resource.kind for offer in report.offers} - KINDS.keys():
+                raise LookupError(f"a resource has the kind {min(unknown)}, which is not in KINDS")
             self._report = report
             news.append(report)
         answers, worker.answers = worker.answers, []
@@ -133,10 +135,9 @@ def main(
     """The last argument is one of the unit's process locks, held until this process ends."""
     process.become_worker(name, output.fileno())
     output.close()
-    link = Link(inbound.fileno(), outbound.fileno())
+    link = SupervisorLink(inbound.fileno(), outbound.fileno())
     try:
-        module, _colon, class_name = worker.partition(":")
-        kind = getattr(import_module(f"devwarden.workers.{module}"), class_name)
+        kind = load(worker)
         process.keep_capabilities(kind.capabilities)
         os.nice(kind.niceness)
         while not (messages := link.receive()):

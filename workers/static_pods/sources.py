@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.documents import Allowance, BadFile, read_verbatim
+from devwarden.proto.files.documents import Allowance, BadFile, read_verbatim
 from devwarden.workers.static_pods import reading, validation
 from devwarden.workers.static_pods.manifest import Manifest
 

@@ -4,19 +4,15 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from devwarden.proto.facts import Finding
-from devwarden.proto.kinds import CpuSpec
+from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.workers.cpu.pinning import cpu_manager
-from devwarden.workers.cpu.pinning.endpoints import (
-    ENABLE_NRI,
-    Endpoints,
-    endpoints,
-)
+from devwarden.workers.cpu.pinning.endpoints import ENABLE_NRI, Endpoints, endpoints
 from devwarden.workers.cpu.pinning.nri import deadlock_risk
 from devwarden.workers.cpu.pinning.stops import read_log
 from devwarden.workers.host.sockets import first_listening
 
 if TYPE_CHECKING:
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.host.cri import Cri
 
 _SUBJECT = "CPU pinning"
 
@@ -30,7 +26,7 @@ def findings(config: CpuSpec, real_root: bool) -> list[Finding]:
 
 
 def _method(allowed: Endpoints, real_root: bool) -> Iterator[Finding]:
-    cri = _greeted(allowed)
+    cri = _ask_cri(allowed)
     version = cri.version if cri else ""
     nri = bool(allowed.nri and first_listening((allowed.nri,)))
     risk = deadlock_risk(version)
@@ -47,13 +43,13 @@ def _method(allowed: Endpoints, real_root: bool) -> Iterator[Finding]:
         yield Finding("warning", _SUBJECT, why, allowed.advice())
 
 
-def _greeted(allowed: Endpoints) -> "Cri | None":
+def _ask_cri(allowed: Endpoints) -> "Cri | None":
     if not (path := first_listening(allowed.cri)):
         return None
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.host.cri import Cri
 
-    cri = Cri(path, reread_every=0)
-    cri.greet(seconds=3)
+    cri = Cri(path)
+    cri.fetch_version(seconds=3)
     cri.close()
     return cri
 

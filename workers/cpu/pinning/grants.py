@@ -12,17 +12,16 @@ from msgspec import Struct
 
 from devwarden.proto import cpulist
 from devwarden.proto.facts import Holding
+from devwarden.proto.kinds.cpu import KIND
 from devwarden.proto.settings import Cpu
 
 
 class Entitlement(Struct, frozen=True):
-    """What one container was granted of the CPU pools."""
-
     exclusive: frozenset[int] = frozenset()
     # This is counted in units of the present `units_per_cpu`.
     shared_units: int = 0
     # It has a GPU that only NVIDIA's hook let it open. A cpuset update would undo that access.
-    fragile: bool = False
+    update_breaks_gpu: bool = False
 
 
 # The keys are pod UID and container name. Grants whose holder is not known yet are under ("", "").
@@ -31,14 +30,16 @@ Grants = dict[tuple[str, str], Entitlement]
 
 def entitlements(holdings: Collection[Holding], table: Cpu) -> Grants:
     grants: Grants = {
-        (holding.pod_uid, holding.container): Entitlement(fragile=True)
+        (holding.pod_uid, holding.container): Entitlement(update_breaks_gpu=True)
         for holding in holdings
         if _lacks_gpu_nodes(holding)
     }
     for holding, cpus, units in _of_pools(holdings, table):
         key = holding.pod_uid, holding.container
         had = grants.get(key, Entitlement())
-        grants[key] = Entitlement(had.exclusive | cpus, had.shared_units + units, had.fragile)
+        grants[key] = Entitlement(
+            had.exclusive | cpus, had.shared_units + units, had.update_breaks_gpu
+        )
     return grants
 
 
@@ -55,7 +56,7 @@ def _of_pools(
     for holding in holdings:
         prefix, _, pool = holding.resource.partition("/")
         # Accept our pools under an earlier prefix, and CPU-Pooler's under the present one.
-        if holding.kind != "cpu" and prefix != table.resource_prefix:
+        if holding.kind != KIND.name and prefix != table.resource_prefix:
             continue
         if pool.startswith("exclusive") and "EXCLUSIVE_CPUS" in holding.env:
             # The IDs would miss the siblings that a multiThreaded pool adds.

@@ -3,9 +3,8 @@
 from msgspec import Struct
 
 from devwarden.proto.facts import Drained, Granted, KubeletPods
-from devwarden.proto.kinds import CpuSpec
+from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.proto.messages import Unit
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.cpu.pinning.endpoints import endpoints
 
 # A search of the journal may take this many seconds beyond the deadline.
@@ -14,8 +13,6 @@ NO_SUCH_CONTAINER = "CRI knows no such container"
 
 
 class PinningSpec(Struct, frozen=True):
-    """The settings, and the CPUs of each kind of pool."""
-
     config: CpuSpec
     # These describe the pools in force. A pool that the file lacks has no name and no CPUs.
     shared_resource: str
@@ -31,14 +28,5 @@ def pinning_units(spec: PinningSpec, real_root: bool) -> tuple[Unit, ...]:
     if not (allowed.nri or allowed.cri):
         return ()
     needs = Granted.topic_of(), Drained.topic_of(), KubeletPods.topic_of()
-    return (
-        Unit(
-            "cpu/pinning",
-            WorkerClass.CPU_PINNING,
-            spec,
-            needs,
-            PATIENCE,
-            acts=True,
-            sees_containers=True,
-        ),
-    )
+    worker = "cpu.pinning.worker:PinningWorker"
+    return (Unit("cpu/pinning", worker, spec, needs, PATIENCE, acts=True, sees_containers=True),)

@@ -7,25 +7,26 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from devwarden.proto import checkpoint, cpulist
+from devwarden.proto import cpulist
 from devwarden.proto.claims import state_stamp
-from devwarden.proto.facts import Confined, Drained, Granted
+from devwarden.proto.facts import Confined, Granted
+from devwarden.proto.files import checkpoint
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.workers.cpu.pinning import cpu_manager, inheritance
 from devwarden.workers.cpu.pinning.endpoints import endpoints
 from devwarden.workers.cpu.pinning.grants import entitlements
 from devwarden.workers.cpu.pinning.nri import Nri
-from devwarden.workers.cpu.pinning.plan import Container, Plan, plan
+from devwarden.workers.cpu.pinning.plan import Container, PinningPlan, plan
 from devwarden.workers.cpu.pinning.retries import Retries
-from devwarden.workers.cpu.pinning.runtime import Runtime
+from devwarden.workers.cpu.pinning.runtime import RuntimeClient
 from devwarden.workers.cpu.pinning.spec import PinningSpec
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.events import FolderWatch, on_uevent
 from devwarden.workers.runtime.base import Worker, recall
 
 if TYPE_CHECKING:
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.cpu.pinning.cri import CriPinner
 
 # The kubelet links a container's log here as soon as it has started it.
 _CONTAINER_LOGS = "/var/log/containers"
@@ -40,7 +41,6 @@ _RECORD_DELAY = 1.0
 class PinningWorker(Worker[PinningSpec]):
     """Keeps every container on the CPUs that it was granted, or on the default pool."""
 
-    spec_type = PinningSpec
     niceness = 0  # Containers wait for this worker.
 
     def __init__(self, host: Host, spec: PinningSpec, memo: Any) -> None:
@@ -56,7 +56,7 @@ class PinningWorker(Worker[PinningSpec]):
 
     def _set_up(self) -> None:
         config = self.spec.config
-        self._runtime = Runtime(
+        self._runtime = RuntimeClient(
             self, endpoints(config.table, self.tree.real), lambda each: self._plan(each).changes
         )
         self._retries = Retries(self.host.interval)
@@ -83,7 +83,7 @@ class PinningWorker(Worker[PinningSpec]):
         self._hurried = False
         note, problems = "waiting for the container runtime", []
         if method:
-            note, problems = f"pinning through {method.describe()}", self._mend(method)
+            note, problems = f"pinning through {method.describe()}", self._reconcile(method)
         note = "; ".join(
             filter(None, (note, self._runtime.why_no_nri or self._runtime.nri_trouble))
         )
@@ -96,7 +96,7 @@ class PinningWorker(Worker[PinningSpec]):
             problems.append(f"containers are not pinned: {why}; {self._runtime.endpoints.advice()}")
         return self._report(note, problems)
 
-    def _mend(self, method: "Nri | Cri") -> list[str]:
+    def _reconcile(self, method: "Nri | CriPinner") -> list[str]:
         wanted, now = self._plan(method.containers.values()), time.monotonic()
         self._held = wanted.held
         runtime_cpus = inheritance.cpus_of(method.runtime_pid)
@@ -119,16 +119,16 @@ class PinningWorker(Worker[PinningSpec]):
         ]
         return [*wanted.problems, *stuck]
 
-    def _plan(self, containers: Collection[Container]) -> Plan:
+    def _plan(self, containers: Collection[Container]) -> PinningPlan:
         granted = self._catch_up()
         if not granted or granted.holdings is None:
-            return Plan({}, self._held, ())
+            return PinningPlan({}, self._held, ())
         path = self.tree.path("/sys/devices/system/cpu/online")
         if not (online := cpulist.parse(sysfs.read(path))):
-            return Plan({}, self._held, (f"{path} cannot be read; mount sysfs there",))
+            return PinningPlan({}, self._held, (f"{path} cannot be read; mount sysfs there",))
         grants = entitlements(granted.holdings, self.spec.config.table)
         held = frozenset[int]().union(*(grant.exclusive for grant in grants.values()))
-        drained = (self.fact(Drained) or Drained(())).keys
+        drained = self.drained()
         # Use the shared CPUs that a new grant would name. If none is left, use the whole pool.
         shared = tuple(c for c in self.spec.shared if c not in held and f"cpu{c}" not in drained)
         spec = replace(self.spec, shared=shared or self.spec.shared, nodes=self._nodes())

@@ -1,32 +1,26 @@
 """The worker of one Intel GPU."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import (
-    Attributes,
-    Device,
-    Offer,
-    Placement,
-    Resource,
-    Scale,
-    Sign,
-)
+from devwarden.proto.devices import Attributes, Device, Marker, Offer, Placement, Resource, Scale
+from devwarden.proto.kinds.intel_gpu import KIND
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.settings import IntelGpu
 from devwarden.workers.gpu.intel import drm
-from devwarden.workers.host import events, sysfs
+from devwarden.workers.host import events, pci, sysfs
+from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker, recall
+from devwarden.workers.runtime.health import HealthFinding
 
 SURVIVABILITY = "in survivability mode; flash its firmware"
 _PLACEMENTS: dict[str, Placement] = {"balanced": "spread", "packed": "pack", "none": "none"}
 
 
 class CardSpec(Struct, frozen=True):
-    """One card, and the table that selected it."""
-
     table: IntelGpu
     card: drm.Card
 
@@ -39,38 +33,29 @@ class Wedge(Struct, frozen=True):
 
 
 def resource(table: IntelGpu, driver: str) -> Resource:
-    return Resource(
-        table.resource.replace("{driver}", driver),
-        "intel_gpu",
-        _PLACEMENTS[table.placement],
-        scale=Scale("[[intel_gpu]] slots", table.slots),
-        role="gpu",
-    )
+    name = table.resource.replace("{driver}", driver)
+    scale = Scale("[[intel_gpu]] slots", table.slots)
+    return Resource(name, KIND.name, _PLACEMENTS[table.placement], scale=scale, role="gpu")
 
 
 class IntelCardWorker(Worker[CardSpec]):
-    """Judges one card by sysfs and uevents, without waking it."""
-
-    spec_type = CardSpec
-
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._wedge = recall(memo, Wedge)
-        events.on_uevent(self, self._hear)
+        events.on_uevent(self, self._on_uevent)
 
-    def _hear(self, event: dict[str, str]) -> bool:
+    def _on_uevent(self, event: dict[str, str]) -> bool:
         function = self.spec.card.function
         if not f"/sys{event.get('DEVPATH')}/".startswith(f"{function}/"):
             return False
         # "none" announces a reset from which the driver has recovered by itself.
         if event.get("WEDGED", "none") != "none":
-            self._wedge = Wedge(event["WEDGED"], drm.binding(function))
+            self._wedge = Wedge(event["WEDGED"], pci.binding(function))
         return True
 
     def preview(self) -> tuple[Offer, ...]:
         self._forget_old_wedge()
-        device = self._device()
-        return (self._offer(replace(device, fault=self._fault(device))),)
+        return (self._offer(read_config=False),)
 
     def probe(self) -> Report:
         card = self.spec.card
@@ -78,17 +63,17 @@ class IntelCardWorker(Worker[CardSpec]):
         if sysfs.read(f"{card.function}/sriov_numvfs") not in ("", "0"):
             skipped = drm.skipped(card, "it has VFs, which are offered in its place")
             return Report(skipped=(skipped,), memo=self._wedge)
-        device = self._device()
-        fault = self._fault(device)
-        if not (fault or drm.asleep(card.function)) and drm.off_the_bus(card.function):
-            fault = "it does not answer on the PCI bus"
-        return Report((self._offer(replace(device, fault=fault)),), memo=self._wedge)
+        return Report((self._offer(read_config=True),), memo=self._wedge)
 
     def _forget_old_wedge(self) -> None:
-        if self._wedge and self._wedge.binding != drm.binding(self.spec.card.function):
+        if self._wedge and self._wedge.binding != pci.binding(self.spec.card.function):
             self._wedge = None
 
-    def _offer(self, device: Device) -> Offer:
+    def _offer(self, read_config: bool) -> Offer:
+        device = self._device()
+        found = list(self._findings(device, read_config))
+        fault, warnings = "; ".join(health.failures(found)), tuple(health.warnings(found))
+        device = replace(device, fault=fault, warnings=warnings)
         return Offer(resource(self.spec.table, self.spec.card.driver), (device,))
 
     def _device(self) -> Device:
@@ -104,11 +89,18 @@ class IntelCardWorker(Worker[CardSpec]):
             location=sysfs.location(card.function),
             attributes=Attributes(card.pci_address, card.vendor, card.device_id, card.driver),
             hardware=(card.key,),
-            signs=tuple(Sign(text, card.key) for text in (f"={card.key}", *nodes)),
+            markers=tuple(Marker(text, card.key) for text in (f"={card.key}", *nodes)),
             grant=grant,
             own_nodes=drm.own_nodes(card),
             details={"probe": "sysfs", "driver": card.driver, "device_id": card.device_id},
         )
+
+    def _findings(self, device: Device, read_config: bool) -> Iterator[HealthFinding]:
+        function = self.spec.card.function
+        if fault := self._fault(device):
+            yield HealthFinding("fail", fault)
+        elif read_config and not pci.asleep(function) and pci.off_the_bus(function):
+            yield HealthFinding("fail", "it does not answer on the PCI bus")
 
     def _fault(self, device: Device) -> str:
         """Return the fault that names and links show. Nothing here can hang on the card."""
@@ -119,7 +111,7 @@ class IntelCardWorker(Worker[CardSpec]):
             return SURVIVABILITY
         if not sysfs.link_name(f"{card.device}/driver"):
             return "unbound from its driver"
-        if not sysfs.exists(self.tree.path(f"/sys/class/drm/{card.name}")):
+        if not self.tree.exists(f"/sys/class/drm/{card.name}"):
             return "its driver shows no DRM card; see the kernel log"
         if self._wedge:
             return f"wedged (recovery: {self._wedge.recovery}); rebind its driver"

@@ -6,14 +6,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.kinds import IntelSpec
+from devwarden.proto.kinds.intel_gpu import IntelSpec
 from devwarden.proto.messages import Host, Report, Unit
-from devwarden.proto.problems import Problem
 from devwarden.proto.settings import IntelGpu
-from devwarden.proto.worker_classes import WorkerClass
-from devwarden.workers.gpu.intel import bus, drm
+from devwarden.workers.gpu.intel import drm
 from devwarden.workers.gpu.intel.card import SURVIVABILITY, CardSpec, resource
-from devwarden.workers.host import events, sysfs
+from devwarden.workers.host import events, pci, sysfs
 from devwarden.workers.runtime.base import Scanner, recall
 
 # Intel puts a processor's integrated graphics at this address.
@@ -41,13 +39,11 @@ def objection(table: IntelGpu, card: drm.Card) -> str:
 class IntelScanner(Scanner[IntelSpec]):
     """Asks for a worker for each selected card, also while the card has no driver."""
 
-    spec_type = IntelSpec
-
     def __init__(self, host: Host, spec: IntelSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         # These are the cards that have a worker, by key.
         self._known = recall(memo, dict[str, drm.Card]) or {}
-        self._bus = bus.Bus(self.tree, host.interval)
+        self._bus = pci.Bus(self.tree, host.interval)
         events.on_uevent(self, lambda event: event.get("SUBSYSTEM") in ("drm", "pci"))
 
     def probe(self) -> Report:
@@ -61,18 +57,16 @@ class IntelScanner(Scanner[IntelSpec]):
                 continue
             table = self.spec.tables[objections.index("")]
             spec = CardSpec(table, card)
-            units.append(Unit(f"intel/{card.key}", WorkerClass.INTEL_CARD, spec, subject=card.name))
+            units.append(
+                Unit(f"intel/{card.key}", "gpu.intel.card:IntelCardWorker", spec, subject=card.name)
+            )
             self._known[card.key] = card
         declared = [
             Offer(resource(table, ""))
             for table in self.spec.tables
             if self.spec.configured and "{driver}" not in table.resource
         ]
-        problems = tuple(
-            Problem("device", f"cannot use the GPU at {each.key}: {each.reason}", each.key)
-            for each in skipped
-            if each.failed
-        )
+        problems = tuple(pci.unusable("GPU", skipped))
         memo = self._known or None
         return Report(tuple(declared), tuple(skipped), tuple(units), problems=problems, memo=memo)
 
@@ -87,7 +81,7 @@ class IntelScanner(Scanner[IntelSpec]):
                     cards[key] = replace(cards[key], driver=old.driver)
             elif sysfs.is_folder(old.function):
                 driver = sysfs.link_name(f"{old.device}/driver")
-                if bus.is_stub(driver):
+                if pci.is_stub(driver):
                     why = f"it is now bound to {driver}"
                     skipped[key] = Skipped(old.name, key, why, pci_address=old.pci_address)
                 elif old.name in taken:
@@ -104,13 +98,15 @@ class IntelScanner(Scanner[IntelSpec]):
         for key, function in self._bus.gpus(*(table.vendor for table in tables)):
             if key in cards:
                 continue
-            excuse, bricked = bus.reserved(function), drm.in_survivability_mode(function)
-            if not (excuse or bricked) and sysfs.link_name(f"{function}/driver"):
+            skip_reason, bricked = pci.reserved(function), drm.in_survivability_mode(function)
+            if not (skip_reason or bricked) and sysfs.link_name(f"{function}/driver"):
                 continue  # Its driver may still be loading.
             ids = sysfs.hex_id(f"{function}/vendor"), sysfs.hex_id(f"{function}/device")
             if all(objections := [_objection_to_ids(table, *ids) for table in tables]):
-                excuse = "; ".join(dict.fromkeys(objections))
+                skip_reason = "; ".join(dict.fromkeys(objections))
             elif key == _INTEGRATED and not self.spec.configured:
-                excuse = excuse or "it is built in, and no [[intel_gpu]] table asks for it"
-            fault = SURVIVABILITY if bricked else bus.NO_DRIVER
-            yield Skipped(key, key, excuse or fault, pci_address=key, failed=not excuse)
+                skip_reason = (
+                    skip_reason or "it is built in, and no [[intel_gpu]] table asks for it"
+                )
+            fault = SURVIVABILITY if bricked else pci.NO_DRIVER
+            yield Skipped(key, key, skip_reason or fault, pci_address=key, failed=not skip_reason)

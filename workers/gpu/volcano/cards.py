@@ -3,12 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
-from devwarden.workers.gpu.volcano.names import INDEX, MEMORY
-from devwarden.workers.gpu.volcano.pods import Gpus, Pod
+from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY
+from devwarden.workers.gpu.volcano.pods import INDEX, Gpus, Pod
 
 
 class Refusal(Exception):
-    """Why an Allocate cannot be served. Its text goes into the pod's events."""
+    """An Allocate cannot be served. The text goes into the pod's events."""
 
 
 def choose(pod: Pod, pods: Sequence[Pod], gpus: Gpus, refused: Collection[str] = ()) -> list[int]:
@@ -62,7 +62,7 @@ def _check(pod: Pod, gpus: Gpus) -> None:
     if not known.keys() >= set(indices):
         raise Refusal(f"{said}, but this node's GPUs are {sorted(known)}")
     if gpus.shared and len(indices) > 1:
-        raise Refusal(f"{said}, but {MEMORY} comes from one GPU")
+        raise Refusal(f"{said}, but {VOLCANO_MEMORY} comes from one GPU")
     for index in indices:
         if not known[index].healthy:
             raise Refusal(f"{said}, but {known[index].name} is Unhealthy; see devwarden status")

@@ -9,8 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.facts import Holding, Listed
-from devwarden.workers.gpu.volcano.names import ASSIGNED, INDEX, MEMORY, SERVED
+from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY
 
+INDEX, ASSIGNED = "volcano.sh/gpu-index", "volcano.sh/gpu-assigned"
+# This annotation is ours. It counts a pod's served GPU containers while some are still unserved.
+SERVED = "devwarden-gpu-containers-served"
 # This index stands for a card that the node does not have.
 UNKNOWN = -1
 # This annotation of a mirror pod holds the UID by which the kubelet knows the static pod.
@@ -18,8 +21,6 @@ _MIRROR = "kubernetes.io/config.mirror"
 
 
 class Gpus(Struct, frozen=True):
-    """The node's cards, and the resource that they are offered as."""
-
     resource: str
     # One unit of memory is this many MiB.
     factor: int
@@ -27,7 +28,7 @@ class Gpus(Struct, frozen=True):
 
     @property
     def shared(self) -> bool:
-        return self.resource == MEMORY
+        return self.resource == VOLCANO_MEMORY
 
     @property
     def by_index(self) -> dict[int, Listed]:
@@ -40,9 +41,7 @@ class Gpus(Struct, frozen=True):
         return tuple(known.get(name, UNKNOWN) for name in names)
 
 
-class Container(Struct, frozen=True):
-    """A container that asks for the resource."""
-
+class GpuContainer(Struct, frozen=True):
     name: str
     limit: int
     init: bool = False
@@ -58,7 +57,7 @@ class Container(Struct, frozen=True):
 
 
 class Pod(Struct, frozen=True):
-    """A pod that asks for the resource and has not ended."""
+    """Describes a pod that asks for the resource and has not ended."""
 
     namespace: str
     name: str
@@ -66,7 +65,7 @@ class Pod(Struct, frozen=True):
     version: int
     annotations: dict[str, str]
     # They are in the order in which the kubelet allocates for them.
-    containers: tuple[Container, ...]
+    containers: tuple[GpuContainer, ...]
     # A kubelet has written its status. One that is starting leaves a pod that it rejects Pending.
     reported: bool
     # One of its containers has been started.
@@ -89,7 +88,7 @@ class Pod(Struct, frozen=True):
         return tuple(dict.fromkeys(index for each in self.containers for index in each.cards))
 
     @property
-    def unserved(self) -> tuple[Container, ...]:
+    def unserved(self) -> tuple[GpuContainer, ...]:
         """Return the containers that the kubelet has yet to ask about."""
         return () if self.has_run else tuple(each for each in self.containers if not each.cards)
 
@@ -153,7 +152,7 @@ def _pod(pod: Mapping[str, Any], granted: Mapping[tuple[str, str], Holding], gpu
                 holding = granted.get((annotations.get(_MIRROR, meta["uid"]), each["name"]))
                 given = (gpus.indices(holding), holding.unit_size) if holding else ((), 0.0)
                 sidecar = init and each.get("restartPolicy") == "Always"
-                containers.append(Container(each["name"], limit, init, sidecar, *given))
+                containers.append(GpuContainer(each["name"], limit, init, sidecar, *given))
     return Pod(
         meta["namespace"],
         meta["name"],
