@@ -319,7 +319,7 @@ class StaticPod:
             self.state, self.reason = "waiting", waits
 
     def _publish(self, world: World, new: Manifest) -> str:
-        """Work towards a run of a manifest whose devices are to be had. Return what it waits for."""
+        """Work towards running a manifest whose devices are free. Return what it waits for."""
         record = self.record
         if world.folder.live(record):
             return self._end_run(world, new)

@@ -36,7 +36,7 @@ class Probation:
             self.failure = NOT_TAKEN if world.is_overdue(self.published_at) else ""
             return
         if seen.restarts != self._restarts:
-            self._restarts, self._up_since = seen.restarts, math.inf
+            self._restarts, self._up_since, self._idle_since = seen.restarts, math.inf, math.inf
         self._up_since = min(self._up_since, now) if seen.up else math.inf
         self._held_up_since = min(self._held_up_since, now) if seen.obstacles else math.inf
         self._idle_since = math.inf if seen.working else min(self._idle_since, now)
