@@ -1,10 +1,10 @@
-"""The control socket: a connection carries one line of JSON in, and one JSON reply out."""
+"""Defines the control socket. A connection takes one line of JSON, and returns one reply."""
 
 import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 from msgspec import Struct
@@ -15,10 +15,11 @@ from devwarden.proto.status import Status
 SOCKET = "control.sock"
 
 
-# Seconds that probing a drained card may take, since it must be opened first.
+# Probing a drained card may take this many seconds, since it must be opened first.
 REPROBE_LIMIT = 90.0
-# Seconds that the static pods' two workers may take to answer.
+# The static pods' two workers may take this many seconds to answer.
 STATIC_PODS_LIMIT = 40.0
+_Query = Literal["status", "static_pods", "metrics", "holders", "report"]
 
 
 class ControlError(Exception):
@@ -26,32 +27,19 @@ class ControlError(Exception):
 
 
 class NoDaemon(ControlError):
-    """None listens, or this user may not ask it."""
+    """No daemon listens, or this user may not ask it."""
 
 
 class Request(Struct, frozen=True):
-    """What a command asks of the daemon."""
-
     # "static_pods" gives the status once the manifests have been read as they are now.
-    command: Literal[
-        "status",
-        "static_pods",
-        "metrics",
-        "holders",
-        "report",
-        "drain",
-        "undrain",
-        "reload",
-        "restart",
-    ]
+    command: Literal[_Query, "drain", "undrain", "reload", "restart"]
     device: str = ""
     reason: str = ""
-    # With "undrain": first have the faults cleared that no probe shows, such as a fatal XID.
+    # With "undrain", this first clears the faults that no probe shows, such as a fatal XID.
     clear: bool = False
-    # More devices or resources, or all that there are. With "holders": keys.
+    # These name more devices or resources, or all of them. With "holders" they are keys.
     devices: tuple[str, ...] = ()
     all: bool = False
-    # The static pod to restart.
     restart: Restart | None = None
 
     @property
@@ -65,11 +53,11 @@ class Request(Struct, frozen=True):
 
     @property
     def only_looks(self) -> bool:
-        return self.command in ("status", "static_pods", "metrics", "holders", "report")
+        return self.command in get_args(_Query)
 
 
 class Reply(Struct, frozen=True):
-    """The status once the request has been carried out, or why it was not."""
+    """Holds the status once the request has been carried out, or the reason why it was not."""
 
     status: Status | None = None
     error: str = ""
@@ -77,7 +65,7 @@ class Reply(Struct, frozen=True):
 
 @contextmanager
 def socket_path(run_dir: str) -> Iterator[str]:
-    """A path to the socket that fits an address's 107 bytes, however deep the folder lies."""
+    """Yield a path to the socket that fits an address's 107 bytes, however deep the folder is."""
     folder = os.open(run_dir, os.O_PATH | os.O_DIRECTORY)
     try:
         yield f"/proc/self/fd/{folder}/{SOCKET}"

@@ -1,4 +1,4 @@
-"""The two files in the run folder through which the daemon and the isolation service talk."""
+"""The daemon and the isolation service talk through two files in the run folder."""
 
 import os
 from typing import TypeVar
@@ -6,6 +6,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
+from devwarden.proto.atomic import replace_file
 from devwarden.proto.facts import Confined
 
 T = TypeVar("T")
@@ -15,23 +16,21 @@ UNIT = "devwarden-isolation"
 
 
 class Order(Struct, frozen=True):
-    """What the daemon wants."""
-
     # The host is to keep off these.
     exclusive: tuple[int, ...] = ()
     confined: Confined = Confined()
 
 
 class Outcome(Struct, frozen=True):
-    """The service's last look at the node. It is written again after each."""
+    """The service writes this after each look at the node."""
 
     problems: tuple[str, ...] = ()
-    # What the kernel does not let anyone move, by name.
+    # The kernel lets nobody move what is named here.
     fixed: tuple[str, ...] = ()
 
 
 def read(folder: str, name: str, kind: type[T]) -> T | None:
-    """None if there is no such file. It raises what else goes wrong."""
+    """Return the file's content, or None if there is no such file. Raise any other error."""
     try:
         with open(os.path.join(folder, name), "rb") as file:
             return msgspec.json.decode(file.read(), type=kind)
@@ -40,8 +39,4 @@ def read(folder: str, name: str, kind: type[T]) -> T | None:
 
 
 def write(folder: str, name: str, value: object) -> None:
-    """Atomically. The folder is in memory, so there is nothing to sync."""
-    draft = os.path.join(folder, f".{name}")
-    with open(draft, "wb") as file:
-        file.write(msgspec.json.encode(value))
-    os.replace(draft, os.path.join(folder, name))
+    replace_file(os.path.join(folder, name), msgspec.json.encode(value), 0o644, sync=False)

@@ -1,44 +1,37 @@
-"""Something that is wrong at present, and that an operator can put right."""
+"""A problem is something that is wrong at present, and that an operator can put right."""
 
 from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
-# Scripts go by these, so one may be added but never renamed. docs/operating.md explains each.
-# A report has the messages of some kinds in full, so those must never quote a user's file or
-# program. supervisor/cli/shareable/texts.py lists them.
-Kind = Literal[
-    "config",
-    "pool_file",
-    "compat_file",
-    "topology_file",
+# A report keeps the messages of these kinds whole, so they must never quote a user's file or
+# program. They may hold names, numbers, and what the kernel, a driver or the runtime says.
+KindAboutNode = Literal[
     "resource",
     "device",
     "worker",
     "kubelet",
-    "api_server",
     "dra",
     "pinning",
-    "static_pod",
-    "hook",
     "isolation",
     "state",
     "cdi",
-    "metrics",
     "control",
 ]
+KindOfFile = Literal["config", "pool_file", "compat_file", "topology_file"]
+# Scripts go by these, so one may be added but never renamed. docs/operating.md explains each.
+Kind = Literal[KindOfFile, KindAboutNode, "api_server", "static_pod", "hook", "metrics"]
 
 
 class Problem(Struct, frozen=True):
-    """One problem. The field names are those of the `--json` output."""
+    """`--json` prints these field names."""
 
     kind: Kind
     message: str
-    # The device or resource that it is about, where there is one.
+    # This names the device or resource that it is about, where there is one.
     subject: str = ""
 
 
 def of_kind(kind: Kind, messages: Iterable[str]) -> tuple[Problem, ...]:
-    """Empty messages are left out."""
     return tuple(Problem(kind, message) for message in messages if message)

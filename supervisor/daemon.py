@@ -8,7 +8,7 @@ from contextlib import redirect_stderr, suppress
 from typing import Any
 
 from devwarden.proto.control import ControlError
-from devwarden.proto.kinds import helpers
+from devwarden.proto.jobs import helpers
 from devwarden.supervisor.allocations.files import RecordFiles
 from devwarden.supervisor.config.load import ConfigError
 from devwarden.supervisor.config_keeper import ConfigKeeper, Start

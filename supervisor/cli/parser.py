@@ -1,4 +1,4 @@
-"""The command line. Each command's module is imported only when it runs."""
+"""Parses the command line. Each command's module is imported only when it runs."""
 
 import argparse
 import gc
@@ -12,17 +12,15 @@ from typing import Any, NoReturn
 
 from devwarden.proto.flags import FLAGS
 
-# As monitoring plugins have them.
+# These are the exit codes of monitoring plugins.
 OK, WARNING, CRITICAL, UNKNOWN = range(4)
 
 
 class CommandError(Exception):
-    """Printed as one line. The command could not do its job."""
+    """The command could not do its job. The text is printed as one line."""
 
 
 class _Version(argparse.Action):
-    """Looks the version up only when it is asked for."""
-
     def __call__(self, parser: argparse.ArgumentParser, *_: Any) -> NoReturn:
         from importlib.metadata import version
 
@@ -89,7 +87,9 @@ def build_parser() -> argparse.ArgumentParser:
     pod = "a static pod, as NAME, NAMESPACE/NAME or its file's name"
     restart = add("restart", "restart:main", "run a static pod anew, with its data", client)
     restart.add_argument("pod", metavar="POD", help=pod)
-    restart.add_argument("--move", action="store_true", help="let it take other adapters")
+    how = restart.add_mutually_exclusive_group()
+    how.add_argument("--move", action="store_true", help="let it take other adapters")
+    how.add_argument("--retry-edit", action="store_true", help="try an edit that was taken back")
     wait = add("wait", "wait:main", "wait until resources or static pods are ready", client)
     names = f"a resource, or {pod}; with none, every resource, in any health"
     wait.add_argument("names", nargs="*", metavar="NAME", help=names)
@@ -111,7 +111,7 @@ def _keep_stdout_for_ourselves() -> None:
 def run() -> NoReturn:
     flags = vars(build_parser().parse_args())
     module, _, function = flags["entry"].partition(":")
-    # Read by gRPC when it loads: no chatter, and no fork handlers, since nothing forks under it.
+    # gRPC reads these as it loads. It needs no fork handlers, since nothing forks under it.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     gc.disable()  # Loading code makes no garbage worth looking for.

@@ -1,4 +1,4 @@
-"""`devwarden report`: one archive for a bug report. Unpacked, it is a host root."""
+"""`devwarden report` writes one archive for a bug report. Unpacked, it is a host root."""
 
 import asyncio
 import io
@@ -22,15 +22,16 @@ import msgspec
 from devwarden.proto import control
 from devwarden.proto.capture import Seen
 from devwarden.proto.flags import DEFAULT_CONFIG
-from devwarden.proto.kinds import checkers
-from devwarden.proto.settings import Compat, Cpu, Settings
+from devwarden.proto.jobs import checkers
+from devwarden.proto.kinds import KINDS
+from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
 from devwarden.proto.text import printable
 from devwarden.supervisor.cli import check, replay
 from devwarden.supervisor.cli import status as status_command
 from devwarden.supervisor.cli.parser import OK, CommandError
 from devwarden.supervisor.cli.screen import Screen
-from devwarden.supervisor.cli.shareable import config, files, journal
+from devwarden.supervisor.cli.shareable import config, journal
 from devwarden.supervisor.cli.shareable import status as shareable
 from devwarden.supervisor.cli.shareable.texts import Messages
 from devwarden.supervisor.cli.survey import survey
@@ -39,7 +40,7 @@ from devwarden.supervisor.config.overrides import given
 from devwarden.supervisor.config_keeper import last_good
 from devwarden.supervisor.system.disk import SerialThread, done_within
 
-# Seconds for each other program, and for the files that the config names.
+# Each other program, and reading the files that the config names, may take this many seconds.
 LIMIT = 20.0
 _PACKAGES = (
     "rdma-core python3-pyverbs containerd containerd.io cri-o runc kubelet systemd irqbalance"
@@ -65,7 +66,7 @@ It has host names, addresses, serial numbers, files' and pods' names, and the re
 
 
 def _settings(flags: dict[str, Any]) -> tuple[Settings, str]:
-    """With the reason, if they are not those of the files as they are now."""
+    """Return the settings and, if the files as they are now are refused, the reason."""
     try:
         return load(flags), ""
     except ConfigError as error:
@@ -111,20 +112,19 @@ def _users_files(flags: dict[str, Any], settings: Settings) -> list[str]:
     """Return globs for the files whose paths a shortened message may keep."""
     named = given(flags, "config")
     main = os.path.abspath(named.value if named else DEFAULT_CONFIG)
-    compat, node = settings.compat or Compat(), settings.node
+    node = settings.node
     return [
         *(main, os.path.join(os.path.dirname(main), "conf.d/*.toml")),
-        *(getattr(compat, key) for key in files.COMPAT),
-        *(settings.cpu or Cpu()).pool_files,
+        *(path for kind in KINDS.values() for file in kind.files for path in file.paths(settings)),
         *(node.topology_file, node.kubeconfig, "/etc/devwarden/static-pods/*"),
     ]
 
 
 def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
-    """Each text, by its name in the archive."""
+    """Yield each text, after its name in the archive."""
     settings, refusal = _settings(flags)
     messages = Messages(_users_files(flags, settings))
-    # First, since it shows the node before our own workers have touched it.
+    # The daemon is asked first, since it shows the node before our own workers have touched it.
     live = _ask_daemon(settings.paths.run_dir)
     found, facts = survey(settings, checkers(settings), capture=scratch)
     latest = found = shareable.status(found, messages)
@@ -135,7 +135,7 @@ def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
         yield "status.txt", _printed(lambda s: status_command.show(s, latest, unfolded=True))
         yield "status.json", _json(latest)
     findings = [*check.refused(refusal), *check.findings(settings, found, facts)]
-    findings = list(shareable.findings(findings, found, messages))
+    findings = list(shareable.findings(findings, found, facts, messages))
     devices = {(device.resource, device.name) for device in (*found.devices, *latest.devices)}
     yield "README.txt", _README
     yield "versions.txt", _versions()
@@ -154,7 +154,7 @@ def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
 
 
 def _host_entries(scratch: str) -> list[Seen]:
-    """Of all workers, each path once, and every folder before what is in it."""
+    """Return what all workers have read: each path once, and every folder before its content."""
     by_path: dict[bytes, Seen] = {}
     for path in Path(scratch).glob("*.seen"):
         with path.open("rb") as file:
@@ -180,7 +180,7 @@ def main(flags: dict[str, Any]) -> int:
     usual = f"devwarden-report-{socket.gethostname()}-{time.strftime('%Y%m%d-%H%M%S')}.tar.gz"
     path = flags["output"] or usual
     try:
-        # Before the work, and for its owner alone.
+        # The file is created before the work starts, and only its owner can read it.
         file = open(path, "xb", opener=lambda name, mode: os.open(name, mode, 0o600))  # noqa: SIM115
     except OSError as error:
         raise CommandError(

@@ -17,8 +17,6 @@ from devwarden.supervisor.config.schema import BadKey, changed, convert, field_t
 
 
 class Given(NamedTuple):
-    """A value from outside the TOML, and where it came from."""
-
     value: str
     source: str
 
@@ -62,7 +60,7 @@ def _overridden(settings: Settings, name: str, values: Mapping[str, Given]) -> A
 
 
 def _parse(path: str, text: str, form: FlagFile) -> dict[str, Given]:
-    from devwarden.proto import yamltree
+    from devwarden.proto.files import yamltree
 
     document = yamltree.parse(path, text)
     document.get("version").choice(*form.versions)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import get_args
 
 from devwarden.proto import cpulist
-from devwarden.proto.devices import Device, Resource, ResourceId, Sharing, Sign
+from devwarden.proto.devices import Device, Marker, Resource, ResourceId, Sharing
 from devwarden.supervisor.allocations.allocation import (
     Allocation,
     Key,
@@ -24,12 +24,12 @@ from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
 
 
-def index_signs(devices: Iterable[Device]) -> dict[str, Sign]:
-    return {sign.text: sign for device in devices for sign in device.signs}
+def index_markers(devices: Iterable[Device]) -> dict[str, Marker]:
+    return {marker.text: marker for device in devices for marker in device.markers}
 
 
 def _texts(allocation: Allocation) -> Iterator[str]:
-    """Yield every sign that its grant could bear."""
+    """Yield every marker that its grant could bear."""
     yield from (f"{node.path} {node.permissions}" for node in allocation.grant.nodes)
     yield from (f"={name.partition('=')[2]}" for name in allocation.cdi_names)
     for variable, value in allocation.grant.env.items():
@@ -43,13 +43,13 @@ def infer(
     allocation: Allocation,
     resource: Resource | None,
     by_id: Mapping[str, Device],
-    signs: Mapping[str, Sign],
+    markers: Mapping[str, Marker],
 ) -> SharesFound:
     """Add the shares that can be told by now. `by_id` has the devices of its resource."""
     named: dict[str, Sharing] = {}
-    for sign in filter(None, map(signs.get, _texts(allocation))):
-        both = sign.sharing, named.get(sign.hardware, sign.sharing)
-        named[sign.hardware] = min(both, key=get_args(Sharing).index)
+    for marker in filter(None, map(markers.get, _texts(allocation))):
+        both = marker.sharing, named.get(marker.hardware, marker.sharing)
+        named[marker.hardware] = min(both, key=get_args(Sharing).index)
     shares = [_sized(share, by_id) for share in allocation.shares]
     unexplained = [h.ids[0] for h in allocation.held_ids if h.share not in allocation.shares]
     if resource and resource.bundle and unexplained:

@@ -16,7 +16,7 @@ from devwarden.supervisor.allocations.events import TimePassed
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.conditions import Conditions, drain_reason
 from devwarden.supervisor.inventory.health import judge
-from devwarden.supervisor.inventory.inference import index_signs, infer
+from devwarden.supervisor.inventory.inference import index_markers, infer
 from devwarden.supervisor.inventory.ownership import Ownership, Ref
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
 from devwarden.supervisor.inventory.renumbering import Renumbering
@@ -52,7 +52,7 @@ class Inventory:
         self._allocations = allocations
         self._is_indexed = False
         # It counts the changes of devices that can tell more of an allocation.
-        self._new_signs = 0
+        self._new_markers = 0
         self._inferred_at: object = None
         self._ownership = Ownership()
         # They are None while the state folder hangs.
@@ -215,7 +215,7 @@ class Inventory:
 
     def _infer(self) -> None:
         """Work out the shares that grants lack, if the record or the devices have changed."""
-        if self._inferred_at == (self._allocations.version, self._new_signs):
+        if self._inferred_at == (self._allocations.version, self._new_markers):
             return
         if inferred := {k: a for k, a in self._allocations.grants().items() if a.inferred}:
             present = {
@@ -225,13 +225,13 @@ class Inventory:
                 for resource_id, record in self.resources.items()
                 if record.offers
             }
-            signs = index_signs(device for each in present.values() for device in each.values())
+            markers = index_markers(device for each in present.values() for device in each.values())
             for key, allocation in inferred.items():
                 resource_id = allocation.resource_id
                 resource = self.resources[resource_id].resource if resource_id in present else None
                 by_id = present.get(resource_id, {})
-                self._allocations.apply(infer(key, allocation, resource, by_id, signs))
-        self._inferred_at = self._allocations.version, self._new_signs
+                self._allocations.apply(infer(key, allocation, resource, by_id, markers))
+        self._inferred_at = self._allocations.version, self._new_markers
 
     def _take_disputes(self) -> None:
         last, self._disputes = self._disputes, self.renumbering.disputes
@@ -284,7 +284,7 @@ class Inventory:
                 )
             return
         old, was = resource.offers.get(unit), resource.resource
-        self._new_signs += not resource.offers
+        self._new_markers += not resource.offers
         resource.set_offer(unit, offer)
         self._changed_resources.add(resource_id)
         if resource.resource.ids_name_devices != was.ids_name_devices:
@@ -307,7 +307,7 @@ class Inventory:
         elif (record.device, record.unit, record.fault) == (device, unit, fault):
             return
         known = record.entry and record.gone_at is None and record.device.id == device.id
-        self._new_signs += not known or record.device.signs != device.signs
+        self._new_markers += not known or record.device.markers != device.markers
         record.device, record.unit, record.fault, record.gone_at = device, unit, fault, None
         self._gone.discard(ref)
         self._ownership.want(ref, device)

@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 
-from devwarden.proto import checkpoint as checkpoint_file
 from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import Granted, Holding
+from devwarden.proto.files import checkpoint as checkpoint_file
 from devwarden.proto.text import encodable
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.events import CheckpointRead, KubeletSeen

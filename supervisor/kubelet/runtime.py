@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator
 
 from devwarden.proto.facts import PodAnswers, PodQuestions, RuntimeCdi
-from devwarden.proto.kinds import CONTAINER_RUNTIME
+from devwarden.proto.jobs import CONTAINER_RUNTIME
 from devwarden.supervisor.allocations.events import ContainersInspected
 from devwarden.supervisor.inventory.renumbering import Renumbering
 from devwarden.supervisor.processes.unit_tree import UnitTree

@@ -8,19 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from devwarden.proto.checkpoint import file_stamp
 from devwarden.proto.facts import Finding, PodAnswers, PodQuestions, RuntimeCdi
-from devwarden.proto.kinds import RuntimeSpec
+from devwarden.proto.files.checkpoint import file_stamp
+from devwarden.proto.jobs import RuntimeSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import Kind, of_kind
-from devwarden.workers.cpu.pinning.endpoints import cri_sockets
 from devwarden.workers.host import kubelet
-from devwarden.workers.host.sockets import first_listening
+from devwarden.workers.host.sockets import cri_sockets, first_listening
 from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.runtime.base import Worker, recall
 
 if TYPE_CHECKING:
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.host.cri import Cri
 
 # The runtime may be absent for this many deadlines unreported, since devwarden starts before it.
 _GRACE = 6
@@ -43,9 +42,9 @@ def _connected(path: str) -> Iterator["Cri"]:
     """Open a CRI connection. The block ends silently at the first call that fails."""
     import grpc  # It is imported here so that a node without a runtime never loads it.
 
-    from devwarden.workers.cpu.pinning.cri import Cri
+    from devwarden.workers.host.cri import Cri
 
-    with closing(Cri(path, reread_every=0)) as cri, suppress(grpc.RpcError, msgspec.MsgspecError):
+    with closing(Cri(path)) as cri, suppress(grpc.RpcError, msgspec.MsgspecError):
         yield cri
 
 
@@ -55,7 +54,7 @@ def _ask_about_cdi(sockets: tuple[str, ...], cdi_dir: str) -> RuntimeCdi | None:
         from devwarden.workers.containers import cdi
 
         with _connected(path) as cri:
-            if cri.greet(_CALL_LIMIT):
+            if cri.fetch_version(_CALL_LIMIT):
                 return RuntimeCdi(cdi.ask(cri, cdi_dir, _CALL_LIMIT))
     return None
 
@@ -85,8 +84,6 @@ class RuntimeWorker(Worker[RuntimeSpec]):
 
     While the runtime is down, its last answer on CDI holds, and nothing is said of any pod.
     """
-
-    spec_type = RuntimeSpec
 
     def __init__(self, host: Host, spec: RuntimeSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)

@@ -5,9 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from devwarden.proto import cpulist, yamltree
-from devwarden.proto.documents import Allowance, BadFile, closest
-from devwarden.proto.yamltree import Item
+from devwarden.proto import cpulist
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.documents import Allowance, BadFile, closest
+from devwarden.proto.files.yamltree import Item
 
 # These limits apply to each file. A CPU counts once for each pool that lists it.
 MAX_POOLS = 1024
@@ -16,8 +17,6 @@ MAX_NAME = 1024
 
 
 class Pool(Struct, frozen=True):
-    """One entry under `pools`."""
-
     name: str
     line: int
     cpus: tuple[int, ...] = ()
@@ -34,8 +33,6 @@ class Pool(Struct, frozen=True):
 
 
 class PoolFile(Struct, frozen=True):
-    """One file's pools, and the labels of the nodes that it is for."""
-
     path: str
     selector: dict[str, str]
     pools: tuple[Pool, ...]

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import httpx2
 
-from devwarden.proto.checkpoint import file_stamp
+from devwarden.proto.files.checkpoint import file_stamp
 from devwarden.workers.kube import credentials, kubeconfig
-from devwarden.workers.kube.budget import Budget
 from devwarden.workers.kube.credentials import Credentials
 from devwarden.workers.kube.kubeconfig import Kubeconfig, Unusable
+from devwarden.workers.kube.token_bucket import TokenBucket
 
 # A watch is restarted after this many seconds, as a connection can die silently.
 WATCH_LIMIT = 120.0
@@ -24,8 +24,6 @@ WATCH_BURST = 20
 
 
 class _Route(NamedTuple):
-    """The transport and credentials built from the kubeconfig's files, and those files' stamps."""
-
     config: Kubeconfig
     stamps: dict[str, tuple[int, ...]]
     credentials: Credentials
@@ -45,7 +43,7 @@ class Connection(httpx2.AsyncBaseTransport):
         # This names the server in messages.
         self.server = "its address"
         self.requests = Counter[str]()
-        self._watches = Budget(WATCH_BURST, 1.0)
+        self._watches = TokenBucket(WATCH_BURST, 1.0)
         self._route: _Route | None = None
         self._opening: asyncio.Task[_Route] | None = None
         self._closing: set[asyncio.Task[None]] = set()

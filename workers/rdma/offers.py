@@ -4,6 +4,8 @@ import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from devwarden.proto.devices import (
     Attributes,
     Bundle,
@@ -12,15 +14,16 @@ from devwarden.proto.devices import (
     Grant,
     Join,
     Location,
+    Marker,
     Naming,
     Offer,
     Resource,
     Scale,
     Sharing,
-    Sign,
     Skipped,
     env_name,
 )
+from devwarden.proto.kinds.rdma import KIND
 from devwarden.workers.host import sysfs
 from devwarden.workers.rdma import gids
 from devwarden.workers.rdma.condition import Condition
@@ -31,6 +34,7 @@ from devwarden.workers.rdma.rules import Rule
 _VHOST = {"net-mount": "/dev/vhost-net", "tun-mount": "/dev/net/tun"}
 _MODULES = {RDMA_CM: "rdma_ucm", "/dev/vhost-net": "vhost_net", "/dev/net/tun": "tun"}
 _GID_VARIABLES = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX")
+_LIBRARY_JOINS: dict[str, Join] = {**dict.fromkeys(_GID_VARIABLES, "same"), "NCCL_IB_HCA": "exact"}
 # The two plugins' files apply side by side, as the plugins would.
 _SHARING: dict[str, Sharing] = {"own": "never", "sriov": "with_bundles", "shared": "bundle"}
 # This matches drivers' names: mlx5_0, mlx5_bond_0, bnxt_re0, irdma0. udev's are like ibp59s0.
@@ -46,7 +50,7 @@ def _common_nodes(rule: Rule) -> tuple[str, ...]:
 
 def missing_nodes(tree: sysfs.Tree, rules: Iterable[Rule]) -> set[str]:
     wanted = {node for rule in rules for node in _common_nodes(rule)}
-    return {node for node in wanted if not tree.has_node(node)}
+    return {node for node in wanted if not tree.exists(node)}
 
 
 def _sriov_variable(rule: Rule) -> str:
@@ -54,29 +58,16 @@ def _sriov_variable(rule: Rule) -> str:
 
 
 def resource(rule: Rule) -> Resource:
-    name = rule.table.resource
+    table = rule.table
+    plain = Resource(table.resource, KIND.name, "spread", role="hca")
     if rule.style == "shared":
         bundle = Bundle(rule.units, needs_all=rule.needs_all)
-        return Resource(
-            name, "rdma", bundle=bundle, scale=Scale("rdmaHcaMax", rule.units), role="hca"
-        )
+        scale = Scale("rdmaHcaMax", rule.units)
+        return replace(plain, placement="none", bundle=bundle, scale=scale)
     if rule.style == "sriov":
-        return Resource(
-            name, "rdma", "spread", {f"{_sriov_variable(rule)}_INFO": "json"}, role="hca"
-        )
-    joins: dict[str, Join] = {}
-    if rule.table.library_env:
-        joins = dict.fromkeys(_GID_VARIABLES, "same")
-        joins["NCCL_IB_HCA"] = "exact"
-    return Resource(
-        name,
-        "rdma",
-        "spread",
-        joins,
-        scale=Scale("slots", rule.table.slots),
-        role="hca",
-        expected=rule.table.expected,
-    )
+        return replace(plain, joins={f"{_sriov_variable(rule)}_INFO": "json"})
+    joins = _LIBRARY_JOINS if table.library_env else {}
+    return replace(plain, joins=joins, scale=Scale("slots", table.slots), expected=table.expected)
 
 
 def _roce_netdevs(hca: Hca) -> tuple[str, ...]:
@@ -103,7 +94,7 @@ def _env(
         env["NCCL_IB_HCA"] = hca.name
         env["UCX_NET_DEVICES"] = ",".join(f"{hca.name}:{port}" for port in ports)
         # A CNI moves a VF's netdev into the pod after Allocate, and the GIDs are made anew there.
-        index = None if hca.has_pf else gids.common_index(hca.gids or (), ports, own)
+        index = None if hca.is_vf_or_sf else gids.common_index(hca.gids or (), ports, own)
         env |= {} if index is None else dict.fromkeys(_GID_VARIABLES, str(index))
     return env
 
@@ -123,7 +114,7 @@ def _roce_details(hca: Hca) -> dict[str, str]:
     return {name: text for name, text in details.items() if text}
 
 
-def _signs(hca: Hca) -> tuple[Sign, ...]:
+def _markers(hca: Hca) -> tuple[Marker, ...]:
     """Return the texts by which a stored grant shows that it includes this HCA.
 
     Only the shared plugin grants nodes as "rwm", and only our own tables give the HCA's name.
@@ -131,7 +122,7 @@ def _signs(hca: Hca) -> tuple[Sign, ...]:
     texts: dict[str, Sharing] = {f"={hca.key}": "with_bundles", f"={hca.name}": "never"}
     if hca.uverbs:
         texts |= {f"{hca.uverbs} rw": "with_bundles", f"{hca.uverbs} rwm": "bundle"}
-    return tuple(Sign(text, hca.key, sharing) for text, sharing in texts.items())
+    return tuple(Marker(text, hca.key, sharing) for text, sharing in texts.items())
 
 
 def _location(hca: Hca, with_numa: bool) -> Location:
@@ -165,7 +156,7 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         if node in missing
     ]
     faults = [condition.fault]
-    if condition.idle and not hca.has_pf and rule.style != "sriov":
+    if condition.idle and not hca.is_vf_or_sf and rule.style != "sriov":
         # The HCA is in an SR-IOV pool too, and only there does a CNI bring its netdev up.
         faults.append(_NETDEV_DOWN)
     warnings = [*condition.warnings, *_roce_warnings(rule, hca, condition.ports)]
@@ -199,7 +190,7 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         ),
         hardware=(hca.key,),
         sharing=_SHARING[rule.style],
-        signs=_signs(hca),
+        markers=_markers(hca),
         grant=Grant(
             nodes=tuple(DeviceNode(path, permissions) for path in paths),
             env=_env(rule, hca, nodes, condition.ports or hca.ports),

@@ -5,12 +5,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from devwarden.proto.documents import read_verbatim
 from devwarden.proto.facts import Capacity, PodEventsTaken, Wishes
-from devwarden.proto.kinds import STATIC_POD_PUBLISHER, StaticPodsSpec
+from devwarden.proto.files.documents import read_verbatim
+from devwarden.proto.jobs import STATIC_POD_PUBLISHER, StaticPodsSpec
 from devwarden.proto.messages import Answer, Ask, Host, Report, Unit
 from devwarden.proto.problems import of_kind
-from devwarden.proto.worker_classes import WorkerClass
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.runtime.base import Scanner
@@ -27,7 +26,6 @@ class PublisherSpec(Struct, frozen=True):
 class StaticPodScanner(Scanner[StaticPodsSpec]):
     """A node that has no static pods gets no publisher."""
 
-    spec_type = StaticPodsSpec
     capabilities = ("LEASE",)
 
     def __init__(self, host: Host, spec: StaticPodsSpec, memo: Any) -> None:
@@ -64,7 +62,7 @@ class StaticPodScanner(Scanner[StaticPodsSpec]):
         spec = PublisherSpec(self.spec, found)
         unit = Unit(
             STATIC_POD_PUBLISHER,
-            WorkerClass.STATIC_POD_PUBLISHER,
+            "static_pods.publisher:Publisher",
             spec,
             needs,
             patience,

@@ -1,4 +1,4 @@
-"""Messages, which are of two sorts: those about the node, and those that may quote a user."""
+"""Filters messages, which are either about the node or may quote a user."""
 
 import errno
 import os
@@ -8,30 +8,18 @@ from typing import get_args
 
 from msgspec import inspect
 
-from devwarden.proto.problems import Kind
+from devwarden.proto.kinds import KINDS
+from devwarden.proto.problems import Kind, KindAboutNode
 from devwarden.proto.settings import Settings
+from devwarden.proto.text import LEFT_OUT
 
-LEFT_OUT = "<left out>"
-# Their messages are made of names, numbers, and what the kernel, a driver, the kubelet's device
-# manager or the runtime says. Those of any other kind may quote a user's file or program.
-_KINDS_ABOUT_THE_NODE: tuple[Kind, ...] = (
-    "resource",
-    "device",
-    "worker",
-    "kubelet",
-    "dra",
-    "pinning",
-    "isolation",
-    "state",
-    "cdi",
-    "control",
-)
-DEVICE_WORKER = r"(?:rdma|cpu|intel|nvidia)/\S+"
+_SCANNERS = "|".join(re.escape(kind.unit) for kind in KINDS.values())
+DEVICE_WORKER = rf"(?:{_SCANNERS})/\S+"
 _WORKER = re.compile(
-    rf"{DEVICE_WORKER}|rdma|cpu|intel|nvidia|topology|kube|runtime-cdi|metrics|check"
+    rf"{DEVICE_WORKER}|{_SCANNERS}|topology|kube|runtime-cdi|metrics|check"
     r"|static-pods|static-pods/publisher"
 )
-# How a worker has failed. An exception's text can be anything, so only its type is here.
+# This matches how a worker has failed. Only an exception's type is kept, and not its text.
 _WORKER_FAULT = re.compile(
     r"(?P<name>.+?) (?P<how>hung: no report within the [\d.]+ s deadline|has not reported in time"
     r"|exited with status \d+|was ended by signal \d+|ended with the forkserver|broke its pipe"
@@ -40,44 +28,41 @@ _WORKER_FAULT = re.compile(
     r"(?P<tail>(?: \(\w+\.py:\d+\))?(?:; replacing it| \((?:held by|it looks after) [^()]+\))?)",
     re.S,
 )
-# The two reasons for skipping a device that name a key which devwarden does not know.
+# This matches the two reasons for skipping a device that quote an unknown key.
 _UNKNOWN_KEYS = re.compile(
     r"(?<=would select without ).*|(?<=^pool )(?!exclusive|shared|default).*(?= has an error$)",
     re.S,
 )
-# All that is kept of a message that may quote a user.
+# Only these phrases are kept of a message that may quote a user.
 _PHRASES = (
-    # Of any file.
+    # These describe any file. Each kind of device adds those for its own files.
     r"is not valid (?:TOML|YAML or JSON|XML)|is not UTF-8 text|is not a regular file|is empty",
     r"cannot be (?:read|written|run)|is (?:given|defined) twice|is still open for writing",
     r"unknown key|is unknown|is not supported|missing or empty|is not a resource name",
     r"expected (?:a whole number|a number|true or false|text in quotes|a single value|one table)",
     r"reload refused|started on the last good config|stays? in force|is not served",
     r"needs the API server|changes only with a restart",
-    # Of pools.
-    r"no pool file matches|no nodeSelector|matches this node's labels|has no CPUs",
-    r"is not a CPU or a range",
-    r"overlap on CPUs|but this machine has|is a second shared pool|is multiThreaded",
-    # Of hooks and exec plugins.
+    *(phrase for kind in KINDS.values() for file in kind.files for phrase in file.phrases),
+    # These describe hooks and exec plugins.
     r"exited with (?:status )?\d{1,3}|died of signal \d\d?|was killed at its timeout",
     r"there is no program|is not executable|its exec plugin",
-    # Of the API server.
+    # These describe the API server.
     r"cannot (?:read node|fetch the labels|label the Node|set the Node's condition|post Events)",
     r"cannot publish the ResourceSlices|is not a usable kubeconfig|its certificate is refused",
     r"does not answer|forbidden|Unauthorized|allows all that this config needs",
-    # Of static pods.
+    # These describe static pods.
     r"every manifest is valid|was rejected|UnexpectedAdmissionError|TopologyAffinityError",
     r"OutOf(?:cpu|memory|pods)|CrashLoopBackOff|ImagePullBackOff|ErrImagePull",
     r"the kubelet (?:does not take it|starts it)|is not registered with the kubelet",
     r"it did not start|its image cannot be had|ErrImageNeverPull|its own adapter|is damaged",
-    r"a static pod cannot use|it was interrupted|no container ran|has yet to start",
+    r"a static pod cannot use|it was interrupted|no container was seen running|has yet to start",
     r"which has \d+ Healthy, \d+ free|no plugin offers",
     *(re.escape(os.strerror(number)) for number in errno.errorcode),
 )
 
 
 def _keys(kind: inspect.Type) -> Iterator[str]:
-    """Every key that the config can have."""
+    """Yield every key that the config can have."""
     if isinstance(kind, inspect.StructType):
         for field in kind.fields:
             yield from (field.name, *_keys(field.type))
@@ -94,7 +79,7 @@ _PHRASE = re.compile(
 
 
 def worker_name(name: str) -> str:
-    """A hook's worker is named after its command."""
+    """Return the name if it is safe. A hook's is not, since it is named after its command."""
     if _WORKER.fullmatch(name):
         return name
     return f"hook/{LEFT_OUT}" if name.startswith("hook/") else name and LEFT_OUT
@@ -135,7 +120,7 @@ class Messages:
         return ": ".join(filter(None, (*parts, kind, phrases)))
 
     def problem(self, kind: str, text: str) -> str:
-        if kind in _KINDS_ABOUT_THE_NODE:
+        if kind in get_args(KindAboutNode):
             return about_the_node(text)
         return self.gist(text, kind if kind in get_args(Kind) else "")
 

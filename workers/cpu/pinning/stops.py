@@ -12,9 +12,9 @@ import time
 from collections.abc import Iterable, Mapping
 
 from devwarden.proto.facts import KubeletPods
-from devwarden.workers.cpu.pinning.endpoints import K3S_SOCKET
 from devwarden.workers.cpu.pinning.plan import Container
 from devwarden.workers.cpu.pinning.spec import PATIENCE
+from devwarden.workers.host.sockets import K3S_SOCKET
 
 # At most this many bytes of a log file are read, or this many lines of the journal.
 _TAIL_BYTES, _TAIL_LINES = 4 << 20, 10_000
@@ -84,14 +84,14 @@ class Stops:
             if not pods or pods.asked < self.pods_wanted_after:
                 return self._objection or None
         self.forget()
-        self._stopping, self._objection = self._ask_witnesses(running, pods)
+        self._stopping, self._objection = self._find_stopping(running, pods)
         self._stands_until = now + _ASK_EVERY if self._objection else 0.0
         return self._objection
 
     def forget(self) -> None:
         self._objection, self._stands_until, self.pods_wanted_after = "", 0.0, 0.0
 
-    def _ask_witnesses(
+    def _find_stopping(
         self, running: Mapping[str, Container] | None, pods: KubeletPods | None
     ) -> tuple[str, str]:
         """Return the ID of a container that is stopping, and words for what to wait for."""

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto import yamltree
 from devwarden.proto.devices import check_resource_name
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.yamltree import Item
 from devwarden.proto.settings import Nvidia
-from devwarden.proto.yamltree import Item
 from devwarden.workers.gpu.nvidia.selection import Slicing
 
 # We ignore these keys. At these values, they change nothing that a pod sees.
@@ -23,9 +23,7 @@ _HARMLESS = {
 }
 
 
-class Reading(Struct, frozen=True):
-    """The settings and problems that result from the file."""
-
+class PluginConfig(Struct, frozen=True):
     table: Nvidia
     # The keys are the names that the resources would have without time-slicing.
     slicing: dict[str, Slicing] = {}
@@ -52,7 +50,7 @@ def _slicing(entry: Item, rename: bool) -> tuple[str, Slicing]:
     return name, Slicing(served, replicas.number())
 
 
-def read(path: str, text: str, table: Nvidia) -> Reading:
+def read(path: str, text: str, table: Nvidia) -> PluginConfig:
     """Apply the file to the table, or raise BadFile. An omitted key keeps the table's value."""
     document = yamltree.parse(path, text)
     document.get("version").choice("v1")
@@ -76,10 +74,8 @@ def read(path: str, text: str, table: Nvidia) -> Reading:
         table = replace(table, one_slot_only=only_one.flag())
     if ways := plugin.get("deviceListStrategy").items():
         for way in ways:
-            if (
-                way.choice("envvar", "cdi-cri", "cdi-annotations", "volume-mounts")
-                == "volume-mounts"
-            ):
+            chosen_way = way.choice("envvar", "cdi-cri", "cdi-annotations", "volume-mounts")
+            if chosen_way == "volume-mounts":
                 problems.append(str(way.error("volume-mounts is not supported; envvar is used")))
         table = replace(table, cdi_names=any(way.text().lower().startswith("cdi") for way in ways))
     slicing: dict[str, Slicing] = {}
@@ -88,4 +84,4 @@ def read(path: str, text: str, table: Nvidia) -> Reading:
         name, how = _slicing(entry, slices.get("renameByDefault").flag())
         if slicing.setdefault(name, how) is not how:
             raise entry.get("name").error(f"{name} is given twice")
-    return Reading(table, slicing, tuple(problems[:100]))
+    return PluginConfig(table, slicing, tuple(problems[:100]))

@@ -3,27 +3,25 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Attributes, Device, DeviceNode, Grant, Resource, Scale, Sign
-from devwarden.proto.kinds import KUBE, NvidiaSpec
+from devwarden.proto.devices import Attributes, Device, DeviceNode, Grant, Marker, Resource, Scale
+from devwarden.proto.jobs import KUBE
+from devwarden.proto.kinds import nvidia as entry
+from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.workers.gpu.nvidia import selection, toolkit
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.selection import Slicing
-from devwarden.workers.gpu.volcano import names as volcano
 from devwarden.workers.host.sysfs import Tree
 
-_KIND = "nvidia"
 _CONTROL = "/dev/nvidiactl"
 _UVM = "/dev/nvidia-uvm"
 _SHARED_NODES = (_CONTROL, _UVM, "/dev/nvidia-uvm-tools", "/dev/nvidia-modeset")
 
 
 class CardSpec(Struct, frozen=True):
-    """The settings, with the file of NVIDIA's plugin laid over them, and where to find one card."""
-
     nvidia: NvidiaSpec
-    # The place is the card's PCI address, or its NVML index if the driver lists no addresses.
-    place: str | int
+    # This is the card's PCI address, or its NVML index if the driver lists no addresses.
+    locator: str | int
     slicing: dict[str, Slicing] = {}
     # These are the PCI addresses of all cards that the driver lists.
     addresses: tuple[str, ...] = ()
@@ -38,15 +36,16 @@ def resource(spec: NvidiaSpec, slicing: Slicing) -> Resource:
     table = spec.table
     if table.strategy == "whole":
         scale = Scale("[nvidia] slots", slicing.slots)
-        plain = Resource(slicing.resource, _KIND, "spread", scale=scale)
+        plain = Resource(slicing.resource, entry.KIND.name, "spread", scale=scale)
         return replace(plain, role="gpu", one_unit_only=table.one_slot_only)
     if table.strategy == "number":
-        plain = Resource(volcano.NUMBER, _KIND, "spread", {volcano.ALLOCATED: "sum"})
+        plain = Resource(entry.VOLCANO_NUMBER, entry.KIND.name, "spread")
     else:
         setting = "[nvidia] memory_factor (--gpu-memory-factor)"
         scale = Scale(setting, table.memory_factor, divides=True)
-        plain = Resource(volcano.MEMORY, _KIND, "single", {volcano.ALLOCATED: "sum"}, scale=scale)
-    return replace(plain, role="gpu", delegate=KUBE if scheduled(spec) else "")
+        plain = Resource(entry.VOLCANO_MEMORY, entry.KIND.name, "single", scale=scale)
+    delegate = KUBE if scheduled(spec) else ""
+    return replace(plain, joins={entry.VOLCANO_ALLOCATED: "sum"}, role="gpu", delegate=delegate)
 
 
 def slicing(spec: CardSpec, card: Identity, instance: Instance | None = None) -> Slicing:
@@ -82,7 +81,7 @@ def device(
     # Never use the index: the container toolkit may count differently, and a reboot may change it.
     env = {"NVIDIA_VISIBLE_DEVICES": uuid}
     if table.strategy != "whole":
-        env |= {volcano.ALLOCATED: str(table.memory_factor), volcano.TOTAL: str(memory)}
+        env |= {entry.VOLCANO_ALLOCATED: str(table.memory_factor), entry.VOLCANO_TOTAL: str(memory)}
     if table.strategy == "share":
         stem, units = f"{card.index}-", memory // table.memory_factor
     elif table.strategy == "whole" and slots > 1:
@@ -114,7 +113,7 @@ def device(
         ),
         hardware=(uuid,),
         part_of=card.uuid if instance else "",
-        signs=(Sign(f"={uuid}", uuid),),
+        markers=(Marker(f"={uuid}", uuid),),
         grant=Grant(env=env, cdi=(f"{toolkit.CDI_KIND}={uuid}",) if table.cdi_names else ()),
         details={key: value for key, value in details.items() if value},
     )
@@ -125,7 +124,7 @@ def with_nodes(tree: Tree, spec: NvidiaSpec, plain: Device, own: list[str]) -> D
     table = spec.table
     if not (table.device_nodes or (spec.pinning and not table.cdi_names)):
         return plain
-    present = [path for path in (*own, *_SHARED_NODES) if tree.has_node(path)]
+    present = [path for path in (*own, *_SHARED_NODES) if tree.exists(path)]
     missing = [path for path in (*own, _CONTROL) if path not in present]
     lacks = [f"{path} is missing; run nvidia-smi to create it" for path in missing[:1]]
     no_uvm = f"{_UVM} is missing, and CUDA needs it; run nvidia-modprobe -u -c 0"

@@ -3,32 +3,33 @@
 import os
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.documents import BadFile
 from devwarden.proto.facts import Drained, GpuCard, MigStrategy
-from devwarden.proto.kinds import NvidiaSpec
+from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem, of_kind
 from devwarden.proto.settings import Nvidia
-from devwarden.proto.worker_classes import WorkerClass
-from devwarden.workers.gpu.intel.bus import NO_DRIVER, Bus, reserved
 from devwarden.workers.gpu.nvidia import compat, nvml, offers, procfs, selection
 from devwarden.workers.gpu.nvidia.calls import NvmlError
+from devwarden.workers.gpu.nvidia.monitor import OPEN_LIMIT
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.offers import CardSpec
-from devwarden.workers.gpu.nvidia.watch import OPEN_LIMIT
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
+from devwarden.workers.host.last_good import parse_or_last_good
+from devwarden.workers.host.pci import NO_DRIVER, Bus, reserved, unusable
 from devwarden.workers.runtime.base import Scanner, recall
 
 # NVML counts the cards once in this many polls.
 _RECOUNT = 10
+_NO_CARDS = "the driver has none"
+_CARD_WORKER = "gpu.nvidia.card:NvidiaCardWorker"
 
 
 class Memo(Struct, frozen=True):
@@ -41,19 +42,18 @@ class Memo(Struct, frozen=True):
 class NvidiaScanner(Scanner[NvidiaSpec]):
     """Finds the cards. It asks NVML only if the driver lists none, and then only for a count."""
 
-    spec_type = NvidiaSpec
     capabilities = ("LEASE",)
 
     def __init__(self, host: Host, spec: NvidiaSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._count = 0
-        self._trouble = ""
+        self._why_none = _NO_CARDS
         self._count_at = 0.0
         self._bus = Bus(self.tree, host.interval)
         self._edited = EditedFiles(self)
         self._last_good = (recall(memo, Memo) or Memo()).text
         # This is None if the file is bad and has never been good.
-        self._reading: compat.Reading | None = None
+        self._config: compat.PluginConfig | None = None
         self._file_problems: tuple[str, ...] = ()
 
     def reconfigure(self, spec: NvidiaSpec) -> None:
@@ -61,50 +61,39 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         self._edited.forget()
 
     def preview(self) -> tuple[Offer, ...]:
-        return () if self.spec.compat_file else self._declared(compat.Reading(self.spec.table), ())
+        return (
+            ()
+            if self.spec.compat_file
+            else self._declared(compat.PluginConfig(self.spec.table), ())
+        )
 
     def probe(self) -> Report:
         self._read_file()
         problems = list(of_kind("compat_file", self._file_problems))
-        if not (reading := self._reading):
+        if not (config := self._config):
             return Report(skipped=tuple(self._unserved()), problems=tuple(problems))
-        spec, places = replace(self.spec, table=reading.table), self._places()
+        spec, locators = replace(self.spec, table=config.table), self._locators()
         # A card that is busy or failing can take seconds over one call.
         patience = 2 * self.host.deadline
-        needs = Drained.topic_of(), *(GpuCard.topic_of(str(place)) for place in places)
-        units = [
-            Unit(
-                f"nvidia/{place}",
-                WorkerClass.NVIDIA_CARD,
-                CardSpec(
-                    spec, place, reading.slicing, tuple(p for p in places if isinstance(p, str))
-                ),
-                needs,
-                patience,
-                reprobes=True,
-            )
-            for place in places
-        ]
+        needs = Drained.topic_of(), *(GpuCard.topic_of(str(locator)) for locator in locators)
+        addresses = tuple(each for each in locators if isinstance(each, str))
+        cards = (CardSpec(spec, each, config.slicing, addresses) for each in locators)
+        unit = partial(Unit, worker=_CARD_WORKER, needs=needs, patience=patience, reprobes=True)
+        units = [unit(f"nvidia/{card.locator}", spec=card) for card in cards]
         short = ""
-        if len(places) < (expected := spec.table.expected):
-            short = f"the driver has {len(places)} NVIDIA GPUs, not the {expected} expected"
-        unlisted = tuple(self._unlisted(spec.table, places))
-        if not places:
-            why = self._why_none()
-            problems.append(Problem("device", f"no NVIDIA GPU to offer: {why} (will retry)"))
+        if len(locators) < (expected := spec.table.expected):
+            short = f"the driver has {len(locators)} NVIDIA GPUs, not the {expected} expected"
+        unlisted = tuple(self._unlisted(spec.table, locators))
+        if not locators:
+            wrong = f"no NVIDIA GPU to offer: {self._why_none} (will retry)"
+            problems.append(Problem("device", wrong))
         else:
-            problems += (
-                Problem(
-                    "device", f"cannot use the NVIDIA GPU at {each.key}: {each.reason}", each.key
-                )
-                for each in unlisted
-                if each.failed
-            )
+            problems += unusable("NVIDIA GPU", unlisted)
             if short:
                 problems.append(Problem("device", f"{short}; see `lspci -d 10de:` and `dmesg`"))
         memo = Memo(self._last_good) if self._last_good else None
         return Report(
-            self._declared(reading, places),
+            self._declared(config, locators),
             skipped=unlisted,
             units=tuple(units),
             problems=tuple(problems),
@@ -113,50 +102,42 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             shortfall=short,
         )
 
-    def _declared(self, reading: compat.Reading, places: Sequence[object]) -> tuple[Offer, ...]:
+    def _declared(
+        self, config: compat.PluginConfig, locators: Sequence[object]
+    ) -> tuple[Offer, ...]:
         """Offer the usual resource even while empty, unless all cards may be in other ones."""
-        table = reading.table
+        table = config.table
         others = table.mig_strategy == "mixed" or any(own.resource for own in table.cards)
-        if places and others and table.strategy == "whole":
+        if locators and others and table.strategy == "whole":
             return ()
-        usual = reading.slicing.get(table.resource) or selection.Slicing(
-            table.resource, table.slots
-        )
+        usual = config.slicing.get(table.resource) or selection.Slicing(table.resource, table.slots)
         return (Offer(offers.resource(replace(self.spec, table=table), usual)),)
 
     def _read_file(self) -> None:
         path, table = self.spec.compat_file, self.spec.table
         if not path:
-            self._reading, self._file_problems, self._last_good = compat.Reading(table), (), ""
+            self._config, self._file_problems, self._last_good = compat.PluginConfig(table), (), ""
         elif self._edited.refresh([path], [os.path.dirname(path)]):
-            text = self._edited.texts[path]
-            try:
-                if isinstance(text, BadFile):
-                    raise text
-                self._reading = compat.read(path, text, table)
-                self._file_problems, self._last_good = self._reading.problems, text
-            except BadFile as error:
-                self._reading, self._file_problems = None, (f"{error}; no NVIDIA GPU is served",)
-                with suppress(BadFile):
-                    self._reading = compat.read(path, self._last_good, table)
-                    self._file_problems = (f"{error}; its last good content stays in force",)
+            text, parse = self._edited.texts[path], partial(compat.read, path, table=table)
+            without = "no NVIDIA GPU is served"
+            self._config, problem = parse_or_last_good(parse, text, self._last_good, without)
+            self._file_problems = (problem,)
+            if self._config and not problem:
+                self._file_problems, self._last_good = self._config.problems, str(text)
 
-    def _places(self) -> Sequence[str | int]:
+    def _locators(self) -> Sequence[str | int]:
         if not procfs.addresses(self.tree) and time.monotonic() >= self._count_at:
             try:
                 with self.taking_up_to(OPEN_LIMIT * self.host.deadline):
-                    self._count, self._trouble = nvml.count(), ""
+                    self._count, self._why_none = nvml.count(), _NO_CARDS
             except NvmlError as error:
                 # The cards that were counted keep their workers, which report what became of them.
-                self._trouble = str(error)
+                self._why_none = str(error)
             self._count_at = time.monotonic() + _RECOUNT * self.host.interval
         # Counting may have loaded the driver.
         if addresses := procfs.addresses(self.tree):
             self._count = 0
         return addresses or range(self._count)
-
-    def _why_none(self) -> str:
-        return self._trouble or "the driver has none"
 
     def _unserved(self) -> Iterator[Skipped]:
         """Account for the cards while there are no settings to serve them by."""
@@ -167,21 +148,23 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
                 address, card.uuid or address, why, False, address, offers.own_nodes(card)
             )
 
-    def _unlisted(self, table: Nvidia, places: Sequence[str | int]) -> Iterator[Skipped]:
+    def _unlisted(self, table: Nvidia, locators: Sequence[str | int]) -> Iterator[Skipped]:
         """Yield the GPUs on the bus that the driver lacks. Those that are wanted have failed."""
-        listed = [place for place in places if isinstance(place, str)]
-        if places and not listed:
+        listed = [locator for locator in locators if isinstance(locator, str)]
+        if locators and not listed:
             return  # Cards that are known by index cannot be matched with the bus.
         for address, function in self._bus.gpus("10de"):
             driver = sysfs.link_name(f"{function}/driver")
             # While other cards work, one that the driver has bound is about to be listed.
             if address in listed or (listed and driver == "nvidia"):
                 continue
-            excuse = reserved(function) or self._unwanted(table, address, listed)
+            skip_reason = reserved(function) or self._unwanted(table, address, listed)
             if listed and driver:
-                excuse = excuse or f"it is bound to {driver}"
-            fault = NO_DRIVER if listed else self._why_none()
-            yield Skipped(address, address, excuse or fault, pci_address=address, failed=not excuse)
+                skip_reason = skip_reason or f"it is bound to {driver}"
+            fault = NO_DRIVER if listed else self._why_none
+            yield Skipped(
+                address, address, skip_reason or fault, pci_address=address, failed=not skip_reason
+            )
 
     def _unwanted(self, table: Nvidia, address: str, listed: Sequence[str]) -> str:
         """Return why the settings cannot mean this card, whose UUID and model are not known."""

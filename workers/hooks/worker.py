@@ -1,4 +1,4 @@
-"""The worker of one [[hooks]] table: it runs the command for one event at a time, in order."""
+"""Runs the command of one [[hooks]] table for one event at a time, in order."""
 
 import os
 import signal
@@ -11,23 +11,23 @@ from urllib.parse import quote
 import msgspec
 
 from devwarden.proto.facts import DeviceEvent, DeviceEvents
-from devwarden.proto.kinds import HookSpec
+from devwarden.proto.jobs import HookSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.proto.settings import Hook
 from devwarden.workers.runtime import process
 from devwarden.workers.runtime.base import Worker
 
-# Seconds between looks at a command that runs.
+# A running command is checked on once in this many seconds.
 POLL = 0.05
 # A command that calls a hung driver cannot be killed. With this many, no more are started.
 MAX_STUCK = 4
-# Bytes at the end of a command's output that are kept, to say why it failed.
-LAST_WORDS = 300
+# This many bytes at the end of a command's output are kept, to say why it failed.
+OUTPUT_TAIL = 300
 
 
 def unusable(hook: Hook) -> str:
-    """Why its command cannot be run, or ""."""
+    """Return why its command cannot be run, or ""."""
     program = hook.command[0]
     if os.path.isfile(program):
         return "" if os.access(program, os.X_OK) else f"{program} is not executable; chmod +x it"
@@ -36,20 +36,16 @@ def unusable(hook: Hook) -> str:
 
 
 class _Run:
-    """One run of the command, in a process group of its own."""
+    """Runs the command once, in a process group of its own."""
 
     def __init__(self, worker: Worker[HookSpec], serial: int, event: DeviceEvent) -> None:
         self.serial, self.event = serial, event
         spec = worker.spec
         self._worker, self._timeout = worker, spec.table.timeout
         # A run outlives its worker. The next worker's waits for it, so that the order holds.
-        in_turn = (
-            "flock",
-            "--close",
-            os.path.join(spec.run_dir, quote(spec.name, safe="") + ".lock"),
-        )
+        in_turn = "flock", "--close", os.path.join(spec.run_dir, quote(spec.name, "") + ".lock")
         self._started, self._output = time.monotonic(), b""
-        # A file, since a pipe would fill if the command did not read it.
+        # The event goes into a file, since a pipe would fill if the command did not read it.
         with open(os.memfd_create("event"), "w+b") as stdin:
             stdin.write(msgspec.json.encode(event) + b"\n")
             stdin.seek(0)
@@ -76,7 +72,7 @@ class _Run:
         return killed and time.monotonic() >= self._started + self._timeout
 
     def outcome(self) -> str | None:
-        """What went wrong. None while it runs."""
+        """Return what went wrong, or "", or None while it runs."""
         if not (status := self._process.poll()):
             return None if status is None else ""
         wrong = f"exited with {status}" if status > 0 else f"died of signal {-status}"
@@ -93,10 +89,10 @@ class _Run:
             self.pipe.close()
 
     def _read(self) -> bool:
-        """True at the end of its output."""
+        """Read some output, and return whether it has ended."""
         with suppress(BlockingIOError):
             data = os.read(self.pipe.fileno(), 1 << 20)
-            self._output = (self._output + data)[-LAST_WORDS:]
+            self._output = (self._output + data)[-OUTPUT_TAIL:]
             if not data:
                 self.close()
         return self.pipe.closed
@@ -105,11 +101,9 @@ class _Run:
 class HookWorker(Worker[HookSpec]):
     """It never waits for the command, so it stays alive to the supervisor whatever that does."""
 
-    spec_type = HookSpec
-
     def __init__(self, host: Host, spec: HookSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        # The serial of the last event that the command has been run for.
+        # The command has been run for the events up to this serial.
         self._done = 0
         self._run: _Run | None = None
         self._killed: list[_Run] = []
@@ -139,10 +133,8 @@ class HookWorker(Worker[HookSpec]):
             self.probe_within(POLL)
         held_up = f"{self._program} waits, as {MAX_STUCK} killed runs of it have not ended"
         wrong = missing or (held_up if stuck else self._failure)
-        return Report(
-            problems=of_kind("hook", [wrong and f"hook: {wrong}"]),
-            events_done=self._done,
-        )
+        problems = of_kind("hook", [wrong and f"hook: {wrong}"])
+        return Report(problems=problems, events_done=self._done)
 
     def _start_next(self) -> None:
         facts = (fact for fact in self.facts if isinstance(fact, DeviceEvents))

@@ -1,8 +1,11 @@
-"""The GPUs on the PCI bus, which shows them whether or not they have a driver."""
+"""Reads the PCI bus, which shows a card whether or not it has a driver."""
 
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
+from devwarden.proto.devices import Skipped
+from devwarden.proto.problems import Problem
 from devwarden.workers.host import sysfs
 
 NO_DRIVER = "no driver is bound to it; see the kernel log"
@@ -45,6 +48,11 @@ class Bus:
         self._gpus = [(address, vendor) for (address, _), vendor in self._vendors.items() if vendor]
 
 
+def unusable(what: str, cards: Iterable[Skipped]) -> Iterator[Problem]:
+    for card in (card for card in cards if card.failed):
+        yield Problem("device", f"cannot use the {what} at {card.key}: {card.reason}", card.key)
+
+
 def is_stub(driver: str) -> bool:
     """Return whether the driver only keeps a card for a virtual machine."""
     return "vfio" in driver or driver in ("pci-stub", "pciback")
@@ -54,5 +62,30 @@ def reserved(function: str) -> str:
     """Return how the card is kept from its own driver on purpose, or ""."""
     if driver := sysfs.link_name(f"{function}/driver"):
         return f"it is bound to {driver}" if is_stub(driver) else ""
-    wish = sysfs.read(f"{function}/driver_override")
-    return f"its driver_override is {wish}" if is_stub(wish) or wish == "none" else ""
+    override = sysfs.read(f"{function}/driver_override")
+    return f"its driver_override is {override}" if is_stub(override) or override == "none" else ""
+
+
+def binding(function: str) -> int:
+    """Return a number that changes whenever a driver binds the function, or 0 if none is bound."""
+    try:
+        return os.lstat(f"{function}/driver").st_ino
+    except OSError:
+        return 0
+
+
+def asleep(function: str) -> bool:
+    return sysfs.read(f"{function}/power/runtime_status") in ("suspended", "suspending", "resuming")
+
+
+def off_the_bus(function: str) -> bool:
+    """Return whether `config` reads all ones.
+
+    The read wakes the card's bridge and may wake the card, so ask `asleep` first.
+    """
+    # A healthy VF reads all ones in its first four bytes, so read more than that.
+    size = 16
+    try:
+        return sysfs.read_bytes(f"{function}/config", size) == b"\xff" * size
+    except OSError:
+        return False

@@ -1,0 +1,35 @@
+"""The table of kinds. Other code learns from it which kinds of device there are."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from devwarden.proto.kinds import cpu, intel_gpu, nvidia, rdma
+from devwarden.proto.messages import Unit
+from devwarden.proto.settings import DEVICE_TABLES, Settings
+
+KINDS = {kind.name: kind for kind in (rdma.KIND, cpu.KIND, intel_gpu.KIND, nvidia.KIND)}
+
+if _unpaired := KINDS.keys() ^ DEVICE_TABLES:
+    raise TypeError(f"{min(_unpaired)} needs both an entry in KINDS and a DeviceTable in Settings")
+
+
+def with_default_tables(s: Settings) -> Settings:
+    """Return the settings that are in force: a config with no table of any kind gets defaults."""
+    if s.compat or any(getattr(s, name) for name in KINDS):
+        return s
+    defaults: dict[str, Any] = {name: kind.default for name, kind in KINDS.items() if kind.default}
+    return replace(s, **defaults)
+
+
+def scanners(settings: Settings) -> list[Unit]:
+    """Return the units that find the devices, and the one that reads where they sit."""
+    s = with_default_tables(settings)
+    units = [
+        Unit(k.unit, k.scanner, spec, k.scanner_needs, durable=k.durable, kind=k.name)
+        for k in KINDS.values()
+        if (spec := k.spec(s, s is settings)) is not None
+    ]
+    if s.node.topology_file:
+        units.append(Unit("topology", "topology.worker:TopologyWorker", s.node.topology_file))
+    return units
