@@ -151,6 +151,27 @@ class Granted(BaseFact, frozen=True):
     undecided_pods: tuple[str, ...] = ()
 
 
+class Occupied(BaseFact, frozen=True):
+    """Lists the hardware that running containers still use, whatever PodResources says."""
+
+    keys: tuple[str, ...] = ()
+
+
+class ReservedCpus(BaseFact, frozen=True):
+    """Lists the CPUs that devwarden's own processes must keep off."""
+
+    cpus: tuple[int, ...] = ()
+
+
+class PodsWanted(BaseFact, frozen=True):
+    """Says that a worker needs the kubelet to be asked about its pods."""
+
+    # It waits for a `KubeletPods` that was asked for after this time, on the monotonic clock.
+    after: float = 0.0
+    # It waits for a pod to let go of devices, so the record of allocations must be kept fresh.
+    for_release: bool = False
+
+
 class KubeletPods(BaseFact, frozen=True):
     """Lists the pods that the kubelet wants running. It is renewed only when a report asks."""
 
@@ -244,6 +265,18 @@ class DeviceEvents(BaseFact, frozen=True):
     events: tuple[tuple[int, DeviceEvent], ...]
 
 
+class EventsDone(BaseFact, frozen=True):
+    """Gives the serial number of the last of its `DeviceEvents` that a worker is done with."""
+
+    serial: int = 0
+
+
+class Shortfall(BaseFact, frozen=True):
+    """Says how many devices a scanner has found, if the config expects more."""
+
+    text: str = ""
+
+
 class Confined(BaseFact, frozen=True):
     """Lists the IDs of containers that may have lost CPUs by inheriting the runtime's affinity."""
 
@@ -319,6 +352,11 @@ Fact = (
     | StaticPods
     | PodEventsTaken
     | DeviceEvents
+    | EventsDone
+    | Occupied
+    | ReservedCpus
+    | PodsWanted
+    | Shortfall
     | Confined
     | PodQuestions
     | PodAnswers

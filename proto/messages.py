@@ -1,14 +1,16 @@
 """Defines what the supervisor and a worker say to each other."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct
 
 from devwarden.proto.claims import AllocatedClaim, ClaimRef
 from devwarden.proto.devices import Grant, Offer, Skipped
-from devwarden.proto.facts import Fact, Holding
+from devwarden.proto.facts import BaseFact, Fact, Holding
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
+
+F = TypeVar("F", bound=BaseFact)
 
 
 class Unit(Struct, frozen=True):
@@ -30,13 +32,13 @@ class Unit(Struct, frozen=True):
     acts: bool = False
     # This names the devices that it looks after, as an operator knows them, if `name` does not.
     subject: str = ""
-    # It stops watching a drained device, and takes an Ask as the order to probe that once more.
+    # It stops watching a drained device, and probes that once more on a `Reprobe`.
     reprobes: bool = False
     # Its memo is stored under this name, if that is not the unit's.
     memo_name: str = ""
     # A scanner has the kind of the resources that are offered beneath it.
     kind: str = ""
-    # Its reports have `in_use`, so no allocation of its kind may end before the first has come.
+    # It reports `Occupied`, so no allocation of its kind may end before the first has come.
     sees_containers: bool = False
 
 
@@ -69,9 +71,15 @@ class Facts(Struct, frozen=True):
     facts: tuple[Fact, ...]
 
 
-class Admission(Struct, frozen=True):
-    """Holds what the kubelet shows of its state while it admits a container."""
+class BaseQuestion(Struct, frozen=True, tag=True):
+    """Something that the supervisor asks of one worker, and waits for."""
 
+
+class Admission(BaseQuestion, frozen=True):
+    """Has a delegate decide the Allocate of the container that the kubelet is admitting."""
+
+    # The kubelet has picked this many IDs.
+    count: int
     # This is the record up to the container before, or None if the checkpoint cannot be read.
     holdings: tuple[Holding, ...] | None
     # It has heard of these pods, as "namespace/name". This is None if it could not be asked.
@@ -80,7 +88,24 @@ class Admission(Struct, frozen=True):
     dry_run: bool = False
 
 
-class Restart(Struct, frozen=True):
+class FetchClaim(BaseQuestion, frozen=True):
+    """Has the `kube` worker fetch a claim from the API server."""
+
+    claim: ClaimRef
+
+
+class Reprobe(BaseQuestion, frozen=True):
+    """Has a worker look at its drained device once more, before an undrain."""
+
+    # If this key is given, that device's remembered faults are forgotten if it probes clean.
+    clear: str
+
+
+class CatchUp(BaseQuestion, frozen=True):
+    """Has a worker answer once it has reported on things as they are now."""
+
+
+class Restart(BaseQuestion, frozen=True):
     """Asks for a static pod, given by its name or its file's, to be run anew."""
 
     pod: str
@@ -90,20 +115,16 @@ class Restart(Struct, frozen=True):
     retry_edit: bool
 
 
+Question = Admission | FetchClaim | Reprobe | CatchUp | Restart
+
+
 class Ask(Struct, frozen=True):
-    """An Allocate for one container, for a delegate to decide. See also `Unit.reprobes`."""
+    """Carries a question. The worker sends an `Answer` with the same serial number."""
 
     serial: int
-    # How many IDs the kubelet picked, by device key.
-    picked: dict[str, int]
-    # On the monotonic clock. After this the kubelet has been told no: change nothing.
+    # After this time on the monotonic clock the asker has been told no, so nothing may change.
     expires: float
-    # The key of a device whose remembered faults are to be forgotten, if it probes clean.
-    clear: str = ""
-    # In place of an Allocate: a claim to fetch from the API server.
-    claim: ClaimRef | None = None
-    admission: Admission | None = None
-    restart: Restart | None = None
+    question: Question
 
 
 # A worker sends the messages from here on.
@@ -114,33 +135,25 @@ class Hello(Struct, frozen=True):
 
 
 class Report(Struct, frozen=True):
-    """A whole snapshot, which replaces the unit's last one."""
+    """Holds a whole snapshot, which replaces the unit's last one."""
 
     offers: tuple[Offer, ...] = ()
     skipped: tuple[Skipped, ...] = ()
-    # The units that should exist beneath this one.
+    # These units should exist beneath this one.
     units: tuple[Unit, ...] = ()
     # Each is logged once, and shown by `status` for as long as it is reported.
     problems: tuple[Problem, ...] = ()
-    # One line on what the worker does at present, logged when it changes.
+    # This line says what the worker does at present, and is logged when it changes.
     note: str = ""
-    # For the units that need them.
+    # These are for the supervisor, and for the units that need them.
     facts: tuple[Fact, ...] = ()
-    # Handed to this unit's next worker, also after a restart. It is written to the state folder
-    # on every change, so it is a stored format: JSON data, with new fields optional.
+    # The unit's next worker gets this, also after a restart. It is written to the state folder on
+    # every change, so it is a stored format: JSON data, in which new fields must be optional.
     memo: Any = None
-    # The keys of hardware that running containers still occupy, whatever PodResources says.
-    in_use: tuple[str, ...] = ()
-    # CPUs that devwarden's own processes must keep off.
-    reserved_cpus: tuple[int, ...] = ()
-    # It waits for a `KubeletPods` that was asked for after this time, on the monotonic clock.
-    pods_wanted_after: float = 0.0
-    # It waits for a pod to let go of devices, so the record of allocations must be kept fresh.
-    awaits_release: bool = False
-    # The serial number of the last of its `DeviceEvents` that it is done with.
-    events_done: int = 0
-    # How many devices it has found, in words, if the config expects more.
-    shortfall: str = ""
+
+    def fact(self, kind: type[F]) -> F:
+        """Return the report's fact of this kind, or else one with the kind's defaults."""
+        return next((each for each in self.facts if isinstance(each, kind)), None) or kind()
 
 
 class Preview(Struct, frozen=True):

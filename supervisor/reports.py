@@ -8,7 +8,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Offer
-from devwarden.proto.facts import RuntimeCdi
+from devwarden.proto.facts import Occupied, RuntimeCdi
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.inventory.drains import Drains
@@ -86,7 +86,7 @@ class Reports:
         workers, in_use = self._units.workers, set[str]()
         for name, worker in workers.items():
             if worker.report:
-                in_use.update(worker.report.in_use)
+                in_use.update(worker.report.fact(Occupied).keys)
             elif worker.unit.sees_containers or (worker.unit.kind and not worker.settled):
                 kind = workers[self._units.root_of(name)].unit.kind
                 in_use.update(self._inventory.held_hardware(kind))

@@ -50,7 +50,7 @@ def _without_waiting(path: str, flags: int) -> int:
     return os.open(path, flags | os.O_NONBLOCK)
 
 
-def read_verbatim(path: str) -> str:
+def read_text(path: str) -> str:
     try:
         with open(path, "rb", opener=_without_waiting) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
@@ -66,9 +66,6 @@ def read_verbatim(path: str) -> str:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadFile(path, "is not UTF-8 text; save it as UTF-8", line) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-read_text = read_verbatim
 
 
 def find_files(pattern: str) -> list[str]:

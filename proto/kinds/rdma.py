@@ -20,7 +20,7 @@ def _spec(s: Settings, configured: bool) -> RdmaSpec | None:
     return RdmaSpec(s.rdma, c, configured) if wanted else None
 
 
-_HEX, _PARENT = r"(0x)?[0-9a-f]{1,4}", rf"{NAME} *(#[\d, -]*)?"
+_HEX, _PARENT = r"(0x)?[0-9a-f]{1,4}", rf"{NAME}\s*(#[\d,\s-]*)?"
 _NAMING = {"resourceName": NAME, "resourcePrefix": NAME}
 _LAYER = r"infiniband|ether(net)?|unknown|[a-z]{0,10}\*"
 _SELECTORS = {"vendors": _HEX, "drivers": NAME, "linkTypes": _LAYER}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 
 from devwarden.proto.control import REPROBE_LIMIT, ControlError, Request
+from devwarden.proto.messages import Reprobe
 from devwarden.proto.status import Drain
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory
@@ -112,7 +113,7 @@ class Draining:
 async def _probe(worker: SupervisedWorker, key: str, *, clear: bool) -> tuple[str, str]:
     """Return the key, and why its faults cannot be cleared."""
     before = worker.report
-    answer = await worker.ask({}, REPROBE_LIMIT, key if clear else "")
+    answer = await worker.ask(Reprobe(key if clear else ""), REPROBE_LIMIT)
     # A report follows at once, if there is any news.
     for _ in range(25):
         if worker.report is before:

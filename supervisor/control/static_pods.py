@@ -2,7 +2,7 @@
 
 from devwarden.proto.control import ControlError
 from devwarden.proto.jobs import STATIC_POD_PUBLISHER, STATIC_POD_SCANNER
-from devwarden.proto.messages import Restart
+from devwarden.proto.messages import CatchUp, Restart
 from devwarden.supervisor.processes.unit_tree import UnitTree
 
 
@@ -13,7 +13,7 @@ async def catch_up(units: UnitTree, restart: Restart | None) -> None:
     """
     for name in (STATIC_POD_SCANNER, STATIC_POD_PUBLISHER):
         if worker := units.workers.get(name):
-            answer = await worker.ask({}, restart=restart)
+            answer = await worker.ask(restart or CatchUp())
             if answer.refusal:
                 raise ControlError(answer.refusal)
         elif restart:

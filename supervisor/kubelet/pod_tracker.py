@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 
-from devwarden.proto.facts import KubeletPods
+from devwarden.proto.facts import KubeletPods, PodsWanted
 from devwarden.supervisor.allocations.events import PodList, PodsListed, PodsNamed
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.inventory import Inventory
@@ -54,8 +54,8 @@ class PodTracker:
         self._task = tasks.start_essential(self._poll())
 
     def observe(self, now: float) -> float:
-        reports = list(self._units.reports())
-        contended = self._inventory.contended or any(each.awaits_release for each in reports)
+        wanted = [report.fact(PodsWanted) for report in self._units.reports()]
+        contended = self._inventory.contended or any(each.for_release for each in wanted)
         urgent = contended or bool(self._record.readmitting)
         # Once the pod of a masked ID has ended, the kubelet takes the ID for free and Healthy.
         gap = QUICK_REWRITE if self._front_end.masks_any else SLOW_REWRITE if urgent else math.inf
@@ -63,7 +63,7 @@ class PodTracker:
             self._rewritten = -math.inf, frozenset()
             self._client.wanted.set()
         self._urgent, self._rewrite_gap = urgent, gap
-        self._fact_wanted_after = max((each.pods_wanted_after for each in reports), default=0)
+        self._fact_wanted_after = max((each.after for each in wanted), default=0)
         if self._fact.asked < self._fact_wanted_after:
             self._client.wanted.set()
         return math.inf

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Attributes
-from devwarden.proto.facts import Alike, Census
+from devwarden.proto.facts import Alike, Census, Shortfall
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.observers.history import History
@@ -45,8 +45,8 @@ class CensusSource(NamedTuple):
         """A card that does not come back from a reboot shows only in a count."""
         yield from self.inventory.conditions.shortfalls()
         for name, worker in self.units.workers.items():
-            if worker.report and worker.report.shortfall:
-                yield name, worker.report.shortfall
+            if worker.report and (text := worker.report.fact(Shortfall).text):
+                yield name, text
 
 
 def _groups(snapshot: Snapshot) -> list[Alike]:

@@ -14,7 +14,14 @@ from typing import get_args
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.facts import DeviceEvent, DeviceEvents, Fact, PodEventsTaken, StaticPods
+from devwarden.proto.facts import (
+    DeviceEvent,
+    DeviceEvents,
+    EventsDone,
+    Fact,
+    PodEventsTaken,
+    StaticPods,
+)
 from devwarden.proto.jobs import HOOK_WORKER, KUBE, HookSpec
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import DeviceEventKind, EventKind, Hook, Settings
@@ -233,8 +240,9 @@ class EventLog:
     def _take_progress(self) -> None:
         for name, reader in self._readers.items():
             worker = self._units.workers.get(name)
-            if worker and worker.report and worker.report.events_done > reader.done:
-                reader = replace(reader, done=worker.report.events_done)
+            done = worker.report.fact(EventsDone).serial if worker and worker.report else 0
+            if done > reader.done:
+                reader = replace(reader, done=done)
             # The events that it does not want are done too.
             following, _ = next(self._waiting(reader), (self._serial + 1, None))
             if reader.done != following - 1:

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
-from devwarden.proto.claims import ClaimRef
-from devwarden.proto.facts import BaseFact, Fact
-from devwarden.proto.messages import Admission, Answer, Assign, Host, Report, Unit
+from devwarden.proto.facts import BaseFact, Fact, ReservedCpus
+from devwarden.proto.messages import Answer, Assign, Host, Question, Report, Unit
 from devwarden.supervisor.processes.memos import Memos
 from devwarden.supervisor.processes.pipes import Inbox, Pipes
 from devwarden.supervisor.processes.spawner import Spawner
@@ -79,7 +78,7 @@ class UnitTree:
         return fact if isinstance(fact, kind) else None
 
     def reserved_cpus(self) -> set[int]:
-        return {cpu for report in self.reports() for cpu in report.reserved_cpus}
+        return {cpu for report in self.reports() for cpu in report.fact(ReservedCpus).cpus}
 
     def needed_topics(self) -> set[str]:
         return {topic for worker in self.workers.values() for topic in worker.unit.needs}
@@ -92,17 +91,10 @@ class UnitTree:
             if worker.unit.needs:
                 worker.tell(self._facts_for(worker.unit))
 
-    async def ask(
-        self,
-        name: str,
-        picked: dict[str, int],
-        claim: ClaimRef | None = None,
-        admission: Admission | None = None,
-    ) -> Answer:
-        """Have a delegate decide an Allocate, or fetch a claim."""
+    async def ask(self, name: str, question: Question) -> Answer:
         if name not in self.workers:
             return Answer(0, refusal=f"worker {name} is not running")
-        return await self.workers[name].ask(picked, claim=claim, admission=admission)
+        return await self.workers[name].ask(question)
 
     def pids(self) -> Iterator[int]:
         """Yield the ID of every process beneath the supervisor."""

@@ -8,12 +8,10 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from devwarden.proto.claims import ClaimRef
 from devwarden.proto.devices import Offer
 from devwarden.proto.facts import Fact
 from devwarden.proto.framing import FrameError
 from devwarden.proto.messages import (
-    Admission,
     Answer,
     Ask,
     Assign,
@@ -25,8 +23,8 @@ from devwarden.proto.messages import (
     Host,
     Message,
     Preview,
+    Question,
     Report,
-    Restart,
     Samples,
     Unit,
 )
@@ -168,19 +166,10 @@ class SupervisedWorker:
             if self._pipes:
                 self._pipes.send(Facts(facts))
 
-    async def ask(
-        self,
-        picked: dict[str, int],
-        patience: float = 0.0,
-        clear: str = "",
-        claim: ClaimRef | None = None,
-        admission: Admission | None = None,
-        restart: Restart | None = None,
-    ) -> Answer:
+    async def ask(self, question: Question, patience: float = 0.0) -> Answer:
         """A worker that is away or late gives a refusal, never a wait without end."""
-        limit = self._deadline() + patience
-        expires, answer = self._loop.time() + limit, asyncio.Future[Answer]()
-        ask = Ask(next(self._serials), picked, expires, clear, claim, admission, restart)
+        limit, answer = self._deadline() + patience, asyncio.Future[Answer]()
+        ask = Ask(next(self._serials), self._loop.time() + limit, question)
         self._asks[ask.serial] = ask, answer
         # A replacement is usually moments away, and gets every question that is still open.
         if self._pipes and self._state == "running":

@@ -69,7 +69,7 @@ def test_an_edit_that_does_not_start_is_taken_back_with_the_pods_data(node: Stan
     sidecar["spec"]["initContainers"] = [crashing]
     edits = {
         "exited with 3": app("exit 3", name="renamed"),
-        "cannot be started": app(command=["/no/such"], resources={}),
+        "unable to start container process": app(command=["/no/such"], resources={}),
         "res: memory": app(resources={"limits": {RDMA: 2, "memory": "900Ti"}}),
         "container side exited with 6": sidecar,
         "no container was seen running for 15 s": no_folder,

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Skipped
-from devwarden.proto.facts import NodeLabels
+from devwarden.proto.facts import NodeLabels, ReservedCpus
 from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import of_kind
@@ -90,7 +90,7 @@ class CpuScanner(Scanner[CpuSpec]):
             skipped=tuple(self._skipped()),
             problems=of_kind("pool_file", problems),
             memo=Memo(source.accepted, self.host.boot_id, cpus) if found else None,
-            reserved_cpus=self._cpus_of("exclusive"),
+            facts=(ReservedCpus(self._cpus_of("exclusive")),),
         )
 
     def _cpus_of(self, role: str) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import msgspec
 
-from devwarden.proto.facts import DeviceEvent, DeviceEvents
+from devwarden.proto.facts import DeviceEvent, DeviceEvents, EventsDone
 from devwarden.proto.jobs import HookSpec
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
@@ -134,7 +134,7 @@ class HookWorker(Worker[HookSpec]):
         held_up = f"{self._program} waits, as {MAX_STUCK} killed runs of it have not ended"
         wrong = missing or (held_up if stuck else self._failure)
         problems = of_kind("hook", [wrong and f"hook: {wrong}"])
-        return Report(problems=problems, events_done=self._done)
+        return Report(problems=problems, facts=(EventsDone(self._done),))
 
     def _start_next(self) -> None:
         facts = (fact for fact in self.facts if isinstance(fact, DeviceEvents))

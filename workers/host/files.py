@@ -3,7 +3,7 @@
 import fcntl
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -42,9 +42,9 @@ def _being_written(path: str) -> bool:
     return False
 
 
-def _read(path: str, read: Callable[[str], str]) -> str | BadFile:
+def _read(path: str) -> str | BadFile:
     try:
-        text = read(path)
+        text = read_text(path)
     except BadFile as error:
         return error
     if _being_written(path):
@@ -55,8 +55,7 @@ def _read(path: str, read: Callable[[str], str]) -> str | BadFile:
 class EditedFiles:
     """A worker that uses this needs the LEASE capability, for files that root does not own."""
 
-    def __init__(self, worker: Worker[Any], read: Callable[[str], str] = read_text) -> None:
-        self._read_file = read
+    def __init__(self, worker: Worker[Any]) -> None:
         self.texts: dict[str, str | BadFile] = {}
         self._worker = worker
         self._watch = FolderWatch(worker)
@@ -80,7 +79,7 @@ class EditedFiles:
             return False
         if signatures == self._read and all(isinstance(t, str) for t in self.texts.values()):
             return False
-        texts = {path: _read(path, self._read_file) for path in paths}
+        texts = {path: _read(path) for path in paths}
         if [_signature(path) for path in paths] != signatures:
             self._worker.probe_within(0)
             return False

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from devwarden.proto.facts import Census, DeviceEvents, Fact, Finding, Slices
 from devwarden.proto.jobs import KUBE, KubeSpec
 from devwarden.proto.kinds import KINDS
-from devwarden.proto.messages import Answer, Ask
+from devwarden.proto.messages import Answer, Ask, FetchClaim
 from devwarden.proto.problems import Problem
 from devwarden.proto.settings import Cluster, Dra, NodeInfo
 from devwarden.proto.status import Sample
@@ -191,9 +191,10 @@ class ApiSession:
         return condition.patch(node, self._census.failed) if self._census else {}
 
     async def _answer(self, ask: Ask) -> Answer:
-        if ask.claim:
+        if isinstance(ask.question, FetchClaim):
             try:
-                return Answer(ask.serial, claim=await claims.fetch(self._context.api, ask.claim))
+                claim = await claims.fetch(self._context.api, ask.question.claim)
+                return Answer(ask.serial, claim=claim)
             except ApiTrouble as trouble:
                 return Answer(ask.serial, refusal=str(trouble))
         if self._delegate:

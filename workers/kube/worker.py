@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from devwarden.proto.facts import Fact, Findings, NodeLabels, Slices, SlicesPublished
+from devwarden.proto.facts import EventsDone, Fact, Findings, NodeLabels, Slices, SlicesPublished
 from devwarden.proto.jobs import KubeSpec
 from devwarden.proto.messages import Ask, Host, Report
 from devwarden.proto.status import Sample
@@ -110,7 +110,6 @@ class KubeWorker(Worker[KubeSpec]):
         shown = self._needs_labels or self.spec.purpose == "serve"
         return Report(
             problems=tuple(session.problems(of_node)) if shown else (),
-            facts=tuple(facts),
+            facts=(*facts, EventsDone(session.events_done)),
             memo=self._memo,
-            events_done=session.events_done,
         )

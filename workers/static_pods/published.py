@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from devwarden.proto.atomic import replace_file
-from devwarden.proto.files.documents import BadFile, read_verbatim
+from devwarden.proto.files.documents import BadFile, read_text
 from devwarden.workers.static_pods import reading
 from devwarden.workers.static_pods.empty_dirs import EmptyDirs
 from devwarden.workers.static_pods.manifest import Json, Manifest
@@ -140,7 +140,7 @@ class Published:
                 pod["spec"]["volumes"] = origin.volumes
             return Entry(name, Manifest.of(pod), uid, origin.store)
         with suppress(BadFile):
-            return Entry(name, reading.released_manifest(read_verbatim(path)), "", "")
+            return Entry(name, reading.released_manifest(read_text(path)), "", "")
         return None
 
 

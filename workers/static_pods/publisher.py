@@ -7,7 +7,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from devwarden.proto.facts import Capacity, DeviceEvent, PodEventsTaken, StaticPods, Wish, Wishes
+from devwarden.proto.facts import (
+    Capacity,
+    DeviceEvent,
+    PodEventsTaken,
+    PodsWanted,
+    StaticPods,
+    Wish,
+    Wishes,
+)
 from devwarden.proto.messages import Answer, Ask, Host, Report, Restart
 from devwarden.proto.problems import of_kind
 from devwarden.proto.settings import PodEventKind
@@ -103,12 +111,12 @@ class Publisher(Worker[PublisherSpec]):
         self._at_rest = not (problems or self._missing_since) and all(map(_is_at_rest, shown))
         self.probe_within(HURRIED if self._turn else self.period())
         events = tuple(self._file.stored.events) if world else ()
+        contended = bool(world and world.supply.contended)
         return Report(
             problems=of_kind("static_pod", problems),
             note=self._note,
-            facts=(StaticPods(shown, events), self._wishes),
+            facts=(StaticPods(shown, events), self._wishes, PodsWanted(for_release=contended)),
             memo=self._memo,
-            awaits_release=bool(world and world.supply.contended),
         )
 
     def _describe(self, error: OSError) -> str:
@@ -213,8 +221,9 @@ class Publisher(Worker[PublisherSpec]):
     def _take_asks(self, world: World) -> None:
         """Each answer goes out after this probe's report, which then shows what it has led to."""
         for ask in self._asks:
-            is_late = world.now > ask.expires
-            refusal = self._restart(world, ask.restart) if ask.restart and not is_late else ""
+            refusal = ""
+            if isinstance(ask.question, Restart) and world.now < ask.expires:
+                refusal = self._restart(world, ask.question)
             self.answers.append(Answer(ask.serial, refusal=refusal))
         self._asks = []
 

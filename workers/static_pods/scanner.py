@@ -6,7 +6,6 @@ from typing import Any
 from msgspec import Struct
 
 from devwarden.proto.facts import Capacity, PodEventsTaken, Wishes
-from devwarden.proto.files.documents import read_verbatim
 from devwarden.proto.jobs import STATIC_POD_PUBLISHER, StaticPodsSpec
 from devwarden.proto.messages import Answer, Ask, Host, Report, Unit
 from devwarden.proto.problems import of_kind
@@ -30,7 +29,7 @@ class StaticPodScanner(Scanner[StaticPodsSpec]):
 
     def __init__(self, host: Host, spec: StaticPodsSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        self._edited = EditedFiles(self, read_verbatim)
+        self._edited = EditedFiles(self)
         self._found: sources.Sources | None = None
         # Once there has been a pod, the publisher must be there to forget it.
         self._wanted = bool(memo)

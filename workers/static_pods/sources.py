@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.files.documents import Allowance, BadFile, read_verbatim
+from devwarden.proto.files.documents import Allowance, BadFile, read_text
 from devwarden.workers.static_pods import reading, validation
 from devwarden.workers.static_pods.manifest import Manifest
 
@@ -66,7 +66,7 @@ def read(folder: str) -> Sources:
     texts: dict[str, str | BadFile] = {}
     for path in paths(folder):
         try:
-            texts[path] = read_verbatim(path)
+            texts[path] = read_text(path)
         except BadFile as error:
             texts[path] = error
     return parse_all(texts)

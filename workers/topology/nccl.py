@@ -4,7 +4,7 @@ import re
 from xml.parsers import expat
 
 from devwarden.proto.devices import Place
-from devwarden.proto.files.documents import Allowance, BadFile
+from devwarden.proto.files.documents import NO_BREAK_SPACE, Allowance, BadFile
 from devwarden.workers.host.sysfs import PCI_ADDRESS
 
 MAX_ELEMENTS = 20_000
@@ -66,7 +66,8 @@ class _Reader:
 
 def parse(path: str, text: str) -> dict[str, Place]:
     """Return the place of each PCI function, by its address."""
-    reader = _Reader(path)
+    # No value in this file can have a space, so a no-break space is always layout.
+    reader, text = _Reader(path), text.replace(NO_BREAK_SPACE, " ")
     try:
         # The text is decoded already, and a declaration after a blank line would be an error.
         reader.parser.Parse(re.sub(r"^(\s*+)<\?xml[^>\n]*>", r"\1", text), True)

@@ -10,7 +10,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from devwarden.proto.files import yamltree
-from devwarden.proto.files.documents import BadFile, closest
+from devwarden.proto.files.documents import NO_BREAK_SPACE, BadFile, closest
 from devwarden.proto.kinds.entry import ConfigFile, Entries, Format
 from devwarden.proto.text import LEFT_OUT
 
@@ -72,7 +72,7 @@ def topology(text: str) -> str:
     if "<!DOCTYPE" in text:
         return UNREADABLE
     try:
-        root = ElementTree.fromstring(text.lstrip())
+        root = ElementTree.fromstring(text.replace(NO_BREAK_SPACE, " ").lstrip())
         for element in root.iter():
             written = element.attrib
             element.attrib = {k: _value(written[k], _XML[k]) for k in _XML if k in written}

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -28,12 +28,8 @@ KEPT_DECISIONS = 256
 ADVICE_LIMIT = 3.0
 
 
-class AskDelegate(Protocol):
-    """Has the named unit decide an Allocate, given how many IDs were picked of each device."""
-
-    async def __call__(
-        self, name: str, picked: dict[str, int], *, admission: Admission
-    ) -> Answer: ...
+# This has the named unit decide an Allocate.
+AskDelegate = Callable[[str, Admission], Awaitable[Answer]]
 
 
 class Backend(NamedTuple):
@@ -113,8 +109,9 @@ class Admissions:
         pods, self._kubelet_pods = self._kubelet_pods, None
         picked = listed.pick(ids, check_health=False)
         devices = {key: listed.snapshot.by_key[key].device for key in picked}
-        admission = Admission(await self._backend.checkpoint.holdings_now(resource.id), pods)
-        answer = await self._backend.ask(resource.delegate, picked, admission=admission)
+        holdings = await self._backend.checkpoint.holdings_now(resource.id)
+        admission = Admission(sum(picked.values()), holdings, pods)
+        answer = await self._backend.ask(resource.delegate, admission)
         # The list may have changed meanwhile.
         return self._decide(_accept(self.listed, answer), devices, answer.grant)
 
@@ -154,11 +151,10 @@ class Admissions:
         if not containers[0].must_include and (pods := await backend.pods.list_pods()):
             self._kubelet_pods = pods.names
         holdings = await backend.checkpoint.holdings_now(resource.id)
-        admission = Admission(holdings, self._kubelet_pods, dry_run=True)
+        admission = Admission(containers[0].size, holdings, self._kubelet_pods, dry_run=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(ADVICE_LIMIT):
-                unpicked = {"": containers[0].size}
-                return (await backend.ask(resource.delegate, unpicked, admission=admission)).keys
+                return (await backend.ask(resource.delegate, admission)).keys
         return ()
 
 

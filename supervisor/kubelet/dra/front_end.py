@@ -46,7 +46,7 @@ class DraFrontEnd:
         self._problems = problems
         self._schedule = schedule
         self._loop = asyncio.get_running_loop()
-        fetch = partial(units.ask, KUBE, {})
+        fetch = partial(units.ask, KUBE)
         self.tracker = ClaimTracker(record, fetch, problems, schedule)
         self._specs = SpecFiles(record, problems)
         self._preparer = Preparer(

@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec import Struct, field
 
 from devwarden.proto.claims import ClaimRef
+from devwarden.proto.messages import FetchClaim
 from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.allocations.events import ClaimPrepared, ClaimUnprepared
 from devwarden.supervisor.allocations.files import RecordFiles
@@ -81,7 +82,7 @@ class Preparer(Struct):
         record, allocated, why = self.record, None, "the API server has not answered"
         with suppress(TimeoutError):
             async with asyncio.timeout(patience):
-                while not (allocated := (answer := await self.fetch(ref)).claim):
+                while not (allocated := (answer := await self.fetch(FetchClaim(ref))).claim):
                     why = self.refusals[ref.uid] = f"cannot read it: {answer.refusal}"
                     await asyncio.sleep(4 * RETRY)
                 while True:

@@ -3,8 +3,8 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection
 
-from devwarden.proto.claims import KUBELET_STATE, ClaimRef, state_stamp
-from devwarden.proto.messages import Answer
+from devwarden.proto.claims import KUBELET_STATE, state_stamp
+from devwarden.proto.messages import Answer, FetchClaim
 from devwarden.supervisor.allocations.claim_lifetime import ending_pods
 from devwarden.supervisor.allocations.events import ClaimUsersFound, KubeletClaimsRead
 from devwarden.supervisor.allocations.record import Allocations
@@ -19,7 +19,7 @@ from devwarden.supervisor.system.schedule import Schedule
 RECHECK = 5.0
 
 # It has the kube worker fetch a claim from the API server.
-Fetch = Callable[[ClaimRef], Awaitable[Answer]]
+Fetch = Callable[[FetchClaim], Awaitable[Answer]]
 
 
 class ClaimTracker:
@@ -98,7 +98,7 @@ class ClaimTracker:
             self._users_wanted.clear()
             stamp = self._read_stamp
             for claim in [each for each in self._record.claims.values() if each.undecided_pods]:
-                if fetched := (await self._fetch(claim.ref)).claim:
+                if fetched := (await self._fetch(FetchClaim(claim.ref))).claim:
                     self._record.apply(ClaimUsersFound(claim.ref.uid, fetched.users))
             if not self._users_wanted.is_set():
                 self.stamp = stamp

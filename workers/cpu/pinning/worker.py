@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from devwarden.proto import cpulist
 from devwarden.proto.claims import state_stamp
-from devwarden.proto.facts import Confined, Granted
+from devwarden.proto.facts import Confined, Granted, Occupied, PodsWanted, ReservedCpus
 from devwarden.proto.files import checkpoint
 from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
@@ -168,9 +168,11 @@ class PinningWorker(Worker[PinningSpec]):
         return Report(
             note=note,
             problems=of_kind("pinning", problems),
-            facts=(self._confined,),
+            facts=(
+                self._confined,
+                Occupied(tuple(f"cpu{cpu}" for cpu in held)),
+                ReservedCpus(held),
+                PodsWanted(self._runtime.stops.pods_wanted_after),
+            ),
             memo=list(held),
-            in_use=tuple(f"cpu{cpu}" for cpu in held),
-            reserved_cpus=held,
-            pods_wanted_after=self._runtime.stops.pods_wanted_after,
         )

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Offer, Skipped
 from devwarden.proto.facts import Drained, GpuCard
-from devwarden.proto.messages import Answer, Ask, Host, Report
+from devwarden.proto.messages import Answer, Ask, Host, Report, Reprobe
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
 from devwarden.workers.gpu.nvidia import mig, offers, procfs, selection, toolkit
@@ -107,10 +107,11 @@ class NvidiaCardWorker(Worker[CardSpec]):
 
     def answer(self, ask: Ask) -> Answer:
         """Probe before an undrain, since nothing is known of the card since the drain."""
-        if not ask.clear:
+        assert isinstance(ask.question, Reprobe)
+        if not ask.question.clear:
             self._monitor.look_afresh(self._others(), self.drained())
             return Answer(ask.serial)
-        fault = self._monitor.clear(ask.clear, self._others(), self.drained())
+        fault = self._monitor.clear(ask.question.clear, self._others(), self.drained())
         return Answer(ask.serial, refusal=fault)
 
     def wait(self) -> None:

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.facts import Drained, GpuCard, MigStrategy
+from devwarden.proto.facts import Drained, GpuCard, MigStrategy, Shortfall
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem, of_kind
@@ -97,9 +97,8 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
             skipped=unlisted,
             units=tuple(units),
             problems=tuple(problems),
-            facts=(MigStrategy(spec.table.mig_strategy),),
+            facts=(MigStrategy(spec.table.mig_strategy), Shortfall(short)),
             memo=memo,
-            shortfall=short,
         )
 
     def _declared(

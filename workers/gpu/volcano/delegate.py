@@ -96,15 +96,16 @@ class VolcanoDelegate(Delegate):
         self._follower.take(node)
 
     async def answer(self, ask: Ask) -> Answer:
-        assert ask.admission
-        count = sum(ask.picked.values())
+        admission = ask.question
+        assert isinstance(admission, Admission)
+        count = admission.count
         until = min(ask.expires - 1, time.monotonic() + RETRY_FOR)
         gpus = self._gpus or Gpus(self.resource, self.table.memory_factor, ())
-        decide = self._advise if ask.admission.dry_run else self._assign
+        decide = self._advise if admission.dry_run else self._assign
         try:
-            indices = await decide(count, ask.admission, gpus, until)
+            indices = await decide(count, admission, gpus, until)
         except Refusal as refusal:
-            if not ask.admission.dry_run:
+            if not admission.dry_run:
                 self._end_admission()
             return Answer(ask.serial, refusal=str(refusal))
         keys = tuple(gpus.by_index[index].key for index in indices)

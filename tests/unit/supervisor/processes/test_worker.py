@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from devwarden.proto.messages import Answer, Ask, Assign, Beat, Hello, Host, Report, Unit
+from devwarden.proto.messages import Answer, Ask, Assign, Beat, Hello, Host, Report, Reprobe, Unit
 from devwarden.supervisor.processes.activity import Activity
 from devwarden.supervisor.processes.spawner import TooManyProcesses
 from devwarden.supervisor.processes.worker import FIRST_REPORT, MAX_BACKOFF, SupervisedWorker
@@ -146,7 +146,7 @@ def test_a_unit_is_stuck_until_a_process_can_be_started_again(life):
 
 def test_a_question_gets_its_answer_or_a_refusal_at_the_deadline(life):
     life.report()
-    answered, ignored = (life.loop.create_task(life.worker.ask({"a": n})) for n in (1, 2))
+    answered, ignored = (life.loop.create_task(life.worker.ask(Reprobe(key))) for key in "ab")
     life.wait(0.1)
     first = next(each for each in life.processes[0].sent if isinstance(each, Ask))
     life.processes[0].say(Answer(first.serial, ("a",)))
