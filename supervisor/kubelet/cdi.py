@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.atomic import replace_file
 from devwarden.proto.devices import DeviceNode, Grant
+from devwarden.proto.facts import KubeletCdi
 from devwarden.proto.settings import Cdi
 from devwarden.supervisor.allocations.allocation import VENDOR, Allocation, Share
 from devwarden.supervisor.allocations.record import Allocations
@@ -168,7 +169,13 @@ class CdiSpecs:
 
     def set_kubelet(self, user_agent: str) -> None:
         library = re.search(r"grpc-go/1\.([0-9]{1,9})", user_agent)
-        self._kubelet_has_cdi = not library or int(library[1]) >= _FIRST_GRPC_WITH_CDI
+        has_cdi = not library or int(library[1]) >= _FIRST_GRPC_WITH_CDI
+        if has_cdi != self._kubelet_has_cdi:
+            self._kubelet_has_cdi = has_cdi
+            self._schedule.soon()
+
+    def facts(self, topics: set[str]) -> Iterable[KubeletCdi]:
+        return [KubeletCdi(self._kubelet_has_cdi)]
 
     def update(self, snapshots: Iterable[Snapshot]) -> None:
         enabled = self._settings.enabled

@@ -1,1 +1,1 @@
-"""Asks the container runtime whether it acts on CDI names, and what has become of some pods."""
+"""Asks the container runtime how it is set up, and what has become of some pods."""

@@ -7,8 +7,9 @@ from contextlib import closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+from msgspec import Struct
 
-from devwarden.proto.facts import Finding, PodAnswers, PodQuestions, RuntimeCdi
+from devwarden.proto.facts import Finding, PodAnswers, PodQuestions, RuntimeCdi, RuntimeSetup
 from devwarden.proto.files.checkpoint import file_stamp
 from devwarden.proto.jobs import RuntimeSpec
 from devwarden.proto.messages import Host, Report
@@ -27,6 +28,13 @@ _GRACE = 6
 _CALL_LIMIT = 3.0
 _FIX = "start it, or set [cdi] cri_socket"
 _ENDPOINT = "--container-runtime-endpoint", "containerRuntimeEndpoint", ""
+
+
+class Memo(Struct, frozen=True):
+    """The runtime's last answer. This is a stored format, which was once the objection alone."""
+
+    objection: str
+    setup: RuntimeSetup | None = None
 
 
 def _sockets(spec: RuntimeSpec, tree: Tree) -> tuple[str, ...]:
@@ -48,14 +56,15 @@ def _connected(path: str) -> Iterator["Cri"]:
         yield cri
 
 
-def _ask_about_cdi(sockets: tuple[str, ...], cdi_dir: str) -> RuntimeCdi | None:
-    """Ask the runtime whether it acts on CDI names. Return None if no runtime answers."""
+def _ask_about_setup(sockets: tuple[str, ...], tree: Tree, cdi_dir: str) -> Memo | None:
+    """Ask the runtime how it is set up. Return None if no runtime answers."""
     if path := first_listening(sockets):
-        from devwarden.workers.containers import cdi
+        from devwarden.workers.containers import config
 
         with _connected(path) as cri:
             if cri.fetch_version(_CALL_LIMIT):
-                return RuntimeCdi(cdi.ask(cri, cdi_dir, _CALL_LIMIT))
+                verdict, setup = config.ask(cri, tree, cdi_dir, _CALL_LIMIT)
+                return Memo(verdict.objection, setup)
     return None
 
 
@@ -69,8 +78,11 @@ def _ask_about_pods(sockets: tuple[str, ...], questions: PodQuestions) -> PodAns
     return None
 
 
-def finding(spec: RuntimeSpec, tree: Tree) -> Finding:
-    verdict = _ask_about_cdi(_sockets(spec, tree), spec.cdi_dir)
+def ask_once(spec: RuntimeSpec, tree: Tree) -> Memo | None:
+    return _ask_about_setup(_sockets(spec, tree), tree, spec.cdi_dir)
+
+
+def finding(spec: RuntimeSpec, verdict: Memo | None) -> Finding:
     if verdict and not verdict.objection:
         return Finding("ok", "CDI", f"the container runtime acts on specs in {spec.cdi_dir}")
     why, fix = (verdict.objection, "") if verdict else ("no container runtime answers", _FIX)
@@ -80,16 +92,14 @@ def finding(spec: RuntimeSpec, tree: Tree) -> Finding:
 
 
 class RuntimeWorker(Worker[RuntimeSpec]):
-    """Asks about CDI whenever the runtime or the kubelet has restarted, and about pods on demand.
+    """Asks for its setup when the runtime or the kubelet has restarted, and about pods on demand.
 
-    While the runtime is down, its last answer on CDI holds, and nothing is said of any pod.
+    While the runtime is down, its last answer on that holds, and nothing is said of any pod.
     """
 
     def __init__(self, host: Host, spec: RuntimeSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        # The memo is the objection, as text.
-        last = recall(memo, str)
-        self._verdict = None if last is None else RuntimeCdi(last)
+        self._verdict = Memo(memo) if isinstance(memo, str) else recall(memo, Memo)
         # The first device list waits for the first report, so that comes straight from the memo.
         self._from_memo = bool(self._verdict)
         self._sockets: tuple[str, ...] = ()
@@ -100,12 +110,15 @@ class RuntimeWorker(Worker[RuntimeSpec]):
     def probe(self) -> Report:
         if self._from_memo:
             self._from_memo = False
+            self.probe_within(0)
             return self._report(None)
         kubelet_socket = os.path.join(self.spec.plugin_dir, "kubelet.sock")
         if (inputs := (self.spec, file_stamp(kubelet_socket))) != self._found_for:
             self._found_for, self._sockets = inputs, _sockets(self.spec, self.tree)
         now = self.spec, [file_stamp(path) for path in self._sockets]
-        if now != self._asked and (verdict := _ask_about_cdi(self._sockets, self.spec.cdi_dir)):
+        if now != self._asked and (
+            verdict := _ask_about_setup(self._sockets, self.tree, self.spec.cdi_dir)
+        ):
             self._asked, self._verdict = now, verdict
         questions = self.fact(PodQuestions)
         if questions and (questions.ending or questions.renumbered):
@@ -117,8 +130,11 @@ class RuntimeWorker(Worker[RuntimeSpec]):
         overdue = time.monotonic() - self._started > _GRACE * self.host.deadline
         why = verdict.objection if verdict else f"no container runtime answers; {_FIX}" * overdue
         kind: Kind = "dra" if self.spec.serves_claims else "cdi"
+        cdi = RuntimeCdi(verdict.objection) if verdict else None
+        # An empty setup tells those who wait for one that no runtime answers.
+        setup = verdict.setup if verdict else RuntimeSetup()
         return Report(
             problems=of_kind(kind, [needed_for and why and f"{needed_for}: {why}"]),
-            facts=tuple(filter(None, (verdict, answers))),
-            memo=verdict and verdict.objection,
+            facts=tuple(filter(None, (cdi, setup, answers))),
+            memo=verdict,
         )

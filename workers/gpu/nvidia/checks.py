@@ -1,44 +1,89 @@
-"""Checks for `devwarden check` that the Container Toolkit will give pods their GPUs."""
+"""Checks for `devwarden check` that pods will get their own GPUs, and no others."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from devwarden.proto.facts import Finding
+from msgspec.structs import replace
+
+from devwarden.proto.facts import Finding, RuntimeSetup
 from devwarden.proto.files.documents import BadFile, read_text
 from devwarden.proto.kinds.nvidia import NvidiaSpec
-from devwarden.proto.settings import Nvidia
-from devwarden.workers.gpu.nvidia import compat
-from devwarden.workers.gpu.nvidia.toolkit import CDI_KIND, GENERATE, cdi_specs
+from devwarden.workers.gpu.nvidia import compat, toolkit
+from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecReader
+from devwarden.workers.gpu.nvidia.toolkit import VARIABLE, Delivery
 from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.runtime.base import Worker
 
-_PROGRAMS = ("nvidia-container-runtime", "nvidia-container-runtime-hook")
-# The GPU Operator puts the programs in the last of these.
-_PROGRAM_FOLDERS = ("/usr/bin", "/usr/local/bin", "/usr/local/nvidia/toolkit")
+_SUBJECT = "Container Toolkit"
 
 
 def findings(worker: Worker[Any], spec: NvidiaSpec) -> Iterator[Finding]:
-    table = spec.table
     with suppress(BadFile):  # The scanner reports it.
         if path := spec.compat_file:
-            table = compat.read(path, read_text(path), table).table
-    yield _toolkit(worker.tree, table)
-
-
-def _toolkit(tree: Tree, table: Nvidia) -> Finding:
-    subject, has_spec = "Container Toolkit", bool(cdi_specs(tree))
-    paths = (f"{folder}/{name}" for folder in _PROGRAM_FOLDERS for name in _PROGRAMS)
-    program = next(filter(tree.exists, paths), "")
-    if table.cdi_names and has_spec:
-        return Finding("ok", subject, f"it has a CDI spec for {CDI_KIND}")
-    if table.cdi_names:
-        wrong = f"no CDI spec has {CDI_KIND}, so no container with a GPU can start"
-        return Finding("error", subject, wrong, GENERATE)
-    if program:
-        return Finding("ok", subject, f"{program} is installed; it must be the pods' runtime")
-    wrong = "nothing here acts on NVIDIA_VISIBLE_DEVICES, so pods would start with no GPU"
-    install = "install nvidia-container-toolkit, and run `nvidia-ctk runtime configure`"
-    return Finding(
-        "error", subject, wrong, "set [nvidia] cdi_names = true" if has_spec else install
+            spec = replace(spec, table=compat.read(path, read_text(path), spec.table).table)
+    tree, setup = worker.tree, worker.fact(RuntimeSetup) or RuntimeSetup()
+    devices = SpecReader(tree).devices(setup)
+    delivery = toolkit.delivery(tree, spec, setup, devices)
+    flaws = sorted(device.flaw for device in devices.values())
+    # Where only some devices are in the specs, the others have warnings of their own.
+    spec_trouble = flaws[0] if flaws else f"no CDI spec has {KIND} by UUID; {REFRESH}"
+    obstacle = (setup.no_cdi if spec.table.cdi_names else toolkit.why_no_cdi(spec, setup)) or (
+        spec_trouble
     )
+    is_present = bool(devices) or toolkit.is_installed(tree)
+    yield _own_cards(setup, delivery, obstacle, is_present=is_present)
+    if delivery.variable in ("all", "class"):
+        yield _other_cards(tree, setup, delivery, obstacle)
+
+
+def _configure(setup: RuntimeSetup) -> str:
+    """Return how to make NVIDIA's runtime the default. Without --runtime, this sets up Docker."""
+    name = "crio" if setup.runtime.startswith("cri-o") else "containerd"
+    command = f"nvidia-ctk runtime configure --runtime={name} --set-as-default"
+    return f"run `{command}` and restart {name}"
+
+
+def _own_cards(
+    setup: RuntimeSetup, delivery: Delivery, obstacle: str, *, is_present: bool
+) -> Finding:
+    """Say whether a pod gets the cards of its grant. `obstacle` is what keeps CDI from working."""
+    if not obstacle:
+        return Finding("ok", _SUBJECT, f"pods get their GPUs through its CDI spec for {KIND}")
+    if delivery.names == "always" and not setup.no_cdi:
+        return Finding("error", _SUBJECT, "no container with a GPU can start", obstacle)
+    if delivery.variable == "all":
+        how = f"pods get their GPUs through {VARIABLE}, so a container can have only one resource"
+        return Finding("ok", _SUBJECT, f"{how} of them. CDI is not used: {obstacle}")
+    either = f"make CDI work ({obstacle}), or {_configure(setup)}"
+    if delivery.variable == "class":
+        handlers = " or ".join(toolkit.handlers(setup))
+        wrong = f"pods start with no GPU unless their RuntimeClass has the handler {handlers}"
+        return Finding("warning", _SUBJECT, wrong, either)
+    if delivery.variable == "refused":
+        wrong = f"its config sets {toolkit.ACCEPTS_VARIABLE} = false, so pods start with no GPU"
+        return Finding("error", _SUBJECT, wrong, f"make CDI work ({obstacle})")
+    wrong = f"nothing here acts on {VARIABLE} or on CDI names, so pods would start with no GPU"
+    if not is_present:
+        fix = f"install nvidia-container-toolkit; then {_configure(setup)}, unless CDI works"
+        return Finding("error", _SUBJECT, wrong, fix)
+    if delivery.variable == "none":
+        return Finding("error", _SUBJECT, wrong, either)
+    unknown = "it is installed, but whether pods get their GPUs is not known"
+    if setup.runtime:
+        why = f"{setup.runtime} does not name NVIDIA's runtime"
+        return Finding("warning", _SUBJECT, f"{unknown}: {why}", either)
+    fix = "start it, or set [cdi] cri_socket, and check again"
+    return Finding("warning", _SUBJECT, f"{unknown}: no container runtime answers", fix)
+
+
+def _other_cards(tree: Tree, setup: RuntimeSetup, delivery: Delivery, obstacle: str) -> Finding:
+    where = "" if delivery.variable == "all" else " under NVIDIA's RuntimeClass"
+    wrong = (
+        f"a container{where} that asks for no GPU sees every card if it sets {VARIABLE}=all, "
+        "as CUDA images do"
+    )
+    fix = f"set {toolkit.ACCEPTS_VARIABLE} = false in {toolkit.config_file(tree, setup)}"
+    if obstacle:
+        fix = f"make CDI work ({obstacle}), re-create the pods that have GPUs, and then {fix}"
+    return Finding("warning", "GPU isolation", wrong, fix)

@@ -7,10 +7,12 @@ from devwarden.proto.devices import Attributes, Device, DeviceNode, Grant, Marke
 from devwarden.proto.jobs import KUBE
 from devwarden.proto.kinds import nvidia as entry
 from devwarden.proto.kinds.nvidia import NvidiaSpec
-from devwarden.workers.gpu.nvidia import selection, toolkit
+from devwarden.workers.gpu.nvidia import selection
+from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.selection import Slicing
+from devwarden.workers.gpu.nvidia.toolkit import VARIABLE, Delivery
 from devwarden.workers.host.sysfs import Tree
 
 _CONTROL = "/dev/nvidiactl"
@@ -25,6 +27,7 @@ class CardSpec(Struct, frozen=True):
     slicing: dict[str, Slicing] = {}
     # These are the PCI addresses of all cards that the driver lists.
     addresses: tuple[str, ...] = ()
+    delivery: Delivery = Delivery()
 
 
 def scheduled(spec: NvidiaSpec) -> bool:
@@ -79,7 +82,7 @@ def device(
     table = spec.table
     uuid, memory = (instance.uuid, instance.memory) if instance else (card.uuid, card.memory)
     # Never use the index: the container toolkit may count differently, and a reboot may change it.
-    env = {"NVIDIA_VISIBLE_DEVICES": uuid}
+    env = {VARIABLE: uuid}
     if table.strategy != "whole":
         env |= {entry.VOLCANO_ALLOCATED: str(table.memory_factor), entry.VOLCANO_TOTAL: str(memory)}
     if table.strategy == "share":
@@ -114,12 +117,39 @@ def device(
         hardware=(uuid,),
         part_of=card.uuid if instance else "",
         markers=(Marker(f"={uuid}", uuid),),
-        grant=Grant(env=env, cdi=(f"{toolkit.CDI_KIND}={uuid}",) if table.cdi_names else ()),
+        grant=Grant(env=env),
         details={key: value for key, value in details.items() if value},
     )
 
 
-def with_nodes(tree: Tree, spec: NvidiaSpec, plain: Device, own: list[str]) -> Device:
+def delivered(tree: Tree, spec: CardSpec, plain: Device, own: list[str]) -> Device:
+    """Add to the grant what brings the device into a container. `own` are its numbered nodes."""
+    return _with_nodes(tree, spec.nvidia, _with_cdi_name(spec, plain, own), own)
+
+
+def _with_cdi_name(spec: CardSpec, plain: Device, own: list[str]) -> Device:
+    delivery, listed = spec.delivery, spec.delivery.devices.get(plain.key)
+    if delivery.names == "never" or not (delivery.devices or delivery.names == "always"):
+        useless = delivery.needs_cdi and not spec.nvidia.table.device_nodes
+        warning = "a pod that is given it starts with no GPU; `devwarden check` has the fix"
+        return replace(plain, warnings=(*plain.warnings, warning)) if useless else plain
+    flaw = listed.flaw if listed else f"no CDI spec names it; {REFRESH}"
+    # The driver numbers the nodes anew when it loads, and a spec in /etc outlives that.
+    foreign = sorted(set(listed.nodes) - set(own)) if listed and plain.own_nodes else []
+    if foreign:
+        flaw = f"its CDI spec gives {foreign[0]}, which is not its node; {REFRESH}"
+    is_named = delivery.names == "always" or not flaw
+    # Where the variable works for every pod, a spec that is of no use does no harm.
+    matters = flaw and (is_named or foreign or delivery.variable != "all")
+    return replace(
+        plain,
+        fault=plain.fault or (flaw if foreign and is_named else ""),
+        warnings=(*plain.warnings, flaw) if matters else plain.warnings,
+        grant=replace(plain.grant, cdi=(f"{KIND}={plain.key}",) if is_named else ()),
+    )
+
+
+def _with_nodes(tree: Tree, spec: NvidiaSpec, plain: Device, own: list[str]) -> Device:
     """Grant the device nodes, or a container loses them when its cpuset is updated."""
     table = spec.table
     if not (table.device_nodes or (spec.pinning and not table.cdi_names)):

@@ -1,0 +1,200 @@
+"""A pod really gets its NVIDIA card: the toolkit's CDI names, the variable, and `check`."""
+
+import json
+
+import grpc
+import pytest
+
+from tests.kit import nvml
+from tests.kit.host import put
+from tests.kit.runtime import Runtime
+from tests.kit.toolkit import LIBRARY, containerd_config, nodes_of, spec
+from tests.rigs.waiting import wait_for
+
+GPU, OTHER = "nvidia.com/gpu", "nvidia.com/other"
+SPEC, PROGRAM = "run/cdi/nvidia.yaml", "usr/bin/nvidia-ctk"
+CONFIG = "etc/nvidia-container-runtime/config.toml"
+ACCEPT = "accept-nvidia-visible-devices-envvar-when-unprivileged = false"
+
+
+@pytest.fixture
+def driver(folder, host):
+    put(host.root / LIBRARY[1:], "")
+    return nvml.NvidiaDriver(folder / "nvml", host.root)
+
+
+@pytest.fixture
+def runtime(folder):
+    runtime = Runtime(folder)
+    runtime.name, runtime.version = "containerd", "v2.1.0"
+    runtime.config = containerd_config("nvidia")
+    runtime.table = f'[cdi]\ndir = "{folder}/cdi"\ncri_socket = "{runtime.cri_socket}"\n'
+    runtime.serve_cri()
+    yield runtime
+    runtime.stop_serving()
+
+
+def named(kubelet, *cards, resource=GPU):
+    grant = kubelet.allocate(resource, *(card.uuid for card in cards))
+    assert grant.envs["NVIDIA_VISIBLE_DEVICES"] == ",".join(card.uuid for card in cards)
+    return [device.name.removeprefix(f"{GPU}=") for device in grant.cdi_devices]
+
+
+def wait_named(kubelet, card, is_named):
+    wait_for(lambda: named(kubelet, card) == [card.uuid] * is_named, "the grant to follow")
+
+
+def wait_warning(daemon, words):
+    return daemon.wait_status("devices", "gpu0", lambda row: words in "".join(row["warnings"]))
+
+
+def test_the_grant_follows_the_spec_while_the_variable_works(
+    daemon, driver, kubelet, host, runtime
+):
+    first, second = driver.add(), driver.add()
+    good = spec(nodes_of(first, second))
+    put(host.root / SPEC, good)
+    daemon.start(f"[nvidia]\n{runtime.table}", env=driver.env)
+    kubelet.expect(GPU, [first.uuid, second.uuid])
+    assert named(kubelet, first, second) == [first.uuid, second.uuid]
+    lists = len(kubelet.plugin(GPU).lists)
+    assert f"{GPU}={first.uuid}" in daemon.cli("discover", "--json", env=driver.env).stdout
+
+    # The spec voids the variable, so one name would cost the container its other card.
+    put(host.root / SPEC, spec(nodes_of(first)))
+    wait_named(kubelet, second, False)
+    assert (named(kubelet, first), named(kubelet, first, second)) == ([first.uuid], [])
+
+    spoilers = [
+        (SPEC, spec(nodes_of(first), library="/usr/lib/libcuda.so.535")),
+        (SPEC, spec({first.uuid: "/dev/nvidia1"})),
+        (SPEC, f"kind: {GPU}\ndevices: [{first.uuid}"),
+        ("run/cdi/second.json", good),
+    ]
+    for file, text in spoilers:
+        put(host.root / file, text)
+        wait_named(kubelet, first, False)
+        (host.root / file).unlink()
+        put(host.root / SPEC, good)
+        wait_named(kubelet, first, True)
+
+    # What the toolkit writes at each boot wins over an old spec in /etc.
+    put(host.root / "etc/cdi/nvidia.yaml", spec({first.uuid: "/dev/nvidia1"}))
+    put(host.root / SPEC, spec(nodes_of(first)))
+    wait_named(kubelet, second, False)
+    assert named(kubelet, first) == [first.uuid]
+    (host.root / SPEC).unlink()
+    assert wait_warning(daemon, "gives /dev/nvidia1, which is not its node")["healthy"]
+    assert len(kubelet.plugin(GPU).lists) == lists and not daemon.status()["problems"]
+
+
+def test_where_only_cdi_works_a_pod_waits_for_the_spec_and_gets_no_other_card(
+    daemon, driver, kubelet, host, runtime
+):
+    card, other = driver.add(), driver.add()
+    runtime.config = containerd_config()
+    put(host.root / PROGRAM, "")
+    daemon.start(f"[nvidia]\n{runtime.table}", env=driver.env)
+    kubelet.expect(GPU, [card.uuid, other.uuid])
+    assert named(kubelet, card) == [card.uuid]
+    wait_warning(daemon, "no CDI spec names it")
+    put(host.root / SPEC, spec({card.uuid: "/dev/nvidia1"} | nodes_of(other)))
+    kubelet.expect(GPU, [other.uuid], [card.uuid])
+    put(host.root / SPEC, spec(nodes_of(card, other)))
+    daemon.wait_status("devices", "gpu0", lambda row: row["healthy"] and not row["warnings"])
+
+    # The runtime's last answer holds through a restart.
+    runtime.stop_serving()
+    daemon.stop()
+    daemon.start(env=driver.env)
+    kubelet.expect(GPU, [card.uuid, other.uuid])
+    assert named(kubelet, card) == [card.uuid]
+
+    daemon.reload(f"[nvidia]\ncdi_names = false\n{runtime.table}")
+    wait_warning(daemon, "starts with no GPU")
+    assert named(kubelet, card) == []
+
+
+def test_a_kubelet_that_would_drop_the_names_gets_none(daemon, driver, kubelet, host, runtime):
+    put(host.root / SPEC, spec(nodes_of(card := driver.add())))
+    daemon.start(f"[nvidia]\n{runtime.table}", env=driver.env)
+    kubelet.expect(GPU, [card.uuid])
+    options = [("grpc.primary_user_agent", "grpc-go/1.56.3")]
+    with grpc.insecure_channel(f"unix:{kubelet.plugin(GPU).path}", options) as channel:
+        next(stream := channel.unary_stream("/v1beta1.DevicePlugin/ListAndWatch")(b""))
+        wait_named(kubelet, card, False)
+        stream.cancel()
+
+
+def test_holders_that_do_not_get_their_cards_are_reported(daemon, driver, kubelet, host, runtime):
+    one, two = driver.add(), driver.add()
+    kubelet.serve_pod_resources()
+    cards = f'[[nvidia.cards]]\nselect.uuids = "{two.uuid}"\nresource = "{OTHER}"\n'
+    daemon.start(f'{cards}{runtime.table}[node]\nkubelet_root = "{kubelet.root}"', env=driver.env)
+
+    def admit(pod):
+        for resource, card in (GPU, one), (OTHER, two):
+            kubelet.expect(resource, [card.uuid])
+            kubelet.admit(pod, resource, card.uuid)
+        daemon.wait_status("devices", "gpu1", lambda row: row["pods"] == [pod])
+
+    admit("ml/old")
+    daemon.wait_problem("cdi", f"pod ml/old has {GPU} and {OTHER}, and sees only one")
+    put(host.root / SPEC, spec(nodes_of(one, two)))
+    kubelet.end("ml/old")
+    for resource, card in (GPU, one), (OTHER, two):
+        wait_for(lambda c=card, r=resource: named(kubelet, c, resource=r), "CDI names")
+    admit("ml/new")
+    wait_for(lambda: not daemon.problems("cdi"), "no clash")
+    (host.root / SPEC).unlink()
+    daemon.wait_problem("cdi", f"pod ml/new has {one.uuid}, and cannot start anew")
+    assert len(daemon.problems("cdi")) == 1
+    kubelet.expect(GPU, [one.uuid])
+
+
+CRIO = {
+    "etc/crio/crio.conf.d/10-crio.conf": '[crio.runtime]\ndefault_runtime = "crun"',
+    "etc/crio/crio.conf.d/99-nvidia.toml": '[crio.runtime]\ndefault_runtime = "nvidia"\n'
+    '[crio.runtime.runtimes.nvidia]\nruntime_path = "/usr/bin/nvidia-container-runtime"',
+}
+PLAIN, NVIDIA = containerd_config(cdi=False), containerd_config("nvidia")
+V1, V2 = "containerd 1.7.24", "containerd v2.1.0"
+# Each has the runtime, its config, the files, the finding's level and words, and words on the leak.
+NODES = {
+    "no toolkit": (V2, containerd_config(), {}, "error", "install nvidia-container-toolkit", ""),
+    "set up for Docker": (V1, PLAIN, {PROGRAM: ""}, "error", "=containerd --set-as-default", ""),
+    "CDI is off": (V1, PLAIN, {SPEC: "0.5.0"}, "error", "enable_cdi = true", ""),
+    "CDI alone": (V2, containerd_config(), {SPEC: "0.7.0"}, "ok", "through its CDI spec", ""),
+    "a spec too new": (
+        *("containerd 1.7.12", containerd_config(), {SPEC: "0.7.0"}),
+        *("error", "too old for the spec", ""),
+    ),
+    "not the default": (
+        *(V2, containerd_config(nvidia=True), {PROGRAM: ""}),
+        *("warning", "unless their RuntimeClass", "under NVIDIA's RuntimeClass"),
+    ),
+    "both": (V2, NVIDIA, {SPEC: "0.5.0"}, "ok", "CDI spec", f"do set {ACCEPT} in /{CONFIG}"),
+    "shut": (V2, NVIDIA, {SPEC: "0.5.0", CONFIG: ACCEPT}, "ok", "CDI spec", ""),
+    "shut without CDI": (V2, NVIDIA, {CONFIG: ACCEPT}, "error", "start with no GPU", ""),
+    "CRI-O": ("cri-o 1.31.0", {}, CRIO, "ok", "NVIDIA_VISIBLE_DEVICES", "do make CDI work"),
+    "plain CRI-O": ("cri-o 1.31.0", {}, {}, "error", "--runtime=crio", ""),
+    "no runtime": ("", {}, {PROGRAM: ""}, "warning", "no container runtime answers", ""),
+}
+
+
+@pytest.mark.parametrize("node", NODES)
+def test_check_says_what_the_runtime_will_do(daemon, driver, host, runtime, node):
+    name, runtime.config, files, level, words, leak = NODES[node]
+    runtime.name, _, runtime.version = name.partition(" ")
+    if not name:
+        runtime.stop_serving()
+    card = driver.add()
+    for file, text in files.items():
+        put(host.root / file, spec(nodes_of(card), text) if file == SPEC else text)
+    daemon.configure(f"[nvidia]\n{runtime.table}")
+    result = daemon.cli("check", "--json", env=driver.env)
+    findings = json.loads(result.stdout)["findings"]
+    found = {f["subject"]: f"{f['level']} {f['message']} {f['fix']}" for f in findings}
+    assert found["Container Toolkit"].startswith(level) and words in found["Container Toolkit"]
+    assert ("GPU isolation" in found) == bool(leak) and leak in found.get("GPU isolation", "")
+    assert result.returncode == (2 if level == "error" else 0)

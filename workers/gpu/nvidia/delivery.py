@@ -1,0 +1,72 @@
+"""Follows how containers come by their GPUs, and finds those that do not get what they hold."""
+
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from devwarden.proto.facts import Granted, Holding, KubeletCdi, RuntimeSetup
+from devwarden.proto.kinds.nvidia import NvidiaSpec
+from devwarden.proto.problems import Problem
+from devwarden.workers.gpu.nvidia import toolkit
+from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecDevice, SpecReader
+from devwarden.workers.gpu.nvidia.toolkit import VARIABLE, Delivery
+from devwarden.workers.runtime.base import Worker
+
+
+class DeliveryWatch:
+    """The scanner has one, so that the specs are read once for all cards."""
+
+    def __init__(self, worker: Worker[Any]) -> None:
+        self._worker = worker
+        self._specs = SpecReader(worker.tree)
+        self._has_looked = False
+
+    def look(self, spec: NvidiaSpec) -> tuple[Delivery, list[Problem]]:
+        worker = self._worker
+        if not self._has_looked and spec.asks_runtime:
+            self._await_runtime()
+        self._has_looked = True
+        setup = worker.fact(RuntimeSetup) or RuntimeSetup()
+        passes_names = (worker.fact(KubeletCdi) or KubeletCdi()).passes_names
+        devices, granted = self._specs.devices(setup), worker.fact(Granted)
+        delivery = toolkit.delivery(worker.tree, spec, setup, devices, kubelet_has_cdi=passes_names)
+        return delivery, list(_problems((granted and granted.holdings) or (), devices, setup))
+
+    def _await_runtime(self) -> None:
+        """A grant lasts as long as its pod, so even the first one must suit the runtime."""
+        worker = self._worker
+        until = time.monotonic() + worker.host.deadline / 2
+        while not worker.fact(RuntimeSetup) and (left := until - time.monotonic()) > 0:
+            worker.receive_facts(left)
+
+
+def _named(holding: Holding) -> list[str]:
+    """Return the UUIDs that it holds through the toolkit's CDI names."""
+    return [uuid for kind, _, uuid in (n.partition("=") for n in holding.cdi) if kind == KIND]
+
+
+def _problems(
+    holdings: Iterable[Holding], devices: dict[str, SpecDevice], setup: RuntimeSetup
+) -> Iterator[Problem]:
+    containers: dict[tuple[str, str], list[Holding]] = {}
+    for holding in holdings:
+        if holding.pod_uid and VARIABLE in holding.env:
+            containers.setdefault((holding.pod_uid, holding.container), []).append(holding)
+    for (uid, container), own in sorted(containers.items()):
+        pod = max(holding.pod for holding in own) or uid
+        who = f"container {container} of pod {pod}"
+        uuids = [uuid for holding in own for uuid in _named(holding)]
+        # A claim joins the variable itself, and the DRA front end reports where it cannot.
+        is_joined = all(holding.of_claim for holding in own) and not uuids
+        clash = len({holding.env[VARIABLE] for holding in own}) > 1 and not is_joined
+        if clash and (setup.no_cdi or not all(map(_named, own))):
+            resources = " and ".join(sorted({holding.resource for holding in own}))
+            wrong = f"{who} has {resources}, and sees only one of them, as each sets {VARIABLE}"
+            fix = "make CDI work for all of them, as `devwarden check` says, and re-create the pod"
+            yield Problem("cdi", f"{wrong}; {fix}")
+        # A runtime without CDI passes over the names, so they cannot stop a container.
+        for uuid in () if setup.no_cdi else uuids:
+            device = devices.get(uuid, SpecDevice((), f"no CDI spec names it; {REFRESH}"))
+            if device.flaw:
+                yield Problem("cdi", f"{who} has {uuid}, and cannot start anew: {device.flaw}")
+                break
