@@ -1,13 +1,20 @@
 """`devwarden check` checks the config, the pool files and the node, and names each fix."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, get_args
 
 from devwarden.proto.claims import socket_path
-from devwarden.proto.devices import DRA_PREFIX
-from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Fact, Finding, Findings
+from devwarden.proto.devices import DRA_PREFIX, Place
+from devwarden.proto.facts import (
+    GPUDIRECT,
+    TOPOLOGY_MANAGER,
+    DeclaredPlaces,
+    Fact,
+    Finding,
+    Findings,
+)
 from devwarden.proto.files.documents import closest, not_offered
 from devwarden.proto.jobs import checkers
 from devwarden.proto.problems import KindOfFile
@@ -25,6 +32,7 @@ from devwarden.supervisor.kubelet.plugin_dir import (
     listens,
     socket_name,
 )
+from devwarden.supervisor.placement.machine import declared_place
 from devwarden.supervisor.system.control_socket import group_id
 
 _CORRECT = "correct this, then check again"
@@ -62,6 +70,15 @@ def _served(status: Status) -> Iterator[Finding]:
             )
         else:
             yield Finding("warning", resource.name, counts, why)
+
+
+def _warnings(status: Status) -> Iterator[Finding]:
+    names: dict[tuple[str, str], list[str]] = {}
+    for device in status.devices:
+        for text in device.warnings:
+            names.setdefault((device.resource, text), []).append(device.name)
+    for (resource, text), own in names.items():
+        yield Finding("warning", resource, f"{fold_names(own)[:200]}: {text}")
 
 
 def _sockets(settings: Settings) -> Iterator[Finding]:
@@ -116,11 +133,15 @@ def _group(name: str) -> Iterator[Finding]:
         )
 
 
-def _placement(status: Status, settings: Settings, declared: Collection[str]) -> Iterator[Finding]:
+def _placement(
+    status: Status, settings: Settings, declared: Mapping[str, Place]
+) -> Iterator[Finding]:
     roles = {r.name: r.role for r in status.resources if not r.bundled}
     gpus, hcas = ([d for d in status.devices if roles.get(d.resource) == r] for r in ("gpu", "hca"))
     unplaced = [
-        d.name for d in (*gpus, *hcas) if {d.attributes.pci_address, d.parent}.isdisjoint(declared)
+        d.name
+        for d in (*gpus, *hcas)
+        if not declared_place(declared, d.attributes.pci_address, d.pcie_path)
     ]
     if declared and unplaced:
         wrong = f"{settings.node.topology_file} does not place {fold_names(unplaced)[:200]}"
@@ -147,18 +168,21 @@ def refused(why: str) -> list[Finding]:
 
 def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[Finding]:
     """Return all findings, given the outcome of a survey that has run the `checkers`."""
-    declared = {each for fact in facts if isinstance(fact, DeclaredPlaces) for each in fact.places}
+    declared = next((fact.places for fact in facts if isinstance(fact, DeclaredPlaces)), {})
     found = [fact for fact in facts if isinstance(fact, Findings)]
     on_node = [each for f in found for each in (*f.findings, *_unknown_resources(status, f))]
     mixed = len({r.role for r in status.resources if r.total and not r.bundled}) > 1
+    has_both = {"gpu", "hca"} <= {r.role for r in status.resources if r.total}
+    matters = {TOPOLOGY_MANAGER: mixed, GPUDIRECT: has_both}
     return [
         *_problems(status),
         *_served(status),
+        *_warnings(status),
         *_group(settings.control.group),
         *_sockets(settings),
         *_dra(status, settings),
         *_placement(status, settings, declared),
-        *(each for each in on_node if mixed or each.subject != TOPOLOGY_MANAGER),
+        *(each for each in on_node if matters.get(each.subject, True)),
     ]
 
 

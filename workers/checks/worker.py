@@ -10,6 +10,7 @@ from devwarden.proto.facts import Finding, Findings
 from devwarden.proto.jobs import CheckSpec
 from devwarden.proto.kinds import KINDS
 from devwarden.proto.messages import Report
+from devwarden.workers.checks import gpudirect
 from devwarden.workers.containers import worker as containers
 from devwarden.workers.hooks import worker as hooks
 from devwarden.workers.host import sysfs
@@ -44,12 +45,19 @@ def _inotify() -> Finding:
 
 
 class CheckWorker(Worker[CheckSpec]):
+    # The kernel shows a PCI function's extended capabilities only with this. No daemon runs it.
+    capabilities = ("SYS_ADMIN",)
     _report: Report | None = None
 
     def probe(self) -> Report:
         if not self._report:
+            asks = self.spec.runtime
+            runtime = containers.ask_once(asks, self.tree) if asks else None
+            # A kind's checks read the runtime's setup as its scanner does.
+            self.facts = (runtime.setup,) if runtime and runtime.setup else ()
             kinds = (each for kind in self.spec.kinds.items() for each in self._of_kind(*kind))
-            facts = [Findings(tuple(kinds), about_node=True), Findings(tuple(self._findings()))]
+            of_node = Findings((*kinds, *gpudirect.findings(self.tree)), about_node=True)
+            facts = [of_node, Findings(tuple(self._findings(runtime)))]
             if self.spec.static_pods:
                 facts.append(static_pods.findings(self.tree, self.spec.static_pods))
             self._report = Report(facts=tuple(facts))
@@ -61,9 +69,9 @@ class CheckWorker(Worker[CheckSpec]):
                 self, msgspec.convert(spec, load(KINDS[name].scanner).spec_type)
             )
 
-    def _findings(self) -> Iterator[Finding]:
+    def _findings(self, runtime: containers.Memo | None) -> Iterator[Finding]:
         if self.spec.runtime:
-            yield containers.finding(self.spec.runtime, self.tree)
+            yield containers.finding(self.spec.runtime, runtime)
         for wrong in filter(None, map(hooks.unusable, self.spec.hooks)):
             yield Finding("error", "hook", wrong, "correct its [[hooks]] command")
         yield manager.finding(self.tree, self.spec.kubelet_root)

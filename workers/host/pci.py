@@ -1,15 +1,25 @@
 """Reads the PCI bus, which shows a card whether or not it has a driver."""
 
 import os
+import struct
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from devwarden.proto.devices import Skipped
 from devwarden.proto.problems import Problem
 from devwarden.workers.host import sysfs
 
 NO_DRIVER = "no driver is bound to it; see the kernel log"
+MELLANOX = "15b3"
 _DISPLAY_CLASS = "03"
+_CONNECTX_DMA = "2100"
+# This is the ID of the extended capability for Access Control Services, and its three bits that
+# keep traffic from turning round in a switch: request redirect, completion redirect and egress.
+_ACS, _ACS_REDIRECTS = 0x0D, 0b101100
+_FIRST_EXTENDED = 0x100
+# These tags start the parts of Vital Product Data that hold the name and the read-only keywords.
+_VPD_NAME, _VPD_READ_ONLY = 0x82, 0x90
 # The bus may have thousands of VFs, so it is listed only once in this many polls.
 _RELIST = 10
 
@@ -89,3 +99,45 @@ def off_the_bus(function: str) -> bool:
         return sysfs.read_bytes(f"{function}/config", size) == b"\xff" * size
     except OSError:
         return False
+
+
+def dma_functions(tree: sysfs.Tree) -> list[str]:
+    """Return the resolved folders of the DMA functions that ConnectX cards have on Grace."""
+    folder = tree.path("/sys/bus/pci/devices")
+    # Each is alone behind its bridge, which spares a look at most VFs.
+    firsts = (f"{folder}/{name}" for name in sysfs.names(folder) if name.endswith(":00.0"))
+    found = (each for each in firsts if sysfs.hex_id(f"{each}/device") == _CONNECTX_DMA)
+    return [sysfs.follow(each) for each in found if sysfs.hex_id(f"{each}/vendor") == MELLANOX]
+
+
+def vpd_value(function: str, keyword: bytes) -> bytes:
+    """Return a read-only value of its Vital Product Data, or b"". The read enters the firmware."""
+    with suppress(OSError, struct.error):
+        data = sysfs.read_bytes(f"{function}/vpd", 1 << 15)
+        tag, size = struct.unpack_from("<BH", data)
+        if tag == _VPD_NAME:
+            tag, size = struct.unpack_from("<BH", data := data[3 + size :])
+        fields = data[3 : 3 + size] if tag == _VPD_READ_ONLY else b""
+        while fields:
+            name, size = struct.unpack_from("2sB", fields)
+            if name == keyword:
+                return fields[3 : 3 + size]
+            fields = fields[3 + size :]
+    return b""
+
+
+def acs_redirects(port: str) -> bool | None:
+    """Return whether a port sends peer-to-peer traffic upstream, or None if that cannot be read.
+
+    Without CAP_SYS_ADMIN, the kernel shows only the first 64 bytes of `config`.
+    """
+    with suppress(OSError, struct.error):
+        config, offset = sysfs.read_bytes(f"{port}/config", 4096), _FIRST_EXTENDED
+        # A broken list of capabilities may go round in a circle.
+        for _ in range(len(config) // 4):
+            (header,) = struct.unpack_from("<I", config, offset)
+            if header & 0xFFFF == _ACS:
+                return bool(struct.unpack_from("<H", config, offset + 6)[0] & _ACS_REDIRECTS)
+            if (offset := header >> 20 & 0xFFC) < _FIRST_EXTENDED:
+                return False
+    return None
