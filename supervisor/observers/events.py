@@ -24,7 +24,7 @@ from devwarden.proto.facts import (
 )
 from devwarden.proto.jobs import HOOK_WORKER, KUBE, HookSpec
 from devwarden.proto.messages import Unit
-from devwarden.proto.settings import DeviceEventKind, EventKind, Hook, Settings
+from devwarden.proto.settings import DeviceEventKind, EventKind, Hook, Settings, WarningEventKind
 from devwarden.supervisor.observers.history import History
 from devwarden.supervisor.observers.past import EventFlags
 from devwarden.supervisor.processes.unit_tree import UnitTree
@@ -68,6 +68,8 @@ class StoredEvents(Struct, frozen=True):
     # The events so far have said this of each device, by key. The history is written too late for
     # that: after a kill it could lack a failure, whose recovery would then go untold.
     told: dict[str, EventFlags]
+    # These warnings of each device, by key, have been told and have not cleared.
+    warned: dict[str, tuple[str, ...]] = {}
 
 
 def match_readers(hooks: Iterable[Hook], last: Iterable[Reader], serial: int) -> list[Reader]:
@@ -134,6 +136,8 @@ class EventLog:
         # The static pods' worker still repeats these events. Each ID maps to a serial number.
         self._pod_events: dict[str, int] = {}
         self._releases: set[asyncio.Task[None]] = set()
+        # It is stored with the events that it follows from. `WarningReporter` sets it.
+        self.warned: dict[str, tuple[str, ...]] = {}
         # It is False while the state folder hangs. No event is made then, as it could overtake
         # others.
         self.known = False
@@ -161,8 +165,9 @@ class EventLog:
             for reader, hook in zip(readers, settings.hooks, strict=True)
         ]
         if settings.cluster and settings.cluster.events:
-            new = Reader(KUBE, (), get_args(DeviceEventKind), self._serial)
-            readers.append(self._readers.get(KUBE, new))
+            done = self._readers[KUBE].done if KUBE in self._readers else self._serial
+            kinds = *get_args(DeviceEventKind), *get_args(WarningEventKind)
+            readers.append(Reader(KUBE, (), kinds, done))
         self._readers = {reader.name: reader for reader in readers}
         return units
 
@@ -185,10 +190,11 @@ class EventLog:
         self._take_pod_events()
         self._take_progress()
         self._trim()
-        state = self._serial, tuple(self._readers.values()), self._history.version
+        state = self._serial, tuple(self._readers.values()), self._history.version, self.warned
         if state != self._stored and (self._readers or self._stored):
             self._stored = state
-            stored = StoredEvents(state[0], tuple(self._events), state[1], self._history.told())
+            told = self._history.told(), self.warned
+            stored = StoredEvents(state[0], tuple(self._events), state[1], *told)
             writing = self._file.save_soon(stored)
             if self._sendable < self._serial:
                 self._releases.add(task := tasks.start_essential(self._release(writing, state[0])))
@@ -209,7 +215,8 @@ class EventLog:
             self._events = list(stored.events)
             self._readers = {reader.name: reader for reader in stored.readers}
             self._history.restore(stored.told)
-            self._stored = stored.serial, stored.readers, self._history.version
+            self.warned = stored.warned
+            self._stored = stored.serial, stored.readers, self._history.version, self.warned
 
     async def _release(self, writing: asyncio.Task[None], serial: int) -> None:
         await done_within(STORE_LIMIT, writing)

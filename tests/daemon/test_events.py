@@ -217,3 +217,27 @@ def test_the_log_yields_to_a_history_that_release_0_1_wrote_since(daemon, host, 
     host.set_state("mlx5_0", "ACTIVE")
     daemon.start()
     pager.expect("failed mlx5_0", "recovered mlx5_1")
+
+
+def test_a_warning_reaches_the_cluster_and_only_the_hooks_that_ask(daemon, api, host, folder, hcas):
+    usual, asking = GatedHook(folder, "usual"), GatedHook(folder, "asking")
+    wanted = 'events = ["warning", "warning_cleared", "failed"]\n'
+    config = f"{CARDS}select.names = 'mlx5_0'\n{usual.table}{asking.table}{wanted}"
+    start(daemon, f"{config}{api.table}[cluster]", interval=0.2)
+    for _ in range(3):
+        (host.nodes / "rdma_cm").touch()
+        daemon.wait_status("devices", "mlx5_0", lambda row: not row["warnings"])
+        (host.nodes / "rdma_cm").unlink()
+        daemon.wait_status("devices", "mlx5_0", lambda row: row["warnings"])
+    asking.expect("warning mlx5_0")
+    daemon.stop()
+    start(daemon, f"{config}{api.table}[cluster]", interval=0.01)
+    fail(daemon, host, "mlx5_0")
+    (host.nodes / "rdma_cm").touch()
+    asking.expect("warning mlx5_0", "failed mlx5_0", "warning_cleared mlx5_0")
+    usual.expect("failed mlx5_0")
+    wait_for(lambda: len(api.events) == 3, "three Events")
+    first, _, last = told(api, "node1")
+    text = "/dev/infiniband/rdma_cm does not exist: modprobe rdma_ucm"
+    assert first == f"DeviceWarning mlx5_0: {text}"
+    assert last == f"DeviceWarningCleared mlx5_0: no longer applies: {text}"

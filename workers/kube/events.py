@@ -1,4 +1,4 @@
-"""Events on the Node, and on the pods that hold a device, when it fails, recovers or is drained."""
+"""Events on the Node, and on the pods that hold a device, for its faults, drains and warnings."""
 
 import asyncio
 import hashlib
@@ -25,12 +25,15 @@ _WORDS: dict[EventKind, tuple[str, str]] = {
     "recovered": ("Normal", "DeviceRecovered"),
     "drained": ("Warning", "DeviceDrained"),
     "undrained": ("Normal", "DeviceUndrained"),
+    "warning": ("Warning", "DeviceWarning"),
+    "warning_cleared": ("Normal", "DeviceWarningCleared"),
 }
 # This annotation lists the IDs of the device events that an Event reports.
 IDS = "devwarden.local/event-ids"
 # At most this many IDs go into one Event. That is 66 KB, and the API server takes 256 KiB.
 MAX_IDS = 2000
-_PAIRS = ("failed", "recovered"), ("drained", "undrained")
+_WARNING_PAIR = "warning", "warning_cleared"
+_PAIRS = ("failed", "recovered"), ("drained", "undrained"), _WARNING_PAIR
 # A series holds one device's events that are reported as one, with their serials.
 Series = list[tuple[int, DeviceEvent]]
 # This is a series' latest event, with the IDs of all its events, and how many those are.
@@ -81,7 +84,7 @@ class Backlog:
 
     def __init__(self, tick: float) -> None:
         self._tick = tick
-        # Both are keyed by device key.
+        # Both are keyed by device key, and by its text too for a warning.
         self._waiting: dict[str, Series] = {}
         self._buckets: dict[str, TokenBucket] = {}
 
@@ -91,8 +94,10 @@ class Backlog:
         return min((events[0][0] for events in self._waiting.values()), default=math.inf)
 
     def add(self, serial: int, event: DeviceEvent) -> None:
-        self._waiting.setdefault(event.key, []).append((serial, event))
-        self._buckets.setdefault(event.key, TokenBucket(DEVICE_BURST, DEVICE_PERIOD * self._tick))
+        # A warning must not use up the tokens that a failure needs, or be merged with another one.
+        key = f"{event.key} {event.reason}" if event.event in _WARNING_PAIR else event.key
+        self._waiting.setdefault(key, []).append((serial, event))
+        self._buckets.setdefault(key, TokenBucket(DEVICE_BURST, DEVICE_PERIOD * self._tick))
 
     def next_at(self) -> float:
         return min((self._buckets[key].next_at for key in self._waiting), default=math.inf)
@@ -122,6 +127,8 @@ class Backlog:
 def _text(event: DeviceEvent, count: int) -> str:
     if event.event == "undrained":
         text = f"no longer drained{event.reason and ', but Unhealthy: '}{event.reason}"
+    elif event.event == "warning_cleared":
+        text = f"no longer applies: {event.reason}"
     else:
         text = event.reason or "Healthy again"
     return f"{text} ({count} times since it was last told of)" if count > 1 else text
