@@ -291,3 +291,15 @@ def test_check_advises_on_the_topology_manager(build, daemon, host, arguments, w
     daemon.configure(machine.config)
     shown = daemon.cli("check", env=machine.driver.env).stdout
     assert words in shown and "does not place gpu0\n" in shown and "1 of 2 GPUs share" in shown
+
+
+def test_a_topology_file_that_names_a_card_once_places_both_its_ports(daemon, host, build):
+    machine = build(switches_xml(per_node=1), hidden=True)
+    host.add_hca("second", "0000:11:00.1", numa=-1)
+    host.add_hca("vf", "0000:11:01.2", pf="0000:11:00.1", numa=-1)
+    daemon.start(machine.config, env=machine.driver.env)
+    place = daemon.wait_status("devices", "mlx5_0", lambda row: row["place"]["switches"])["place"]
+    assert [daemon.wait_status("devices", name)["place"] for name in ("second", "vf")] == [
+        place
+    ] * 2
+    assert "does not place" not in daemon.cli("check", env=machine.driver.env).stdout

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -94,7 +94,10 @@ def _env(
         env["NCCL_IB_HCA"] = hca.name
         env["UCX_NET_DEVICES"] = ",".join(f"{hca.name}:{port}" for port in ports)
         # A CNI moves a VF's netdev into the pod after Allocate, and the GIDs are made anew there.
-        index = None if hca.is_vf_or_sf else gids.common_index(hca.gids or (), ports, own)
+        # Pods that share a port mostly have a macvlan each, whose GID has an index of its own.
+        wanted = rule.table.slots == 1 if rule.table.gid_index is None else rule.table.gid_index
+        is_hosts = wanted and not hca.is_vf_or_sf
+        index = gids.common_index(hca.gids or (), ports, own) if is_hosts else None
         env |= {} if index is None else dict.fromkeys(_GID_VARIABLES, str(index))
     return env
 
@@ -125,9 +128,10 @@ def _markers(hca: Hca) -> tuple[Marker, ...]:
     return tuple(Marker(text, hca.key, sharing) for text, sharing in texts.items())
 
 
-def _location(hca: Hca, with_numa: bool) -> Location:
+def _location(hca: Hca, with_numa: bool, dma_path: tuple[str, ...]) -> Location:
     path = sysfs.pcie_path(sysfs.pci_function(hca.device))
-    return Location(hca.numa if with_numa else None, path and (*path[:-1], hca.pf_pci), hca.parent)
+    numa = hca.numa if with_numa else None
+    return Location(numa, path and (*path[:-1], hca.pf_pci), hca.parent, dma_path=dma_path)
 
 
 def _naming(hca: Hca) -> Naming:
@@ -140,7 +144,9 @@ def skipped(hca: Hca, reason: str) -> Skipped:
     return Skipped(*found, parent=hca.parent, naming=_naming(hca))
 
 
-def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]) -> Device:
+def _device(
+    rule: Rule, hca: Hca, condition: Condition, missing: Collection[str], dma_path: tuple[str, ...]
+) -> Device:
     table = rule.table
     nodes = {
         "uverbs": (hca.uverbs,) if hca.uverbs and condition.has_node else (),
@@ -179,7 +185,7 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
         set_aside=fault == _UNNAMED,
         unplugged=condition.unplugged or fault == _NETDEV_DOWN,
         warnings=tuple(warnings),
-        location=_location(hca, rule.topology),
+        location=_location(hca, rule.topology, dma_path),
         attributes=Attributes(
             hca.pci,
             hca.vendor,
@@ -202,12 +208,14 @@ def _device(rule: Rule, hca: Hca, condition: Condition, missing: Collection[str]
 
 
 def offers(
-    served: Iterable[tuple[Hca, Sequence[Rule], Condition]], missing: Collection[str]
+    served: Iterable[tuple[Hca, Sequence[Rule], Condition]],
+    missing: Collection[str],
+    dma_paths: Mapping[str, tuple[str, ...]],
 ) -> tuple[Offer, ...]:
     """Group the HCAs' devices into one offer per resource. `missing` is from `missing_nodes`."""
     by_name: dict[str, tuple[Rule, list[Device]]] = {}
     for hca, rules, condition in served:
         for rule in rules:
             _, devices = by_name.setdefault(rule.table.resource, (rule, []))
-            devices.append(_device(rule, hca, condition, missing))
+            devices.append(_device(rule, hca, condition, missing, dma_paths.get(hca.pf_pci, ())))
     return tuple(Offer(resource(rule), tuple(devices)) for rule, devices in by_name.values())
