@@ -1,6 +1,6 @@
 """Where each container belongs: pure functions of the pools, the grants and what is running."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -94,7 +94,7 @@ def plan(
                     "device nodes, so that could cut it off from its GPU; re-create its pod"
                 )
             else:
-                mems = _mems(grant, container, spec.nodes)
+                mems = _mems(grant, container, spec)
                 changes[container.id] = Limits(cpus, quota, period, mems)
     if spec.default and not default:
         problems.append(_stranded("every other container", "the default pool", fallback))
@@ -112,14 +112,15 @@ def _quota(grant: Entitlement, now: Limits, units_per_cpu: int) -> tuple[int, in
     return (0, 0) if 0 < now.quota <= quota else (quota, period)
 
 
-def _mems(
-    grant: Entitlement, container: Container, nodes: Iterable[tuple[int, int]]
-) -> frozenset[int]:
+def _mems(grant: Entitlement, container: Container, spec: PinningSpec) -> frozenset[int]:
     """Return NUMA nodes for a new container only: moving memory in use can stall or kill one."""
     if not container.new or container.limits.cpus or container.limits.mems:
         return frozenset()
-    found = {cpu: node for cpu, node in nodes if cpu in grant.exclusive}
-    return frozenset(found.values() if len(found) == len(grant.exclusive) else ())
+    found = {cpu: node for cpu, node in spec.nodes if cpu in grant.exclusive}
+    if not found or len(found) < len(grant.exclusive):
+        return frozenset()
+    # On Grace a GPU's memory is a node with no CPUs, and CUDA can use only nodes in the cpuset.
+    return frozenset((*found.values(), *spec.cpuless_nodes))
 
 
 def applied(now: Limits, change: Limits) -> Limits:
