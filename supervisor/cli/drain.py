@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from devwarden.proto import control
-from devwarden.proto.status import Holder, Status
+from devwarden.proto.status import DeviceStatus, Holder, Status
 from devwarden.proto.text import encodable, printable
 from devwarden.supervisor.cli.client import print_json, run_dir
 from devwarden.supervisor.cli.parser import OK, WARNING, CommandError
@@ -49,7 +49,7 @@ def drain(flags: dict[str, Any]) -> int:
 
 
 def _print_outcome(status: Status, holders: Iterable[Holder]) -> None:
-    fields = "name", "key", "resource", "drained", "healthy", "reason"
+    fields = "name", "key", "resource", "drained", "healthy", "reason", "recovers_in"
     devices = [{field: getattr(device, field) for field in fields} for device in status.devices]
     about_pods = {"holders": list(holders), "pods_known": status.pods_known}
     print_json({"changed": status.changed, "keys": status.keys, "devices": devices, **about_pods})
@@ -110,6 +110,12 @@ def _wait(folder: str, status: Status, timeout: float | None) -> _Waited:
         status, trouble = answer, "" if answer.ready else "the daemon is still starting"
 
 
+def _state(device: DeviceStatus) -> str:
+    if device.recovers_in is not None:
+        return f"good again, and will be Healthy in {math.ceil(device.recovers_in)} s"
+    return "Healthy" if device.healthy else f"still Unhealthy: {device.reason}"
+
+
 def undrain(flags: dict[str, Any]) -> int:
     request = control.Request(
         "undrain", clear=flags["clear"], devices=_words(flags), all=flags["all"]
@@ -123,10 +129,7 @@ def undrain(flags: dict[str, Any]) -> int:
     elif not status.devices:
         names = printable(" ".join(request.devices))
         print(f"{names} is not drained any more, and is not listed at present.")
-    rows = (
-        (d.name, d.resource, "Healthy" if d.healthy else f"still Unhealthy: {d.reason}")
-        for d in status.devices
-    )
+    rows = ((device.name, device.resource, _state(device)) for device in status.devices)
     for name, resource, state in fold(rows):
         print(printable(f"{name} is not drained; in {resource} it is {state}"))
     if status.devices and not status.changed:

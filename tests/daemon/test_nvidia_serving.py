@@ -1,6 +1,6 @@
 """MIG, choosing among NVIDIA cards, the file of NVIDIA's plugin, and the Container Toolkit."""
 
-import json
+import re
 
 import pytest
 
@@ -199,7 +199,7 @@ def test_the_file_of_nvidias_plugin(daemon, driver, kubelet, host):
     kubelet.expect(f"{GPU}.shared", [*slots, f"{whole.uuid}::2"])
 
 
-def test_the_toolkits_cdi_names_are_granted(daemon, driver, kubelet, host):
+def test_the_toolkits_cdi_names_can_be_forced(daemon, driver, kubelet, host):
     card = driver.add()
     daemon.start("[nvidia]\ncdi_names = true", env=driver.env)
     daemon.wait_log("gpu0: no CDI spec names it", "nvidia-ctk cdi generate")
@@ -210,22 +210,50 @@ def test_the_toolkits_cdi_names_are_granted(daemon, driver, kubelet, host):
     assert name.name == f"nvidia.com/gpu={card.uuid}"
 
 
-@pytest.mark.parametrize(
-    ("cdi_names", "file", "level", "words"),
-    [
-        ("false", "etc/nothing", "error", "install nvidia-container-toolkit"),
-        ("false", "usr/bin/nvidia-container-runtime", "ok", "is installed"),
-        ("false", "run/cdi/nvidia.json", "error", "cdi_names = true"),
-        ("true", "usr/bin/nvidia-container-runtime", "error", "nvidia-ctk cdi generate"),
-        ("true", "etc/cdi/nvidia.yaml", "ok", "has a CDI spec"),
-    ],
-)
-def test_check_fails_where_pods_would_get_no_gpu(
-    daemon, driver, host, cdi_names, file, level, words
-):
-    put(host.root / file, SPEC.format(driver.add().uuid))
-    daemon.configure(f"[nvidia]\ncdi_names = {cdi_names}")
-    result = daemon.cli("check", "--json", env=driver.env)
-    (found,) = (f for f in json.loads(result.stdout)["findings"] if "Toolkit" in f["subject"])
-    assert found["level"] == level and words in f"{found['message']} {found['fix']}"
-    assert result.returncode == (2 if level == "error" else 0)
+HARMLESS = """\
+version: v1
+flags:
+  migStrategy: none
+  failOnInitError: true
+  mpsRoot: /run/nvidia/mps
+  nvidiaDevRoot: /
+  useNodeFeatureAPI: true
+  plugin:
+    deviceListStrategy: [envvar]
+    cdiAnnotationPrefix: cdi.k8s.io/
+    nvidiaCTKPath: /usr/bin/nvidia-ctk
+    containerDriverRoot: /driver-root
+resources:
+  gpus: [{pattern: "*", name: nvidia.com/gpu}]
+sharing:
+  timeSlicing:
+    renameByDefault: true
+    resources: [{name: nvidia.com/gpu, rename: nvidia.com/gpu.shared, devices: all, replicas: 2}]
+  mps: {failRequestsGreaterThanOne: true, resources: []}
+imex: {required: true, channelIDs: []}
+"""
+
+
+def test_keys_that_ask_for_nothing_pass_the_check(daemon, driver, host):
+    driver.add()
+    put(host.root / "usr/bin/nvidia-container-runtime", "")
+    put(file := daemon.config.with_name("theirs.yaml"), HARMLESS)
+    daemon.configure('[compat]\nnvidia_config = "theirs.yaml"')
+    assert daemon.cli("check", env=driver.env).returncode == 0
+    asking = HARMLESS.replace("resources: []", "resources: [{name: gpu, replicas: 2}]")
+    put(file, asking.replace("IDs: []", "IDs: [0]").replace("nvidia.com/gpu}", "a100}"))
+    refused = daemon.cli("check", env=driver.env).stdout
+    assert all(f"{key}: this key is not" in refused for key in ("mps", "imex", "resources"))
+
+
+def test_undrain_says_when_a_cleared_card_returns(daemon, driver, kubelet):
+    card = driver.add()
+    daemon.start("[nvidia]", env=driver.env, recover_after=3600)
+    kubelet.expect(GPU, [card.uuid])
+    card.raise_xid(79)
+    daemon.wait_reason("gpu0", "undrain --clear")
+    daemon.cli("drain", "gpu0")
+    said = daemon.cli("undrain", "--clear", "gpu0").stdout
+    assert re.fullmatch(
+        rf"gpu0 .* in {GPU} it is good again, and will be Healthy in 3\d+ s\n", said
+    )

@@ -11,6 +11,7 @@ from devwarden.proto.files.yamltree import Item
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia.selection import Slicing
 
+_NO_EFFECT = "this key is not supported; it has no effect"
 # We ignore these keys. At these values, they change nothing that a pod sees.
 _HARMLESS = {
     "failoniniterror": ("true", "false"),
@@ -21,6 +22,10 @@ _HARMLESS = {
     "shareddevicesallocationpolicy": ("distributed",),
     "devices": ("all",),
 }
+# These are harmless at any value. They place files for NVIDIA's own plugin, for its labeller or
+# for MPS.
+_PLACES = ("mpsRoot", "useNodeFeatureAPI")
+_PLUGIN_PLACES = ("cdiAnnotationPrefix", "nvidiaCTKPath", "containerDriverRoot")
 
 
 class PluginConfig(Struct, frozen=True):
@@ -33,9 +38,29 @@ class PluginConfig(Struct, frozen=True):
 
 def _unsupported(table: Item, *known: str) -> Iterator[str]:
     for item in table.others(known):
-        unused: tuple[object, ...] = (None, "false", [], {}, *_HARMLESS.get(item.name.lower(), ()))
+        unused: tuple[object, ...] = (
+            None,
+            "",
+            "false",
+            [],
+            {},
+            *_HARMLESS.get(item.name.lower(), ()),
+        )
         if (item.value.lower() if isinstance(item.value, str) else item.value) not in unused:
-            yield str(item.error("this key is not supported; it has no effect"))
+            yield str(item.error(_NO_EFFECT))
+
+
+def _unused_tables(document: Item) -> Iterator[str]:
+    """Yield the tables that ask for something. NVIDIA's tools write them out even when empty."""
+    resources, mps = document.get("resources"), document.get("sharing").get("mps")
+    patterns = (*resources.get("gpus").items(), *resources.get("mig").items())
+    names = (each.get("name").text().removeprefix("nvidia.com/") for each in patterns)
+    if any(name != "gpu" and not name.startswith("mig-") for name in names):
+        yield str(resources.error(_NO_EFFECT))
+    if mps.get("resources").items():
+        yield str(mps.error(_NO_EFFECT))
+    if (imex := document.get("imex")).get("channelIDs").items():
+        yield str(imex.error(_NO_EFFECT))
 
 
 def _slicing(entry: Item, rename: bool) -> tuple[str, Slicing]:
@@ -57,11 +82,12 @@ def read(path: str, text: str, table: Nvidia) -> PluginConfig:
     flags, sharing = document.get("flags"), document.get("sharing")
     plugin, slices = flags.get("plugin"), sharing.get("timeSlicing")
     problems = [
-        *_unsupported(document, "version", "flags", "sharing"),
+        *_unsupported(document, "version", "flags", "sharing", "resources", "imex"),
+        *_unused_tables(document),
         # `gfd` is for GPU Feature Discovery, which reads the same file.
-        *_unsupported(flags, "migStrategy", "plugin", "gfd"),
-        *_unsupported(plugin, "passDeviceSpecs", "deviceListStrategy"),
-        *_unsupported(sharing, "timeSlicing"),
+        *_unsupported(flags, "migStrategy", "plugin", "gfd", *_PLACES),
+        *_unsupported(plugin, "passDeviceSpecs", "deviceListStrategy", *_PLUGIN_PLACES),
+        *_unsupported(sharing, "timeSlicing", "mps"),
         *_unsupported(slices, "renameByDefault", "failRequestsGreaterThanOne", "resources"),
     ]
     if (strategy := flags.get("migStrategy")).text() and table.strategy == "whole":
@@ -80,8 +106,9 @@ def read(path: str, text: str, table: Nvidia) -> PluginConfig:
         table = replace(table, cdi_names=any(way.text().lower().startswith("cdi") for way in ways))
     slicing: dict[str, Slicing] = {}
     for entry in slices.get("resources").items():
-        problems += _unsupported(entry, "name", "replicas")
         name, how = _slicing(entry, slices.get("renameByDefault").flag())
+        same_name = ("rename",) if entry.get("rename").value == how.resource else ()
+        problems += _unsupported(entry, "name", "replicas", *same_name)
         if slicing.setdefault(name, how) is not how:
             raise entry.get("name").error(f"{name} is given twice")
     return PluginConfig(table, slicing, tuple(problems[:100]))
