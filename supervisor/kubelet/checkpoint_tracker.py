@@ -85,6 +85,14 @@ class CheckpointTracker:
             return None
         return tuple(_holding(a) for a in self._record.live() if a.resource_id == resource)
 
+    def entries_by_pod(self) -> dict[str, list[object]]:
+        """Return the UID and IDs of each entry, by pod name. An unreadable file gives none."""
+        found: dict[str, list[object]] = {}
+        for each in self._record.live() if self._stamp and not self._problem else ():
+            if each.pod and each.pod_uid:
+                found.setdefault(each.pod, []).append((each.pod_uid, each.ids))
+        return found
+
     def facts(self, topics: set[str]) -> Iterator[Granted]:
         if Granted.topic_of() not in topics:
             return

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
@@ -54,7 +54,7 @@ class PodResources:
         while self._calls_in_flight or self._loop.time() < self._busy_at + CALM:
             await asyncio.sleep(CALM / 3)
 
-    async def list_pods(self) -> PodList | None:
+    async def list_pods(self, entries: Mapping[str, object]) -> PodList | None:
         """Return None if there is no answer. The caller must know that no IDs are in flight."""
         if not self.kubelet_root:
             return None
@@ -63,34 +63,39 @@ class PodResources:
                 async with asyncio.timeout(LIMIT):
                     call: Any = channel.unary_unary("/v1.PodResourcesLister/List")
                     answer = await call(b"")
-            return await asyncio.to_thread(self._decoder.decode, answer)
+            return await asyncio.to_thread(self._decoder.decode, answer, entries)
         except (grpc.RpcError, DecodeError, OSError, RuntimeError):
             return None
 
 
 class Decoder:
-    """Decodes a pod's devices only if they differ from those in the last answer.
+    """Decodes a pod's devices only if they may differ from those in the last answer.
 
     The kubelet sends one message for each ID, in a new order each time, and a node's pods can hold
-    over 100,000 IDs of the shared CPU pool.
+    over 100,000 IDs of the shared CPU pool. A pod's IDs change only with its entries in the
+    checkpoint, so those tell which pods need decoding.
     """
 
     def __init__(self) -> None:
-        # Each pod's IDs are kept by resource, under a 64-bit hash that does not depend on order.
-        self._last: dict[int, dict[str, frozenset[str]]] = {}
+        # Each pod has its IDs by resource here, and the entries and counts that they went with.
+        self._last: dict[str, tuple[object, dict[str, frozenset[str]]]] = {}
 
-    def decode(self, answer: bytes) -> PodList:
-        names, decoded = set(), {}
+    def decode(self, answer: bytes, entries: Mapping[str, object]) -> PodList:
+        """`entries` has the checkpoint's entries by pod, from before the kubelet was asked."""
+        last, self._last = self._last, {}
         by_resource: dict[str, dict[str, frozenset[str]]] = {}
         for pod in api.UndecodedResponse.FromString(answer).pods:
-            names.add(name := f"{pod.namespace}/{pod.name}")
+            name = f"{pod.namespace}/{pod.name}"
             devices = [container.devices for container in pod.containers]
-            digest = sum(sum(map(hash, each[:])) for each in devices)
-            decoded[digest] = self._last.get(digest) or _ids_by_resource(chain(*devices))
-            for resource, ids in decoded[digest].items():
+            inputs = entries.get(name), list(map(len, devices))
+            last_inputs, found = last.pop(name, (None, {}))
+            if name not in entries or inputs != last_inputs:
+                found = _ids_by_resource(chain(*devices))
+            # Two pods can have one name for a while, and the entries do not tell them apart.
+            self._last[name] = None if name in self._last else inputs, found
+            for resource, ids in found.items():
                 by_resource.setdefault(resource, {})[name] = ids
-        self._last = decoded
-        return PodList(frozenset(names), by_resource)
+        return PodList(frozenset(self._last), by_resource)
 
 
 def _ids_by_resource(encoded: Iterable[bytes]) -> dict[str, frozenset[str]]:

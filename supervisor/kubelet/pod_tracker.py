@@ -98,7 +98,8 @@ class PodTracker:
         asked, kubelet = self._loop.time(), self._checkpoint.note_kubelet()
         # A starting kubelet answers, with no pods, while its predecessor's socket is still there.
         identified = kubelet and listens(self._folder.kubelet_socket)
-        pods = await client.list_pods() if client.kubelet_root else PodList()
+        entries = self._checkpoint.entries_by_pod()
+        pods = await client.list_pods(entries) if client.kubelet_root else PodList()
         self.pods_known = bool(client.kubelet_root) and pods is not None
         if self._fact.asked < self._fact_wanted_after:
             names = tuple(sorted(pods.names)) if pods and self.pods_known else None

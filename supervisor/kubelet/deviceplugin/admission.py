@@ -148,7 +148,8 @@ class Admissions:
         if len(containers) != 1:
             return ()
         backend, resource = self._backend, self.listed.resource
-        if not containers[0].must_include and (pods := await backend.pods.list_pods()):
+        entries = backend.checkpoint.entries_by_pod()
+        if not containers[0].must_include and (pods := await backend.pods.list_pods(entries)):
             self._kubelet_pods = pods.names
         holdings = await backend.checkpoint.holdings_now(resource.id)
         admission = Admission(containers[0].size, holdings, self._kubelet_pods, dry_run=True)
@@ -165,7 +166,7 @@ def _preferences(
     stems = {entry.device.id for key in keys if (entry := listed.snapshot.by_key.get(key))}
     response = api.PreferredAllocationResponse()
     for container in api.PreferredAllocationRequest.FromString(request).containers:
-        available: Sequence[str] = container.available
+        available = container.available[:]
         if listed.masks_any:
             # The kubelet takes these for Healthy, and Allocate would refuse them.
             available = [i for i in available if not ((run := listed.ids.find(i)) and run.reason)]
