@@ -13,6 +13,7 @@ from devwarden.proto.status import Drain
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.allocations.files import holds_file
+from devwarden.supervisor.allocations.migrations import open_record
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.config.load import ConfigFiles
 from devwarden.supervisor.config_keeper import config_file
@@ -24,7 +25,7 @@ from devwarden.supervisor.observers.boot_hold import HealthyDevices
 from devwarden.supervisor.observers.events import StoredEvents
 from devwarden.supervisor.observers.facts import InventoryFacts
 from devwarden.supervisor.observers.history import History
-from devwarden.supervisor.observers.past import Past
+from devwarden.supervisor.observers.past import HistoryFile, Past
 from devwarden.supervisor.placement.layouts import Layouts
 from devwarden.supervisor.placement.placer import Placer
 from devwarden.supervisor.processes.memos import Memo, Memos, memos_file
@@ -33,7 +34,6 @@ from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.refresh import Refresher
 from devwarden.supervisor.reports import Reports
 from devwarden.supervisor.system import tasks
-from devwarden.supervisor.system.journaled_file import JournaledFile
 from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.schedule import Schedule
 from devwarden.supervisor.system.state_files import StateFile, read_boot_id
@@ -78,7 +78,7 @@ def _state_files(paths: Paths, problems: Problems) -> StateFiles:
         holds_file(paths, problems),
         StateFile(paths, "healthy.json", HealthyDevices, problems),
         memos_file(paths, problems),
-        JournaledFile(paths, "history.json", dict[str, Past], problems),
+        HistoryFile(paths, "history.json", dict[str, Past], problems),
         StateFile(paths, "claims.json", list[Claim], problems),
         StateFile(paths, "events.json", StoredEvents, problems),
     )
@@ -96,7 +96,7 @@ async def assemble(settings: Settings, spawner: Spawner, *, may_act: bool) -> Pa
     state = StateFolder(paths, files, problems)
     await state.open()
     boot_id, now = read_boot_id(paths.host_root), asyncio.get_running_loop().time()
-    allocations = Allocations(
+    allocations = open_record(
         files.holds.initial() or (), files.claims.initial() or (), boot_id, now
     )
     inventory, lists = Inventory(allocations, settings.health), DeviceLists(problems)

@@ -96,7 +96,7 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     """What one container holds of one resource. This is a stored format."""
 
     resource: str
-    # They are empty while they are not known. It then holds any ID that one of its shares covers.
+    # They are sorted.
     ids: tuple[str, ...]
     shares: tuple[Share, ...] = ()
     # The kubelet replays this grant for as long as the pod lasts.
@@ -134,10 +134,9 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     def key(self) -> Key:
         if self.pod_uid:
             return self.resource, self.pod_uid, self.container
-        ids = self.ids or (self.pod, *(share.key for share in self.shares))
-        return self.resource, "", ",".join(ids)
+        return self.resource, "", ",".join(self.ids)
 
-    @property
+    @cached_property
     def resource_id(self) -> ResourceId:
         return ResourceId(self.resource, self.api)
 
@@ -197,26 +196,10 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
             found.setdefault(share, []).append(device_id)
         return tuple(HeldIds(share, tuple(ids), self.holder) for share, ids in found.items())
 
-    def covers(self, device_id: str) -> bool:
-        if self.ids:
-            return device_id in self.id_set
-        return any(share.covers(device_id) for share in self.shares)
-
-    def overlaps(self, ids: frozenset[str]) -> bool:
-        return not self.id_set.isdisjoint(ids) if self.ids else any(map(self.covers, ids))
-
     def shares_ids_with(self, other: "Allocation") -> bool:
         # Most allocations of a large pool lie in ranges of their own, which is quick to tell.
-        apart = self.ids and other.ids and (self._last < other._first or other._last < self._first)
-        return self.resource == other.resource and not apart and self.overlaps(other.id_set)
-
-    @cached_property
-    def _first(self) -> str:
-        return min(self.ids)
-
-    @cached_property
-    def _last(self) -> str:
-        return max(self.ids)
+        apart = self.ids[-1:] < other.ids[:1] or other.ids[-1:] < self.ids[:1]
+        return self.resource == other.resource and not (apart or self.id_set.isdisjoint(other.ids))
 
     @cached_property
     def encoded(self) -> msgspec.Raw:

@@ -200,10 +200,6 @@ class Allocations:
             ours = self._rows.get(replace(entry, pod_uid="").key)
             if ours and not ours.allocation.inferred and ours.allocation.shares == entry.shares:
                 self._adopt(key, entry)
-        # An allocation whose IDs were not known is replaced by all the entries that it covers.
-        for key, old in self.grants().items():
-            if not old.ids and any(map(old.shares_ids_with, found.values())):
-                self._set(key, None)
 
     def _adopt(self, key: Key, entry: Allocation) -> None:
         """Let a new entry of the checkpoint take over from what we knew of its IDs."""
@@ -216,7 +212,7 @@ class Allocations:
                 continue
             entry = replace(
                 entry.with_shares_of(old) if entry.inferred else entry,
-                pod=old.pod if old.ids else "",
+                pod=old.pod,
                 boot_id=old.boot_id or entry.boot_id,
                 admitted_by=old.admitted_by,
                 started_with=old.started_with,
@@ -224,8 +220,7 @@ class Allocations:
             )
             if self._rows[old_key].granted_at > -math.inf:
                 granted_at = self._rows[old_key].granted_at
-            if old.ids:
-                self._set(old_key, old.without(ids))
+            self._set(old_key, old.without(ids))
         row = self._hold(key, entry.in_boot(self.boot_id))
         row.in_checkpoint = True
         if granted_at is not None:
@@ -263,9 +258,7 @@ class Allocations:
     def _note_listing(self, key: Key, pods: events.PodList) -> bool:
         allocation = self.get(key)
         if pod := _listed_under(allocation, pods):
-            listed = pods.ids[allocation.resource][pod]
-            ids = allocation.ids or tuple(sorted(filter(allocation.covers, listed)))
-            self._set(key, replace(allocation, pod=pod, ids=ids, listed_by=self._kubelet.identity))
+            self._set(key, replace(allocation, pod=pod, listed_by=self._kubelet.identity))
         return bool(pod)
 
     def _has_gone(self, row: Row, pods: events.PodList, asked: float) -> bool:
@@ -394,13 +387,11 @@ def _listed_under(allocation: Allocation, pods: events.PodList) -> str:
     """Return the pod under which PodResources has the allocation, or ""."""
     by_pod = pods.ids.get(allocation.resource, {})
     if allocation.pod:
-        return (
-            allocation.pod if allocation.overlaps(by_pod.get(allocation.pod, frozenset())) else ""
-        )
-    # Where several pods have some of its IDs, the last pod to list its first ID is taken.
-    last_first = list(reversed(by_pod.items()))
-    for pod, ids in last_first if allocation.ids else ():
-        if allocation.ids[0] in ids:
+        listed = by_pod.get(allocation.pod, frozenset())
+        return "" if allocation.id_set.isdisjoint(listed) else allocation.pod
+    for pod, ids in reversed(by_pod.items()):
+        if not ids.isdisjoint(allocation.ids[:1]):
             return pod
-    listing = {pod: ids for pod, ids in last_first if allocation.overlaps(ids)}
-    return min(listing, key=lambda pod: min(filter(allocation.covers, listing[pod])), default="")
+    # Where several pods have some of its IDs, the last pod to list the lowest of them is taken.
+    common = {pod: ids & allocation.id_set for pod, ids in reversed(by_pod.items())}
+    return min(filter(common.get, common), key=lambda pod: min(common[pod]), default="")

@@ -49,7 +49,7 @@ class AllocationIndex:
                     self._beneath.setdefault(share.parent, []).append(allocation)
                 for hardware in share.hardware:
                     self._by_hardware.setdefault(hardware, []).append((allocation, share))
-            if allocation.kind and allocation.ids:
+            if allocation.kind:
                 self.kinds[resource_id] = allocation.kind
                 for held in allocation.held_ids:
                     held = replace(held, readmitting=True) if key in self._readmitting else held

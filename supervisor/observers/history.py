@@ -79,9 +79,7 @@ class History:
             said = told.get(key, EventFlags())
             flags = {"failed": said.failed, "drained": said.drained, "unplugged": said.unplugged}
             past = self._by_key.get(key) or Past(key)
-            # Only release 0.1.0 leaves these out. It keeps no log, and has run since this one.
-            is_newer = past.changes and not (past.resources or past.address)
-            restored[key] = past if is_newer else replace(past, **flags)
+            restored[key] = past if past.is_newer_than_log else replace(past, **flags)
         self._load(restored)
 
     def review(self, tell: Callable[[DeviceEvent], None], *, holding: bool) -> bool:

@@ -1,13 +1,16 @@
 """What has happened to one device, and which events a new condition makes of that."""
 
 import time
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto.devices import ResourceId
 from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Change
 from devwarden.supervisor.inventory.conditions import Condition
+from devwarden.supervisor.system.journaled_file import JournaledFile
 
 # This many changes of one device are kept, and this many characters of each reason.
 MAX_CHANGES, MAX_REASON = 50, 300
@@ -36,6 +39,8 @@ class Past(Struct, frozen=True, gc=False):
     address: str = ""
     resources: tuple[str, ...] = ()
     card: str = ""
+    # The log of events has not seen these flags, so its own are out of date.
+    is_newer_than_log: bool = False
 
     @property
     def resource_ids(self) -> tuple[ResourceId, ...]:
@@ -48,6 +53,15 @@ class Past(Struct, frozen=True, gc=False):
     @property
     def in_service(self) -> bool:
         return self.failed is not None and not self.unplugged
+
+
+class HistoryFile(JournaledFile[Past]):
+    """Converts the rows of release 0.1.0, which have no `resources`. That release keeps no log."""
+
+    def _convert(self, stored: dict[str, Any]) -> dict[str, Past]:
+        table = super()._convert(stored)
+        old = (key for key in table if "resources" not in stored["data"][key])
+        return table | {key: replace(table[key], is_newer_than_log=True) for key in old}
 
 
 def advance(last: Past, now: Condition, *, overdue: bool = False) -> tuple[Past, list[EventKind]]:
