@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 from contextlib import redirect_stderr, suppress
+from functools import partial
 from typing import Any
 
 from devwarden.proto.control import ControlError
@@ -25,23 +26,20 @@ from devwarden.supervisor.kubelet.pod_tracker import PodTracker
 from devwarden.supervisor.kubelet.runtime import RuntimeEvidence
 from devwarden.supervisor.observers.affinity import Affinity
 from devwarden.supervisor.observers.boot_hold import BootHold
-from devwarden.supervisor.observers.capacity import CapacitySource
-from devwarden.supervisor.observers.census import CensusSource
+from devwarden.supervisor.observers.census import census
 from devwarden.supervisor.observers.changes import ChangeReporter
 from devwarden.supervisor.observers.events import EventLog
-from devwarden.supervisor.observers.facts import InventoryFacts
+from devwarden.supervisor.observers.facts import capacity
 from devwarden.supervisor.observers.isolation import IsolationOrders
 from devwarden.supervisor.observers.readiness import Readiness
 from devwarden.supervisor.parts import Parts, assemble
 from devwarden.supervisor.processes.forkserver import Forkserver
 from devwarden.supervisor.processes.spawner import START_LIMIT, Spawner
-from devwarden.supervisor.refresh import FactSource, Refresher
-from devwarden.supervisor.reports import Reports
+from devwarden.supervisor.refresh import FactSource, Observer, Refresher
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.control_socket import ControlServer
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.log import Writer, log, open_pipe
-from devwarden.supervisor.system.sd_notify import Notifier
 
 # A reload waits this many seconds for the workers' reports, and for the lookup of a group.
 RELOAD_LIMIT, GROUP_LIMIT = 15.0, 5.0
@@ -69,14 +67,13 @@ class Daemon:
     """Builds each part with what it needs, and then starts, reloads and stops them."""
 
     def __init__(self, start: Start, parts: Parts) -> None:
-        record, inventory, history = parts.allocations, parts.inventory, parts.history
+        record, inventory, history = parts.record, parts.inventory, parts.history
         units, drains, files = parts.units, parts.drains, parts.files
-        problems, schedule = parts.problems, parts.schedule
+        reports, problems, schedule = parts.reports, parts.problems, parts.schedule
         self._parts, self._problems = parts, problems
         self._loop = asyncio.get_running_loop()
         self._reloading = asyncio.Lock()
         self._group_lookups = SerialThread("group")
-        self._systemd = Notifier()
         self._config = config = ConfigKeeper(start, files.config, problems)
         settings, paths = config.settings, config.settings.paths
 
@@ -85,9 +82,8 @@ class Daemon:
         self._events = events = EventLog(files.events, history, units, problems, schedule)
         hold_until = self._loop.time() + settings.health.boot_hold
         hold = BootHold(files.healthy, record.boot_id, hold_until)
-        was_healthy = hold.healthy_in_this_boot() & history.working()
-        trusted = was_healthy if parts.state.was_just_in_use else set()
-        self._reports = reports = Reports(units, inventory, drains, trusted)
+        if files.folder.was_just_in_use:
+            reports.trust(hold.healthy_in_this_boot() & history.working())
 
         # These talk to the kubelet: the two front ends, and the sources of evidence.
         folder, renumbering = PluginDir(paths.plugin_dir), inventory.renumbering
@@ -106,7 +102,7 @@ class Daemon:
             record, checkpoint, client, self._specs, parts.placer, units.ask, schedule
         )
         self._device_plugin = plugin = DevicePluginFrontEnd(parts.lists, folder, backend)
-        pods = PodTracker(record, inventory, units, folder, client, checkpoint, plugin, schedule)
+        pods = PodTracker(backend, inventory, units, folder, plugin)
 
         # These make up a refresh, and answer the control socket.
         def count_registered() -> int:
@@ -114,56 +110,26 @@ class Daemon:
             return plugin.registered + through_dra
 
         self._readiness = readiness = Readiness(
-            self._systemd,
-            hold,
-            config,
-            inventory,
-            drains,
-            units,
-            reports,
-            problems,
-            schedule,
-            count_registered,
+            hold, config, inventory, drains, units, reports, problems, schedule, count_registered
         )
-        facts: list[FactSource] = [InventoryFacts(inventory, drains), events, dra, checkpoint, pods]
-        facts += runtime, CensusSource(inventory, history, units, reports, readiness)
-        facts.append(CapacitySource(inventory, record, reports, plugin.is_registered))
-        self._refresher = Refresher(
-            schedule,
-            units,
-            reports,
-            record,
-            inventory,
-            problems,
-            facts,
-            evidence=[runtime],
-            front_ends=[plugin, dra],
-            observers=[
-                record_files,
-                pods,
-                Affinity(units),
-                IsolationOrders(config, units, reports, problems),
-                parts.layouts,
-                readiness,
-                ChangeReporter(history, events, drains, readiness, hold, config, schedule),
-            ],
-        )
-        requests = Requests(
-            self._reload_and_wait,
-            Draining(drains, inventory, units),
-            parts.status,
-            inventory,
-            history,
-            units,
-            reports,
+        self._systemd = readiness.systemd
+        facts: list[FactSource] = [
+            *(each.facts for each in (events, dra, checkpoint, pods, runtime)),
+            partial(census, inventory, history, units, readiness),
+            partial(capacity, inventory, record, reports, plugin.is_registered),
+        ]
+        observers: list[Observer] = [
+            record_files,
             pods,
-            plugin,
-            dra,
+            Affinity(units),
+            IsolationOrders(config, units, reports, problems),
             parts.layouts,
             readiness,
-            problems,
-            schedule,
-        )
+            ChangeReporter(history, events, drains, readiness, hold, config, schedule),
+        ]
+        self._refresher = Refresher(parts, facts, runtime, [plugin, dra], observers)
+        draining = Draining(drains, inventory, units)
+        requests = Requests(self._reload_and_wait, draining, parts, pods, plugin, dra, readiness)
         self._control = ControlServer(paths.run_dir, requests.answer)
 
     async def run(self) -> None:
@@ -186,7 +152,7 @@ class Daemon:
         await self._events.finish()
         self._parts.units.stop()
         self._parts.history.save()
-        await self._parts.state.close()
+        await self._parts.files.folder.close()
         self._control.unlink()
         self._device_plugin.remove_sockets()
         if self._dra.loaded:
@@ -254,4 +220,4 @@ class Daemon:
         except ConfigError as error:
             raise ControlError(error) from None
         await done_within(GROUP_LIMIT, self._sharing)
-        await self._reports.wait_until_settled(RELOAD_LIMIT)
+        await self._parts.reports.wait_until_settled(RELOAD_LIMIT)

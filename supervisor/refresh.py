@@ -1,7 +1,7 @@
 """One refresh, from the workers' reports to the kubelet and to all that follows from that."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -12,20 +12,13 @@ from devwarden.proto.kinds import scanners
 from devwarden.proto.messages import Host, Unit
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.allocations.events import Event
-from devwarden.supervisor.allocations.record import Allocations
-from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Snapshot
-from devwarden.supervisor.processes.unit_tree import UnitTree
-from devwarden.supervisor.reports import Reports
-from devwarden.supervisor.system.problems import Problems
-from devwarden.supervisor.system.schedule import Schedule
+from devwarden.supervisor.kubelet.runtime import RuntimeEvidence
+from devwarden.supervisor.observers.facts import inventory_facts
+from devwarden.supervisor.parts import Parts
 
-
-class Evidence(Protocol):
-    """A source of events for the record that come in the workers' reports."""
-
-    def events(self) -> Iterable[Event]:
-        """Return what it has learnt since the last call."""
+# It returns facts for the workers, and may leave out those whose topics no worker needs.
+FactSource = Callable[[set[str]], Iterable[Fact]]
 
 
 class FrontEnd(Protocol):
@@ -41,13 +34,6 @@ class FrontEnd(Protocol):
         """Return whether the kubelet has been told all that was last published of the resource."""
 
 
-class FactSource(Protocol):
-    """Makes facts for the workers."""
-
-    def facts(self, topics: set[str]) -> Iterable[Fact]:
-        """Return its facts. It may leave out those whose topics no worker needs."""
-
-
 class Observer(Protocol):
     """Does one job that follows from a refresh."""
 
@@ -58,75 +44,67 @@ class Observer(Protocol):
 class Refresher(Struct):
     """Runs each refresh. The parts in each sequence are called in their order."""
 
-    schedule: Schedule
-    units: UnitTree
-    reports: Reports
-    record: Allocations
-    inventory: Inventory
-    problems: Problems
-    fact_sources: Sequence[FactSource]
-    evidence: Sequence[Evidence] = ()
+    parts: Parts
+    fact_sources: Sequence[FactSource] = ()
+    runtime: RuntimeEvidence | None = None
     front_ends: Sequence[FrontEnd] = ()
     observers: Sequence[Observer] = ()
 
     def configure(self, settings: Settings, helpers: Iterable[Unit], capture: str = "") -> None:
         """Start the scanners that the settings ask for, and the `helpers`. Stop all others."""
-        roots, health, root_dir = (
-            [*scanners(settings), *helpers],
-            settings.health,
-            settings.paths.host_root,
-        )
+        parts, health, roots = self.parts, settings.health, [*scanners(settings), *helpers]
         sampling = bool(settings.metrics.listen or settings.metrics.textfile)
-        host = Host(
-            root_dir, self.record.boot_id, health.interval, health.deadline, sampling, capture
-        )
-        self.reports.configure(settings, roots)
-        self.units.share_facts(self._facts())
-        self.units.configure(host, roots)
-        self.schedule.soon()
+        root, boot_id = settings.paths.host_root, parts.record.boot_id
+        host = Host(root, boot_id, health.interval, health.deadline, sampling, capture)
+        parts.reports.configure(settings, roots)
+        parts.units.share_facts(self._facts())
+        parts.units.configure(host, roots)
+        parts.schedule.soon()
 
     async def run(self) -> None:
         while True:
-            await self.schedule.wait()
+            await self.parts.schedule.wait()
             self._refresh(asyncio.get_running_loop().time())
 
     def _refresh(self, now: float) -> None:
         """Nothing here awaits, so no RPC ever sees a refresh half done."""
-        reports, record, inventory = self.reports, self.record, self.inventory
+        parts = self.parts
+        reports, record, inventory = parts.reports, parts.record, parts.inventory
 
         # 1. The inventory hears the workers' new reports and the drains.
         reports.take(now)
 
         # 2. The record hears the evidence in those reports.
-        for source in self.evidence:
-            for event in source.events():
-                record.apply(event)
+        if self.runtime and (answers := self.runtime.new_answers()):
+            record.apply(answers)
 
         # 3. The inventory judges the devices that anything has happened to.
         due = inventory.refresh(now, reports.unsettled_roots(), self._in_effect, reports.in_use())
         snapshots = inventory.snapshots()
-        self.problems.set("grants", "device", inventory.index.problems())
-        self.problems.set("inventory", "resource", (*inventory.problems(), *reports.problems()))
+        parts.problems.set("grants", "device", inventory.index.problems())
+        parts.problems.set("inventory", "resource", inventory.problems())
 
         # 4. Grants follow their devices. The inventory sees the result in the next refresh.
         for front_end in self.front_ends:
             for event in front_end.revise(snapshots):
                 if record.apply(event):
-                    self.schedule.soon()
+                    parts.schedule.soon()
 
         # 5. The kubelet and the workers are told.
         for front_end in self.front_ends:
             front_end.publish(snapshots)
-        self.units.share_facts(self._facts())
+        parts.units.share_facts(self._facts())
 
         # 6. Everything else follows.
         for observer in self.observers:
             due = min(due, observer.observe(now))
-        self.schedule.at(due)
+        parts.schedule.at(due)
 
     def _in_effect(self, resource: ResourceId) -> bool:
         return all(front_end.in_effect(resource) for front_end in self.front_ends)
 
     def _facts(self) -> Iterator[Fact]:
-        topics = self.units.needed_topics()
-        return (fact for source in self.fact_sources for fact in source.facts(topics))
+        topics = {topic for each in self.parts.units.workers.values() for topic in each.unit.needs}
+        yield from inventory_facts(self.parts.inventory, self.parts.drains, topics)
+        for source in self.fact_sources:
+            yield from source(topics)

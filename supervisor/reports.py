@@ -1,9 +1,8 @@
 """Takes the workers' reports to the inventory, and knows which workers have yet to report."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 
 from msgspec.structs import replace
 
@@ -13,7 +12,7 @@ from devwarden.proto.messages import Unit
 from devwarden.proto.settings import Settings
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory
-from devwarden.supervisor.inventory.routing import Routing
+from devwarden.supervisor.inventory.routing import routed
 from devwarden.supervisor.inventory.sources import UnitDevices
 from devwarden.supervisor.processes.unit_tree import UnitTree
 
@@ -21,15 +20,14 @@ from devwarden.supervisor.processes.unit_tree import UnitTree
 class Reports:
     """The first step of a refresh."""
 
-    def __init__(
-        self, units: UnitTree, inventory: Inventory, drains: Drains, was_healthy: set[str]
-    ) -> None:
-        """`was_healthy` has the keys of the devices that the last daemon saw Healthy just now."""
+    def __init__(self, units: UnitTree, inventory: Inventory, drains: Drains) -> None:
+        # Every worker has reported at some time.
+        self.has_ever_settled = False
         self._units = units
         self._inventory = inventory
         self._drains = drains
-        self._was_healthy = was_healthy
-        self._routing = Routing()
+        self._was_healthy: set[str] = set()
+        self._dra_patterns: tuple[str, ...] = ()
         # A pod that is made again would get CDI names too, whatever the runtime says.
         self._forces_cdi = False
         self._has_settled = asyncio.Event()
@@ -38,6 +36,10 @@ class Reports:
     def settled(self) -> bool:
         """Return whether the inventory has heard from every worker, or has waited long enough."""
         return not self._unsettled()
+
+    def trust(self, keys: set[str]) -> None:
+        """List these devices as Healthy until they are probed, as the last daemon just did."""
+        self._was_healthy = keys
 
     async def wait_until_settled(self, seconds: float) -> bool:
         """Return whether every worker has reported on the present config within that time."""
@@ -51,29 +53,27 @@ class Reports:
                 self._inventory.forget_missing(root.name)
         self._inventory.set_health(settings.health)
         self._forces_cdi = bool(settings.cdi.enabled)
-        if (patterns := settings.dra.resources if settings.dra else ()) != self._routing.patterns:
-            self._routing = Routing(patterns)
+        if (patterns := settings.dra.resources if settings.dra else ()) != self._dra_patterns:
+            self._dra_patterns = patterns
             self._units.mark_changed(*self._units.workers)
         self._has_settled.clear()
 
     def take(self, now: float) -> None:
         units, inventory = self._units, self._inventory
-        for name in units.take_changed():
+        changed, units.changed = units.changed, {}
+        for name in changed:
             if name in units.workers:
-                inventory.set_unit(name, self._devices_of(name), now)
+                inventory.set_unit(name, routed(self._devices_of(name), self._dra_patterns), now)
             else:
                 inventory.remove_unit(name, now)
-                self._routing.apply(name, ())
         inventory.set_drains(self._drains.by_key if self._drains.known else None)
         runtime = None if self._forces_cdi else units.fact(RuntimeCdi)
         inventory.renumbering.runtime_ignores_cdi = bool(runtime and runtime.ignores_cdi)
         if self._was_healthy and all(w.report or w.fault for w in units.workers.values()):
             self._was_healthy = set()
         if self.settled:
+            self.has_ever_settled = True
             self._has_settled.set()
-
-    def problems(self) -> Iterator[str]:
-        return self._routing.problems()
 
     def unsettled_roots(self) -> set[str]:
         """Return the scanners that a first list waits for. Watchers of containers do not count."""
@@ -98,9 +98,9 @@ class Reports:
 
     def _devices_of(self, name: str) -> UnitDevices:
         worker, root = self._units.workers[name], self._units.root_of(name)
-        route, kind = partial(self._routing.apply, name), worker.unit.kind
+        kind = worker.unit.kind
         if report := worker.report:
-            return UnitDevices(root, route(report.offers), report.skipped, worker.fault, kind=kind)
+            return UnitDevices(root, report.offers, report.skipped, worker.fault, kind=kind)
         previewed = (device for offer in worker.preview for device in offer.devices)
         if not worker.settled and any(map(self._is_trusted, previewed)):
             worker.hurry()
@@ -108,7 +108,7 @@ class Reports:
         offers = tuple(
             self._unprobed(o, name) if worker.overdue else Offer(o.resource) for o in worker.preview
         )
-        return UnitDevices(root, route(offers), (), worker.fault, not worker.fault, kind)
+        return UnitDevices(root, offers, (), worker.fault, not worker.fault, kind)
 
     def _is_trusted(self, device: Device) -> bool:
         return device.key in self._was_healthy and not device.fault

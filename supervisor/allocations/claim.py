@@ -97,20 +97,14 @@ class Claim(Struct, frozen=True, omit_defaults=True):
 
     def allocations(self, boot_id: str) -> dict[Key, Allocation]:
         """Return one for each container and resource. The pods hold what no container asks for."""
-        return {
-            (each.resource, each.pod_uid, f"{each.container}/{self.ref.uid}"): each
-            for each in self._of_all_users(boot_id)
-        }
-
-    def _of_all_users(self, boot_id: str) -> Iterator[Allocation]:
-        held = [each for each in self.devices if not each.choice.admin]
+        held, found = [each for each in self.devices if not each.choice.admin], list[Allocation]()
         for user in self.users:
-            yield from self._allocations(user, given_to(user, held), boot_id)
+            found += self._allocations(user, given_to(user, held), boot_id)
         taken = {each.choice for user in self.users for each in given_to(user, held)}
-        pods = {user.pod_uid: user.pod for user in self.users} or {"": ""}
-        for uid, pod in pods.items():
-            rest = (each for each in held if each.choice not in taken)
-            yield from self._allocations(ClaimUser(pod, uid), rest, boot_id)
+        rest = [each for each in held if each.choice not in taken]
+        for uid, pod in ({user.pod_uid: user.pod for user in self.users} or {"": ""}).items():
+            found += self._allocations(ClaimUser(pod, uid), rest, boot_id)
+        return {(a.resource, a.pod_uid, f"{a.container}/{self.ref.uid}"): a for a in found}
 
     def _allocations(
         self, user: ClaimUser, devices: Iterable[ClaimedDevice], boot_id: str

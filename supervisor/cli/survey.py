@@ -22,9 +22,12 @@ from devwarden.proto.status import Status
 from devwarden.proto.text import printable
 from devwarden.supervisor.cli.parser import CommandError
 from devwarden.supervisor.config.load import require_host_root
-from devwarden.supervisor.parts import assemble, start_looking
+from devwarden.supervisor.control.status import build_status
+from devwarden.supervisor.parts import assemble
 from devwarden.supervisor.processes.forkserver import Forkserver
 from devwarden.supervisor.processes.spawner import LOCKS, Spawner
+from devwarden.supervisor.refresh import Refresher
+from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.disk import SerialThread, done_within
 from devwarden.supervisor.system.log import open_pipe
 from devwarden.supervisor.system.state_files import PATIENCE
@@ -106,7 +109,9 @@ async def _look(
         silent = f"the state folder {state_dir} does not answer, so no drain is shown"
         parts.problems.set(state_dir, "state", [silent])
     units, loop = parts.units, asyncio.get_running_loop()
-    refreshing = start_looking(parts, settings, helpers, scratch if capturing else "")
+    refresher = Refresher(parts)
+    refresher.configure(settings, helpers, scratch if capturing else "")
+    refreshing = tasks.start_essential(refresher.run())
     busy = loop.time()
     while loop.time() < busy + QUIET:
         await asyncio.sleep(0.02)
@@ -114,8 +119,8 @@ async def _look(
             busy = loop.time()
     parts.lists.update(parts.inventory.snapshots())
     facts = [fact for report in units.reports() for fact in report.facts]
-    status = replace(parts.status.build(lambda _: True), histories=tuple(parts.history.all()))
+    status = replace(build_status(parts, lambda _: True), histories=tuple(parts.history.all()))
     refreshing.cancel()
     units.stop()
-    await parts.state.close()
+    await parts.files.folder.close()
     return status, facts

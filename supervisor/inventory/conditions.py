@@ -52,8 +52,6 @@ class Conditions:
         self._broken: dict[str, Skipped] = {}
         # These devices, by key, have vanished and are no longer listed. The history knows them.
         self.missing: dict[str, Skipped] = {}
-        # It rises with each change of the units or the drains.
-        self.version = 0
 
     def note_broken(self, old: UnitDevices, new: UnitDevices) -> None:
         was_broken = {card.key for card in old.skipped if card.failed}
@@ -62,11 +60,9 @@ class Conditions:
             self._broken.pop(key, None)
         self._broken |= cards
         self.changed.update(cards)
-        self.version += 1
 
     def drains_changed(self) -> None:
         self.changed.update(self._broken)
-        self.version += 1
 
     def of_absent(self, last: Condition) -> Condition:
         """Return the condition of a device that is not listed. `last` says where it was."""
@@ -80,14 +76,10 @@ class Conditions:
         keys, self.changed = self.changed, set()
         for key in sorted(keys):
             found = {
-                resource_id: r.devices[key]
-                for resource_id, r in self._resources.items()
-                if key in r.devices
+                name: r.devices[key] for name, r in self._resources.items() if key in r.devices
             }
-            starting = (n for n, r in found.items() if self._sources.is_starting(r.unit))
-            records = [
-                found[resource_id] for resource_id in sorted(found.keys() - set(starting), key=str)
-            ]
+            names = tuple(sorted(found, key=str))
+            records = [found[n] for n in names if not self._sources.is_starting(found[n].unit)]
             if (card := self._broken.get(key)) and not card.failed:
                 del self._broken[key]
             if card and (card.failed or not found):
@@ -95,7 +87,7 @@ class Conditions:
                 reason = drain_reason(drain) if drain else ""
                 yield Condition(key, (), card.name, fault, reason, address=card.pci_address)
             elif records:
-                yield self._condition(tuple(sorted(found, key=str)), records)
+                yield self._condition(names, records)
 
     def has(self, key: str) -> bool:
         """Return whether the device is listed, or is there and too broken to be listed."""

@@ -4,7 +4,7 @@ That is a grant of an earlier release or of the plugin that devwarden replaced, 
 PodResources has told us of.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import get_args
 
@@ -22,10 +22,6 @@ from devwarden.supervisor.allocations.allocation import (
 from devwarden.supervisor.allocations.events import SharesFound
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
-
-
-def index_markers(devices: Iterable[Device]) -> dict[str, Marker]:
-    return {marker.text: marker for device in devices for marker in device.markers}
 
 
 def _texts(allocation: Allocation) -> Iterator[str]:

@@ -16,7 +16,7 @@ from devwarden.supervisor.allocations.events import TimePassed
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.conditions import Conditions, drain_reason
 from devwarden.supervisor.inventory.health import judge
-from devwarden.supervisor.inventory.inference import index_markers, infer
+from devwarden.supervisor.inventory.inference import infer
 from devwarden.supervisor.inventory.ownership import Ownership, Ref
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
 from devwarden.supervisor.inventory.renumbering import Renumbering
@@ -30,15 +30,6 @@ GONE = "gone from the node: removed, or its driver is unloaded"
 DRAINS_UNKNOWN = "it may be drained, and the state folder that has the drains does not answer"
 
 
-def _parts_by_parent(unit: UnitDevices) -> dict[str, set[str]]:
-    found = [(d.location.parent, d.key) for offer in unit.offers for d in offer.devices]
-    parts: dict[str, set[str]] = {}
-    for parent, key in (*found, *((each.parent, each.key) for each in unit.skipped)):
-        if parent:
-            parts.setdefault(parent, set()).add(key)
-    return parts
-
-
 class Inventory:
     """Every resource and device. It does no I/O and has no clock: the time is handed in."""
 
@@ -46,21 +37,16 @@ class Inventory:
         self.resources: dict[ResourceId, ResourceRecord] = {}
         self.health = health
         self.index = AllocationIndex(Allocations((), (), "", 0), {})
+        self.index.version = -1  # The first refresh must index whatever was stored.
         self.sources = Sources()
         self.renumbering = Renumbering(allocations, self.sources.lacks)
         self.conditions = Conditions(self.resources, self.sources, self.holders, self._drain_of)
         self._allocations = allocations
-        self._is_indexed = False
-        # It counts the changes of devices that can tell more of an allocation.
-        self._new_markers = 0
-        self._inferred_at: object = None
         self._ownership = Ownership()
         # They are None while the state folder hangs.
         self._drains: Mapping[str, Drain] | None = {}
         # Each unit has here the resources that it offers and that another kind of device has.
         self._name_clashes: dict[str, dict[ResourceId, str]] = {}
-        # It maps each unit, and then each PF's key, to the keys of its VFs and SFs, offered or not.
-        self._parts: dict[str, dict[str, set[str]]] = {}
         # It says by key why a card's nodes may be another card's, as of the last refresh.
         self._disputes: dict[str, str] = {}
         # The next refresh must look at these.
@@ -104,8 +90,8 @@ class Inventory:
         """Return the containers that have any of this hardware, through whichever resource."""
         hardware, blind = set(keys), set()
         # The shares of an earlier release, or of another plugin's grant, may not name their PF.
-        for parts in self._parts.values():
-            hardware.update(*(parts[key] for key in parts.keys() & keys))
+        for unit in self.sources.by_unit.values():
+            hardware.update(*(unit.parts[key] for key in unit.parts.keys() & keys))
         for resource in self.resources.values():
             for key in resource.devices.keys() & keys:
                 hardware.update(resource.devices[key].device.hardware)
@@ -131,13 +117,14 @@ class Inventory:
             yield f"{shown} {short}; see `devwarden discover` and `lspci`"
         for (resource_id, _), texts in self._outdated_grants.items():
             yield from (f"{resource_id}: {text}" for text in texts)
+        for unit in self.sources.by_unit.values():
+            yield from unit.problems
 
     def set_unit(self, unit: str, new: UnitDevices, now: float) -> None:
         old = self.sources.by_unit.get(unit) or UnitDevices(new.root)
         if unit in self.sources.by_unit and new == old:
             return
         self.sources.set(unit, new)
-        self._parts[unit] = _parts_by_parent(new)
         self.renumbering.set_cards(unit, tuple(new.cards()), is_silent=bool(new.fault))
         self.conditions.note_broken(old, new)
         # Whether a VF's going was meant depends on its PF.
@@ -150,7 +137,7 @@ class Inventory:
     def remove_unit(self, unit: str, now: float) -> None:
         if old := self.sources.by_unit.get(unit):
             self.set_unit(unit, UnitDevices(old.root), now)
-            del self.sources.by_unit[unit], self._parts[unit]
+            del self.sources.by_unit[unit]
             if unit == old.root:
                 self.forget_missing(unit)
 
@@ -190,7 +177,9 @@ class Inventory:
         self._infer()
         self._allocations.apply(TimePassed(now, in_use))
         self.renumbering.compare(unsettled)
-        self._take_disputes()
+        if self._disputes != self.renumbering.disputes:
+            self._disputes = self.renumbering.disputes
+            self._judge_again(None)
         self._take_allocations()
         due = min(self._allocations.due, self._forget_gone(now))
         changed = self._changed_devices
@@ -200,10 +189,8 @@ class Inventory:
         for resource_id, key in sorted(changed):
             if resource_id in self.resources and key in self.resources[resource_id].devices:
                 self._judge(self.resources[resource_id], key, now)
-        for resource_id in self._changed_resources & self.resources.keys():
-            self.resources[resource_id].take_snapshot(
-                tuple(self.index.held_ids.get(resource_id, ()))
-            )
+        for name in self._changed_resources & self.resources.keys():
+            self.resources[name].take_snapshot(tuple(self.index.held_ids.get(name, ())))
         self._changed_resources.clear()
         for record in self.resources.values():
             # Any worker that is yet to report may still offer a resource that has no root.
@@ -214,38 +201,28 @@ class Inventory:
         return min(due, self._ownership.next_change(), *self._recovering.values())
 
     def _infer(self) -> None:
-        """Work out the shares that grants lack, if the record or the devices have changed."""
-        if self._inferred_at == (self._allocations.version, self._new_markers):
+        """Work out the shares that grants lack."""
+        if not (inferred := {k: a for k, a in self._allocations.grants().items() if a.inferred}):
             return
-        if inferred := {k: a for k, a in self._allocations.grants().items() if a.inferred}:
-            present = {
-                resource_id: {
-                    r.device.id: r.device for r in record.devices.values() if r.gone_at is None
-                }
-                for resource_id, record in self.resources.items()
-                if record.offers
-            }
-            markers = index_markers(device for each in present.values() for device in each.values())
-            for key, allocation in inferred.items():
-                resource_id = allocation.resource_id
-                resource = self.resources[resource_id].resource if resource_id in present else None
-                by_id = present.get(resource_id, {})
-                self._allocations.apply(infer(key, allocation, resource, by_id, markers))
-        self._inferred_at = self._allocations.version, self._new_markers
-
-    def _take_disputes(self) -> None:
-        last, self._disputes = self._disputes, self.renumbering.disputes
-        if last is not self._disputes and (changed := last.items() ^ self._disputes.items()):
-            self._judge_again({key for key, _ in changed})
+        present = {
+            resource_id: {r.device.id: r.device for r in each.devices.values() if r.gone_at is None}
+            for resource_id, each in self.resources.items()
+            if each.offers
+        }
+        markers = {m.text: m for each in present.values() for d in each.values() for m in d.markers}
+        for key, allocation in inferred.items():
+            resource_id = allocation.resource_id
+            resource = self.resources[resource_id].resource if resource_id in present else None
+            by_id = present.get(resource_id, {})
+            self._allocations.apply(infer(key, allocation, resource, by_id, markers))
 
     def _take_allocations(self) -> None:
         last, mismatches = self.index, self.renumbering.mismatches
-        same = (last.version, last.mismatches) == (self._allocations.version, mismatches)
-        if same and self._is_indexed:
+        if (last.version, last.mismatches) == (self._allocations.version, mismatches):
             return
-        self.index, self._is_indexed = AllocationIndex(self._allocations, mismatches), True
-        if cards := self.index.cards_with_other_mismatches(last):
-            self._judge_again(cards)
+        self.index = AllocationIndex(self._allocations, mismatches)
+        if mismatches != last.mismatches:
+            self._judge_again(None)
             self._changed_resources.update(self.resources)
         for resource_id, kind in self.index.kinds.items():
             if resource_id not in self.resources:
@@ -284,7 +261,6 @@ class Inventory:
                 )
             return
         old, was = resource.offers.get(unit), resource.resource
-        self._new_markers += not resource.offers
         resource.set_offer(unit, offer)
         self._changed_resources.add(resource_id)
         if resource.resource.ids_name_devices != was.ids_name_devices:
@@ -298,16 +274,12 @@ class Inventory:
                 self._lose_device(resource, key, now)
 
     def _take_device(self, resource: ResourceRecord, unit: str, device: Device) -> None:
-        ref, fault = (
-            (resource.resource.id, device.key),
-            self.sources.by_unit[unit].fault or device.fault,
-        )
+        ref = resource.resource.id, device.key
+        fault = self.sources.by_unit[unit].fault or device.fault
         if not (record := resource.devices.get(device.key)):
             record = resource.devices[device.key] = DeviceRecord(device, unit)
         elif (record.device, record.unit, record.fault) == (device, unit, fault):
             return
-        known = record.entry and record.gone_at is None and record.device.id == device.id
-        self._new_markers += not known or record.device.markers != device.markers
         record.device, record.unit, record.fault, record.gone_at = device, unit, fault, None
         self._gone.discard(ref)
         self._ownership.want(ref, device)
@@ -360,7 +332,7 @@ class Inventory:
         ref, resource = (resource_id, key), self.resources[resource_id]
         del resource.devices[key]
         self.conditions.unlisted.add(key)
-        resource.reorder()
+        resource.listed = None
         self._changed_resources.add(resource_id)
         self._gone.discard(ref)
         self._waiting.discard(ref)
@@ -389,7 +361,7 @@ class Inventory:
             self._outdated_grants[ref] = wrong
         entry = self._entry(resource.resource, record)
         if not record.entry or record.entry.device.id != entry.device.id:
-            resource.reorder()
+            resource.listed = None
         if record.advance(entry, resource_id) and resource.complete:
             record.log_health(resource_id, self.holders([key]))
         self.conditions.changed.add(key)

@@ -85,10 +85,6 @@ class NodeOwners:
             if successor := new.get(node.rstrip(DIGITS)):
                 yield node, successor
 
-    def lead_elsewhere(self, nodes: set[str], share: Share) -> bool:
-        """Return whether any of the nodes no longer leads to the share's hardware."""
-        return any(self.other_owners(nodes, share.cards)) or any(self.moves(nodes, share.cards))
-
     def foreign_names(self, env: Mapping[str, str], keys: set[str]) -> Iterator[str]:
         """Yield each word in the variables that means another card than these.
 

@@ -51,23 +51,18 @@ class Ownership:
         """Hand hardware over where that is safe. Return the devices that this concerns."""
         passed = []
         for key in self._changed.union(key for key, _ in self._given_up_at):
-            wanted = {
-                resource_id: how for (resource_id, _), how in self._wanted_by.get(key, {}).items()
-            }
-            before = self._owners.pop(key, {})
-            owners = {
-                resource_id: how
-                for resource_id, how in before.items()
-                if self._still_owns(
-                    key, resource_id, wanted.get(resource_id) == how, in_effect, now
-                )
-            }
-            for resource_id, how in wanted.items():
-                if all(
-                    may_overlap(how, its) for other, its in owners.items() if other != resource_id
-                ):
-                    owners[resource_id] = how
-                    self._given_up_at.pop((key, resource_id), None)
+            wanted = {owner: how for (owner, _), how in self._wanted_by.get(key, {}).items()}
+            before, owners = self._owners.pop(key, {}), {}
+            for owner, how in before.items():
+                since = self._given_up_at.pop((key, owner), now)
+                if wanted.get(owner) == how:
+                    owners[owner] = how
+                elif now < (since := since if in_effect(owner) else now) + HEAD_START:
+                    owners[owner], self._given_up_at[key, owner] = how, since
+            for owner, how in wanted.items():
+                if all(may_overlap(how, its) for other, its in owners.items() if other != owner):
+                    owners[owner] = how
+                    self._given_up_at.pop((key, owner), None)
             if owners:
                 self._owners[key] = owners
             if owners != before:
@@ -85,24 +80,6 @@ class Ownership:
             # The scheduler knows nothing of what the kubelet gives out, so DRA shares nothing.
             races = resource.api == "dra" and len(owners) > 1
             if races or owners.get(resource.id) != device.sharing:
-                others = ", ".join(
-                    str(resource_id) for resource_id in owners if resource_id != resource.id
-                )
+                others = ", ".join(str(owner) for owner in owners if owner != resource.id)
                 return f"{key} is still offered by {others}"
         return ""
-
-    def _still_owns(
-        self,
-        key: str,
-        owner: ResourceId,
-        wants: bool,
-        in_effect: Callable[[ResourceId], bool],
-        now: float,
-    ) -> bool:
-        since = self._given_up_at.pop((key, owner), now)
-        if wants:
-            return True
-        since = since if in_effect(owner) else now
-        if now < since + HEAD_START:
-            self._given_up_at[key, owner] = since
-        return now < since + HEAD_START

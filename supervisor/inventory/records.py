@@ -82,7 +82,7 @@ class ResourceRecord:
         # Each names two devices that have the same ID, of which only one is listed.
         self.id_clashes: list[str] = []
         # These devices are listed, in order. It is None when an ID has come, gone or changed.
-        self._listed: list[DeviceRecord] | None = None
+        self.listed: list[DeviceRecord] | None = None
 
     def set_offer(self, unit: str, offer: Offer | None) -> None:
         self.offers.pop(unit, None)
@@ -93,13 +93,10 @@ class ResourceRecord:
             latest = max(reversed(self.offers.values()), key=lambda each: bool(each.devices))
             self.resource = latest.resource
 
-    def reorder(self) -> None:
-        self._listed = None
-
     def take_snapshot(self, held: tuple[HeldIds, ...]) -> None:
-        if self._listed is None or self.id_clashes:
-            self._listed, self.id_clashes = self._in_order({each.share.key for each in held})
-        entries = tuple(record.entry for record in self._listed if record.entry)
+        if self.listed is None or self.id_clashes:
+            self.listed, self.id_clashes = self._in_order({each.share.key for each in held})
+        entries = tuple(record.entry for record in self.listed if record.entry)
         if (new := Snapshot(self.resource, entries, held)) != self.snapshot:
             self.snapshot = new
 

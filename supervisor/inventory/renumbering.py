@@ -47,7 +47,8 @@ class Renumbering:
         nodes, owners = numbered(grant.nodes), self._node_owners()
         return bool(nodes) and (
             self._is_gone(kind, share)
-            or owners.lead_elsewhere(nodes, share)
+            or any(owners.other_owners(nodes, share.cards))
+            or any(owners.moves(nodes, share.cards))
             or any(owners.foreign_names(grant.env, share.cards))
         )
 

@@ -2,13 +2,14 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Offer, Resource, may_overlap
+from devwarden.supervisor.inventory.sources import UnitDevices
 
 # It stands between a device's name and the number of one of its slots.
 _SLOT = "-slot-"
@@ -52,44 +53,26 @@ def _shared_by(device: Device, offers: Iterable[Offer]) -> list[str]:
     ]
 
 
-class Routing:
-    """Applies `[dra] resources`. What DRA cannot serve stays as it is."""
-
-    def __init__(self, patterns: Sequence[str] = ()) -> None:
-        self.patterns = tuple(patterns)
-        # The keys are units.
-        self._problems: dict[str, list[str]] = {}
-
-    def problems(self) -> Iterator[str]:
-        return (text for texts in self._problems.values() for text in texts)
-
-    def apply(self, unit: str, offers: tuple[Offer, ...]) -> tuple[Offer, ...]:
-        """Return all the unit's offers, each under the API that is to serve it."""
-        self._problems.pop(unit, None)
-        if not self.patterns:
-            return offers
-        return tuple(part for offer in offers for part in self._routed(unit, offer, offers))
-
-    def _routed(self, unit: str, offer: Offer, offers: Iterable[Offer]) -> Iterator[Offer]:
+def routed(unit: UnitDevices, patterns: Sequence[str]) -> UnitDevices:
+    """Apply `[dra] resources` to the unit's offers. What DRA cannot serve stays as it is."""
+    offers, problems, stays = [], [], "stays with the device plugin API"
+    for offer in unit.offers:
         resource, name = offer.resource, offer.resource.name
         # A glob passes over a resource that DRA cannot serve. Naming one is a mistake.
-        if (why := _objection(resource)) and name in self.patterns:
-            self._refuse(unit, name, f"{why}; take it out of [dra] resources")
-        if why or not any(fnmatchcase(name, pattern) for pattern in self.patterns):
-            yield offer
-            return
-        sharers = {device.key: _shared_by(device, offers) for device in offer.devices}
-        for other in {other for found in sharers.values() for other in found}:
+        if (why := _objection(resource)) and name in patterns:
+            problems.append(f"{name} {stays}: {why}; take it out of [dra] resources")
+        if why or not any(fnmatchcase(name, pattern) for pattern in patterns):
+            offers.append(offer)
+            continue
+        sharers = {device.key: _shared_by(device, unit.offers) for device in offer.devices}
+        for other in sorted({other for found in sharers.values() for other in found}):
             race = "the scheduler and the kubelet could each give one out"
             fix = "leave them out of either resource"
-            self._refuse(unit, f"what {name} shares with {other}", f"{race}; {fix}")
+            problems.append(f"what {name} shares with {other} {stays}: {race}; {fix}")
         staying = tuple(device for device in offer.devices if sharers[device.key])
         moving = tuple(_under_dra(device) for device in offer.devices if not sharers[device.key])
         if staying:
-            yield Offer(resource, staying)
+            offers.append(Offer(resource, staying))
         if moving or not staying:
-            yield Offer(replace(resource, api="dra"), moving)
-
-    def _refuse(self, unit: str, what: str, why: str) -> None:
-        text = f"{what} stays with the device plugin API: {why}"
-        self._problems.setdefault(unit, []).append(text)
+            offers.append(Offer(replace(resource, api="dra"), moving))
+    return replace(unit, offers=tuple(offers), problems=tuple(problems))

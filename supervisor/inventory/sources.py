@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -10,7 +11,7 @@ from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.inventory.nodes import Card
 
 
-class UnitDevices(Struct, frozen=True):
+class UnitDevices(Struct, frozen=True, dict=True):
     """What one unit has to say of its devices."""
 
     # This scanner is at the top of its tree of units.
@@ -23,6 +24,18 @@ class UnitDevices(Struct, frozen=True):
     starting: bool = False
     # A scanner has the kind of its resources.
     kind: str = ""
+    # These say why an offer is not served through the API that the config asks for.
+    problems: tuple[str, ...] = ()
+
+    @cached_property
+    def parts(self) -> dict[str, set[str]]:
+        """Return the keys of each PF's VFs and SFs, offered or not."""
+        found = [(d.location.parent, d.key) for offer in self.offers for d in offer.devices]
+        parts: dict[str, set[str]] = {}
+        for parent, key in (*found, *((each.parent, each.key) for each in self.skipped)):
+            if parent:
+                parts.setdefault(parent, set()).add(key)
+        return parts
 
     def cards(self) -> Iterator[Card]:
         """Yield the hardware that has device nodes, offered or not."""

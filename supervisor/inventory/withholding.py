@@ -68,15 +68,6 @@ class AllocationIndex:
             if old is not new or key in readmitted:
                 yield from filter(None, (old, new))
 
-    def cards_with_other_mismatches(self, last: "AllocationIndex") -> set[str]:
-        """Return the keys of the cards that a new or an ended mismatch concerns."""
-        cards: set[str] = set()
-        for one, other in (self, last), (last, self):
-            for key, mismatch in one.mismatches.items():
-                if mismatch != other.mismatches.get(key):
-                    cards.update(mismatch.reaches, (s.key for s in one._by_key[key].shares))
-        return cards
-
     def problems(self) -> Iterator[str]:
         for key, mismatch in self.mismatches.items():
             allocation = self._by_key[key]

@@ -3,21 +3,17 @@
 import asyncio
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 
 from devwarden.proto.facts import KubeletPods, PodsWanted
 from devwarden.supervisor.allocations.events import PodList, PodsListed, PodsNamed
-from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.kubelet import pod_resources
-from devwarden.supervisor.kubelet.checkpoint_tracker import CheckpointTracker
+from devwarden.supervisor.kubelet.deviceplugin.admission import Backend
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir, listens
-from devwarden.supervisor.kubelet.pod_resources import PodResources
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.clock import wait_and_clear
-from devwarden.supervisor.system.schedule import Schedule
 
 # Calls are GAP seconds apart, and URGENT more while something waits or SLOW more while it does not.
 SLOW, URGENT, GAP = 10.0, 0.5, 0.5
@@ -30,21 +26,18 @@ class PodTracker:
 
     def __init__(
         self,
-        record: Allocations,
+        backend: Backend,
         inventory: Inventory,
         units: UnitTree,
         folder: PluginDir,
-        client: PodResources,
-        checkpoint: CheckpointTracker,
         front_end: DevicePluginFrontEnd,
-        schedule: Schedule,
     ) -> None:
         # PodResources has answered the last call.
         self.pods_known = False
-        self._record, self._inventory, self._units = record, inventory, units
-        self._folder, self._client, self._checkpoint = folder, client, checkpoint
-        self._front_end = front_end
-        self._schedule = schedule
+        self._record, self._schedule = backend.record, backend.schedule
+        self._client, self._checkpoint = backend.pods, backend.checkpoint
+        self._inventory, self._units = inventory, units
+        self._folder, self._front_end = folder, front_end
         self._loop = asyncio.get_running_loop()
         # The fact is renewed only when a worker wants one that was asked for after some time.
         self._fact, self._fact_wanted_after = KubeletPods(0.0, None), 0.0
@@ -76,8 +69,7 @@ class PodTracker:
         if self._client.kubelet_root:
             self._answered.clear()
             self._client.wanted.set()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._answered.wait(), GAP + 0.2)
+            await wait_and_clear(self._answered, GAP + 0.2)
 
     async def _poll(self) -> None:
         wanted = self._client.wanted

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator
 
+from msgspec import Struct
+
 from devwarden.proto.facts import PodAnswers, PodQuestions, RuntimeCdi
 from devwarden.proto.jobs import CONTAINER_RUNTIME
 from devwarden.supervisor.allocations.events import ContainersInspected
@@ -9,18 +11,15 @@ from devwarden.supervisor.inventory.renumbering import Renumbering
 from devwarden.supervisor.processes.unit_tree import UnitTree
 
 
-class RuntimeEvidence:
+class RuntimeEvidence(Struct):
     """Nothing follows from silence: only an answer ends a claim or frees a node."""
 
-    def __init__(
-        self, units: UnitTree, renumbering: Renumbering, ending_pods: Callable[[], Collection[str]]
-    ) -> None:
-        """`ending_pods` returns the UIDs of the pods that keep a claim only while they run."""
-        self._units = units
-        self._renumbering = renumbering
-        self._ending_pods = ending_pods
-        self._questions = PodQuestions(0, (), {})
-        self._taken: PodAnswers | None = None
+    _units: UnitTree
+    _renumbering: Renumbering
+    # It returns the UIDs of the pods that keep a claim only while they run.
+    _ending_pods: Callable[[], Collection[str]]
+    _questions: PodQuestions = PodQuestions(0, (), {})
+    _taken: PodAnswers | None = None
 
     def has_cdi(self) -> bool | None:
         """Return whether it is known to act on CDI names, or None while it is first asked."""
@@ -38,9 +37,10 @@ class RuntimeEvidence:
                 self._questions = PodQuestions(last.serial + 1, *wanted)
             yield self._questions
 
-    def events(self) -> Iterator[ContainersInspected]:
+    def new_answers(self) -> ContainersInspected | None:
         answers = self._units.fact(PodAnswers)
         # An answer to an earlier question may be older than the last change of the nodes.
-        if answers and answers != self._taken and answers.serial == self._questions.serial:
-            self._taken = answers
-            yield ContainersInspected(answers.nodes)
+        if not answers or answers == self._taken or answers.serial != self._questions.serial:
+            return None
+        self._taken = answers
+        return ContainersInspected(answers.nodes)

@@ -1,7 +1,6 @@
 """What the node has and what of it has failed, for the worker that tells the cluster."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -12,41 +11,28 @@ from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.observers.history import History
 from devwarden.supervisor.observers.readiness import Readiness
 from devwarden.supervisor.processes.unit_tree import UnitTree
-from devwarden.supervisor.reports import Reports
 
 
-class CensusSource(NamedTuple):
-    """A source of facts."""
-
-    inventory: Inventory
-    history: History
-    units: UnitTree
-    reports: Reports
-    readiness: Readiness
-
-    def facts(self, topics: set[str]) -> Iterator[Census]:
-        # With only a part of the devices, a label could go, and with it the pods that select by it.
-        if Census.topic_of() in topics and self.readiness.ready and self.reports.settled:
-            yield self._census()
-
-    def _census(self) -> Census:
-        snapshots = sorted(self.inventory.snapshots().items())
-        groups = tuple(group for _, snapshot in snapshots for group in _groups(snapshot))
-        known = self.inventory.conditions
-        failed = (
-            # Another card may have the name of one that is missing.
-            (past.name if known.has(key) else f"{key} (was {past.name})", past.changes[-1].reason)
-            for key, past in self.history.failed.items()
-            if known.has(key) or key in known.missing or (past.kind and key in known.unlisted)
-        )
-        return Census(groups, (*failed, *self._missing()))
-
-    def _missing(self) -> Iterator[tuple[str, str]]:
-        """A card that does not come back from a reboot shows only in a count."""
-        yield from self.inventory.conditions.shortfalls()
-        for name, worker in self.units.workers.items():
-            if worker.report and (text := worker.report.fact(Shortfall).text):
-                yield name, text
+def census(
+    inventory: Inventory, history: History, units: UnitTree, readiness: Readiness, topics: set[str]
+) -> Iterator[Census]:
+    # With only a part of the devices, a label could go, and with it the pods that select by it.
+    if not (Census.topic_of() in topics and readiness.ready and readiness.reports.settled):
+        return
+    snapshots, known = sorted(inventory.snapshots().items()), inventory.conditions
+    groups = tuple(group for _, snapshot in snapshots for group in _groups(snapshot))
+    failed = [
+        # Another card may have the name of one that is missing.
+        (past.name if known.has(key) else f"{key} (was {past.name})", past.changes[-1].reason)
+        for key, past in history.failed.items()
+        if known.has(key) or key in known.missing or (past.kind and key in known.unlisted)
+    ]
+    # A card that does not come back from a reboot shows only in a count.
+    failed += known.shortfalls()
+    for name, worker in units.workers.items():
+        if worker.report and (text := worker.report.fact(Shortfall).text):
+            failed.append((name, text))
+    yield Census(groups, tuple(failed))
 
 
 def _groups(snapshot: Snapshot) -> list[Alike]:

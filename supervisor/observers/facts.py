@@ -1,24 +1,43 @@
 """The facts that every run gives its workers: the drains, and how each resource is listed."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
-from devwarden.proto.facts import Drained, Fact, Listed, Listing
+from devwarden.proto.facts import Capacity, Drained, Fact, Held, Listed, Listing, Served
+from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory
+from devwarden.supervisor.reports import Reports
 
 
-class InventoryFacts(NamedTuple):
-    """A source of facts."""
+def inventory_facts(inventory: Inventory, drains: Drains, topics: set[str]) -> Iterator[Fact]:
+    """Yield the drains, and how each resource is listed. Every run gives these to its workers."""
+    yield Drained(tuple(drains.by_key), tuple(drain.time for drain in drains.by_key.values()))
+    for resource, snapshot in inventory.snapshots().items():
+        if Listing.topic_of(str(resource)) in topics:
+            devices = ((entry.device, not entry.reason) for entry in snapshot.entries)
+            listed = (Listed(d.name, d.key, healthy, d.attributes) for d, healthy in devices)
+            yield Listing(str(resource), tuple(listed))
 
-    inventory: Inventory
-    drains: Drains
 
-    def facts(self, topics: set[str]) -> Iterator[Fact]:
-        drains = self.drains.by_key
-        yield Drained(tuple(drains), tuple(drain.time for drain in drains.values()))
-        for resource, snapshot in self.inventory.snapshots().items():
-            if Listing.topic_of(str(resource)) in topics:
-                devices = ((entry.device, not entry.reason) for entry in snapshot.entries)
-                listed = (Listed(d.name, d.key, healthy, d.attributes) for d, healthy in devices)
-                yield Listing(str(resource), tuple(listed))
+def capacity(
+    inventory: Inventory,
+    record: Allocations,
+    reports: Reports,
+    is_registered: Callable[[str], bool],
+    topics: set[str],
+) -> Iterator[Capacity]:
+    """Yield what is served and held, for the worker that decides when a static pod can start."""
+    if Capacity.topic_of() not in topics:
+        return
+    served = {}
+    for (name, api), each in inventory.resources.items():
+        if api != "dra":  # A static pod can have no claim.
+            resource = each.snapshot.resource
+            entries = each.snapshot.entries if resource.ids_name_devices else ()
+            keys = {entry.device.id: entry.device.key for entry in entries}
+            names = {entry.device.key: entry.device.name for entry in entries}
+            served[name] = Served(is_registered(name), keys, names, resource.role)
+    held = (
+        Held(a.pod, a.pod_uid, a.container, a.resource, a.ids) for a in record.grants().values()
+    )
+    yield Capacity(reports.has_ever_settled, served, tuple(held))

@@ -50,7 +50,6 @@ class History:
         # booted.
         self._worked: set[str] = set()
         self._held_back: dict[str, Condition] = {}
-        self._looked_at: object = None
         # These have never been in service, and have had a fault since the time given.
         self._unproven: dict[str, tuple[Condition, float]] = {}
         # The next of those to be overdue has had its fault since this time.
@@ -103,7 +102,7 @@ class History:
             for _, condition in sorted(held_back.items()):
                 if self._inventory.conditions.has(condition.key):
                     self._take(condition, self._started, tell)
-            self._look_for_missing(tell, has_news=bool(conditions))
+            self._look_for_missing(tell)
             if self._unproven and (conditions or held_back or now >= self.due):
                 self._judge_unproven(now, tell)
         while len(self._by_key) > MAX_DEVICES:
@@ -150,14 +149,11 @@ class History:
         self.failed = {key: past for key, past in stored.items() if _is_out(past)}
         self._awaited = {key for key, past in stored.items() if past.kind}
 
-    def _look_for_missing(self, tell: Callable[[DeviceEvent], None], *, has_news: bool) -> None:
+    def _look_for_missing(self, tell: Callable[[DeviceEvent], None]) -> None:
         """A device that has vanished, even while no daemon ran, has failed until it is drained."""
         known, sources = self._inventory.conditions, self._inventory.sources
-        inputs = known.version, set(sources.unsettled)
-        if inputs == self._looked_at and not (has_news or known.unlisted):
-            return
         self._awaited, known.unlisted = self._awaited | known.unlisted, set()
-        self._looked_at, missing = inputs, {}
+        missing = {}
         for key in sorted(self._awaited):
             past = self._by_key.get(key) or Past(key)
             if known.has(key):

@@ -15,7 +15,7 @@ from devwarden.supervisor.config_keeper import ConfigKeeper
 from devwarden.supervisor.processes.unit_tree import UnitTree
 from devwarden.supervisor.reports import Reports
 from devwarden.supervisor.system import tasks
-from devwarden.supervisor.system.clock import until_next
+from devwarden.supervisor.system.clock import until_next, wait_and_clear
 from devwarden.supervisor.system.disk import SerialThread
 from devwarden.supervisor.system.problems import Problems
 
@@ -57,9 +57,8 @@ class IsolationOrders:
             self._changed.clear()
             wrong = await self._thread.run(self._exchange, order)
             self._problems.set("isolation", "isolation", (f"CPU isolation: {w}" for w in wrong))
-            with suppress(TimeoutError):
-                limit = until_next(LOOK_EVERY) if wrong or order != Order() else None
-                await asyncio.wait_for(self._changed.wait(), limit)
+            limit = until_next(LOOK_EVERY) if wrong or order != Order() else None
+            await wait_and_clear(self._changed, limit)
 
     def _exchange(self, order: Order) -> tuple[str, ...]:
         """Return what is wrong."""

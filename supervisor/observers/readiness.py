@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from devwarden.supervisor.config_keeper import ConfigKeeper
 from devwarden.supervisor.inventory.drains import Drains
@@ -20,7 +20,6 @@ from devwarden.supervisor.system.sd_notify import Notifier
 class Readiness(Struct):
     """An observer. It never waits for registration, since the kubelet is waiting for us."""
 
-    systemd: Notifier
     hold: BootHold
     config: ConfigKeeper
     inventory: Inventory
@@ -30,6 +29,7 @@ class Readiness(Struct):
     problems: Problems
     schedule: Schedule
     count_registered: Callable[[], int]
+    systemd: Notifier = field(default_factory=Notifier)
     # It turns true once, when systemd is told.
     ready: bool = False
 

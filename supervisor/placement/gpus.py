@@ -6,7 +6,7 @@ from itertools import combinations
 
 from msgspec import Struct
 
-from devwarden.supervisor.placement.machine import SWITCH, areas_of, common_depth
+from devwarden.supervisor.placement.machine import SWITCH, Rank, areas_of, common_depth
 from devwarden.supervisor.placement.room import FreeDevices
 
 
@@ -21,37 +21,6 @@ class Context(Struct, frozen=True):
     cpus: int = 0
     # It is likely to want no HCA, and had best leave the GPUs that have one to others.
     leftovers: bool = False
-
-
-class Score(Struct, order=True):
-    """Of a whole set. The lowest wins."""
-
-    far_from_own_hcas: int
-    minus_links: int
-    numa_nodes: int
-    idle_own_hcas: int
-    badly_paired: int
-    hcas_short: int
-    minus_pairs_under_switches: int
-    cpus_short: int
-    minus_pairs_under_roots: int
-    # These measure the harm to later requests. The fullest place that will do keeps others whole.
-    links_cut: int
-    left_under_its_switches: int
-    left_on_its_nodes: int
-
-
-class Step(Struct, order=True):
-    """Of one GPU, as the next to join a set. The lowest wins."""
-
-    far_from_own_hcas: bool
-    minus_links: int
-    on_other_node: bool
-    serves_no_idle_hca: bool
-    badly_paired: bool
-    minus_closeness: int
-    # A GPU with free neighbours is better while more are to follow, and one without as the last.
-    company: tuple[int, ...]
 
 
 class _Search:
@@ -97,18 +66,20 @@ class _Search:
             for key in left:
                 closeness[key] += common_depth(machine.paths[key], machine.paths[new])
 
-        def step(key: str) -> Step:
+        def step(key: str) -> Rank:
+            """Rank one GPU as the next to join the set."""
             path, area = machine.paths[key], machine.homes[key]
+            # Free neighbours are good while more GPUs are to follow, and bad for the last one.
             sign = -1 if need - len(chosen) > 1 else 1
             company = self.free_links[key], self.free_in[path[:SWITCH]], self.free_in[path[:1]]
-            return Step(
+            return (
                 self.far[key],
                 -links[key],
                 path[0] not in nodes,
-                area in homes or area not in self.with_own_hca,
+                area in homes or area not in self.with_own_hca,  # It serves no idle HCA.
                 self.badly_paired[key],
                 -closeness[key],
-                tuple(sign * each for each in company),
+                *(sign * each for each in company),
             )
 
         for key in held:
@@ -119,7 +90,8 @@ class _Search:
             join(chosen[-1])
         return chosen
 
-    def _score(self, keys: list[str]) -> Score:
+    def _score(self, keys: list[str]) -> Rank:
+        """Rank a whole set."""
         machine, context, room = self.machine, self.context, self.room
         nodes = context.nodes.union(machine.nodes(keys))
         inside = Counter(area for key in keys for area in areas_of(machine.paths[key]))
@@ -127,21 +99,22 @@ class _Search:
         links = sum(machine.links[one][other] for one, other in combinations(keys, 2))
         served = {machine.homes[key] for key in keys}
         left = {area: self.free_in[area] - count for area, count in inside.items()}
-        return Score(
-            far_from_own_hcas=sum(self.far[key] for key in keys),
-            minus_links=-links,
-            numa_nodes=len(nodes),
-            idle_own_hcas=sum(
-                served.isdisjoint(areas_of(machine.paths[h])) for h in context.own_hcas
-            ),
-            badly_paired=sum(self.badly_paired[key] for key in keys),
-            hcas_short=room.shortage("hca", nodes, context.hcas),
-            minus_pairs_under_switches=-sum(n for area, n in pairs.items() if len(area) >= SWITCH),
-            cpus_short=room.shortage("cpu", nodes, context.cpus),
-            minus_pairs_under_roots=-sum(n for area, n in pairs.items() if len(area) == SWITCH - 1),
-            links_cut=sum(self.free_links.get(key, 0) for key in keys) - 2 * links,
-            left_under_its_switches=sum(n for area, n in left.items() if len(area) >= SWITCH),
-            left_on_its_nodes=sum(n for area, n in left.items() if len(area) == 1),
+        idle_hcas = sum(served.isdisjoint(areas_of(machine.paths[h])) for h in context.own_hcas)
+        return (
+            sum(self.far[key] for key in keys),
+            -links,
+            len(nodes),
+            idle_hcas,
+            sum(self.badly_paired[key] for key in keys),
+            room.shortage("hca", nodes, context.hcas),
+            -sum(n for area, n in pairs.items() if len(area) >= SWITCH),
+            room.shortage("cpu", nodes, context.cpus),
+            -sum(n for area, n in pairs.items() if len(area) == SWITCH - 1),
+            # The rest is the harm to later requests: the links that it cuts, and the GPUs that it
+            # leaves under its switches and on its nodes. The fullest place keeps others whole.
+            sum(self.free_links.get(key, 0) for key in keys) - 2 * links,
+            sum(n for area, n in left.items() if len(area) >= SWITCH),
+            sum(n for area, n in left.items() if len(area) == 1),
         )
 
 

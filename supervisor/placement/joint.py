@@ -10,28 +10,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from msgspec import Struct
-
 from devwarden.proto.devices import Role
 from devwarden.supervisor.placement import gpus
 from devwarden.supervisor.placement.gpus import Context
-from devwarden.supervisor.placement.machine import Area, areas_of, common_depth
+from devwarden.supervisor.placement.machine import Area, Rank, areas_of, common_depth
 from devwarden.supervisor.placement.policies import Candidate, nearest
 from devwarden.supervisor.placement.room import FreeDevices
-
-
-class HcaRank(Struct, order=True):
-    """The score of an HCA, as the next for some GPUs. The lowest wins."""
-
-    # The nearby GPU with the fewest HCAs has this many so far. It is infinite if no GPU is near.
-    hcas_of_its_gpus: float
-    minus_gpus_served: int
-    on_other_node: bool
-    # A free GPU, which another container may get, would lose this HCA.
-    takes_from_free_gpus: bool
-    minus_closeness: int
-    taken_from_its_port: int
-    ids_in_use: int
 
 
 def _keys(candidates: Sequence[Candidate]) -> list[str]:
@@ -58,7 +42,7 @@ class Joint:
         self, free: list[Candidate], need: int, held: list[Candidate]
     ) -> list[Candidate]:
         others = [*self._has["gpu"], *_keys(held)]
-        context = self._wish(need + len(others))
+        context = self._gpu_context(need + len(others))
         chosen = gpus.choose(self._room, _keys(free), need, others, context)
         return [candidate for candidate in free if candidate.device.key in chosen]
 
@@ -86,7 +70,7 @@ class Joint:
         settled = self._has[role] or role in self._unwanted or not self._machine.keys[role]
         return 0 if settled else math.ceil(guess)
 
-    def _wish(self, gpu_count: int) -> Context:
+    def _gpu_context(self, gpu_count: int) -> Context:
         machine = self._machine
         hcas = self._expects("hca", gpu_count / machine.gpus_per_hca)
         cpus = self._expects("cpu", len(machine.keys["cpu"]) * gpu_count / len(machine.keys["gpu"]))
@@ -113,7 +97,7 @@ class Joint:
         # Where GPUs share an HCA, the container may want fewer than its HCAs could serve.
         plans = []
         for size in sorted({most, min(count, most)} - {0}):
-            context = Context(nodes, hcas=count, cpus=self._wish(size).cpus)
+            context = Context(nodes, hcas=count, cpus=self._gpu_context(size).cpus)
             plans.append(gpus.choose(room, free, size, (), context))
         return min(plans, key=misfit, default=[])
 
@@ -152,13 +136,15 @@ class Joint:
             from_port[machine.port(key)] += 1
             nodes.add(machine.places[key].numa)
 
-        def rank(port: str) -> HcaRank:
+        def rank(port: str) -> Rank:
             path = paths[port]
             its = [area for area in areas_of(path) if area in homes]
-            return HcaRank(
+            return (
+                # The nearby GPU with the fewest HCAs so far comes first.
                 min((taken[area] for area in its), default=math.inf),
-                -sum(homes[area] for area in its if not taken[area]),
+                -sum(homes[area] for area in its if not taken[area]),  # It serves more GPUs.
                 path[0] not in nodes,
+                # A free GPU, which another container may get, would lose this HCA.
                 not its and wanted_by_others[path],
                 -closeness[path],
                 from_port[port],

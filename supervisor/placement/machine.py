@@ -12,6 +12,8 @@ from devwarden.supervisor.inventory.snapshot import Snapshot
 # An area is a branch of the machine's tree, given as the way to it: the NUMA node, the root
 # complex, and each switch from the outermost. The empty one is the whole machine.
 Area = tuple[int | str | None, ...]
+# Ranks are compared item by item, and the lowest wins.
+Rank = tuple[float, ...]
 # An area of at least this length is a switch.
 SWITCH = 3
 
@@ -120,12 +122,9 @@ class Machine:
     def gpus_per_hca(self) -> float:
         """Return the ratio among those that share a home. All VFs of a port count as one HCA."""
         homes = set(self.homes.values())
-        near = {path for path in self._hca_ports if not homes.isdisjoint(areas_of(path[0]))}
+        ports = {(self.paths[key], self.port(key)) for key in self.keys["hca"]}
+        near = {port for port in ports if not homes.isdisjoint(areas_of(port[0]))}
         return len(self.homes) / len(near) if near and homes else 1.0
-
-    @cached_property
-    def _hca_ports(self) -> set[tuple[Area, str]]:
-        return {(self.paths[key], self.port(key)) for key in self.keys["hca"]}
 
     def port(self, key: str) -> str:
         """Return what the VFs of one PF have in common."""

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from typing import Any
 
-from devwarden.proto.devices import Place, ResourceId, Role
-from devwarden.proto.facts import Wishes
+from msgspec import Struct
+
+from devwarden.proto.devices import ResourceId, Role
+from devwarden.proto.facts import DeclaredPlaces, Wishes
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
@@ -15,28 +17,22 @@ from devwarden.supervisor.placement.joint import Joint
 from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.placement.policies import Candidate, Chooser
 from devwarden.supervisor.placement.room import FreeDevices, free_keys
-from devwarden.supervisor.placement.wishes import Steering, WishList
+from devwarden.supervisor.placement.steering import Steering
 from devwarden.supervisor.system.log import log
 
 # A container's next call is expected within this many seconds of its last.
 NEXT_CALL = 0.1
 
 
-class Question:
-    """One GetPreferredAllocation, with all that it needs."""
+class Question(Struct):
+    """Answers one GetPreferredAllocation."""
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        machine: Machine,
-        group: Group,
-        allocations: Sequence[Allocation],
-        requests: RequestHistory,
-        steering: Callable[[int], Steering],
-    ) -> None:
-        self._snapshot, self._machine, self._group = snapshot, machine, group
-        self._granted = list(group.granted.values())
-        self._allocations, self._requests, self._steering = allocations, requests, steering
+    _snapshot: Snapshot
+    _machine: Machine
+    _group: Group
+    _allocations: Sequence[Allocation]
+    _requests: RequestHistory
+    _steering: Steering
 
     def answer(self, available: Sequence[str], must: Sequence[str], size: int) -> list[str]:
         """It is advice, and an error would fail the pod."""
@@ -48,7 +44,7 @@ class Question:
 
     def _answer(self, available: Sequence[str], must: Sequence[str], size: int) -> list[str]:
         snapshot, resource = self._snapshot, self._snapshot.resource
-        available, must = self._steering(size).apply(snapshot, available, must, size)
+        available, must = self._steering.apply(snapshot, available, must, size)
         if resource.bundle or not resource.role:
             return policies.prefer(snapshot, available, must, size)
         offered = set(available).difference(must)
@@ -56,29 +52,29 @@ class Question:
         free = tuple(c.device.key for c in candidates if c.free or c.taken)
         own_policy = resource.delegate or resource.placement not in ("spread", "compact")
         joint = self._group.joint and self._machine.is_mixed and not own_policy
-        chooser, balanced = self._joint_chooser(offered, size) if joint else self._own_chooser()
+        if joint:
+            chooser, balanced = self._joint_chooser(offered, size)
+        else:
+            chooser = self._gpus_alone if resource.role == "gpu" else policies.nearest
+            balanced = True
         ids = policies.prefer(snapshot, available, must, size, candidates, chooser, balanced)
         self._group.advice[resource.id] = Advice(frozenset(ids), free, joint)
         return ids
 
-    def _own_chooser(self) -> tuple[Chooser, bool]:
-        if self._snapshot.resource.role != "gpu":
-            return policies.nearest, True
-        return partial(
-            _gpus_alone, FreeDevices(self._machine, {"gpu": [], "hca": [], "cpu": []})
-        ), True
+    def _gpus_alone(
+        self, free: list[Candidate], need: int, held: list[Candidate]
+    ) -> list[Candidate]:
+        room = FreeDevices(self._machine, {"gpu": [], "hca": [], "cpu": []})
+        keys, others = ([each.device.key for each in among] for among in (free, held))
+        chosen = gpus.choose(room, keys, need, others, gpus.Context())
+        return [each for each in free if each.device.key in chosen]
 
     def _joint_chooser(self, offered: set[str], size: int) -> tuple[Chooser, bool]:
         """Return the chooser, and whether it is to choose only among the least used devices."""
         machine, resource, ended = self._machine, self._snapshot.resource, self._group.ended
         # The record can be behind: a pod whose IDs are on offer has let go of all its devices.
-        for each in self._allocations:
-            if (
-                each.resource_id == resource.id
-                and each.pod_uid
-                and not offered.isdisjoint(each.ids)
-            ):
-                ended.add(each.pod_uid)
+        own = (each for each in self._allocations if each.resource_id == resource.id)
+        ended.update(a.pod_uid for a in own if a.pod_uid and not offered.isdisjoint(a.ids))
         held = (
             each
             for each in self._allocations
@@ -86,7 +82,7 @@ class Question:
             and (each.resource_id != resource.id or offered.isdisjoint(each.ids))
         )
         has: dict[Role, list[str]] = {role: [] for role in machine.keys}
-        for granted in self._granted:
+        for granted in self._group.granted.values():
             if granted.role:
                 has[granted.role] += (key for key in granted.keys if key in machine.places)
         has["gpu"] = [key for key in has["gpu"] if key in machine.homes]
@@ -98,14 +94,6 @@ class Question:
         return choosers[resource.role or "cpu"], resource.role != "hca" or not joint.has_a_place
 
 
-def _gpus_alone(
-    room: FreeDevices, free: list[Candidate], need: int, held: list[Candidate]
-) -> list[Candidate]:
-    keys, others = ([each.device.key for each in among] for among in (free, held))
-    chosen = gpus.choose(room, keys, need, others, gpus.Context())
-    return [each for each in free if each.device.key in chosen]
-
-
 class Placer:
     """Has the model of the machine, and the group of calls that is open. The time is handed in."""
 
@@ -113,33 +101,32 @@ class Placer:
         self,
         allocations: Allocations,
         snapshots: Callable[[], Mapping[ResourceId, Snapshot]],
-        declared: Callable[[], Mapping[str, Place]],
-        wishes: Callable[[], Wishes | None] = lambda: None,
+        fact: Callable[[type[Any]], Any],
     ) -> None:
+        """`fact` returns the fact of a type that a worker has published, or None."""
         self.joint = True
         # Each grant's group is kept, by resource and IDs, until `layouts` has explained it.
         self.origins: dict[tuple[ResourceId, tuple[str, ...]], Group] = {}
         self._allocations = allocations
-        self._snapshots, self._declared = snapshots, declared
+        self._snapshots, self._fact = snapshots, fact
         self._machine = Machine((), {})
         self._group = Group(None, -math.inf)
         self._requests = RequestHistory()
-        self._wishes, self._wish_list = wishes, WishList()
+        self._steering = Steering()
 
     def machine(self, served: Snapshot | None = None) -> Machine:
         """`served` stands in for its resource's snapshot, from which a front end's may differ."""
         snapshots = {**self._snapshots(), **({served.resource.id: served} if served else {})}
-        if not self._machine.describes(snapshots, declared := self._declared()):
+        declared = fact.places if (fact := self._fact(DeclaredPlaces)) else {}
+        if not self._machine.describes(snapshots, declared):
             self._machine = Machine(snapshots.values(), declared)
         return self._machine
 
     def question(self, snapshot: Snapshot, stamp: object, now: float) -> Question:
         """`stamp` is that of the kubelet's checkpoint."""
         machine, group = self.machine(snapshot), self._group_for(snapshot, stamp, now)
-        steering = partial(self._wish_list.steering, snapshot.resource.name)
-        return Question(
-            snapshot, machine, group, self._allocations.live(), self._requests, steering
-        )
+        held = self._allocations.live()
+        return Question(snapshot, machine, group, held, self._requests, self._steering)
 
     def granted(
         self, snapshot: Snapshot, allocation: Allocation, stamp: object, now: float
@@ -150,7 +137,7 @@ class Placer:
         keys = tuple(share.key for share in allocation.shares if share.hardware)
         group.granted[resource.id] = GroupGrant(role, allocation.ids, keys)
         self.origins[resource.id, allocation.ids] = group
-        self._wish_list.granted(resource.name, len(allocation.ids))
+        self._steering.granted(resource.name, len(allocation.ids))
 
     def is_admitting(self, stamp: object, now: float) -> bool:
         """Return whether a container is half-way through calls that belong together."""
@@ -162,5 +149,5 @@ class Placer:
             self._requests.learn(self._group)
             self._group = Group(stamp, now, self.joint)
         self._group.last_call = now
-        self._wish_list.update(self._wishes())
+        self._steering.update(self._fact(Wishes))
         return self._group

@@ -10,6 +10,7 @@ from msgspec import Struct
 from devwarden.proto.devices import Device
 from devwarden.supervisor.allocations.allocation import DIGITS
 from devwarden.supervisor.inventory.snapshot import Snapshot
+from devwarden.supervisor.placement.machine import Rank
 
 # No list that the kubelet takes has a million IDs.
 _DIGITS_TO_TRY = 4, 5, 6
@@ -70,11 +71,11 @@ def prefer(
         chosen |= dict.fromkeys(_lowest(available, chosen, need))
     elif snapshot.resource.placement != "none" and need:
         found = found or candidates(snapshot, set(available).difference(must), must)
-        policies = {
+        policies: dict[str, Callable[[list[Candidate], int], Iterator[str]]] = {
             "spread": partial(_spread, choose=choose or nearest, balanced=balanced),
             "compact": partial(_compact, choose=choose or nearest),
-            "pack": partial(_pack),
-            "single": partial(_single),
+            "pack": _pack,
+            "single": _single,
         }
         chosen |= dict.fromkeys(policies[snapshot.resource.placement](found, need))
     # The kubelet's list can be ahead of ours, or behind it.
@@ -114,70 +115,16 @@ def _fill(candidates: Sequence[Candidate], need: int) -> Iterator[str]:
         yield from ids
 
 
-class Packing(Struct, order=True):
-    """The score of a device under `pack`."""
-
-    new_to_this_container: bool
-    minus_ids_in_use: int
-
-
-class Fit(Struct, order=True):
-    """The score of a device under `single`."""
-
-    new_to_this_container: bool
-    too_small: bool
-    # This many IDs would be left over, or are lacking.
-    misfit: int
-
-
-class Load(Struct, order=True):
-    """The score of a device under `spread`."""
-
-    ids_for_this_container: int
-    ids_in_use: int
-
-
-class Span(Struct, order=True):
-    """The score of a set of devices: how far it spreads, and what it spoils for later requests."""
-
-    cores: int
-    crosses_caches: bool
-    numa_nodes: int
-    caches: int
-    # This many free threads are left on the cores that it breaks into.
-    stranded_threads: int
-    # The smallest area that will do keeps the large ones for large requests.
-    area_size: int
-
-
-class CoreRank(Struct, order=True):
-    """The score of a free core: whole ones first, then near what is held, then where room is."""
-
-    minus_threads: int
-    on_other_node: bool
-    minus_room_on_node: int
-    node: int
-    in_other_cache: bool
-    minus_room_in_cache: int
-    cache: int
-
-
-class PartRank(Struct, order=True):
-    """The score of a core to take a part of: one close by, and a broken one before a whole one."""
-
-    on_other_node: bool
-    in_other_cache: bool
-    free_threads: int
-
-
 def _pack(candidates: list[Candidate], need: int) -> Iterator[str]:
-    return _fill(sorted(candidates, key=lambda c: Packing(not c.taken, -c.used)), need)
+    """Fill the container's own devices first, and then the fullest."""
+    return _fill(sorted(candidates, key=lambda c: (not c.taken, -c.used)), need)
 
 
 def _single(candidates: list[Candidate], need: int) -> Iterator[str]:
-    def fit(candidate: Candidate) -> Fit:
-        free = len(candidate.free)
-        return Fit(not candidate.taken, too_small=free < need, misfit=abs(free - need))
+    """Take the container's own device, or else the tightest that is large enough."""
+
+    def fit(c: Candidate) -> Rank:
+        return not c.taken, len(c.free) < need, abs(len(c.free) - need)
 
     return _fill(sorted(candidates, key=fit), need)
 
@@ -185,8 +132,8 @@ def _single(candidates: list[Candidate], need: int) -> Iterator[str]:
 def _spread(
     candidates: list[Candidate], need: int, choose: Chooser, balanced: bool
 ) -> Iterator[str]:
-    def load(candidate: Candidate) -> Load:
-        return Load(candidate.taken, candidate.used if balanced else 0)
+    def load(candidate: Candidate) -> Rank:
+        return candidate.taken, candidate.used if balanced else 0
 
     while need and (left := sorted((c for c in candidates if c.free), key=load)):
         # Each round takes a further ID from each of the devices that have given the fewest.
@@ -216,13 +163,15 @@ def nearest(free: list[Candidate], need: int, held: list[Candidate]) -> list[Can
         if candidate.numa in near:
             areas["near"].append(candidate)
 
-    def spans(option: tuple[list[Candidate], list[Candidate]]) -> Span:
+    def spans(option: tuple[list[Candidate], list[Candidate]]) -> Rank:
         picked, area = option
         cores = {candidate.core for candidate in picked + held}
         caches = len({candidate.cache for candidate in picked + held})
         nodes = len({candidate.numa for candidate in picked + held})
+        # These free threads are left on the cores that the set breaks into.
         stranded = sum(candidate.core in cores for candidate in area) - len(picked)
-        return Span(len(cores), caches > 1, nodes, caches, stranded, len(area))
+        # The smallest area that will do keeps the large ones for large requests.
+        return len(cores), caches > 1, nodes, caches, stranded, len(area)
 
     enough = [area for area in areas.values() if len(area) >= need]
     return min(((_whole_cores(area, need, held), area) for area in [*enough, free]), key=spans)[0]
@@ -237,18 +186,20 @@ def _whole_cores(area: list[Candidate], need: int, held: list[Candidate]) -> lis
 
     caches, nodes = {c.cache for c in held}, {c.numa for c in held}
 
-    def order(core: list[Candidate]) -> CoreRank:
+    def order(core: list[Candidate]) -> Rank:
+        """Whole cores come first, then those near what is held, then those where room is."""
         numa, cache = core[0].numa, core[0].cache
         by_node = numa not in nodes, -room[numa], numa or 0
-        return CoreRank(-len(core), *by_node, cache not in caches, -room[cache], cache[1] or 0)
+        return -len(core), *by_node, cache not in caches, -room[cache], cache[1] or 0
 
     cores = sorted(by_core.values(), key=order)
     while cores and len(cores[0]) <= need - len(picked):
         picked += cores.pop(0)
     if cores and (short := need - len(picked)) > 0:
         caches, nodes = {c.cache for c in picked + held}, {c.numa for c in picked + held}
+        # The rest comes from a core close by, and from a broken one before a whole one.
         picked += min(
             (core for core in cores if len(core) >= short),
-            key=lambda c: PartRank(c[0].numa not in nodes, c[0].cache not in caches, len(c)),
+            key=lambda c: (c[0].numa not in nodes, c[0].cache not in caches, len(c)),
         )
     return picked[:need]

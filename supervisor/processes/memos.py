@@ -1,37 +1,20 @@
 """What each unit's worker wants its successors to know. The supervisor never looks inside."""
 
 from collections.abc import Collection
-from functools import cached_property
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 
 from devwarden.proto.messages import Unit
-from devwarden.proto.settings import Paths
-from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.state_files import StateFile
 
 
-class Memo(Struct, frozen=True, dict=True):
+class Memo(Struct, frozen=True):
     """One unit's memo. This is a stored format."""
 
     # It holds only for this boot, or for every boot if this is empty.
     boot_id: str
     value: Any
-
-    @cached_property
-    def encoded(self) -> msgspec.Raw:
-        return msgspec.Raw(msgspec.json.encode(self))
-
-
-def _encodable(memos: dict[str, Memo]) -> object:
-    """Each memo is encoded once, so that a change costs only what its own unit has to say."""
-    return {name: memo.encoded for name, memo in memos.items()}
-
-
-def memos_file(paths: Paths, problems: Problems) -> StateFile[dict[str, Memo]]:
-    return StateFile(paths, "memos.json", dict[str, Memo], problems, _encodable)
 
 
 class Memos:

@@ -61,10 +61,6 @@ class UnitTree:
         self.changed |= dict.fromkeys(names)
         self._schedule.soon()
 
-    def take_changed(self) -> list[str]:
-        names, self.changed = list(self.changed), {}
-        return names
-
     def root_of(self, name: str) -> str:
         while parent := self._parents[name]:
             name = parent
@@ -79,9 +75,6 @@ class UnitTree:
 
     def reserved_cpus(self) -> set[int]:
         return {cpu for report in self.reports() for cpu in report.fact(ReservedCpus).cpus}
-
-    def needed_topics(self) -> set[str]:
-        return {topic for worker in self.workers.values() for topic in worker.unit.needs}
 
     def share_facts(self, supervisors: Iterable[Fact]) -> None:
         """Send each worker what it needs of these facts, and of those that workers publish."""

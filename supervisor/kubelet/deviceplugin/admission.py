@@ -60,14 +60,11 @@ class Admissions:
         # The present list's decisions are kept, by the devices that they are made of.
         self._decisions: dict[tuple[object, ...], _Decision] = {}
         # Under a delegate, the kubelet's pods are kept from its call for advice until its Allocate.
-        self._kubelet_pods: frozenset[str] | None = None
+        self.kubelet_pods: frozenset[str] | None = None
 
     def show(self, listed: DeviceList) -> None:
         self.listed = listed
         self._decisions.clear()
-
-    def forget_kubelet(self) -> None:
-        self._kubelet_pods = None
 
     async def allocate(self, request: bytes) -> bytes:
         """Answer Allocate, or raise Refusal and record nothing."""
@@ -106,7 +103,7 @@ class Admissions:
 
     async def _ask_delegate(self, ids: Sequence[str]) -> _Decision:
         listed, resource = self.listed, self.listed.resource
-        pods, self._kubelet_pods = self._kubelet_pods, None
+        pods, self.kubelet_pods = self.kubelet_pods, None
         picked = listed.pick(ids, check_health=False)
         devices = {key: listed.snapshot.by_key[key].device for key in picked}
         holdings = await self._backend.checkpoint.holdings_now(resource.id)
@@ -144,15 +141,15 @@ class Admissions:
         set none aside unless it names some that must be included.
         """
         containers = api.PreferredAllocationRequest.FromString(request).containers
-        self._kubelet_pods = None
+        self.kubelet_pods = None
         if len(containers) != 1:
             return ()
         backend, resource = self._backend, self.listed.resource
         entries = backend.checkpoint.entries_by_pod()
         if not containers[0].must_include and (pods := await backend.pods.list_pods(entries)):
-            self._kubelet_pods = pods.names
+            self.kubelet_pods = pods.names
         holdings = await backend.checkpoint.holdings_now(resource.id)
-        admission = Admission(containers[0].size, holdings, self._kubelet_pods, dry_run=True)
+        admission = Admission(containers[0].size, holdings, self.kubelet_pods, dry_run=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(ADVICE_LIMIT):
                 return (await backend.ask(resource.delegate, admission)).keys

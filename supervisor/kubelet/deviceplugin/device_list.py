@@ -78,7 +78,7 @@ class DeviceList:
         for device_id in dict.fromkeys(ids):
             run = self.ids.find(device_id)
             if not run:
-                raise self._unknown(device_id)
+                raise Refusal(f"{self.resource.name}: unknown device {device_id[:100]!r}")
             if run.reason and (check_health or run.retired):
                 raise self.unhealthy(device_id, run.reason)
             if not self.resource.bundle:
@@ -96,9 +96,6 @@ class DeviceList:
 
     def unhealthy(self, device_id: str, reason: str) -> Refusal:
         return Refusal(f"{self.resource.name}: device {device_id} is Unhealthy: {reason}")
-
-    def _unknown(self, device_id: str) -> Refusal:
-        return Refusal(f"{self.resource.name}: unknown device {device_id[:100]!r}")
 
     def _spanning(self, picked: Mapping[str, int]) -> Refusal:
         devices = (e.device for e in self.snapshot.entries if e.device.key in picked)

@@ -3,6 +3,7 @@
 Written straight to bytes: building 200,000 protobuf objects would hold the event loop for seconds.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -95,10 +96,6 @@ def value_that_fits(runs: Sequence[Run], scale: Scale) -> int | None:
         resized = (run._replace(numbers=range(scaled(run.size, value))) for run in runs)
         return worst_size(resized) <= LIMIT
 
-    bad, good = scale.value, 1 << 30 if scale.divides else 1
-    if not fits(good):
-        return None
-    while abs(good - bad) > 1:
-        middle = (good + bad) // 2
-        bad, good = (bad, middle) if fits(middle) else (middle, good)
-    return good
+    values = range(scale.value + 1, 1 << 30) if scale.divides else range(scale.value - 1, 0, -1)
+    first = bisect_left(values, True, key=fits)
+    return values[first] if first < len(values) else None

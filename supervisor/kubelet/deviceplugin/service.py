@@ -90,7 +90,7 @@ class Service:
         wake, sent = asyncio.Event(), None
         self._streams[wake] = -1
         self.streams_opened += 1
-        self._admissions.forget_kubelet()
+        self._admissions.kubelet_pods = None
         self._on_stream()
         try:
             while True:

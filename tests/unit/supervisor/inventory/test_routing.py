@@ -4,13 +4,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devwarden.proto.devices import Offer, Resource, ResourceId
-from devwarden.supervisor.inventory.routing import Routing, dra_name
+from devwarden.supervisor.inventory.routing import dra_name, routed
+from devwarden.supervisor.inventory.sources import UnitDevices
 
 UUID = "6f1c0ffe-0000-4000-8000-00000000000a"
 
 
 def test_a_resource_keeps_its_name_under_dra_and_is_stored_with_a_prefix():
-    (offer,) = Routing(["a.io/*"]).apply("unit", (Offer(Resource("a.io/a", "test")),))
+    unit = UnitDevices("root", (Offer(Resource("a.io/a", "test")),))
+    (offer,) = routed(unit, ["a.io/*"]).offers
     assert offer.resource.id == ("a.io/a", "dra") == ResourceId.parse("dra:a.io/a")
     assert (str(offer.resource.id), str(ResourceId.parse("a.io/a"))) == ("dra:a.io/a", "a.io/a")
 

@@ -37,7 +37,7 @@ class Node:
         self.snapshots = {each.resource.name: each for each in snapshots}
         self.record, self.entries = Allocations((), (), "boot", 0), []
         self.placer = Placer(
-            self.record, lambda: {s.resource.id: s for s in self.snapshots.values()}, dict
+            self.record, lambda: {s.resource.id: s for s in self.snapshots.values()}, {}.get
         )
         self.layouts = Layouts(self.placer, self.record)
 
