@@ -1,1 +1,1 @@
-"""The parent process and the command line. Every answer comes from memory."""
+"""This package is the parent process and the command line. Every answer comes from memory."""

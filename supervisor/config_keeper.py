@@ -1,4 +1,4 @@
-"""Keeps the last good config: through a refused reload, and through a restart after one."""
+"""The last good config outlasts a refused reload, and a restart after one."""
 
 import asyncio
 import sys
@@ -25,7 +25,7 @@ READ_LIMIT = 10.0
 
 
 class Start(NamedTuple):
-    """What the daemon starts on."""
+    """The daemon starts on this config."""
 
     flags: Mapping[str, Any]
     config: Config
@@ -56,7 +56,7 @@ def last_good(flags: Mapping[str, Any], refusal: ConfigError) -> Config:
 
 
 class ConfigKeeper:
-    """Has the settings in force, stores their files, and reports files that are refused."""
+    """The keeper has the settings in force, stores their files, and reports refused files."""
 
     def __init__(self, start: Start, file: StateFile[ConfigFiles], problems: Problems) -> None:
         self.settings = start.config.settings

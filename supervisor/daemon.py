@@ -1,4 +1,4 @@
-"""The daemon's life, and the one place that wires its parts together."""
+"""This module wires the daemon's parts together, and starts, reloads and stops them."""
 
 import asyncio
 import signal
@@ -64,7 +64,7 @@ def serve(start: Start, forkserver: Forkserver) -> None:
 
 
 class Daemon:
-    """Builds each part with what it needs, and then starts, reloads and stops them."""
+    """This class builds each part with what it needs, and then starts, reloads and stops them."""
 
     def __init__(self, start: Start, parts: Parts) -> None:
         record, inventory, history = parts.record, parts.inventory, parts.history

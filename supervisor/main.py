@@ -1,4 +1,7 @@
-"""The entry point. Every worker imports it again, so it imports nothing until it is called."""
+"""This is the entry point.
+
+Every worker imports it again, so it imports nothing until it is called.
+"""
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""The parts that find and judge devices. The daemon serves with them; `discover` only looks."""
+"""These parts find and judge devices. The daemon serves with them; `discover` only looks."""
 
 import asyncio
 
@@ -28,7 +28,7 @@ from devwarden.supervisor.system.state_folder import StateFolder
 
 
 class StateFiles:
-    """Names every file of the state folder. Each is read as soon as this is made."""
+    """This class names every file of the state folder. Each is read as soon as this is made."""
 
     def __init__(self, paths: Paths, problems: Problems) -> None:
         self.config = config_file(paths, problems)
@@ -43,7 +43,10 @@ class StateFiles:
 
 
 class Parts:
-    """Builds the parts in order. Only the layers that run them all are given this as a whole."""
+    """This class builds the parts in order.
+
+    Only the layers that run them all are given this as a whole.
+    """
 
     def __init__(
         self,

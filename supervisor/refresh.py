@@ -1,4 +1,4 @@
-"""One refresh, from the workers' reports to the kubelet and to all that follows from that."""
+"""A refresh leads from the workers' reports to the kubelet, and to all that follows."""
 
 import asyncio
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ FactSource = Callable[[set[str]], Iterable[Fact]]
 
 
 class FrontEnd(Protocol):
-    """Serves snapshots to the kubelet through one of its APIs, and owns that API's limits."""
+    """A front end serves snapshots through one kubelet API, and owns that API's limits."""
 
     def revise(self, snapshots: Mapping[ResourceId, Snapshot]) -> Sequence[Event]:
         """Return what these snapshots change in the grants that it has made."""
@@ -35,14 +35,14 @@ class FrontEnd(Protocol):
 
 
 class Observer(Protocol):
-    """Does one job that follows from a refresh."""
+    """An observer does one job that follows from a refresh."""
 
     def observe(self, now: float) -> float:
         """Do it, and return the time by which it needs another refresh, which may be infinite."""
 
 
 class Refresher(Struct):
-    """Runs each refresh. The parts in each sequence are called in their order."""
+    """This class runs each refresh. The parts in each sequence are called in their order."""
 
     parts: Parts
     fact_sources: Sequence[FactSource] = ()

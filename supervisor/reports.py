@@ -1,4 +1,4 @@
-"""Takes the workers' reports to the inventory, and knows which workers have yet to report."""
+"""This module takes the workers' reports to the inventory, and knows which are missing."""
 
 import asyncio
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from devwarden.supervisor.processes.unit_tree import UnitTree
 
 
 class Reports:
-    """The first step of a refresh."""
+    """This class is the first step of a refresh."""
 
     def __init__(self, units: UnitTree, inventory: Inventory, drains: Drains) -> None:
         # Every worker has reported at some time.

@@ -1,1 +1,1 @@
-"""The record of who holds what: its events, its states and its files."""
+"""This package keeps the record of who holds what, with its events, states and files."""

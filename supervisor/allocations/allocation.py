@@ -1,4 +1,4 @@
-"""One allocation: who was given which IDs, and what they stood for when they were given."""
+"""An allocation says who was given which IDs, and what they stood for at the time."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -32,7 +32,9 @@ def split_id(device_id: str) -> tuple[str, int | None]:
 
 
 class Share(Struct, frozen=True, omit_defaults=True):
-    """One device's part in an allocation: IDs, hardware, or both. This is a stored format.
+    """A share is one device's part in an allocation: IDs, hardware, or both.
+
+    This is a stored format.
 
     In a bundle, and under a delegate, the IDs do not say which hardware a pod has. There the IDs
     and the hardware are separate shares.
@@ -69,7 +71,7 @@ class Share(Struct, frozen=True, omit_defaults=True):
 
 
 class HeldIds(Struct, frozen=True, dict=True):
-    """The IDs of one share, and who holds them."""
+    """This class has the IDs of one share, and who holds them."""
 
     share: Share
     ids: tuple[str, ...]
@@ -93,7 +95,7 @@ class HeldIds(Struct, frozen=True, dict=True):
 
 
 class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
-    """What one container holds of one resource. This is a stored format."""
+    """An allocation is what one container holds of one resource. This is a stored format."""
 
     resource: str
     # They are sorted.

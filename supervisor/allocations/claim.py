@@ -1,4 +1,4 @@
-"""One claim in the record of allocations: its devices, its users, and what each of them holds."""
+"""This module describes a claim's devices, its users, and what each user holds."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -12,7 +12,7 @@ from devwarden.supervisor.allocations.allocation import Allocation, Key, Share, 
 
 
 class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
-    """One device of a claim, as it was when it was given. This is a stored format."""
+    """This is one device of a claim, as it was when it was given. This is a stored format."""
 
     choice: Choice
     stored_resource: str = field(name="resource")
@@ -33,7 +33,7 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):
-    """A claim that the kubelet has, or that a pod still runs on. This is a stored format."""
+    """The kubelet has this claim, or a pod still runs on it. This is a stored format."""
 
     ref: ClaimRef
     # They are empty until it is prepared.

@@ -1,4 +1,4 @@
-"""Decides which claims remain, from our claims and the kubelet's. These are pure functions."""
+"""This decides which claims remain, from our claims and the kubelet's. These are pure functions."""
 
 from collections.abc import Mapping
 

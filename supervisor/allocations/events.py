@@ -1,4 +1,4 @@
-"""The events that change the record of allocations. Times are on the monotonic clock."""
+"""These events change the record of allocations. Times are on the monotonic clock."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -10,7 +10,7 @@ from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice
 
 
 class PodList(Struct, frozen=True):
-    """One answer of PodResources, which calls each pod "namespace/name"."""
+    """This is one answer of PodResources, which calls each pod "namespace/name"."""
 
     names: frozenset[str] = frozenset()
     # It maps each resource, and then each pod, to the IDs that the pod holds.

@@ -1,4 +1,4 @@
-"""Keeps the record of allocations in the state folder."""
+"""This module keeps the record of allocations in the state folder."""
 
 import asyncio
 import math
@@ -21,7 +21,7 @@ def holds_file(paths: Paths, problems: Problems) -> StateFile[list[Allocation]]:
 
 
 class RecordFiles:
-    """An observer that stores the grants and the claims whenever they have changed."""
+    """This observer stores the grants and the claims whenever they have changed."""
 
     def __init__(
         self,

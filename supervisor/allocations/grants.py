@@ -1,4 +1,4 @@
-"""Joins the grants of several devices into what one container receives."""
+"""This module joins the grants of several devices into what one container receives."""
 
 import json
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""Converts the formats that earlier releases stored, as they are read."""
+"""This module converts the formats that earlier releases stored, as they are read."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -12,7 +12,7 @@ from devwarden.supervisor.allocations.record import Allocations
 
 
 class _HoldV1(Struct, frozen=True):
-    """An entry of `holds.json` in format version 1."""
+    """This is an entry of `holds.json` in format version 1."""
 
     resource: str
     key: str
@@ -48,7 +48,7 @@ def open_record(
 
 
 class _RecordFromVersion1(Allocations):
-    """Finishes the conversion of the slots whose numbers only the kubelet knows.
+    """This class finishes the conversion of the slots whose numbers only the kubelet knows.
 
     Until the kubelet names them, such a grant withholds its hardware. It expires like any other.
     """

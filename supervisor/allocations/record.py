@@ -1,4 +1,4 @@
-"""The one record of who holds what. An allocation ends on evidence, never on silence.
+"""This keeps the one record of who holds what. An allocation ends on evidence, never on silence.
 
 Only `Allocations.apply` changes the record. A grant of the device plugin API has three sources:
 
@@ -34,7 +34,10 @@ READMISSION_LIMIT = 30.0
 
 
 class Allocations:
-    """Every allocation that may still be held. It does no I/O, and events bring the time."""
+    """This class keeps every allocation that may still be held.
+
+    It does no I/O, and events bring the time.
+    """
 
     def __init__(
         self, grants: Iterable[Allocation], claims: Iterable[Claim], boot_id: str, now: float

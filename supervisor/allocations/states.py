@@ -1,4 +1,4 @@
-"""The states that an allocation passes through, and the row that the record keeps for each."""
+"""An allocation passes through these states, and the record keeps a row for each."""
 
 import math
 from enum import Enum, auto
@@ -9,7 +9,7 @@ from devwarden.supervisor.allocations.allocation import Allocation
 
 
 class State(Enum):
-    """What is known of an allocation's holder. Every state but RELEASED withholds the hardware."""
+    """A state says what is known of a holder. Every state but RELEASED withholds the hardware."""
 
     # The holder runs, or nothing has said otherwise.
     HELD = auto()
@@ -24,7 +24,7 @@ class State(Enum):
 
 
 class Row(Struct):
-    """One allocation and its state. Only the allocation is stored."""
+    """A row has one allocation and its state. Only the allocation is stored."""
 
     allocation: Allocation
     state: State = State.HELD

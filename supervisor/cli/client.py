@@ -1,4 +1,4 @@
-"""Helps the commands that talk to a running daemon."""
+"""This module helps the commands that talk to a running daemon."""
 
 import json
 import os

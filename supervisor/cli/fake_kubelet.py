@@ -1,4 +1,4 @@
-"""Stands in for the kubelet's device manager in `devwarden try`. It runs no pods."""
+"""This module stands in for the kubelet's device manager in `devwarden try`. It runs no pods."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ from devwarden.supervisor.kubelet.plugin_dir import KUBELET_SOCKET
 
 
 class Plugin:
-    """Holds one registration, and the lists that its stream has brought."""
+    """This class holds one registration, and the lists that its stream has brought."""
 
     def __init__(self, path: str, changed: threading.Condition) -> None:
         self.path = path
@@ -55,7 +55,7 @@ class Plugin:
 
 
 class FakeKubelet:
-    """Takes registrations on a kubelet's socket, and watches each plugin's list."""
+    """This class takes registrations on a kubelet's socket, and watches each plugin's list."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder

@@ -1,4 +1,4 @@
-"""`devwarden restart`: runs a static pod anew, if it can be given its devices."""
+"""`devwarden restart` runs a static pod anew, if it can be given its devices."""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Prints to the terminal. Nothing that passes through here acts as markup or a control code."""
+"""This module prints to the terminal.
+
+Nothing that passes through here acts as markup or a control code.
+"""
 
 import shutil
 import sys
@@ -17,7 +20,7 @@ _COLOURS |= {"Drained": "yellow", "warning": "yellow", "waiting": "yellow", "rej
 
 
 class Screen:
-    """Prints lines and tables within 100 columns, in colour only on a terminal."""
+    """This class prints lines and tables within 100 columns, in colour only on a terminal."""
 
     def __init__(self) -> None:
         self.terminal = sys.stdout.isatty()

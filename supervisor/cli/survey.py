@@ -1,4 +1,4 @@
-"""Looks at the node once, through the daemon's own workers, and changes nothing."""
+"""This module looks at the node once, through the daemon's own workers, and changes nothing."""
 
 import asyncio
 import fcntl

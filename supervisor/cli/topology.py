@@ -18,7 +18,7 @@ _TITLES = {"numa": "NUMA node", "root": "root complex", "switch": "switch", "cac
 
 
 class Leaf(Struct, frozen=True):
-    """Describes one device in one resource. `--json` prints these field names."""
+    """This class describes one device in one resource. `--json` prints these field names."""
 
     name: str
     key: str
@@ -34,7 +34,7 @@ class Leaf(Struct, frozen=True):
 
 
 class Branch(Struct):
-    """Stands for the machine, a NUMA node, a root complex, a switch or a last-level cache."""
+    """A branch is the machine, a NUMA node, a root complex, a switch or a last-level cache."""
 
     type: str
     # This is a node's number, a PCI address or a cache's lowest CPU, or None if it is unknown.

@@ -1,4 +1,4 @@
-"""`devwarden wait`: returns once resources can be given to pods, and static pods are ready."""
+"""`devwarden wait` returns once resources can be given to pods, and static pods are ready."""
 
 import math
 import sys

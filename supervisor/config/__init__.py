@@ -1,1 +1,1 @@
-"""Turns the config files, the flags and the variables into settings."""
+"""This package turns the config files, the flags and the variables into settings."""

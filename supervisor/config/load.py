@@ -1,4 +1,4 @@
-"""Loads the settings: the config file, its drop-ins, and then flags and variables."""
+"""This module loads the settings: the config file, its drop-ins, and then flags and variables."""
 
 import os
 import re
@@ -28,7 +28,7 @@ class ConfigError(Exception):
 
 
 class ConfigFiles(Struct, frozen=True):
-    """Holds the texts of a config's files, by path. This is a stored format.
+    """This class holds the texts of a config's files, by path. This is a stored format.
 
     A text that loads goes on loading in later releases, which parsed settings could not promise.
     """

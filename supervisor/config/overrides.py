@@ -1,4 +1,4 @@
-"""Lays flags, variables and the files that flags name over the settings."""
+"""This module lays flags, variables and the files that flags name over the settings."""
 
 import os
 from collections.abc import Callable, Mapping

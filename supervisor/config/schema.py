@@ -1,4 +1,4 @@
-"""Turns parsed TOML into settings with `msgspec.convert`, and its errors into plain words."""
+"""This module turns parsed TOML into settings, and msgspec's errors into plain words."""
 
 import os
 import re
@@ -46,7 +46,7 @@ def convert(kind: Any, value: Any, key: str = "", folder: str = ".") -> Any:
 
 
 class _Speller:
-    """Brings the loose spellings that people use into the one that msgspec takes."""
+    """This class brings the loose spellings that people use into the one that msgspec takes."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""Reads and parses one TOML file, and keeps the spelling of its hexadecimal numbers."""
+"""This module reads and parses one TOML file, and keeps the spelling of its hexadecimal numbers."""
 
 import re
 import tomllib
@@ -21,7 +21,7 @@ _CAPITAL_HEX = r"(?<![\w.-])0X[0-9a-fA-F]++(?![\w-]|[ \t]*+[=.])"
 
 
 class Hex(int):
-    """Keeps the digits of a number written as 0x15b3, for where text such as a PCI ID is wanted."""
+    """A number keeps its spelling, such as 0x15b3, for where text such as a PCI ID is wanted."""
 
     written: str
 

@@ -1,1 +1,1 @@
-"""The requests that come in on the control socket: status, drain and reload."""
+"""This package answers the requests that come in on the control socket."""

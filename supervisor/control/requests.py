@@ -1,4 +1,4 @@
-"""Carries out each request that comes in on the control socket, and answers with a status."""
+"""This module carries out each request on the control socket, and answers with a status."""
 
 import os
 from collections.abc import Awaitable, Callable

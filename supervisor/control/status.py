@@ -1,4 +1,4 @@
-"""Builds the status that commands and metrics are given, from memory."""
+"""This module builds the status that commands and metrics are given, from memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 

@@ -1,1 +1,1 @@
-"""What devices there are, how healthy they are and who holds them. It knows no kubelet API."""
+"""The inventory knows the devices, their health and their holders. It knows no kubelet API."""

@@ -1,4 +1,4 @@
-"""The state of each piece of hardware over all its resources, for the history and the cluster."""
+"""This module sums up each device's state, for the history and the cluster."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -10,7 +10,10 @@ from devwarden.supervisor.inventory.sources import Sources, UnitDevices
 
 
 class Condition(NamedTuple):
-    """One device, over all its resources. A pod's hold on it plays no part."""
+    """A condition is one device's state over all its resources.
+
+    A pod's hold on it plays no part.
+    """
 
     key: str
     resources: tuple[ResourceId, ...]
@@ -33,7 +36,7 @@ def drain_reason(drain: Drain) -> str:
 
 
 class Conditions:
-    """Reads the inventory's records, and keeps the cards that are too broken to have one."""
+    """This class reads the inventory's records, and keeps cards too broken to have one."""
 
     def __init__(
         self,

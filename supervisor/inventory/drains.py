@@ -1,4 +1,4 @@
-"""Devices that an operator has taken out of scheduling."""
+"""This module keeps the drains, by which an operator takes devices out of scheduling."""
 
 import asyncio
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from devwarden.supervisor.system.state_files import PATIENCE, StateFile
 
 
 class Drains:
-    """The drains in force, by key. `by_key` is replaced on each change, never edited."""
+    """This keeps the drains in force, by key. `by_key` is replaced on each change, never edited."""
 
     def __init__(
         self, file: StateFile[list[Drain]], recall: Callable[[], list[Drain]], schedule: Schedule

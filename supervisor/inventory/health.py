@@ -1,10 +1,10 @@
-"""The health policy: fail at once, recover only after staying good."""
+"""A device fails at once, and recovers only after it has stayed good for a while."""
 
 from msgspec import Struct
 
 
 class Verdict(Struct, frozen=True):
-    """What the policy has made of a device's reports so far."""
+    """A verdict is what the policy has made of a device's reports so far."""
 
     # This fault keeps it Unhealthy, though it may have passed already. Without one it is Healthy.
     fault: str = ""

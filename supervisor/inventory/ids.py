@@ -1,4 +1,4 @@
-"""The IDs of a resource, with the health of each. An ID that a pod holds is always among them."""
+"""This lists a resource's IDs with their health. An ID that a pod holds is always among them."""
 
 from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from devwarden.supervisor.inventory.withholding import retired_numbers, retired_
 
 
 class IdRun(Struct, frozen=True, gc=False):
-    """IDs that are alike: `stem` + each of `numbers`, or with None, `stem` alone."""
+    """A run has IDs with one verdict: `stem` + each of `numbers`, or with None, `stem` alone."""
 
     stem: str
     numbers: range | None
@@ -32,7 +32,7 @@ class IdRun(Struct, frozen=True, gc=False):
 
 
 class Ids:
-    """All IDs of one snapshot."""
+    """This class lists all IDs of one snapshot."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.runs: list[IdRun] = []

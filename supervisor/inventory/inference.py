@@ -1,4 +1,4 @@
-"""Works out what an allocation stands for when its grant does not say.
+"""This module works out what an allocation stands for when its grant does not say.
 
 That is a grant of an earlier release or of the plugin that devwarden replaced, or one that only
 PodResources has told us of.

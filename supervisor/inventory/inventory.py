@@ -1,4 +1,4 @@
-"""Turns the workers' reports, the drains and the allocations into a snapshot of each resource.
+"""The inventory turns reports, drains and allocations into a snapshot of each resource.
 
 A refresh looks only at the devices that something has happened to.
 """
@@ -31,7 +31,10 @@ DRAINS_UNKNOWN = "it may be drained, and the state folder that has the drains do
 
 
 class Inventory:
-    """Every resource and device. It does no I/O and has no clock: the time is handed in."""
+    """The inventory has every resource and device.
+
+    It does no I/O and has no clock: the time is handed in.
+    """
 
     def __init__(self, allocations: Allocations, health: Health) -> None:
         self.resources: dict[ResourceId, ResourceRecord] = {}

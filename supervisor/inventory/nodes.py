@@ -1,4 +1,4 @@
-"""Compares the device nodes that pods were given with the nodes that their cards have now.
+"""This module compares the nodes that pods were given with those that their cards have now.
 
 The kernel numbers nodes in the order in which it finds the cards, so a reboot or a driver reload
 can give a pod's node to another card. The kubelet replays the old grant all the same.
@@ -13,7 +13,7 @@ from devwarden.supervisor.allocations.allocation import DIGITS, VENDOR, Allocati
 
 
 class Card(NamedTuple):
-    """One piece of hardware that the workers see, whether or not it is offered."""
+    """A card is a piece of hardware that the workers see, whether or not it is offered."""
 
     name: str
     key: str
@@ -22,7 +22,7 @@ class Card(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    """How one allocation has come to mean other hardware than it holds."""
+    """A mismatch says how an allocation has come to mean other hardware than it holds."""
 
     # It follows the holder's name in a sentence.
     wrong: str
@@ -33,7 +33,7 @@ class Mismatch(NamedTuple):
 
 
 class NodeOwners:
-    """Which card each numbered node leads to at one moment, and which card has each name."""
+    """This class says which card has each numbered node, and each name, at one moment."""
 
     def __init__(self, by_unit: Mapping[str, Iterable[Card]], silent: Collection[str]) -> None:
         """A hung worker's card can still claim what another card has by now.

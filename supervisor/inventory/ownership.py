@@ -1,4 +1,4 @@
-"""Keeps one piece of hardware from being offered by two resources at once.
+"""This module keeps one piece of hardware from being offered by two resources at once.
 
 Hardware passes from one resource to another only after the kubelet has been told that the first
 one no longer has it.
@@ -17,7 +17,7 @@ HEAD_START = 0.1
 
 
 class Ownership:
-    """Which devices want each piece of hardware, and which resources have it for now."""
+    """This class knows which devices want each piece of hardware, and which resources own it."""
 
     def __init__(self) -> None:
         self._demands: dict[Ref, tuple[tuple[str, ...], Sharing]] = {}

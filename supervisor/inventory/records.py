@@ -1,4 +1,4 @@
-"""What the inventory remembers of each device and each resource, and the log lines of a change."""
+"""The inventory remembers each device and resource in a record, and logs each change."""
 
 import logging
 import time
@@ -16,7 +16,7 @@ HISTORY = 20
 
 
 class DeviceRecord:
-    """One device in one resource, over time."""
+    """This class follows one device in one resource, over time."""
 
     def __init__(self, device: Device, unit: str) -> None:
         # The unit last reported the device so. The fault is the device's own or its worker's.
@@ -66,7 +66,7 @@ class DeviceRecord:
 
 
 class ResourceRecord:
-    """One resource, over time."""
+    """This class follows one resource, over time."""
 
     def __init__(self, resource: Resource, root: str) -> None:
         self.resource = resource

@@ -1,4 +1,4 @@
-"""Follows the cards' nodes over time, and knows which allocations they no longer match."""
+"""This module follows the cards' nodes, and knows which allocations they no longer match."""
 
 from collections.abc import Callable, Collection
 
@@ -10,7 +10,7 @@ from devwarden.supervisor.inventory.nodes import Card, Mismatch, NodeOwners, mis
 
 
 class Renumbering:
-    """Compares an allocation again only when it, or any card's nodes, have changed."""
+    """This class compares an allocation again only when it, or any card's nodes, have changed."""
 
     def __init__(self, allocations: Allocations, is_gone: Callable[[str, Share], bool]) -> None:
         self.runtime_ignores_cdi = False

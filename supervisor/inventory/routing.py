@@ -1,4 +1,4 @@
-"""Which kubelet API each resource is served through, and what its devices are called under DRA."""
+"""This module decides which kubelet API serves a resource, and names devices for DRA."""
 
 import re
 import zlib

@@ -1,4 +1,4 @@
-"""What the inventory publishes of one resource."""
+"""A snapshot is what the inventory publishes of one resource."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -11,7 +11,7 @@ from devwarden.supervisor.allocations.grants import combine
 
 
 class Entry(Struct, frozen=True):
-    """One device of a snapshot, with the inventory's verdict on it."""
+    """An entry is one device of a snapshot, with the inventory's verdict on it."""
 
     device: Device
     # It says why the device is Unhealthy, and is empty if it is Healthy.
@@ -34,7 +34,10 @@ class Entry(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True, dict=True):
-    """One resource at one moment. While nothing changes, the very same object is published."""
+    """A snapshot shows one resource at one moment.
+
+    While nothing changes, the very same object is published.
+    """
 
     resource: Resource
     # They are in the natural order of their IDs.

@@ -1,4 +1,4 @@
-"""What each unit last said of its devices, and so which hardware the node has."""
+"""This module keeps what each unit last said, and so knows the node's hardware."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
@@ -12,7 +12,7 @@ from devwarden.supervisor.inventory.nodes import Card
 
 
 class UnitDevices(Struct, frozen=True, dict=True):
-    """What one unit has to say of its devices."""
+    """This class holds what one unit has to say of its devices."""
 
     # This scanner is at the top of its tree of units.
     root: str
@@ -49,7 +49,7 @@ class UnitDevices(Struct, frozen=True, dict=True):
 
 
 class Sources:
-    """The units that have reported, and the keys that they account for."""
+    """This class keeps the units that have reported, and the keys that they account for."""
 
     def __init__(self) -> None:
         self.by_unit: dict[str, UnitDevices] = {}

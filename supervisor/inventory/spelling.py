@@ -1,4 +1,4 @@
-"""Which devices an operator means by the words of a command."""
+"""This module finds which devices an operator means by the words of a command."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ MAX_WORD = 4096
 
 
 class Named(NamedTuple):
-    """A device that a command names."""
+    """A command names this device."""
 
     device: Device
     # A drain is put on this key. It can be a part of the device, since a thread that is granted
@@ -33,7 +33,7 @@ class Named(NamedTuple):
 
 
 class Names:
-    """The devices of one moment, by all that they answer to."""
+    """This class finds the devices of one moment by any name that they have."""
 
     def __init__(
         self,

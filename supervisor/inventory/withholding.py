@@ -1,4 +1,4 @@
-"""What the allocations mean for a device: a change applies to what is free."""
+"""This module withholds what pods hold, so that a change applies to what is free."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from devwarden.supervisor.inventory.nodes import Mismatch
 
 
 class AllocationIndex:
-    """The allocations at one moment, indexed for the questions that the inventory has."""
+    """This class indexes the allocations of one moment for the inventory's questions."""
 
     def __init__(self, allocations: Allocations, mismatches: Mapping[Key, Mismatch]) -> None:
         self.version = allocations.version

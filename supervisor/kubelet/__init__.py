@@ -1,1 +1,1 @@
-"""All talk with the kubelet: the front ends, and what they share."""
+"""This package talks with the kubelet. It has the front ends, and what they share."""

@@ -1,4 +1,4 @@
-"""gRPC connections to the kubelet's sockets."""
+"""This module opens gRPC connections to the kubelet's sockets."""
 
 from urllib.parse import quote
 

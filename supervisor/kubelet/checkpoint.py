@@ -1,4 +1,4 @@
-"""The kubelet's own record of allocations, and the annotation by which it keeps ours for us.
+"""This module reads the kubelet's checkpoint, and the annotation that it keeps for us.
 
 The kubelet stores each grant whole. So a grant that says what its IDs stand for can be understood
 again after any change of the config, even if our state folder has been lost.
@@ -24,7 +24,10 @@ Parsed = dict[bytes, Allocation]
 
 
 class _Annotation(Struct, frozen=True, omit_defaults=True):
-    """The annotation's value. It is a stored format, and lasts for as long as a pod does."""
+    """This is the annotation's value.
+
+    It is a stored format, and lasts for as long as a pod does.
+    """
 
     version: int
     kind: str
@@ -35,7 +38,7 @@ class _Annotation(Struct, frozen=True, omit_defaults=True):
 
 
 class _Entry(Struct, frozen=True):
-    """One container's share of one resource, under the kubelet's own field names."""
+    """An entry is one container's share of one resource, under the kubelet's field names."""
 
     PodUID: str
     ContainerName: str
@@ -46,19 +49,19 @@ class _Entry(Struct, frozen=True):
 
 
 class _Data(Struct, frozen=True):
-    """The part of the checkpoint that its checksum covers."""
+    """The checksum covers this part of the checkpoint."""
 
     PodDeviceEntries: list[msgspec.Raw] | None
 
 
 class _File(Struct, frozen=True):
-    """The whole checkpoint."""
+    """This is the whole checkpoint."""
 
     Data: _Data
 
 
 class CheckpointReading(NamedTuple):
-    """One look at the checkpoint."""
+    """This is the result of one look at the checkpoint."""
 
     stamp: tuple[int, ...]
     # It is None if the file is missing or broken.

@@ -1,4 +1,4 @@
-"""Tells the record what the kubelet's plugin folder says: its checkpoint, and its restarts."""
+"""This module tells the record of the kubelet's checkpoint, and of its restarts."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ CATCH_UP = 0.01
 
 
 class CheckpointTracker:
-    """Reads the checkpoint whenever it changes, and tells the workers what has been granted."""
+    """The tracker reads each new checkpoint, and tells the workers what has been granted."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Loads the front end for DRA only on a node that uses it."""
+"""This module loads the front end for DRA only on a node that uses it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class DraParts(NamedTuple):
-    """The parts that the front end is built with."""
+    """The front end is built with these parts."""
 
     record: Allocations
     files: RecordFiles
@@ -38,7 +38,7 @@ class DraParts(NamedTuple):
 
 
 class LazyDra:
-    """Stands for that front end, which exists once the config has [dra] or the node has claims."""
+    """This class builds that front end once the config has [dra] or the node has claims."""
 
     def __init__(self, parts: DraParts, settings: Settings) -> None:
         self.loaded: DraFrontEnd | None = None

@@ -1,4 +1,4 @@
-"""The kubelet's plugin folder: what is in it, and when that changes."""
+"""This module knows what is in the kubelet's plugin folder, and when that changes."""
 
 import asyncio
 import os
@@ -39,7 +39,7 @@ def socket_name(folder: str, resource: str) -> str:
 
 
 class PluginDir:
-    """Wakes its `watchers` when a socket comes or goes, and tells one kubelet from the next."""
+    """This class wakes `watchers` when a socket comes or goes, and tells kubelets apart."""
 
     def __init__(self, path: str) -> None:
         self.path = path

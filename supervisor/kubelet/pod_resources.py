@@ -1,4 +1,4 @@
-"""Asks the kubelet which pods there are, and which IDs they hold."""
+"""This module asks the kubelet which pods there are, and which IDs they hold."""
 
 import asyncio
 import math
@@ -24,7 +24,10 @@ POD_LOGS = "/var/log/pods"
 
 
 class PodResources:
-    """The client. A call during an admission can make the kubelet give one device to two pods."""
+    """This is the client.
+
+    A call during an admission can make the kubelet give one device to two pods.
+    """
 
     def __init__(self, kubelet_root: str) -> None:
         # It is empty for a host tree with no kubelet of its own, which has no pods.
@@ -69,7 +72,7 @@ class PodResources:
 
 
 class Decoder:
-    """Decodes a pod's devices only if they may differ from those in the last answer.
+    """This class decodes a pod's devices only if they may differ from those in the last answer.
 
     The kubelet sends one message for each ID, in a new order each time, and a node's pods can hold
     over 100,000 IDs of the shared CPU pool. A pod's IDs change only with its entries in the

@@ -1,4 +1,4 @@
-"""Tells the record what PodResources says. That API has no watch, so it is polled."""
+"""This module tells the record what PodResources says. That API has no watch, so it is polled."""
 
 import asyncio
 import math
@@ -22,7 +22,10 @@ QUICK_REWRITE, SLOW_REWRITE = 1.0, 10.0
 
 
 class PodTracker:
-    """Asks PodResources when that is safe. As an observer, it learns how urgent an answer is."""
+    """This class asks PodResources when that is safe.
+
+    As an observer, it learns how urgent an answer is.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""How either front end says no to the kubelet."""
+"""Either front end says no to the kubelet by raising a refusal."""
 
 
 class Refusal(Exception):

@@ -1,4 +1,4 @@
-"""Asks the container runtime what the kubelet cannot say of a pod, and takes in its answers."""
+"""This module asks the container runtime what the kubelet cannot say of a pod."""
 
 from collections.abc import Callable, Collection, Iterator
 

@@ -1,1 +1,1 @@
-"""What follows from a refresh: readiness, history, hooks, isolation and facts for workers."""
+"""Observers do what follows from a refresh, such as readiness, history and hooks."""

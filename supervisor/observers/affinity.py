@@ -1,4 +1,4 @@
-"""Keeps devwarden's own threads off the CPUs that are sold as exclusive."""
+"""This module keeps devwarden's own threads off the CPUs that are sold as exclusive."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from devwarden.supervisor.processes.unit_tree import UnitTree
 
 
 class Affinity:
-    """An observer that moves the supervisor and its children when the exclusive CPUs change."""
+    """This observer moves the supervisor and its children when the exclusive CPUs change."""
 
     def __init__(self, units: UnitTree) -> None:
         self._units = units

@@ -1,4 +1,4 @@
-"""Holds readiness after a reboot until the devices that were Healthy before are Healthy again.
+"""After a reboot, readiness waits until the devices that were Healthy are Healthy again.
 
 The kubelet starts after us, and fails for good every pod whose device is not Healthy by then.
 """
@@ -16,7 +16,7 @@ SHUTDOWN = 120.0
 
 
 class HealthyDevices(Struct, frozen=True):
-    """What was Healthy in one boot. This is a stored format."""
+    """These devices were Healthy in one boot. This is a stored format."""
 
     boot_id: str
     # Each pair is a resource and a device key.
@@ -24,7 +24,7 @@ class HealthyDevices(Struct, frozen=True):
 
 
 class BootHold:
-    """Remembers what is Healthy, and after a reboot says what is still `awaited`."""
+    """This class remembers what is Healthy, and after a reboot says what is still `awaited`."""
 
     def __init__(self, file: StateFile[HealthyDevices], boot_id: str, until: float) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""What the node has and what of it has failed, for the worker that tells the cluster."""
+"""The census tells the cluster's worker what the node has, and what of it has failed."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Passes the devices' changes to the history, and from there to the hooks and the cluster."""
+"""This module passes the devices' changes to the history, the hooks and the cluster."""
 
 import math
 
@@ -14,7 +14,7 @@ from devwarden.supervisor.system.schedule import Schedule
 
 
 class ChangeReporter(Struct):
-    """An observer. It runs after `Readiness`, since no device has failed while the node boots."""
+    """This observer runs after `Readiness`, since no device has failed while the node boots."""
 
     history: History
     events: EventLog

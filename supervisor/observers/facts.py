@@ -1,4 +1,4 @@
-"""The facts that every run gives its workers: the drains, and how each resource is listed."""
+"""This module makes facts for the workers from the inventory and the record."""
 
 from collections.abc import Callable, Iterator
 

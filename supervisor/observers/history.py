@@ -1,4 +1,4 @@
-"""Each device's failures, recoveries and drains, through restarts and reboots."""
+"""The history keeps each device's failures, recoveries and drains through reboots."""
 
 import asyncio
 import math
@@ -29,7 +29,7 @@ def _is_out(past: Past) -> bool:
 
 
 class History:
-    """By device key, so that it follows the hardware through renames and into other resources."""
+    """The history goes by device key, so it follows the hardware through renames and moves."""
 
     def __init__(self, file: StateFile[dict[str, Past]], inventory: Inventory) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""Tells the isolation service what to do, and makes problems of what it cannot."""
+"""This module tells the isolation service what to do, and makes problems of what it cannot."""
 
 import asyncio
 import math
@@ -24,7 +24,7 @@ LOOK_EVERY, SILENCE = 2.0, 45.0
 
 
 class IsolationOrders:
-    """An observer. Its order outlives the daemon, so a restart lets nothing onto exclusive CPUs."""
+    """This observer's order outlives the daemon, so a restart lets nothing onto exclusive CPUs."""
 
     def __init__(
         self, config: ConfigKeeper, units: UnitTree, reports: Reports, problems: Problems

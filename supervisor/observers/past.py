@@ -1,4 +1,4 @@
-"""What has happened to one device, and which events a new condition makes of that."""
+"""This module decides which events follow from a device's past and its new condition."""
 
 import time
 from typing import Any
@@ -17,7 +17,7 @@ MAX_CHANGES, MAX_REASON = 50, 300
 
 
 class EventFlags(Struct, frozen=True, gc=False, array_like=True):
-    """What the events have said of one device: the fields of `Past`. This is a stored format."""
+    """The events have said this of one device, in the terms of `Past`. This is a stored format."""
 
     failed: bool | None = None
     drained: bool = False
@@ -25,7 +25,7 @@ class EventFlags(Struct, frozen=True, gc=False, array_like=True):
 
 
 class Past(Struct, frozen=True, gc=False):
-    """What has happened to one device. This is a stored format."""
+    """A past is what has happened to one device. This is a stored format."""
 
     name: str
     changes: tuple[Change, ...] = ()
@@ -56,7 +56,10 @@ class Past(Struct, frozen=True, gc=False):
 
 
 class HistoryFile(JournaledFile[Past]):
-    """Converts the rows of release 0.1.0, which have no `resources`. That release keeps no log."""
+    """This class converts the rows of release 0.1.0, which have no `resources`.
+
+    That release keeps no log.
+    """
 
     def _convert(self, stored: dict[str, Any]) -> dict[str, Past]:
         table = super()._convert(stored)

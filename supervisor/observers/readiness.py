@@ -1,4 +1,4 @@
-"""Tells systemd how the devices are doing, and when the kubelet may start."""
+"""This module tells systemd how the devices are doing, and when the kubelet may start."""
 
 import gc
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from devwarden.supervisor.system.sd_notify import Notifier
 
 
 class Readiness(Struct):
-    """An observer. It never waits for registration, since the kubelet is waiting for us."""
+    """This observer never waits for registration, since the kubelet is waiting for us."""
 
     hold: BootHold
     config: ConfigKeeper

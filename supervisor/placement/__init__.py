@@ -1,1 +1,1 @@
-"""Which of the free devices a container had best get."""
+"""This package decides which of the free devices a container should get."""

@@ -1,4 +1,4 @@
-"""Chooses a set of GPUs: linked, close together, and with room for the rest of the container."""
+"""This module chooses GPUs that are linked, close, and leave room for other resources."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from devwarden.supervisor.placement.room import FreeDevices
 
 
 class Context(Struct, frozen=True):
-    """What the container has besides GPUs, or is likely to ask for."""
+    """A context says what the container has besides GPUs, or is likely to ask for."""
 
     # The container already has devices on these NUMA nodes, and HCAs in these places.
     nodes: frozenset[int] = frozenset()
@@ -24,7 +24,7 @@ class Context(Struct, frozen=True):
 
 
 class _Search:
-    """Grows a set from each GPU in turn, and keeps the best."""
+    """This class grows a set from each GPU in turn, and keeps the best."""
 
     def __init__(self, room: FreeDevices, free: Sequence[str], context: Context) -> None:
         self.room, self.machine, self.free, self.context = room, room.machine, free, context

@@ -1,4 +1,4 @@
-"""Tells which of the kubelet's calls are for one container, and what its like have asked for."""
+"""This module groups the kubelet's calls by container, and learns what containers ask for."""
 
 from collections import deque
 
@@ -14,7 +14,7 @@ _KINDS_OF_REQUEST = 256
 
 
 class Advice(Struct, frozen=True):
-    """One answer to GetPreferredAllocation."""
+    """This is one answer to GetPreferredAllocation."""
 
     ids: frozenset[str]
     # The kubelet had the devices with these keys free.
@@ -24,7 +24,7 @@ class Advice(Struct, frozen=True):
 
 
 class GroupGrant(Struct, frozen=True):
-    """What a container was given of one resource."""
+    """A container was given this of one resource."""
 
     role: Role | None
     ids: tuple[str, ...]
@@ -32,7 +32,7 @@ class GroupGrant(Struct, frozen=True):
 
 
 class Group(Struct):
-    """The calls for one container, by resource. They name no pod, and come one at a time."""
+    """A group has one container's calls, by resource. They name no pod, and come one at a time."""
 
     # It identifies the kubelet's checkpoint, which is written anew after each container.
     stamp: object
@@ -50,7 +50,7 @@ class Group(Struct):
 
 
 class RequestHistory:
-    """For each request, such as 2 of some GPU: the roles that its last containers asked for."""
+    """This class remembers which roles came with each request, such as one for 2 GPUs."""
 
     def __init__(self) -> None:
         self._seen: dict[tuple[ResourceId, int], deque[set[Role]]] = {}

@@ -1,4 +1,4 @@
-"""Joint placement: a container's first resource goes where the others have room, and those follow.
+"""A container's first resource goes where the others have room, and those follow it.
 
 The kubelet asks about one resource at a time, in any order, and never says what else the container
 wants. So the first resource is placed for the GPUs that the container would probably get.
@@ -23,7 +23,7 @@ def _keys(candidates: Sequence[Candidate]) -> list[str]:
 
 
 class Joint:
-    """Chooses devices for one container. Each `choose_` method is a `policies.Chooser`."""
+    """This chooses devices for one container. Each `choose_` method is a `policies.Chooser`."""
 
     def __init__(
         self, room: FreeDevices, has: Mapping[Role, list[str]], unwanted: set[Role]

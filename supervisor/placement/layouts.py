@@ -1,4 +1,4 @@
-"""Says how each container's devices lie, and why an aligned set was not given."""
+"""This module says how each container's devices lie, and why an aligned set was not given."""
 
 import math
 from collections import Counter
@@ -77,7 +77,7 @@ def _miss(machine: Machine, held: Sequence[Allocation], groups: Sequence[Group |
 
 
 class Layouts:
-    """Judges each container once, when the kubelet's checkpoint has named it."""
+    """This class judges each container once, when the kubelet's checkpoint has named it."""
 
     def __init__(self, placer: Placer, allocations: Allocations) -> None:
         self._placer = placer

@@ -1,4 +1,4 @@
-"""One model of the machine: where each device sits, and which GPUs are linked."""
+"""This module models where each device sits, and which GPUs are linked."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -41,7 +41,10 @@ def _from_sysfs(numa: int | None, path: tuple[str, ...]) -> Place:
 
 
 class Machine:
-    """The served devices in their places, by key. It never changes, and is worked out on demand."""
+    """A machine has the served devices' places, by key.
+
+    It never changes, and is worked out on demand.
+    """
 
     def __init__(self, snapshots: Iterable[Snapshot], declared: Mapping[str, Place]) -> None:
         """`declared` has a topology file's places, by PCI address. They win over those of sysfs."""

@@ -1,4 +1,4 @@
-"""Gives the kubelet its advice, one container at a time, and remembers what it advised."""
+"""The placer advises the kubelet, one container at a time, and remembers what it advised."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ NEXT_CALL = 0.1
 
 
 class Question(Struct):
-    """Answers one GetPreferredAllocation."""
+    """This class answers one GetPreferredAllocation."""
 
     _snapshot: Snapshot
     _machine: Machine
@@ -95,7 +95,10 @@ class Question(Struct):
 
 
 class Placer:
-    """Has the model of the machine, and the group of calls that is open. The time is handed in."""
+    """This class has the model of the machine, and the group of calls that is open.
+
+    The time is handed in.
+    """
 
     def __init__(
         self,

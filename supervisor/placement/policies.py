@@ -1,4 +1,4 @@
-"""The placement policies. Scores compare field by field, and the lowest wins."""
+"""Each placement policy chooses IDs among those that the kubelet has free."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +17,7 @@ _DIGITS_TO_TRY = 4, 5, 6
 
 
 class Candidate(Struct, gc=False):
-    """One device's part in a request."""
+    """A candidate is one device's part in a request."""
 
     device: Device
     free: list[str]

@@ -1,4 +1,4 @@
-"""What is free of the resources that the kubelet is not asking about just now."""
+"""This module says what is free of the resources that the kubelet is not asking about just now."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -33,7 +33,7 @@ def free_keys(machine: Machine, allocations: Iterable[Allocation]) -> dict[Role,
 
 
 class FreeDevices:
-    """The free devices of each role, by key."""
+    """This class has the free devices of each role, by key."""
 
     def __init__(self, machine: Machine, free: Mapping[Role, list[str]]) -> None:
         self.machine = machine

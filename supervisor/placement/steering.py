@@ -1,4 +1,4 @@
-"""Steers a static pod back to the devices that it had, and other pods away from them."""
+"""This module steers a static pod back to its former devices, and other pods away from them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from devwarden.supervisor.inventory.snapshot import Snapshot
 
 
 class Steering:
-    """Keeps the requests of the static pod that is being admitted, until each is granted."""
+    """This class keeps the requests of the static pod in admission, until each is granted."""
 
     def __init__(self) -> None:
         self._fact = Wishes(0, (), {})

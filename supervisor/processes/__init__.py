@@ -1,1 +1,1 @@
-"""The worker processes: which should exist, and starting, hearing and replacing them."""
+"""This package decides which workers should exist, and starts, hears and replaces them."""

@@ -1,4 +1,4 @@
-"""Tells a process that waits for a CPU from one that is blocked, or that spins."""
+"""This module tells a process that waits for a CPU from one that is blocked, or that spins."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,7 @@ _TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 
 
 class Activity(NamedTuple):
-    """What the scheduler says of a process."""
+    """The scheduler says this of a process."""
 
     # One of its threads has a CPU, or is in the queue for one.
     runnable: bool

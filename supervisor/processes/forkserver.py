@@ -1,4 +1,4 @@
-"""multiprocessing's forkserver, a fresh interpreter from which workers inherit no gRPC.
+"""Workers come from the forkserver, a fresh interpreter, so that they inherit no gRPC.
 
 This imports little, so that the forkserver can load its code while the supervisor loads its own.
 """
@@ -18,7 +18,7 @@ context = multiprocessing.get_context("forkserver")
 
 
 class Forkserver:
-    """The one process that forks all workers. multiprocessing starts it again when it has died."""
+    """This process forks all workers. multiprocessing starts it again when it has died."""
 
     def __init__(self, run_dir: str) -> None:
         """Its socket goes beneath `run_dir`, where no cleaner of /tmp can take it away."""

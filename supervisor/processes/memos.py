@@ -1,4 +1,4 @@
-"""What each unit's worker wants its successors to know. The supervisor never looks inside."""
+"""A memo is what a worker wants its successors to know. The supervisor never looks inside."""
 
 from collections.abc import Collection
 from typing import Any
@@ -10,7 +10,7 @@ from devwarden.supervisor.system.state_files import StateFile
 
 
 class Memo(Struct, frozen=True):
-    """One unit's memo. This is a stored format."""
+    """This is one unit's memo. This is a stored format."""
 
     # It holds only for this boot, or for every boot if this is empty.
     boot_id: str
@@ -18,7 +18,7 @@ class Memo(Struct, frozen=True):
 
 
 class Memos:
-    """The memos of all units, kept in one file."""
+    """This class keeps the memos of all units in one file."""
 
     def __init__(self, file: StateFile[dict[str, Memo]], boot: str) -> None:
         self._file = file

@@ -1,4 +1,4 @@
-"""The supervisor's end of one worker's pipes. Nothing here ever blocks."""
+"""This module is the supervisor's end of one worker's pipes. Nothing here ever blocks."""
 
 import asyncio
 import os
@@ -19,7 +19,7 @@ _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 
 class Inbox:
-    """Watches the pipes from all workers, which all poll, and so speak, at the same moment.
+    """The inbox watches the pipes from all workers, which poll and speak at the same moment.
 
     Their heartbeats then cost the supervisor few wake-ups.
     """
@@ -61,7 +61,7 @@ class Inbox:
 
 
 class Pipes:
-    """Sends messages to one worker, hands on those that it sends, and says when it has ended."""
+    """This class exchanges messages with one worker, and says when it has ended."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Starts worker processes, each with its pipes and one of its unit's locks."""
+"""This module starts worker processes, each with its pipes and one of its unit's locks."""
 
 import asyncio
 import fcntl
@@ -30,7 +30,7 @@ class TooManyProcesses(Exception):
 
 
 class Child(Struct, frozen=True):
-    """A new worker process, and the supervisor's ends of its pipes."""
+    """A child is a new worker process, with the supervisor's ends of its pipes."""
 
     process: BaseProcess
     inbound: Connection
@@ -38,7 +38,7 @@ class Child(Struct, frozen=True):
 
 
 class Spawner:
-    """Forks workers, one at a time, on a thread of its own."""
+    """This class forks workers, one at a time, on a thread of its own."""
 
     def __init__(self, run_dir: str, forkserver: Forkserver, output: int) -> None:
         """`output` is the descriptor that workers get as their stdout and stderr."""

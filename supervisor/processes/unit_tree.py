@@ -1,4 +1,4 @@
-"""The tree of units: starts and stops them as their parents ask, and passes facts among them."""
+"""This module starts and stops units as their parents ask, and passes facts among them."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -20,7 +20,7 @@ F = TypeVar("F", bound=BaseFact)
 
 
 class UnitTree:
-    """Every unit that should exist, each with its worker."""
+    """The tree has every unit that should exist, each with its worker."""
 
     def __init__(
         self,

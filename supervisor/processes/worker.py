@@ -1,4 +1,4 @@
-"""Keeps one unit supplied with a worker: the deadline, the kill and the back-off."""
+"""This module keeps one unit supplied with a worker: the deadline, the kill and the back-off."""
 
 import asyncio
 import math
@@ -62,7 +62,7 @@ Connect = Callable[[Any, Callable[[Message], None], Callable[[str], None]], Pipe
 
 
 class SupervisedWorker:
-    """One unit's present worker process, its last report, and whether that can be believed."""
+    """This class keeps a unit's process and last report, and knows whether to believe that."""
 
     def __init__(
         self,

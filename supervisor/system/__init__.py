@@ -1,1 +1,1 @@
-"""What any daemon needs of its host: files, a log, a control socket and systemd."""
+"""This package has what any daemon needs: files, a log, a control socket and systemd."""

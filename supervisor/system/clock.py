@@ -1,4 +1,4 @@
-"""A clock for deadlines, which stands still while the supervisor does not run."""
+"""This module has a clock for deadlines, which stands still while the supervisor does."""
 
 import asyncio
 from contextlib import suppress
@@ -20,7 +20,7 @@ async def wait_and_clear(event: asyncio.Event, seconds: float | None) -> None:
 
 
 class RunningClock:
-    """Seconds for which the event loop has been running, give or take one step for each pause.
+    """This clock counts the seconds that the event loop has run, within a step for each pause.
 
     The service can be frozen, swapped out or starved of CPU. What a worker could not say in that
     time, or we could not hear, must not be held against it.

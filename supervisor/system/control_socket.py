@@ -1,4 +1,4 @@
-"""The daemon's end of the control socket. Root may change things; one group may look."""
+"""This is the daemon's end of the control socket. Root may change things; one group may look."""
 
 import asyncio
 import grp
@@ -29,7 +29,7 @@ def group_id(group: str) -> int:
 
 
 class ControlServer:
-    """Takes one request from each client, checks who may make it, and sends the reply."""
+    """The server takes one request from each client, checks who may make it, and replies."""
 
     def __init__(self, run_dir: str, handle: Callable[[Request], Awaitable[Status]]) -> None:
         self._path = os.path.join(run_dir, SOCKET)

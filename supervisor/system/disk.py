@@ -1,4 +1,4 @@
-"""Runs calls on a disk that may hang, so that the event loop never waits for them."""
+"""This module runs calls on a disk that may hang, so that the event loop never waits for them."""
 
 import asyncio
 from collections.abc import Callable
@@ -11,7 +11,10 @@ RETRY = 5.0
 
 
 class SerialThread:
-    """Runs calls that may hang, in order. A hang holds up later calls of its own, and no others."""
+    """This class runs calls that may hang, in order.
+
+    A hang holds up later calls of its own, and no others.
+    """
 
     def __init__(self, name: str) -> None:
         self._executor = ThreadPoolExecutor(1, name)

@@ -1,4 +1,4 @@
-"""Tells when a folder of another program's changes. It need not exist yet."""
+"""This module tells when a folder of another program's changes. It need not exist yet."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,7 +12,7 @@ POLL_WITHOUT = 0.2
 
 
 class FolderWatch:
-    """Calls `heard` with the names that have changed, or with None when any may have."""
+    """This class calls `heard` with the names that have changed, or with None when any may have."""
 
     def __init__(self, path: str, heard: Callable[[list[str] | None], None]) -> None:
         self._path = path

@@ -1,4 +1,4 @@
-"""A state file that holds a large table, and to which only the rows that change are appended.
+"""A journaled file holds a large table, and only the rows that change are appended to it.
 
 The file starts as any other state file does. Each change follows as a record separator (0x1E),
 `{"version": 1, "data": {key: row, or null for a removal}}` and a line feed. When the changes

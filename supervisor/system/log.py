@@ -1,4 +1,6 @@
-"""One line an event, on stderr. Only one thread writes there, so a stalled journal stalls no more.
+"""The log has one line for each event, on stderr.
+
+Only one thread writes there, so a stalled journal stalls no more.
 
 Whatever else would print, in a worker or in this process, is given a pipe that leads here.
 """
@@ -49,7 +51,7 @@ def _send_to_journal(entry: bytes) -> bool:
 
 
 class Writer(logging.Handler):
-    """A log handler that queues lines for its thread, and drops them when the queue is full."""
+    """This handler queues lines for its thread, and drops them when the queue is full."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The supervisor's list of what is wrong."""
+"""This module keeps the supervisor's list of what is wrong."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from devwarden.supervisor.system.log import log
 
 
 class Problems:
-    """What is wrong at present, by source. Each is logged once, when it appears."""
+    """This lists what is wrong at present, by source. Each is logged once, when it appears."""
 
     def __init__(self) -> None:
         self._by_source: dict[str, dict[Problem, None]] = {}

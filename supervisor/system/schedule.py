@@ -1,4 +1,4 @@
-"""Says when the next refresh is due. Any part may ask for one without knowing what it does."""
+"""This says when the next refresh is due. Any part may ask for one without knowing what it does."""
 
 import asyncio
 import math
@@ -8,7 +8,7 @@ GATHER = 0.002
 
 
 class Schedule:
-    """Keeps the earliest of all the requests for a refresh."""
+    """This class keeps the earliest of all the requests for a refresh."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

@@ -1,4 +1,4 @@
-"""Tells systemd how the service is doing. Without systemd, does nothing."""
+"""This module tells systemd how the service is doing. Without systemd, does nothing."""
 
 import asyncio
 import os
@@ -9,7 +9,7 @@ from devwarden.proto.text import printable
 
 
 class Notifier:
-    """The sd_notify protocol: readiness, a status line and the watchdog."""
+    """This class speaks sd_notify: readiness, a status line and the watchdog."""
 
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")

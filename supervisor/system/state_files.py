@@ -1,4 +1,4 @@
-"""One file of the state folder: its versions, and the one thread that reads and writes it."""
+"""Each file of the state folder has versions, and one thread that reads and writes it."""
 
 import asyncio
 import errno
@@ -45,7 +45,7 @@ def running_mark(paths: Paths) -> str:
 
 
 class StateFile(Generic[T]):
-    """`{"version": N, "data": ...}` in the state folder. It is read as soon as this is made."""
+    """A state file holds `{"version": N, "data": ...}`. It is read as soon as this is made."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The state folder as a whole: it can hang while the daemon starts, or be removed while it runs."""
+"""The state folder can hang while the daemon starts, or be removed while it runs."""
 
 import asyncio
 import os
@@ -26,7 +26,7 @@ RECENT = 60.0
 
 
 class StateFolder:
-    """Waits for its files to be read, but not for ever, and keeps them in place."""
+    """This class waits for its files to be read, but not for ever, and keeps them in place."""
 
     def __init__(self, paths: Paths, files: Sequence[StateFile[Any]], problems: Problems) -> None:
         self._path = paths.state_dir

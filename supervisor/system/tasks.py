@@ -1,4 +1,4 @@
-"""Work that the daemon is of no use without. If it fails, systemd must start a sound daemon.
+"""The daemon is of no use without these tasks. If one fails, systemd must restart it.
 
 asyncio would log the error at most, and leave the kubelet with stale health for good.
 """

@@ -1,4 +1,4 @@
-"""Copies the settings, the files that they name and the state, as a replay needs them."""
+"""This module copies the settings, their files and the state, as a replay needs them."""
 
 import json
 import os

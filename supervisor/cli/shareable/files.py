@@ -1,4 +1,4 @@
-"""Writes the config's files anew, from only the keys and values that devwarden reads.
+"""This module writes the config's files anew, from only the keys and values that devwarden reads.
 
 What was wrong with a file stays wrong in its copy, so that a replay serves the same devices.
 """
@@ -47,7 +47,7 @@ def _pruned(value: object, form: Format, file: ConfigFile) -> Any:
 
 
 class Redactor:
-    """Filters users' files, and then keeps only the labels that their nodeSelectors have used."""
+    """This class filters users' files, and keeps only the labels that their selectors use."""
 
     def __init__(self) -> None:
         self._used_labels: set[str] = set()

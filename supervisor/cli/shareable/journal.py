@@ -1,4 +1,4 @@
-"""Filters the journal. Every line keeps its time, and only known ones keep their text.
+"""This module filters the journal. Every line keeps its time, and only known ones keep their text.
 
 Anything can write there: a library in a worker, a hook, or an earlier release.
 """

@@ -1,4 +1,4 @@
-"""Filters the status and the findings of `check`. Text is kept only in the listed fields."""
+"""This filters the status and the findings of `check`. Text is kept only in the listed fields."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any

@@ -1,4 +1,4 @@
-"""Filters messages, which are either about the node or may quote a user."""
+"""This module filters messages, which are either about the node or may quote a user."""
 
 import errno
 import os
@@ -97,7 +97,7 @@ def about_the_node(text: str) -> str:
 
 
 class Messages:
-    """Shortens the messages that may quote a user. It knows which files they may name."""
+    """This shortens the messages that may quote a user. It knows which files they may name."""
 
     def __init__(self, globs: Iterable[str]) -> None:
         paths = (

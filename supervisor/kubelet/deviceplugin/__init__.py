@@ -1,1 +1,1 @@
-"""The front end for the device plugin API: registration, the RPCs and the device list."""
+"""This package is the front end for the device plugin API."""

@@ -1,4 +1,4 @@
-"""The two calls by which the kubelet admits a container: GetPreferredAllocation, then Allocate."""
+"""The kubelet admits a container with two calls: GetPreferredAllocation, then Allocate."""
 
 import asyncio
 import time
@@ -33,7 +33,7 @@ AskDelegate = Callable[[str, Admission], Awaitable[Answer]]
 
 
 class Backend(NamedTuple):
-    """The parts that every resource's endpoint uses."""
+    """Every resource's endpoint uses these parts."""
 
     record: Allocations
     checkpoint: CheckpointTracker
@@ -45,14 +45,14 @@ class Backend(NamedTuple):
 
 
 class _Decision(NamedTuple):
-    """One container's response, and its allocation without the IDs."""
+    """A decision has one container's response, and its allocation without the IDs."""
 
     response: bytes
     allocation: Allocation
 
 
 class Admissions:
-    """Answers those calls for one resource, from its present list."""
+    """This class answers those calls for one resource, from its present list."""
 
     def __init__(self, listed: DeviceList, backend: Backend) -> None:
         self.listed = listed

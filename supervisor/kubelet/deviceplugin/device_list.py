@@ -1,4 +1,4 @@
-"""One resource as the device plugin API lists it: IDs with their health, within 4 MiB."""
+"""The device plugin API lists a resource as IDs with their health, within 4 MiB."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -15,7 +15,7 @@ from devwarden.supervisor.system.problems import Problems
 
 
 class DeviceList:
-    """The IDs of one snapshot. It never changes, and answers every RPC."""
+    """This class lists the IDs of one snapshot. It never changes, and answers every RPC."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
@@ -107,7 +107,7 @@ class DeviceList:
 
 
 class DeviceLists:
-    """The list of each published resource. One that is too large is refused alone."""
+    """This class keeps each published resource's list. One that is too large is refused alone."""
 
     def __init__(self, problems: Problems) -> None:
         # The kubelet may be sent these lists, by resource name.

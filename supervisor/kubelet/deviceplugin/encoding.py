@@ -1,4 +1,4 @@
-"""ListAndWatch messages, encoded from runs of IDs, and the kubelet's limit on their size.
+"""This module encodes ListAndWatch messages from runs of IDs, and knows their size limit.
 
 Written straight to bytes: building 200,000 protobuf objects would hold the event loop for seconds.
 """
@@ -15,7 +15,7 @@ _LAST_THREE = [b"%03d" % n for n in range(1000)]
 
 
 class Run(NamedTuple):
-    """The IDs `stem` + each of `numbers`; with None, `stem` alone."""
+    """A run has the IDs `stem` + each of `numbers`, or with None, `stem` alone."""
 
     stem: str
     numbers: range | None

@@ -1,4 +1,4 @@
-"""Serves each snapshot on an endpoint of its own."""
+"""This module serves each snapshot on an endpoint of its own."""
 
 import asyncio
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from devwarden.supervisor.system.log import log
 
 
 class DevicePluginFrontEnd:
-    """The inventory's front end for the kubelet's device plugin API."""
+    """This class is the inventory's front end for the kubelet's device plugin API."""
 
     def __init__(self, lists: DeviceLists, folder: PluginDir, backend: Backend) -> None:
         # This server is never started. gRPC shuts down with its last object, and starting up again

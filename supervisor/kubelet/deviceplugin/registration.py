@@ -1,4 +1,4 @@
-"""Keeps one resource registered with whichever kubelet is running."""
+"""This module keeps one resource registered with whichever kubelet is running."""
 
 import asyncio
 import os
@@ -26,7 +26,7 @@ MAX_RETRY = 2.0
 
 
 class Endpoint:
-    """One resource's socket and gRPC server, made anew for each registration."""
+    """An endpoint makes one resource's socket and gRPC server anew for each registration."""
 
     def __init__(self, listed: DeviceList, folder: PluginDir, backend: Backend) -> None:
         self._wake = asyncio.Event()

@@ -1,4 +1,4 @@
-"""The device plugin API for one resource, answered from its device list."""
+"""This module serves the device plugin API for one resource, from its device list."""
 
 import asyncio
 import time
@@ -25,7 +25,7 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class Service:
-    """The five RPCs, and the streams on which the kubelet watches the list."""
+    """This class serves the five RPCs, and the streams on which the kubelet watches the list."""
 
     def __init__(self, listed: DeviceList, backend: Backend, on_stream: Callable[[], None]) -> None:
         self._admissions = admissions = Admissions(listed, backend)
