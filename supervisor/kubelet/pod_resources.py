@@ -4,7 +4,6 @@ import asyncio
 import math
 import os
 from collections.abc import Iterable, Mapping
-from itertools import chain
 from typing import Any
 
 import grpc
@@ -80,7 +79,7 @@ class Decoder:
     """
 
     def __init__(self) -> None:
-        # Each pod has its IDs by resource here, and the entries and counts that they went with.
+        # Each pod has its IDs by resource here, and the entries and sizes that they went with.
         self._last: dict[str, tuple[object, dict[str, frozenset[str]]]] = {}
 
     def decode(self, answer: bytes, entries: Mapping[str, object]) -> PodList:
@@ -89,11 +88,10 @@ class Decoder:
         by_resource: dict[str, dict[str, frozenset[str]]] = {}
         for pod in api.UndecodedResponse.FromString(answer).pods:
             name = f"{pod.namespace}/{pod.name}"
-            devices = [container.devices for container in pod.containers]
-            inputs = entries.get(name), list(map(len, devices))
+            inputs = entries.get(name), list(map(len, pod.containers))
             last_inputs, found = last.pop(name, (None, {}))
             if name not in entries or inputs != last_inputs:
-                found = _ids_by_resource(chain(*devices))
+                found = _ids_by_resource(pod.containers)
             # Two pods can have one name for a while, and the entries do not tell them apart.
             self._last[name] = None if name in self._last else inputs, found
             for resource, ids in found.items():
@@ -101,10 +99,11 @@ class Decoder:
         return PodList(frozenset(self._last), by_resource)
 
 
-def _ids_by_resource(encoded: Iterable[bytes]) -> dict[str, frozenset[str]]:
+def _ids_by_resource(containers: Iterable[bytes]) -> dict[str, frozenset[str]]:
     found: dict[str, list[str]] = {}
-    for devices in map(api.ListPodResourcesResponse.Devices.FromString, encoded):
-        found.setdefault(devices.resource_name, []).extend(devices.ids)
+    for container in map(api.ListPodResourcesResponse.Container.FromString, containers):
+        for devices in container.devices:
+            found.setdefault(devices.resource_name, []).extend(devices.ids)
     return {resource: frozenset(ids) for resource, ids in found.items()}
 
 

@@ -1,5 +1,6 @@
 """Each placement policy chooses IDs among those that the kubelet has free."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,9 +12,6 @@ from devwarden.proto.devices import Device
 from devwarden.supervisor.allocations.allocation import DIGITS
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.placement.machine import Rank
-
-# No list that the kubelet takes has a million IDs.
-_DIGITS_TO_TRY = 4, 5, 6
 
 
 class Candidate(Struct, gc=False):
@@ -68,7 +66,7 @@ def prefer(
     chosen = dict.fromkeys(must)
     need = max(size - len(chosen), 0)
     if snapshot.resource.bundle:
-        chosen |= dict.fromkeys(_lowest(available, chosen, need))
+        available = _lowest(available, size)
     elif snapshot.resource.placement != "none" and need:
         found = found or candidates(snapshot, set(available).difference(must), must)
         policies: dict[str, Callable[[list[Candidate], int], Iterator[str]]] = {
@@ -83,14 +81,12 @@ def prefer(
     return [*chosen, *islice(rest, max(size - len(chosen), 0))]
 
 
-def _lowest(available: Sequence[str], chosen: dict[str, None], need: int) -> list[str]:
+def _lowest(available: Sequence[str], size: int) -> list[str]:
     """With the low numbers held, a bundle that shrinks seldom has to list any beyond its size."""
-    # Only short IDs are sorted, since sorting 200,000 in one call would stall the event loop.
-    for digits in _DIGITS_TO_TRY:
-        short = [each for each in available if len(each) <= digits and each not in chosen]
-        if len(short) >= need:
-            break
-    return sorted(sorted(short), key=len)[:need]
+    # Only short IDs are sorted as text, since sorting 200,000 so would stall the event loop.
+    ids = sorted(available, key=len)
+    end = bisect_right(ids, len(ids[size - 1]), key=len) if 0 < size < len(ids) else len(ids)
+    return sorted(sorted(ids[:end]), key=len)
 
 
 def candidates(snapshot: Snapshot, free: set[str], must: Sequence[str]) -> list[Candidate]:

@@ -20,7 +20,8 @@ from devwarden.supervisor.allocations.events import (
 )
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory import withholding
-from devwarden.supervisor.inventory.routing import Routing
+from devwarden.supervisor.inventory.routing import routed
+from devwarden.supervisor.inventory.sources import UnitDevices
 from devwarden.supervisor.kubelet.dra import decisions, kubelet_state, service
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
@@ -39,7 +40,7 @@ ROUTES = st.sampled_from([(), ("*",), ("a.io/a",), ("a.io/b", "a.io/memory")])
 class NodeWithClaims(Node):
     def __init__(self):
         super().__init__()
-        self.routing, self.allocations = Routing(["a.io/a"]), None
+        self.patterns, self.allocations = ["a.io/a"], None
         # The kubelet's record of claims, and the names that the scheduler has seen.
         self.prepared, self.ever_offered = {}, {}
 
@@ -56,7 +57,7 @@ class NodeWithClaims(Node):
         super().report()
 
     def devices(self, card):
-        return self.routing.apply(card, tuple(super().devices(card)))
+        return routed(UnitDevices("root", tuple(super().devices(card))), self.patterns).offers
 
     def refresh(self):
         super().refresh()
@@ -114,7 +115,7 @@ class NodeWithClaims(Node):
 
     @rule(patterns=ROUTES)
     def move(self, patterns):
-        self.routing = Routing(patterns)
+        self.patterns = patterns
         self.report()
 
     @invariant()
