@@ -64,7 +64,7 @@ def infer(
         if key not in covered
     )
     kind = resource.kind if resource else allocation.kind
-    return SharesFound(key, tuple(shares), kind)
+    return SharesFound(key, tuple(dict.fromkeys(shares)), kind)
 
 
 def joined_members(
