@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(devwarden/proto/stubs/podresources.proto\x12\x02v1\"\xa1\x02\n\x18ListPodResourcesResponse\x12.\n\x04pods\x18\x01 \x03(\x0b\x32 .v1.ListPodResourcesResponse.Pod\x1a\x62\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12:\n\ncontainers\x18\x03 \x03(\x0b\x32&.v1.ListPodResourcesResponse.Container\x1a\x42\n\tContainer\x12\x35\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32$.v1.ListPodResourcesResponse.Devices\x1a-\n\x07\x44\x65vices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\"\xb7\x01\n\x11UndecodedResponse\x12\'\n\x04pods\x18\x01 \x03(\x0b\x32\x19.v1.UndecodedResponse.Pod\x1a[\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x33\n\ncontainers\x18\x03 \x03(\x0b\x32\x1f.v1.UndecodedResponse.Container\x1a\x1c\n\tContainer\x12\x0f\n\x07\x64\x65vices\x18\x02 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(devwarden/proto/stubs/podresources.proto\x12\x02v1\"\xa1\x02\n\x18ListPodResourcesResponse\x12.\n\x04pods\x18\x01 \x03(\x0b\x32 .v1.ListPodResourcesResponse.Pod\x1a\x62\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12:\n\ncontainers\x18\x03 \x03(\x0b\x32&.v1.ListPodResourcesResponse.Container\x1a\x42\n\tContainer\x12\x35\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32$.v1.ListPodResourcesResponse.Devices\x1a-\n\x07\x44\x65vices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\"x\n\x11UndecodedResponse\x12\'\n\x04pods\x18\x01 \x03(\x0b\x32\x19.v1.UndecodedResponse.Pod\x1a:\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x12\n\ncontainers\x18\x03 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,10 +39,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTPODRESOURCESRESPONSE_CONTAINER']._serialized_end=291
   _globals['_LISTPODRESOURCESRESPONSE_DEVICES']._serialized_start=293
   _globals['_LISTPODRESOURCESRESPONSE_DEVICES']._serialized_end=338
-  _globals['_UNDECODEDRESPONSE']._serialized_start=341
-  _globals['_UNDECODEDRESPONSE']._serialized_end=524
-  _globals['_UNDECODEDRESPONSE_POD']._serialized_start=403
-  _globals['_UNDECODEDRESPONSE_POD']._serialized_end=494
-  _globals['_UNDECODEDRESPONSE_CONTAINER']._serialized_start=496
-  _globals['_UNDECODEDRESPONSE_CONTAINER']._serialized_end=524
+  _globals['_UNDECODEDRESPONSE']._serialized_start=340
+  _globals['_UNDECODEDRESPONSE']._serialized_end=460
+  _globals['_UNDECODEDRESPONSE_POD']._serialized_start=402
+  _globals['_UNDECODEDRESPONSE_POD']._serialized_end=460
 # @@protoc_insertion_point(module_scope)

@@ -42,13 +42,8 @@ class UndecodedResponse(_message.Message):
         CONTAINERS_FIELD_NUMBER: _ClassVar[int]
         name: str
         namespace: str
-        containers: _containers.RepeatedCompositeFieldContainer[UndecodedResponse.Container]
-        def __init__(self, name: _Optional[str] = ..., namespace: _Optional[str] = ..., containers: _Optional[_Iterable[_Union[UndecodedResponse.Container, _Mapping]]] = ...) -> None: ...
-    class Container(_message.Message):
-        __slots__ = ("devices",)
-        DEVICES_FIELD_NUMBER: _ClassVar[int]
-        devices: _containers.RepeatedScalarFieldContainer[bytes]
-        def __init__(self, devices: _Optional[_Iterable[bytes]] = ...) -> None: ...
+        containers: _containers.RepeatedScalarFieldContainer[bytes]
+        def __init__(self, name: _Optional[str] = ..., namespace: _Optional[str] = ..., containers: _Optional[_Iterable[bytes]] = ...) -> None: ...
     PODS_FIELD_NUMBER: _ClassVar[int]
     pods: _containers.RepeatedCompositeFieldContainer[UndecodedResponse.Pod]
     def __init__(self, pods: _Optional[_Iterable[_Union[UndecodedResponse.Pod, _Mapping]]] = ...) -> None: ...
