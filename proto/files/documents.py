@@ -21,6 +21,7 @@ class BadFile(Exception):
 
     def __init__(self, path: str, wrong: str, line: int = 0) -> None:
         super().__init__(f"{path}:{line}: {wrong}" if line else f"{path}: {wrong}")
+        self.wrong = wrong
 
 
 class OverLimit(BadFile):
@@ -45,14 +46,10 @@ class Allowance:
             raise OverLimit(path, self._wrong, line)
 
 
-def _without_waiting(path: str, flags: int) -> int:
-    """Opening a FIFO would wait for a writer."""
-    return os.open(path, flags | os.O_NONBLOCK)
-
-
-def read_text(path: str) -> str:
+def read_bytes(path: str) -> bytes:
     try:
-        with open(path, "rb", opener=_without_waiting) as file:
+        # Without O_NONBLOCK, opening a FIFO would wait for a writer.
+        with open(path, "rb", opener=lambda _, flags: os.open(path, flags | os.O_NONBLOCK)) as file:
             if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
                 raise BadFile(path, "is not a regular file")
             data = file.read(MAX_BYTES + 1)
@@ -60,12 +57,24 @@ def read_text(path: str) -> str:
         raise BadFile(path, f"cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise BadFile(path, f"is over the limit of {MAX_BYTES >> 20} MiB; is it the right file?")
+    return data
+
+
+def read_text(path: str) -> str:
+    data = read_bytes(path)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadFile(path, "is not UTF-8 text; save it as UTF-8", line) from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def text_or_error(path: str) -> str | BadFile:
+    try:
+        return read_text(path)
+    except BadFile as error:
+        return error
 
 
 def find_files(pattern: str) -> list[str]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from devwarden.proto.files.documents import BadFile, find_files, read_text
+from devwarden.proto.files.checkpoint import file_stamp
+from devwarden.proto.files.documents import BadFile, find_files, text_or_error
 from devwarden.workers.host.events import FolderWatch
 from devwarden.workers.runtime.base import Worker
 
@@ -23,16 +24,8 @@ def any_file(patterns: Sequence[str]) -> bool:
     return False
 
 
-def _signature(path: str) -> tuple[object, ...]:
-    try:
-        info = os.stat(path)
-    except OSError as error:
-        return path, error.errno
-    return path, info.st_ino, info.st_size, info.st_ctime_ns
-
-
 def _being_written(path: str) -> bool:
-    """The kernel refuses a read lease on a file that anyone has open for writing."""
+    """Try a read lease, which the kernel refuses while anyone has the file open for writing."""
     try:
         with open(path, "rb") as file:
             if time.time() - os.fstat(file.fileno()).st_mtime < WRITER_LIMIT:
@@ -43,11 +36,8 @@ def _being_written(path: str) -> bool:
 
 
 def _read(path: str) -> str | BadFile:
-    try:
-        text = read_text(path)
-    except BadFile as error:
-        return error
-    if _being_written(path):
+    text = text_or_error(path)
+    if isinstance(text, str) and _being_written(path):
         return BadFile(path, "is still open for writing, and ends here", text.count("\n") + 1)
     return text
 
@@ -59,8 +49,8 @@ class EditedFiles:
         self.texts: dict[str, str | BadFile] = {}
         self._worker = worker
         self._watch = FolderWatch(worker)
-        self._read: list[tuple[object, ...]] | None = None
-        self._seen: list[tuple[object, ...]] | None = None
+        self._read: dict[str, tuple[int, ...]] | None = None
+        self._seen: dict[str, tuple[int, ...]] | None = None
         self._settles_at = 0.0
 
     @property
@@ -70,20 +60,20 @@ class EditedFiles:
     def refresh(self, paths: Sequence[str], folders: Sequence[str]) -> bool:
         """Update `texts`, unless the files are changing. Return whether they were read."""
         self._watch.add(folders)
-        signatures = [_signature(path) for path in paths]
-        if signatures != self._seen and self._seen is not None:
+        stamps = {path: file_stamp(path) for path in paths}
+        if stamps != self._seen and self._seen is not None:
             self._settles_at, self._read = time.monotonic() + SETTLE, None
-        self._seen = signatures
+        self._seen = stamps
         if (left := self._settles_at - time.monotonic()) > 0:
             self._worker.probe_within(left)
             return False
-        if signatures == self._read and all(isinstance(t, str) for t in self.texts.values()):
+        if stamps == self._read and all(isinstance(t, str) for t in self.texts.values()):
             return False
         texts = {path: _read(path) for path in paths}
-        if [_signature(path) for path in paths] != signatures:
+        if {path: file_stamp(path) for path in paths} != stamps:
             self._worker.probe_within(0)
             return False
-        self._read, self.texts = signatures, texts
+        self._read, self.texts = stamps, texts
         return True
 
     def forget(self) -> None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import httpx2
 
 from devwarden.proto.files.checkpoint import file_stamp
+from devwarden.proto.files.documents import BadFile
 from devwarden.workers.kube import credentials, kubeconfig
 from devwarden.workers.kube.credentials import Credentials
 from devwarden.workers.kube.kubeconfig import Kubeconfig, Unusable
@@ -46,7 +47,6 @@ class Connection(httpx2.AsyncBaseTransport):
         self._watches = TokenBucket(WATCH_BURST, 1.0)
         self._route: _Route | None = None
         self._opening: asyncio.Task[_Route] | None = None
-        self._closing: set[asyncio.Task[None]] = set()
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         if watching := "watch" in request.url.params:
@@ -67,14 +67,9 @@ class Connection(httpx2.AsyncBaseTransport):
 
     def retire(self) -> None:
         """Make the next request reconnect. Those that are under way get time to finish."""
-
-        async def close(transport: httpx2.AsyncHTTPTransport) -> None:
-            await asyncio.sleep(WATCH_LIMIT)
-            await transport.aclose()
-
         if self._route:
-            self._closing.add(task := asyncio.create_task(close(self._route.transport)))
-            task.add_done_callback(self._closing.discard)
+            loop, close = asyncio.get_running_loop(), self._route.transport.aclose
+            loop.call_later(WATCH_LIMIT, lambda: loop.create_task(close()))
         self._route = None
 
     async def _current(self) -> _Route:
@@ -102,6 +97,8 @@ class Connection(httpx2.AsyncBaseTransport):
                 trust_env=False,
                 proxy=config.cluster.proxy_url or None,
             )
+        except BadFile as error:
+            raise Unusable(str(error)) from None
         except httpx2.InvalidURL:
             raise Unusable("its server or its proxy-url is not a URL") from None
         except ValueError:

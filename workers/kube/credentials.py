@@ -21,8 +21,7 @@ EXEC_LIMIT = 30.0
 
 
 class Credentials(Struct, frozen=True):
-    """Either or both may be empty."""
-
+    # Either or both of these may be empty.
     authorization: str
     client_pem: bytes
     # This is Unix time.
@@ -37,8 +36,6 @@ class _Status(Struct, frozen=True, rename="camel"):
 
 
 class _ExecCredential(Struct, frozen=True):
-    """A plugin prints this."""
-
     status: _Status
 
 

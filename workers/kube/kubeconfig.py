@@ -4,7 +4,6 @@ import base64
 import os
 import re
 import ssl
-import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,7 @@ import yaml
 from lightkube.config import models
 from msgspec import Struct, field
 
-from devwarden.proto.files.documents import MAX_BYTES, NO_BREAK_SPACE
+from devwarden.proto.files.documents import NO_BREAK_SPACE, BadFile, read_bytes
 
 T = TypeVar("T")
 _EXEC_VERSIONS = [f"client.authentication.k8s.io/{v}" for v in ("v1", "v1beta1", "v1alpha1")]
@@ -40,8 +39,6 @@ class Exec(models.UserExec):
 
 
 class User(models.User):
-    """Has the exec plugin with all its fields."""
-
     exec: Exec | None = None
 
 
@@ -65,13 +62,10 @@ class Kubeconfig(Struct, frozen=True):
         return [self.beside(path) for path in (*named, self.cluster.certificate_auth) if path]
 
     def content(self, data: str | None, path: str | None) -> bytes:
-        """Return something that is given either in base64 or as a file."""
+        """Return something that is given either in base64 or as a file, or raise BadFile."""
         if data or not path:
             return base64.b64decode(data or "")
-        try:
-            return _read(self.beside(path))
-        except Unusable as error:
-            raise Unusable(f"{self.beside(path)}: {error}") from None
+        return read_bytes(self.beside(path))
 
     def authority(self) -> bytes:
         cluster = self.cluster
@@ -112,19 +106,6 @@ class _Loader(yaml.SafeLoader):
         return token
 
 
-def _read(path: str) -> bytes:
-    try:
-        info = os.stat(path)
-        if not stat.S_ISREG(info.st_mode):
-            raise Unusable("is not a regular file")
-        if info.st_size > MAX_BYTES:
-            raise Unusable(f"is over the limit of {MAX_BYTES >> 20} MiB; is it the right file?")
-        with open(path, "rb") as file:
-            return file.read()
-    except OSError as error:
-        raise Unusable(f"cannot be read: {error.strerror}") from None
-
-
 def _as_path(data: bytes, files: ExitStack) -> str:
     """Return a path for OpenSSL, to a file that has no name and is never left behind."""
     file = files.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
@@ -153,9 +134,10 @@ def _entry(document: Any, table: str, name: object, kind: type[T]) -> T:
 
 
 def load(path: str) -> Kubeconfig:
-    data = _read(path)
     try:
-        document = yaml.load(data, _Loader)
+        document = yaml.load(data := read_bytes(path), _Loader)
+    except BadFile as error:
+        raise Unusable(error.wrong) from None
     except yaml.reader.ReaderError as error:
         line = data.count(b"\n", 0, error.position) + 1
         raise Unusable(f"line {line} is not printable UTF-8 text; save it as UTF-8") from None

@@ -2,11 +2,20 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from devwarden.proto.facts import Census, DeviceEvents, Fact, Finding, Slices
+from devwarden.proto.facts import (
+    Census,
+    DeviceEvents,
+    EventsDone,
+    Fact,
+    Finding,
+    Slices,
+    SlicesPublished,
+)
 from devwarden.proto.jobs import KUBE, KubeSpec
 from devwarden.proto.kinds import KINDS
 from devwarden.proto.messages import Answer, Ask, FetchClaim
@@ -36,33 +45,27 @@ class ApiSession:
         self._answering: set[asyncio.Task[None]] = set()
         self._crash: BaseException | None = None
         self._spec: KubeSpec | None = None
-        self._writers: list[NodeWriter] = []
         self._delegate: Delegate | None = None
         self._events: EventWriter | None = None
-        self._census: Census | None = None
         self._label_facts: list[Fact] = []
         self._slices: SliceWriter | None = None
 
-    @property
-    def node(self) -> Object | None:
-        return self._follower.node
+    def node_labels(self) -> tuple[dict[str, str], bool] | None:
+        """Return the Node's labels, and whether it has labels or a condition of ours."""
+        if not (node := self._follower.node):
+            return None
+        marked = bool(labels.ours(node) or condition.present(node))
+        return node["metadata"].get("labels", {}), marked
 
     @property
     def has_tried(self) -> bool:
         """Return whether reading the Node has either worked or failed."""
         return self._follower.trouble is not None
 
-    @property
-    def has_marked_node(self) -> bool:
-        return bool(self.node and (labels.ours(self.node) or condition.present(self.node)))
-
-    @property
-    def slices_published(self) -> int | None:
-        return self._slices.published if self._slices else None
-
-    @property
-    def events_done(self) -> int:
-        return self._events.done if self._events else 0
+    def facts(self) -> Iterator[Fact]:
+        if self._slices and self._slices.published is not None:
+            yield SlicesPublished(self._slices.published)
+        yield EventsDone(self._events.done if self._events else 0)
 
     def update(self) -> None:
         worker = self._worker
@@ -72,8 +75,8 @@ class ApiSession:
             return
         topics = {Census.topic_of(), *(t for kind in KINDS.values() for t in kind.labels_need)}
         if (facts := [fact for fact in worker.facts if fact.topic in topics]) != self._label_facts:
-            self._label_facts, self._census = facts, worker.fact(Census)
-            for writer in self._writers:
+            self._label_facts = facts
+            for writer in (each for each in self._running if isinstance(each, NodeWriter)):
                 writer.trigger()
         if self._delegate and worker.spec.delegate:
             self._delegate.update(worker.spec.delegate.spec, worker)
@@ -136,26 +139,20 @@ class ApiSession:
                 "api_requests_total", "Requests to the API server", {"method": method}, count
             )
 
-    @property
-    def _tick(self) -> float:
-        return min(self._worker.host.interval, 1.0)
-
     def _connect(self, node: NodeInfo) -> None:
         """Start afresh, with the controllers that every config has."""
         self._stop(*self._running)
         if self._spec:
             self._loop.call_soon(self._context.api.connection.retire)
-        self._context: Context = Context(ApiServer(node), self._tick, self._changed.set)
+        tick = min(self._worker.host.interval, 1.0)
+        self._context: Context = Context(ApiServer(node), tick, self._changed.set)
         self._follower = follower = self._start(NodeFollower(self._context))
         self._delegate = self._events = self._slices = None
-        # These also run while they are switched off, and then remove what they have written.
-        writers: dict[str, Callable[[Object], Object]] = {
-            "cannot label the Node": self._label_patch,
-            "cannot set the Node's condition": self._condition_patch,
-        }
         if self._worker.spec.purpose == "serve":
-            made = (NodeWriter(self._context, follower, *each) for each in writers.items())
-            self._writers = list(map(self._start, made))
+            # These also run while they are switched off, and then remove what they have written.
+            write = partial(NodeWriter, self._context, follower)
+            self._start(write("cannot label the Node", self._label_patch))
+            self._start(write("cannot set the Node's condition", self._condition_patch))
 
     def _configure(self, spec: KubeSpec) -> None:
         """Start and stop controllers to match the spec. One that stays keeps its pending work."""
@@ -180,15 +177,16 @@ class ApiSession:
     def _label_patch(self, node: Object) -> Object:
         if not (self._worker.spec.cluster or _NOTHING).labels:
             return labels.patch(node, {})
-        if not self._census:
+        if not (census := self._worker.fact(Census)):
             return {}
-        wanted = labels.wanted(self._census.groups, self._label_facts, labels.ours(node))
-        return labels.patch(node, wanted)
+        return labels.patch(
+            node, labels.wanted(census.groups, self._label_facts, labels.ours(node))
+        )
 
     def _condition_patch(self, node: Object) -> Object:
         if not (self._worker.spec.cluster or _NOTHING).condition:
             return condition.patch(node, None)
-        return condition.patch(node, self._census.failed) if self._census else {}
+        return condition.patch(node, census.failed) if (census := self._worker.fact(Census)) else {}
 
     async def _answer(self, ask: Ask) -> Answer:
         if isinstance(ask.question, FetchClaim):

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from devwarden.proto.facts import EventsDone, Fact, Findings, NodeLabels, Slices, SlicesPublished
+from devwarden.proto.facts import Fact, Findings, NodeLabels, Slices
 from devwarden.proto.jobs import KubeSpec
 from devwarden.proto.messages import Ask, Host, Report
 from devwarden.proto.status import Sample
@@ -19,7 +19,7 @@ LOOK_LIMIT = 5.0
 
 
 class Memo(Struct, frozen=True, omit_defaults=True):
-    """What was last seen of the Node. This is a stored format."""
+    """Holds what was last seen of the Node. This is a stored format."""
 
     node: str
     labels: dict[str, str]
@@ -92,16 +92,13 @@ class KubeWorker(Worker[KubeSpec]):
 
     def _report(self) -> Report:
         session, name = self._session, self.spec.node.name
-        if session and session.node:
-            labels = session.node["metadata"].get("labels", {})
-            self._memo = Memo(name, labels, session.has_marked_node)
+        if session and (seen := session.node_labels()):
+            self._memo = Memo(name, *seen)
         facts: list[Fact] = [self._findings] if self._findings else []
         if self._memo or (session and session.has_tried):
             facts.append(NodeLabels(self._memo.labels if self._memo else None))
         if not session:
             return Report(facts=tuple(facts), memo=self._memo)
-        if session.slices_published is not None:
-            facts.append(SlicesPublished(session.slices_published))
         using = "the last known ones are used" if self._memo else "none are known yet"
         of_node = (
             f"cannot fetch the labels of node {name}, so {using}" if self._needs_labels else ""
@@ -110,6 +107,6 @@ class KubeWorker(Worker[KubeSpec]):
         shown = self._needs_labels or self.spec.purpose == "serve"
         return Report(
             problems=tuple(session.problems(of_node)) if shown else (),
-            facts=(*facts, EventsDone(session.events_done)),
+            facts=(*facts, *session.facts()),
             memo=self._memo,
         )
