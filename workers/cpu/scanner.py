@@ -22,7 +22,7 @@ from devwarden.workers.runtime.base import Scanner, recall
 
 
 class Memo(Struct, frozen=True):
-    """The last good pools, and the CPUs' topology. This is a stored format."""
+    """Holds the last good pools, and the CPUs' topology. This is a stored format."""
 
     accepted: Accepted | None
     # `cpus` is only valid in this boot.
@@ -40,7 +40,8 @@ class CpuScanner(Scanner[CpuSpec]):
         self._source = PoolSource(self)
         self._report: Report | None = None
         if last := recall(memo, Memo):
-            self._source.seed(last.accepted, last.cpus if last.boot_id == host.boot_id else ())
+            self._source.accepted = last.accepted
+            self._source.topology.learn(last.cpus if last.boot_id == host.boot_id else ())
 
     def reconfigure(self, spec: CpuSpec) -> None:
         self.spec, self._report = spec, None
@@ -54,17 +55,14 @@ class CpuScanner(Scanner[CpuSpec]):
     def _labels(self) -> dict[str, str]:
         node, last = self.spec.node, self._source.accepted
         if node.kubeconfig and not (last or self._report) and any_file(self.spec.table.pool_files):
-            self._await_labels()
+            # Wait for the labels at the very first start, or the wrong pools could be offered.
+            until = time.monotonic() + self.host.deadline / 2
+            while not self.fact(NodeLabels) and (left := until - time.monotonic()) > 0:
+                self.receive_facts(left)
         fetched = (self.fact(NodeLabels) or NodeLabels(None)).labels
         if node.kubeconfig and fetched is None and last:
             return last.labels | node.labels  # The Node's real labels are still being fetched.
         return (fetched or {}) | node.labels
-
-    def _await_labels(self) -> None:
-        """Wait for the labels at the very first start, or the wrong pools could be offered."""
-        until = time.monotonic() + self.host.deadline / 2
-        while not self.fact(NodeLabels) and (left := until - time.monotonic()) > 0:
-            self.receive_facts(left)
 
     def _describe(self) -> Report:
         source, spec = self._source, self.spec

@@ -8,7 +8,7 @@ from devwarden.proto.files.documents import BadFile, find_files
 from devwarden.workers.cpu import choice, poolfile
 from devwarden.workers.cpu.choice import Accepted
 from devwarden.workers.cpu.poolfile import Pool, PoolFile
-from devwarden.workers.cpu.topology import CpuInfo, Topology
+from devwarden.workers.cpu.topology import Topology
 from devwarden.workers.host import events
 from devwarden.workers.host.files import EditedFiles
 from devwarden.workers.runtime.base import Worker
@@ -24,11 +24,6 @@ class PoolSource:
         self._files: dict[str, PoolFile | BadFile] | None = None
         self._labels: dict[str, str] | None = None
         events.on_uevent(worker, lambda event: event.get("SUBSYSTEM") == "cpu")
-
-    def seed(self, accepted: Accepted | None, cpus: tuple[CpuInfo, ...]) -> None:
-        """Start from what is known to be good, in case the file is broken now."""
-        self.accepted, self._labels = accepted, None
-        self.topology.learn(cpus)
 
     def refresh(self, patterns: Sequence[str], labels: dict[str, str]) -> bool:
         """Read the files and the CPUs again. Return whether anything may have changed."""

@@ -24,7 +24,6 @@ class Topology:
         self.online: frozenset[int] = frozenset()
         self._system = tree.path("/sys/devices/system")
         self._cpus: dict[int, CpuInfo] = {}
-        self._online_text: str | None = None
 
     def known(self, among: Iterable[int] | None = None) -> tuple[CpuInfo, ...]:
         numbers = self._cpus.keys() if among is None else self._cpus.keys() & among
@@ -38,12 +37,10 @@ class Topology:
 
     def refresh(self, among: Iterable[int] | None = None) -> bool:
         """Return whether anything changed. With `among`, read only those CPUs' topology."""
-        text = sysfs.read(f"{self._system}/cpu/online")
+        online = self._list("cpu/online")
         # An empty read has failed, since at least the CPU that runs this code is online.
-        changed = bool(text) and text != self._online_text
-        if changed:
-            self._online_text, self.online = text, cpulist.parse(text)
-            self.present = self.online | self._list("cpu/present")
+        if changed := bool(online) and online != self.online:
+            self.online, self.present = online, online | self._list("cpu/present")
         # A CPU is online a moment before its topology shows.
         wanted = self.online if among is None else self.online.intersection(among)
         unknown = sorted(wanted.difference(self._cpus))

@@ -4,7 +4,6 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 
 from devwarden.proto import cpulist, isolation
@@ -25,6 +24,10 @@ OWN_DIR, UNDO = "/run/devwarden-isolation", "undo.json"
 # These errors mean that the kernel places that IRQ or thread itself.
 _FIXED = errno.EIO, errno.EPERM, errno.EINVAL
 _GONE = errno.ENOENT, errno.ESRCH, errno.ECONNREFUSED
+_FINDERS = (
+    *(masks.slices, irqbalance.masks, masks.irqs, masks.workqueues),
+    *(masks.kernel_threads, masks.pause_containers),
+)
 
 
 class Isolation:
@@ -45,7 +48,9 @@ class Isolation:
         controllers = sysfs.read(self._tree.path(f"{cgroups.ROOT}/cgroup.controllers"))
         if (exclusive or order.confined.containers) and "cpuset" not in controllers:
             problems.append("no task is moved, as that takes cgroup v2 with its cpuset controller")
-        found = list(self._masks()) if exclusive or self._undo else []
+        found = (
+            [m for find in _FINDERS for m in find(self._tree)] if exclusive or self._undo else []
+        )
         for mask, cpus in self._plan(found, exclusive, online):
             try:
                 mask.write(cpus)
@@ -62,11 +67,6 @@ class Isolation:
             self._remember({})
         return Outcome(tuple(problems[:10]), tuple(fixed))
 
-    def _masks(self) -> Iterator[Mask]:
-        kinds = masks.slices, irqbalance.masks, masks.irqs, masks.workqueues
-        for kind in (*kinds, masks.kernel_threads, masks.pause_containers):
-            yield from kind(self._tree)
-
     def _plan(self, found: list[Mask], exclusive: Cpus, online: Cpus) -> list[tuple[Mask, Cpus]]:
         """Return the masks to write, after storing what it would take to undo them."""
         # An irqbalance that is late with one answer must not be forgotten.
@@ -75,10 +75,8 @@ class Isolation:
         for mask in found:
             # An IRQ that appeared after we changed the default mask starts out with our mask.
             inherited = self._undo.get(masks.NEW_IRQS) if mask.name[:4] == "IRQ " else None
-            last, avoid = (
-                self._undo.get(mask.name, inherited),
-                frozenset() if mask.has_pods else exclusive,
-            )
+            last = self._undo.get(mask.name, inherited)
+            avoid = frozenset() if mask.has_pods else exclusive
             undo[mask.name], cpus = plan(last, mask.cpus, avoid, online)
             changes += [(mask, cpus)] if cpus else []
         self._remember(undo)

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -32,29 +33,18 @@ def from_hex(text: str) -> Cpus:
     return frozenset(cpu for cpu in range(bits.bit_length()) if bits >> cpu & 1)
 
 
-def _to_hex(cpus: Cpus) -> str:
-    """Format CPUs as a hex mask, with the comma that the kernel wants after every 32 bits."""
-    bits = sum(1 << cpu for cpu in cpus)
-    words = (bits >> shift & 0xFFFFFFFF for shift in range(0, bits.bit_length(), 32))
-    return ",".join(f"{word:08x}" for word in reversed(list(words))).lstrip("0")
-
-
 def _write_hex(path: str, cpus: Cpus) -> None:
+    # The kernel wants a comma after every 32 bits.
+    words = sum(1 << cpu for cpu in cpus).to_bytes(max(cpus) // 8 + 1).hex(",", 4)
     with open(path, "w") as file:
-        file.write(_to_hex(cpus))
+        file.write(words.lstrip("0"))
 
 
 def _file(name: str, path: str) -> Iterator[Mask]:
     # Newer kernels make the file read-only for an IRQ that cannot be moved.
-    if (cpus := from_hex(sysfs.read(path))) and _is_writable(path):
-        yield Mask(name, cpus, partial(_write_hex, path))
-
-
-def _is_writable(path: str) -> bool:
-    try:
-        return bool(os.stat(path).st_mode & 0o200)
-    except OSError:
-        return False
+    with suppress(OSError):
+        if (cpus := from_hex(sysfs.read(path))) and os.stat(path).st_mode & 0o200:
+            yield Mask(name, cpus, partial(_write_hex, path))
 
 
 def irqs(tree: Tree) -> Iterator[Mask]:

@@ -1,7 +1,7 @@
 """What `devwarden check` says about pinning. It registers nothing and changes nothing."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from contextlib import closing
 
 from devwarden.proto.facts import Finding
 from devwarden.proto.kinds.cpu import CpuSpec
@@ -11,9 +11,6 @@ from devwarden.workers.cpu.pinning.nri import deadlock_risk
 from devwarden.workers.cpu.pinning.stops import read_log
 from devwarden.workers.host.sockets import first_listening
 
-if TYPE_CHECKING:
-    from devwarden.workers.host.cri import Cri
-
 _SUBJECT = "CPU pinning"
 
 
@@ -22,11 +19,21 @@ def findings(config: CpuSpec, real_root: bool) -> list[Finding]:
     if not (allowed.nri or allowed.cri):
         why = "off" if config.table.pinning == "off" else "no socket is set for this host root"
         return [Finding("ok", _SUBJECT, f"{why}, so the pools are only advice to containers")]
-    return [*_method(allowed, real_root), *_policy(config.node.kubelet_root)]
+    found, root = list(_method(allowed, real_root)), config.node.kubelet_root
+    if conflict := cpu_manager.conflict(policy := cpu_manager.policy(root)):
+        found.append(Finding("error", "CPU manager", conflict, cpu_manager.remedy(root)))
+    elif policy:
+        found.append(Finding("ok", "CPU manager", "the kubelet's policy is none"))
+    return found
 
 
 def _method(allowed: Endpoints, real_root: bool) -> Iterator[Finding]:
-    cri = _ask_cri(allowed)
+    cri = None
+    if path := first_listening(allowed.cri):
+        from devwarden.workers.host.cri import Cri
+
+        with closing(Cri(path)) as cri:
+            cri.fetch_version(seconds=3)
     version = cri.version if cri else ""
     nri = bool(allowed.nri and first_listening((allowed.nri,)))
     risk = deadlock_risk(version)
@@ -43,17 +50,6 @@ def _method(allowed: Endpoints, real_root: bool) -> Iterator[Finding]:
         yield Finding("warning", _SUBJECT, why, allowed.advice())
 
 
-def _ask_cri(allowed: Endpoints) -> "Cri | None":
-    if not (path := first_listening(allowed.cri)):
-        return None
-    from devwarden.workers.host.cri import Cri
-
-    cri = Cri(path)
-    cri.fetch_version(seconds=3)
-    cri.close()
-    return cri
-
-
 def _risks_of_nri(allowed: Endpoints, version: str, real_root: bool) -> Iterator[Finding]:
     holds_up = "which can hold up every container start while a pod terminates"
     if not version:
@@ -67,10 +63,3 @@ def _risks_of_nri(allowed: Endpoints, version: str, real_root: bool) -> Iterator
         wrong = f"containerd's log does not show when to put off registering with NRI, {holds_up}"
         fix = "have containerd log at level info; if it logs to a file, set [cpu] runtime_log"
         yield Finding("warning", _SUBJECT, wrong, fix)
-
-
-def _policy(kubelet_root: str) -> list[Finding]:
-    name = cpu_manager.policy(kubelet_root)
-    if conflict := cpu_manager.conflict(name):
-        return [Finding("error", "CPU manager", conflict, cpu_manager.remedy(kubelet_root))]
-    return [Finding("ok", "CPU manager", "the kubelet's policy is none")] if name else []

@@ -29,17 +29,13 @@ class CriPinner(Cri):
         # This is 0 if the PID is unknown, or the host root shows another machine.
         self.runtime_pid = 0
         self._reread_at: dict[str, float] = {}
-        self._updates: dict[str, tuple[Limits, grpc.Future[bytes]]] = {}
+        self.updates: dict[str, tuple[Limits, grpc.Future[bytes]]] = {}
         self.containers: dict[str, Container] = {}
         self._listed = False
 
     @property
     def ready(self) -> bool:
         return self._listed and self.connected
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._updates)
 
     def poll(self, seconds: float) -> None:
         """Catch up with the runtime. What does not fit into `seconds` is left for the next poll."""
@@ -67,7 +63,7 @@ class CriPinner(Cri):
         """Send changes, and return those sent. Never wait: the runtime asks NRI about each."""
         sent = {}
         for id, change in changes.items():
-            if len(self._updates) < _UPDATES_AT_ONCE and id not in self._updates:
+            if len(self.updates) < _UPDATES_AT_ONCE and id not in self.updates:
                 linux = pb.Resources(
                     cpuset_cpus=cpulist.render(change.cpus),
                     cpuset_mems=cpulist.render(change.mems),
@@ -76,15 +72,15 @@ class CriPinner(Cri):
                 )
                 request = pb.UpdateContainerResourcesRequest(container_id=id, linux=linux)
                 call = self._method("UpdateContainerResources")
-                self._updates[id] = change, call.future(request.SerializeToString(), _UPDATE_LIMIT)
+                self.updates[id] = change, call.future(request.SerializeToString(), _UPDATE_LIMIT)
                 sent[id] = change
         return sent
 
     def finished(self) -> Iterator[tuple[str, Limits, str]]:
         """Yield each finished update: the container's ID, the change, and any refusal."""
-        for id, (change, future) in list(self._updates.items()):
+        for id, (change, future) in list(self.updates.items()):
             if future.done():
-                del self._updates[id]
+                del self.updates[id]
                 error = future.exception()
                 if isinstance(error, grpc.RpcError):
                     unknown = error.code() == grpc.StatusCode.NOT_FOUND

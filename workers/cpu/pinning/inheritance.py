@@ -13,17 +13,13 @@ from devwarden.proto.facts import Confined
 from devwarden.proto.stubs import nri_pb2 as pb
 from devwarden.workers.cpu.pinning.plan import Container
 
-_NAME = "devwarden-affinity"
+HOOK_NAME = "devwarden-affinity"
 # The container's state comes as JSON on standard input. A hook that fails would fail the container.
 _SCRIPT = (
     """pid=$(sed -n 's/.*"pid": *\\([0-9]*\\).*/\\1/p'); """
     f'taskset --all-tasks --pid --cpu-list 0-{cpulist.MAX_CPU} "$pid" >/dev/null 2>&1; exit 0'
 )
-HOOK = pb.Hook(path="/bin/sh", args=("sh", "-c", _SCRIPT, _NAME), env=("PATH=/usr/bin:/bin",))
-
-
-def has_hook(container: pb.Container) -> bool:
-    return any(_NAME in hook.args for hook in container.hooks.create_runtime)
+HOOK = pb.Hook(path="/bin/sh", args=("sh", "-c", _SCRIPT, HOOK_NAME), env=("PATH=/usr/bin:/bin",))
 
 
 def cpus_of(runtime_pid: int) -> frozenset[int]:

@@ -52,17 +52,19 @@ def deadlock_risk(runtime: str) -> str:
 
 
 class Nri:
-    """devwarden as an NRI plugin: it pins each container as the runtime creates it."""
+    """Pins each container as the runtime creates it."""
 
     def __init__(
         self,
         worker: Worker[Any],
         path: str,
         decide: Callable[[Collection[Container]], Mapping[str, Limits]],
+        moving: Callable[[], Mapping[str, Limits]],
     ) -> None:
         self._worker = worker
         self._path = path
         self._decide = decide
+        self._moving = moving
         self._links: list[NriLink] = []
         self._dial_at = 0.0
         self._runtime = ""
@@ -72,8 +74,6 @@ class Nri:
         # containerd can announce a container's start, or list it, just after its end.
         self._ended: deque[str] = deque(maxlen=256)
         self.containers: dict[str, Container] = {}
-        # These changes are on their way through CRI. The keys are container IDs.
-        self.moving: dict[str, Limits] = {}
         # This says why the last handshake failed, or is taking so long.
         self.trouble = ""
 
@@ -186,7 +186,7 @@ class Nri:
                 return response.SerializeToString()
         elif event == pb.UPDATE and request.container.state != pb.Container.STOPPED:
             asked = _limits(request.resources)
-            if id in self.moving and asked.cpus == self.moving[id].cpus:
+            if (ours := self._moving().get(id)) and asked.cpus == ours.cpus:
                 return b""  # This update is ours, and counts once CRI says that it worked.
             # The pod is being resized, or someone has asked the runtime for other CPUs.
             if change := self._admit(replace(seen, limits=applied(seen.limits, asked))):
@@ -213,7 +213,7 @@ def _container(pod: pb.Pod, container: pb.Container) -> Container:
         f"{pod.namespace}/{pod.name}",
         _limits(container.linux.resources),
         started=container.state in (pb.Container.RUNNING, pb.Container.PAUSED),
-        has_hook=inheritance.has_hook(container),
+        has_hook=any(inheritance.HOOK_NAME in hook.args for hook in container.hooks.create_runtime),
     )
 
 

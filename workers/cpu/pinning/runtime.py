@@ -37,36 +37,29 @@ class RuntimeClient:
         self.endpoints = endpoints
         self.stops = Stops(endpoints.log_file, worker.tree.real)
         self._worker = worker
-        self._nri = Nri(worker, endpoints.nri, decide) if endpoints.nri else None
+        self.nri = Nri(worker, endpoints.nri, decide, self.moving) if endpoints.nri else None
         self._cri: CriPinner | None = None
         # This is when NRI was first found listening since we last registered.
         self._nri_seen_at = math.inf
-        self._refusals: dict[str, str] = {}
+        self.refusals: dict[str, str] = {}
         # These CRI sockets do not know NRI's containers, and so belong to another runtime.
         self._foreign: set[str] = set()
         # These say why a runtime that listens is of no use, and why its NRI is not used.
         self.trouble = self.why_no_nri = ""
 
-    @property
-    def moving(self) -> bool:
-        return bool(self._cri and self._cri.busy)
-
-    @property
-    def nri_trouble(self) -> str:
-        return self._nri.trouble if self._nri else ""
-
-    def refusal(self, container_id: str) -> str:
-        return self._refusals.get(container_id, "it gives no reason")
+    def moving(self) -> Mapping[str, Limits]:
+        """Return the changes that are on their way through CRI, by container ID."""
+        return {id: change for id, (change, _) in self._cri.updates.items()} if self._cri else {}
 
     def poll(self) -> "Nri | CriPinner | None":
         """Return the method that works at present, with its containers up to date."""
         self.trouble = self.why_no_nri = ""
-        if nri := self._nri:
+        if nri := self.nri:
             nri.poll()
             self.trouble = nri.trouble
             if nri.ready:
                 self._collect_moves(nri)
-                if not self.moving:
+                if not self.moving():
                     self._drop_cri()
                 return nri
             self._foreign.clear()
@@ -80,32 +73,28 @@ class RuntimeClient:
         """Move running containers. Return the changes that were tried."""
         if not changes:
             return {}
-        if cri := self._cri or self._connect_cri():
-            sent = cri.apply(changes)
-            if self._nri:
-                self._nri.moving.update(sent)
-            return sent
+        if not self._cri and (cri := self._dial_cri()):
+            cri.fetch_version(_BRIEF)
+            if not cri.connected:
+                self._drop_cri()
+        if self._cri:
+            return self._cri.apply(changes)
         # With no CRI, only the answer to a new connection's listing can move a container.
-        nri = self._nri
-        if not (nri and nri.may_register):
-            return {}
-        return (
-            changes
-            if self._check_for_stops(nri.containers) and nri.register(with_moves=True)
-            else {}
-        )
+        nri = self.nri
+        safe = nri and nri.may_register and self._check_for_stops(nri.containers)
+        return changes if nri and safe and nri.register(with_moves=True) else {}
 
     def close(self) -> None:
         self._drop_cri()
         self.stops.forget()
-        if self._nri:
-            self._nri.close()
+        if self.nri:
+            self.nri.close()
 
     def _poll_cri(self) -> "CriPinner | None":
         if not (cri := self._cri or self._dial_cri()):
             return None
         self._collect_moves(cri)
-        cri.poll(_BRIEF if self._nri and self._nri.connected else self._worker.host.deadline / 2)
+        cri.poll(_BRIEF if self.nri and self.nri.connected else self._worker.host.deadline / 2)
         self.trouble = cri.trouble or self.trouble
         if not cri.connected:
             if cri.version:
@@ -117,14 +106,12 @@ class RuntimeClient:
         if not (cri := self._cri):
             return
         for id, change, refusal in cri.finished():
-            if self._nri:
-                self._nri.moving.pop(id, None)
-            self._refusals[id] = refusal
-            if refusal == NO_SUCH_CONTAINER and method is self._nri and id in method.containers:
+            self.refusals[id] = refusal
+            if refusal == NO_SUCH_CONTAINER and method is self.nri and id in method.containers:
                 self._foreign.add(cri.path)
             if id in method.containers and not refusal:
                 method.containers[id] = method.containers[id].moved(change)
-        self._refusals = {i: r for i, r in self._refusals.items() if r and i in method.containers}
+        self.refusals = {i: r for i, r in self.refusals.items() if r and i in method.containers}
 
     def _register(self, nri: Nri, cri: "CriPinner | None") -> None:
         """Register with NRI, unless that could stall the runtime."""
@@ -160,8 +147,6 @@ class RuntimeClient:
     def _drop_cri(self) -> None:
         if self._cri:
             self._cri.close()
-        if self._nri:
-            self._nri.moving.clear()
         self._cri = None
 
     def _dial_cri(self) -> "CriPinner | None":
@@ -172,9 +157,4 @@ class RuntimeClient:
             if self._worker.tree.real and (link := dial(path)):
                 with link:
                     self._cri.runtime_pid = peer_pid(link)
-        return self._cri
-
-    def _connect_cri(self) -> "CriPinner | None":
-        if (cri := self._dial_cri()) and not cri.fetch_version(_BRIEF) and not cri.connected:
-            self._drop_cri()
         return self._cri

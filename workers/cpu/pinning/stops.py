@@ -10,6 +10,7 @@ import re
 import subprocess
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from devwarden.proto.facts import KubeletPods
 from devwarden.workers.cpu.pinning.plan import Container
@@ -31,7 +32,7 @@ def read_log(file: str, real_root: bool) -> list[str]:
     """Return containerd's recent log lines, newest first, or none if they cannot be read."""
     if real_root and not file:
         file = next(filter(os.path.exists, _K3S_LOGS), "") if os.path.exists(K3S_SOCKET) else ""
-    try:
+    with suppress(OSError):
         if file:
             with open(file, "rb") as log:
                 log.seek(max(os.fstat(log.fileno()).st_size - _TAIL_BYTES, 0))
@@ -39,12 +40,11 @@ def read_log(file: str, real_root: bool) -> list[str]:
         if real_root:
             newest = ["--boot", "--reverse", f"--lines={_TAIL_LINES}"]
             command = ["journalctl", "--quiet", "--output=cat", *newest, "_COMM=containerd"]
-            found = subprocess.run(command, capture_output=True, timeout=PATIENCE).stdout
+            try:
+                found = subprocess.run(command, capture_output=True, timeout=PATIENCE).stdout
+            except subprocess.TimeoutExpired as slow:
+                found = slow.stdout or b""
             return found.decode(errors="replace").splitlines()
-    except subprocess.TimeoutExpired as slow:
-        return (slow.stdout or b"").decode(errors="replace").splitlines()
-    except OSError:
-        pass
     return []
 
 

@@ -47,7 +47,6 @@ class PinningWorker(Worker[PinningSpec]):
         super().__init__(host, spec, memo)
         # While the runtime cannot be asked, its containers still run on these CPUs.
         self._held = frozenset(recall(memo, tuple[int, ...]) or ())
-        self._hurried = False
         self._confined = Confined()
         self._waited_in_vain_for: object = None
         self._logs = FolderWatch(self)
@@ -68,9 +67,6 @@ class PinningWorker(Worker[PinningSpec]):
             self._runtime.close()
             self._set_up()
 
-    def period(self) -> float:
-        return min(self.host.interval, _CRI_PERIOD) if self._hurried else self.host.interval
-
     def probe(self) -> Report:
         root = self.spec.config.node.kubelet_root
         if conflict := cpu_manager.conflict(cpu_manager.policy(root)):
@@ -79,21 +75,18 @@ class PinningWorker(Worker[PinningSpec]):
             self._confined = Confined()
             return self._report("not pinning", [f"{conflict}; {cpu_manager.remedy(root)}"])
 
-        method = self._runtime.poll()
-        self._hurried = False
+        runtime = self._runtime
+        method = runtime.poll()
         note, problems = "waiting for the container runtime", []
         if method:
             note, problems = f"pinning through {method.describe()}", self._reconcile(method)
-        note = "; ".join(
-            filter(None, (note, self._runtime.why_no_nri or self._runtime.nri_trouble))
-        )
+        if no_nri := runtime.why_no_nri or (runtime.nri and runtime.nri.trouble):
+            note += f"; {no_nri}"
         if method and not method.trouble:
             self._answered_at = time.monotonic()
         elif time.monotonic() - self._answered_at > self.host.deadline * _RUNTIME_GRACE:
-            why = (
-                self._runtime.trouble or self._runtime.why_no_nri or "no container runtime answers"
-            )
-            problems.append(f"containers are not pinned: {why}; {self._runtime.endpoints.advice()}")
+            why = runtime.trouble or runtime.why_no_nri or "no container runtime answers"
+            problems.append(f"containers are not pinned: {why}; {runtime.endpoints.advice()}")
         return self._report(note, problems)
 
     def _reconcile(self, method: "Nri | CriPinner") -> list[str]:
@@ -105,19 +98,22 @@ class PinningWorker(Worker[PinningSpec]):
         self._retries.sent(self._runtime.apply(self._retries.due(changes, now)), now)
         if isinstance(method, Nri) and not changes:
             self._runtime.stops.forget()
-        if self._runtime.moving:
+        if self._runtime.moving():
             self.probe_within(0.05)
         if not isinstance(method, Nri):
             logs = self.tree.path(_CONTAINER_LOGS)
             self._logs.add([logs])
-            self._hurried = not os.path.isdir(logs)
-        stuck = [
-            f"the runtime does not move {method.containers[id]} to CPUs "
-            f"{cpulist.render(changes[id].cpus)} ({self._runtime.refusal(id)}); see its log, "
-            "and check that the cpuset controller is enabled"
-            for id in self._retries.stuck()
-        ]
-        return [*wanted.problems, *stuck]
+            if not os.path.isdir(logs):
+                self.probe_within(_CRI_PERIOD)
+        problems = list(wanted.problems)
+        for id in self._retries.stuck():
+            why = self._runtime.refusals.get(id, "it gives no reason")
+            problems.append(
+                f"the runtime does not move {method.containers[id]} to CPUs "
+                f"{cpulist.render(changes[id].cpus)} ({why}); see its log, "
+                "and check that the cpuset controller is enabled"
+            )
+        return problems
 
     def _plan(self, containers: Collection[Container]) -> PinningPlan:
         granted = self._catch_up()
@@ -145,10 +141,13 @@ class PinningWorker(Worker[PinningSpec]):
 
     def _catch_up(self) -> Granted | None:
         """Wait briefly for the record to catch up: NRI can ask about a pod just admitted."""
-        until = time.monotonic() + _RECORD_DELAY
+        config, until = self.spec.config, time.monotonic() + _RECORD_DELAY
         while True:
             granted = self.fact(Granted)
-            stamps = self._stamps(with_claims=bool(granted and granted.claims_stamp is not None))
+            # These are the versions of the kubelet's device checkpoint and of its DRA state.
+            with_claims = granted and granted.claims_stamp is not None
+            of_claims = state_stamp(config.node.kubelet_root) if with_claims else None
+            stamps = checkpoint.stamp(config.plugin_dir), of_claims
             taken_in = granted and (granted.stamp, granted.claims_stamp)
             if stamps in (taken_in, self._waited_in_vain_for):
                 return granted
@@ -156,12 +155,6 @@ class PinningWorker(Worker[PinningSpec]):
                 # Stop waiting. The next facts trigger a probe, which corrects the container.
                 self._waited_in_vain_for = stamps
             self.receive_facts(until - time.monotonic())
-
-    def _stamps(self, with_claims: bool) -> tuple[tuple[int, ...], tuple[int, ...] | None]:
-        """Return the versions of the kubelet's device checkpoint and of its DRA state."""
-        config = self.spec.config
-        of_claims = state_stamp(config.node.kubelet_root) if with_claims else None
-        return checkpoint.stamp(config.plugin_dir), of_claims
 
     def _report(self, note: str, problems: list[str]) -> Report:
         held = tuple(sorted(self._held))
