@@ -190,11 +190,19 @@ def render(plain: object) -> str:
     return yaml.safe_dump(plain, sort_keys=False)
 
 
-def _with_plain_layout(path: str, text: str) -> str:
+def _json_as_yaml(text: str) -> str:
+    """Spell out what only JSON allows: tabs for indentation, and an emoji escaped as two halves."""
+    if not text.lstrip().startswith("{"):
+        return text
+    return _ESCAPE.sub(lambda p: json.loads(f'"{p[0]}"') if p[1] else p[0], text.replace("\t", " "))
+
+
+def with_plain_layout(path: str, text: str) -> str:
     """Turn each no-break space into a space, except those between quotes.
 
     YAML takes one for a letter, so a line that is indented with them would start another key.
     """
+    text = _json_as_yaml(text)
     spaced = text.replace(NO_BREAK_SPACE, " ")
     parse(path, spaced)  # The scanner has no limits of its own, so this must refuse a file first.
     characters = list(spaced)
@@ -213,11 +221,9 @@ def parse(
     `values` is a limit that this file shares with others. `like_kubelet`: later documents are
     passed over, the last of a repeated key counts, and a no-break space is never taken for a space.
     """
-    if text.lstrip().startswith("{"):
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, which YAML forbids.
-        text = _ESCAPE.sub(lambda pair: json.loads(f'"{pair[0]}"') if pair[1] else pair[0], text)
+    text = _json_as_yaml(text)
     if NO_BREAK_SPACE in text and not like_kubelet:
-        text = _with_plain_layout(path, text)
+        text = with_plain_layout(path, text)
     try:
         loader: Any = partial(_Loader, path=path, shared=values, repeats=like_kubelet)
         documents = (Item(path, _line(node), "", node) for node in yaml.compose_all(text, loader))

@@ -46,7 +46,8 @@ class Worker(Generic[Spec]):
         self.receive_facts: Callable[[float], None] = lambda _: None
         self.announce_busy: Callable[[float], None] = lambda _: None
         self.send_answer: Callable[[Answer], None] = lambda _: None
-        # These are sent after the present probe's report, so the asker finds that report in place.
+        # A probe answers these questions. Its answers follow its report, which the asker may need.
+        self.asks: list[Ask] = []
         self.answers: list[Answer] = []
         # The next probe is due at this time, on the monotonic clock.
         self.due = 0.0
@@ -61,7 +62,7 @@ class Worker(Generic[Spec]):
         return ()
 
     def reconfigure(self, spec: Spec) -> None:
-        """The unit's spec has changed. A probe follows."""
+        """Take the unit's new spec. A probe follows."""
         self.spec = spec
 
     def samples(self) -> tuple[Sample, ...]:
@@ -70,7 +71,8 @@ class Worker(Generic[Spec]):
 
     def answer(self, ask: Ask) -> Answer | None:
         """Return None to answer later, through `send_answer` or `answers`."""
-        raise NotImplementedError
+        self.asks.append(ask)
+        return None
 
     def fact(self, kind: type[F], subject: str = "") -> F | None:
         """Return the fact, or None until somebody has published it."""

@@ -1,7 +1,6 @@
 """Runs a worker process: it takes its assignment, then probes and reports until it is stopped."""
 
 import os
-import select
 import time
 import traceback
 from contextlib import suppress
@@ -33,17 +32,15 @@ from devwarden.workers.runtime.base import Worker, load
 class SupervisorLink:
     """Holds the worker's end of the pipes. It may block, since only this worker waits."""
 
-    def __init__(self, inbound: int, outbound: int) -> None:
+    def __init__(self, inbound: Connection, outbound: Connection) -> None:
         self.inbound = inbound
-        self._outbound = outbound
+        self._outbound = outbound.fileno()
         self._decoder = framing.Decoder()
 
     def receive(self, seconds: float | None = None) -> list[Message]:
-        poll = select.poll()
-        poll.register(self.inbound, select.POLLIN)
-        if not poll.poll(None if seconds is None else max(seconds, 0) * 1000):
+        if not self.inbound.poll(seconds):
             return []
-        data = os.read(self.inbound, 1 << 16)
+        data = os.read(self.inbound.fileno(), 1 << 16)
         if not data:
             raise SystemExit
         return list(self._decoder.feed(data))
@@ -61,7 +58,7 @@ class Loop:
         self._link = link
         self._worker = kind(first.host, msgspec.convert(first.spec, kind.spec_type), first.memo)
         self._worker.facts = first.facts
-        self._worker.watch(link.inbound, lambda: self._dispatch(link.receive(0)))
+        self._worker.watch(link.inbound.fileno(), lambda: self._dispatch(link.receive(0)))
         self._worker.receive_facts = self._receive_facts
         self._worker.announce_busy = lambda seconds: link.send(Busy(seconds))
         self._worker.send_answer = link.send
@@ -135,7 +132,7 @@ def main(
     """The last argument is one of the unit's process locks, held until this process ends."""
     process.become_worker(name, output.fileno())
     output.close()
-    link = SupervisorLink(inbound.fileno(), outbound.fileno())
+    link = SupervisorLink(inbound, outbound)
     try:
         kind = load(worker)
         process.keep_capabilities(kind.capabilities)

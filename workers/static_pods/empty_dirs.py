@@ -18,26 +18,26 @@ from msgspec.structs import replace
 from devwarden.proto.atomic import replace_file
 from devwarden.workers.static_pods.manifest import Manifest
 
-# In the kubelet's folder, since a volume that is in use can move only within its file system.
+# This is in the kubelet's folder, since a volume in use can move only within its file system.
 FOLDER = "devwarden-empty-dirs"
 _PLUGIN = "kubernetes.io~empty-dir"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 class Owner(Struct, frozen=True):
-    """Whose volumes a store has. This is a stored format."""
+    """Says whose volumes a store has. This is a stored format."""
 
     version: Literal[1]
     pod: str
-    # The digest of their manifest. If it is empty, they are deleted once no pod uses them.
+    # This is their manifest's digest. If it is empty, they are deleted once no pod uses them.
     digest: str
-    # The UID of the pod that they were moved from, and of the last that had them as hostPaths.
+    # These are the UIDs of the pod that they came from, and of the last that mounted them.
     linked_by: str
     mounted_by: str
 
 
 class EmptyDirs:
-    """The stores, each with the volumes of one pod. Its methods raise OSError."""
+    """Manages the stores, each with the volumes of one pod. Its methods raise OSError."""
 
     def __init__(self, kubelet_root: str) -> None:
         """With an empty `kubelet_root` there are no stores."""

@@ -4,15 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from devwarden.proto.status import StaticPodStatus
 
-# Seconds for which a pod must wait for one thing to get a line in the log. Each start has waits.
+# A wait is logged once it has lasted this many seconds, since every start has short ones.
 LOGGED_AFTER = 15.0
 
 
 class Journal:
-    """Remembers what has been logged of each pod."""
-
     def __init__(self) -> None:
-        # Each pod's present line with the time at which that began, and its last logged line.
+        # These hold each pod's present line with the time when it began, and its last logged line.
         self._shown: dict[str, tuple[str, float]] = {}
         self._logged: dict[str, str] = {}
 

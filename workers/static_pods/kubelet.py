@@ -13,13 +13,13 @@ from devwarden.proto.settings import StaticPodSettings
 from devwarden.proto.status import PodState
 from devwarden.workers.host.sysfs import Tree
 
-# One self-signed certificate with its key, by which the kubelet and devwarden know each other.
+# The kubelet and devwarden know each other by this self-signed certificate and its key.
 CERTIFICATE = "/etc/devwarden/kubelet.pem"
 MAKE_CERTIFICATE = (
     "(umask 077; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 36500 "
     f"-subj /CN=devwarden -keyout {CERTIFICATE} -out {CERTIFICATE})"
 )
-# Seconds that an answer may take.
+# An answer may take this many seconds.
 LIMIT = 2.0
 _REJECTED = "Pod was rejected: "
 # A container that waits for one of these reasons is on its way.
@@ -30,7 +30,7 @@ _LOGS = "/var/log/pods"
 
 
 class Port(NamedTuple):
-    """Where the kubelet is asked. With no certificate, this is its read-only port."""
+    """Says where the kubelet is asked. With no certificate, this is its read-only port."""
 
     address: str
     certificate: str = ""
@@ -50,8 +50,6 @@ _AUTHENTICATED_ADDRESS = "127.0.0.1:10250"
 
 
 class KubeletPod(NamedTuple):
-    """One static pod, as the kubelet has it."""
-
     uid: str
     node: str
     state: PodState
@@ -64,11 +62,11 @@ class KubeletPod(NamedTuple):
     working: bool = False
     # Every container is running and has passed its startup probe, or has done its work.
     up: bool = False
-    # How many containers have ended.
+    # This many containers have ended.
     ended: int = 0
-    # The kubelet's word for why each container that is held up cannot start, with its details.
+    # Each container that cannot start has the kubelet's reason here, with its details.
     obstacles: tuple[tuple[str, str], ...] = ()
-    # Why a container has last ended badly.
+    # This says why a container has last ended badly.
     last_crash: str = ""
 
     @property
@@ -76,18 +74,16 @@ class KubeletPod(NamedTuple):
         return any(word == "CrashLoopBackOff" for word, _ in self.obstacles)
 
 
+# These describe the parts of the answer to GET /pods that matter here.
 class _State(Struct, frozen=True, rename="camel"):
-    """Why a container waits, or has ended."""
-
     reason: str = ""
     message: str = ""
     exit_code: int = 0
 
 
 class _Container(Struct, frozen=True, rename="camel"):
-    """A container's status. Its states are "waiting", "running" and "terminated"."""
-
     name: str
+    # The keys are "waiting", "running" and "terminated".
     state: dict[str, _State] = {}
     last_state: dict[str, _State] = {}
     restart_count: int = 0
@@ -108,15 +104,11 @@ class _Container(Struct, frozen=True, rename="camel"):
 
 
 class _Condition(Struct, frozen=True):
-    """One of a pod's conditions, such as Ready."""
-
     type: str
     status: str
 
 
 class _Status(Struct, frozen=True, rename="camel"):
-    """A pod's status."""
-
     phase: str = ""
     reason: str = ""
     message: str = ""
@@ -126,8 +118,6 @@ class _Status(Struct, frozen=True, rename="camel"):
 
 
 class _Metadata(Struct, frozen=True):
-    """A pod's name, and where it came from."""
-
     name: str
     namespace: str
     uid: str
@@ -135,31 +125,23 @@ class _Metadata(Struct, frozen=True):
 
 
 class _InitContainer(Struct, frozen=True, rename="camel"):
-    """An init container's spec. One that always restarts is a sidecar."""
-
     name: str
     restart_policy: str = ""
 
 
 class _Spec(Struct, frozen=True, rename="camel"):
-    """What matters here of a pod's spec."""
-
     node_name: str = ""
     restart_policy: str = "Always"
     init_containers: tuple[_InitContainer, ...] = ()
 
 
 class _Pod(Struct, frozen=True):
-    """An item of /pods."""
-
     metadata: _Metadata
     spec: _Spec
     status: _Status = _Status()
 
 
 class _PodList(Struct, frozen=True):
-    """The answer of /pods."""
-
     items: list[_Pod] | None
 
 

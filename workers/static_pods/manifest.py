@@ -16,7 +16,7 @@ Json = dict[str, Any]
 
 
 class Request(NamedTuple):
-    """What one container asks of one device plugin's resource."""
+    """Says what one container asks of one device plugin's resource."""
 
     container: str
     resource: str
@@ -58,9 +58,9 @@ def _limits(container: Json) -> Json:
 
 
 class Manifest(Struct, frozen=True, dict=True):
-    """One version of a static pod. Two files that mean the same give equal manifests."""
+    """Holds one version of a static pod. Two files that mean the same give equal manifests."""
 
-    # The pod as JSON with sorted keys, and with no UID. This is a stored format.
+    # This is the pod as JSON with sorted keys, and with no UID. It is a stored format.
     body: str
 
     @classmethod

@@ -19,15 +19,15 @@ from devwarden.workers.static_pods.records import Record, Run
 from devwarden.workers.static_pods.trial import NOT_TAKEN, Objection, Trial
 from devwarden.workers.static_pods.world import TAKE_LIMIT, World
 
-# Seconds before a rejected pod is tried again. They double with each rejection.
+# A rejected pod is tried again after this many seconds, which double with each rejection.
 FIRST_RETRY, LONGEST_RETRY = 5.0, 300.0
-# Seconds that an admission is given when the kubelet cannot be asked about it.
+# An admission is given this many seconds when the kubelet cannot be asked about it.
 BLIND_ADMISSION = 5.0
-# Seconds that a pod waits for its last run to let go, before it is tried anyway.
+# A pod waits this many seconds for its last run to let go, before it is tried anyway.
 RELEASE_LIMIT = 30.0
-# Seconds without a crash after which the kubelet, too, takes a crash loop to be over.
+# After this many seconds without a crash the kubelet, too, takes a crash loop to be over.
 CALM = 600.0
-# Seconds for which a pod's own adapter can seem taken while its last grant is being recorded.
+# A pod's own adapter can seem taken for this many seconds while its last grant is being recorded.
 PASSING = 5.0
 STARTING, ENDING = "the kubelet starts it", "for its last run to end"
 _UNSEEN = f"{NOT_TAKEN}. If it says nothing, check its staticPodPath"
@@ -40,7 +40,7 @@ class StaticPod:
         self.record = record
         self.state: PodState = "waiting"
         self.reason = ""
-        # Why the edit is not in force, and what keeps the pod from starting that needs an operator.
+        # These say why the edit is not in force, and what an operator must fix for the pod to run.
         self.objection: Objection | None = None
         self.problem = ""
         self._seen: KubeletPod | None = None
@@ -48,10 +48,10 @@ class StaticPod:
         self._trial: Trial | None = None
         self._retry_at = 0.0 if record.run and record.run.spent else math.inf
         self._backoff = FIRST_RETRY
-        # The manifest that was published at the last step.
+        # This manifest was published at the last step.
         self._live: Manifest | None = None
         self._could_start_since = self._stuck_since = self._calm_since = math.inf
-        # The edit that the kubelet has rejected once.
+        # The kubelet has rejected this edit once.
         self._retried: Manifest | None = None
 
     @property

@@ -20,9 +20,9 @@ class Probation:
         self.published_at = published_at
         # It has run for long enough without a restart, or has finished.
         self.is_steady = False
-        # Why it has not started. This is empty while it still may.
+        # This says why it has not started, and is empty while it still may.
         self.failure = ""
-        # Since when it has been up, has been held up, and has had no container running.
+        # These say since when it has been up, has been held up, and has had no container running.
         self._up_since = self._held_up_since = self._idle_since = math.inf
         self._restarts = 0
 

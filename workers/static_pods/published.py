@@ -6,7 +6,6 @@ never changed: it is removed, and the pod's next run gets a new one.
 
 import fcntl
 import os
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -27,17 +26,15 @@ _ORIGIN = "devwarden"
 
 
 class _Origin(Struct, frozen=True):
-    """What it takes to get the manifest back from its published file. This is a stored format."""
+    """Lets the manifest be recovered from its published file. This is a stored format."""
 
     version: Literal[1]
     store: str
-    # The volumes as the operator wrote them, if some are now hostPaths in the store.
+    # These are the volumes as the operator wrote them, if some are now hostPaths in the store.
     volumes: list[Any] | None
 
 
 class Entry(NamedTuple):
-    """One published file."""
-
     file: str
     manifest: Manifest
     # It is empty in a file from release 0.1.0, which left the UID to the kubelet.
@@ -46,7 +43,7 @@ class Entry(NamedTuple):
 
 
 class Published:
-    """The folder, locked so that only one process changes it. Its methods raise OSError."""
+    """Locks the folder, so that only one process changes it. Its methods raise OSError."""
 
     def __init__(self, path: str) -> None:
         """Raise BlockingIOError while another process has it."""
@@ -54,7 +51,7 @@ class Published:
         self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The files by their pod's name, without the trials.
+            # This has each file by its pod's name, and leaves out the trials.
             self.entries: dict[str, Entry] = {}
             for name in sorted(self._names()):
                 entry = None if name.endswith(TRIAL) else self._read(name)
@@ -76,7 +73,9 @@ class Published:
     def adopt(self, records: list[Record]) -> None:
         """Bring the records in line with the files, which another process may have published."""
         for pod, entry in self.entries.items():
-            if not (record := next(_owners(records, pod), None)):
+            owners = [record for record in records if record.run and record.run.pod == pod]
+            owners += (record for record in records if any(m.pod == pod for m in record.manifests))
+            if not (record := next(iter(owners), None)):
                 records.append(record := Record(entry.file, entry.manifest))
             run, digest = record.run, entry.manifest.digest
             if not run or run.digest != digest or entry.uid not in ("", run.uid):
@@ -142,9 +141,3 @@ class Published:
         with suppress(BadFile):
             return Entry(name, reading.released_manifest(read_text(path)), "", "")
         return None
-
-
-def _owners(records: list[Record], pod: str) -> Iterator[Record]:
-    """Yield the records that a file of this pod can belong to, the likeliest first."""
-    yield from (record for record in records if record.run and record.run.pod == pod)
-    yield from (record for record in records if any(m.pod == pod for m in record.manifests))

@@ -16,7 +16,7 @@ from devwarden.proto.facts import (
     Wish,
     Wishes,
 )
-from devwarden.proto.messages import Answer, Ask, Host, Report, Restart
+from devwarden.proto.messages import Answer, Host, Report, Restart
 from devwarden.proto.problems import of_kind
 from devwarden.proto.settings import PodEventKind
 from devwarden.proto.status import Holder, StaticPodStatus, find_static_pod
@@ -32,15 +32,15 @@ from devwarden.workers.static_pods.sources import Refused, Source
 from devwarden.workers.static_pods.supply import KubeletDevices, Supply
 from devwarden.workers.static_pods.world import World
 
-# Seconds for which a manifest may be missing, as in a copy or a checkout, before its pod is ended.
+# A manifest may be missing for this many seconds, as during a copy, before its pod is ended.
 REMOVAL_GRACE = 3.0
-# Seconds for which a kubelet that is starting may leave its port closed.
+# A kubelet that is starting may leave its port closed for this many seconds.
 PORT_GRACE = 30.0
 # The kubelet is asked once in so many intervals while every pod runs.
 AT_REST = 5
-# Seconds between looks while a pod is being admitted.
+# Probes are this many seconds apart while a pod is being admitted.
 HURRIED = 0.2
-# Seconds beyond its grace period that the kubelet may take to end a pod.
+# The kubelet may take this many seconds beyond a pod's grace period to end it.
 END_LIMIT = 30.0
 # So many events wait for the supervisor at most.
 MAX_EVENTS = 256
@@ -61,26 +61,22 @@ class Publisher(Worker[PublisherSpec]):
         self._file: RecordFile
         self._pods: list[StaticPod] = []
         self._missing_since: dict[StaticPod, float] = {}
-        # The error in each pod's file, and the refused files that are no known pod's.
+        # These hold the error in each pod's file, and the refused files that are no known pod's.
         self._errors: dict[StaticPod, str] = {}
         self._strays: list[Refused] = []
         self._devices = KubeletDevices(spec.config.plugin_dir)
         self._node = ""
         self._port: kubelet.Port | None = None
         self._answering_since = self._closed_since = math.inf
-        # Whose turn it is, whether it has been asked for in this probe, and what it wishes.
+        # These say whose turn it is, whether this probe has asked for it, and for which devices.
         self._turn: Record | None = None
         self._turn_wanted = False
         self._wishes = Wishes(0, (), {})
-        self._asks: list[Ask] = []
         self._journal, self._lines = Journal(), list[str]()
         self._note, self._at_rest = "", False
 
     def period(self) -> float:
         return self.host.interval * (AT_REST if self._at_rest else 1)
-
-    def answer(self, ask: Ask) -> None:
-        self._asks.append(ask)
 
     def probe(self) -> Report:
         problems: list[str] = []
@@ -93,7 +89,9 @@ class Publisher(Worker[PublisherSpec]):
             problems += self._keep_volumes(world)
             self._take_asks(world)
             self._step(world)
-            self._note_ending(world, published_runs)
+            live = (pod.record for pod in self._pods if world.folder.live(pod.record))
+            still = {record.run.uid for record in live if record.run}
+            self._file.stored.ending += (r for uid, r in published_runs.items() if uid not in still)
             problems += self._save()
             problems += self._problems(world)
             problems += self._delete_volumes(world)
@@ -101,12 +99,11 @@ class Publisher(Worker[PublisherSpec]):
             self.probe_within(HURRIED)  # The unit is publishing what needs no devices.
         except OSError as error:
             problems.append(self._describe(error))
-            self.answers += (Answer(ask.serial, refusal=problems[-1]) for ask in self._asks)
-            self._asks = []
+            self.answers += (Answer(ask.serial, refusal=problems[-1]) for ask in self.asks)
+            self.asks = []
         shown = self._statuses() if world else ()
-        self._lines += (
-            self._journal.changes([s for s in shown if s.name], world.now) if world else ()
-        )
+        if world:
+            self._lines += self._journal.changes([s for s in shown if s.name], world.now)
         self._note, self._lines = "; ".join(self._lines) or self._note, []
         self._at_rest = not (problems or self._missing_since) and all(map(_is_at_rest, shown))
         self.probe_within(HURRIED if self._turn else self.period())
@@ -186,14 +183,6 @@ class Publisher(Worker[PublisherSpec]):
                 runs[run.uid] = Ending(run.pod, run.uid, record.file, deadline, ids)
         return runs
 
-    def _note_ending(self, world: World, before: dict[str, Ending]) -> None:
-        still = {
-            pod.record.run.uid
-            for pod in self._pods
-            if pod.record.run and world.folder.live(pod.record)
-        }
-        self._file.stored.ending += (run for uid, run in before.items() if uid not in still)
-
     def _match_sources(self, world: World) -> None:
         by_record = {id(pod.record): pod for pod in self._pods}
         missing, self._errors, self._strays = {}, {}, []
@@ -220,12 +209,12 @@ class Publisher(Worker[PublisherSpec]):
 
     def _take_asks(self, world: World) -> None:
         """Each answer goes out after this probe's report, which then shows what it has led to."""
-        for ask in self._asks:
+        for ask in self.asks:
             refusal = ""
             if isinstance(ask.question, Restart) and world.now < ask.expires:
                 refusal = self._restart(world, ask.question)
             self.answers.append(Answer(ask.serial, refusal=refusal))
-        self._asks = []
+        self.asks = []
 
     def _restart(self, world: World, wanted: Restart) -> str:
         try:
@@ -307,7 +296,7 @@ class Publisher(Worker[PublisherSpec]):
                 )
 
     def _delete_volumes(self, world: World) -> Iterator[str]:
-        """Yield what went wrong."""
+        """Delete the volumes that no pod can need any more. Yield what went wrong."""
         names = {pod.name for pod in self._pods}
 
         def is_wanted(owner: Owner) -> bool:

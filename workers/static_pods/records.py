@@ -20,18 +20,18 @@ from devwarden.workers.static_pods.sources import Refused, Source, Sources
 
 FILE = "/var/lib/devwarden-static-pods/pods.json"
 INTERRUPTED = "it was interrupted or ended unseen, and its restartPolicy is Never"
-# How many IDs, by resource and device key.
+# This counts IDs by resource and device key.
 Devices = dict[str, dict[str, int]]
 
 
 class Run(Struct):
-    """One publication of a manifest, which the kubelet knows by its UID."""
+    """Describes one publication of a manifest, which the kubelet knows by its UID."""
 
     pod: str
     digest: str
     # It is empty until it is found out, for a file that release 0.1.0 published.
     uid: str
-    # The store of emptyDir volumes that the file names, if any.
+    # The file names this store of emptyDir volumes, if any.
     store: str = ""
     # A program of the pod has run.
     began: bool = False
@@ -40,15 +40,15 @@ class Run(Struct):
 
 
 class Ending(Struct, frozen=True):
-    """A run that is no longer published, and whose containers may still be using their devices."""
+    """Describes a withdrawn run, whose containers may still be using their devices."""
 
     pod: str
     uid: str
-    # The name of the file that it came from.
+    # It came from the file of this name.
     file: str
-    # The Unix time by which it should have ended.
+    # It should have ended by this Unix time.
     deadline: float
-    # Its device IDs, by resource.
+    # These are its device IDs, by resource.
     ids: dict[str, list[str]]
 
     @property
@@ -61,30 +61,30 @@ class Ending(Struct, frozen=True):
 
 
 class Record(Struct, omit_defaults=True):
-    """One static pod. This is a stored format."""
+    """Describes one static pod. This is a stored format."""
 
-    # The name of its file, when that was last seen.
+    # Its file had this name when it was last seen.
     file: str
-    # The manifest that is in force.
+    # This manifest is in force.
     current: Manifest
     # A program of `current` has run, so it may have data.
     started: bool = False
     # `current` has run well, so it comes back if an edit does not start.
     proven: bool = False
-    # How `current` has ended, if it is not to run again.
+    # This says how `current` has ended, if it is not to run again.
     ended: Literal["", "finished", "failed"] = ""
     end_reason: str = ""
-    # A newer valid manifest, whether it has passed its trial, and why it was taken back.
+    # These hold a newer valid manifest, whether it has passed its trial, and why it was taken back.
     edit: Manifest | None = None
     passed: bool = False
     failure: str = ""
     run: Run | None = None
-    # The devices that `current` last had: in all, and by container.
+    # `current` last had these devices, in all, and by container.
     devices: Devices = {}
     by_container: dict[str, Devices] = {}
     # The operator lets its next run have other adapters.
     may_move: bool = False
-    # The trouble that hooks have been told of, and that has not passed yet.
+    # Hooks have been told of this trouble, and it has not passed yet.
     alarm: Literal["", "pod_rejected", "pod_crashing"] = ""
 
     @property
@@ -162,14 +162,14 @@ def match(records: Iterable[Record], found: Sources) -> Iterator[tuple[Record | 
 
 
 class Stored(Struct):
-    """The whole file. This is a stored format."""
+    """Holds the whole file. This is a stored format."""
 
     version: Literal[1]
     pods: list[Record] = []
-    # The kubelet's folder, where the pods' emptyDir volumes are kept.
+    # The pods' emptyDir volumes are kept in this folder of the kubelet's.
     kubelet_root: str = "/var/lib/kubelet"
     ending: list[Ending] = []
-    # The events that the supervisor has yet to take over.
+    # The supervisor has yet to take over these events.
     events: list[DeviceEvent] = []
 
 
@@ -199,18 +199,16 @@ class RecordFile:
 
 
 class _ReleasedManifest(Struct):
-    """A manifest as release 0.1.0 stored it."""
-
     text: str
 
 
 class ReleasedRecord(Struct):
-    """A pod as release 0.1.0 stored it, by its file's name, in the publisher's memo."""
+    """Describes a pod as release 0.1.0 stored it, by its file's name, in the publisher's memo."""
 
     proven: _ReleasedManifest | None = None
     devices: Devices = {}
     by_container: dict[str, Devices] = {}
-    # The boot and the UID in which it ran to its end, with a slash between them.
+    # This is "<boot>/<UID>" of the run in which it ran to its end.
     ended: str = ""
 
     def convert(self, file: str) -> Record | None:

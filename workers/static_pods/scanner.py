@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from devwarden.proto.facts import Capacity, PodEventsTaken, Wishes
 from devwarden.proto.jobs import STATIC_POD_PUBLISHER, StaticPodsSpec
-from devwarden.proto.messages import Answer, Ask, Host, Report, Unit
+from devwarden.proto.messages import Answer, Host, Report, Unit
 from devwarden.proto.problems import of_kind
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.files import EditedFiles
@@ -16,8 +16,6 @@ from devwarden.workers.static_pods import published, sources
 
 
 class PublisherSpec(Struct, frozen=True):
-    """What the publisher is told."""
-
     config: StaticPodsSpec
     sources: sources.Sources
 
@@ -33,11 +31,6 @@ class StaticPodScanner(Scanner[StaticPodsSpec]):
         self._found: sources.Sources | None = None
         # Once there has been a pod, the publisher must be there to forget it.
         self._wanted = bool(memo)
-        self._asks: list[Ask] = []
-
-    def answer(self, ask: Ask) -> None:
-        """Answer once the files have been read as they are now."""
-        self._asks.append(ask)
 
     def probe(self) -> Report:
         folder, problems = self.tree.path(sources.FOLDER), []
@@ -49,9 +42,10 @@ class StaticPodScanner(Scanner[StaticPodsSpec]):
                 problems.append(f"{folder} cannot be read: {error.strerror}; no pod is changed")
             elif self._found:
                 self._found = sources.Sources()
+        # A question is answered once the files have been read as they are now.
         if problems or not self._edited.changing:
-            self.answers += (Answer(ask.serial) for ask in self._asks)
-            self._asks = []
+            self.answers += (Answer(ask.serial) for ask in self.asks)
+            self.asks = []
         if not (found := self._found):
             return Report(problems=of_kind("static_pod", problems), memo=self._wanted or None)
         self._wanted = self._wanted or bool(found.valid or found.refused) or self._has_published()

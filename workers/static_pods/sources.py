@@ -8,7 +8,8 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.files.documents import Allowance, BadFile, read_text
+from devwarden.proto.files import yamltree
+from devwarden.proto.files.documents import NO_BREAK_SPACE, Allowance, BadFile, text_or_error
 from devwarden.workers.static_pods import reading, validation
 from devwarden.workers.static_pods.manifest import Manifest
 
@@ -20,22 +21,18 @@ _NAME = re.compile(r"""\bname["']?[ \t]*:[ \t]*["']?([a-z0-9][a-z0-9.-]{0,252})"
 
 
 class Source(Struct, frozen=True):
-    """A valid file."""
-
     file: str
     manifest: Manifest
-    # The line on which it asks for each resource.
+    # This has the line on which the file asks for each resource.
     lines: dict[str, int]
-    # The other files that say the same.
+    # These other files say the same.
     copies: tuple[str, ...] = ()
 
 
 class Refused(Struct, frozen=True):
-    """A file that is not valid."""
-
     file: str
     error: str
-    # What follows "name:" in its text. It may be the file of any pod with such a name.
+    # These words follow "name:" in its text. It may be the file of any pod with such a name.
     names: tuple[str, ...] = ()
 
     def may_hold(self, pod: str) -> bool:
@@ -43,7 +40,7 @@ class Refused(Struct, frozen=True):
 
 
 class Sources(Struct, frozen=True):
-    """What the folder holds at one moment, in the order of the files' names."""
+    """Lists what the folder holds at one moment, in the order of the files' names."""
 
     # Each pod is in at most one of these.
     valid: tuple[Source, ...] = ()
@@ -63,13 +60,7 @@ def paths(folder: str) -> list[str]:
 
 def read(folder: str) -> Sources:
     """Take a single look at the folder. It raises OSError as `paths` does."""
-    texts: dict[str, str | BadFile] = {}
-    for path in paths(folder):
-        try:
-            texts[path] = read_text(path)
-        except BadFile as error:
-            texts[path] = error
-    return parse_all(texts)
+    return parse_all({path: text_or_error(path) for path in paths(folder)})
 
 
 def parse_all(texts: Mapping[str, str | BadFile]) -> Sources:
@@ -124,7 +115,19 @@ class _Parser:
         if isinstance(text, BadFile):
             raise text
         self._size.spend(len(text.encode()), path)
-        return self._parse(path, text)
+        try:
+            # A file that the kubelet would take keeps every no-break space, as its pod's data.
+            return self._parse(path, text)
+        except BadFile:
+            if NO_BREAK_SPACE not in text:
+                raise
+        # It may be copied from a web page. As in the config, one outside quotes counts as a space.
+        plain = yamltree.with_plain_layout(path, text)
+        if 0 < plain.count(NO_BREAK_SPACE) < text.count(NO_BREAK_SPACE):
+            # A wrong guess would pass for an edit, and replace the pod with its volumes.
+            wrong = "has no-break spaces both inside and outside quotes; type plain spaces"
+            raise BadFile(path, wrong, plain.count("\n", 0, plain.index(NO_BREAK_SPACE)) + 1)
+        return self._parse(path, plain)
 
     def _parse(self, path: str, text: str) -> Source:
         before = self._values.spent, self._expanded.spent
@@ -135,9 +138,6 @@ class _Parser:
             self._expanded.spend(len(manifest.body), path)
         except BadFile:
             self._values.spent, self._expanded.spent = before
-            # A no-break space in a value is the pod's own. In the layout it came from a web page.
-            if "\xa0" not in text:
-                raise
-            return self._parse(path, text.replace("\xa0", " "))
+            raise
         self.warnings += warnings
         return Source(os.path.basename(path), manifest, validation.lines_of_limits(root))

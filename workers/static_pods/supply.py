@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 
 import msgspec
@@ -18,19 +19,16 @@ from devwarden.workers.static_pods.records import Devices, Ending, Run
 
 
 class _Data(Struct, frozen=True):
-    """The part of the kubelet's checkpoint that has each resource's Healthy IDs."""
-
+    # The kubelet's checkpoint has each resource's Healthy IDs here.
     RegisteredDevices: dict[str, frozenset[str] | None] | None = None
 
 
 class _Checkpoint(Struct, frozen=True):
-    """The kubelet's checkpoint."""
-
     Data: _Data
 
 
 class KubeletDevices:
-    """The Healthy IDs that the kubelet has of every plugin."""
+    """Reads the Healthy IDs that the kubelet has of every plugin."""
 
     def __init__(self, plugin_dir: str) -> None:
         self._folder = plugin_dir
@@ -55,17 +53,15 @@ class KubeletDevices:
 
     def healthy(self) -> dict[str, frozenset[str]] | None:
         """Return None unless the kubelet that runs now has written them."""
-        try:
+        with suppress(OSError):
             files = self._socket, checkpoint.path(self._folder)
             if self.kubelet_runs() and os.path.getmtime(files[0]) < os.path.getmtime(files[1]):
                 return self.listed()
-        except OSError:
-            pass
         return None
 
 
 class Supply:
-    """The kubelet's devices, less what the record of allocations has, at one moment."""
+    """Holds the kubelet's devices, less what the record of allocations has, at one moment."""
 
     def __init__(
         self, capacity: Capacity, kubelet: KubeletDevices, node: str, ending: Iterable[Ending]

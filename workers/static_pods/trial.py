@@ -18,12 +18,12 @@ from devwarden.workers.static_pods.published import TRIAL, Published
 
 NOT_TAKEN = "the kubelet does not take it; `journalctl -u kubelet` says why"
 _NO_IMAGE = "ErrImageNeverPull", "ErrImagePull", "ImagePullBackOff", "InvalidImageName"
-# The reasons for which a container that has its image can still wait.
+# A container that has its image can still wait for these reasons.
 _HAS_IMAGE = "CreateContainerConfigError", "CreateContainerError", "RunContainerError"
 
 
 class Objection(NamedTuple):
-    """Why an edit has not passed yet."""
+    """Says why an edit has not passed yet."""
 
     text: str
     # The operator has to act: it is not just a matter of time.
@@ -31,12 +31,12 @@ class Objection(NamedTuple):
 
 
 class Trial:
-    """The trial of one edit. It goes on after an objection, whose cause may be put right."""
+    """Tries one edit. It goes on after an objection, whose cause may be put right."""
 
     def __init__(self, edit: Manifest, running: Manifest | None) -> None:
         self.edit = edit
         self._stand_ins = [_copy(edit), *_image_check(edit, running)]
-        # The name of the stand-in that the kubelet has now, and the time at which it got that.
+        # The kubelet has the stand-in of this name now, and got it at this time.
         self._name, self.since = "", 0.0
         self._missing_image = ""
 

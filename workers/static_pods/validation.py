@@ -23,7 +23,7 @@ from devwarden.workers.static_pods.reading import field, scalar
 MAX_UNKNOWN_KEYS = 100
 _LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _TABLES_OF_TEXT = ("labels", "annotations", "nodeSelector")
-# What each of these keys of a pod's spec refers to, at whatever depth it stands.
+# This says what each of these keys of a pod's spec refers to, at whatever depth it stands.
 _API_OBJECTS = {
     key: kind
     for kind, keys in {
@@ -90,7 +90,7 @@ def _guesses(unknown: list[tuple[Item, list[str]]]) -> list[str]:
 
 @cache
 def _pod_type() -> inspect.Type:
-    # Loaded late: it is large, and most nodes have no static pods.
+    # It is loaded late, since it is large, and most nodes have no static pods.
     from lightkube.models.core_v1 import Pod
 
     return inspect.type_info(Pod)

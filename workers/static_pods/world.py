@@ -13,26 +13,24 @@ from devwarden.workers.static_pods.published import Published
 from devwarden.workers.static_pods.records import Ending, Record
 from devwarden.workers.static_pods.supply import Supply
 
-# Seconds for the kubelet to take a file. One whose event it has missed, it finds within 20.
+# The kubelet gets this many seconds to take a file. If it misses the event, it needs up to 20.
 TAKE_LIMIT = 30.0
 
 
 class World(NamedTuple):
-    """The node as the publisher has just seen it."""
-
     now: float
     config: StaticPodsSpec
     tree: Tree
     folder: Published
     empty_dirs: EmptyDirs
-    # The kubelet's static pods, or None if it does not answer, and since when it has answered.
+    # These hold the kubelet's static pods (None without an answer), and since when it has answered.
     pods: Mapping[str, KubeletPod] | None
     answering_since: float
     # The kubelet runs, and yet cannot be asked.
     blind: bool
     supply: Supply
     ending: Sequence[Ending]
-    # The pods that may need their devices again, and that do not hold them now.
+    # It returns the pods that may need their devices again, and do not hold them now.
     displaced: Callable[[], list[Record]]
     # It returns True once it is this pod's turn, and the kubelet will be advised as it wishes.
     take_turn: Callable[[Record, tuple[Wish, ...]], bool]
