@@ -1,12 +1,20 @@
 """Keeps a file's last good content in force after a bad edit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TypeVar
 
 from devwarden.proto.files.documents import BadFile
 
 T = TypeVar("T")
+
+
+def keep_last_good(
+    last: T | None, errors: Iterable[object], kept: str, otherwise: str = ""
+) -> tuple[T | None, list[str]]:
+    """Refuse an edit. Return what stays in force, and each error with its consequence."""
+    consequence = otherwise if last is None else f"{kept} in force"
+    return last, [f"{error}; {consequence}" if consequence else str(error) for error in errors]
 
 
 def parse_or_last_good(
@@ -22,6 +30,8 @@ def parse_or_last_good(
             raise text
         return parse(text), ""
     except BadFile as error:
+        last = None
         with suppress(BadFile):  # There may be none, or an earlier release had wider limits.
-            return parse(last_good), f"{error}; its last good content stays in force"
-        return None, f"{error}; {otherwise}" if otherwise else str(error)
+            last = parse(last_good)
+        last, (problem,) = keep_last_good(last, [error], "its last good content stays", otherwise)
+        return last, problem
