@@ -10,12 +10,7 @@ from wsgiref.simple_server import WSGIServer
 
 from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, start_http_server, write_to_textfile
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from devwarden.proto import control
@@ -27,6 +22,11 @@ from devwarden.workers.runtime.base import Worker
 
 # A scraper may keep a connection silent for this many seconds.
 SCRAPER_LIMIT = 30
+
+
+def _named(label: str, full_name: str) -> dict[str, str]:
+    namespace, _, name = full_name.partition("/")
+    return {"namespace": namespace, label: name}
 
 
 def _samples(status: Status) -> Iterator[Sample]:
@@ -49,25 +49,19 @@ def _samples(status: Status) -> Iterator[Sample]:
         yield Sample("device_drained", "1 while it is drained", on, d.drained)
         yield Sample("device_warnings", "Warnings that apply to it", on, len(d.warnings))
         yield Sample("device_transitions_total", "Changes of its health", on, d.transitions)
-        for namespace, _, pod in (name.partition("/") for name in d.pods):
-            held = on | {"namespace": namespace, "pod": pod}
-            yield Sample("device_pod", "1 for each pod that holds it", held, 1)
-        for namespace, _, claim in (name.partition("/") for name in d.claims):
-            held = on | {"namespace": namespace, "claim": claim}
+        for name in d.pods:
+            yield Sample("device_pod", "1 for each pod that holds it", on | _named("pod", name), 1)
+        for held in (on | _named("claim", name) for name in d.claims):
             yield Sample("device_claim", "1 for each claim that has it", held, 1)
     for each in status.claims:
-        namespace, _, claim = each.name.partition("/")
-        on, prepared = {"namespace": namespace, "claim": claim}, each.devices and not each.reason
-        yield Sample(
-            "claim_prepared", "1 once it is prepared; 0 while it waits", on, bool(prepared)
-        )
+        on, prepared = _named("claim", each.name), bool(each.devices and not each.reason)
+        yield Sample("claim_prepared", "1 once it is prepared; 0 while it waits", on, prepared)
     layouts = Counter((each.spread, each.miss or "none") for each in status.containers)
     for (spread, miss), count in layouts.items():
         on = {"spread": spread, "miss": miss}
         yield Sample("containers", "Containers that hold devices, by how those lie", on, count)
     for static in status.static_pods:
-        namespace, _, pod = static.name.partition("/")
-        on = {"file": static.file, "namespace": namespace, "pod": pod}
+        on = {"file": static.file} | _named("pod", static.name)
         for state in get_args(PodState):
             is_in = static.state == state
             yield Sample("static_pod_state", "1 for its state", on | {"state": state}, is_in)
@@ -91,10 +85,8 @@ def _samples(status: Status) -> Iterator[Sample]:
         if "uuid" not in sample.labels:
             yield sample
             continue
-        for namespace, _, pod in (
-            n.partition("/") for n in holders.get(sample.labels["uuid"]) or [""]
-        ):
-            yield replace(sample, labels=sample.labels | {"namespace": namespace, "pod": pod})
+        for name in holders.get(sample.labels["uuid"]) or [""]:
+            yield replace(sample, labels=sample.labels | _named("pod", name))
 
 
 class StatusCollector(Collector):
@@ -103,14 +95,14 @@ class StatusCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         status = control.ask(self._run_dir, control.Request("metrics"), timeout=2)
-        families: dict[str, GaugeMetricFamily | CounterMetricFamily] = {}
+        families: dict[str, Metric] = {}
         # While a name passes from one device to another, two could claim the same labels.
         for sample in {(s.name, *s.labels.values()): s for s in _samples(status)}.values():
-            if sample.name not in families:
-                kind = CounterMetricFamily if sample.name.endswith("_total") else GaugeMetricFamily
-                name = f"devwarden_{sample.name}"
-                families[sample.name] = kind(name, sample.help, labels=list(sample.labels))
-            families[sample.name].add_metric(list(sample.labels.values()), float(sample.value))
+            name = f"devwarden_{sample.name}"
+            if name not in families:
+                kind = "counter" if name.endswith("_total") else "gauge"
+                families[name] = Metric(name.removesuffix("_total"), sample.help, kind)
+            families[name].add_sample(name, sample.labels, float(sample.value))
         yield from families.values()
         text, labels = "Time to answer the kubelet", ["resource", "method"]
         histogram = HistogramMetricFamily("devwarden_rpc_seconds", text, labels=labels)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -51,9 +52,7 @@ def _unsupported(table: Item, known: tuple[str, ...], consequence: str) -> list[
 
 def _values(item: Item, ours: str) -> tuple[str, ...]:
     try:
-        return (
-            tuple(map(pci_id, item.texts())) if ours in ("vendors", "device_ids") else item.texts()
-        )
+        return tuple(map(pci_id if ours in ("vendors", "device_ids") else str, item.texts()))
     except ValueError as error:
         raise item.error(str(error)) from None
 
@@ -209,8 +208,11 @@ def _read(form: _Format, path: str, text: str, last_good: str) -> RuleSet:
             if earlier is None:
                 before = form.entries(yamltree.parse(path, last_good)) if last_good else []
                 earlier = [(form.resource(each), each) for each in before]
-            old = _earlier_form(position, names, earlier)
-            if not old or form.resource(old) in in_force or not (kept := _reread(form, old)):
+            old, kept = _earlier_form(position, names, earlier), None
+            if old and form.resource(old) not in in_force:
+                with suppress(BadFile):  # An earlier release or other settings may have allowed it.
+                    kept = form.read_entry(old)
+            if not (old and kept):
                 problems.append(f"{error}; this entry is not served")
                 continue
             problems.append(f"{error}; this entry's last good form stays in force")
@@ -225,14 +227,6 @@ def _read(form: _Format, path: str, text: str, last_good: str) -> RuleSet:
         tuple(note for rule_set in rule_sets for note in rule_set.notes),
         text,
     )
-
-
-def _reread(form: _Format, entry: Item) -> RuleSet | None:
-    """Read a stored entry. Return None if only an earlier release or other settings allow it."""
-    try:
-        return form.read_entry(entry)
-    except BadFile:
-        return None
 
 
 def read_shared(path: str, text: str, compat: Compat, last_good: str = "") -> RuleSet:

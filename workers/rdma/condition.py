@@ -36,7 +36,7 @@ class Uplink(Struct, frozen=True):
 
 
 class ReportedState(Struct, frozen=True):
-    """What is reported of an HCA. During setup or teardown, that is its last good condition."""
+    """Holds what is reported of an HCA: during setup or teardown, its last good condition."""
 
     hca: Hca
     condition: Condition

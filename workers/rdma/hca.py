@@ -11,7 +11,7 @@ RDMA_CM = f"{NODES}/rdma_cm"
 
 
 class Hca(Struct, frozen=True):
-    """One RDMA device. It is stored in the adapter's memo, since sysfs hides it while in a pod."""
+    """Describes an RDMA device. The adapter's memo stores it, as sysfs hides one in a pod."""
 
     name: str
     key: str

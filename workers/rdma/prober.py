@@ -52,17 +52,14 @@ class Prober(Struct):
             elif verbs:
                 method, warnings = "sysfs", [_NO_PROVIDER]
             monitor.read(hca, rule.table, query, now)
-        except VerbsError as error:
-            return Condition(str(error), details={"probe": method}, unreachable=True)
-        except OSError as error:
-            return Condition(_unreadable(error), details={"probe": method}, unreachable=True)
+        except (OSError, VerbsError) as error:
+            fault = _unreadable(error) if isinstance(error, OSError) else str(error)
+            return Condition(fault, details={"probe": method}, unreachable=True)
         condition = monitor.judge(rule.table, method)
         if monitor.all_down and (why := self._why_idle(hca, rule)):
             monitor.forget()  # Going idle does not count as a flap.
             return Condition(details={"probe": method, "link": "idle", "idle": why}, idle=True)
-        if warnings:
-            return replace(condition, warnings=(*condition.warnings, *warnings))
-        return condition
+        return replace(condition, warnings=(*condition.warnings, *warnings))
 
     def uplink(self, vf: Hca, pf: Hca | None, table: Rdma, now: float) -> Uplink:
         """Judge the link that a VF or SF sends through, by the link rules of its own table."""

@@ -17,7 +17,7 @@ _MANAGES_NVLINK = (
 
 
 class Parent(Struct, frozen=True):
-    """The SR-IOV plugin's "name#0,2-7": a PF, and which of its VFs. No indexes means all."""
+    """Holds the SR-IOV plugin's "name#0,2-7": a PF, and which of its VFs. No indexes means all."""
 
     name: str
     indexes: tuple[int, ...] = ()

@@ -22,7 +22,7 @@ from devwarden.workers.runtime.base import Scanner, recall
 
 
 class Memo(Struct, frozen=True):
-    """What the next scanner must know. This is a stored format."""
+    """Holds what the next scanner must know. This is a stored format."""
 
     # This holds, by [compat] key, the file's last text with each bad entry in its last good form.
     texts: dict[str, str] = {}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY
-from devwarden.workers.gpu.volcano.pods import INDEX, Gpus, Pod
+from devwarden.workers.gpu.volcano.pods import INDEX, Gpus, Pod, peak_of
 
 
 class Refusal(Exception):
@@ -85,13 +85,8 @@ def _room(pods: Sequence[Pod], gpus: Gpus) -> dict[int, float]:
 
 def _use(pod: Pod, index: int, gpus: Gpus) -> float:
     """Return the most of one card that the pod's containers have at one time."""
-    kept = peak = 0.0
-    for container in pod.containers:
-        if index in container.cards:
-            amount = container.limit * (container.factor or gpus.factor) if gpus.shared else 1
-            peak = max(peak, kept + amount)
-            kept += amount * container.lasts
-    return peak
+    on_it = (each for each in pod.containers if index in each.cards)
+    return peak_of((c, c.limit * (c.factor or gpus.factor) if gpus.shared else 1) for c in on_it)
 
 
 def _shortage(pod: Pod, gpus: Gpus, room: Mapping[int, float], found: int) -> str:

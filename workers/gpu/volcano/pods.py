@@ -56,6 +56,15 @@ class GpuContainer(Struct, frozen=True):
         return self.sidecar or not self.init
 
 
+def peak_of(amounts: Iterable[tuple[GpuContainer, float]]) -> float:
+    """Return the most that these containers, each with its amount, have at one time."""
+    kept = peak = 0.0
+    for container, amount in amounts:
+        peak = max(peak, kept + amount)
+        kept += amount * container.lasts
+    return peak
+
+
 class Pod(Struct, frozen=True):
     """Describes a pod that asks for the resource and has not ended."""
 
@@ -95,11 +104,7 @@ class Pod(Struct, frozen=True):
     @property
     def peak(self) -> int:
         """Return the most that its containers ask for at one time."""
-        kept = peak = 0
-        for container in self.containers:
-            peak = max(peak, kept + container.limit)
-            kept += container.limit * container.lasts
-        return peak
+        return int(peak_of((each, each.limit) for each in self.containers))
 
     @property
     def peak_as_scheduled(self) -> int:
