@@ -72,6 +72,7 @@ def folders(host):
         (WITH_HCA.replace(": 1}", ": 0.5}"), "expected a whole number of devices"),
         (WITH_HCA.replace("limits", "requests"), "devices are asked for under `limits`"),
         ("", "is empty"),
+        ((POD + '    args: ["a b"]\n').replace(" ", "\xa0"), ":9: has no-break spaces"),
         (POD + '  restartPolicy: "Never "\n', "'Never ' is unknown; did you mean 'Never'?"),
         (POD + "    env: [{name: A, value: 0x10}]\n", ":9: value: expected text"),
         (POD + "  terminationGracePeriodSeconds: 2.5\n", ":9: terminationGracePeriodSeconds: exp"),
@@ -160,6 +161,15 @@ status: {phase: Failed, startTime: 1}
         "volumes": [{"name": "a", "downwardAPI": {"defaultMode": 0o644}}],
     }
     assert "2.0" not in folders.texts()["default_app.json"]
+
+
+def test_a_no_break_space_is_layout_only_where_the_kubelet_would_refuse_it(folders):
+    (folders.source / "app.yaml").write_text(POD + "    args: [a\xa0b]\n")
+    pasted = POD.replace("app", "pasted") + "    args: [a b]\n"
+    (folders.source / "pasted.yaml").write_text(pasted.replace(" ", "\xa0"))
+    assert folders.run_unit().returncode == 0
+    args = {name: pod["spec"]["containers"][0]["args"] for name, pod in folders.pods().items()}
+    assert args == {"app": ["a\xa0b"], "pasted": ["a b"]}
 
 
 def test_stray_files_do_not_use_up_the_limits_of_the_others(folders):

@@ -1,6 +1,7 @@
 """Which pool file is in force, and which of its pools can be served."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from msgspec import Struct
 
@@ -9,6 +10,7 @@ from devwarden.proto.devices import check_resource_name
 from devwarden.proto.files.documents import BadFile
 from devwarden.workers.cpu.poolfile import Pool, PoolFile
 from devwarden.workers.cpu.topology import Topology
+from devwarden.workers.host.last_good import keep_last_good
 
 
 class Accepted(Struct, frozen=True):
@@ -89,10 +91,7 @@ def choose(
 ) -> tuple[Accepted | None, Sequence[str]]:
     """Return what to serve, and what is wrong. An edit that adds a fault changes nothing."""
     problems = list(dict.fromkeys(str(f) for f in files.values() if isinstance(f, BadFile)))
-
-    def keep() -> tuple[Accepted | None, Sequence[str]]:
-        return last, [p + ("; the last good pools stay in force" if last else "") for p in problems]
-
+    keep = partial(keep_last_good, last, problems, "the last good pools stay")
     if not files:
         return None, ()
     if last and isinstance(files.get(last.file.path), BadFile):
