@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from devwarden.proto.claims import SliceDevice
 from devwarden.proto.devices import Attributes, Place, Role
+from devwarden.proto.kernel_log import KernelEvent
 from devwarden.proto.settings import EventKind
 from devwarden.proto.status import Holder, StaticPodStatus
 
@@ -84,6 +85,15 @@ class Drained(BaseFact, frozen=True):
     keys: tuple[str, ...]
     # Each was last drained at this Unix time.
     times: tuple[float, ...] = ()
+
+
+class KernelLog(BaseFact, frozen=True):
+    """Holds the latest lines of the kernel's log that concern devices, the oldest first.
+
+    A line stays here after it has been dealt with, so a worker must remember how far it has got.
+    """
+
+    events: tuple[KernelEvent, ...] = ()
 
 
 class GpuCard(BaseFact, frozen=True):
@@ -341,6 +351,7 @@ Fact = (
     | SlicesPublished
     | RuntimeCdi
     | Drained
+    | KernelLog
     | GpuCard
     | Listing
     | Granted

@@ -34,6 +34,8 @@ class Unit(Struct, frozen=True):
     subject: str = ""
     # It stops watching a drained device, and probes that once more on a `Reprobe`.
     reprobes: bool = False
+    # It remembers faults, which a `Reprobe` can clear. A unit that `reprobes` always does.
+    clears: bool = False
     # Its memo is stored under this name, if that is not the unit's.
     memo_name: str = ""
     # A scanner has the kind of the resources that are offered beneath it.

@@ -18,6 +18,7 @@ KindAboutNode = Literal[
     "state",
     "cdi",
     "control",
+    "kernel_log",
 ]
 KindOfFile = Literal["config", "pool_file", "compat_file", "topology_file"]
 # Scripts go by these, so one may be added but never renamed. docs/operating.md explains each.

@@ -23,13 +23,15 @@ def with_default_tables(s: Settings) -> Settings:
 
 
 def scanners(settings: Settings) -> list[Unit]:
-    """Return the units that find the devices, and the one that reads where they sit."""
+    """Return the units that find the devices, and those that tell of all kinds of them."""
     s = with_default_tables(settings)
     units = [
         Unit(k.unit, k.scanner, spec, k.scanner_needs, durable=k.durable, kind=k.name)
         for k in KINDS.values()
         if (spec := k.spec(s, s is settings)) is not None
     ]
+    if any(KINDS[unit.kind].uses_kernel_log for unit in units):
+        units.append(Unit("kernel-log", "kernel_log.worker:KernelLogWorker"))
     if s.node.topology_file:
         units.append(Unit("topology", "topology.worker:TopologyWorker", s.node.topology_file))
     return units

@@ -91,6 +91,8 @@ class DeviceKind(NamedTuple):
     # The scanner and the labels are sent the facts on these topics.
     scanner_needs: tuple[str, ...] = ()
     labels_need: tuple[str, ...] = ()
+    # Its workers need the topic of `KernelLog`, so the log is followed while the kind is on.
+    uses_kernel_log: bool = False
     # The scanner's memo outlives a reboot.
     durable: bool = False
     delegate: Callable[[Settings], DelegateSpec | None] | None = None

@@ -22,4 +22,5 @@ KIND = DeviceKind(
     text_keys={IntelGpu: "resource allow_ids deny_ids vendor"},
     files=(),
     redact_memo=lambda memo, _: memo,
+    uses_kernel_log=True,
 )

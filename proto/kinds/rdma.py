@@ -72,6 +72,7 @@ KIND = DeviceKind(
     },
     files=(SHARED_FILE, SRIOV_FILE),
     redact_memo=_redact_memo,
+    uses_kernel_log=True,
     durable=True,
     preload=("rdma.adapter:AdapterSpec", "rdma.adapter:Memo"),
 )

@@ -99,7 +99,7 @@ class Draining:
         probes = [
             _probe(worker, key, clear=clear)
             for name, worker in self._units.workers.items()
-            if worker.unit.reprobes
+            if worker.unit.reprobes or (clear and worker.unit.clears)
             for key in keys.intersection(self._inventory.sources.keys_of(name))
             if clear or (key in self._drains.by_key and not worker.fault)
         ]

@@ -165,7 +165,7 @@ def test_256_vfs_on_two_adapters_use_two_workers_and_follow_their_ports(daemon, 
     daemon.start('[[rdma]]\nexclude.names = "pf*"', interval=0.2)
     kubelet.expect(RDMA, names[0] + names[1])
     workers = [worker["name"] for worker in daemon.status()["workers"]]
-    assert workers == ["rdma", "rdma/0000:10:00", "rdma/0000:20:00"]
+    assert workers == ["kernel-log", "rdma", "rdma/0000:10:00", "rdma/0000:20:00"]
     assert len(daemon.cli("status").stdout.splitlines()) < 20
     for state, good, bad in (("DOWN", names[1], names[0]), ("ACTIVE", names[0] + names[1], [])):
         for name in ("pf0", *names[0]):

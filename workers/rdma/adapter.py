@@ -1,6 +1,7 @@
 """The worker of one physical adapter, with all of its functions."""
 
 import math
+import os
 import time
 import zlib
 from contextlib import suppress
@@ -9,11 +10,19 @@ from typing import Any
 from msgspec import Struct
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.messages import Host, Report
+from devwarden.proto.messages import Answer, Ask, Host, Report, Reprobe
 from devwarden.proto.status import Sample
 from devwarden.workers.host import events, sysfs
+from devwarden.workers.host.kernel_faults import KernelFaults, KernelMemo
 from devwarden.workers.rdma import nvlink, offers
-from devwarden.workers.rdma.condition import Condition, ReportedState, Uplink, debounce, with_uplink
+from devwarden.workers.rdma.condition import (
+    Condition,
+    ReportedState,
+    Uplink,
+    debounce,
+    with_findings,
+    with_uplink,
+)
 from devwarden.workers.rdma.hca import NODES, Hca
 from devwarden.workers.rdma.monitor import Monitor
 from devwarden.workers.rdma.prober import Prober
@@ -54,6 +63,7 @@ class Memo(Struct, frozen=True):
     histories: dict[str, dict[str, PortHistory]] = {}
     # This says, by PCI address, whether a function manages NVLink switches.
     nvlink_marks: dict[str, bool] = {}
+    kernel: KernelMemo = KernelMemo()
 
 
 class AdapterWorker(Worker[AdapterSpec]):
@@ -62,6 +72,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         last = recall(memo, Memo) or Memo()
         self._tracker = HcaTracker(self.tree, last.hcas)
         self._marks = last.nvlink_marks
+        self._kernel = KernelFaults(self, last.kernel)
         self._skipped: tuple[Skipped, ...] = ()
         # These two are keyed by HCA key.
         self._served: dict[str, tuple[Hca, list[Rule]]] = {}
@@ -119,6 +130,7 @@ class AdapterWorker(Worker[AdapterSpec]):
     def probe(self) -> Report:
         now = time.monotonic()
         polled, self._poll_at = now >= self._poll_at, self.due
+        self._hear_kernel()
         if polled and self._report and self._nothing_new(now):
             self.due = min(self.due, self._look_at)
             return self._report
@@ -138,6 +150,14 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._steady_pfs, self._facts_seen = self._find_steady_pfs(now), self.facts
         return self._describe()
 
+    def answer(self, ask: Ask) -> None:
+        """Clear what the kernel's log has said of an HCA. Whatever the probe still finds stays."""
+        assert isinstance(ask.question, Reprobe)
+        if hca := self._tracker.known.get(ask.question.clear):
+            self._kernel.clear(*self._functions_of(hca))
+            self._report = None
+        self.answers.append(Answer(ask.serial))
+
     def samples(self) -> tuple[Sample, ...]:
         now = time.monotonic()
         if now >= self._samples_due:
@@ -146,6 +166,26 @@ class AdapterWorker(Worker[AdapterSpec]):
             watched = (hca for key, hca in present.items() if key in monitors)
             self._samples = tuple(s for h in watched for s in monitors[h.key].samples(h, now))
         return self._samples
+
+    def _hear_kernel(self) -> None:
+        before, hcas = self._kernel.memo, self._tracker.known.values()
+        vfs = (self._functions_of(hca)[0] for hca in hcas if hca.is_vf_or_sf)
+        self._kernel.update([self.tree.path(folder) for folder in self.spec.functions], vfs)
+        if self._kernel.memo is not before:
+            self._report = None
+
+    def _functions_of(self, hca: Hca) -> tuple[str, str]:
+        """Return the folders of the HCA's own PCI function and of its PF."""
+        own = sysfs.pci_function(self.tree.path(hca.device))
+        return own, f"{os.path.dirname(own)}/{hca.pf_pci}"
+
+    def _condition(self, key: str) -> Condition:
+        """Combine a served HCA's probe with its PF's link and with what the kernel says."""
+        (hca, rules), kernel = self._served[key], self._kernel.memo
+        condition = with_uplink(self._uplink_of(hca, rules), self._reported[key].condition)
+        if kernel.failures or kernel.recent:
+            return with_findings(condition, list(self._kernel.findings(*self._functions_of(hca))))
+        return condition
 
     def _on_uevent(self, event: dict[str, str]) -> bool:
         subsystem, path = event.get("SUBSYSTEM", ""), event.get("DEVPATH", "")
@@ -300,8 +340,8 @@ class AdapterWorker(Worker[AdapterSpec]):
             return self._report
         self._inputs = histories, missing
         listed = [
-            (reported.hca, rules, with_uplink(self._uplink_of(hca, rules), reported.condition))
-            for key, (hca, rules) in self._served.items()
+            (reported.hca, rules, self._condition(key))
+            for key, (_, rules) in self._served.items()
             if (reported := self._reported[key]).condition is not _UNBOUND
         ]
         # An unserved PF warns through the note: a warning on each of its VFs would be too many.
@@ -315,6 +355,8 @@ class AdapterWorker(Worker[AdapterSpec]):
             offers.offers(listed, missing),
             self._skipped,
             note="; ".join((self._note, *dict.fromkeys(warnings))),
-            memo=Memo(tuple(self._tracker.known.values()), histories, self._marks),
+            memo=Memo(
+                tuple(self._tracker.known.values()), histories, self._marks, self._kernel.memo
+            ),
         )
         return self._report

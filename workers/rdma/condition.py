@@ -4,6 +4,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.workers.rdma.hca import Hca
+from devwarden.workers.runtime import health
+from devwarden.workers.runtime.health import HealthFinding
 
 
 class Condition(Struct, frozen=True):
@@ -71,3 +73,10 @@ def with_uplink(uplink: Uplink, own: Condition) -> Condition:
         return own
     details = {name: text for name, text in own.details.items() if name not in ("link", "idle")}
     return replace(own, fault=uplink.fault, details=details, unplugged=uplink.unplugged)
+
+
+def with_findings(own: Condition, found: list[HealthFinding]) -> Condition:
+    """Add what the kernel has said. A fault that it names is the cause of any that a probe sees."""
+    own = replace(own, warnings=(*own.warnings, *health.warnings(found)))
+    fault = "; ".join(health.failures(found))
+    return replace(own, fault=fault, unplugged=False) if fault else own

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from devwarden.proto.devices import Offer
-from devwarden.proto.facts import Drained
+from devwarden.proto.facts import Drained, KernelLog
 from devwarden.proto.kinds.rdma import RdmaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import of_kind
@@ -80,7 +80,8 @@ class RdmaScanner(Scanner[RdmaSpec]):
                 f"rdma/{adapter}",
                 "rdma.adapter:AdapterWorker",
                 AdapterSpec(adapter, tuple(hcas), self._functions.get(adapter, ()), rules),
-                needs=(Drained.topic_of(),),
+                needs=(Drained.topic_of(), KernelLog.topic_of()),
+                clears=True,
                 subject=", ".join(n for n in hcas if located[n].device == located[n].physical),
             )
             for adapter, hcas in sorted(names.items())

@@ -10,7 +10,13 @@ from contextlib import suppress
 
 from setproctitle import setproctitle
 
-CAPABILITIES = {"DAC_OVERRIDE": 1, "DAC_READ_SEARCH": 2, "NET_BIND_SERVICE": 10, "LEASE": 28}
+CAPABILITIES = {
+    "DAC_OVERRIDE": 1,
+    "DAC_READ_SEARCH": 2,
+    "NET_BIND_SERVICE": 10,
+    "LEASE": 28,
+    "SYSLOG": 34,
+}
 
 _PR_SET_PDEATHSIG = 1
 _PR_CAPBSET_DROP = 24
@@ -78,5 +84,7 @@ def keep_capabilities(names: Iterable[str]) -> None:
     header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
     held = (ctypes.c_uint32 * 6)()  # It has effective, permitted and inheritable, low then high.
     _libc.capget(header, held)
-    if _libc.capset(header, (ctypes.c_uint32 * 6)(held[0] & keep, held[1] & keep)):
+    masks = (keep, keep, 0, keep >> 32, keep >> 32, 0)
+    kept = (word & mask for word, mask in zip(held, masks, strict=True))
+    if _libc.capset(header, (ctypes.c_uint32 * 6)(*kept)):
         raise OSError(ctypes.get_errno(), "cannot drop capabilities")

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Attributes, Device, Marker, Offer, Placement, Resource, Scale
 from devwarden.proto.kinds.intel_gpu import KIND
-from devwarden.proto.messages import Host, Report
+from devwarden.proto.messages import Answer, Ask, Host, Report
 from devwarden.proto.settings import IntelGpu
 from devwarden.workers.gpu.intel import drm
 from devwarden.workers.host import events, pci, sysfs
+from devwarden.workers.host.kernel_faults import KernelFaults, KernelMemo
 from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker, recall
 from devwarden.workers.runtime.health import HealthFinding
@@ -25,11 +26,14 @@ class CardSpec(Struct, frozen=True):
     card: drm.Card
 
 
-class Wedge(Struct, frozen=True):
-    """A WEDGED uevent. The kernel shows it nowhere else, so it is kept until the driver rebinds."""
+class Memo(Struct, frozen=True):
+    """What the card's next worker must know. This is a stored format."""
 
-    recovery: str
-    binding: int
+    # A WEDGED uevent has named this way of recovery, under this binding of the driver. The kernel
+    # shows it nowhere else, so it is kept until the driver is bound anew.
+    recovery: str = ""
+    binding: int = 0
+    kernel: KernelMemo = KernelMemo()
 
 
 def resource(table: IntelGpu, driver: str) -> Resource:
@@ -41,7 +45,9 @@ def resource(table: IntelGpu, driver: str) -> Resource:
 class IntelCardWorker(Worker[CardSpec]):
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        self._wedge = recall(memo, Wedge)
+        last = recall(memo, Memo) or Memo()
+        self._wedge, self._binding = last.recovery, last.binding
+        self._kernel = KernelFaults(self, last.kernel)
         events.on_uevent(self, self._on_uevent)
 
     def _on_uevent(self, event: dict[str, str]) -> bool:
@@ -50,7 +56,7 @@ class IntelCardWorker(Worker[CardSpec]):
             return False
         # "none" announces a reset from which the driver has recovered by itself.
         if event.get("WEDGED", "none") != "none":
-            self._wedge = Wedge(event["WEDGED"], pci.binding(function))
+            self._wedge, self._binding = event["WEDGED"], pci.binding(function)
         return True
 
     def preview(self) -> tuple[Offer, ...]:
@@ -60,14 +66,21 @@ class IntelCardWorker(Worker[CardSpec]):
     def probe(self) -> Report:
         card = self.spec.card
         self._forget_old_wedge()
+        self._kernel.update([card.function])
+        memo = Memo(self._wedge, self._binding, self._kernel.memo)
         if sysfs.read(f"{card.function}/sriov_numvfs") not in ("", "0"):
             skipped = drm.skipped(card, "it has VFs, which are offered in its place")
-            return Report(skipped=(skipped,), memo=self._wedge)
-        return Report((self._offer(read_config=True),), memo=self._wedge)
+            return Report(skipped=(skipped,), memo=memo)
+        return Report((self._offer(read_config=True),), memo=memo)
+
+    def answer(self, ask: Ask) -> None:
+        """Clear what the kernel's log has said. Whatever the probe still finds stays."""
+        self._kernel.clear(self.spec.card.function)
+        self.answers.append(Answer(ask.serial))
 
     def _forget_old_wedge(self) -> None:
-        if self._wedge and self._wedge.binding != pci.binding(self.spec.card.function):
-            self._wedge = None
+        if self._wedge and self._binding != pci.binding(self.spec.card.function):
+            self._wedge, self._binding = "", 0
 
     def _offer(self, read_config: bool) -> Offer:
         device = self._device()
@@ -101,6 +114,7 @@ class IntelCardWorker(Worker[CardSpec]):
             yield HealthFinding("fail", fault)
         elif read_config and not pci.asleep(function) and pci.off_the_bus(function):
             yield HealthFinding("fail", "it does not answer on the PCI bus")
+        yield from self._kernel.findings(function)
 
     def _fault(self, device: Device) -> str:
         """Return the fault that names and links show. Nothing here can hang on the card."""
@@ -114,7 +128,7 @@ class IntelCardWorker(Worker[CardSpec]):
         if not self.tree.exists(f"/sys/class/drm/{card.name}"):
             return "its driver shows no DRM card; see the kernel log"
         if self._wedge:
-            return f"wedged (recovery: {self._wedge.recovery}); rebind its driver"
+            return f"wedged (recovery: {self._wedge}); rebind its driver"
         granted = {node.path for node in device.grant.nodes}
         # Compute needs the render node, so the card's own is not enough where there should be both.
         names = [name for name in sysfs.names(f"{card.device}/drm") if name.startswith("renderD")]

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
+from devwarden.proto.facts import KernelLog
 from devwarden.proto.kinds.intel_gpu import IntelSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.settings import IntelGpu
@@ -57,9 +58,9 @@ class IntelScanner(Scanner[IntelSpec]):
                 continue
             table = self.spec.tables[objections.index("")]
             spec = CardSpec(table, card)
-            units.append(
-                Unit(f"intel/{card.key}", "gpu.intel.card:IntelCardWorker", spec, subject=card.name)
-            )
+            worker, needs = "gpu.intel.card:IntelCardWorker", (KernelLog.topic_of(),)
+            name = f"intel/{card.key}"
+            units.append(Unit(name, worker, spec, needs, subject=card.name, clears=True))
             self._known[card.key] = card
         declared = [
             Offer(resource(table, ""))

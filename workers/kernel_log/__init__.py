@@ -1,0 +1,1 @@
+"""Follows the kernel's log for the workers of all devices."""
