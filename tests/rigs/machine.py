@@ -16,7 +16,8 @@ from subprocess import CompletedProcess
 from tests.rigs.programs import require
 from tests.rigs.waiting import wait_for
 
-# Nehalem, because the default model shows no thread siblings.
+# The CPU is a Nehalem, because the default model shows no thread siblings. The card behind the root
+# port is for PCIe errors, and has no driver until a test loads one.
 HARDWARE = """
     -machine q35 -nodefaults -display none -nic none -m 3G
     -cpu Nehalem -smp 8,sockets=2,cores=2,threads=2
@@ -25,11 +26,13 @@ HARDWARE = """
     -device virtio-gpu-pci -device virtio-rng-pci -device virtio-serial-pci
     -chardev socket,id=agent,path=agent.sock,server=on,wait=off
     -device virtserialport,chardev=agent,nr=1
+    -device pcie-root-port,id=port,chassis=1 -device bochs-display,bus=port,romfile=
     -monitor unix:monitor.sock,server=on,wait=off -serial file:console.log
 """
 KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet rw mitigations=off nokaslr nowatchdog no_timer_check tsc=reliable "
-    "cryptomgr.notests init_on_alloc=0 apparmor=0 audit=0 edd=off net.ifnames=0 panic=-1"
+    "cryptomgr.notests init_on_alloc=0 apparmor=0 audit=0 edd=off net.ifnames=0 panic=-1 "
+    "modprobe.blacklist=bochs"
 )
 
 
