@@ -9,7 +9,7 @@ from tests.rigs.guest import Guest
 GPU = "intel.com/gpu"
 CONFIG = '[health]\ndeadline = 60\nrecover_after = 0\n[[intel_gpu]]\nvendor = "1234"\n'
 # These are the status bits of a bad TLP, which is corrected, and of a fatal error of the data link.
-CORRECTED, FATAL = "-c port 0x40", "port 0x10"
+CORRECTED, FATAL = "-c rp0 0x40", "rp0 0x10"
 
 
 @pytest.fixture

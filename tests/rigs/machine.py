@@ -26,7 +26,7 @@ HARDWARE = """
     -device virtio-gpu-pci -device virtio-rng-pci -device virtio-serial-pci
     -chardev socket,id=agent,path=agent.sock,server=on,wait=off
     -device virtserialport,chardev=agent,nr=1
-    -device pcie-root-port,id=port,chassis=1 -device bochs-display,bus=port,romfile=
+    -device pcie-root-port,id=rp0,chassis=1 -device bochs-display,bus=rp0,romfile=
     -monitor unix:monitor.sock,server=on,wait=off -serial file:console.log
 """
 KERNEL_ARGUMENTS = (
