@@ -329,6 +329,11 @@ class SupervisedWorker:
             self._excused += starved
             self._kill_at += starved
             self._fault_at += starved
+        elif seen.runnable:
+            # A starved supervisor can come to its first look late, and it takes two to tell.
+            second_look = now + self._assignment.host.deadline / LOOKS_PER_DEADLINE
+            self._kill_at = max(self._kill_at, second_look)
+            self._fault_at = max(self._fault_at, second_look)
         self._look = now, seen
 
     def _tick(self) -> None:

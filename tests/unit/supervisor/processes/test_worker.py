@@ -59,8 +59,8 @@ class Life:
             self.processes.append(FakePipes(received, ended, self.loop.now))
             return self.processes[-1]
 
-        assignment = Assign(HOST, None, None, ())
-        return SupervisedWorker(UNIT, assignment, RunningClock(), spawn, connect, lambda _: None)
+        assignment, self.clock = Assign(HOST, None, None, ()), RunningClock()
+        return SupervisedWorker(UNIT, assignment, self.clock, spawn, connect, lambda _: None)
 
     def wait(self, seconds):
         for _ in range(round(seconds * 100)):
@@ -173,6 +173,16 @@ def test_a_worker_that_waits_for_a_cpu_is_mentioned_and_neither_failed_nor_kille
     assert "starved of CPU" in life.worker.problem().message
     life.processes[0].say(Beat(0))
     assert not life.worker.problem()
+
+
+def test_a_starved_worker_survives_one_long_turn_of_a_starved_supervisor(life):
+    life.report()
+    life.processes[0].runnable = True
+    for _ in range(6):  # Each of the other workers' messages has the clock read.
+        life.loop.now += 1
+        life.clock.now()
+    life.wait(3)
+    assert not life.worker.fault and not life.processes[0].closed
 
 
 def test_a_starved_worker_that_then_blocks_is_hung(life):
