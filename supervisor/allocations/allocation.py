@@ -1,4 +1,4 @@
-"""One allocation: who was given which IDs, and what they stood for when they were given."""
+"""An allocation says who was given which IDs, and what they stood for at the time."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -32,7 +32,9 @@ def split_id(device_id: str) -> tuple[str, int | None]:
 
 
 class Share(Struct, frozen=True, omit_defaults=True):
-    """One device's part in an allocation: IDs, hardware, or both. This is a stored format.
+    """A share is one device's part in an allocation: IDs, hardware, or both.
+
+    This is a stored format.
 
     In a bundle, and under a delegate, the IDs do not say which hardware a pod has. There the IDs
     and the hardware are separate shares.
@@ -69,7 +71,7 @@ class Share(Struct, frozen=True, omit_defaults=True):
 
 
 class HeldIds(Struct, frozen=True, dict=True):
-    """The IDs of one share, and who holds them."""
+    """This class has the IDs of one share, and who holds them."""
 
     share: Share
     ids: tuple[str, ...]
@@ -93,10 +95,10 @@ class HeldIds(Struct, frozen=True, dict=True):
 
 
 class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
-    """What one container holds of one resource. This is a stored format."""
+    """An allocation is what one container holds of one resource. This is a stored format."""
 
     resource: str
-    # They are empty while they are not known. It then holds any ID that one of its shares covers.
+    # They are sorted.
     ids: tuple[str, ...]
     shares: tuple[Share, ...] = ()
     # The kubelet replays this grant for as long as the pod lasts.
@@ -134,10 +136,9 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     def key(self) -> Key:
         if self.pod_uid:
             return self.resource, self.pod_uid, self.container
-        ids = self.ids or (self.pod, *(share.key for share in self.shares))
-        return self.resource, "", ",".join(ids)
+        return self.resource, "", ",".join(self.ids)
 
-    @property
+    @cached_property
     def resource_id(self) -> ResourceId:
         return ResourceId(self.resource, self.api)
 
@@ -197,26 +198,10 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
             found.setdefault(share, []).append(device_id)
         return tuple(HeldIds(share, tuple(ids), self.holder) for share, ids in found.items())
 
-    def covers(self, device_id: str) -> bool:
-        if self.ids:
-            return device_id in self.id_set
-        return any(share.covers(device_id) for share in self.shares)
-
-    def overlaps(self, ids: frozenset[str]) -> bool:
-        return not self.id_set.isdisjoint(ids) if self.ids else any(map(self.covers, ids))
-
     def shares_ids_with(self, other: "Allocation") -> bool:
         # Most allocations of a large pool lie in ranges of their own, which is quick to tell.
-        apart = self.ids and other.ids and (self._last < other._first or other._last < self._first)
-        return self.resource == other.resource and not apart and self.overlaps(other.id_set)
-
-    @cached_property
-    def _first(self) -> str:
-        return min(self.ids)
-
-    @cached_property
-    def _last(self) -> str:
-        return max(self.ids)
+        apart = self.ids[-1:] < other.ids[:1] or other.ids[-1:] < self.ids[:1]
+        return self.resource == other.resource and not (apart or self.id_set.isdisjoint(other.ids))
 
     @cached_property
     def encoded(self) -> msgspec.Raw:

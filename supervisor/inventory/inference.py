@@ -1,10 +1,10 @@
-"""Works out what an allocation stands for when its grant does not say.
+"""This module works out what an allocation stands for when its grant does not say.
 
 That is a grant of an earlier release or of the plugin that devwarden replaced, or one that only
 PodResources has told us of.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import get_args
 
@@ -22,10 +22,6 @@ from devwarden.supervisor.allocations.allocation import (
 from devwarden.supervisor.allocations.events import SharesFound
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
-
-
-def index_markers(devices: Iterable[Device]) -> dict[str, Marker]:
-    return {marker.text: marker for device in devices for marker in device.markers}
 
 
 def _texts(allocation: Allocation) -> Iterator[str]:
@@ -68,7 +64,7 @@ def infer(
         if key not in covered
     )
     kind = resource.kind if resource else allocation.kind
-    return SharesFound(key, tuple(shares), kind)
+    return SharesFound(key, tuple(dict.fromkeys(shares)), kind)
 
 
 def joined_members(

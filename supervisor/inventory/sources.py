@@ -1,7 +1,8 @@
-"""What each unit last said of its devices, and so which hardware the node has."""
+"""This module keeps what each unit last said, and so knows the node's hardware."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
+from functools import cached_property
 
 from msgspec import Struct
 
@@ -10,8 +11,8 @@ from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.inventory.nodes import Card
 
 
-class UnitDevices(Struct, frozen=True):
-    """What one unit has to say of its devices."""
+class UnitDevices(Struct, frozen=True, dict=True):
+    """This class holds what one unit has to say of its devices."""
 
     # This scanner is at the top of its tree of units.
     root: str
@@ -23,6 +24,18 @@ class UnitDevices(Struct, frozen=True):
     starting: bool = False
     # A scanner has the kind of its resources.
     kind: str = ""
+    # These say why an offer is not served through the API that the config asks for.
+    problems: tuple[str, ...] = ()
+
+    @cached_property
+    def parts(self) -> dict[str, set[str]]:
+        """Return the keys of each PF's VFs and SFs, offered or not."""
+        found = [(d.location.parent, d.key) for offer in self.offers for d in offer.devices]
+        parts: dict[str, set[str]] = {}
+        for parent, key in (*found, *((each.parent, each.key) for each in self.skipped)):
+            if parent:
+                parts.setdefault(parent, set()).add(key)
+        return parts
 
     def cards(self) -> Iterator[Card]:
         """Yield the hardware that has device nodes, offered or not."""
@@ -36,7 +49,7 @@ class UnitDevices(Struct, frozen=True):
 
 
 class Sources:
-    """The units that have reported, and the keys that they account for."""
+    """This class keeps the units that have reported, and the keys that they account for."""
 
     def __init__(self) -> None:
         self.by_unit: dict[str, UnitDevices] = {}

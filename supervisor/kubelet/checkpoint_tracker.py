@@ -1,4 +1,4 @@
-"""Tells the record what the kubelet's plugin folder says: its checkpoint, and its restarts."""
+"""This module tells the record of the kubelet's checkpoint, and of its restarts."""
 
 import asyncio
 import time
@@ -23,7 +23,7 @@ CATCH_UP = 0.01
 
 
 class CheckpointTracker:
-    """Reads the checkpoint whenever it changes, and tells the workers what has been granted."""
+    """The tracker reads each new checkpoint, and tells the workers what has been granted."""
 
     def __init__(
         self,
@@ -84,6 +84,14 @@ class CheckpointTracker:
         if self._problem or not self._stamp:
             return None
         return tuple(_holding(a) for a in self._record.live() if a.resource_id == resource)
+
+    def entries_by_pod(self) -> dict[str, list[object]]:
+        """Return the UID and IDs of each entry, by pod name. An unreadable file gives none."""
+        found: dict[str, list[object]] = {}
+        for each in self._record.live() if self._stamp and not self._problem else ():
+            if each.pod and each.pod_uid:
+                found.setdefault(each.pod, []).append((each.pod_uid, each.ids))
+        return found
 
     def facts(self, topics: set[str]) -> Iterator[Granted]:
         if Granted.topic_of() not in topics:

@@ -1,4 +1,4 @@
-"""Keeps one unit supplied with a worker: the deadline, the kill and the back-off."""
+"""This module keeps one unit supplied with a worker: the deadline, the kill and the back-off."""
 
 import asyncio
 import math
@@ -62,7 +62,7 @@ Connect = Callable[[Any, Callable[[Message], None], Callable[[str], None]], Pipe
 
 
 class SupervisedWorker:
-    """One unit's present worker process, its last report, and whether that can be believed."""
+    """This class keeps a unit's process and last report, and knows whether to believe that."""
 
     def __init__(
         self,
@@ -329,6 +329,11 @@ class SupervisedWorker:
             self._excused += starved
             self._kill_at += starved
             self._fault_at += starved
+        elif seen.runnable:
+            # A starved supervisor can come to its first look late, and it takes two to tell.
+            second_look = now + self._assignment.host.deadline / LOOKS_PER_DEADLINE
+            self._kill_at = max(self._kill_at, second_look)
+            self._fault_at = max(self._fault_at, second_look)
         self._look = now, seen
 
     def _tick(self) -> None:

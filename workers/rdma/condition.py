@@ -4,6 +4,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.workers.rdma.hca import Hca
+from devwarden.workers.runtime import health
+from devwarden.workers.runtime.health import HealthFinding
 
 
 class Condition(Struct, frozen=True):
@@ -36,7 +38,7 @@ class Uplink(Struct, frozen=True):
 
 
 class ReportedState(Struct, frozen=True):
-    """What is reported of an HCA. During setup or teardown, that is its last good condition."""
+    """Holds what is reported of an HCA: during setup or teardown, its last good condition."""
 
     hca: Hca
     condition: Condition
@@ -71,3 +73,10 @@ def with_uplink(uplink: Uplink, own: Condition) -> Condition:
         return own
     details = {name: text for name, text in own.details.items() if name not in ("link", "idle")}
     return replace(own, fault=uplink.fault, details=details, unplugged=uplink.unplugged)
+
+
+def with_findings(own: Condition, found: list[HealthFinding]) -> Condition:
+    """Add what the kernel has said. A fault that it names is the cause of any that a probe sees."""
+    own = replace(own, warnings=(*own.warnings, *health.warnings(found)))
+    fault = "; ".join(health.failures(found))
+    return replace(own, fault=fault, unplugged=False) if fault else own

@@ -1,4 +1,4 @@
-"""One resource as the device plugin API lists it: IDs with their health, within 4 MiB."""
+"""The device plugin API lists a resource as IDs with their health, within 4 MiB."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -15,7 +15,7 @@ from devwarden.supervisor.system.problems import Problems
 
 
 class DeviceList:
-    """The IDs of one snapshot. It never changes, and answers every RPC."""
+    """This class lists the IDs of one snapshot. It never changes, and answers every RPC."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
@@ -78,7 +78,7 @@ class DeviceList:
         for device_id in dict.fromkeys(ids):
             run = self.ids.find(device_id)
             if not run:
-                raise self._unknown(device_id)
+                raise Refusal(f"{self.resource.name}: unknown device {device_id[:100]!r}")
             if run.reason and (check_health or run.retired):
                 raise self.unhealthy(device_id, run.reason)
             if not self.resource.bundle:
@@ -97,9 +97,6 @@ class DeviceList:
     def unhealthy(self, device_id: str, reason: str) -> Refusal:
         return Refusal(f"{self.resource.name}: device {device_id} is Unhealthy: {reason}")
 
-    def _unknown(self, device_id: str) -> Refusal:
-        return Refusal(f"{self.resource.name}: unknown device {device_id[:100]!r}")
-
     def _spanning(self, picked: Mapping[str, int]) -> Refusal:
         devices = (e.device for e in self.snapshot.entries if e.device.key in picked)
         spans = ", ".join(f"{picked[device.key]} on {device.name}" for device in devices)
@@ -110,7 +107,7 @@ class DeviceList:
 
 
 class DeviceLists:
-    """The list of each published resource. One that is too large is refused alone."""
+    """This class keeps each published resource's list. One that is too large is refused alone."""
 
     def __init__(self, problems: Problems) -> None:
         # The kubelet may be sent these lists, by resource name.
