@@ -78,7 +78,8 @@ def _warnings(status: Status) -> Iterator[Finding]:
         for text in device.warnings:
             names.setdefault((device.resource, text), []).append(device.name)
     for (resource, text), own in names.items():
-        yield Finding("warning", resource, f"{fold_names(own)[:200]}: {text}")
+        more = f"`devwarden status {own[0]}` has more"
+        yield Finding("warning", resource, f"{fold_names(own)[:200]}: {text}", more)
 
 
 def _sockets(settings: Settings) -> Iterator[Finding]:

@@ -198,3 +198,27 @@ def test_check_says_what_the_runtime_will_do(daemon, driver, host, runtime, node
     assert found["Container Toolkit"].startswith(level) and words in found["Container Toolkit"]
     assert ("GPU isolation" in found) == bool(leak) and leak in found.get("GPU isolation", "")
     assert result.returncode == (2 if level == "error" else 0)
+
+
+def test_check_does_not_advise_shutting_the_variable_while_a_card_needs_it(
+    daemon, driver, host, runtime
+):
+    first, second = driver.add(), driver.add()
+    put(host.root / SPEC, spec(nodes_of(first) | {second.uuid: "/dev/nvidia0"}))
+    daemon.configure(f"[nvidia]\n{runtime.table}")
+    said = daemon.cli("check", env=driver.env).stdout
+    assert "warning Container Toolkit: its CDI spec has only some" in said
+    assert f"fix: make CDI work (no CDI spec is right about {second.address}" in said
+    assert f"warning {GPU}: gpu1: its CDI spec gives /dev/nvidia0" in said
+
+
+def test_a_claim_has_names_for_all_its_cards_or_for_none(daemon, driver, host, cluster):
+    cards = [driver.add() for _ in range(4)]
+    put(host.root / SPEC, spec(nodes_of(*cards[:3])))
+    daemon.start(f"[nvidia]\n{cluster.config(GPU)}", env=driver.env)
+    wait_for(lambda: len(cluster.api.devices()) == 4, "the slices")
+    names = sorted(cluster.api.devices(), key=lambda name: cluster.attributes(name)["index"])
+    cluster.start("listed", gpus=" ".join(names[:2]))
+    cluster.start("partly", gpus=" ".join(names[2:]))
+    given = cluster.cdi_names("listed") + cluster.cdi_names("partly")
+    assert [n for n in given if n.startswith(GPU)] == [f"{GPU}={card.uuid}" for card in cards[:2]]

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from devwarden.proto.facts import Finding, RuntimeSetup
 from devwarden.proto.files.documents import BadFile, read_text
 from devwarden.proto.kinds.nvidia import NvidiaSpec
-from devwarden.workers.gpu.nvidia import compat, toolkit
-from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecReader
+from devwarden.workers.gpu.nvidia import compat, offers, procfs, selection, toolkit
+from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecDevice, SpecReader
 from devwarden.workers.gpu.nvidia.toolkit import VARIABLE, Delivery
 from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.runtime.base import Worker
@@ -25,16 +25,38 @@ def findings(worker: Worker[Any], spec: NvidiaSpec) -> Iterator[Finding]:
     tree, setup = worker.tree, worker.fact(RuntimeSetup) or RuntimeSetup()
     devices = SpecReader(tree).devices(setup)
     delivery = toolkit.delivery(tree, spec, setup, devices)
-    flaws = sorted(device.flaw for device in devices.values())
-    # Where only some devices are in the specs, the others have warnings of their own.
-    spec_trouble = flaws[0] if flaws else f"no CDI spec has {KIND} by UUID; {REFRESH}"
-    obstacle = (setup.no_cdi if spec.table.cdi_names else toolkit.why_no_cdi(spec, setup)) or (
-        spec_trouble
-    )
+    served, unserved = _coverage(tree, spec, devices)
+    flaws = sorted(filter(None, (device.flaw for device in devices.values())))
+    stale = flaws[0] if flaws else f"no CDI spec is right about {unserved or KIND}; {REFRESH}"
+    no_cdi = setup.no_cdi if spec.table.cdi_names else toolkit.why_no_cdi(spec, setup)
+    obstacle = no_cdi or ("" if served and not unserved else stale)
     is_present = bool(devices) or toolkit.is_installed(tree)
-    yield _own_cards(setup, delivery, obstacle, is_present=is_present)
+    if served and unserved and not no_cdi:
+        yield Finding("warning", _SUBJECT, "its CDI spec has only some of the GPUs", stale)
+    else:
+        yield _own_cards(setup, delivery, obstacle, is_present=is_present)
     if delivery.variable in ("all", "class"):
         yield _other_cards(tree, setup, delivery, obstacle)
+
+
+def _coverage(tree: Tree, spec: NvidiaSpec, devices: dict[str, SpecDevice]) -> tuple[bool, str]:
+    """Return whether the specs are right about any card, and the address of one that they miss.
+
+    A MIG instance stands for its card here. One that the specs lack has a warning of its own.
+    """
+    good = {uuid: device.nodes for uuid, device in devices.items() if not device.flaw}
+    cards = (procfs.identity(tree, address) for address in procfs.addresses(tree))
+    found = {
+        card.address: any(
+            (uuid == card.uuid or uuid.startswith("MIG-"))
+            and (not nodes or set(offers.own_nodes(card)) <= set(nodes))
+            for uuid, nodes in good.items()
+        )
+        for card in cards
+        if card.uuid and not selection.objection(spec.table, card)
+    }
+    missed = next((address for address, is_served in found.items() if not is_served), "")
+    return any(found.values()) if found else bool(good), missed
 
 
 def _configure(setup: RuntimeSetup) -> str:
