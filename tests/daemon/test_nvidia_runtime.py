@@ -217,7 +217,7 @@ def test_a_claim_has_names_for_all_its_cards_or_for_none(daemon, driver, host, c
     put(host.root / SPEC, spec(nodes_of(*cards[:3])))
     daemon.start(f"[nvidia]\n{cluster.config(GPU)}", env=driver.env)
     wait_for(lambda: len(cluster.api.devices()) == 4, "the slices")
-    names = sorted(cluster.api.devices(), key=lambda name: cluster.attributes(name)["index"])
+    names = [card.uuid.lower() for card in cards]
     cluster.start("listed", gpus=" ".join(names[:2]))
     cluster.start("partly", gpus=" ".join(names[2:]))
     given = cluster.cdi_names("listed") + cluster.cdi_names("partly")
