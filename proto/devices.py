@@ -43,6 +43,8 @@ class Location(Struct, frozen=True, gc=False, omit_defaults=True):
     core: int | None = None
     # These are the PCI addresses at the far ends of its NVLinks.
     peers: tuple[str, ...] = ()
+    # An HCA's traffic to GPUs goes through the function with this path, if it has such a one.
+    dma_path: tuple[str, ...] = ()
 
 
 class Place(Struct, frozen=True, gc=False):

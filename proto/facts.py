@@ -79,6 +79,29 @@ class RuntimeCdi(BaseFact, frozen=True):
         return any(phrase in self.objection for phrase in phrases)
 
 
+class RuntimeSetup(BaseFact, frozen=True):
+    """Says how the container runtime is set up. This is a stored format."""
+
+    # This is its name and version, or "" while none has answered.
+    runtime: str = ""
+    # This says why it acts on no CDI names at all, or is "" if it does.
+    no_cdi: str = ""
+    # It reads specs in these folders, of which a later one wins. With none, it has the usual ones.
+    cdi_dirs: tuple[str, ...] = ()
+    # It cannot read version 0.7 of CDI's format.
+    reads_only_old_cdi: bool = False
+    # A pod that names no RuntimeClass gets this handler.
+    default_handler: str = ""
+    # This gives the program that runs each handler's containers, or "" where that is not known.
+    programs: dict[str, str] = {}
+
+
+class KubeletCdi(BaseFact, frozen=True):
+    """Says whether the kubelet passes CDI names on. One that does not drops them in silence."""
+
+    passes_names: bool = True
+
+
 class Drained(BaseFact, frozen=True):
     """Lists the keys of the drained devices, whose workers let go of their drivers."""
 
@@ -145,7 +168,11 @@ class Holding(Struct, frozen=True):
     env: dict[str, str]
     # These are the paths of its device nodes. CDI may bring more.
     nodes: tuple[str, ...] = ()
-    has_cdi: bool = False
+    # These are all its CDI names.
+    cdi: tuple[str, ...] = ()
+    # This is "namespace/name", once that is known.
+    pod: str = ""
+    of_claim: bool = False
 
 
 class Granted(BaseFact, frozen=True):
@@ -249,7 +276,7 @@ class DeviceEvent(Struct, frozen=True):
     device: str
     key: str
     resources: tuple[str, ...]
-    # This says why it is Unhealthy now, or is "" if it is not.
+    # This says why it is Unhealthy now, or is "" if it is not. A warning has its text here.
     reason: str
     pods: tuple[Holder, ...]
     # It is the same when the event is repeated, and no other event has it.
@@ -323,6 +350,8 @@ class DeclaredPlaces(BaseFact, frozen=True):
 
 # A finding with this subject matters only on a node with several kinds of device.
 TOPOLOGY_MANAGER = "Topology Manager"
+# One with this subject matters only where both GPUs and HCAs are served.
+GPUDIRECT = "GPUDirect RDMA"
 
 
 class Finding(Struct, frozen=True):
@@ -350,6 +379,8 @@ Fact = (
     | Slices
     | SlicesPublished
     | RuntimeCdi
+    | RuntimeSetup
+    | KubeletCdi
     | Drained
     | KernelLog
     | GpuCard

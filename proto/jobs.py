@@ -3,8 +3,9 @@
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from devwarden.proto.facts import Census, DeviceEvents, PodQuestions, Slices
+from devwarden.proto.facts import Census, DeviceEvents, PodQuestions, RuntimeSetup, Slices
 from devwarden.proto.kinds import KINDS, scanners, with_default_tables
 from devwarden.proto.kinds.entry import DelegateSpec
 from devwarden.proto.messages import Unit
@@ -108,18 +109,24 @@ def kube(settings: Settings, purpose: Literal["serve", "look", "check"]) -> list
 
 def _container_runtime(s: Settings) -> list[Unit]:
     """Return the unit that asks the runtime, unless there is none to ask or nothing to ask it."""
-    socket = s.cdi.cri_socket or next(
-        (table.cri_socket for table in (s.dra, s.cpu) if table and table.cri_socket), ""
-    )
     serves_claims = bool(s.dra and s.dra.resources)
     # Claims outlive [dra], and only a node with a kubeconfig can have any.
-    is_of_use = s.cdi.enabled is not False or s.node.kubeconfig
-    if not (serves_claims or (is_of_use and (socket or s.paths.is_real_root))):
+    is_of_use = s.cdi.enabled is not False or bool(s.node.kubeconfig)
+    is_of_use |= any(RuntimeSetup.topic_of() in unit.needs for unit in scanners(s))
+    if not (serves_claims or (is_of_use and s.may_have_runtime)):
         return []
     folders = s.cdi.dir, s.paths.plugin_dir, s.node.kubelet_root
-    spec = RuntimeSpec(socket, *folders, serves_claims, forced=bool(s.cdi.enabled))
+    spec = RuntimeSpec(s.cri_socket, *folders, serves_claims, forced=bool(s.cdi.enabled))
     worker, needs = "containers.worker:RuntimeWorker", (PodQuestions.topic_of(),)
     return [Unit(CONTAINER_RUNTIME, worker, spec, needs, patience=10)]
+
+
+def runtime_for_survey(s: Settings) -> list[Unit]:
+    """Return that unit for a look at the node, where it only informs the other workers."""
+    return [
+        replace(unit, spec=replace(unit.spec, serves_claims=False, forced=False))
+        for unit in _container_runtime(s)
+    ]
 
 
 def helpers(s: Settings) -> list[Unit]:

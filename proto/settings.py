@@ -22,7 +22,8 @@ PciId = Annotated[str, Meta(description="PCI ID")]
 Action = Literal["fail", "warn", "off"]
 DeviceEventKind = Literal["failed", "recovered", "drained", "undrained"]
 PodEventKind = Literal["pod_rejected", "pod_crashing", "pod_rolled_back", "pod_moved"]
-EventKind = Literal[DeviceEventKind, PodEventKind]
+WarningEventKind = Literal["warning", "warning_cleared"]
+EventKind = Literal[DeviceEventKind, WarningEventKind, PodEventKind]
 # An argument is taken as it is written, with any spaces around it.
 Argument = Annotated[str, Meta(description="argument")]
 MAX_HOOKS = 16
@@ -146,6 +147,8 @@ class Rdma(DeviceTable, frozen=True):
     umad: bool = False
     issm: bool = False
     library_env: bool = False
+    # With `library_env`, grant the host's GID index. If this is left out, only with one slot.
+    gid_index: bool | None = None
     link: LinkRules = LinkRules()
     expected: Expected = 0
 
@@ -259,7 +262,8 @@ class Nvidia(DeviceTable, frozen=True):
     cards: tuple[GpuCards, ...] = ()
     expected: Expected = 0
     device_nodes: bool = False
-    cdi_names: bool = False
+    # If this is left out, the toolkit's CDI names are granted wherever they are known to work.
+    cdi_names: bool | None = None
     rules: GpuRules = GpuRules()
     ignored_xids: tuple[int, ...] = (13, 31, 43, 45, 68, 109)
     # These keep a card out until it has been reset. Any other does for `xid_hold` seconds.
@@ -417,6 +421,16 @@ class Settings(Table, frozen=True):
         for name, count in Counter(names).items():
             if count > 1:
                 raise ValueError(f"two tables serve {name}; give each its own resource")
+
+    @property
+    def cri_socket(self) -> str:
+        tables = self.cdi, self.dra, self.cpu
+        return next((table.cri_socket for table in tables if table and table.cri_socket), "")
+
+    @property
+    def may_have_runtime(self) -> bool:
+        """Under another host root, a container runtime is asked only if its socket is named."""
+        return bool(self.cri_socket) or self.paths.is_real_root
 
 
 # A device table's field is a `tuple[Table, ...]` if it may repeat, and otherwise a `Table | None`.

@@ -66,6 +66,8 @@ class DeviceStatus(Struct, frozen=True):
     nvlink_peers: tuple[str, ...] = ()
     # These prepared claims have it.
     claims: tuple[str, ...] = ()
+    # It is good again, and will be Healthy in this many seconds if it stays so.
+    recovers_in: float | None = None
     # These two are filled in only when the request names the device, and the grant in `discover`.
     history: tuple[Change, ...] = ()
     grant: Grant | None = None

@@ -32,6 +32,7 @@ from devwarden.supervisor.observers.events import EventLog
 from devwarden.supervisor.observers.facts import capacity
 from devwarden.supervisor.observers.isolation import IsolationOrders
 from devwarden.supervisor.observers.readiness import Readiness
+from devwarden.supervisor.observers.warnings import WarningReporter
 from devwarden.supervisor.parts import Parts, assemble
 from devwarden.supervisor.processes.forkserver import Forkserver
 from devwarden.supervisor.processes.spawner import START_LIMIT, Spawner
@@ -114,7 +115,7 @@ class Daemon:
         )
         self._systemd = readiness.systemd
         facts: list[FactSource] = [
-            *(each.facts for each in (events, dra, checkpoint, pods, runtime)),
+            *(each.facts for each in (events, dra, checkpoint, pods, runtime, self._specs)),
             partial(census, inventory, history, units, readiness),
             partial(capacity, inventory, record, reports, plugin.is_registered),
         ]
@@ -125,6 +126,7 @@ class Daemon:
             IsolationOrders(config, units, reports, problems),
             parts.layouts,
             readiness,
+            WarningReporter(inventory, events, readiness, config),
             ChangeReporter(history, events, drains, readiness, hold, config, schedule),
         ]
         self._refresher = Refresher(parts, facts, runtime, [plugin, dra], observers)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from devwarden.proto.facts import Granted, Listing, MigStrategy
+from devwarden.proto.facts import Granted, KubeletCdi, Listing, MigStrategy, RuntimeSetup
 from devwarden.proto.kinds.entry import FLAG, NAME, NUMBER, ConfigFile, DelegateSpec, DeviceKind
 from devwarden.proto.settings import Compat, GpuCards, GpuSelector, NodeInfo, Nvidia, Settings
 
@@ -19,11 +19,17 @@ class NvidiaSpec(Struct, frozen=True):
     compat_file: str = ""
     # Containers' cpusets may be updated.
     pinning: bool = False
+    # This is `[cdi] enabled`.
+    cdi: bool | None = None
+    # A worker is asking the container runtime for its setup.
+    asks_runtime: bool = False
 
 
 def _spec(s: Settings, configured: bool) -> NvidiaSpec | None:
     file, pinning = s.compat.nvidia_config if s.compat else "", s.cpu and s.cpu.pinning != "off"
-    spec = NvidiaSpec(s.nvidia or Nvidia(), s.node, file, bool(pinning))
+    spec = NvidiaSpec(
+        s.nvidia or Nvidia(), s.node, file, bool(pinning), s.cdi.enabled, s.may_have_runtime
+    )
     return spec if s.nvidia or file else None
 
 
@@ -71,6 +77,7 @@ KIND = DeviceKind(
     },
     files=(PLUGIN_FILE,),
     redact_memo=lambda memo, redact: {"text": redact.file(memo["text"], PLUGIN_FILE)},
+    scanner_needs=(RuntimeSetup.topic_of(), KubeletCdi.topic_of(), Granted.topic_of()),
     labels_need=(MigStrategy.topic_of(),),
     durable=True,
     delegate=_volcano,

@@ -4,6 +4,8 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
+from msgspec.structs import replace
+
 from devwarden.proto import cpulist
 from devwarden.proto.devices import Grant, Join, natural
 
@@ -52,7 +54,9 @@ def join(parts: Iterable[Part], joins: Mapping[str, Join]) -> Grant:
         for name, given in _values(parts).items()
         if joins.get(name) != "same" or [t for t, _ in given] == [given[0][0]] * len(parts)
     }
-    return _together([grant for _, grant, _ in parts], env)
+    whole = _together([grant for _, grant, _ in parts], env)
+    # Another program's spec may override the variables, on which a device without a name depends.
+    return whole if all(grant.cdi for _, grant, _ in parts) else replace(whole, cdi=())
 
 
 def join_resources(grants: Sequence[Grant], joins: Mapping[str, Join]) -> Grant:

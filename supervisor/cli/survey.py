@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.atomic import replace_file
 from devwarden.proto.facts import Fact
-from devwarden.proto.jobs import KUBE, kube
+from devwarden.proto.jobs import KUBE, kube, runtime_for_survey
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Status
@@ -49,6 +49,7 @@ def survey(
     logging.disable()
     if not any(unit.name == KUBE for unit in helpers):
         helpers = [*helpers, *kube(settings, "look")]
+    helpers = [*helpers, *runtime_for_survey(settings)]
     with tempfile.TemporaryDirectory(prefix="devwarden-", ignore_cleanup_errors=True) as scratch:
         run_dir = _lasting_run_dir(settings.paths) or scratch
         # A process that outlived us with our stderr would keep a script waiting for its end.

@@ -1,5 +1,6 @@
 """This module builds the status that commands and metrics are given, from memory."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -157,5 +158,6 @@ def _device(
         attributes=device.attributes,
         place=machine.places.get(device.key) or Place(device.location.numa),
         cache=device.location.cache,
+        recovers_in=record.recovers_in(time.monotonic()),
         nvlink_peers=tuple(machine.devices[key].name for key in machine.links.get(device.key, ())),
     )

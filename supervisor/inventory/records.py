@@ -51,6 +51,12 @@ class DeviceRecord:
             self.transitions += last is not None
         return True
 
+    def recovers_in(self, now: float) -> float | None:
+        """Return the seconds until it is Healthy, if `recover_after` is all that it waits for."""
+        due = self.verdict.recovers_at
+        only_waits = self.entry and self.entry.reason == self.verdict.reason
+        return max(due - now, 0) if due is not None and only_waits else None
+
     def log_health(self, resource: ResourceId, holders: Iterable[Holder]) -> None:
         assert self.entry
         device, reason = self.entry.device, self.entry.reason

@@ -137,5 +137,7 @@ def _holding(allocation: Allocation) -> Holding:
         size,
         allocation.grant.env,
         tuple(node.path for node in allocation.grant.nodes),
-        bool(allocation.grant.cdi or allocation.cdi_names),
+        (*allocation.cdi_names, *allocation.grant.cdi),
+        allocation.pod,
+        allocation.api == "dra",
     )

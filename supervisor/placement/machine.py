@@ -40,6 +40,16 @@ def _from_sysfs(numa: int | None, path: tuple[str, ...]) -> Place:
     return Place(numa, path[0] if path else "", switches)
 
 
+def declared_place(
+    declared: Mapping[str, Place], address: str, pcie_path: tuple[str, ...]
+) -> Place | None:
+    """Return where a topology file puts a function, its PF, or another port of its card."""
+    # A VF's path ends in its PF's address.
+    pf = pcie_path[-1] if pcie_path else address
+    ports = (f"{pf[:-1]}{function}" for function in range(8)) if declared else ()
+    return next((declared[each] for each in (address, pf, *ports) if each in declared), None)
+
+
 class Machine:
     """A machine has the served devices' places, by key.
 
@@ -142,8 +152,6 @@ class Machine:
         return Counter(numa for key in keys if (numa := self.places[key].numa) is not None)
 
     def _place(self, device: Device) -> Place:
-        # A VF's path ends in its PF's address.
-        for address in (device.attributes.pci_address, *device.location.pcie_path[-1:]):
-            if address in self.declared:
-                return self.declared[address]
-        return _from_sysfs(device.location.numa, device.location.pcie_path)
+        location = device.location
+        declared = declared_place(self.declared, device.attributes.pci_address, location.pcie_path)
+        return declared or _from_sysfs(location.numa, location.dma_path or location.pcie_path)

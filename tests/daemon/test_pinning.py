@@ -406,12 +406,14 @@ def test_memory_follows_the_exclusive_cpus_of_new_containers_only(node, host, me
     node.wait_cpus(own="4")
     shared = node.runtime.run("app", "shared")
     node.wait_cpus(own="4", shared="2")
+    # A GPU's driver has brought its memory online, as a node with no CPUs.
+    put(host.sys / "devices/system/node/has_memory", "0-1,10")
     mixed = node.runtime.run("app", "mixed")
     node.wait_cpus(own="4", shared="2", mixed="2,5")
     put(host.sys / "devices/system/node/has_memory", 0)
     no_memory = node.runtime.run("app", "init")
     node.wait_cpus(own="4", shared="2", mixed="2,5", init="6")
-    assert [box.mems for box in (at_work, shared, mixed, no_memory)] == ["", "", "1", ""]
+    assert [box.mems for box in (at_work, shared, mixed, no_memory)] == ["", "", "1,10", ""]
 
 
 def test_no_update_cuts_a_container_off_from_its_gpu(node, kubelet, host, folder):

@@ -137,12 +137,19 @@ def test_the_gid_index_is_granted_only_where_one_is_right_for_all(daemon, kubele
     envs = kubelet.allocate(RDMA, "mlx5_1", "mlx5_0").envs
     assert envs["RDMA_NETDEVS_TENCENT_COM_RDMA"] == "eth0,eth1"
 
+    # Pods that share a port have addresses of their own, and so other indexes.
+    daemon.reload('[[rdma]]\nlibrary_env = true\nslots = 2\nselect.names = "mlx5_3"')
+    add_roce(host, 3, "10.0.3.7")
+    wait_for(lambda: "mlx5_3::1" in kubelet.free(RDMA), "the slots")
+    assert indexes("mlx5_3::1") == {None}
+
 
 def test_a_granted_gid_index_that_has_gone_wrong_is_a_problem(daemon, kubelet, host):
     add_roce(host, 0, "10.0.0.7")
     kubelet.serve_pod_resources()
     daemon.start(
-        f'[[rdma]]\nlibrary_env = true\nslots = 2\n[node]\nkubelet_root = "{kubelet.root}"'
+        "[[rdma]]\nlibrary_env = true\nslots = 2\ngid_index = true\n"
+        f'[node]\nkubelet_root = "{kubelet.root}"'
     )
     kubelet.allocate(RDMA, "mlx5_0::0")
     kubelet.pods["ml/old"] = {RDMA: ["mlx5_0::0"]}

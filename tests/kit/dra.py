@@ -187,6 +187,9 @@ class Cluster:
         self._devices.pop(claim, None)
         self._write_state()
 
+    def cdi_names(self, claim):
+        return [name for device in self._devices[claim] for name in device.cdi_device_ids]
+
     def given(self, claim, request=""):
         """The variables and nodes of a container that starts now. None: it cannot."""
         known = {}

@@ -14,7 +14,7 @@ from devwarden.proto.messages import Answer, Ask, Host, Report, Reprobe
 from devwarden.proto.status import Sample
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.host.kernel_faults import KernelFaults, KernelMemo
-from devwarden.workers.rdma import nvlink, offers
+from devwarden.workers.rdma import data_direct, nvlink, offers
 from devwarden.workers.rdma.condition import (
     Condition,
     ReportedState,
@@ -72,6 +72,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         last = recall(memo, Memo) or Memo()
         self._tracker = HcaTracker(self.tree, last.hcas)
         self._marks = last.nvlink_marks
+        self._dma_paths: dict[str, tuple[str, ...]] = {}
         self._kernel = KernelFaults(self, last.kernel)
         self._skipped: tuple[Skipped, ...] = ()
         # These two are keyed by HCA key.
@@ -125,7 +126,7 @@ class AdapterWorker(Worker[AdapterSpec]):
             (hca, rules, _UNBOUND if key in self._tracker.unbound else Condition())
             for key, (hca, rules) in self._served.items()
         )
-        return offers.offers(unprobed, offers.missing_nodes(self.tree, self.spec.rules))
+        return offers.offers(unprobed, offers.missing_nodes(self.tree, self.spec.rules), {})
 
     def probe(self) -> Report:
         now = time.monotonic()
@@ -288,6 +289,8 @@ class AdapterWorker(Worker[AdapterSpec]):
             self._survey()
         if not self._selected:
             self._marks = nvlink.read_marks(self.tree, self._tracker.present.values(), self._marks)
+            present = self._tracker.present.values()
+            self._dma_paths = data_direct.dma_paths(self.tree, present, self._dma_paths)
             self._select()
         drained = self.drained()
         if verbs := self._prober.verbs:
@@ -352,7 +355,7 @@ class AdapterWorker(Worker[AdapterSpec]):
             for warning in uplink.warnings
         )
         self._report = Report(
-            offers.offers(listed, missing),
+            offers.offers(listed, missing, self._dma_paths),
             self._skipped,
             note="; ".join((self._note, *dict.fromkeys(warnings))),
             memo=Memo(

@@ -14,6 +14,7 @@ CAPABILITIES = {
     "DAC_OVERRIDE": 1,
     "DAC_READ_SEARCH": 2,
     "NET_BIND_SERVICE": 10,
+    "SYS_ADMIN": 21,
     "LEASE": 28,
     "SYSLOG": 34,
 }

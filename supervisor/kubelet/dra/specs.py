@@ -61,9 +61,11 @@ def _by_request(claim: Claim) -> dict[str, dict[str, str]]:
 
 def parts(claim: Claim) -> list[Part]:
     uid, envs, found = _safe(claim.ref.uid), _by_request(claim), []
+    names = joined(claim.devices).cdi
     for device in claim.devices:
         choice, own = device.choice, device.grant
-        grant = Grant(own.nodes, own.mounts, envs[choice.request], own.cdi)
+        cdi = tuple(name for name in own.cdi if name in names)
+        grant = Grant(own.nodes, own.mounts, envs[choice.request], cdi)
         # With admin access, two requests can have one device.
         name = f"{choice.device}_{uid}" + f"_{choice.request}" * choice.admin
         found.append(Part(choice.request, choice.device, name, grant, device.stale))
@@ -86,7 +88,8 @@ def clashes(claims: Iterable[Claim]) -> Iterator[str]:
     given: dict[tuple[str, str], list[dict[str, str]]] = {}
     for claim in claims:
         for user in claim.users:
-            devices = given_to(user, claim.devices)
+            # A device that another program's CDI spec delivers does not depend on its variables.
+            devices = [each for each in given_to(user, claim.devices) if not each.grant.cdi]
             groups = [[d for d in devices if d.choice.request == r] for r in user.requests]
             envs = (joined(group).env for group in groups or [devices])
             given.setdefault((user.pod, user.container), []).extend(envs)

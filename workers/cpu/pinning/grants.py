@@ -44,7 +44,7 @@ def entitlements(holdings: Collection[Holding], table: Cpu) -> Grants:
 
 
 def _lacks_gpu_nodes(holding: Holding) -> bool:
-    if holding.has_cdi or not (gpus := holding.env.get("NVIDIA_VISIBLE_DEVICES")):
+    if holding.cdi or not (gpus := holding.env.get("NVIDIA_VISIBLE_DEVICES")):
         return False
     cards = sum(bool(re.fullmatch(r"/dev/nvidia\d+", path)) for path in holding.nodes)
     return cards < max(gpus.count("GPU-"), 1) or "/dev/nvidia-uvm" not in holding.nodes

@@ -21,6 +21,8 @@ class PinningSpec(Struct, frozen=True):
     exclusive: tuple[int, ...]
     # This pairs each CPU with its NUMA node, and is empty unless `pin_memory` is on.
     nodes: tuple[tuple[int, int], ...] = ()
+    # These NUMA nodes have memory and no CPUs. The worker fills them in.
+    cpuless_nodes: tuple[int, ...] = ()
 
 
 def pinning_units(spec: PinningSpec, real_root: bool) -> tuple[Unit, ...]:

@@ -127,17 +127,19 @@ class PinningWorker(Worker[PinningSpec]):
         drained = self.drained()
         # Use the shared CPUs that a new grant would name. If none is left, use the whole pool.
         shared = tuple(c for c in self.spec.shared if c not in held and f"cpu{c}" not in drained)
-        spec = replace(self.spec, shared=shared or self.spec.shared, nodes=self._nodes())
+        spec = self._with_memory(replace(self.spec, shared=shared or self.spec.shared))
         # A running container that may have CPUs from a claim is not moved until that is known.
         known = [c for c in containers if not (c.started and c.pod_uid in granted.undecided_pods)]
         return plan(spec, online, grants, known)
 
-    def _nodes(self) -> tuple[tuple[int, int], ...]:
-        """Return the CPUs whose NUMA node has memory. A container cannot start on any other."""
-        if not self.spec.nodes:
-            return ()
+    def _with_memory(self, spec: PinningSpec) -> PinningSpec:
+        """Name only the NUMA nodes that have memory now. A container cannot start on any other."""
+        if not spec.nodes:
+            return spec
         usable = cpulist.parse(sysfs.read(self.tree.path("/sys/devices/system/node/has_memory")))
-        return tuple((cpu, node) for cpu, node in self.spec.nodes if node in usable)
+        nodes = tuple((cpu, node) for cpu, node in spec.nodes if node in usable)
+        cpuless = usable.difference(node for _, node in spec.nodes)
+        return replace(spec, nodes=nodes, cpuless_nodes=tuple(sorted(cpuless)))
 
     def _catch_up(self) -> Granted | None:
         """Wait briefly for the record to catch up: NRI can ask about a pod just admitted."""

@@ -12,10 +12,10 @@ from devwarden.proto.facts import Drained, GpuCard
 from devwarden.proto.messages import Answer, Ask, Host, Report, Reprobe
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
-from devwarden.workers.gpu.nvidia import mig, offers, procfs, selection, toolkit
+from devwarden.workers.gpu.nvidia import mig, offers, procfs, selection
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.mig import Instance
-from devwarden.workers.gpu.nvidia.monitor import SLOW_EVERY, CardMonitor, Memo
+from devwarden.workers.gpu.nvidia.monitor import CardMonitor, Memo
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.offers import CardSpec
 from devwarden.workers.gpu.nvidia.samples import samples
@@ -36,7 +36,6 @@ class NvidiaCardWorker(Worker[CardSpec]):
             self, spec.locator, spec.nvidia.table, recall(memo, Memo) or Memo()
         )
         self._minors: dict[str, str] = {}
-        self._specs, self._specs_at = b"", 0.0
         # The worker has closed its own card, so that a drained one can be reset.
         self._closed_for_reset = False
 
@@ -257,7 +256,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
             device,
             fault=_MIG if divided else monitor.fault(part),
             set_aside=divided,
-            warnings=(*monitor.warnings(), *self._own_warnings(device.key)),
+            warnings=(*monitor.warnings(), *self._own_warnings()),
             # A NUMA hint would describe the kubelet's pick, which the scheduler's replaces.
             location=replace(location, numa=None) if offers.scheduled(spec) else location,
         )
@@ -267,17 +266,11 @@ class NvidiaCardWorker(Worker[CardSpec]):
             nodes += mig.capability_nodes(self._minors, card.minor, part)
         # The card's node is shared by its instances, so none of them owns it.
         device = replace(device, own_nodes=tuple(nodes[1:]) if part else offers.own_nodes(card))
-        return offers.with_nodes(self.tree, spec, device, nodes)
+        return offers.delivered(self.tree, self.spec, device, nodes)
 
-    def _own_warnings(self, uuid: str) -> list[str]:
+    def _own_warnings(self) -> list[str]:
         warnings = []
         if self._closed_for_reset:
             why = "so that a drained card can be reset: this driver attaches all cards at once"
             warnings.append(f"not watched for up to {RESET_WINDOW / 60:g} minutes, {why}")
-        if self.spec.nvidia.table.cdi_names:
-            if (now := time.monotonic()) >= self._specs_at:
-                self._specs = toolkit.cdi_specs(self.tree)
-                self._specs_at = now + SLOW_EVERY * self.host.interval
-            if uuid.encode() not in self._specs:
-                warnings.append(f"no CDI spec names it; run {toolkit.GENERATE}")
         return warnings

@@ -17,6 +17,7 @@ from devwarden.proto.problems import Problem, of_kind
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia import compat, nvml, offers, procfs, selection
 from devwarden.workers.gpu.nvidia.calls import NvmlError
+from devwarden.workers.gpu.nvidia.delivery import DeliveryWatch
 from devwarden.workers.gpu.nvidia.monitor import OPEN_LIMIT
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.offers import CardSpec
@@ -51,6 +52,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         self._count_at = 0.0
         self._bus = Bus(self.tree, host.interval)
         self._edited = EditedFiles(self)
+        self._delivery = DeliveryWatch(self)
         self._last_good = (recall(memo, Memo) or Memo()).text
         # This is None if the file is bad and has never been good.
         self._config: compat.PluginConfig | None = None
@@ -77,7 +79,9 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         patience = 2 * self.host.deadline
         needs = Drained.topic_of(), *(GpuCard.topic_of(str(locator)) for locator in locators)
         addresses = tuple(each for each in locators if isinstance(each, str))
-        cards = (CardSpec(spec, each, config.slicing, addresses) for each in locators)
+        delivery, undelivered = self._delivery.look(spec)
+        problems += undelivered
+        cards = (CardSpec(spec, each, config.slicing, addresses, delivery) for each in locators)
         unit = partial(Unit, worker=_CARD_WORKER, needs=needs, patience=patience, reprobes=True)
         units = [unit(f"nvidia/{card.locator}", spec=card) for card in cards]
         short = ""
