@@ -74,7 +74,7 @@ class Refresher(Struct):
         # 1. The inventory hears the workers' new reports and the drains.
         reports.take(now)
 
-        # 2. The record hears the evidence in those reports.
+        # 2. The record hears what the container runtime has answered.
         if self.runtime and (answers := self.runtime.new_answers()):
             record.apply(answers)
 

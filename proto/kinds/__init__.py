@@ -10,8 +10,10 @@ from devwarden.proto.settings import DEVICE_TABLES, Settings
 
 KINDS = {kind.name: kind for kind in (rdma.KIND, cpu.KIND, intel_gpu.KIND, nvidia.KIND)}
 
-if _unpaired := KINDS.keys() ^ DEVICE_TABLES:
-    raise TypeError(f"{min(_unpaired)} needs both an entry in KINDS and a DeviceTable in Settings")
+if _unlisted := set(DEVICE_TABLES) - KINDS.keys():
+    raise TypeError(f"{min(_unlisted)} has no entry in KINDS; add its KIND there")
+if _tableless := KINDS.keys() - DEVICE_TABLES:
+    raise TypeError(f"{min(_tableless)} needs a field in Settings, whose class is a DeviceTable")
 
 
 def with_default_tables(s: Settings) -> Settings:
@@ -28,7 +30,7 @@ def scanners(settings: Settings) -> list[Unit]:
     units = [
         Unit(k.unit, k.scanner, spec, k.scanner_needs, durable=k.durable, kind=k.name)
         for k in KINDS.values()
-        if (spec := k.spec(s, s is settings)) is not None
+        if (spec := k.spec(s, s is settings)) not in (None, ())
     ]
     if any(KINDS[unit.kind].uses_kernel_log for unit in units):
         units.append(Unit("kernel-log", "kernel_log.worker:KernelLogWorker"))

@@ -75,15 +75,16 @@ class DeviceKind(NamedTuple):
     # This names the scanner's unit, and every unit beneath it is called "<unit>/...". It is stored.
     unit: str
     scanner: str
-    # This returns the scanner's spec, or None for no scanner. Its second argument is False if the
-    # table is only `default`, in which case finding no device is not worth showing.
+    # This returns the scanner's spec, or None or () for no scanner. Its second argument is False if
+    # the table is only `default`, in which case finding no device is not worth showing.
     spec: Callable[[Settings, bool], Any]
     # This names a function of a worker and the spec that yields findings for `devwarden check`.
     # A report keeps them whole, so they must not quote a user's file.
     checks: str | None
     # This names a function that yields the Node's labels. `kube.labels.wanted` calls it.
     labels: str | None
-    # A report keeps the text of these keys, by table. It always keeps numbers, flags and choices.
+    # A report keeps the text of these keys, which are listed for each table with spaces between
+    # them. It always keeps numbers, flags and choices.
     text_keys: dict[type[Table], str]
     files: tuple[ConfigFile, ...]
     # This returns what a report may keep of the scanner's memo, or None.

@@ -60,7 +60,7 @@ def test_it_is_served_judged_and_replayed(source, daemon, kubelet, host, folder)
 @pytest.mark.parametrize(
     ("file", "old", "new", "complaint"),
     [
-        ("proto/kinds/__init__.py", " tpm.KIND,", "", "tpm needs both an entry in KINDS and"),
+        ("proto/kinds/__init__.py", " tpm.KIND,", "", "tpm has no entry in KINDS"),
         ("proto/kinds/tpm.py", "files=(),", "", "missing 1 required positional argument: 'files'"),
         ("workers/tpm/chip.py", "KIND.name", '"chip"', "the kind chip, which is not in KINDS"),
     ],

@@ -110,7 +110,11 @@ class Loop:
         news: list[Message] = []
         if report != self._report:
             if unknown := {offer.resource.kind for offer in report.offers} - KINDS.keys():
-                raise LookupError(f"a resource has the kind {min(unknown)}, which is not in KINDS")
+                raise LookupError(
+                    f"a resource has the kind {min(unknown)}, which is not in KINDS; use KIND.name"
+                )
+            if len({unit.name for unit in report.units}) < len(report.units):
+                raise ValueError("two units have one name; give each device to one table")
             self._report = report
             news.append(report)
         answers, worker.answers = worker.answers, []

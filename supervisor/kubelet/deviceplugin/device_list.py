@@ -90,7 +90,7 @@ class DeviceList:
             raise self._spanning(picked)
         count = sum(picked.values()) if self.resource.one_unit_only else 1
         if count > 1 and any(self.snapshot.by_key[key].device.units for key in picked):
-            why = "more slots of a shared device are not more of it"
+            why = "extra slots give no larger share of the device"
             raise Refusal(f"{self.resource.name}: ask for 1, not {count}: {why}")
         return picked
 

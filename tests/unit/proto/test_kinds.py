@@ -50,5 +50,5 @@ def test_no_two_kinds_have_one_unit():
 @pytest.mark.parametrize("tables", [(*KINDS, "unlisted"), tuple(KINDS)[1:]])
 def test_a_table_without_an_entry_stops_the_import_and_so_does_the_reverse(monkeypatch, tables):
     monkeypatch.setattr(settings, "DEVICE_TABLES", tables)
-    with pytest.raises(TypeError, match="needs both an entry in KINDS and a DeviceTable"):
+    with pytest.raises(TypeError, match=r"has no entry in KINDS|needs a field in Settings"):
         runpy.run_path(kinds.__file__)
