@@ -20,7 +20,7 @@ import msgpack
 import msgspec
 
 from devwarden.proto import control
-from devwarden.proto.capture import Seen
+from devwarden.proto.capture import ANSWERS, Seen
 from devwarden.proto.flags import DEFAULT_CONFIG
 from devwarden.proto.jobs import checkers
 from devwarden.proto.kinds import KINDS
@@ -53,11 +53,12 @@ A report of `devwarden report`. To see the node as devwarden saw it:
 versions.txt, log.txt   of the node; the last lines of devwarden's units in the journal
 status.txt, .json       the running daemon's, or why it did not answer
 check.txt, .json        as `devwarden check`
-discover.json           as `devwarden discover`. Only this and the status have NVIDIA cards' health
+discover.json           as `devwarden discover`
 history.json            each device's failures and drains
 config/                 the settings that differ from the defaults, and what is read of their files
 state/                  drains, and what the devices' workers remember
 sys/, dev/, proc/       the files that devwarden read. One that it only listed is empty
+answers.json            what NVIDIA's driver answered. A call that never returned has null
 
 It has host names, addresses, serial numbers, files' and pods' names, and the reasons for drains.
 <left out> stands for text that could have held a secret. On the node, `devwarden status`,
@@ -164,6 +165,17 @@ def _host_entries(scratch: str) -> list[Seen]:
     return [by_path[path] for path in sorted(by_path)]
 
 
+def _with_answers_in_one_file(entries: list[Seen]) -> Iterator[Seen]:
+    yield from (seen for seen in entries if seen.kind != "answer")
+    lines = [
+        b"%s: %s" % (msgspec.json.encode(seen.path.decode()), seen.data or b"null")
+        for seen in entries
+        if seen.kind == "answer"
+    ]
+    if lines:
+        yield Seen("file", ANSWERS.encode(), b"{\n%s\n}\n" % b",\n".join(lines))
+
+
 def _add(archive: tarfile.TarFile, seen: Seen) -> None:
     entry, data = tarfile.TarInfo(os.fsdecode(seen.path).lstrip("/")), seen.data or b""
     entry.mtime = int(time.time())
@@ -193,7 +205,7 @@ def main(flags: dict[str, Any]) -> int:
         with file, scratch_folder as scratch, tarfile.open(fileobj=file, mode="w:gz") as archive:
             for name, text in _collect(flags, scratch):
                 _add(archive, Seen("file", os.fsencode(name), text.encode(errors="replace")))
-            for seen in _host_entries(scratch):
+            for seen in _with_answers_in_one_file(_host_entries(scratch)):
                 _add(archive, seen)
     except BaseException as error:
         os.unlink(path)

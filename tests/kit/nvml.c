@@ -50,12 +50,16 @@ static void attach(Card *card) {
     if (!card->node) card->node = open(of(card, "node"), O_RDONLY);
 }
 
-/* A card's `hang` names the calls that block, by a part of their name; its `error` fails all. */
+/* A card's `hang` names the calls that block, by a part of their name; its `error` fails all.
+ * Its `refuse`, such as "4 GetMigMode", fails only the calls with that in their name. */
 static int enter(Card *card, const char *call) {
     if (!users) return UNINITIALIZED;
     const char *hang = of(card, "hang");
     if (*hang && strstr(call, hang))
         for (;;) pause();
+    int code;
+    char refused[64];
+    if (sscanf(of(card, "refuse"), "%d %63s", &code, refused) == 2 && strstr(call, refused)) return code;
     return atoi(of(card, "error"));
 }
 #define ENTER(card) do { int error = enter(card, __func__); if (error) return error; } while (0)
@@ -127,7 +131,7 @@ int nvmlDeviceGetPciInfo_v3(Card *card, Pci *out) {
     return OK;
 }
 
-/* A card's `link0`, `link1` and so on hold the far end's address, or "down". */
+/* A card's `link0`, `link1` and so on hold the far end's address, "untold" or "down". */
 int nvmlDeviceGetNvLinkState(Card *card, unsigned link, unsigned *up) {
     ENTER(card);
     const char *peer = text("%d/link%u", card->folder, link);
@@ -141,6 +145,32 @@ int nvmlDeviceGetNvLinkRemotePciInfo_v2(Card *card, unsigned link, Pci *out) {
     return sscanf(peer, "%x:%x:%x", &out->domain, &out->bus, &out->device) == 3 ? OK : NOT_SUPPORTED;
 }
 
+int nvmlDeviceGetNvLinkRemoteDeviceType(Card *card, unsigned link, unsigned *out) {
+    NUMBER(card, "far_end_type", *out);
+    return OK;
+}
+
+/* Either card's `p2p` can stand in the way. Only NVLink's status is known. */
+int nvmlDeviceGetP2PStatus(Card *card, Card *other, unsigned kind, unsigned *out) {
+    ENTER(card);
+    ENTER(other);
+    *out = atoi(of(card, "p2p"));
+    if (!*out) *out = atoi(of(other, "p2p"));
+    return kind == 2 ? OK : NOT_SUPPORTED;
+}
+
+int nvmlSystemGetDriverVersion(char *out, unsigned size) {
+    snprintf(out, size, "%s", text("driver_version"));
+    return users ? OK : UNINITIALIZED;
+}
+
+int nvmlSystemGetCudaDriverVersion(int *out) { *out = atoi(text("cuda_version")); return users ? OK : UNINITIALIZED; }
+
+int nvmlDeviceGetCudaComputeCapability(Card *card, int *major, int *minor) {
+    ENTER(card);
+    return sscanf(of(card, "compute"), "%d.%d", major, minor) == 2 ? OK : NOT_SUPPORTED;
+}
+
 int nvmlDeviceGetMinorNumber(Card *card, unsigned *out) { NUMBER(card, "minor", *out); return OK; }
 
 int nvmlDeviceGetMemoryInfo(Card *card, uint64_t *total) { NUMBER(card, "bytes", *total); return OK; }
@@ -150,7 +180,7 @@ int nvmlDeviceGetMigMode(Card *card, unsigned *current, unsigned *pending) {
     return OK;
 }
 
-int nvmlDeviceGetMaxMigDeviceCount(Card *card, unsigned *out) { ENTER(card); *out = 7; return OK; }
+int nvmlDeviceGetMaxMigDeviceCount(Card *card, unsigned *out) { NUMBER(card, "mig_slots", *out); return OK; }
 
 int nvmlDeviceGetMigDeviceHandleByIndex(Card *card, unsigned index, Card **out) {
     ENTER(card);
@@ -188,12 +218,14 @@ int nvmlDeviceGetNvLinkErrorCounter(Card *card, unsigned link, unsigned kind, ui
     return OK;
 }
 
-/* `fabric` holds the state, status, mask and summary. A driver that is too old has no summary. */
+/* `fabric` holds the state, status, mask and summary. A driver that is too old has no summary.
+ * `clique` holds a byte of which the cluster's UUID is made, and the clique's ID. */
 int nvmlDeviceGetGpuFabricInfoV(Card *card, Fabric *out) {
     ENTER(card);
     uint8_t summary;
     int values = sscanf(of(card, "fabric"), "%hhu %u %u %hhu", &out->state, &out->status, &out->mask, &summary);
     if (values < 3) return NOT_SUPPORTED;
+    if (sscanf(of(card, "clique"), "%hhx %u", out->uuid, &out->clique) == 2) memset(out->uuid, *out->uuid, 16);
     if (out->version >> 24 < 3) return OK;
     return values == 4 ? (out->summary = summary, OK) : OTHER_VERSION;
 }

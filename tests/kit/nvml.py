@@ -28,14 +28,17 @@ class NvidiaCard:
             put(self.folder / name, value)
 
     def divide(self, *profiles: str, named: bool = True) -> list[str]:
-        """Put it in MIG mode with these instances, such as "1g.10gb". Return their UUIDs."""
+        """Put it in MIG mode with these instances, such as "1g.10gb". Return their UUIDs.
+
+        As with the real driver, an instance's name lacks "+me".
+        """
         uuids = [f"MIG-{self.uuid[4:12]}-{n}-{profile}" for n, profile in enumerate(profiles)]
         for number in range(7):
             put(self.folder / f"mig{number}/uuid", "")
         for number, profile in enumerate(profiles):
             compute, slices, gigabytes = re.match(r"(?:(\d)c\.)?(\d)g\.(\d+)gb", profile).groups()
             files = {
-                "model": f"Test GPU MIG {profile}" if named else "Test GPU",
+                "model": f"Test GPU MIG {profile.removesuffix('+me')}" if named else "Test GPU",
                 "gpu_instance": number + 1,
                 "compute_instance": 0,
                 "slices": slices,
@@ -87,6 +90,8 @@ class NvidiaDriver:
         self._visible: list[NvidiaCard] = []
         self.env = {"NVML_DOUBLE": str(folder), "LD_LIBRARY_PATH": str(folder)}
         folder.mkdir(parents=True, exist_ok=True)
+        put(folder / "driver_version", "570.86.15")
+        put(folder / "cuda_version", 12080)
         source, library = Path(__file__).with_suffix(".c"), folder / "libnvidia-ml.so.1"
         subprocess.run(["cc", "-shared", "-fPIC", "-Wall", "-o", library, source], check=True)
 
@@ -109,7 +114,7 @@ class NvidiaDriver:
         )
         card.set(uuid=card.uuid, address=card.address, minor=card.minor, model="Test GPU")
         card.set(bytes=mib << 20, ecc=0, xids="", node=self._root / f"dev/nvidia{card.minor}")
-        card.set(**files)
+        card.set(**{"compute": "9.0", "mig_slots": 7} | files)
         put(self._root / f"sys/bus/pci/devices/{card.address}/numa_node", numa)
         for node in (f"nvidia{card.minor}", "nvidiactl", "nvidia-uvm"):
             put(self._root / "dev" / node, "")
@@ -129,6 +134,9 @@ class NvidiaDriver:
             (function / ".driver").symlink_to(driver)
             (function / ".driver").replace(function / "driver")
         return function
+
+    def add_nvswitch(self, address: str = "0000:f0:00.0", driver: str = "nvidia-nvswitch") -> None:
+        put(self.plug(address, driver) / "class", "0x068000")
 
     def reload(self, *cards: NvidiaCard, bind: bool = True) -> None:
         """The cards get their minors in this order, and lose their MIG instances."""

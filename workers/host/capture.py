@@ -1,5 +1,6 @@
-"""For `devwarden report`: keeps a copy of all that this process reads of the host's files."""
+"""For `devwarden report`: keeps a copy of all that this process reads of the host."""
 
+import json
 import os
 import stat
 from collections.abc import Iterable
@@ -39,6 +40,11 @@ class Recorder:
                 self._resolve(os.path.join(real, name), seen, _MAX_LINKS)
         if seen:
             self._file.write(b"".join(map(msgspec.msgpack.encode, seen)))
+
+    def answer(self, question: str, answer: object) -> None:
+        """Record what a driver's library has said, or None just before it is asked."""
+        data = None if answer is None else json.dumps(answer).encode()
+        self._file.write(msgspec.msgpack.encode(Seen("answer", question.encode(), data)))
 
     def _resolve(self, path: str, seen: list[Seen], links: int) -> str | None:
         if path not in self._resolved:

@@ -1,17 +1,13 @@
 """NVML's errors, and what they mean for a card."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pynvml
 
-_NEEDS_RESET = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-_ABSENT = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-    pynvml.NVML_ERROR_NO_PERMISSION,
-)
+NEEDS_RESET = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 _EXPLANATIONS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 is missing; install the NVIDIA driver",
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded; run modprobe nvidia",
@@ -34,7 +30,8 @@ class NvmlError(Exception):
         # The card is hidden on purpose, as by a device cgroup.
         self.hidden = code == pynvml.NVML_ERROR_NO_PERMISSION
         self.not_found = code == pynvml.NVML_ERROR_NOT_FOUND
-        self.needs_reset = code in _NEEDS_RESET
+        self.lost = code == pynvml.NVML_ERROR_GPU_IS_LOST
+        self.needs_reset = code in NEEDS_RESET
 
 
 @contextmanager
@@ -45,14 +42,19 @@ def translated() -> Iterator[None]:
         raise NvmlError(error.value, str(error)) from error
 
 
-def optional(call: Callable[..., Any], *arguments: Any) -> Any:
-    """Make an NVML call. Return None if this card or driver lacks the feature."""
+def unless(codes: Collection[int], call: Callable[..., Any], *arguments: Any) -> Any:
+    """Make an NVML call. Return None if it fails with one of these codes."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in _ABSENT:
+        if error.value in codes:
             return None
         raise
+
+
+def optional(call: Callable[..., Any], *arguments: Any) -> Any:
+    """Return None if this card or driver lacks the feature, or keeps it from us."""
+    return unless((*UNSUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION), call, *arguments)
 
 
 def if_known(call: Callable[..., Any], *arguments: Any) -> Any:
@@ -60,7 +62,7 @@ def if_known(call: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
-        if error.value in _NEEDS_RESET:
+        if error.value in NEEDS_RESET:
             raise
         return None
 

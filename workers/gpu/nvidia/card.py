@@ -8,23 +8,23 @@ from typing import Any
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Offer, Skipped
-from devwarden.proto.facts import Drained, GpuCard
+from devwarden.proto.facts import Drained, GpuCard, GpuPeering
 from devwarden.proto.messages import Answer, Ask, Host, Report, Reprobe
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
-from devwarden.workers.gpu.nvidia import mig, offers, procfs, selection, toolkit
+from devwarden.workers.gpu.nvidia import mig, offers, peers, procfs, recording, selection, toolkit
 from devwarden.workers.gpu.nvidia.calls import NvmlError
+from devwarden.workers.gpu.nvidia.memo import Memo
 from devwarden.workers.gpu.nvidia.mig import Instance
-from devwarden.workers.gpu.nvidia.monitor import SLOW_EVERY, CardMonitor, Memo
+from devwarden.workers.gpu.nvidia.monitor import SLOW_EVERY, CardMonitor
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.offers import CardSpec
 from devwarden.workers.gpu.nvidia.samples import samples
 from devwarden.workers.gpu.nvidia.selection import Slicing
 from devwarden.workers.host import sysfs
+from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker, recall
 
-# A worker closes its own card for this many seconds, if only that frees a drained card.
-RESET_WINDOW = 900.0
 _MIG = "in MIG mode; set [nvidia] mig_strategy to serve its instances"
 _OUTDATED = "its driver or its MIG layout has changed, and it has yet to be probed"
 
@@ -32,6 +32,7 @@ _OUTDATED = "its driver or its MIG layout has changed, and it has yet to be prob
 class NvidiaCardWorker(Worker[CardSpec]):
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
+        recording.start(self.tree)
         self._monitor = CardMonitor(
             self, spec.locator, spec.nvidia.table, recall(memo, Memo) or Memo()
         )
@@ -89,6 +90,8 @@ class NvidiaCardWorker(Worker[CardSpec]):
         self._follow_drains()
         if self._left_out() or self._must_be_closed(drained):
             monitor.close()
+        if self._closed_for_reset:
+            monitor.look_from_outside()
         self._resolve_index_clash()
         card, error = self._identity(), monitor.error
         if why := self._left_out():
@@ -99,8 +102,10 @@ class NvidiaCardWorker(Worker[CardSpec]):
             problem = f"cannot use the NVIDIA GPU at {self._where()}: {monitor.reading.fault}"
             skipped = self._skip(card, monitor.reading.fault, failed=True)
             return replace(skipped, problems=(Problem("device", problem, self._where()),))
-        fact = monitor.as_fact()
-        return replace(self._report(card), facts=(fact,) if fact else ())
+        report, others = self._report(card), self._others()
+        if not (fact := monitor.as_fact(others)):
+            return report
+        return replace(report, facts=(fact,), units=peers.units(fact, others, monitor.table))
 
     def samples(self) -> tuple[Sample, ...]:
         return tuple(samples(self._monitor))
@@ -136,9 +141,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         return bool(self._closed_for_reset or (card and card.uuid in drained))
 
     def _follow_drains(self) -> None:
-        fact, now = self.fact(Drained) or Drained(()), time.time()
-        drains = zip(fact.keys, fact.times, strict=True)
-        recent = {key for key, at in drains if 0 <= now - at < RESET_WINDOW}
+        recent = peers.in_reset_window(self.fact(Drained))
         wanted = [other for other in self._others() if other.uuid in recent]
         self._closed_for_reset = bool(wanted) and (
             self._closed_for_reset or any(map(self._monitor.holds_open, wanted))
@@ -202,7 +205,9 @@ class NvidiaCardWorker(Worker[CardSpec]):
         problems = [f"{each.name} is not offered: {each.reason}" for each in skipped]
         served: list[Instance | None] = [each for each in instances if each not in objections]
         whole = [card for card in self._others() if card.links is not None]
-        if not instances:
+        if refusals := sorted(set(self._monitor.refused.values())):
+            problems.append(f"cannot list the MIG instances of {name}: {'; '.join(refusals)}")
+        elif not instances:
             problems.append(
                 f"{name} is in MIG mode, and has no instances; `nvidia-smi mig` makes them"
             )
@@ -250,14 +255,22 @@ class NvidiaCardWorker(Worker[CardSpec]):
         spec, monitor = self.spec.nvidia, self._monitor
         device = offers.device(spec, card, slots, part)
         location = sysfs.location(sysfs.follow(function := monitor.sysfs_folder(card)) or function)
-        peers = () if part else tuple(filter(None, monitor.vitals.links.values()))
-        location = replace(location, peers=peers, parent=card.uuid if part else location.parent)
+        far_ends = () if part else tuple(filter(None, monitor.vitals.links.values()))
+        location = replace(location, peers=far_ends, parent=card.uuid if part else location.parent)
         divided = monitor.instances is not None and not part
+        table, peering = spec.table, self.fact(GpuPeering)
+        of_peers = [*peers.findings(card.address, self._others(), peering, table.rules)]
+        faults = filter(None, (monitor.fault(part), *health.failures(of_peers)))
         device = replace(
             device,
-            fault=_MIG if divided else monitor.fault(part),
+            attributes=monitor.features.added_to(device.attributes),
+            fault=_MIG if divided else "; ".join(faults),
             set_aside=divided,
-            warnings=(*monitor.warnings(), *self._own_warnings(device.key)),
+            warnings=(
+                *monitor.warnings(part),
+                *health.warnings(of_peers),
+                *self._own_warnings(device.key),
+            ),
             # A NUMA hint would describe the kubelet's pick, which the scheduler's replaces.
             location=replace(location, numa=None) if offers.scheduled(spec) else location,
         )
@@ -273,7 +286,9 @@ class NvidiaCardWorker(Worker[CardSpec]):
         warnings = []
         if self._closed_for_reset:
             why = "so that a drained card can be reset: this driver attaches all cards at once"
-            warnings.append(f"not watched for up to {RESET_WINDOW / 60:g} minutes, {why}")
+            how = "except through the kernel log and the PCI bus"
+            minutes = peers.RESET_WINDOW / 60
+            warnings.append(f"not watched for up to {minutes:g} minutes, {how}, {why}")
         if self.spec.nvidia.table.cdi_names:
             if (now := time.monotonic()) >= self._specs_at:
                 self._specs = toolkit.cdi_specs(self.tree)

@@ -2,15 +2,18 @@
 
 import math
 import re
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import pynvml
 from msgspec import Struct
 
-from devwarden.workers.gpu.nvidia.calls import if_known, optional
+from devwarden.workers.gpu.nvidia.calls import NEEDS_RESET, UNSUPPORTED, optional, unless
 from devwarden.workers.host.sysfs import Tree, read_bytes
 
 _MINORS = "/proc/driver/nvidia-caps/mig-minors"
+# The slot has no instance, or its instance was destroyed while it was read.
+_EMPTY = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 
 
 class Instance(Struct, frozen=True):
@@ -32,38 +35,64 @@ class Instance(Struct, frozen=True):
         return "c." in self.profile
 
 
-def _profile(name: str, attributes: Any, card_memory: int) -> str:
+class Layout(NamedTuple):
+    instances: tuple[Instance, ...]
+    # This maps the number of each slot that NVML would not describe to its reason.
+    refused: dict[int, str]
+
+
+def _profile(name: str, attributes: Any, card_memory: int, slots: int) -> str:
     """Take the profile from the name if it can: unlike the card's size, it needs no privilege."""
-    if named := re.search(r"\bMIG ((?:\d+c\.)?\d+g\.\d+gb\S*)$", name):
-        return named[1]
-    if not (attributes and card_memory):
+    named = re.search(r"\bMIG ((?:\d+c\.)?\d+g\.\d+gb)(\S*)$", name)
+    if not attributes:
+        return named[1] + named[2] if named else ""
+    slices, compute = attributes.gpuInstanceSliceCount, attributes.computeInstanceSliceCount
+    # A name can lack its suffix. Short of the whole card, only "+me" has the optical flow engine.
+    suffix = "+me" if attributes.sharedOfaCount and slices <= 2 and slices < slots else ""
+    if named:
+        return named[1] + (named[2] or suffix)
+    if not card_memory:
         return ""
     eighths = math.ceil(8 * attributes.memorySizeMB / card_memory)
     gigabytes = math.floor(eighths / 8 * math.ceil(card_memory / 1024) + 0.5)
-    slices, compute = attributes.gpuInstanceSliceCount, attributes.computeInstanceSliceCount
-    # Short of the whole card, only a "+me" instance has the optical flow engine.
-    suffix = "+me" if attributes.sharedOfaCount and eighths < 8 else ""
     return f"{f'{compute}c.' if compute != slices else ''}{slices}g.{gigabytes}gb{suffix}"
 
 
-def _instance(handle: Any, number: int, card_memory: int) -> Instance:
-    attributes = optional(pynvml.nvmlDeviceGetAttributes, handle)
+def _instance(card: Any, number: int, card_memory: int, slots: int) -> Instance:
+    handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, number)
+    attributes = unless(UNSUPPORTED, pynvml.nvmlDeviceGetAttributes, handle)
     return Instance(
         pynvml.nvmlDeviceGetUUID(handle),
         number,
         pynvml.nvmlDeviceGetGpuInstanceId(handle),
         pynvml.nvmlDeviceGetComputeInstanceId(handle),
-        _profile(optional(pynvml.nvmlDeviceGetName, handle) or "", attributes, card_memory),
+        _profile(optional(pynvml.nvmlDeviceGetName, handle) or "", attributes, card_memory, slots),
         attributes.memorySizeMB if attributes else 0,
     )
 
 
-def instances(card: Any, card_memory: int) -> tuple[Instance, ...]:
-    """List a card's instances, skipping empty slots and any destroyed while they are read."""
-    slots = range(optional(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
-    handles = ((n, if_known(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, n)) for n in slots)
-    found = (if_known(_instance, handle, n, card_memory) for n, handle in handles if handle)
-    return tuple(filter(None, found))
+def _reason(error: Any) -> str:
+    if error.value in NEEDS_RESET:
+        raise error
+    return f"NVML says: {error}"
+
+
+def layout(card: Any, card_memory: int, known: Sequence[Instance]) -> Layout:
+    """List a card's instances. A slot that NVML refuses keeps the one that was `known` there."""
+    found, refused = [], {}
+    try:
+        slots = pynvml.nvmlDeviceGetMaxMigDeviceCount(card)
+    except pynvml.NVMLError as error:
+        numbers = [each.number for each in known] or [0]
+        return Layout(tuple(known), dict.fromkeys(numbers, _reason(error)))
+    for number in range(slots):
+        try:
+            if instance := unless(_EMPTY, _instance, card, number, card_memory, slots):
+                found.append(instance)
+        except pynvml.NVMLError as error:
+            refused[number] = _reason(error)
+            found += (each for each in known if each.number == number)
+    return Layout(tuple(found), refused)
 
 
 def read_minors(tree: Tree) -> dict[str, str]:

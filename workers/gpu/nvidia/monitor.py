@@ -3,21 +3,23 @@
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from msgspec import Struct, field
 from msgspec.structs import replace
 
 from devwarden.proto.facts import GpuCard
 from devwarden.proto.settings import Nvidia
-from devwarden.workers.gpu.nvidia import procfs, rules, vitals, xids
+from devwarden.workers.gpu.nvidia import catalogue, links, procfs, recording, rules, vitals
 from devwarden.workers.gpu.nvidia.calls import NvmlError
+from devwarden.workers.gpu.nvidia.incidents import Incidents
+from devwarden.workers.gpu.nvidia.links import LinkHistory, Wiring
+from devwarden.workers.gpu.nvidia.memo import Memo
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import CardReading, Identity, NvmlSession
-from devwarden.workers.gpu.nvidia.vitals import Vitals
+from devwarden.workers.gpu.nvidia.vitals import Fabric, Vitals
 from devwarden.workers.host import pci, sysfs
 from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker
@@ -27,26 +29,7 @@ from devwarden.workers.runtime.health import HealthFinding
 OPEN_LIMIT = 18
 # Slow values are read every SLOW_EVERY polls, and a failing card waits at most _LONGEST_PAUSE.
 SLOW_EVERY, _LONGEST_PAUSE = 10, 30
-
-
-class Memo(Struct, frozen=True):
-    """What the card's next worker must know. This is a stored format."""
-
-    card: Identity | None = None
-    xid_records: tuple[xids.XidRecord, ...] = field(name="strikes", default=())
-    # The XIDs happened under this binding of the driver: see `pci.binding`.
-    binding: int = 0
-    # The card took its index at this time, on the monotonic clock.
-    indexed_at: float = 0.0
-    # This is None if the card is not in MIG mode.
-    instances: tuple[Instance, ...] | None = None
-    # This lists each NVLink that has been up, and what was at its far end.
-    links: tuple[tuple[int, str], ...] = ()
-    # An XID has shown this many ECC errors to be contained.
-    contained: int = 0
-    short_of_links: bool = False
-    # The driver does not show this while the card has MIG instances.
-    remap_failed: bool = False
+_OFF_THE_BUS = "lost: it no longer answers on the PCI bus; reset it or reboot"
 
 
 class CardMonitor:
@@ -55,21 +38,24 @@ class CardMonitor:
     def __init__(self, worker: Worker[Any], locator: str | int, table: Nvidia, memo: Memo) -> None:
         self.table = table
         self.card, self.indexed_at, self.instances = memo.card, memo.indexed_at, memo.instances
-        self.history = rules.CardHistory(dict(memo.links), memo.short_of_links)
+        # NVML would not describe the MIG instances with these numbers, for these reasons.
+        self.refused: dict[int, str] = {}
+        self.features, self.incidents = memo.features, Incidents(table, memo)
+        self.history = rules.CardHistory(LinkHistory(dict(memo.links), memo.short_of_links))
         self.reading, self.vitals = CardReading(), Vitals()
         self.error: NvmlError | None = None
         self.gauges: dict[str, float] = {}
-        self.xid_counts = Counter[int]()
         # An XID has come that the supervisor has yet to hear of.
         self.new_xid = False
         self._worker, self._locator = worker, locator
-        self._xids, self._binding, self._contained = memo.xid_records, memo.binding, memo.contained
+        self._binding, self._contained = memo.binding, memo.contained
         self._remap_failed = memo.remap_failed
         # These are the PCI addresses of all the node's cards, served or not.
         self.addresses: Collection[str] = ()
         self._session: NvmlSession | None = None
         self._quick: list[HealthFinding] = []
         self._slow: list[HealthFinding] = []
+        self._fault_while_closed = ""
         # This session has seen a contained ECC error's XID, so it will also see an uncontained one.
         self._gets_ecc_xids = False
         self._explained_at = -math.inf
@@ -84,9 +70,19 @@ class CardMonitor:
         return bool(self._session and self._session.listening)
 
     def memo(self) -> Memo:
-        known = self.card, self._xids, self._binding, self.indexed_at, self.instances
-        links, short = tuple(self.history.links.items()), self.history.readings_with_links_down > 0
-        return Memo(*known, links, self._contained, short, self._remap_failed)
+        return Memo(
+            card=self.card,
+            xid_records=self.incidents.xids,
+            binding=self._binding,
+            indexed_at=self.indexed_at,
+            instances=self.instances,
+            links=tuple(self.history.nvlinks.links.items()),
+            contained=self._contained,
+            short_of_links=self.history.nvlinks.readings_with_links_down > 0,
+            remap_failed=self._remap_failed,
+            features=self.features,
+            losses=self.incidents.losses,
+        )
 
     def sysfs_folder(self, card: Identity) -> str:
         return self._worker.tree.path(f"/sys/bus/pci/devices/{card.address}")
@@ -102,7 +98,8 @@ class CardMonitor:
         shown = procfs.identity(self._worker.tree, card.address)
         if shown.uuid not in ("", card.uuid):
             self.card, self.instances, self._remap_failed = None, None, False
-            self._xids, self.history, self._contained = (), rules.CardHistory({}), 0
+            self.history, self._contained = rules.CardHistory(), 0
+            self.incidents.clear()
         elif rebound or shown.minor is not None:
             self.card = replace(card, minor=shown.minor)
 
@@ -112,11 +109,16 @@ class CardMonitor:
         return rebound or procfs.contradicts(self._worker.tree, card, self.instances)
 
     def _is_rebound(self, card: Identity) -> bool:
-        return pci.binding(self.sysfs_folder(card)) != self._binding
+        return self._read_binding(card) != self._binding
+
+    def _read_binding(self, card: Identity) -> int:
+        function = self.sysfs_folder(card)
+        return recording.recorded(f"binding({card.address})", lambda: pci.binding(function))
 
     def configure(self, table: Nvidia) -> None:
         # Another strategy may need the memory's size, and other checks may need the events.
         old, self.table, self._retry_at, self._slow_at = self.table, table, 0.0, 0.0
+        self.incidents.table = table
         if (old.strategy, old.disable_healthchecks) != (table.strategy, table.disable_healthchecks):
             self.close()
 
@@ -124,24 +126,29 @@ class CardMonitor:
         """Return the fault of the card, or of one of its instances, or ""."""
         if self.table.disables("all"):
             return ""
-        # An XID of one instance leaves the others alone.
-        others = self._other_instances(instance) if instance else ()
-        records = tuple(entry for entry in self._xids if entry.instance not in others)
-        of_xids = xids.fault(records, self.table, time.monotonic())
-        return "; ".join(filter(None, (self.probe_fault(), of_xids)))
+        refusal = self.refused.get(instance.number) if instance else ""
+        faults = self.probe_fault(), refusal, self.incidents.fault(self._other_instances(instance))
+        return "; ".join(filter(None, faults))
 
     def probe_fault(self) -> str:
         failed = health.failures((*self._quick, *self._slow))
-        return self.reading.fault or "; ".join(failed)
+        return self.reading.fault or self._fault_while_closed or "; ".join(failed)
 
-    def warnings(self) -> tuple[str, ...]:
+    def warnings(self, instance: Instance | None = None) -> tuple[str, ...]:
         warned = health.warnings((*self._quick, *self._slow))
+        warned += self.incidents.warnings(self._other_instances(instance))
         return () if self.table.disables("all") else (*self.reading.warnings, *warned)
+
+    def look_from_outside(self) -> None:
+        """See what can be seen of a card that is in use while NVML must stay closed on it."""
+        function = self.sysfs_folder(self.card) if self.card else ""
+        gone = bool(function) and not pci.asleep(function) and pci.off_the_bus(function)
+        self._fault_while_closed = _OFF_THE_BUS if gone else ""
 
     def look(self, others: Sequence[GpuCard], drained: Collection[str]) -> None:
         """Probe the card. `others` are the other cards, and `drained` ones may be in a reset."""
-        now = time.monotonic()
-        if self._session or now >= self._retry_at:
+        self._fault_while_closed = ""
+        if self._session or time.monotonic() >= self._retry_at:
             try:
                 self._examine(self._session or self.open(), others, drained)
                 self.error, self._pause = None, 1
@@ -149,7 +156,10 @@ class CardMonitor:
                 self._fail(error)
         if self.error:
             self.reading = CardReading(str(self.error), self.error.needs_reset)
-        self._xids = xids.prune(self._xids, self.reading, self.table, now)
+            # A drained card may be in a reset, which is no loss.
+            if self.error.lost and not (self.card and self.card.uuid in drained):
+                self.incidents.note_loss()
+        self.incidents.note_reading(self.reading, answered=not self.error)
 
     def look_afresh(self, others: Sequence[GpuCard], drained: Collection[str]) -> None:
         self._retry_at = 0.0
@@ -158,43 +168,55 @@ class CardMonitor:
             self.look(others, drained)
 
     def clear(self, uuid: str, others: Sequence[GpuCard], drained: Collection[str]) -> str:
-        """Forget XIDs and lost links if it probes clean, or else return its fault.
+        """Forget its incidents and lost links if it probes clean, or else return its fault.
 
         With the UUID of an instance, the other instances keep their own XIDs.
         """
-        history, self.history = self.history, rules.CardHistory({})
+        history, self.history = self.history, rules.CardHistory()
         self.look_afresh(others, drained)
         if fault := self.probe_fault():
             self.history = history
         else:
             own = next((each for each in self.instances or () if each.uuid == uuid), None)
-            kept = self._other_instances(own) if own else ()
-            self._xids = tuple(entry for entry in self._xids if entry.instance in kept)
+            self.incidents.clear(self._other_instances(own))
         return fault
 
-    def _other_instances(self, instance: Instance) -> set[int]:
-        return {each.gpu_instance for each in self.instances or ()} - {instance.gpu_instance}
+    def _other_instances(self, instance: Instance | None) -> set[int]:
+        """Return the GPU instances whose XIDs leave this one alone. None is the whole card."""
+        numbers = {each.gpu_instance for each in self.instances or ()}
+        return numbers - {instance.gpu_instance} if instance else set()
 
-    def as_fact(self) -> GpuCard | None:
+    def _known_instance(self, number: int | None) -> int | None:
+        """Outside MIG mode, or for an unknown instance, an XID counts for the whole card."""
+        return number if any(number == each.gpu_instance for each in self.instances or ()) else None
+
+    def as_fact(self, others: Sequence[GpuCard]) -> GpuCard | None:
         if not (card := self.card):
             return None
         judged = self.is_open and self.instances is None
-        links = tuple(self.vitals.links.values()) if judged else None
-        profiles = (
-            None if self.instances is None else tuple(each.profile for each in self.instances)
+        gpus = {*self.addresses, *(other.address for other in others)}
+        return GpuCard(
+            str(self._locator),
+            *(card.uuid, card.address, card.model, card.minor, card.index, self.indexed_at),
+            links=tuple(self.vitals.links.values()) if judged else None,
+            profiles=None if self.instances is None else tuple(i.profile for i in self.instances),
+            switched=judged and links.is_switched(self.vitals, gpus),
+            sound=not self.probe_fault(),
         )
-        identity = card.uuid, card.address, card.model, card.minor, card.index
-        return GpuCard(str(self._locator), *identity, self.indexed_at, links, profiles)
 
     def open(self) -> NvmlSession:
         with self._worker.taking_up_to(OPEN_LIMIT * self._worker.host.deadline):
             self._session = session = NvmlSession(self._locator)
         try:
             card = session.identify(with_memory=self.table.strategy != "whole")
-            binding, old = pci.binding(self.sysfs_folder(card)), self.card
+            binding, old = self._read_binding(card), self.card
             same = old is not None and old.uuid == card.uuid
+            if old and not same:
+                self.incidents.clear()
+            elif old and binding != self._binding:
+                self.incidents.note_reset()
             if not same or binding != self._binding:
-                self._xids, self.history = (), rules.CardHistory({})
+                self.history = rules.CardHistory()
             self._remap_failed &= same
             # NVML renumbers when a card drops out, but pods keep the index that they were given.
             self.card = replace(card, index=old.index) if old and same else card
@@ -202,6 +224,7 @@ class CardMonitor:
             self.indexed_at = self.indexed_at if same else time.monotonic()
             if not self.table.disables("all", "xids"):
                 session.listen()
+            self.features = replace(session.features(), clique=self.features.clique)
         except NvmlError:
             self.close()
             raise
@@ -235,27 +258,22 @@ class CardMonitor:
         for _ in range(256):  # A storm must not starve the heartbeat.
             if not session.listening or not (event := session.next_event(seconds)):
                 break
-            seconds, now, before = 0, time.monotonic(), self.fault()
+            seconds = 0
             if event.xid is None:
                 self._slow_at, news = 0.0, True
                 continue
-            self.xid_counts[event.xid] += 1
             if event.xid in self.table.fatal_xids:
                 self._gets_ecc_xids = False
-            elif event.xid == xids.CONTAINED and self._explains_the_count(now):
+            elif event.xid == catalogue.CONTAINED and self._explains_the_count(time.monotonic()):
                 self._gets_ecc_xids = True
-            if xids.counts(event.xid, self.table):
-                # Outside MIG mode, or for an unknown instance, the XID counts for the whole card.
-                known = any(event.instance == each.gpu_instance for each in self.instances or ())
-                instance, old = event.instance if known else None, len(self._xids)
-                self._xids = xids.record(self._xids, event.xid, instance, self.table, now)
-                self.new_xid |= len(self._xids) > old or self.fault() != before
+            instance = self._known_instance(event.instance)
+            self.new_xid |= self.incidents.hear_event(event.xid, instance)
         return news or self.new_xid
 
     def _explains_the_count(self, now: float) -> bool:
         """Return whether an XID that comes now accounts for every unexplained ECC error."""
         just_risen = now < self._explained_at + 3 * max(self._worker.host.interval, 1)
-        return just_risen and not any(s.xid in self.table.fatal_xids for s in self._xids)
+        return just_risen and not self.incidents.has_fatal_xid()
 
     def _examine(
         self, session: NvmlSession, others: Sequence[GpuCard], drained: Collection[str]
@@ -263,11 +281,13 @@ class CardMonitor:
         now, host, checks = time.monotonic(), self._worker.host, self.table.rules
         in_mig_mode, slow = session.in_mig_mode(), now >= self._slow_at
         if in_mig_mode != (self.instances is not None):
-            self.history, slow = rules.CardHistory({}), True  # MIG mode turns the links off.
+            self.history, slow = rules.CardHistory(), True  # MIG mode turns the links off.
         if slow:
             self._slow_at = now + (SLOW_EVERY - 0.5) * host.interval
-            self._take_layout(session.instances() if in_mig_mode else None)
+            self._read_layout(session, in_mig_mode)
             self.gauges = vitals.gauges(session.card) if host.sampling else {}
+        fabric = vitals.fabric(session.card)
+        self.features = replace(self.features, clique=fabric.clique)
         if self.table.disables("all"):
             self.reading = CardReading()
             self.vitals = vitals.read(session.card) if slow else self.vitals
@@ -284,28 +304,35 @@ class CardMonitor:
         if self.reading.ecc_errors <= self._contained or self._gets_ecc_xids:
             self._explained_at = now
         self._quick = [*rules.of_recovery_action(self.reading.recovery_action, checks)]
-        self._quick += () if in_mig_mode else rules.of_fabric(vitals.fabric(session.card), checks)
+        self._quick += () if in_mig_mode else rules.of_fabric(fabric, checks)
         if slow:
             self.vitals = vitals.read(session.card)
             if self.vitals.remap_failed is not None:
                 self._remap_failed = self.vitals.remap_failed
-            own = self.as_fact()
-            of_peers = (
-                rules.links_of_peers(own, others, self.addresses) if own and not in_mig_mode else 0
-            )
-            away = {card.address for card in others if card.uuid in drained or card.in_mig_mode}
-            links = {} if in_mig_mode else self.vitals.links
-            judged = replace(self.vitals, links=links, remap_failed=self._remap_failed)
-            self._slow = [*self.history.judge(now, judged, of_peers, away, checks)]
+            up = {} if in_mig_mode else self.vitals.links
+            judged = replace(self.vitals, links=up, remap_failed=self._remap_failed)
+            wiring = self._wiring(others, drained, fabric)
+            self._slow = [*self.history.judge(now, judged, wiring, checks)]
 
-    def _take_layout(self, instances: tuple[Instance, ...] | None) -> None:
-        """Adopt a MIG layout, and drop the XIDs of the instances that are gone."""
-        kept = {
-            None,
-            *(each.gpu_instance for each in instances or () if each in (self.instances or ())),
-        }
-        self._xids = tuple(entry for entry in self._xids if entry.instance in kept)
-        self.instances = instances
+    def _wiring(
+        self, others: Sequence[GpuCard], drained: Collection[str], fabric: Fabric
+    ) -> Wiring:
+        if not (own := self.as_fact(others)) or own.in_mig_mode:
+            return Wiring()
+        away = {card.address for card in others if card.uuid in drained or card.in_mig_mode}
+        # Before Hopper a card tells nothing of its fabric, and Fabric Manager trains its links.
+        dark = not fabric.state and links.may_await_training(own, self.vitals, others)
+        return Wiring(links.of_peers(own, others), away, dark and self._has_nvswitches)
+
+    @cached_property
+    def _has_nvswitches(self) -> bool:
+        return procfs.has_nvswitches(self._worker.tree)
+
+    def _read_layout(self, session: NvmlSession, in_mig_mode: bool) -> None:
+        """Adopt the MIG layout, and drop the XIDs of the instances that are gone."""
+        known = self.instances or ()
+        self.instances, self.refused = session.layout(known) if in_mig_mode else (None, {})
+        self.incidents.keep_instances({i.gpu_instance for i in self.instances or () if i in known})
 
     def _fail(self, error: NvmlError) -> None:
         """Close NVML and back off: a handle does not outlive a reset, and would block one."""

@@ -1,5 +1,6 @@
 """An NVML session on one card: its identity, faults and events. Any call can block."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,8 +8,17 @@ from typing import Any, NamedTuple
 import pynvml
 from msgspec import Struct
 
-from devwarden.workers.gpu.nvidia import mig
-from devwarden.workers.gpu.nvidia.calls import address, fields, if_known, optional, translated
+from devwarden.workers.gpu.nvidia import features, mig
+from devwarden.workers.gpu.nvidia.calls import (
+    UNSUPPORTED,
+    NvmlError,
+    address,
+    fields,
+    if_known,
+    optional,
+    translated,
+    unless,
+)
 
 # These recovery actions mean that the card can do no more work.
 _RECOVERY_ACTIONS = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a bus reset", 7: "a reboot"}
@@ -57,10 +67,44 @@ def _register(card: Any, events: Any, kinds: int) -> bool:
     return True
 
 
+def _initialise() -> None:
+    try:
+        with translated():
+            pynvml.nvmlInit()
+    except NvmlError as error:
+        error.lost = False  # This call is about all cards, so the lost one may be another.
+        raise
+
+
+def recovery_fault(action: int | None) -> str:
+    """Return the fault that a recovery action stands for, or ""."""
+    needs = _RECOVERY_ACTIONS.get(action or 0)
+    return f"the driver asks for {needs}" if needs else ""
+
+
+def without_peer_access(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Return those pairs of PCI addresses between which NVLink peer-to-peer does not work."""
+    no_objection = None, pynvml.NVML_P2P_STATUS_OK, pynvml.NVML_P2P_STATUS_UNKNOWN
+    _initialise()
+    try:
+        with translated():
+            addresses = sorted({each for pair in pairs for each in pair})
+            cards = {each: pynvml.nvmlDeviceGetHandleByPciBusId(each) for each in addresses}
+            status = partial(if_known, pynvml.nvmlDeviceGetP2PStatus)
+            over_nvlink = pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+            return [
+                (one, other)
+                for one, other in pairs
+                if status(cards[one], cards[other], over_nvlink) not in no_objection
+            ]
+    finally:
+        _shut_down()
+
+
 def count() -> int:
     """Count the cards. According to NVML, neither of these calls initialises one."""
+    _initialise()
     with translated():
-        pynvml.nvmlInit()
         try:
             return int(pynvml.nvmlDeviceGetCount())
         finally:
@@ -73,8 +117,8 @@ class NvmlSession:
     def __init__(self, locator: str | int) -> None:
         self._locator = locator
         self._events: Any = None
+        _initialise()
         with translated():
-            pynvml.nvmlInit()
             try:
                 # Lookup by UUID would initialise the other cards as it searches.
                 self.card = (
@@ -105,12 +149,16 @@ class NvmlSession:
 
     def in_mig_mode(self) -> bool:
         with translated():
-            modes = optional(pynvml.nvmlDeviceGetMigMode, self.card)
+            modes = unless(UNSUPPORTED, pynvml.nvmlDeviceGetMigMode, self.card)
         return bool(modes and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
 
-    def instances(self) -> tuple[mig.Instance, ...]:
+    def features(self) -> features.Features:
         with translated():
-            return mig.instances(self.card, self._memory())
+            return features.read(self.card)
+
+    def layout(self, known: Sequence[mig.Instance]) -> mig.Layout:
+        with translated():
+            return mig.layout(self.card, self._memory(), known)
 
     def examine(self, contained: float) -> CardReading:
         """Check for faults. `contained` ECC errors are known to have hit only an application."""
@@ -120,9 +168,8 @@ class NvmlSession:
             kinds = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
             errors = optional(pynvml.nvmlDeviceGetTotalEccErrors, self.card, *kinds) or 0
             named = fields(self.card, [pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION])
-        action, fault = next(iter(named), None), ""
-        if action in _RECOVERY_ACTIONS:
-            fault = f"the driver asks for {_RECOVERY_ACTIONS[action]}"
+        action = next(iter(named), None)
+        if fault := recovery_fault(action):
             fault += " after uncorrectable ECC errors" if errors else ""
         elif action is None and errors > contained:
             fault = "uncorrectable ECC errors; reset it"

@@ -4,13 +4,28 @@ import re
 
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import pci, sysfs
 
 _DRIVER = "/proc/driver/nvidia"
+# NVSwitches have this PCI class.
+_OTHER_BRIDGE = "0680"
 
 
 def addresses(tree: sysfs.Tree) -> list[str]:
     return list(filter(sysfs.PCI_ADDRESS.fullmatch, sysfs.names(tree.path(f"{_DRIVER}/gpus"))))
+
+
+def has_nvswitches(tree: sysfs.Tree) -> bool:
+    """Return whether the node has NVSwitches, other than those kept for a virtual machine."""
+    if sysfs.names(tree.path(f"{_DRIVER}-nvswitch/devices")):
+        return True
+    bus = tree.path("/sys/bus/pci/devices")
+    return any(
+        sysfs.hex_id(f"{bus}/{name}/class").startswith(_OTHER_BRIDGE)
+        and sysfs.hex_id(f"{bus}/{name}/vendor") == "10de"
+        and not pci.reserved(f"{bus}/{name}")
+        for name in sysfs.names(bus)
+    )
 
 
 def identity(tree: sysfs.Tree, address: str) -> Identity:

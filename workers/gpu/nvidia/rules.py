@@ -1,9 +1,9 @@
-"""The rules for a degraded card, judged from its readings, its neighbours' and a clock."""
+"""The rules for a degraded card, judged from its readings and a clock."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 
-from devwarden.proto.facts import GpuCard
 from devwarden.proto.settings import GpuRules
+from devwarden.workers.gpu.nvidia.links import LinkHistory, Wiring
 from devwarden.workers.gpu.nvidia.vitals import Fabric, Vitals
 from devwarden.workers.host import counters
 from devwarden.workers.runtime.health import HealthFinding
@@ -13,7 +13,6 @@ _UNHEALTHY, _LIMITED = 2, 3
 _DRAIN_P2P, _RECOVER_IMEX = 3, 5
 _LOOK_AT_FABRIC = "see the log of nvidia-fabricmanager"
 _CHECK_LINK_ERRORS = "see `nvidia-smi nvlink -e`, and reseat it"
-_CHECK_LINKS = "see `nvidia-smi nvlink -s`, and reset it"
 
 
 def of_fabric(fabric: Fabric, rules: GpuRules) -> Iterator[HealthFinding]:
@@ -43,35 +42,17 @@ def of_recovery_action(action: int | None, rules: GpuRules) -> Iterator[HealthFi
         yield HealthFinding(rules.drain_p2p.action, wrong)
 
 
-def links_of_peers(own: GpuCard, others: Sequence[GpuCard], addresses: Collection[str]) -> int:
-    """Return how many NVLinks comparable cards of this model have, or 0 if there are none."""
-    gpus = {"", *addresses, *(card.address for card in (own, *others))}
-    alike = [card for card in others if card.model == own.model and card.links is not None]
-    # A PCIe card without a bridge has no links, even beside bridged ones. Behind an NVSwitch, every
-    # card has some.
-    linked = [
-        links for card in alike if (links := card.links) and (own.links or gpus.isdisjoint(links))
-    ]
-    counts = sorted(map(len, linked))
-    return counts[(len(counts) - 1) // 2] if counts else 0
-
-
 class CardHistory:
-    def __init__(self, links: Mapping[int, str], short: bool = False) -> None:
-        # This has every link that has been up, as in `Vitals`. It is stored in the card's memo.
-        self.links = dict(links)
-        self.expected_links = 0
-        # This counts the readings in a row that have found links down.
-        self.readings_with_links_down = int(short)
+    def __init__(self, links: LinkHistory | None = None) -> None:
+        self.nvlinks = links or LinkHistory({})
         self._slowed_since: float | None = None
         self._errors: counters.Tally | None = None
         self._counted: set[int] = set()
 
     def judge(
-        self, now: float, vitals: Vitals, of_peers: int, away: Collection[str], rules: GpuRules
+        self, now: float, vitals: Vitals, wiring: Wiring, rules: GpuRules
     ) -> Iterator[HealthFinding]:
-        """Yield findings. `away` lists drained or MIG cards, to which links may be down."""
-        yield from self._links(vitals, of_peers, away, rules)
+        yield from self.nvlinks.judge(vitals.links, wiring, rules)
         if vitals.sram_worn:
             worn = "its SRAM ECC errors are past the threshold; replace it"
             yield HealthFinding(rules.sram_ecc.action, worn)
@@ -94,19 +75,6 @@ class CardHistory:
         if vitals.ecc_off:
             off = "ECC is off; run `nvidia-smi -e 1`, then reset it"
             yield HealthFinding(rules.ecc_off.action, off)
-
-    def _links(
-        self, vitals: Vitals, of_peers: int, away: Collection[str], rules: GpuRules
-    ) -> Iterator[HealthFinding]:
-        self.links |= vitals.links
-        self.expected_links = max(len(self.links), of_peers)
-        expected_down = sum(peer in away for n, peer in self.links.items() if n not in vitals.links)
-        down = self.expected_links - len(vitals.links) - expected_down
-        # Cards that come up together train their links one after another, so it takes two looks.
-        self.readings_with_links_down = self.readings_with_links_down + 1 if down > 0 else 0
-        if self.readings_with_links_down > 1:
-            wrong = f"{down} of its {self.expected_links} NVLinks are down"
-            yield HealthFinding(rules.nvlink_down.action, f"{wrong}; {_CHECK_LINKS}")
 
     def _slowdown(self, now: float, vitals: Vitals, rules: GpuRules) -> Iterator[HealthFinding]:
         if not (vitals.too_hot or vitals.power_brake):

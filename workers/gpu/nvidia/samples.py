@@ -19,7 +19,7 @@ def samples(monitor: CardMonitor) -> Iterator[Sample]:
     if not monitor.card:
         return
     on = {"device": offers.name(monitor.card), "uuid": monitor.card.uuid}
-    for xid, count in monitor.xid_counts.items():
+    for xid, count in monitor.incidents.xid_counts().items():
         yield Sample("gpu_xids_total", "XIDs, ignored ones too", on | {"xid": str(xid)}, count)
     if not monitor.is_open:
         return
@@ -34,7 +34,7 @@ def samples(monitor: CardMonitor) -> Iterator[Sample]:
         for kind, value in counts.items():
             labels = on | {"type": kind}
             yield Sample("gpu_ecc_errors_total", "ECC errors since the last reset", labels, value)
-    if expected := monitor.history.expected_links:
+    if expected := monitor.history.nvlinks.expected:
         yield Sample("gpu_nvlinks_up", "NVLinks that are up", on, len(monitor.vitals.links))
         yield Sample("gpu_nvlinks_expected", "NVLinks that should be", on, expected)
         yield Sample(

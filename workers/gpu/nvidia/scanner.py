@@ -10,12 +10,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.facts import Drained, GpuCard, MigStrategy, Shortfall
+from devwarden.proto.facts import Drained, GpuCard, GpuPeering, MigStrategy, Shortfall
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem, of_kind
 from devwarden.proto.settings import Nvidia
-from devwarden.workers.gpu.nvidia import compat, nvml, offers, procfs, selection
+from devwarden.workers.gpu.nvidia import compat, nvml, offers, procfs, recording, selection
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.monitor import OPEN_LIMIT
 from devwarden.workers.gpu.nvidia.nvml import Identity
@@ -46,6 +46,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
 
     def __init__(self, host: Host, spec: NvidiaSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
+        recording.start(self.tree)
         self._count = 0
         self._why_none = _NO_CARDS
         self._count_at = 0.0
@@ -75,7 +76,8 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         spec, locators = replace(self.spec, table=config.table), self._locators()
         # A card that is busy or failing can take seconds over one call.
         patience = 2 * self.host.deadline
-        needs = Drained.topic_of(), *(GpuCard.topic_of(str(locator)) for locator in locators)
+        of_cards = (GpuCard.topic_of(str(locator)) for locator in locators)
+        needs = Drained.topic_of(), GpuPeering.topic_of(), *of_cards
         addresses = tuple(each for each in locators if isinstance(each, str))
         cards = (CardSpec(spec, each, config.slicing, addresses) for each in locators)
         unit = partial(Unit, worker=_CARD_WORKER, needs=needs, patience=patience, reprobes=True)

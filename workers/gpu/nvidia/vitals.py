@@ -2,6 +2,7 @@
 
 from ctypes import byref
 from typing import Any
+from uuid import UUID
 
 import pynvml
 from msgspec import Struct
@@ -28,6 +29,8 @@ class Fabric(Struct, frozen=True):
     status: int = 0
     mask: int = 0
     summary: int = 0
+    # This is "<cluster UUID>.<clique ID>" once it has joined a fabric that can span nodes.
+    clique: str = ""
 
 
 class Vitals(Struct, frozen=True):
@@ -35,6 +38,10 @@ class Vitals(Struct, frozen=True):
 
     # This maps the number of each NVLink that is up to the PCI address at its far end, or "".
     links: dict[int, str] = {}
+    # It has NVLink ports, whether or not any is up.
+    has_link_ports: bool = False
+    # The driver says that its links lead to GPUs or CPUs, and so to no NVSwitch.
+    wired_directly: bool = False
     link_errors: int = 0
     too_hot: bool = False
     power_brake: bool = False
@@ -57,17 +64,21 @@ def fabric(card: Any) -> Fabric:
     ):
         if if_known(call, card, byref(info := kind())) is not None:
             health = getattr(info, "healthMask", 0), getattr(info, "healthSummary", 0)
-            return Fabric(info.state, info.status, *health)
+            joined = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not info.status
+            cluster = UUID(bytes=bytes(info.clusterUuid))
+            clique = f"{cluster}.{info.cliqueId}" if joined and cluster.int else ""
+            return Fabric(info.state, info.status, *health, clique)
     return Fabric()
 
 
-def _links(card: Any) -> dict[int, str]:
-    links = {}
-    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if if_known(pynvml.nvmlDeviceGetNvLinkState, card, link):
-            peer = if_known(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, card, link)
-            links[link] = address(peer) if peer else ""
-    return links
+def _far_end(card: Any, link: int) -> str:
+    peer = if_known(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, card, link)
+    return address(peer) if peer else ""
+
+
+def _is_direct(card: Any, link: int) -> bool:
+    kind = if_known(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, card, link)
+    return kind in (pynvml.NVML_NVLINK_DEVICE_TYPE_GPU, pynvml.NVML_NVLINK_DEVICE_TYPE_IBMNPU)
 
 
 def _link_errors(card: Any, links: dict[int, str]) -> int:
@@ -78,7 +89,10 @@ def _link_errors(card: Any, links: dict[int, str]) -> int:
 
 @translated()
 def read(card: Any) -> Vitals:
-    links, sram = _links(card), pynvml.c_nvmlEccSramErrorStatus_v1_t()
+    numbers = range(pynvml.NVML_NVLINK_MAX_LINKS)
+    states = [if_known(pynvml.nvmlDeviceGetNvLinkState, card, link) for link in numbers]
+    links = {link: _far_end(card, link) for link in numbers if states[link]}
+    sram = pynvml.c_nvmlEccSramErrorStatus_v1_t()
     if_known(pynvml.nvmlDeviceGetSramEccErrorStatus, card, byref(sram))
     slowed_by = if_known(pynvml.nvmlDeviceGetCurrentClocksEventReasons, card)
     if slowed_by is None:
@@ -87,6 +101,8 @@ def read(card: Any) -> Vitals:
     _, _, pending, failed = if_known(pynvml.nvmlDeviceGetRemappedRows, card) or (0, 0, 0, None)
     return Vitals(
         links=links,
+        has_link_ports=any(state is not None for state in states),
+        wired_directly=bool(links) and _is_direct(card, min(links)),
         link_errors=_link_errors(card, links),
         too_hot=bool(slowed_by & pynvml.nvmlClocksThrottleReasonHwThermalSlowdown),
         power_brake=bool(slowed_by & pynvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown),

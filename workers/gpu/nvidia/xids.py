@@ -6,12 +6,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.settings import Nvidia
+from devwarden.workers.gpu.nvidia import catalogue
 from devwarden.workers.gpu.nvidia.nvml import CardReading
 
-# This XID reports an ECC error that affected only the application which it hit.
-CONTAINED = 94
-# These XIDs are notices or applications' faults. They count only if `fatal_xids` names them.
-_HARMLESS = frozenset({63, 92, 93, 121, 137, 141} | {8, 32, 69, CONTAINED})
+# An XID that only warns does so for this many seconds.
+WARNS_FOR = 600.0
 # An XID that returns within this many seconds of the end of its hold is held for twice as long.
 RELAPSE = 3600.0
 MAX_DOUBLINGS = 6
@@ -28,26 +27,40 @@ class XidRecord(Struct, frozen=True):
     # The XID is confined to this MIG GPU instance.
     instance: int | None = None
     doublings: int = 0
+    # Its subcode in the kernel log calls for a reset.
+    fatal_subcode: bool = False
+
+    def is_fatal(self, table: Nvidia) -> bool:
+        return self.fatal_subcode or self.xid in table.fatal_xids
 
     def hold(self, table: Nvidia) -> float:
-        return math.inf if self.xid in table.fatal_xids else table.xid_hold * 2.0**self.doublings
+        if self.is_fatal(table):
+            return math.inf
+        return 0.0 if self.xid in catalogue.WARNINGS else table.xid_hold * 2.0**self.doublings
 
 
 def counts(xid: int, table: Nvidia) -> bool:
-    ignored = xid in table.ignored_xids or (xid in _HARMLESS and xid not in table.fatal_xids)
-    return not ignored and not table.disables("all", "xids", str(xid))
+    harmless = xid in catalogue.HARMLESS and xid not in table.fatal_xids
+    return not (harmless or xid in table.ignored_xids or table.disables("all", "xids", str(xid)))
 
 
 def record(
-    records: tuple[XidRecord, ...], xid: int, instance: int | None, table: Nvidia, now: float
+    records: tuple[XidRecord, ...],
+    xid: int,
+    instance: int | None,
+    table: Nvidia,
+    at: float,
+    fatal_subcode: bool = False,
 ) -> tuple[XidRecord, ...]:
     known = {(entry.xid, entry.instance): entry for entry in records}
-    doublings = 0
-    if last := known.get((xid, instance)):
-        doublings = min(last.doublings + (now >= last.at + last.hold(table)), MAX_DOUBLINGS)
     # Round to whole seconds, so that a storm of one XID does not rewrite the memo for each event.
-    known[xid, instance] = XidRecord(xid, float(math.ceil(now)), False, instance, doublings)
-    return tuple(known.values())
+    entry = XidRecord(xid, float(math.ceil(at)), False, instance, 0, fatal_subcode)
+    if last := known.get((xid, instance)):
+        doublings = min(last.doublings + (at >= last.at + last.hold(table)), MAX_DOUBLINGS)
+        # The kernel log may tell of an XID long after NVML has, and that is no second one.
+        entry = last if at <= last.at else replace(entry, doublings=doublings)
+        entry = replace(entry, fatal_subcode=fatal_subcode or last.fatal_subcode)
+    return tuple((known | {(xid, instance): entry}).values())
 
 
 def prune(
@@ -63,9 +76,19 @@ def prune(
     return tuple(kept)
 
 
+def _is_held(entry: XidRecord, table: Nvidia, now: float) -> bool:
+    return (hold := entry.hold(table)) > 0 and now < entry.at + hold
+
+
+def warnings(records: tuple[XidRecord, ...], table: Nvidia, now: float) -> list[str]:
+    recent = {e.xid for e in records if now < e.at + WARNS_FOR and not e.is_fatal(table)}
+    numbers = sorted(recent & catalogue.WARNINGS.keys())
+    return [f"XID {xid}: {catalogue.WARNINGS[xid]}; see `dmesg`" for xid in numbers]
+
+
 def fault(records: tuple[XidRecord, ...], table: Nvidia, now: float) -> str:
-    held = [entry for entry in records if now < entry.at + entry.hold(table)]
-    if fatal := [str(entry.xid) for entry in held if entry.xid in table.fatal_xids]:
+    held = [entry for entry in records if _is_held(entry, table, now)]
+    if fatal := [str(entry.xid) for entry in held if entry.is_fatal(table)]:
         return f"fatal XID {', '.join(fatal)}; drain it, reset it, then `devwarden undrain --clear`"
     if held:
         numbers, hold = ", ".join(str(s.xid) for s in held), max(s.hold(table) for s in held)
