@@ -45,7 +45,7 @@ chaos: $(VENV)/ready
 clean:
 	rm -rf $(VENV) build dist *.egg-info
 
-.PHONY: deb test-kubelet test-arm64 test-guest
+.PHONY: deb test-kubelet test-arm64 test-guest test-gpu
 
 ARCH := $(shell dpkg --print-architecture 2>/dev/null)
 DEPENDENCIES := build/deb-dependencies-$(ARCH)
@@ -58,6 +58,10 @@ deb: $(VENV)/ready $(DEPENDENCIES)
 
 test-kubelet: $(VENV)/ready
 	$(PYTEST) --timeout 600 $(or $(TESTS),tests/kubelet) $(ARGS)
+
+# It only reads, so it may run beside pods and beside the service.
+test-gpu: $(VENV)/ready
+	$(PYTEST) --timeout 600 tests/gpu $(ARGS)
 
 test-arm64: $(VENV)/ready
 	$(PYTEST) --timeout 900 tests/arm64 $(ARGS)

@@ -73,6 +73,16 @@ class Attributes(Struct, frozen=True, gc=False, omit_defaults=True):
     # A part of a device has a profile, such as "1g.10gb", and knows the memory of the whole.
     profile: str = ""
     whole_memory_mib: int | None = None
+    # A GPU's driver has a version like "570.86.15", whose first number is also given alone.
+    driver_version: str = ""
+    driver_major: int | None = None
+    # Each is a major and a minor number. The driver supports CUDA up to that version.
+    cuda_version: tuple[int, int] | None = None
+    compute_capability: tuple[int, int] | None = None
+    # This names a GPU's architecture, such as "hopper".
+    family: str = ""
+    # GPUs with the same clique reach each other over NVLink, even from different nodes.
+    clique: str = ""
 
 
 # This says which other resources may offer a device's hardware beside it, from the strictest:

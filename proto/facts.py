@@ -111,10 +111,20 @@ class GpuCard(BaseFact, frozen=True):
     links: tuple[str, ...] | None
     # These are the profiles of its MIG instances, or None if it is not in MIG mode.
     profiles: tuple[str, ...] | None
+    # Its links lead to NVSwitches.
+    switched: bool = False
+    # Its last probe found no fault.
+    sound: bool = False
 
     @property
     def in_mig_mode(self) -> bool:
         return self.profiles is not None
+
+
+class GpuPeering(BaseFact, frozen=True):
+    """Lists the pairs of NVIDIA cards, by PCI address, that have links and no peer-to-peer."""
+
+    broken: tuple[tuple[str, str], ...] = ()
 
 
 class Listed(Struct, frozen=True):
@@ -353,6 +363,7 @@ Fact = (
     | Drained
     | KernelLog
     | GpuCard
+    | GpuPeering
     | Listing
     | Granted
     | KubeletPods

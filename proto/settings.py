@@ -245,6 +245,7 @@ class GpuRules(Table, frozen=True):
     pcie_width: WidthRule = WidthRule()
     ecc_off: Warns = Warns()
     drain_p2p: Warns = Warns()
+    nvlink_p2p: Warns = Warns()
 
 
 class Nvidia(DeviceTable, frozen=True):

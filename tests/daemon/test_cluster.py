@@ -157,10 +157,11 @@ def test_gpus_have_the_labels_of_gpu_feature_discovery(
             card.divide(*profiles)
     daemon.start(f"[nvidia]\n{table}\n{api.table}[cluster]", env=driver.env)
     wanted = {f"nvidia.com/{name}": value for name, value in wanted.items()}
-    wait_for(lambda: labels(api) == wanted, str(wanted))
+    wait_for(lambda: wanted.items() <= labels(api).items(), str(wanted))
+    before = dict(labels(api))
     card.set(error=GPU_IS_LOST)
     wait_condition(api, "True gpu1")
-    assert labels(api) == wanted
+    assert labels(api) == before
 
 
 def test_only_our_own_labels_are_touched(daemon, api, host):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from devwarden.proto.devices import Skipped
 from devwarden.proto.problems import Problem
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import capture, sysfs
 
 NO_DRIVER = "no driver is bound to it; see the kernel log"
 _DISPLAY_CLASS = "03"
@@ -68,8 +68,13 @@ def reserved(function: str) -> str:
 
 def binding(function: str) -> int:
     """Return a number that changes whenever a driver binds the function, or 0 if none is bound."""
+    question = f"binding({os.path.basename(function)})"
+    return capture.recorded(question, lambda: _inode(f"{function}/driver"))
+
+
+def _inode(link: str) -> int:
     try:
-        return os.lstat(f"{function}/driver").st_ino
+        return os.lstat(link).st_ino
     except OSError:
         return 0
 

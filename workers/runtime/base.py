@@ -39,8 +39,7 @@ class Worker(Generic[Spec]):
         self.host = host
         self.spec = spec
         self.tree = Tree(host.root)
-        if host.capture:
-            capture.recorder = capture.Recorder(self.tree.prefix, host.capture)
+        capture.start(self.tree.prefix, host.capture)
         self.facts: tuple[Fact, ...] = ()
         # This waits up to so many seconds for newer facts, in the middle of a probe or a handler.
         self.receive_facts: Callable[[float], None] = lambda _: None

@@ -30,7 +30,8 @@ _FIELDS: dict[type[Struct], str] = {
     ResourceStatus: "name kind reason pods retired role api",
     DeviceStatus: "name key resource id reason warnings details worker pods pcie_path parent "
     "nvlink_peers claims",
-    Attributes: "pci_address vendor device_id driver model link_layer profile",
+    Attributes: "pci_address vendor device_id driver model link_layer profile "
+    "driver_version family clique",
     Place: "root switches",
     Grant: "mounts env cdi",
     DeviceNode: "path permissions",

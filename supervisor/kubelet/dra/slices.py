@@ -74,6 +74,7 @@ def _attributes(
         "pcieSwitch": switch,
         "cacheID": device.location.cache,
         "coreID": device.location.core,
+        "clique": device.attributes.clique or None,
     }
     for name, value in (_what(item.resource, device) | where).items():
         if isinstance(value, str):
@@ -94,6 +95,8 @@ def _what(resource: Resource, device: Device) -> dict[str, str | int | None]:
     }
     if (card := device.attributes) == Attributes():
         return named
+    if resource.role == "gpu":
+        named |= _of_gpu(device)
     return named | {
         "vendor": card.vendor,
         "deviceID": card.device_id,
@@ -102,4 +105,19 @@ def _what(resource: Resource, device: Device) -> dict[str, str | int | None]:
         "memoryMiB": card.memory_mib or 0,
         "linkLayer": card.link_layer,
         "rateGbps": card.rate_gbps or 0,
+    }
+
+
+def _of_gpu(device: Device) -> dict[str, str | int | None]:
+    card = device.attributes
+    cuda, compute = card.cuda_version or (0, 0), card.compute_capability or (0, 0)
+    return {
+        "driverVersion": card.driver_version,
+        "driverMajor": card.driver_major or 0,
+        "cudaMajor": cuda[0],
+        "cudaMinor": cuda[1],
+        "computeMajor": compute[0],
+        "computeMinor": compute[1],
+        "family": card.family,
+        "replicas": device.units or 1,
     }
