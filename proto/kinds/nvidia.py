@@ -72,6 +72,7 @@ KIND = DeviceKind(
     files=(PLUGIN_FILE,),
     redact_memo=lambda memo, redact: {"text": redact.file(memo["text"], PLUGIN_FILE)},
     labels_need=(MigStrategy.topic_of(),),
+    uses_kernel_log=True,
     durable=True,
     delegate=_volcano,
 )

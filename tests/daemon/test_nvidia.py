@@ -145,7 +145,7 @@ def test_an_xid_needs_no_poll_and_an_ignored_one_counts_for_nothing(daemon, driv
     kubelet.expect(GPU, [card.uuid])
     # Nor does it wait for the probe that follows it.
     card.set(hang="nvml")
-    card.raise_xid(13, 48, 8, 92, 94, 121, 61)
+    card.raise_xid(13, 48, 11, 25, 8, 92, 94, 121, 61)
     assert daemon.wait_reason("gpu0", "61")["reason"].startswith("XID 61;")
 
 

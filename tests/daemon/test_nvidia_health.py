@@ -93,6 +93,93 @@ def test_links_are_judged_by_the_peers_but_a_card_with_no_bridge_is_sound(daemon
     daemon.wait_reason("gpu3", "4 of its 4 NVLinks are down")
 
 
+def judged_thrice(daemon, *cards):
+    """Wait for three readings of the slow values of each card, and return the devices."""
+    for pending in (1, 0, 1, 0):
+        for card in cards:
+            card.set(remap_pending=pending, remap_failed=0)
+
+        def devices(pending=pending):
+            found = [d for d in daemon.status()["devices"] if d["key"] in {c.uuid for c in cards}]
+            seen = [d for d in found if ("remapped" in str(d["warnings"])) == pending]
+            return len(seen) == len(cards) and found
+
+        found = wait_for(devices, "another reading")
+    return found
+
+
+def test_cards_that_are_wired_to_each_other_may_have_unequal_links(daemon, driver):
+    cards = [driver.add(model="Tesla V100-SXM2-16GB") for _ in range(4)]
+    for one, other, links in (0, 1, 1), (0, 2, 1), (0, 3, 2), (1, 2, 2), (1, 3, 1), (2, 3, 2):
+        cards[one].bridge(cards[other], links)
+    # The far ends of these are the CPU's, which only their type tells from an NVSwitch's.
+    cards += [
+        driver.add(model="POWER", far_end_type=1, **{f"link{n}": "untold" for n in range(count)})
+        for count in (2, 3)
+    ]
+    daemon.start("[nvidia]", env=driver.env, interval=0.02)
+    assert all(d["healthy"] and not d["warnings"] for d in judged_thrice(daemon, *cards))
+    assert "NVLink" not in daemon.log
+
+
+def test_a_card_without_links_fails_beside_peers_whose_far_ends_are_untold(daemon, driver, kubelet):
+    sound = [driver.add(model="B200", **dict.fromkeys(NVSWITCH, "untold")) for _ in range(2)]
+    dark = driver.add(model="B200", **dict.fromkeys(NVSWITCH, "down"))
+    daemon.start("[nvidia]", env=driver.env)
+    daemon.wait_reason("gpu2", "4 of its 4 NVLinks are down")
+    kubelet.expect(GPU, [card.uuid for card in sound], [dark.uuid])
+
+
+def test_a_board_with_nvswitches_needs_fabric_manager(daemon, driver, kubelet):
+    cards = [driver.add(model="A100", **dict.fromkeys(NVSWITCH, "down")) for _ in range(2)]
+    display, ids = driver.add(model="T400"), [card.uuid for card in cards]
+    driver.add_nvswitch(driver="vfio-pci")
+    daemon.configure("[nvidia]")
+    assert "3 of 3 Healthy" in daemon.cli("discover", env=driver.env).stdout
+
+    driver.add_nvswitch()
+    daemon.start(env=driver.env)
+    daemon.wait_reason("gpu0", "Fabric Manager")
+    plugin = kubelet.expect(GPU, [display.uuid], ids)
+    listed = (device for _, message in plugin.lists for device in message.devices)
+    assert {device.health for device in listed if device.id in ids} == {"Unhealthy"}
+    for card in cards:
+        card.set(**NVSWITCH)
+    kubelet.expect(GPU, [*ids, display.uuid])
+
+
+def test_links_without_peer_to_peer_are_a_warning(daemon, driver, host):
+    card, peer, unbridged = driver.add(p2p=5), driver.add(), driver.add(p2p=5)
+    card.bridge(peer)
+    daemon.start("[nvidia]", env=driver.env)
+    assert said(daemon, "gpu0", "peer-to-peer does not work with gpu1;")["healthy"]
+    assert said(daemon, "gpu1", "peer-to-peer does not work with gpu0;")["healthy"]
+    assert not judged_thrice(daemon, unbridged)[0]["warnings"]
+    card.set(p2p=0)
+    daemon.wait_status("devices", "gpu1", lambda d: not d["warnings"])
+    # The question has left no card open in another's worker, so each can be reset alone.
+    daemon.cli("drain", "gpu1")
+    wait_for(lambda: not holders(daemon, host, peer), "NVML to let go")
+    assert not judged_thrice(daemon, card)[0]["warnings"]
+
+
+def test_a_card_that_is_lost_again_and_again_stays_out_until_cleared(daemon, driver, kubelet):
+    card = driver.add()
+    daemon.start("[nvidia]\nxid_hold = 0.25", env=driver.env)
+    for _ in range(5):
+        kubelet.expect(GPU, [card.uuid])
+        card.set(error=nvml.GPU_IS_LOST)
+        daemon.wait_reason("gpu0", "fallen off the bus")
+        card.set(error=0)
+    daemon.wait_status("devices", "gpu0", lambda d: d["reason"].startswith("lost 5 times"))
+    daemon.stop()
+    driver.reload(card)
+    daemon.start("[nvidia]\nxid_hold = 0", env=driver.env)
+    assert "undrain --clear" in judged_thrice(daemon, card)[0]["reason"]
+    assert daemon.cli("undrain", "--clear", "gpu0").returncode == 0
+    kubelet.expect(GPU, [card.uuid])
+
+
 @pytest.mark.parametrize("recovery", [0, ""], ids=["the driver decides", "an older driver"])
 def test_a_contained_ecc_error_leaves_the_card_in_service(daemon, driver, kubelet, recovery):
     card = driver.add(recovery=recovery)

@@ -13,7 +13,8 @@ from tests.kit.captures import capture, unpack
 from tests.kit.daemon import COMMAND, environment
 from tests.kit.gpu import DrmCard
 from tests.kit.host import HostTree, block, put
-from tests.kit.nvml import NvidiaDriver
+from tests.kit.kmsg import Kmsg
+from tests.kit.nvml import GPU_IS_LOST, UNKNOWN, NvidiaDriver
 
 PF, RDMA = "0000:10:00.0", "tencent.com/rdma"
 # It starts as the fault of a worker does, which a report shortens.
@@ -112,12 +113,57 @@ def test_a_captured_machine_comes_through_whole(daemon, folder, report):
     assert {"mlx4_0", "cpu4"} <= {device["name"] for device in original[0]}
 
 
-def test_nvidia_cards_are_in_it_as_the_driver_showed_them(daemon, host, folder, report):
+def test_a_gpu_node_is_replayed_with_its_verdicts(daemon, host, folder, report):
+    driver, kmsg = NvidiaDriver(folder / "nvml", host.root), Kmsg(host.root)
+    linked = {"fabric": "3 0 0 1", "clique": "ab 7", "link0": "untold", "link1": "untold"}
+    cards = [
+        driver.add(**linked, p2p=5, width=8, max_width=16),
+        driver.add(**linked),
+        driver.add(recovery=1, ecc=2),
+        driver.add(error=GPU_IS_LOST),
+        driver.add(error=UNKNOWN),
+        driver.add(mib=80 << 10),
+        *(driver.add() for _ in range(3)),
+    ]
+    driver.reload(*cards)
+    cards[5].divide("1g.10gb+me", "3g.40gb")
+    daemon.start('[nvidia]\nmig_strategy = "mixed"\nxid_hold = 600', env=driver.env)
+    daemon.cli("wait")
+    cards[6].raise_xid(61)
+    kmsg.log(f"NVRM: Xid (PCI:{cards[7].address[:-2]}): 119, pid=7, name=SECRET_job, SECRET_rpc")
+    kmsg.log(f"nvidia {cards[8].address}: PCIe Bus Error: severity=Uncorrected (Fatal), type=x")
+    for name, words in ("gpu6", "XID 61"), ("gpu7", "XID 119"), ("gpu8", "PCIe"):
+        daemon.wait_reason(name, words)
+    daemon.stop()
+
+    unpacked = report(env=driver.env)
+    for gone in (host.root, driver.folder, daemon.state_dir):
+        shutil.rmtree(gone)
+    original = essentials((unpacked / "discover.json").read_text())
+    assert replay(unpacked) == original
+    said = {d["name"]: f"{d['healthy']} {d['reason']} {d['warnings']}" for d in original[0]}
+    for name, words in {
+        "gpu0": "True.*8 lanes.*peer-to-peer",
+        "gpu2": "False the driver asks for a reset",
+        cards[3].address: "False lost",
+        cards[4].address: "False NVML says",
+        "gpu5:0": "True",
+        "gpu6": "False XID 61",
+        "gpu7": "False fatal XID 119",
+        "gpu8": "False a fatal PCIe error",
+    }.items():
+        assert re.match(words, said[name])
+    files = (path for path in unpacked.rglob("*") if path.is_file())
+    assert not [path for path in files if b"SECRET" in path.read_bytes()]
+
+
+def test_a_call_that_hung_on_the_node_hangs_in_the_replay(daemon, host, folder, report):
     driver = NvidiaDriver(folder / "nvml", host.root)
-    card = driver.add()
-    daemon.configure("[nvidia]")
-    (device,) = json.loads((report(env=driver.env) / "discover.json").read_text())["devices"]
-    assert device["healthy"] and card.uuid in str(device)
+    driver.add(), driver.add(hang="GetTotalEccErrors")
+    daemon.configure("[nvidia]", deadline=1, interval=1)
+    unpacked = report(env=driver.env)
+    hung, sound = sorted(replay(unpacked)[0], key=lambda device: device["key"])
+    assert sound["healthy"] and "hung" in hung["reason"]
 
 
 def test_it_is_written_while_a_card_hangs(daemon, kubelet, host, report):

@@ -1,8 +1,10 @@
 """NVIDIA cards for tests: nvml.c, compiled, and the files that it and devwarden read."""
 
+import os
 import re
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -157,6 +159,13 @@ class NvidiaDriver:
         put(self._root / "proc/driver/nvidia-caps/mig-minors", "\n".join(lines))
         for line in lines:
             put(self._root / f"dev/nvidia-caps/nvidia-cap{line.split()[1]}", "")
+
+    def with_nvidia_smi(self) -> dict[str, str]:
+        """Return `env` with a PATH that has a stand-in for nvidia-smi."""
+        script = Path(__file__).with_name("nvidia_smi.py")
+        put(self.folder / "nvidia-smi", f'#!/bin/sh\nexec "{sys.executable}" "{script}" "$@"')
+        (self.folder / "nvidia-smi").chmod(0o755)
+        return self.env | {"PATH": f"{self.folder}:{os.environ['PATH']}"}
 
     def show(self, *cards: NvidiaCard) -> None:
         """The cards that NVML has from its next start on, by index."""

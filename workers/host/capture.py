@@ -1,13 +1,15 @@
 """For `devwarden report`: keeps a copy of all that this process reads of the host."""
 
-import json
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import msgspec
 
-from devwarden.proto.capture import Seen
+from devwarden.proto.capture import ANSWERS, Seen
+
+T = TypeVar("T")
 
 # Only these paths under the host root are kept. Others may be a user's own, and hold a secret.
 _KEPT = ("/sys/", "/dev/", "/proc/driver/", "/proc/net/route")
@@ -43,7 +45,7 @@ class Recorder:
 
     def answer(self, question: str, answer: object) -> None:
         """Record what a driver's library has said, or None just before it is asked."""
-        data = None if answer is None else json.dumps(answer).encode()
+        data = None if answer is None else msgspec.json.encode(answer)
         self._file.write(msgspec.msgpack.encode(Seen("answer", question.encode(), data)))
 
     def _resolve(self, path: str, seen: list[Seen], links: int) -> str | None:
@@ -73,3 +75,30 @@ class Recorder:
 
 # This is set only in the workers of `devwarden report`.
 recorder: Recorder | None = None
+# If the host root is an unpacked report, this has the answers that were recorded.
+replayed: dict[str, Any] = {}
+
+
+def start(prefix: str, folder: str) -> None:
+    """Replay the answers that the host root has, if any, and record into `folder` if it is set."""
+    global recorder, replayed
+    recorder = Recorder(prefix, folder) if folder else None
+    replayed = _read_answers(f"{prefix}/{ANSWERS}") if prefix else {}
+
+
+def recorded(question: str, read: Callable[[], T]) -> T:
+    """Read a number that a verdict depends on, and that a copy of the host's files would lack."""
+    answer: T = replayed[question] if question in replayed else read()
+    if recorder:
+        recorder.answer(question, answer)
+    return answer
+
+
+def _read_answers(path: str) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            return msgspec.json.decode(file.read(), type=dict[str, Any])
+    except FileNotFoundError:
+        return {}
+    except (OSError, msgspec.MsgspecError) as error:
+        raise ValueError(f"{path} is not as `devwarden report` wrote it: {error}") from None

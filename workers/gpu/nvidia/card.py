@@ -32,7 +32,7 @@ _OUTDATED = "its driver or its MIG layout has changed, and it has yet to be prob
 class NvidiaCardWorker(Worker[CardSpec]):
     def __init__(self, host: Host, spec: CardSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        recording.start(self.tree)
+        recording.start()
         self._monitor = CardMonitor(
             self, spec.locator, spec.nvidia.table, recall(memo, Memo) or Memo()
         )
@@ -81,12 +81,16 @@ class NvidiaCardWorker(Worker[CardSpec]):
         monitor.follow_driver()
         if self._closed_for_reset:
             self._follow_drains()
+        monitor.hear_kernel()
         if monitor.new_xid:
             # A card often hangs after an XID, so get the XID stored before calling NVML again.
             monitor.new_xid = False
             self.probe_within(0)
         elif not (self._left_out() or self._must_be_closed(drained)):
+            was_watching = monitor.is_open and monitor.has_looked
             monitor.look(self._others(), drained)
+            if not was_watching:
+                monitor.hear_kernel()  # Some lines have waited for the driver's word.
         self._follow_drains()
         if self._left_out() or self._must_be_closed(drained):
             monitor.close()
@@ -254,7 +258,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
     def _device(self, card: Identity, part: Instance | None, slots: int) -> Device:
         spec, monitor = self.spec.nvidia, self._monitor
         device = offers.device(spec, card, slots, part)
-        location = sysfs.location(sysfs.follow(function := monitor.sysfs_folder(card)) or function)
+        location = sysfs.location(monitor.function(card))
         far_ends = () if part else tuple(filter(None, monitor.vitals.links.values()))
         location = replace(location, peers=far_ends, parent=card.uuid if part else location.parent)
         divided = monitor.instances is not None and not part

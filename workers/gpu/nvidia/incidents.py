@@ -1,28 +1,37 @@
-"""What has happened to a card that no probe shows afterwards: its XIDs and its losses."""
+"""What has happened to a card that no probe shows afterwards: XIDs, SXids and losses."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Collection
 
+from devwarden.proto.kernel_log import KernelEvent
 from devwarden.proto.settings import Nvidia
-from devwarden.workers.gpu.nvidia import recording, xids
+from devwarden.workers.gpu.nvidia import catalogue, xids
 from devwarden.workers.gpu.nvidia.losses import Losses
 from devwarden.workers.gpu.nvidia.memo import Memo
 from devwarden.workers.gpu.nvidia.nvml import CardReading
+from devwarden.workers.host import capture
+
+_RESET_FABRIC = "reboot, or reset all GPUs and NVSwitches and run `devwarden undrain --clear`"
 
 
 def _now() -> float:
-    return recording.recorded("clock", time.monotonic)
+    return capture.recorded("clock", time.monotonic)
 
 
 class Incidents:
     def __init__(self, table: Nvidia, memo: Memo) -> None:
         self.table = table
-        self.xids, self.losses = memo.xid_records, memo.losses
-        self._from_nvml = Counter[int]()
+        self.xids, self.sxids, self.losses = memo.xid_records, dict(memo.sxids), memo.losses
+        self.reset_at = memo.reset_at
+        self._needed_reset = False
+        self._started = time.monotonic()
+        self._from_nvml, self._from_log = Counter[int](), Counter[int]()
 
     def xid_counts(self) -> Counter[int]:
-        return self._from_nvml
+        """Return how often each XID has come. Most are heard twice, so take the larger count."""
+        return self._from_nvml | self._from_log
 
     def has_fatal_xid(self) -> bool:
         return any(entry.is_fatal(self.table) for entry in self.xids)
@@ -30,11 +39,17 @@ class Incidents:
     def fault(self, spared: Collection[int] = ()) -> str:
         """Return the fault, or "". The XIDs of the `spared` GPU instances do not count."""
         now, records = _now(), self._xids_without(spared)
-        faults = xids.fault(records, self.table, now), self.losses.fault(self.table.xid_hold, now)
+        faults = [xids.fault(records, self.table, now), self.losses.fault(self.table.xid_hold, now)]
+        if fatal := ", ".join(str(code) for code in self.sxids if code in catalogue.FATAL_SXIDS):
+            faults.append(f"fatal SXid {fatal} on an NVSwitch; {_RESET_FABRIC}")
         return "; ".join(filter(None, faults))
 
     def warnings(self, spared: Collection[int] = ()) -> list[str]:
-        return xids.warnings(self._xids_without(spared), self.table, _now())
+        warnings = xids.warnings(self._xids_without(spared), self.table, _now())
+        fatal = catalogue.FATAL_SXIDS
+        if minor := ", ".join(str(code) for code in self.sxids if code not in fatal):
+            warnings.append(f"SXid {minor} on an NVSwitch; see the log of nvidia-fabricmanager")
+        return warnings
 
     def _xids_without(self, instances: Collection[int]) -> tuple[xids.XidRecord, ...]:
         return tuple(entry for entry in self.xids if entry.instance not in instances)
@@ -47,6 +62,25 @@ class Incidents:
             self.xids = xids.record(self.xids, xid, instance, self.table, _now())
         return (len(self.xids), self.fault()) != before
 
+    def hear_line(self, line: KernelEvent, instance: int | None, reading: CardReading) -> None:
+        """Take an XID from the kernel's log, or its word that the card has fallen off the bus."""
+        xid = line.code if line.kind == "xid" else catalogue.OFF_THE_BUS
+        if line.kind == "xid" and line.time >= self._started:
+            self._from_log[xid] += 1
+        if line.time <= self.reset_at or not xids.counts(xid, self.table):
+            return
+        by_subcode = catalogue.has_fatal_subcode(xid, line.text)
+        # Somebody may have reset the card since an old line, so only the driver knows if it holds.
+        if not line.old or (reading.needs_reset and (by_subcode or xid in self.table.fatal_xids)):
+            self.xids = xids.record(self.xids, xid, instance, self.table, line.time, by_subcode)
+        if line.old:
+            self.xids = xids.prune(self.xids, reading, self.table, _now())
+
+    def hear_sxid(self, line: KernelEvent) -> None:
+        dealt_with = line.old or line.time <= self.reset_at
+        if not (dealt_with or line.code in catalogue.HARMLESS_SXIDS):
+            self.sxids[line.code] = float(math.ceil(line.time))
+
     def note_loss(self) -> None:
         self.losses = self.losses.after_loss(_now())
 
@@ -55,7 +89,18 @@ class Incidents:
         now = _now()
         if answered:
             self.losses = self.losses.after_good_probe(now)
+        self._needed_reset |= reading.needs_reset
+        if self._needed_reset and not (reading.fault or reading.ecc_errors):
+            self._needed_reset, self.reset_at = False, now
         self.xids = xids.prune(self.xids, reading, self.table, now)
+
+    def expire_sxids(self) -> None:
+        now, off = _now(), self.table.disables("all", "xids")
+        self.sxids = {
+            code: at
+            for code, at in self.sxids.items()
+            if not off and (code in catalogue.FATAL_SXIDS or now < at + xids.WARNS_FOR)
+        }
 
     def keep_instances(self, instances: Collection[int]) -> None:
         """Drop the XIDs of all other GPU instances, which have been destroyed."""
@@ -64,6 +109,7 @@ class Incidents:
     def note_reset(self, spared: Collection[int] = ()) -> None:
         """Forget all that a reset ends. That does not include how often the card was lost."""
         self.xids = tuple(entry for entry in self.xids if entry.instance in spared)
+        self.sxids, self.reset_at = {}, _now()
 
     def clear(self, spared: Collection[int] = ()) -> None:
         self.note_reset(spared)

@@ -7,6 +7,7 @@ from devwarden.workers.gpu.nvidia.losses import Losses
 from devwarden.workers.gpu.nvidia.mig import Instance
 from devwarden.workers.gpu.nvidia.nvml import Identity
 from devwarden.workers.gpu.nvidia.xids import XidRecord
+from devwarden.workers.host.kernel_faults import KernelMemo
 
 
 class Memo(Struct, frozen=True):
@@ -29,3 +30,10 @@ class Memo(Struct, frozen=True):
     remap_failed: bool = False
     features: Features = Features()
     losses: Losses = Losses()
+    # This lists each SXid that still counts, with the time at which it last came.
+    sxids: tuple[tuple[int, float], ...] = ()
+    # The kernel's lines up to this serial number have been heard.
+    heard: int = -1
+    # The card was last reset or cleared at this time, which dealt with all earlier lines.
+    reset_at: float = 0.0
+    pcie: KernelMemo = KernelMemo()

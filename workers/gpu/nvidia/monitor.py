@@ -10,17 +10,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from devwarden.proto.facts import GpuCard
+from devwarden.proto.facts import GpuCard, KernelLog
+from devwarden.proto.kernel_log import KernelEvent
 from devwarden.proto.settings import Nvidia
-from devwarden.workers.gpu.nvidia import catalogue, links, procfs, recording, rules, vitals
+from devwarden.workers.gpu.nvidia import catalogue, links, procfs, rules, vitals
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.incidents import Incidents
 from devwarden.workers.gpu.nvidia.links import LinkHistory, Wiring
 from devwarden.workers.gpu.nvidia.memo import Memo
 from devwarden.workers.gpu.nvidia.mig import Instance
-from devwarden.workers.gpu.nvidia.nvml import CardReading, Identity, NvmlSession
+from devwarden.workers.gpu.nvidia.nvml import CardReading, Identity, NvmlSession, recovery_fault
 from devwarden.workers.gpu.nvidia.vitals import Fabric, Vitals
 from devwarden.workers.host import pci, sysfs
+from devwarden.workers.host.kernel_faults import KernelFaults
 from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker
 from devwarden.workers.runtime.health import HealthFinding
@@ -55,7 +57,11 @@ class CardMonitor:
         self._session: NvmlSession | None = None
         self._quick: list[HealthFinding] = []
         self._slow: list[HealthFinding] = []
-        self._fault_while_closed = ""
+        self._pcie, self._heard = KernelFaults(worker, memo.pcie), memo.heard
+        self._of_pcie: list[HealthFinding] = []
+        self._function, self.has_looked = "", False
+        # While NVML is closed, these are what the kernel log and the PCI bus say against the card.
+        self._announced, self._off_the_bus = "", ""
         # This session has seen a contained ECC error's XID, so it will also see an uncontained one.
         self._gets_ecc_xids = False
         self._explained_at = -math.inf
@@ -82,10 +88,20 @@ class CardMonitor:
             remap_failed=self._remap_failed,
             features=self.features,
             losses=self.incidents.losses,
+            sxids=tuple(self.incidents.sxids.items()),
+            heard=self._heard,
+            reset_at=self.incidents.reset_at,
+            pcie=self._pcie.memo,
         )
 
     def sysfs_folder(self, card: Identity) -> str:
         return self._worker.tree.path(f"/sys/bus/pci/devices/{card.address}")
+
+    def function(self, card: Identity) -> str:
+        """Return the card's resolved folder, whose path has the bridges above it."""
+        if not self._function.endswith(f"/{card.address}"):
+            self._function = sysfs.follow(self.sysfs_folder(card))
+        return self._function or self.sysfs_folder(card)
 
     def follow_driver(self) -> None:
         """Correct what is known of the card: while NVML is closed, the driver can be reloaded."""
@@ -109,11 +125,7 @@ class CardMonitor:
         return rebound or procfs.contradicts(self._worker.tree, card, self.instances)
 
     def _is_rebound(self, card: Identity) -> bool:
-        return self._read_binding(card) != self._binding
-
-    def _read_binding(self, card: Identity) -> int:
-        function = self.sysfs_folder(card)
-        return recording.recorded(f"binding({card.address})", lambda: pci.binding(function))
+        return pci.binding(self.sysfs_folder(card)) != self._binding
 
     def configure(self, table: Nvidia) -> None:
         # Another strategy may need the memory's size, and other checks may need the events.
@@ -127,15 +139,16 @@ class CardMonitor:
         if self.table.disables("all"):
             return ""
         refusal = self.refused.get(instance.number) if instance else ""
-        faults = self.probe_fault(), refusal, self.incidents.fault(self._other_instances(instance))
+        past = self.incidents.fault(self._other_instances(instance))
+        faults = self.probe_fault(), refusal, past, *health.failures(self._of_pcie)
         return "; ".join(filter(None, faults))
 
     def probe_fault(self) -> str:
         failed = health.failures((*self._quick, *self._slow))
-        return self.reading.fault or self._fault_while_closed or "; ".join(failed)
+        return self.reading.fault or self._off_the_bus or self._announced or "; ".join(failed)
 
     def warnings(self, instance: Instance | None = None) -> tuple[str, ...]:
-        warned = health.warnings((*self._quick, *self._slow))
+        warned = health.warnings((*self._quick, *self._slow, *self._of_pcie))
         warned += self.incidents.warnings(self._other_instances(instance))
         return () if self.table.disables("all") else (*self.reading.warnings, *warned)
 
@@ -143,11 +156,41 @@ class CardMonitor:
         """See what can be seen of a card that is in use while NVML must stay closed on it."""
         function = self.sysfs_folder(self.card) if self.card else ""
         gone = bool(function) and not pci.asleep(function) and pci.off_the_bus(function)
-        self._fault_while_closed = _OFF_THE_BUS if gone else ""
+        self._off_the_bus = _OFF_THE_BUS if gone else ""
+
+    def hear_kernel(self) -> None:
+        """Take in what the kernel has logged and counted. This works while NVML is closed too."""
+        card = self.card
+        # What a new binding of the driver has dealt with is known only once NVML is open.
+        if not (card and card.address) or (not self._session and self._is_rebound(card)):
+            return
+        before, function = self.fault(), self.function(card)
+        self._pcie.update([function])
+        self._of_pcie = [*self._pcie.findings(function)]
+        log = self._worker.fact(KernelLog) or KernelLog()
+        for line in (each for each in log.events if each.serial > self._heard):
+            if line.old and not self.has_looked:
+                break  # An old line counts only if the driver agrees.
+            if line.kind == "sxid":
+                self._heard = line.serial
+                # Each card that has links is wired to every NVSwitch of its board.
+                if self.history.nvlinks.links:
+                    self.incidents.hear_sxid(line)
+            elif line.address == card.address and line.kind in ("xid", "off_the_bus"):
+                self._heard = line.serial
+                self._hear_line(line)
+        self.incidents.expire_sxids()
+        self.new_xid |= self.has_looked and self.fault() != before
+
+    def _hear_line(self, line: KernelEvent) -> None:
+        self.incidents.hear_line(line, self._known_instance(line.instance), self.reading)
+        action = catalogue.recovery_action(line.code, line.text)
+        if action is not None and self.has_looked and not (self._session or line.old):
+            self._announced = recovery_fault(action)
 
     def look(self, others: Sequence[GpuCard], drained: Collection[str]) -> None:
         """Probe the card. `others` are the other cards, and `drained` ones may be in a reset."""
-        self._fault_while_closed = ""
+        self.has_looked, self._announced, self._off_the_bus = True, "", ""
         if self._session or time.monotonic() >= self._retry_at:
             try:
                 self._examine(self._session or self.open(), others, drained)
@@ -178,7 +221,10 @@ class CardMonitor:
             self.history = history
         else:
             own = next((each for each in self.instances or () if each.uuid == uuid), None)
+            self.hear_kernel()
             self.incidents.clear(self._other_instances(own))
+            self._pcie.clear(*([self.function(self.card)] if self.card else ()))
+            self._of_pcie = []
         return fault
 
     def _other_instances(self, instance: Instance | None) -> set[int]:
@@ -209,7 +255,7 @@ class CardMonitor:
             self._session = session = NvmlSession(self._locator)
         try:
             card = session.identify(with_memory=self.table.strategy != "whole")
-            binding, old = self._read_binding(card), self.card
+            binding, old = pci.binding(self.sysfs_folder(card)), self.card
             same = old is not None and old.uuid == card.uuid
             if old and not same:
                 self.incidents.clear()

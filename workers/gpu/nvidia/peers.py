@@ -21,8 +21,9 @@ from devwarden.workers.runtime.health import HealthFinding
 
 # A card may be in a reset for this many seconds after its drain.
 RESET_WINDOW = 900.0
-# Unless the links change, the question is repeated once in this many polls.
-_ASK_EVERY = 100
+# Unless the links change, the question is repeated once in this many polls. After a bad answer it
+# is repeated sooner, since the fabric may only have been starting.
+_ASK_EVERY, _ASK_AGAIN = 100, 10
 
 Pair = tuple[GpuCard, GpuCard]
 
@@ -67,7 +68,7 @@ def findings(
 class PeersWorker(Worker[None]):
     def __init__(self, host: Host, spec: None, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        recording.start(self.tree)
+        recording.start()
         self._asked: list[Pair] = []
         self._ask_at = 0.0
         self._broken: list[tuple[str, str]] = []
@@ -76,11 +77,11 @@ class PeersWorker(Worker[None]):
         pairs, now = linked_pairs(self.facts), time.monotonic()
         addresses = [(one.address, other.address) for one, other in pairs]
         if (pairs != self._asked or now >= self._ask_at) and not self._may_disturb_a_reset():
-            self._asked, self._ask_at = pairs, now + _ASK_EVERY * self.host.interval
-            self._broken = []
+            self._asked, self._broken = pairs, []
             # A card that NVML fails on is reported by its own worker.
             with suppress(NvmlError), self.taking_up_to(OPEN_LIMIT * self.host.deadline):
                 self._broken = nvml.without_peer_access(addresses) if addresses else []
+            self._ask_at = now + (_ASK_AGAIN if self._broken else _ASK_EVERY) * self.host.interval
         broken = tuple(pair for pair in self._broken if pair in addresses)
         return Report(facts=(GpuPeering(broken),))
 

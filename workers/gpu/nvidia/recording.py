@@ -7,51 +7,26 @@ A call is known by its name and its inputs. Its answer is its return value, and 
 import ctypes
 import json
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import pynvml
 
-from devwarden.proto.capture import ANSWERS
 from devwarden.workers.host import capture
-from devwarden.workers.host.sysfs import Tree
 
-T = TypeVar("T")
 # An event would come again at every call, so none is recorded. The memo has what came of it.
 _WAIT = "nvmlEventSetWait_v2"
 _ERROR_TEXT = "nvmlErrorString"
 
-# These are the answers of the report that is being replayed, if there is one.
-_replayed: dict[str, Any] | None = None
 # This maps each handle to the inputs that led to it, such as "0000:3b:00.0/2" for an instance.
 _handles: dict[int | None, str] = {}
 
 
-def start(tree: Tree) -> None:
+def start() -> None:
     """Take the library's place if a report is being made or replayed."""
-    global _replayed
-    _replayed = None if tree.real else _read(tree.path(f"/{ANSWERS}"))
-    if capture.recorder or _replayed is not None:
+    if capture.recorder or capture.replayed:
         pynvml.nvmlLib = _Library()
-
-
-def recorded(name: str, read: Callable[[], T]) -> T:
-    """Read a number that a verdict depends on, and that a copy of the host's files would lack."""
-    value: T = _replayed[name] if _replayed and name in _replayed else read()
-    if capture.recorder:
-        capture.recorder.answer(name, value)
-    return value
-
-
-def _read(path: str) -> dict[str, Any] | None:
-    try:
-        with open(path, "rb") as file:
-            return dict(json.load(file))
-    except FileNotFoundError:
-        return None
-    except (OSError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is not as `devwarden report` wrote it: {error}") from None
 
 
 class _Library:
@@ -70,12 +45,12 @@ class _Function:
         presets = [json.dumps(dumped) for each in outputs if (dumped := _dump(each))]
         call, recorder = f"{self._name}({', '.join(inputs + presets)})", capture.recorder
         if self._name == _WAIT:
-            return pynvml.NVML_ERROR_TIMEOUT if _replayed is not None else self._call(arguments)
+            return pynvml.NVML_ERROR_TIMEOUT if capture.replayed else self._call(arguments)
         if recorder:
             recorder.answer(call, None)
-        result = self._call(arguments) if _replayed is None else self._replay(call, outputs)
+        result = self._replay(call, outputs) if capture.replayed else self._call(arguments)
         for handle in (each for each in outputs if isinstance(each, ctypes._Pointer)):
-            if _replayed is not None:
+            if capture.replayed:
                 _as_address(handle).value = len(_handles) + 1
             _handles[_as_address(handle).value] = "/".join(inputs)
         if recorder:
@@ -96,7 +71,7 @@ class _Function:
 
     def _replay(self, call: str, outputs: Sequence[Any]) -> Any:
         # A later release may make calls that the report's did not.
-        answer = (_replayed or {}).get(call, [pynvml.NVML_ERROR_FUNCTION_NOT_FOUND])
+        answer = capture.replayed.get(call, [pynvml.NVML_ERROR_FUNCTION_NOT_FOUND])
         while answer is None:
             signal.pause()  # The call hung on the node.
         for output, value in zip(outputs, answer[1:], strict=False):

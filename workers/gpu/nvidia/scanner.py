@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.facts import Drained, GpuCard, GpuPeering, MigStrategy, Shortfall
+from devwarden.proto.facts import Drained, GpuCard, GpuPeering, KernelLog, MigStrategy, Shortfall
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem, of_kind
@@ -46,7 +46,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
 
     def __init__(self, host: Host, spec: NvidiaSpec, memo: Any) -> None:
         super().__init__(host, spec, memo)
-        recording.start(self.tree)
+        recording.start()
         self._count = 0
         self._why_none = _NO_CARDS
         self._count_at = 0.0
@@ -77,7 +77,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         # A card that is busy or failing can take seconds over one call.
         patience = 2 * self.host.deadline
         of_cards = (GpuCard.topic_of(str(locator)) for locator in locators)
-        needs = Drained.topic_of(), GpuPeering.topic_of(), *of_cards
+        needs = Drained.topic_of(), KernelLog.topic_of(), GpuPeering.topic_of(), *of_cards
         addresses = tuple(each for each in locators if isinstance(each, str))
         cards = (CardSpec(spec, each, config.slicing, addresses) for each in locators)
         unit = partial(Unit, worker=_CARD_WORKER, needs=needs, patience=patience, reprobes=True)

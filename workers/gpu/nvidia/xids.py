@@ -57,8 +57,8 @@ def record(
     entry = XidRecord(xid, float(math.ceil(at)), False, instance, 0, fatal_subcode)
     if last := known.get((xid, instance)):
         doublings = min(last.doublings + (at >= last.at + last.hold(table)), MAX_DOUBLINGS)
-        # The kernel log may tell of an XID long after NVML has, and that is no second one.
-        entry = last if at <= last.at else replace(entry, doublings=doublings)
+        # NVML and the kernel log both tell of an XID, a moment apart.
+        entry = last if at <= last.at + 1 else replace(entry, doublings=doublings)
         entry = replace(entry, fatal_subcode=fatal_subcode or last.fatal_subcode)
     return tuple((known | {(xid, instance): entry}).values())
 

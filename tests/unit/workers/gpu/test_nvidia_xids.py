@@ -3,7 +3,7 @@
 import pytest
 
 from devwarden.proto.settings import Nvidia
-from devwarden.workers.gpu.nvidia import xids
+from devwarden.workers.gpu.nvidia import catalogue, xids
 from devwarden.workers.gpu.nvidia.nvml import CardReading
 
 TABLE = Nvidia(xid_hold=60)
@@ -69,3 +69,49 @@ def test_ignoring_an_xid_lifts_its_strike():
 def test_disable_healthchecks_adds_to_the_ignored_xids(disabled, counted):
     table = Nvidia(disable_healthchecks=disabled)
     assert [xid for xid in (7, 13, 48, 79, 109) if xids.counts(xid, table)] == counted
+
+
+def test_no_xid_is_in_two_classes():
+    classes = catalogue.HARMLESS, catalogue.WARNINGS.keys(), TABLE.fatal_xids
+    assert len(set().union(*classes)) == sum(map(len, classes))
+
+
+@pytest.mark.parametrize("xid", [11, 25, 37, 39, 44, 60, 80, 105, 126, 139, 154, 160, 171])
+def test_an_applications_error_or_a_notice_leaves_the_card_in_service(xid):
+    assert after(xid, CLEAN) == ""
+
+
+@pytest.mark.parametrize("xid", [144, 149, 150, 163, 168])
+def test_these_only_warn_for_a_while_unless_they_are_named_as_fatal(xid):
+    records = xids.record((), xid, None, TABLE, 0.5)
+    assert xids.fault(records, TABLE, 0.6) == ""
+    assert f"XID {xid}" in xids.warnings(records, TABLE, 600)[0]
+    assert xids.warnings(records, TABLE, 601) == []
+    assert "fatal" in after(xid, CLEAN, table=Nvidia(fatal_xids=(xid,)))
+
+
+@pytest.mark.parametrize(
+    ("xid", "text", "fatal"),
+    [
+        (144, "SAW_MVB Fatal XC0 i0 Link 00 (0x00000001 0x00000002)", True),
+        (145, "RLW_RXPIPE Nonfatal XC0 i0 Link 00 (0x04080006 0x00000008)", False),
+        (149, "NETIR_LINK_EVT  Fatal   XC0 i0 Link 08 (0x004505c6 0x00000000)", True),
+        (149, "NETIR_LINK_EVT  Fatal   XC0 i0 Link 08 (0x026001c6 0x00000000)", False),
+        (149, "NETIR_LINK_DOWN Fatal XC0 i0 Link 08 (0x02800011 0x00000000)", False),
+        (150, "MSE_WATCHDOG Fatal XC1 i0 Link -1 (0x00000000 0x00000000)", True),
+        (61, "SAW_MVB Fatal XC0 i0 Link 00 (0x00000001 0x00000002)", False),
+    ],
+)
+def test_an_nvlink_5_error_goes_by_its_subcode(xid, text, fatal):
+    assert catalogue.has_fatal_subcode(xid, text) == fatal
+
+
+def test_an_xid_that_is_heard_twice_counts_once():
+    table = Nvidia(xid_hold=0.1)
+    once = xids.record((), 61, None, table, 9.9)
+    assert xids.record(once, 61, None, table, 10.2) == once == xids.record(once, 61, None, table, 5)
+
+
+def test_a_fatal_subcode_outlasts_the_same_xid_without_one():
+    records = xids.record((), 149, None, TABLE, 0, fatal_subcode=True)
+    assert "fatal XID 149" in xids.fault(xids.record(records, 149, None, TABLE, 50), TABLE, 10**7)

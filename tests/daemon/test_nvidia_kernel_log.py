@@ -1,0 +1,145 @@
+"""What the kernel's log says of NVIDIA cards: also during a restart, and while NVML is closed."""
+
+import pytest
+
+from tests.kit import nvml
+from tests.kit.daemon import samples
+from tests.kit.host import put
+from tests.kit.kmsg import Kmsg
+from tests.rigs.waiting import wait_for
+
+GPU = "nvidia.com/gpu"
+NVSWITCH = {f"link{n}": "0000:f0:00.0" for n in range(4)}
+LINK_DOWN = "NETIR_LINK_EVT  Fatal   XC0 i0 Link 08 (0x004505c6 0x00000000)"
+RETRY = "RLW_RXPIPE Nonfatal XC0 i0 Link 00 (0x04080006 0x00000008)"
+
+
+@pytest.fixture
+def driver(folder, host):
+    return nvml.NvidiaDriver(folder / "nvml", host.root)
+
+
+@pytest.fixture
+def kmsg(host):
+    return Kmsg(host.root)
+
+
+def xid(card, code, text="", instance=""):
+    return f"NVRM: Xid (PCI:{card.address[:-2]}{instance}): {code}, pid=7, name=job, {text}"
+
+
+def sxid(code, severity):
+    return f"nvidia-nvswitch0: SXid (PCI:0000:f0:00.0): {code}, {severity}, Link 30"
+
+
+def warned(daemon, name, words):
+    return daemon.wait_status("devices", name, lambda d: words in str(d["warnings"]))
+
+
+def after_all_lines(daemon, kmsg, card, name, code=163):
+    """Return the device once its worker has heard all that was logged so far."""
+    kmsg.log(xid(card, code))
+    return warned(daemon, name, f"XID {code}")
+
+
+def test_an_xid_during_a_restart_or_a_drain_counts_until_it_is_cleared(
+    daemon, driver, kubelet, kmsg
+):
+    first, second = driver.add(), driver.add()
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [first.uuid, second.uuid])
+    daemon.cli("drain", "gpu1")
+    kmsg.log(xid(second, 119))
+    after_all_lines(daemon, kmsg, second, "gpu1")
+    assert "fatal XID 119" in daemon.cli("undrain", "gpu1").stdout
+    daemon.stop()
+    kmsg.log(xid(first, 11), xid(first, 48))
+    daemon.start(env=driver.env)
+    assert daemon.wait_reason("gpu0", "XID")["reason"].startswith("fatal XID 48;")
+    kubelet.expect(GPU, [], [first.uuid, second.uuid])
+
+    assert daemon.cli("undrain", "--clear", "gpu0").returncode == 0
+    daemon.stop()
+    # A reload of the driver deals with all that came before it, whether or not it was heard.
+    kmsg.log(xid(second, 120))
+    driver.plug(second.address, "nvidia")
+    daemon.start(env=driver.env)
+    kubelet.expect(GPU, [first.uuid, second.uuid])
+    assert after_all_lines(daemon, kmsg, first, "gpu0", 164)["healthy"]
+    assert after_all_lines(daemon, kmsg, second, "gpu1", 164)["healthy"]
+
+
+def test_an_old_line_counts_only_while_the_driver_agrees(daemon, driver, kubelet, kmsg):
+    mended, broken = driver.add(recovery=0), driver.add(recovery=1, **NVSWITCH)
+    kmsg.log(xid(mended, 79), xid(mended, 61), xid(broken, 119), sxid(23001, "Fatal"))
+    daemon.start("[nvidia]", env=driver.env)
+    daemon.wait_reason("gpu1", "asks for a reset; fatal XID 119")
+    assert after_all_lines(daemon, kmsg, mended, "gpu0")["healthy"]
+    broken.set(recovery=0)
+    kubelet.expect(GPU, [mended.uuid, broken.uuid])
+    assert "gpu0 is Unhealthy" not in daemon.log
+
+
+def test_subcodes_instances_and_sxids_decide(daemon, driver, kubelet, kmsg):
+    card, peer, unlinked, divided = (driver.add(model=f"m{n}") for n in range(4))
+    card.set(**NVSWITCH), peer.set(**NVSWITCH)
+    one, two = divided.divide("1g.10gb", "1g.10gb")
+    daemon.start('[nvidia]\nmig_strategy = "mixed"', env=driver.env)
+    kubelet.expect(GPU, [card.uuid, peer.uuid, unlinked.uuid])
+    kubelet.expect("nvidia.com/mig-1g.10gb", [one, two])
+    card.raise_xid(149)
+    assert warned(daemon, "gpu0", "XID 149")["healthy"]
+    kmsg.log(xid(peer, 145, RETRY), sxid(12028, "Non-fatal"), xid(card, 149, LINK_DOWN))
+    daemon.wait_reason("gpu0", "fatal XID 149")
+    assert warned(daemon, "gpu1", "XID 145")["healthy"]
+    assert warned(daemon, "gpu1", "SXid 12028")["healthy"]
+
+    kmsg.log(sxid(23001, "Fatal"), xid(divided, 48, instance=" GPU-I:02 GPU-CI:00"))
+    daemon.wait_reason("gpu1", "fatal SXid 23001")
+    kubelet.expect("nvidia.com/mig-1g.10gb", [one], [two])
+    assert after_all_lines(daemon, kmsg, unlinked, "gpu2")["healthy"]
+    kmsg.log(f"nvidia {unlinked.address}: PCIe Bus Error: severity=Uncorrected (Fatal), type=x")
+    daemon.wait_reason("gpu2", "a fatal PCIe error")
+    assert daemon.cli("undrain", "--clear", "gpu0", "gpu1", "gpu2").returncode == 0
+    kubelet.expect(GPU, [card.uuid, peer.uuid, unlinked.uuid])
+
+
+def test_an_xid_that_is_heard_twice_counts_once(daemon, driver, kubelet, kmsg, folder):
+    card, file = driver.add(), folder / "m.prom"
+    metrics = f'[metrics]\ntextfile = "{file}"\ntextfile_interval = 0.1'
+    daemon.start(f"[nvidia]\n{metrics}", env=driver.env)
+    kubelet.expect(GPU, [card.uuid])
+    card.raise_xid(61)
+    daemon.wait_reason("gpu0", "XID 61")
+    kmsg.log(xid(card, 61))
+    assert "quiet for 60 s" in after_all_lines(daemon, kmsg, card, "gpu0")["reason"]
+
+    def counts():
+        found = samples(file.read_text()) if file.exists() else {}
+        return {
+            label: count
+            for (name, *labels), count in found.items()
+            for label in labels
+            if name == "gpu_xids_total" and label.isdigit()
+        }
+
+    wait_for(lambda: "163" in counts(), "the metrics")
+    assert counts() == {"61": 1, "163": 1}
+
+
+def test_cards_that_are_closed_for_anothers_reset_still_fail(daemon, driver, kubelet, kmsg):
+    drained, silent, logged, announced = cards = [driver.add() for _ in range(4)]
+    put(driver.folder / "attach_all", 1)
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [card.uuid for card in cards])
+    daemon.cli("drain", "gpu0")
+    for name in "gpu1", "gpu2", "gpu3":
+        assert warned(daemon, name, "not watched")["healthy"]
+    (driver.plug(silent.address) / "config").write_bytes(b"\xff" * 64)
+    kmsg.log(f"NVRM: GPU {logged.address}: GPU has fallen off the bus.")
+    change = "GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)"
+    kmsg.log(xid(announced, 154, change))
+    daemon.wait_reason("gpu1", "no longer answers on the PCI bus")
+    daemon.wait_reason("gpu2", "fatal XID 79")
+    daemon.wait_reason("gpu3", "the driver asks for a reset")
+    kubelet.expect(GPU, [], [drained.uuid, silent.uuid, logged.uuid, announced.uuid])
