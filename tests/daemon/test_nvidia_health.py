@@ -138,6 +138,10 @@ def test_a_board_with_nvswitches_needs_fabric_manager(daemon, driver, kubelet):
     assert "3 of 3 Healthy" in daemon.cli("discover", env=driver.env).stdout
 
     driver.add_nvswitch()
+    put(cards[0].procfs / "params", "ModifyDeviceFiles: 1\nNvLinkDisable: 1")
+    assert "3 of 3 Healthy" in daemon.cli("discover", env=driver.env).stdout
+
+    put(cards[0].procfs / "params", "ModifyDeviceFiles: 1\nNvLinkDisable: 0")
     daemon.start(env=driver.env)
     daemon.wait_reason("gpu0", "Fabric Manager")
     plugin = kubelet.expect(GPU, [display.uuid], ids)

@@ -80,6 +80,17 @@ def test_an_old_line_counts_only_while_the_driver_agrees(daemon, driver, kubelet
     assert "gpu0 is Unhealthy" not in daemon.log
 
 
+def test_a_line_is_old_for_a_card_that_was_not_served_when_it_came(daemon, driver, kubelet, kmsg):
+    served, excluded = driver.add(), driver.add()
+    daemon.start(f'[nvidia]\nexclude.uuids = "{excluded.uuid}"', env=driver.env)
+    kubelet.expect(GPU, [served.uuid])
+    kmsg.log(xid(excluded, 119))
+    after_all_lines(daemon, kmsg, served, "gpu0")
+    daemon.reload("[nvidia]")
+    kubelet.expect(GPU, [served.uuid, excluded.uuid])
+    assert after_all_lines(daemon, kmsg, excluded, "gpu1")["healthy"]
+
+
 def test_subcodes_instances_and_sxids_decide(daemon, driver, kubelet, kmsg):
     card, peer, unlinked, divided = (driver.add(model=f"m{n}") for n in range(4))
     card.set(**NVSWITCH), peer.set(**NVSWITCH)

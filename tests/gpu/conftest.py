@@ -55,7 +55,7 @@ def cards(query):
 
 @pytest.fixture(scope="session")
 def cuda_version():
-    return re.search(r"CUDA (?:UMD )?Version\s*: (\d+\.\d+)", _nvidia_smi("-q"))[1]
+    return re.search(r"CUDA (?:UMD )?Version\s*: (\d+\.\d+)", _nvidia_smi("-q", "-d", "MEMORY"))[1]
 
 
 @pytest.fixture(scope="session")

@@ -67,7 +67,7 @@ class Incidents:
         xid = line.code if line.kind == "xid" else catalogue.OFF_THE_BUS
         if line.kind == "xid" and line.time >= self._started:
             self._from_log[xid] += 1
-        if line.time <= self.reset_at or not xids.counts(xid, self.table):
+        if line.time < self.reset_at or not xids.counts(xid, self.table):
             return
         by_subcode = catalogue.has_fatal_subcode(xid, line.text)
         # Somebody may have reset the card since an old line, so only the driver knows if it holds.
@@ -77,7 +77,7 @@ class Incidents:
             self.xids = xids.prune(self.xids, reading, self.table, _now())
 
     def hear_sxid(self, line: KernelEvent) -> None:
-        dealt_with = line.old or line.time <= self.reset_at
+        dealt_with = line.old or line.time < self.reset_at
         if not (dealt_with or line.code in catalogue.HARMLESS_SXIDS):
             self.sxids[line.code] = float(math.ceil(line.time))
 

@@ -10,19 +10,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from devwarden.proto.facts import GpuCard, KernelLog
-from devwarden.proto.kernel_log import KernelEvent
+from devwarden.proto.facts import GpuCard
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia import catalogue, links, procfs, rules, vitals
 from devwarden.workers.gpu.nvidia.calls import NvmlError
 from devwarden.workers.gpu.nvidia.incidents import Incidents
+from devwarden.workers.gpu.nvidia.kernel import KernelWatch
 from devwarden.workers.gpu.nvidia.links import LinkHistory, Wiring
 from devwarden.workers.gpu.nvidia.memo import Memo
 from devwarden.workers.gpu.nvidia.mig import Instance
-from devwarden.workers.gpu.nvidia.nvml import CardReading, Identity, NvmlSession, recovery_fault
+from devwarden.workers.gpu.nvidia.nvml import CardReading, Identity, NvmlSession
 from devwarden.workers.gpu.nvidia.vitals import Fabric, Vitals
 from devwarden.workers.host import pci, sysfs
-from devwarden.workers.host.kernel_faults import KernelFaults
 from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker
 from devwarden.workers.runtime.health import HealthFinding
@@ -31,7 +30,6 @@ from devwarden.workers.runtime.health import HealthFinding
 OPEN_LIMIT = 18
 # Slow values are read every SLOW_EVERY polls, and a failing card waits at most _LONGEST_PAUSE.
 SLOW_EVERY, _LONGEST_PAUSE = 10, 30
-_OFF_THE_BUS = "lost: it no longer answers on the PCI bus; reset it or reboot"
 
 
 class CardMonitor:
@@ -57,11 +55,8 @@ class CardMonitor:
         self._session: NvmlSession | None = None
         self._quick: list[HealthFinding] = []
         self._slow: list[HealthFinding] = []
-        self._pcie, self._heard = KernelFaults(worker, memo.pcie), memo.heard
-        self._of_pcie: list[HealthFinding] = []
+        self._kernel = KernelWatch(worker, memo)
         self._function, self.has_looked = "", False
-        # While NVML is closed, these are what the kernel log and the PCI bus say against the card.
-        self._announced, self._off_the_bus = "", ""
         # This session has seen a contained ECC error's XID, so it will also see an uncontained one.
         self._gets_ecc_xids = False
         self._explained_at = -math.inf
@@ -89,9 +84,9 @@ class CardMonitor:
             features=self.features,
             losses=self.incidents.losses,
             sxids=tuple(self.incidents.sxids.items()),
-            heard=self._heard,
+            heard=self._kernel.heard,
             reset_at=self.incidents.reset_at,
-            pcie=self._pcie.memo,
+            pcie=self._kernel.pcie.memo,
         )
 
     def sysfs_folder(self, card: Identity) -> str:
@@ -140,23 +135,23 @@ class CardMonitor:
             return ""
         refusal = self.refused.get(instance.number) if instance else ""
         past = self.incidents.fault(self._other_instances(instance))
-        faults = self.probe_fault(), refusal, past, *health.failures(self._of_pcie)
+        faults = self.probe_fault(), refusal, past, *health.failures(self._kernel.findings)
         return "; ".join(filter(None, faults))
 
     def probe_fault(self) -> str:
         failed = health.failures((*self._quick, *self._slow))
-        return self.reading.fault or self._off_the_bus or self._announced or "; ".join(failed)
+        unprobed = "" if self._session else self._kernel.stand_in_fault()
+        return self.reading.fault or unprobed or "; ".join(failed)
 
     def warnings(self, instance: Instance | None = None) -> tuple[str, ...]:
-        warned = health.warnings((*self._quick, *self._slow, *self._of_pcie))
+        warned = health.warnings((*self._quick, *self._slow, *self._kernel.findings))
         warned += self.incidents.warnings(self._other_instances(instance))
         return () if self.table.disables("all") else (*self.reading.warnings, *warned)
 
     def look_from_outside(self) -> None:
         """See what can be seen of a card that is in use while NVML must stay closed on it."""
-        function = self.sysfs_folder(self.card) if self.card else ""
-        gone = bool(function) and not pci.asleep(function) and pci.off_the_bus(function)
-        self._off_the_bus = _OFF_THE_BUS if gone else ""
+        if self.card:
+            self._kernel.look_at_bus(self.sysfs_folder(self.card))
 
     def hear_kernel(self) -> None:
         """Take in what the kernel has logged and counted. This works while NVML is closed too."""
@@ -164,33 +159,21 @@ class CardMonitor:
         # What a new binding of the driver has dealt with is known only once NVML is open.
         if not (card and card.address) or (not self._session and self._is_rebound(card)):
             return
-        before, function = self.fault(), self.function(card)
-        self._pcie.update([function])
-        self._of_pcie = [*self._pcie.findings(function)]
-        log = self._worker.fact(KernelLog) or KernelLog()
-        for line in (each for each in log.events if each.serial > self._heard):
-            if line.old and not self.has_looked:
-                break  # An old line counts only if the driver agrees.
-            if line.kind == "sxid":
-                self._heard = line.serial
+        before = self.fault()
+        # An old line counts only if the driver agrees, so it waits for the first look.
+        for line in self._kernel.new_lines(self.function(card), with_old=self.has_looked):
+            if line.kind != "sxid":
+                self.incidents.hear_line(line, self._known_instance(line.instance), self.reading)
+            elif self.history.nvlinks.links:
                 # Each card that has links is wired to every NVSwitch of its board.
-                if self.history.nvlinks.links:
-                    self.incidents.hear_sxid(line)
-            elif line.address == card.address and line.kind in ("xid", "off_the_bus"):
-                self._heard = line.serial
-                self._hear_line(line)
+                self.incidents.hear_sxid(line)
         self.incidents.expire_sxids()
         self.new_xid |= self.has_looked and self.fault() != before
 
-    def _hear_line(self, line: KernelEvent) -> None:
-        self.incidents.hear_line(line, self._known_instance(line.instance), self.reading)
-        action = catalogue.recovery_action(line.code, line.text)
-        if action is not None and self.has_looked and not (self._session or line.old):
-            self._announced = recovery_fault(action)
-
     def look(self, others: Sequence[GpuCard], drained: Collection[str]) -> None:
         """Probe the card. `others` are the other cards, and `drained` ones may be in a reset."""
-        self.has_looked, self._announced, self._off_the_bus = True, "", ""
+        self.has_looked = True
+        self._kernel.forget_stand_in_fault()
         if self._session or time.monotonic() >= self._retry_at:
             try:
                 self._examine(self._session or self.open(), others, drained)
@@ -223,8 +206,8 @@ class CardMonitor:
             own = next((each for each in self.instances or () if each.uuid == uuid), None)
             self.hear_kernel()
             self.incidents.clear(self._other_instances(own))
-            self._pcie.clear(*([self.function(self.card)] if self.card else ()))
-            self._of_pcie = []
+            if self.card:
+                self._kernel.clear(self.function(self.card))
         return fault
 
     def _other_instances(self, instance: Instance | None) -> set[int]:
@@ -251,6 +234,8 @@ class CardMonitor:
         )
 
     def open(self) -> NvmlSession:
+        if not self.card:
+            self._kernel.watched_since = time.monotonic()
         with self._worker.taking_up_to(OPEN_LIMIT * self._worker.host.deadline):
             self._session = session = NvmlSession(self._locator)
         try:
@@ -368,11 +353,11 @@ class CardMonitor:
         away = {card.address for card in others if card.uuid in drained or card.in_mig_mode}
         # Before Hopper a card tells nothing of its fabric, and Fabric Manager trains its links.
         dark = not fabric.state and links.may_await_training(own, self.vitals, others)
-        return Wiring(links.of_peers(own, others), away, dark and self._has_nvswitches)
+        return Wiring(links.of_peers(own, others), away, dark and self._needs_fabric_manager)
 
     @cached_property
-    def _has_nvswitches(self) -> bool:
-        return procfs.has_nvswitches(self._worker.tree)
+    def _needs_fabric_manager(self) -> bool:
+        return procfs.needs_fabric_manager(self._worker.tree)
 
     def _read_layout(self, session: NvmlSession, in_mig_mode: bool) -> None:
         """Adopt the MIG layout, and drop the XIDs of the instances that are gone."""

@@ -15,8 +15,10 @@ def addresses(tree: sysfs.Tree) -> list[str]:
     return list(filter(sysfs.PCI_ADDRESS.fullmatch, sysfs.names(tree.path(f"{_DRIVER}/gpus"))))
 
 
-def has_nvswitches(tree: sysfs.Tree) -> bool:
-    """Return whether the node has NVSwitches, other than those kept for a virtual machine."""
+def needs_fabric_manager(tree: sysfs.Tree) -> bool:
+    """Return whether NVLink is on, with NVSwitches other than those kept for a virtual machine."""
+    if re.search(r"^NvLinkDisable: [1-9]", sysfs.read(tree.path(f"{_DRIVER}/params")), re.M):
+        return False
     if sysfs.names(tree.path(f"{_DRIVER}-nvswitch/devices")):
         return True
     bus = tree.path("/sys/bus/pci/devices")

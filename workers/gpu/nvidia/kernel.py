@@ -1,0 +1,63 @@
+"""What the kernel's log and the PCI bus say of one card. None of it needs NVML."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from devwarden.proto.facts import KernelLog
+from devwarden.proto.kernel_log import KernelEvent
+from devwarden.workers.gpu.nvidia import catalogue
+from devwarden.workers.gpu.nvidia.memo import Memo
+from devwarden.workers.gpu.nvidia.nvml import recovery_fault
+from devwarden.workers.host import pci
+from devwarden.workers.host.kernel_faults import KernelFaults
+from devwarden.workers.runtime.base import Worker
+from devwarden.workers.runtime.health import HealthFinding
+
+_OFF_THE_BUS = "lost: it no longer answers on the PCI bus; reset it or reboot"
+
+
+class KernelWatch:
+    def __init__(self, worker: Worker[Any], memo: Memo) -> None:
+        self.pcie, self.heard = KernelFaults(worker, memo.pcie), memo.heard
+        self.findings: list[HealthFinding] = []
+        self._worker = worker
+        # The log may have been followed for longer than this card, as when it was excluded.
+        self.watched_since = -math.inf if memo.card else math.inf
+        self._announced, self._off_the_bus = "", False
+
+    def new_lines(self, function: str, *, with_old: bool) -> Iterator[KernelEvent]:
+        """Take in PCIe's errors, and yield each line about the card or an NVSwitch once.
+
+        `function` is the card's resolved folder. Without `with_old`, it stops at an old line.
+        """
+        self.pcie.update([function])
+        self.findings = [*self.pcie.findings(function)]
+        log, address = self._worker.fact(KernelLog) or KernelLog(), function.rpartition("/")[2]
+        for line in (each for each in log.events if each.serial > self.heard):
+            is_own = line.address == address and line.kind in ("xid", "off_the_bus")
+            if not (is_own or line.kind == "sxid"):
+                continue
+            old = line.old or line.time < self.watched_since
+            if old and not with_old:
+                return
+            self.heard = line.serial
+            if not old and (action := catalogue.recovery_action(line.code, line.text)) is not None:
+                self._announced = recovery_fault(action)
+            yield replace(line, old=old)
+
+    def clear(self, function: str) -> None:
+        self.pcie.clear(function)
+        self.findings = []
+
+    def look_at_bus(self, function: str) -> None:
+        self._off_the_bus = not pci.asleep(function) and pci.off_the_bus(function)
+
+    def stand_in_fault(self) -> str:
+        """Return the fault that NVML would find, if it were open."""
+        return _OFF_THE_BUS if self._off_the_bus else self._announced
+
+    def forget_stand_in_fault(self) -> None:
+        self._announced, self._off_the_bus = "", False
