@@ -128,6 +128,11 @@ def test_a_card_without_links_fails_beside_peers_whose_far_ends_are_untold(daemo
     daemon.start("[nvidia]", env=driver.env)
     daemon.wait_reason("gpu2", "4 of its 4 NVLinks are down")
     kubelet.expect(GPU, [card.uuid for card in sound], [dark.uuid])
+    # After a restart it stays out, although its peers have yet to say what they have.
+    daemon.cli("drain", "gpu0", "gpu1")
+    daemon.stop()
+    daemon.start(env=driver.env)
+    assert "NVLinks are down" in judged_thrice(daemon, dark)[0]["reason"]
 
 
 def test_a_board_with_nvswitches_needs_fabric_manager(daemon, driver, kubelet):

@@ -115,7 +115,7 @@ def test_a_captured_machine_comes_through_whole(daemon, folder, report):
 
 def test_a_gpu_node_is_replayed_with_its_verdicts(daemon, host, folder, report):
     driver, kmsg = NvidiaDriver(folder / "nvml", host.root), Kmsg(host.root)
-    linked = {"fabric": "3 0 0 1", "clique": "ab 7", "link0": "untold", "link1": "untold"}
+    linked = {"fabric": "3 0 0 1", "clique": "ab 7", "model": "B200", "link0": "untold"}
     cards = [
         driver.add(**linked, p2p=5, width=8, max_width=16),
         driver.add(**linked),
@@ -124,6 +124,7 @@ def test_a_gpu_node_is_replayed_with_its_verdicts(daemon, host, folder, report):
         driver.add(error=UNKNOWN),
         driver.add(mib=80 << 10),
         *(driver.add() for _ in range(3)),
+        driver.add(model="B200", link0="down"),
     ]
     driver.reload(*cards)
     cards[5].divide("1g.10gb+me", "3g.40gb")
@@ -134,6 +135,7 @@ def test_a_gpu_node_is_replayed_with_its_verdicts(daemon, host, folder, report):
     kmsg.log(f"nvidia {cards[8].address}: PCIe Bus Error: severity=Uncorrected (Fatal), type=x")
     for name, words in ("gpu6", "XID 61"), ("gpu7", "XID 119"), ("gpu8", "PCIe"):
         daemon.wait_reason(name, words)
+    daemon.wait_reason("gpu9", "NVLinks are down")
     daemon.stop()
 
     unpacked = report(env=driver.env)
@@ -151,6 +153,7 @@ def test_a_gpu_node_is_replayed_with_its_verdicts(daemon, host, folder, report):
         "gpu6": "False XID 61",
         "gpu7": "False fatal XID 119",
         "gpu8": "False a fatal PCIe error",
+        "gpu9": "False 1 of its 1 NVLinks are down",
     }.items():
         assert re.match(words, said[name])
     files = (path for path in unpacked.rglob("*") if path.is_file())

@@ -18,8 +18,8 @@ _NO_FABRIC_MANAGER = (
 class Wiring(NamedTuple):
     """What the rest of the node says about a card's links."""
 
-    # The other cards of its model have this many links to NVSwitches.
-    of_peers: int = 0
+    # The other cards of its model have this many links to NVSwitches, or None if none tells.
+    of_peers: int | None = 0
     # The cards with these addresses are drained or in MIG mode, so links to them may be down.
     away: Collection[str] = ()
     # The node's NVSwitches have yet to be given a link by Fabric Manager.
@@ -32,15 +32,17 @@ def is_switched(vitals: Vitals, gpus: Collection[str]) -> bool:
     return bool(ends) and not vitals.wired_directly and (ends - {""}).isdisjoint(gpus)
 
 
-def of_peers(own: GpuCard, others: Sequence[GpuCard]) -> int:
-    """Return how many links the card should have, or 0 if that is unknown.
+def of_peers(own: GpuCard, others: Sequence[GpuCard]) -> int | None:
+    """Return how many links the card should have, or None if no other card shows its own.
 
     Behind NVSwitches all cards of a model are wired alike. Cards that are wired to each other are
     not: a PCIe card may have no bridge, and four V100s of a cube mesh have 4, 4, 5 and 5 links.
     """
     if own.links and not own.switched:
         return 0
-    counts = sorted(len(c.links or ()) for c in others if c.model == own.model and c.switched)
+    if not (alike := [card for card in others if card.model == own.model and card.links]):
+        return None
+    counts = sorted(len(card.links or ()) for card in alike if card.switched)
     return counts[(len(counts) - 1) // 2] if counts else 0
 
 
@@ -51,24 +53,31 @@ def may_await_training(own: GpuCard, vitals: Vitals, others: Sequence[GpuCard]) 
 
 
 class LinkHistory:
-    def __init__(self, links: Mapping[int, str], short: bool = False) -> None:
+    def __init__(self, links: Mapping[int, str], short: bool = False, of_peers: int = 0) -> None:
         # This has every link that has been up, as in `Vitals`. It is stored in the card's memo.
         self.links = dict(links)
         self.expected = 0
         # This counts the readings in a row that have found links down.
-        self.readings_with_links_down = int(short)
+        self._readings_with_links_down = 2 * short
+        # This is what its peers last showed. It stands while they start, or are drained.
+        self.of_peers = of_peers
+
+    @property
+    def short(self) -> bool:
+        # Cards that come up together train their links one after another, so it takes two looks.
+        return self._readings_with_links_down > 1
 
     def judge(
         self, up: Mapping[int, str], wiring: Wiring, rules: GpuRules
     ) -> Iterator[HealthFinding]:
         self.links |= up
-        self.expected = max(len(self.links), wiring.of_peers)
+        self.of_peers = self.of_peers if wiring.of_peers is None else wiring.of_peers
+        self.expected = max(len(self.links), self.of_peers)
         excused = sum(peer in wiring.away for n, peer in self.links.items() if n not in up)
         down = self.expected - len(up) - excused
-        # Cards that come up together train their links one after another, so it takes two looks.
-        self.readings_with_links_down = self.readings_with_links_down + 1 if down > 0 else 0
+        self._readings_with_links_down = self._readings_with_links_down + 1 if down > 0 else 0
         if wiring.untrained:
             yield HealthFinding(rules.fabric.action, _NO_FABRIC_MANAGER)
-        if self.readings_with_links_down > 1:
+        if self.short:
             wrong = f"{down} of its {self.expected} NVLinks are down"
             yield HealthFinding(rules.nvlink_down.action, f"{wrong}; {_CHECK_LINKS}")

@@ -28,6 +28,7 @@ class Memo(Struct, frozen=True):
     short_of_links: bool = False
     # The driver does not show this while the card has MIG instances.
     remap_failed: bool = False
+    links_of_peers: int = 0
     features: Features = Features()
     losses: Losses = Losses()
     # This lists each SXid that still counts, with the time at which it last came.

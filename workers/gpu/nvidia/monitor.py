@@ -41,7 +41,8 @@ class CardMonitor:
         # NVML would not describe the MIG instances with these numbers, for these reasons.
         self.refused: dict[int, str] = {}
         self.features, self.incidents = memo.features, Incidents(table, memo)
-        self.history = rules.CardHistory(LinkHistory(dict(memo.links), memo.short_of_links))
+        nvlinks = LinkHistory(dict(memo.links), memo.short_of_links, memo.links_of_peers)
+        self.history = rules.CardHistory(nvlinks)
         self.reading, self.vitals = CardReading(), Vitals()
         self.error: NvmlError | None = None
         self.gauges: dict[str, float] = {}
@@ -79,7 +80,8 @@ class CardMonitor:
             instances=self.instances,
             links=tuple(self.history.nvlinks.links.items()),
             contained=self._contained,
-            short_of_links=self.history.nvlinks.readings_with_links_down > 0,
+            short_of_links=self.history.nvlinks.short,
+            links_of_peers=self.history.nvlinks.of_peers,
             remap_failed=self._remap_failed,
             features=self.features,
             losses=self.incidents.losses,
