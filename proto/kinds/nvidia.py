@@ -79,6 +79,7 @@ KIND = DeviceKind(
     redact_memo=lambda memo, redact: {"text": redact.file(memo["text"], PLUGIN_FILE)},
     scanner_needs=(RuntimeSetup.topic_of(), KubeletCdi.topic_of(), Granted.topic_of()),
     labels_need=(MigStrategy.topic_of(),),
+    uses_kernel_log=True,
     durable=True,
     delegate=_volcano,
 )
