@@ -32,13 +32,13 @@ def _publish_plain_pods(tree: Tree, found: sources.Sources, folder: Published) -
     for record in known:
         is_ending = any(run.precedes(record.file, record.current.pod) for run in file.stored.ending)
         if not (folder.live(record) or is_ending):
-            _publish(tree, record, folder, EmptyDirs(file.stored.kubelet_root))
+            _publish(tree, record, folder, file)
         if record.edit:
             print(f"{record.file}: its edit is left to the daemon")
     file.save()
 
 
-def _publish(tree: Tree, record: Record, folder: Published, empty_dirs: EmptyDirs) -> None:
+def _publish(tree: Tree, record: Record, folder: Published, file: RecordFile) -> None:
     if record.run and not record.ended:
         record.note_lost_run(has_logs=kubelet.has_logs(tree, record.run.uid))
     if record.edit and not record.started:
@@ -47,7 +47,8 @@ def _publish(tree: Tree, record: Record, folder: Published, empty_dirs: EmptyDir
     # A job must not begin again if the edit that replaces it has already been started.
     is_replaced = record.passed and not record.failure and current.restart_policy != "Always"
     if not (current.needs or record.ended or is_replaced or current.pod in folder.entries):
-        folder.put(record, current, record.uid_to_keep(current), empty_dirs)
+        empty_dirs = EmptyDirs(file.stored.kubelet_root)
+        folder.put(record, current, record.uid_to_keep(current), empty_dirs, file.save)
         print(f"{record.file}: published")
 
 

@@ -329,7 +329,7 @@ class StaticPod:
             return "for its turn"
         if record.ended or not record.proven:
             record.put_in_force(new)  # There is nothing to go back to.
-        world.folder.put(record, new, record.uid_to_keep(new), world.empty_dirs)
+        world.folder.put(record, new, record.uid_to_keep(new), world.empty_dirs, world.save)
         record.alarm = record.alarm if record.alarm == "pod_rejected" else ""
         self._probation, self._seen = Probation(world.now), None
         self._retry_at = self._could_start_since = math.inf

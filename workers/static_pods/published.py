@@ -6,6 +6,7 @@ never changed: it is removed, and the pod's next run gets a new one.
 
 import fcntl
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -88,10 +89,18 @@ class Published:
         is_own = run and entry and entry.manifest.digest == run.digest
         return entry if run and entry and is_own and entry.uid in ("", run.uid) else None
 
-    def put(self, record: Record, manifest: Manifest, uid: str, empty_dirs: EmptyDirs) -> None:
+    def put(
+        self,
+        record: Record,
+        manifest: Manifest,
+        uid: str,
+        empty_dirs: EmptyDirs,
+        save: Callable[[], object],
+    ) -> None:
         """Publish a run of the pod, with the volumes that this manifest's last run has left.
 
-        Without a `uid` it gets a new one, so the kubelet replays no old grant or rejection.
+        Without a `uid` it gets a new one, so the kubelet replays no old grant or rejection. The
+        record is saved first, or a job that ran just before a power cut could be run again.
         """
         uid = uid or os.urandom(16).hex()
         pod, store = manifest.to_json(), empty_dirs.find(manifest)
@@ -105,9 +114,11 @@ class Published:
                 else volume
                 for volume in pod["spec"]["volumes"]
             ]
+        record.run = Run(manifest.pod, manifest.digest, uid, store)
+        with suppress(OSError):  # The pod runs all the same, and the next save reports the error.
+            save()
         self.write(file := self._free_name(manifest), pod)
         self.entries[manifest.pod] = Entry(file, manifest, uid, store)
-        record.run = Run(manifest.pod, manifest.digest, uid, store)
 
     def withdraw(self, record: Record) -> None:
         if entry := self.live(record):

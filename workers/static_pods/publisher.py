@@ -169,6 +169,7 @@ class Publisher(Worker[PublisherSpec]):
             displaced=self._displaced,
             take_turn=partial(self._take_turn, supply),
             announce=self._announce,
+            save=self._write_records,
         )
 
     def _runs(self, world: World) -> dict[str, Ending]:
@@ -265,15 +266,18 @@ class Publisher(Worker[PublisherSpec]):
         if kind in ("pod_moved", "pod_crashing"):  # The others are logged as problems.
             self._lines.append(f"{name}: {reason}")
 
-    def _save(self) -> Iterator[str]:
-        """Yield what went wrong. Pods are still published if their records cannot be written."""
+    def _write_records(self) -> None:
         stored, taken = self._file.stored, self.fact(PodEventsTaken) or PodEventsTaken(())
         stored.pods = [pod.record for pod in self._pods]
         stored.events = [event for event in stored.events if event.id not in taken.ids]
         stored.kubelet_root = self.spec.config.kubelet_root
+        self._file.save()
+
+    def _save(self) -> Iterator[str]:
+        """Yield what went wrong. Pods are still published if their records cannot be written."""
         yield self._file.damage
         try:
-            self._file.save()
+            self._write_records()
             self._memo = None
         except OSError as error:
             yield f"{records.FILE} cannot be written: {error.strerror}; a reboot would lose it"

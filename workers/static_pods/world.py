@@ -36,6 +36,8 @@ class World(NamedTuple):
     take_turn: Callable[[Record, tuple[Wish, ...]], bool]
     # It passes an event of this pod on to the hooks, with its reason.
     announce: Callable[[Record, PodEventKind, str], None]
+    # It writes the records to disk, or raises OSError.
+    save: Callable[[], None]
 
     def is_overdue(self, since: float) -> bool:
         """Return whether the kubelet has had time enough for a file that it got at this time."""

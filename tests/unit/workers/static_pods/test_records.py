@@ -5,7 +5,9 @@ import shutil
 import msgspec
 import pytest
 
+from devwarden.workers.static_pods.empty_dirs import EmptyDirs
 from devwarden.workers.static_pods.manifest import Manifest
+from devwarden.workers.static_pods.published import Published
 from devwarden.workers.static_pods.records import Record, RecordFile, Run
 from tests.rigs.cache import CHECKOUT
 
@@ -59,3 +61,14 @@ def test_version_1_of_the_file_opens_whole(tmp_path):
     assert [pod.run.digest for pod in file.stored.pods] == [
         pod.current.digest for pod in file.stored.pods
     ]
+
+
+def test_a_run_is_saved_before_the_kubelet_can_see_it(tmp_path):
+    record, seen = Record("app.yaml", manifest("Never")), []
+
+    def save():
+        seen.append((record.run.uid, list(tmp_path.glob("*.json"))))
+        raise OSError("the disk is full")
+
+    Published(str(tmp_path)).put(record, record.current, "uid", EmptyDirs(""), save)
+    assert seen == [("uid", [])] and (tmp_path / "default_app.json").exists()
