@@ -154,3 +154,77 @@ def test_cards_that_are_closed_for_anothers_reset_still_fail(daemon, driver, kub
     daemon.wait_reason("gpu2", "fatal XID 79")
     daemon.wait_reason("gpu3", "the driver asks for a reset")
     kubelet.expect(GPU, [], [drained.uuid, silent.uuid, logged.uuid, announced.uuid])
+
+
+def pcie_fatal(card):
+    return f"nvidia {card.address}: PCIe Bus Error: severity=Uncorrected (Fatal), type=x"
+
+
+def test_a_fault_after_a_reload_of_the_driver_counts_under_the_same_drain(
+    daemon, driver, kubelet, kmsg
+):
+    mended, tested, unplugged = cards = [driver.add() for _ in range(3)]
+    driver.reload(*cards)
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [card.uuid for card in cards])
+    kmsg.log(*(xid(card, 119) for card in cards))
+    kubelet.expect(GPU, [], [card.uuid for card in cards])
+    daemon.cli("drain", "--all")
+    for number, card in enumerate(cards):
+        after_all_lines(daemon, kmsg, card, f"gpu{number}")
+    driver.reload(*cards)
+    for name in "gpu0", "gpu1", "gpu2":
+        daemon.wait_status("devices", name, lambda d: not d["warnings"])
+    # As in a burn-in test before the cards go back into service.
+    kmsg.log(xid(tested, 48), pcie_fatal(unplugged))
+    after_all_lines(daemon, kmsg, tested, "gpu1")
+    daemon.stop()
+    daemon.start(env=driver.env)
+    daemon.cli("wait")
+    said = daemon.cli("undrain", "--all").stdout
+    assert "fatal XID 48;" in said and "a fatal PCIe error" in said
+    kubelet.expect(GPU, [mended.uuid], [tested.uuid, unplugged.uuid])
+
+
+def test_a_closed_card_fails_when_the_kernel_takes_its_driver_away(daemon, driver, kubelet, kmsg):
+    drained, lost = driver.add(), driver.add()
+    driver.reload(drained, lost)
+    put(driver.folder / "attach_all", 1)
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [drained.uuid, lost.uuid])
+    daemon.cli("drain", "gpu0")
+    warned(daemon, "gpu1", "not watched")
+    # A hot-plug slot does so when the link goes down. The driver lists a card that is still in use.
+    (driver.plug(lost.address) / "driver").unlink()
+    daemon.wait_reason("gpu1", "its driver has been unbound")
+    kmsg.log(xid(lost, 79))
+    daemon.wait_reason("gpu1", "fatal XID 79")
+
+
+def test_links_that_go_down_with_a_broken_one_do_not_hide_it(daemon, driver, kubelet, kmsg):
+    broken, peer = driver.add(), driver.add()
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [broken.uuid, peer.uuid])
+    harmless = LINK_DOWN.replace("0x004505c6", "0x026001c6")
+    kmsg.log(
+        xid(broken, 149, LINK_DOWN), *[xid(card, 149, harmless) for card in (broken, peer)] * 17
+    )
+    assert "fatal XID 149" in after_all_lines(daemon, kmsg, broken, "gpu0")["reason"]
+    assert after_all_lines(daemon, kmsg, peer, "gpu1")["healthy"]
+
+
+def test_a_pcie_error_from_before_a_card_was_served_only_warns(daemon, driver, kubelet, kmsg):
+    served = driver.add()
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [served.uuid])
+    # The second card comes back from a virtual machine, under which it had the error.
+    lines = "PCIe Bus Error: severity=Uncorrected (Fatal), type=x", "AER: device recovery failed"
+    kmsg.log(*(f"vfio-pci 0000:3c:00.0: {line}" for line in lines))
+    after_all_lines(daemon, kmsg, served, "gpu0")
+    returned = driver.add(address="0000:3c:00.0")
+    assert warned(daemon, "gpu1", "has had a fatal PCIe error")["healthy"]
+    daemon.stop()
+    daemon.start(env=driver.env)
+    assert after_all_lines(daemon, kmsg, returned, "gpu1")["healthy"]
+    kmsg.log(pcie_fatal(returned))
+    daemon.wait_reason("gpu1", "a fatal PCIe error")

@@ -37,7 +37,7 @@ _WARNINGS: dict[KernelEventKind, str] = {
     "overheated": "{} is too hot; check its cooling",
     "transmit_timeout": "a transmit queue of {} has timed out; see `dmesg`",
 }
-_RESET = "reset the card and run `devwarden undrain --clear`, or reboot"
+_RESET = "drain the card, reset it, then `devwarden undrain --clear`; or reboot"
 _FAILURES: dict[KernelEventKind, str] = {
     "pcie_fatal": f"a fatal PCIe error at {{}}; {_RESET}",
     "pcie_not_recovered": f"the kernel could not recover from a PCIe error at {{}}; {_RESET}",
@@ -78,10 +78,13 @@ class KernelFaults:
         # The memo's `seen` is stored only when it matters, and this is always up to date.
         self._seen = memo.seen
 
-    def update(self, physical: Collection[str], others: Iterable[str] = ()) -> None:
+    def update(
+        self, physical: Collection[str], others: Iterable[str] = (), since: float = -math.inf
+    ) -> None:
         """Take in what has happened. Call this in each probe.
 
         The arguments are the resolved folders of the card's physical functions, and of its VFs.
+        A line is old if it came before `since`, when the card was first watched.
         """
         log, now = self._latest(), time.monotonic()
         if log is self._log and now < self._count_at:
@@ -93,7 +96,7 @@ class KernelFaults:
         for event in news:
             self._seen = event.serial
             if related := {each for path in paths if event.address in path for each in path}:
-                self._take(event, related)
+                self._take(replace(event, old=event.old or event.time < since), related)
         for address, kind in self._counters.risen(physical):
             self._warn_of(KernelEvent(self._seen, now, address, kind))
         if log:
@@ -101,6 +104,10 @@ class KernelFaults:
         if any(now >= event.time + WARNING_LASTS for event in self.memo.recent):
             recent = tuple(e for e in self.memo.recent if now < e.time + WARNING_LASTS)
             self.memo = replace(self.memo, recent=recent)
+
+    def look_soon(self) -> None:
+        """Have the next update read the counters and the bindings, whether or not they are due."""
+        self._count_at = 0.0
 
     def findings(self, *functions: str) -> Iterator[HealthFinding]:
         """Judge a function by its resolved folder. For a VF, give its PF's folder too."""
@@ -144,7 +151,7 @@ class KernelFaults:
         elif not event.old or event.kind in _FAILURES:
             # Some healthy machines log warnings at each boot, so old ones are left out.
             self._warn_of(event)
-        if self.memo != before:
+        if self.memo != before or event.old:  # The next worker might not know that it is old.
             self.memo = replace(self.memo, seen=event.serial)
 
     def _is_harmless(self, event: KernelEvent, related: set[str]) -> bool:

@@ -1,5 +1,6 @@
 """Keeps the kernel's latest events in bounded memory, so that a flood hides no other event."""
 
+import re
 from collections import deque
 from collections.abc import Iterable
 
@@ -13,6 +14,9 @@ _MINOR: frozenset[KernelEventKind] = frozenset(
 )
 # A minor event that comes again within this many seconds is not news.
 _QUIET = 60.0
+# One XID's number stands for fatal and harmless errors. The severity tells them apart, and for
+# NVLink 5 the unit before it and the subcode, which is in the first three digits after it.
+_SEVERITY = re.compile(r"(\w+ +)?Fatal(?:[^(]*\(0x(\w{3}))?")
 
 
 class RecentEvents:
@@ -24,8 +28,8 @@ class RecentEvents:
 
     def add(self, event: KernelEvent) -> bool:
         """Return whether the event is news."""
-        # One XID's number stands for fatal and harmless errors, which its text tells apart.
-        sort = event.address, event.kind, event.code, event.instance, "Fatal" in event.text
+        fatal = _SEVERITY.search(event.text)
+        sort = event.address, event.kind, event.code, event.instance, fatal and fatal.groups()
         kept = self._sorts.get(sort) or deque(maxlen=_PER_SORT if event.text else 1)
         is_repeat = kept and not kept[-1].old and event.time < kept[-1].time + _QUIET
         if is_repeat and event.kind in _MINOR:

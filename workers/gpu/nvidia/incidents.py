@@ -13,7 +13,9 @@ from devwarden.workers.gpu.nvidia.memo import Memo
 from devwarden.workers.gpu.nvidia.nvml import CardReading
 from devwarden.workers.host import capture
 
-_RESET_FABRIC = "reboot, or reset all GPUs and NVSwitches and run `devwarden undrain --clear`"
+_RESET_FABRIC = (
+    "drain all GPUs, reset them and the NVSwitches, then `devwarden undrain --clear`; or reboot"
+)
 
 
 def _now() -> float:

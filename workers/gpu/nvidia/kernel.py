@@ -17,6 +17,7 @@ from devwarden.workers.runtime.base import Worker
 from devwarden.workers.runtime.health import HealthFinding
 
 _OFF_THE_BUS = "lost: it no longer answers on the PCI bus; reset it or reboot"
+_UNBOUND = "its driver has been unbound from it; see `dmesg`"
 
 
 class KernelWatch:
@@ -26,14 +27,14 @@ class KernelWatch:
         self._worker = worker
         # The log may have been followed for longer than this card, as when it was excluded.
         self.watched_since = -math.inf if memo.card else math.inf
-        self._announced, self._off_the_bus = "", False
+        self._announced, self._bus_fault = "", ""
 
     def new_lines(self, function: str, *, with_old: bool) -> Iterator[KernelEvent]:
         """Take in PCIe's errors, and yield each line about the card or an NVSwitch once.
 
         `function` is the card's resolved folder. Without `with_old`, it stops at an old line.
         """
-        self.pcie.update([function])
+        self.pcie.update([function], since=self.watched_since)
         self.findings = [*self.pcie.findings(function)]
         log, address = self._worker.fact(KernelLog) or KernelLog(), function.rpartition("/")[2]
         for line in (each for each in log.events if each.serial > self.heard):
@@ -52,12 +53,20 @@ class KernelWatch:
         self.pcie.clear(function)
         self.findings = []
 
-    def look_at_bus(self, function: str) -> None:
-        self._off_the_bus = not pci.asleep(function) and pci.off_the_bus(function)
+    def note_rebinding(self) -> None:
+        self._announced = ""
+        self.pcie.look_soon()
+
+    def look_at_bus(self, function: str, *, was_bound: bool) -> None:
+        if not pci.asleep(function) and pci.off_the_bus(function):
+            self._bus_fault = _OFF_THE_BUS
+        else:
+            # A hot-plug slot removes a card whose link goes down, and leaves no `config` to read.
+            self._bus_fault = _UNBOUND if was_bound and not pci.binding(function) else ""
 
     def stand_in_fault(self) -> str:
         """Return the fault that NVML would find, if it were open."""
-        return _OFF_THE_BUS if self._off_the_bus else self._announced
+        return self._bus_fault or self._announced
 
     def forget_stand_in_fault(self) -> None:
-        self._announced, self._off_the_bus = "", False
+        self._announced, self._bus_fault = "", ""

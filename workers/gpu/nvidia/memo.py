@@ -15,7 +15,7 @@ class Memo(Struct, frozen=True):
 
     card: Identity | None = None
     xid_records: tuple[XidRecord, ...] = field(name="strikes", default=())
-    # The XIDs happened under this binding of the driver: see `pci.binding`.
+    # NVML last described the card under this binding of the driver: see `pci.binding`.
     binding: int = 0
     # The card took its index at this time.
     indexed_at: float = 0.0
@@ -38,3 +38,5 @@ class Memo(Struct, frozen=True):
     # The card was last reset or cleared at this time, which dealt with all earlier lines.
     reset_at: float = 0.0
     pcie: KernelMemo = KernelMemo()
+    # The XIDs came under this binding, which may be newer after a drain. 0 stands for `binding`.
+    latest_binding: int = 0

@@ -50,6 +50,7 @@ class CardMonitor:
         self.new_xid = False
         self._worker, self._locator = worker, locator
         self._binding, self._contained = memo.binding, memo.contained
+        self._latest_binding = memo.latest_binding or memo.binding
         self._remap_failed = memo.remap_failed
         # These are the PCI addresses of all the node's cards, served or not.
         self.addresses: Collection[str] = ()
@@ -89,6 +90,7 @@ class CardMonitor:
             heard=self._kernel.heard,
             reset_at=self.incidents.reset_at,
             pcie=self._kernel.pcie.memo,
+            latest_binding=self._latest_binding,
         )
 
     def sysfs_folder(self, card: Identity) -> str:
@@ -124,6 +126,13 @@ class CardMonitor:
     def _is_rebound(self, card: Identity) -> bool:
         return pci.binding(self.sysfs_folder(card)) != self._binding
 
+    def _note_binding(self, binding: int) -> None:
+        """A new binding deals with all that came before it. Losing the driver mends nothing."""
+        if binding and binding != self._latest_binding:
+            self._latest_binding = binding
+            self.incidents.note_reset()
+            self._kernel.note_rebinding()
+
     def configure(self, table: Nvidia) -> None:
         # Another strategy may need the memory's size, and other checks may need the events.
         old, self.table, self._retry_at, self._slow_at = self.table, table, 0.0, 0.0
@@ -153,14 +162,15 @@ class CardMonitor:
     def look_from_outside(self) -> None:
         """See what can be seen of a card that is in use while NVML must stay closed on it."""
         if self.card:
-            self._kernel.look_at_bus(self.sysfs_folder(self.card))
+            self._kernel.look_at_bus(self.sysfs_folder(self.card), was_bound=bool(self._binding))
 
     def hear_kernel(self) -> None:
         """Take in what the kernel has logged and counted. This works while NVML is closed too."""
         card = self.card
-        # What a new binding of the driver has dealt with is known only once NVML is open.
-        if not (card and card.address) or (not self._session and self._is_rebound(card)):
+        if not (card and card.address):
             return
+        if not self._session:
+            self._note_binding(pci.binding(self.sysfs_folder(card)))
         before = self.fault()
         # An old line counts only if the driver agrees, so it waits for the first look.
         for line in self._kernel.new_lines(self.function(card), with_old=self.has_looked):
@@ -246,14 +256,14 @@ class CardMonitor:
             same = old is not None and old.uuid == card.uuid
             if old and not same:
                 self.incidents.clear()
-            elif old and binding != self._binding:
-                self.incidents.note_reset()
+            elif old:
+                self._note_binding(binding)
             if not same or binding != self._binding:
                 self.history = rules.CardHistory()
             self._remap_failed &= same
             # NVML renumbers when a card drops out, but pods keep the index that they were given.
             self.card = replace(card, index=old.index) if old and same else card
-            self._binding, self._slow_at = binding, 0.0
+            self._binding, self._latest_binding, self._slow_at = binding, binding, 0.0
             self.indexed_at = self.indexed_at if same else time.monotonic()
             if not self.table.disables("all", "xids"):
                 session.listen()

@@ -14,6 +14,8 @@ WARNS_FOR = 600.0
 # An XID that returns within this many seconds of the end of its hold is held for twice as long.
 RELAPSE = 3600.0
 MAX_DOUBLINGS = 6
+# The drain of one MIG instance leaves NVML open on its card, which would block the reset.
+_RESET = "drain the card, reset it, then `devwarden undrain --clear`"
 
 
 class XidRecord(Struct, frozen=True):
@@ -89,7 +91,7 @@ def warnings(records: tuple[XidRecord, ...], table: Nvidia, now: float) -> list[
 def fault(records: tuple[XidRecord, ...], table: Nvidia, now: float) -> str:
     held = [entry for entry in records if _is_held(entry, table, now)]
     if fatal := [str(entry.xid) for entry in held if entry.is_fatal(table)]:
-        return f"fatal XID {', '.join(fatal)}; drain it, reset it, then `devwarden undrain --clear`"
+        return f"fatal XID {', '.join(fatal)}; {_RESET}"
     if held:
         numbers, hold = ", ".join(str(s.xid) for s in held), max(s.hold(table) for s in held)
         return f"XID {numbers}; held until it has been quiet for {hold:g} s"
