@@ -1,4 +1,5 @@
 # Two GPUs, each with the HCA under its own PCIe switch, and four CPUs on their NUMA node.
+# It is for [dra] cpus = "single", the default. `devwarden claim` prints the template for any form.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:

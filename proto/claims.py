@@ -2,6 +2,7 @@
 
 import os
 import zlib
+from typing import Literal
 
 from msgspec import Struct
 
@@ -10,6 +11,13 @@ from devwarden.proto.files.checkpoint import file_stamp
 DRIVER = "devwarden.local"
 # The kubelet keeps its record of claims in this file, beneath its root.
 KUBELET_STATE = "dra_manager_state"
+# A claim asks for an amount of CPUs under the name of this capacity.
+CAPACITY = "cpus"
+# The API server takes no more devices in one claim.
+MAX_CLAIMED = 32
+
+# A pool's CPUs are offered one by one, as an amount on each NUMA node, or in blocks of whole cores.
+CpuForm = Literal["single", "amount", "blocks"]
 
 
 def state_path(kubelet_root: str) -> str:
@@ -27,6 +35,13 @@ def note_prefix(run_dir: str) -> str:
 
 def socket_path(kubelet_root: str) -> str:
     return f"{kubelet_root}/plugins_registry/{DRIVER}-reg.sock"
+
+
+def dropped_amounts(block: int) -> str:
+    return (
+        f"the API server drops consumable capacity, so CPUs are offered in blocks of {block}; "
+        'turn on its gate DRAConsumableCapacity, or set [dra] cpus = "blocks"'
+    )
 
 
 class ClaimRef(Struct, frozen=True):
@@ -52,13 +67,16 @@ class ClaimUser(Struct, frozen=True, omit_defaults=True):
     requests: tuple[str, ...] = ()
 
 
-class Choice(Struct, frozen=True):
-    """One of our devices that the scheduler has given to a claim."""
+class Choice(Struct, frozen=True, omit_defaults=True):
+    """One of our devices that the scheduler has given to a claim. This is a stored format."""
 
     request: str
     device: str
     # With admin access, a claim gets a device beside its holder, and does not hold it.
     admin: bool = False
+    # Of a device that is an amount, the claim has this many CPUs, as the share with this UID.
+    amount: int = 0
+    share: str = ""
 
 
 class AllocatedClaim(Struct, frozen=True):
@@ -75,3 +93,16 @@ class SliceDevice(Struct, frozen=True, gc=False, array_like=True):
     attributes: dict[str, str | int]
     # One word says why it must not be scheduled. It is empty if it may be.
     taint: str = ""
+    # Claims may share this many CPUs of it, in multiples of `step`. With 0, a claim has it whole.
+    amount: int = 0
+    step: int = 1
+
+
+class CpuOffer(Struct, frozen=True):
+    """Says how the slices offer a pool of CPUs. `--json` prints these field names."""
+
+    form: CpuForm
+    # A claim gets a multiple of this many CPUs.
+    step: int
+    # It can have this many on each NUMA node, while all are Healthy and free.
+    per_node: tuple[int, ...]

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vwarden/proto/stubs/dra.proto\x12\x03\x64ra\"V\n\nPluginInfo\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12\x1a\n\x12supported_versions\x18\x04 \x03(\t\">\n\x12RegistrationStatus\x12\x19\n\x11plugin_registered\x18\x01 \x01(\x08\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"p\n\rClaimsRequest\x12(\n\x06\x63laims\x18\x01 \x03(\x0b\x32\x18.dra.ClaimsRequest.Claim\x1a\x35\n\x05\x43laim\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\xb7\x02\n\x0fPrepareResponse\x12\x30\n\x06\x63laims\x18\x01 \x03(\x0b\x32 .dra.PrepareResponse.ClaimsEntry\x1a_\n\x06\x44\x65vice\x12\x15\n\rrequest_names\x18\x01 \x03(\t\x12\x11\n\tpool_name\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x16\n\x0e\x63\x64i_device_ids\x18\x04 \x03(\t\x1a\x45\n\x06Result\x12,\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1b.dra.PrepareResponse.Device\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x1aJ\n\x0b\x43laimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.dra.PrepareResponse.Result:\x02\x38\x01\"\xae\x01\n\x11UnprepareResponse\x12\x32\n\x06\x63laims\x18\x01 \x03(\x0b\x32\".dra.UnprepareResponse.ClaimsEntry\x1a\x17\n\x06Result\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x1aL\n\x0b\x43laimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.dra.UnprepareResponse.Result:\x02\x38\x01\"\xb9\x02\n\x0eHealthResponse\x12+\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1a.dra.HealthResponse.Device\x1a\x34\n\nIdentifier\x12\x11\n\tpool_name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x02 \x01(\t\x1a\x90\x01\n\x06\x44\x65vice\x12.\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x1e.dra.HealthResponse.Identifier\x12*\n\x06health\x18\x02 \x01(\x0e\x32\x1a.dra.HealthResponse.Health\x12\x19\n\x11last_updated_time\x18\x03 \x01(\x03\x12\x0f\n\x07message\x18\x05 \x01(\t\"1\n\x06Health\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07HEALTHY\x10\x01\x12\r\n\tUNHEALTHY\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1f\x64\x65vwarden/proto/stubs/dra.proto\x12\x03\x64ra\"V\n\nPluginInfo\x12\x0c\n\x04type\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x10\n\x08\x65ndpoint\x18\x03 \x01(\t\x12\x1a\n\x12supported_versions\x18\x04 \x03(\t\">\n\x12RegistrationStatus\x12\x19\n\x11plugin_registered\x18\x01 \x01(\x08\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"p\n\rClaimsRequest\x12(\n\x06\x63laims\x18\x01 \x03(\x0b\x32\x18.dra.ClaimsRequest.Claim\x1a\x35\n\x05\x43laim\x12\x11\n\tnamespace\x18\x01 \x01(\t\x12\x0b\n\x03uid\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\xdc\x02\n\x0fPrepareResponse\x12\x30\n\x06\x63laims\x18\x01 \x03(\x0b\x32 .dra.PrepareResponse.ClaimsEntry\x1a\x83\x01\n\x06\x44\x65vice\x12\x15\n\rrequest_names\x18\x01 \x03(\t\x12\x11\n\tpool_name\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x16\n\x0e\x63\x64i_device_ids\x18\x04 \x03(\t\x12\x15\n\x08share_id\x18\x05 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_share_id\x1a\x45\n\x06Result\x12,\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1b.dra.PrepareResponse.Device\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x1aJ\n\x0b\x43laimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.dra.PrepareResponse.Result:\x02\x38\x01\"\xae\x01\n\x11UnprepareResponse\x12\x32\n\x06\x63laims\x18\x01 \x03(\x0b\x32\".dra.UnprepareResponse.ClaimsEntry\x1a\x17\n\x06Result\x12\r\n\x05\x65rror\x18\x01 \x01(\t\x1aL\n\x0b\x43laimsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12,\n\x05value\x18\x02 \x01(\x0b\x32\x1d.dra.UnprepareResponse.Result:\x02\x38\x01\"\xb9\x02\n\x0eHealthResponse\x12+\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x1a.dra.HealthResponse.Device\x1a\x34\n\nIdentifier\x12\x11\n\tpool_name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x02 \x01(\t\x1a\x90\x01\n\x06\x44\x65vice\x12.\n\x06\x64\x65vice\x18\x01 \x01(\x0b\x32\x1e.dra.HealthResponse.Identifier\x12*\n\x06health\x18\x02 \x01(\x0e\x32\x1a.dra.HealthResponse.Health\x12\x19\n\x11last_updated_time\x18\x03 \x01(\x03\x12\x0f\n\x07message\x18\x05 \x01(\t\"1\n\x06Health\x12\x0b\n\x07UNKNOWN\x10\x00\x12\x0b\n\x07HEALTHY\x10\x01\x12\r\n\tUNHEALTHY\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,25 +44,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLAIMSREQUEST_CLAIM']._serialized_start=251
   _globals['_CLAIMSREQUEST_CLAIM']._serialized_end=304
   _globals['_PREPARERESPONSE']._serialized_start=307
-  _globals['_PREPARERESPONSE']._serialized_end=618
-  _globals['_PREPARERESPONSE_DEVICE']._serialized_start=376
-  _globals['_PREPARERESPONSE_DEVICE']._serialized_end=471
-  _globals['_PREPARERESPONSE_RESULT']._serialized_start=473
-  _globals['_PREPARERESPONSE_RESULT']._serialized_end=542
-  _globals['_PREPARERESPONSE_CLAIMSENTRY']._serialized_start=544
-  _globals['_PREPARERESPONSE_CLAIMSENTRY']._serialized_end=618
-  _globals['_UNPREPARERESPONSE']._serialized_start=621
-  _globals['_UNPREPARERESPONSE']._serialized_end=795
-  _globals['_UNPREPARERESPONSE_RESULT']._serialized_start=694
-  _globals['_UNPREPARERESPONSE_RESULT']._serialized_end=717
-  _globals['_UNPREPARERESPONSE_CLAIMSENTRY']._serialized_start=719
-  _globals['_UNPREPARERESPONSE_CLAIMSENTRY']._serialized_end=795
-  _globals['_HEALTHRESPONSE']._serialized_start=798
-  _globals['_HEALTHRESPONSE']._serialized_end=1111
-  _globals['_HEALTHRESPONSE_IDENTIFIER']._serialized_start=861
-  _globals['_HEALTHRESPONSE_IDENTIFIER']._serialized_end=913
-  _globals['_HEALTHRESPONSE_DEVICE']._serialized_start=916
-  _globals['_HEALTHRESPONSE_DEVICE']._serialized_end=1060
-  _globals['_HEALTHRESPONSE_HEALTH']._serialized_start=1062
-  _globals['_HEALTHRESPONSE_HEALTH']._serialized_end=1111
+  _globals['_PREPARERESPONSE']._serialized_end=655
+  _globals['_PREPARERESPONSE_DEVICE']._serialized_start=377
+  _globals['_PREPARERESPONSE_DEVICE']._serialized_end=508
+  _globals['_PREPARERESPONSE_RESULT']._serialized_start=510
+  _globals['_PREPARERESPONSE_RESULT']._serialized_end=579
+  _globals['_PREPARERESPONSE_CLAIMSENTRY']._serialized_start=581
+  _globals['_PREPARERESPONSE_CLAIMSENTRY']._serialized_end=655
+  _globals['_UNPREPARERESPONSE']._serialized_start=658
+  _globals['_UNPREPARERESPONSE']._serialized_end=832
+  _globals['_UNPREPARERESPONSE_RESULT']._serialized_start=731
+  _globals['_UNPREPARERESPONSE_RESULT']._serialized_end=754
+  _globals['_UNPREPARERESPONSE_CLAIMSENTRY']._serialized_start=756
+  _globals['_UNPREPARERESPONSE_CLAIMSENTRY']._serialized_end=832
+  _globals['_HEALTHRESPONSE']._serialized_start=835
+  _globals['_HEALTHRESPONSE']._serialized_end=1148
+  _globals['_HEALTHRESPONSE_IDENTIFIER']._serialized_start=898
+  _globals['_HEALTHRESPONSE_IDENTIFIER']._serialized_end=950
+  _globals['_HEALTHRESPONSE_DEVICE']._serialized_start=953
+  _globals['_HEALTHRESPONSE_DEVICE']._serialized_end=1097
+  _globals['_HEALTHRESPONSE_HEALTH']._serialized_start=1099
+  _globals['_HEALTHRESPONSE_HEALTH']._serialized_end=1148
 # @@protoc_insertion_point(module_scope)

@@ -42,6 +42,13 @@ def _seconds(text: str) -> float:
     raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
 
 
+def _count(text: str) -> int:
+    with suppress(ValueError):
+        if int(text) >= 0:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a count")
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="devwarden",
@@ -84,6 +91,12 @@ def build_parser() -> argparse.ArgumentParser:
     for command in (discover, check, topology, status, drain, undrain):
         command.add_argument("--json", action="store_true", help="print JSON")
     add("reload", "reload:main", "apply a changed config, or say why it is refused", client)
+    text = "print the ResourceClaimTemplate for a job, to fit this node"
+    claim = add("claim", "claim:main", text, client)
+    claim.add_argument("--gpus", type=_count, default=0, metavar="N", help="whole GPUs")
+    claim.add_argument("--cpus", type=_count, default=0, metavar="N", help="exclusive CPUs")
+    claim.add_argument("--no-hcas", action="store_true", help="leave out the GPUs' HCAs")
+    claim.add_argument("--name", help="the template's name; by default, gpus-N-cpus-N")
     pod = "a static pod, as NAME, NAMESPACE/NAME or its file's name"
     restart = add("restart", "restart:main", "run a static pod anew, with its data", client)
     restart.add_argument("pod", metavar="POD", help=pod)

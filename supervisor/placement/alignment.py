@@ -23,7 +23,7 @@ def spread(machine: Machine, given: Devices) -> Spread:
 
 
 class Alignment:
-    """Aligned: each GPU has an HCA in its home, and all lie on the fewest NUMA nodes."""
+    """Aligned: each GPU has an HCA in its home and CPUs on its NUMA node, on the fewest nodes."""
 
     def __init__(self, machine: Machine, given: Devices, everything: Devices) -> None:
         """`everything` has all the devices of the container's resources, free or not."""
@@ -39,7 +39,10 @@ class Alignment:
         with_hca = machine.areas(given["hca"])
         paired = not with_hca or all(machine.homes[key] in with_hca for key in given["gpu"])
         nodes = machine.nodes(key for keys in given.values() for key in keys)
-        return paired and len(nodes) <= (self.fewest_nodes or 0)
+        of_gpus, of_cpus = machine.nodes(given["gpu"]), machine.nodes(given["cpu"])
+        # With fewer CPUs than nodes, not every node can have one.
+        with_cpus = of_gpus.keys() <= of_cpus.keys() or of_cpus.total() < len(of_gpus)
+        return paired and with_cpus and len(nodes) <= (self.fewest_nodes or 0)
 
     def was_possible(self, free: Devices) -> bool:
         return self.fewest_nodes is not None and self._fewest(free, [self.fewest_nodes]) is not None
@@ -58,6 +61,10 @@ class Alignment:
         def holds(nodes: tuple[int | None, ...]) -> bool:
             if any(sum(on_node[role, node] for node in nodes) < wanted[role] for role in wanted):
                 return False
+            if wanted["cpu"] >= len(nodes) - 1 and not on_node["cpu", None]:
+                nodes = tuple(node for node in nodes if node is None or on_node["cpu", node])
+                if sum(on_node["gpu", node] for node in nodes) < wanted["gpu"]:
+                    return False
             largest = [count for (node, _), count in paired if node in nodes][: wanted["hca"]]
             return not wanted["hca"] or sum(largest) >= wanted["gpu"]
 

@@ -59,8 +59,43 @@ def test_each_container_gets_its_requests_and_the_whole_claim_has_all(daemon, cl
     assert not daemon.status()["problems"]
     cluster.expect(A, B)
 
-    cluster.add_pod("odd", "job", main="a b")
-    daemon.wait_problem("dra", f"pod default/odd has several claims or requests that set {NAMES}")
+
+def test_a_variable_names_all_that_a_container_has_or_is_not_set(daemon, cluster, folder, host):
+    host.add_hca("mlx5_2", "0000:12:00.0", uverbs=2)
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    uuids = [driver.add().uuid for _ in range(2)]
+    daemon.start(f"[[rdma]]\n[nvidia]\n{cluster.config('*')}", env=driver.env)
+    cluster.expect(A, B, third := "pci-0000-12-00-0", *map(str.lower, uuids))
+
+    def either_way(*asked, variable=NAMES):
+        """The order in which the runtime applies the devices must not matter."""
+        (value,) = {cluster.given_all(*way)[0].get(variable) for way in (asked, asked[::-1])}
+        return value
+
+    cluster.allocate("job", a=A, b=B)
+    cluster.allocate("more", c=third)
+    cluster.add_pod("job", "job", main="a b")
+    assert cluster.prepare("job") == ""
+    assert either_way(("job", "a"), ("job", "b")) == "mlx5_0,mlx5_1"
+    cluster.add_claim("job", "more", main="")
+    assert cluster.prepare("more") == ""
+    everything = ("job", "a"), ("job", "b"), ("more", "")
+    assert either_way(*everything) == "mlx5_0,mlx5_1,mlx5_2"
+    assert not daemon.problems("dra")
+
+    # A second pod shares one request, which can now set no value that is right for both.
+    cluster.add_pod("odd", "job", main="a")
+    daemon.wait_problem("dra", f"container main of pod default/odd goes without {NAMES}")
+    wait_for(lambda: either_way(("job", "a")) is None, "the variable to go")
+    assert cluster.given("job", "a")[1] == ["rdma_cm", "uverbs0"]
+    assert either_way(*everything) == "mlx5_0,mlx5_1,mlx5_2"
+
+    # From Kubernetes 1.35, an init container is given the requests of the later containers.
+    cluster.allocate("gpus", x=uuids[0].lower(), y=uuids[1].lower())
+    cluster.add_pod("gpus", "gpus", init="x y", one="x", two="y")
+    assert cluster.prepare("gpus") == ""
+    for asked in [("gpus", "x")], [("gpus", "x"), ("gpus", "y")]:
+        assert either_way(*asked, variable="NVIDIA_VISIBLE_DEVICES") == "void"
 
 
 def test_unprepare_needs_neither_the_api_server_nor_the_disk(daemon, cluster, served):

@@ -59,6 +59,29 @@ def test_mig_instances_and_slots_are_devices(daemon, cluster, folder, host, two_
     ]
 
 
+def test_every_cards_first_slot_comes_before_any_second(daemon, cluster, two_hcas):
+    daemon.start(f"rdma.slots = 2\n{cluster.config(HCA)}")
+    in_order = [f"{card}-slot-{slot}" for slot in (0, 1) for card in (A, B)]
+    cluster.expect(*in_order)
+    assert list(cluster.offered()) == in_order
+    found = [(each["slot"], each["slots"]) for each in map(cluster.attributes, in_order)]
+    assert found == [(0, 2), (0, 2), (1, 2), (1, 2)]
+
+
+def test_retry_after_is_honoured(daemon, cluster, host, two_hcas):
+    daemon.start(cluster.config(HCA) + "[cluster]")
+    cluster.expect(A, B)
+    api = cluster.api
+    api.retry_after, api.failure = 2, 429
+    host.set_state("mlx5_0", "DOWN")
+    daemon.wait_problem("api_server", "has asked for a pause")
+    # Only requests that were already under way can follow the first.
+    wait_for(lambda: api.refused_at[-1] > api.refused_at[0] + 1, "a further try")
+    assert not [at for at in api.refused_at if 1 < at - api.refused_at[0] < 2]
+    api.failure = 0
+    cluster.expect(B)
+
+
 @pytest.mark.parametrize(
     ("server_keeps_taints", "setting", "tainted"),
     [(True, "", True), (False, "", False), (True, "taints = false", False)],

@@ -4,6 +4,7 @@ import copy
 import json
 import ssl
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
 from pathlib import Path
@@ -48,7 +49,12 @@ class _Handler(BaseHTTPRequestHandler):
         with server.lock:
             code, reply = server.reply(method, path, json.loads(body or "{}"), "dryRun" in query)
             data = json.dumps(reply).encode()
+        if code == 429 and server.retry_after:
+            data = b"Too many requests, please try again later.\n"
+            server.refused_at.append(time.monotonic())
         self.send_response(code)
+        if code == 429 and server.retry_after:
+            self.send_header("Retry-After", str(server.retry_after))
         if method == "WATCH" and code == 200:
             self.end_headers()
             return self._watch(path, query.get("resourceVersion", "0")[0])
@@ -107,7 +113,10 @@ class ApiServer(ThreadingHTTPServer):
         # The status code that every request fails with, and the starts of requests that get 403.
         self.failure = 0
         self.forbidden: tuple[str, ...] = ()
-        self.keeps_taints = self.ends_watches = False
+        # A 429 asks for a pause of this many seconds, and was sent at these times.
+        self.retry_after = 0
+        self.refused_at: list[float] = []
+        self.keeps_taints = self.keeps_capacity = self.ends_watches = False
         self.lock, self.closed = threading.RLock(), threading.Event()
         # The objects that can be watched, as they were at each version.
         self.seen: dict[str, dict[str, Any]] = {"0": {}}
@@ -216,6 +225,10 @@ class ApiServer(ThreadingHTTPServer):
         for device in content["spec"]["devices"] if kind == "resourceslices" else ():
             if not self.keeps_taints:
                 device.pop("taints", None)
+            if not self.keeps_capacity:
+                device.pop("allowMultipleAllocations", None)
+                for capacity in device.get("capacity", {}).values():
+                    capacity.pop("requestPolicy", None)
         if kind == "pods":
             content["metadata"]["resourceVersion"] = str(next(self._serial))
         if not dry:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import uuid
 from contextlib import contextmanager, suppress
 
 import grpc
@@ -92,20 +93,41 @@ class Cluster:
             error.add_note(f"they have {self.offered()}")
             raise
 
+    def amounts(self):
+        """The number of CPUs in each device that is an amount."""
+        shared = {n: d for n, d in self.api.devices().items() if d.get("allowMultipleAllocations")}
+        return {name: int(d["capacity"]["cpus"]["value"]) for name, d in shared.items()}
+
+    def expect_amounts(self, wanted):
+        try:
+            wait_for(lambda: self.amounts() == wanted, f"the slices to have the amounts {wanted}")
+        except TimeoutError as error:
+            error.add_note(f"they have {self.amounts()}")
+            raise
+
     def attributes(self, name):
         typed = self.api.devices()[name]["attributes"].items()
         return {key.rpartition("/")[2]: next(iter(value.values())) for key, value in typed}
 
     def allocate(self, claim, admin=False, **requests):
-        """Each request has the names of its devices. Another driver has one in every claim."""
+        """Each request has the names of its devices, or "name=count" for a share of an amount.
+
+        Another driver has one in every claim.
+        """
+
+        def device(word):
+            name, _, count = word.partition("=")
+            share = {"shareID": str(uuid.uuid4()), "consumedCapacity": {"cpus": count}}
+            return {"device": name} | (share if count else {})
+
         results = [{"request": "other", "driver": "other.example.com", "pool": "x", "device": "y"}]
         results += (
             {
                 "request": request,
                 "driver": DRIVER,
                 "pool": NODE,
-                "device": name,
                 "adminAccess": admin,
+                **device(name),
             }
             for request, names in requests.items()
             for name in names.split()
@@ -132,6 +154,17 @@ class Cluster:
             metadata = {"namespace": "default", "name": pod, "uid": pod}
             self.api.pods[pod] = {"metadata": metadata, "spec": spec}
         (self.kubelet.root / "pods" / pod).mkdir(parents=True, exist_ok=True)
+        self._pods.setdefault(claim, set()).add(pod)
+        self._write_state()
+
+    def add_claim(self, pod, claim, **containers):
+        """Give a pod a further claim. Each container has its requests, or "" for all."""
+        with self.api.lock:
+            spec = self.api.pods[pod]["spec"]
+            spec["resourceClaims"].append({"name": claim, "resourceClaimName": claim})
+            for each in (c for c in spec["containers"] if c["name"] in containers):
+                named = [{"name": claim, "request": r} for r in containers[each["name"]].split()]
+                each["resources"]["claims"] += named or [{"name": claim}]
         self._pods.setdefault(claim, set()).add(pod)
         self._write_state()
 
@@ -187,8 +220,22 @@ class Cluster:
         self._devices.pop(claim, None)
         self._write_state()
 
+    def take_notes(self, claim):
+        """Make the kubelet's record as it is before the claim's answer is written. Return that."""
+        answer = self._devices.pop(claim)
+        self._write_state()
+        return answer
+
+    def put_notes(self, claim, answer):
+        self._devices[claim] = answer
+        self._write_state()
+
     def given(self, claim, request=""):
         """The variables and nodes of a container that starts now. None: it cannot."""
+        return self.given_all((claim, request))
+
+    def given_all(self, *asked):
+        """The same for a container with several claims or requests, each as a pair."""
         known = {}
         for file in self.cdi_dir.glob("*.json"):
             with suppress(FileNotFoundError):
@@ -197,7 +244,7 @@ class Cluster:
                     f"{spec['kind']}={d['name']}": d["containerEdits"] for d in spec["devices"]
                 }
         env, nodes = {}, set()
-        for device in self._devices[claim]:
+        for device, request in ((d, r) for claim, r in asked for d in self._devices[claim]):
             for name in device.cdi_device_ids if request in ("", *device.request_names) else ():
                 if name not in known:
                     return None

@@ -19,6 +19,7 @@ from devwarden.proto.claims import DRIVER
 from devwarden.proto.settings import NodeInfo
 from devwarden.workers.kube.connection import WATCH_LIMIT, Connection
 from devwarden.workers.kube.kubeconfig import Unusable
+from devwarden.workers.kube.retry_after import RetryAfter
 
 # An object is the JSON data that the server sent.
 Object = dict[str, Any]
@@ -62,7 +63,7 @@ class ApiServer:
             timeout=httpx2.Timeout(None),
             field_manager="devwarden",
             trust_env=False,
-            transport=self.connection,
+            transport=RetryAfter(self.connection),
         )
 
     async def node(self) -> Object:

@@ -1,8 +1,11 @@
 """Finds which of our devices a claim has, and which containers on this node are given them."""
 
+import math
 from collections.abc import Iterator
 
-from devwarden.proto.claims import DRIVER, AllocatedClaim, Choice, ClaimRef, ClaimUser
+from lightkube.utils.quantity import parse_quantity
+
+from devwarden.proto.claims import CAPACITY, DRIVER, AllocatedClaim, Choice, ClaimRef, ClaimUser
 from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
 
 
@@ -15,11 +18,15 @@ async def fetch(api: ApiServer, ref: ClaimRef) -> AllocatedClaim:
     results = [r for r in allocation.get("devices", {}).get("results", ()) if r["driver"] == DRIVER]
     if foreign := {result["pool"] for result in results} - {api.name}:
         raise ApiTrouble(f"its devices are those of node {min(foreign)}, and this is {api.name}")
-    choices = (
-        Choice(_base(r["request"]), r["device"], bool(r.get("adminAccess"))) for r in results
-    )
+    choices = map(_choice, results)
     pods = await api.pods(ref.namespace)
     return AllocatedClaim(tuple(choices), tuple(u for pod in pods for u in users(pod, ref.name)))
+
+
+def _choice(result: Object) -> Choice:
+    amount = math.ceil(parse_quantity(result.get("consumedCapacity", {}).get(CAPACITY)) or 0)
+    admin, share = bool(result.get("adminAccess")), result.get("shareID", "")
+    return Choice(_base(result["request"]), result["device"], admin, amount, share)
 
 
 def _base(request: str) -> str:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from devwarden.proto.claims import DRIVER, SliceDevice
-from devwarden.proto.facts import Slices
-from devwarden.workers.kube.apiserver import ApiTrouble, Object
+from devwarden.proto.claims import CAPACITY, DRIVER, SliceDevice
+from devwarden.proto.facts import Slices, SlicesPublished
+from devwarden.workers.kube.apiserver import ApiServer, ApiTrouble, Object
 from devwarden.workers.kube.controller import Context, Controller
 from devwarden.workers.kube.token_bucket import TokenBucket
 
@@ -25,9 +25,25 @@ def _device(device: SliceDevice) -> Object:
         for name, value in device.attributes.items()
     }
     taints = [{"key": _TAINT, "value": device.taint, "effect": "NoSchedule"}]
-    return {"name": device.name, "attributes": attributes} | (
-        {"taints": taints} if device.taint else {}
-    )
+    content: Object = {"name": device.name, "attributes": attributes}
+    return content | ({"taints": taints} if device.taint else {}) | _capacity(device)
+
+
+def _capacity(device: SliceDevice) -> Object:
+    """A request that names no amount gets one step. Without a policy, it would get all."""
+    if not device.amount:
+        return {}
+    step = _quantity(device.step)
+    # The server refuses a range that has room for only one step.
+    several = device.amount >= 2 * device.step
+    valid = {"validRange": {"min": step, "step": step}} if several else {"validValues": [step]}
+    capacity = {"value": _quantity(device.amount), "requestPolicy": {"default": step, **valid}}
+    return {"allowMultipleAllocations": True, "capacity": {CAPACITY: capacity}}
+
+
+def _quantity(number: int) -> str:
+    """Spell it as the server will, so that a slice that is read back compares as equal."""
+    return str(number) if number % 1000 else f"{number // 1000}k"
 
 
 def _devices_of(content: Object) -> list[Object]:
@@ -35,6 +51,7 @@ def _devices_of(content: Object) -> list[Object]:
 
     def as_written(device: Object) -> Object:
         own = {"name": device["name"], "attributes": device.get("attributes", {})}
+        own |= {k: device[k] for k in ("allowMultipleAllocations", "capacity") if k in device}
         taints = [
             {k: t.get(k) for k in ("key", "value", "effect")} for t in device.get("taints", ())
         ]
@@ -66,9 +83,26 @@ def new_slice(node: Object, number: int, pool: Object, devices: list[Object]) ->
     }
 
 
-def plan(node: Object, wanted: Slices, present: Sequence[Object], *, taints: bool) -> SlicePlan:
+async def _keeps(api: ApiServer, node: Object, device: SliceDevice) -> bool:
+    """Return whether the server keeps all of a device. It silently drops what a gate turns off."""
+    trial = new_slice(node, 0, {"generation": 1, "resourceSliceCount": 1}, [_device(device)])
+    return _devices_of(await api.write_slice(trial, dry_run=True)) == [_device(device)]
+
+
+async def keeps_amounts(api: ApiServer, node: Object) -> bool:
+    """Without its capacity, an amount would go whole to the first claim."""
+    return await _keeps(api, node, SliceDevice("trial", {}, amount=2))
+
+
+def plan(
+    node: Object,
+    wanted: Sequence[Sequence[SliceDevice]],
+    present: Sequence[Object],
+    *,
+    taints: bool,
+) -> SlicePlan:
     name = node["metadata"]["name"]
-    contents = [[_device(d) for d in each if taints or not d.taint] for each in wanted.slices]
+    contents = [[_device(d) for d in each if taints or not d.taint] for each in wanted]
     by_prefix = {
         each["metadata"].get("generateName"): each
         for each in present
@@ -105,7 +139,7 @@ class SliceWriter(Controller):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.published: int | None = None
+        self.published: SlicesPublished | None = None
         self._may_taint = False
         self._wanted: Slices | None = None
         self._bucket = TokenBucket(BURST, PERIOD * self.tick)
@@ -125,9 +159,12 @@ class SliceWriter(Controller):
         node = await self.api.node()
         wanted, self._known = self._wanted, set()
         assert wanted
-        tainted = [device for each in wanted.slices for device in each if device.taint]
-        taints = bool(self._may_taint and tainted) and await self._keeps_taints(node, tainted[0])
-        writes, deletions = plan(node, wanted, present, taints=taints)
+        amounts = bool(wanted.amounts) and await keeps_amounts(self.api, node)
+        slices = (*wanted.slices, *(wanted.amounts if amounts else wanted.blocks))
+        tainted = [device for each in slices for device in each if device.taint]
+        # A device whose taint is dropped would be on offer.
+        taints = bool(self._may_taint and tainted) and await _keeps(self.api, node, tainted[0])
+        writes, deletions = plan(node, slices, present, taints=taints)
         for content in writes:
             kept = await self.api.write_slice(content)
             self._known.add((kept["metadata"]["name"], kept["metadata"]["resourceVersion"]))
@@ -135,7 +172,7 @@ class SliceWriter(Controller):
                 raise ApiTrouble(f"{self.api} has altered a slice; see its admission webhooks")
         for name in deletions:
             await self.api.delete_slice(name)
-        self.published = wanted.serial
+        self.published = SlicesPublished(wanted.serial, bool(wanted.amounts) and not amounts)
         self.changed()
 
     async def watch(self) -> None:
@@ -144,11 +181,3 @@ class SliceWriter(Controller):
             return (meta["name"], meta["resourceVersion"]) not in self._known
 
         await self.api.watch_slices(self._version, is_news)
-
-    async def _keeps_taints(self, node: Object, device: SliceDevice) -> bool:
-        """Return whether the server keeps taints.
-
-        With their feature gate off it silently drops them, which would offer the device.
-        """
-        trial = new_slice(node, 0, {"generation": 1, "resourceSliceCount": 1}, [_device(device)])
-        return "taints" in _devices_of(await self.api.write_slice(trial, dry_run=True))[0]

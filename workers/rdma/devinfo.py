@@ -1,31 +1,44 @@
 """Writes the device-info files from which Multus tells a pod about its VF.
 
-They are written ahead of any Allocate, which the kubelet does not repeat after a reboot.
+They are written ahead of any Allocate, which the kubelet does not repeat after a reboot, and of any
+Prepare.
 """
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any
 
 from devwarden.proto.atomic import replace_file
+from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import Listing
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem
 from devwarden.workers.host import sysfs
+from devwarden.workers.rdma.rules import Rule
 from devwarden.workers.runtime.base import Worker, recall
 
 FOLDER = "/var/run/k8s.cni.cncf.io/devinfo/dp"
 
 
-def unit(resources: tuple[str, ...]) -> Unit:
-    needs = tuple(map(Listing.topic_of, resources))
-    return Unit("rdma/devinfo", "rdma.devinfo:DeviceInfoWorker", resources, needs, acts=True)
+def units(rules: Iterable[Rule], under_dra: Iterable[str]) -> Iterator[Unit]:
+    """Yield the unit, if Multus can attach anything: an SR-IOV pool, or a resource under DRA."""
+    found = set()
+    for rule in rules:
+        name = rule.table.resource
+        if rule.style == "sriov":
+            found.add(name)
+        if rule.style != "shared" and any(fnmatchcase(name, pattern) for pattern in under_dra):
+            found.add(str(ResourceId(name, "dra")))
+    if resources := tuple(sorted(found)):
+        needs = tuple(map(Listing.topic_of, resources))
+        yield Unit("rdma/devinfo", "rdma.devinfo:DeviceInfoWorker", resources, needs, acts=True)
 
 
 class DeviceInfoWorker(Worker[tuple[str, ...]]):
-    """Keeps one file for each listed device of the SR-IOV pools that its spec names."""
+    """Keeps one file for each listed device of the resources that its spec names."""
 
     # Multus and the SR-IOV plugin make these folders with no permissions at all.
     capabilities = ("DAC_OVERRIDE",)
@@ -34,7 +47,7 @@ class DeviceInfoWorker(Worker[tuple[str, ...]]):
     def __init__(self, host: Host, spec: tuple[str, ...], memo: Any) -> None:
         super().__init__(host, spec, memo)
         self._folder = self.tree.path(FOLDER)
-        # This lists, by resource, the files that this worker wrote and may remove.
+        # This lists, by resource under either API, the files that this worker wrote and may remove.
         self._owned = recall(memo, dict[str, list[str]]) or {}
         self._written: dict[str, str] = {}
         self._wanted: dict[str, dict[str, str]] = {}
@@ -43,8 +56,11 @@ class DeviceInfoWorker(Worker[tuple[str, ...]]):
     def probe(self) -> Report:
         if (self.spec, self.facts) != self._inputs:
             self._inputs = self.spec, self.facts
-            listings = filter(None, (self.fact(Listing, name) for name in self.spec))
-            self._wanted = {listing.subject: dict(self._files(listing)) for listing in listings}
+            self._wanted = {}
+            for listing in filter(None, (self.fact(Listing, name) for name in self.spec)):
+                resource = ResourceId.parse(listing.subject)
+                files = self._wanted.setdefault(resource.name, {})
+                files.update(self._files(resource, listing))
         try:
             self._synchronize()
         except OSError as error:
@@ -54,16 +70,19 @@ class DeviceInfoWorker(Worker[tuple[str, ...]]):
             return Report(problems=(Problem("resource", problem),), memo=dict(self._owned))
         return Report(memo=dict(self._owned))
 
-    def _files(self, listing: Listing) -> Iterator[tuple[str, str]]:
+    def _files(self, resource: ResourceId, listing: Listing) -> Iterator[tuple[str, str]]:
         for device in listing.devices:
             address = device.attributes.pci_address
+            if resource.api == "dra" and device.key != address:
+                continue  # Under DRA Multus is given the key, and this is no PCI function's.
             pci = {"pci-address": address, "rdma-device": device.name}
             content = json.dumps({"type": "pci", "version": "1.1.0", "pci": pci})
-            yield f"{listing.subject.replace('/', '-')}-{address}-device.json", content
+            yield f"{resource.name.replace('/', '-')}-{address}-device.json", content
 
     def _synchronize(self) -> None:
         # A pool that is not listed yet keeps its files: its pods may be starting.
-        for resource in [r for r in self._owned if r in self._wanted or r not in self.spec]:
+        named = {ResourceId.parse(each).name for each in self.spec}
+        for resource in [r for r in self._owned if r in self._wanted or r not in named]:
             for name in set(self._owned.pop(resource)).difference(self._wanted.get(resource, ())):
                 with suppress(FileNotFoundError):
                     os.unlink(f"{self._folder}/{name}")

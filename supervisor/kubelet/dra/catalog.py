@@ -1,11 +1,15 @@
 """The devices that are served through DRA at one moment, by their names there."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from devwarden.proto.claims import CpuOffer
 from devwarden.proto.devices import Resource, ResourceId
+from devwarden.proto.settings import Dra
 from devwarden.supervisor.inventory.ids import Ids
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
+from devwarden.supervisor.kubelet.dra import cpus
 
 # This limit is for all resources together. Each slot of a device counts as a device.
 MAX_DEVICES = 4096
@@ -18,13 +22,18 @@ class Item(NamedTuple):
     entry: Entry
     # It says why no claim may have the device, and is empty if one may.
     reason: str
+    slot: int = 0
 
 
 class Catalog:
     """It never changes. Both the slices and Prepare go by it, so that they agree."""
 
-    def __init__(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
+    def __init__(self, snapshots: Mapping[ResourceId, Snapshot], table: Dra) -> None:
+        self.table = table
         self.items: dict[str, Item] = {}
+        # Where CPUs are not offered one by one, they are here and not among the items. Amounts come
+        # with the blocks that may have to stand in for them.
+        self.groups: dict[str, cpus.CpuGroup] = {}
         # It says why each of these resources is not served.
         self.refusals: dict[ResourceId, str] = {}
         self._snapshots = snapshots
@@ -35,11 +44,34 @@ class Catalog:
                 self.refusals[snapshot.resource.id] = _too_many(snapshot, room)
             else:
                 room -= size
-        for snapshot in sorted(ours, key=lambda each: each.resource.name):
-            for name, item in () if snapshot.resource.id in self.refusals else _items(snapshot):
+        served = (each for each in ours if each.resource.id not in self.refusals)
+        self._served = sorted(served, key=lambda each: each.resource.name)
+        for snapshot in self._served:
+            if snapshot.resource.role == "cpu" and table.cpus != "single":
+                self._add_groups(snapshot)
+                continue
+            for name, item in _items(snapshot):
                 # While hardware passes from one resource to another, both have it.
                 if name not in self.items or not item.reason:
                     self.items[name] = item
+
+    def _add_groups(self, snapshot: Snapshot) -> None:
+        amounts = cpus.amounts(snapshot) if self.table.cpus == "amount" else ()
+        for name, group in (*amounts, *cpus.blocks(snapshot, self.table.cpu_block)):
+            if name not in self.groups or not all(entry.reason for entry in group.entries):
+                self.groups[name] = group
+
+    def cpu_offers(self, *, drops_amounts: bool) -> dict[ResourceId, CpuOffer]:
+        form = "blocks" if drops_amounts and self.table.cpus == "amount" else self.table.cpus
+        offers = {}
+        for snapshot in (each for each in self._served if each.resource.role == "cpu"):
+            entries, step = snapshot.entries, cpus.step(snapshot.entries)
+            if form == "blocks":
+                step = self.table.cpu_block
+                entries = tuple(e for _, b in cpus.blocks(snapshot, step) for e in b.entries)
+            nodes = Counter(e.device.location.numa for e in entries for _ in e.device.hardware)
+            offers[snapshot.resource.id] = CpuOffer(form, step, tuple(nodes.values()))
+        return offers
 
     def one_slot_only(self, resource: ResourceId) -> bool:
         return resource in self._snapshots and self._snapshots[resource].resource.one_unit_only
@@ -65,9 +97,13 @@ def _too_many(snapshot: Snapshot, room: int) -> str:
 
 
 def _items(snapshot: Snapshot) -> Iterator[tuple[str, Item]]:
+    """Yield every card's first slot, then every card's second, and so on.
+
+    The scheduler takes the first device that is free, so this spreads the claims.
+    """
     ids = Ids(snapshot)
-    for entry in snapshot.entries:
-        device = entry.device
-        for name in [f"{device.id}{n}" for n in range(device.units)] or [device.id]:
-            run = ids.find(name)
-            yield name, Item(snapshot.resource, entry, run.reason if run else entry.reason)
+    slots = ((slot, e) for e in snapshot.entries for slot in range(e.device.units or 1))
+    for slot, entry in sorted(slots, key=lambda pair: pair[0]):
+        name = f"{entry.device.id}{slot}" if entry.device.units else entry.device.id
+        run = ids.find(name)
+        yield name, Item(snapshot.resource, entry, run.reason if run else entry.reason, slot)

@@ -1,15 +1,17 @@
 """Whether a claim may have its devices, and what they grant just now. These are pure functions."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef
 from devwarden.proto.devices import Grant
 from devwarden.supervisor.allocations.allocation import Share
-from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice, claimed
+from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice, by_choice, claimed
 from devwarden.supervisor.allocations.events import ClaimRenewed
+from devwarden.supervisor.inventory.snapshot import Entry
+from devwarden.supervisor.kubelet.dra import cpus
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
 
@@ -29,13 +31,16 @@ def prepare(
     A claim keeps what it already has, through a fault, a drain and any change of the config.
     """
     earlier = claims.get(ref.uid) or Claim(ref)
-    had = {} if earlier.unprepared else {device.choice: device for device in earlier.devices}
-    devices = tuple(
-        _again(had[choice], catalog, rebooted=earlier.boot_id != boot_id)
-        if choice in had
-        else _new(choice, ref, claims, catalog)
-        for choice in allocated.choices
-    )
+    had = _kept(earlier, allocated, catalog)
+    others = [claim for claim in claims.values() if claim.ref.uid != ref.uid]
+    rebooted = earlier.boot_id != boot_id
+    chosen = {c: [_again(d, catalog, rebooted=rebooted) for d in own] for c, own in had.items()}
+    # An amount comes last, since it can do with any CPUs that the claim's other devices leave.
+    for choice in sorted(allocated.choices, key=lambda each: each.amount > 0):
+        if choice not in had:
+            so_far = Claim(ref, tuple(device for own in chosen.values() for device in own))
+            chosen[choice] = _new(choice, so_far, others, catalog)
+    devices = tuple(device for choice in allocated.choices for device in chosen[choice])
     _check_slots((d for d in devices if not (d.choice in had or d.choice.admin)), catalog)
     pod_uids = set(earlier.pod_uids)
     if earlier.unprepared or not pod_uids:
@@ -43,21 +48,69 @@ def prepare(
     return Claim(ref, devices, allocated.users, tuple(sorted(pod_uids)), boot_id)
 
 
+def _kept(
+    earlier: Claim, allocated: AllocatedClaim, catalog: Catalog
+) -> dict[Choice, list[ClaimedDevice]]:
+    """Return what the claim keeps. Once it has been unprepared, that is only the CPUs picked.
+
+    A pod may still run on those. But they go to a further pod only while they are Healthy.
+    """
+    had = {c: own for c, own in by_choice(earlier.devices).items() if c in allocated.choices}
+    if not earlier.unprepared:
+        return had
+    picked = {choice: own for choice, own in had.items() if choice.amount}
+    for device in (device for own in picked.values() for device in own):
+        if (found := catalog.find(device.share.key, device.resource)) and found[1].reason:
+            raise Refusal(f"{device.name} is Unhealthy: {found[1].reason}")
+    return picked
+
+
 def _new(
-    choice: Choice, ref: ClaimRef, claims: Mapping[str, Claim], catalog: Catalog
-) -> ClaimedDevice:
-    if not (item := catalog.items.get(choice.device)):
+    choice: Choice, claim: Claim, others: Sequence[Claim], catalog: Catalog
+) -> list[ClaimedDevice]:
+    """Return the devices for one choice. `claim` has those of the choices before it."""
+    # The scheduler frees the device of a pod that is deleted by force while it still runs, and it
+    # knows nothing of CPUs that are held under the name of another form.
+    held = [] if choice.admin else [(c, d) for c in (*others, claim) for d in c.held]
+    by_hardware = {key: holder for holder, device in held for key in device.share.hardware}
+    if item := catalog.items.get(choice.device):
+        resource, reasons = item.resource, [(item.entry, item.reason)]
+    elif group := catalog.groups.get(choice.device):
+        entries = group.entries
+        if group.is_amount and not choice.admin:
+            entries = _pick(choice, group, claim, by_hardware)
+        resource, reasons = group.resource, [(entry, entry.reason) for entry in entries]
+    else:
         raise Refusal(f"{choice.device[:100]} is not served through DRA; re-create the pod")
-    device = item.entry.device
-    # An administrator may have a failed device, unless it has gone and so grants nothing.
-    if item.reason and (not choice.admin or device.grant == Grant()):
-        raise Refusal(f"{device.name} is Unhealthy: {item.reason}")
-    # The scheduler frees the device of a pod that is deleted by force while it still runs.
-    for other in () if choice.admin else claims.values():
-        same = (each for each in other.devices if each.choice.device == choice.device)
-        if other.ref.uid != ref.uid and any(not each.choice.admin for each in same):
-            raise Refusal(f"{device.name} is still held by claim {other.ref}")
-    return claimed(choice, item.resource, device)
+    for entry, reason in reasons:
+        device = entry.device
+        # An administrator may have a failed device, unless it has gone and so grants nothing.
+        if reason and (not choice.admin or device.grant == Grant()):
+            raise Refusal(f"{device.name} is Unhealthy: {reason}")
+        holders = [] if device.units else list(filter(None, map(by_hardware.get, device.hardware)))
+        if item:
+            holders += (holder for holder, each in held if each.choice.device == choice.device)
+        if holders:
+            raise Refusal(f"{device.name} is still held by claim {holders[0].ref}")
+    return [claimed(choice, resource, entry.device) for entry, _ in reasons]
+
+
+def _pick(
+    choice: Choice, group: cpus.CpuGroup, claim: Claim, held: Mapping[str, Claim]
+) -> tuple[Entry, ...]:
+    if not choice.amount:
+        fix = "turn on its gate DRAConsumableCapacity, and re-create the pod"
+        raise Refusal(f"the scheduler has given it no amount of {choice.device}; {fix}")
+    healthy = [entry for entry in group.entries if not entry.reason]
+    free = [entry for entry in healthy if held.keys().isdisjoint(entry.device.hardware)]
+    if (count := cpus.threads(free)) < choice.amount:
+        bad = cpus.threads(group.entries) - cpus.threads(healthy)
+        rest = f"claims hold {cpus.threads(healthy) - count}, and {bad} are Unhealthy"
+        raise Refusal(
+            f"it needs {choice.amount} CPUs of {choice.device}, but {count} are free: {rest}"
+        )
+    own = {device.share.key for device in claim.held}
+    return tuple(cpus.pick(free, choice.amount, (e for e in healthy if e.device.key in own)))
 
 
 def _again(device: ClaimedDevice, catalog: Catalog, *, rebooted: bool) -> ClaimedDevice:

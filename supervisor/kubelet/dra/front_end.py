@@ -6,10 +6,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from devwarden.proto.claims import CpuOffer, dropped_amounts
 from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import PodAnswers, RuntimeCdi, Slices, SlicesPublished
 from devwarden.proto.jobs import KUBE
-from devwarden.proto.settings import Settings
+from devwarden.proto.settings import Dra, Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
 from devwarden.supervisor.allocations.events import ClaimRenewed
 from devwarden.supervisor.inventory.snapshot import Snapshot
@@ -18,7 +19,7 @@ from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.dra.prepare import Preparer
 from devwarden.supervisor.kubelet.dra.registration import Endpoint
 from devwarden.supervisor.kubelet.dra.service import Service
-from devwarden.supervisor.kubelet.dra.slices import Slicer
+from devwarden.supervisor.kubelet.dra.slices import Slicer, held_names
 from devwarden.supervisor.kubelet.dra.spec_files import SpecFiles
 from devwarden.supervisor.kubelet.dra.tracker import ClaimTracker
 from devwarden.supervisor.kubelet.lazy_dra import DraParts
@@ -64,6 +65,8 @@ class DraFrontEnd:
         # The claims' grants and their health were last worked out from these.
         self._revised_for: object = None
         self._health_of: object = None
+        # They are kept by resource, beside what they were made from.
+        self._cpu_offers: tuple[object, dict[ResourceId, CpuOffer]] = None, {}
 
     def configure(self, settings: Settings) -> None:
         self._settings = settings
@@ -76,8 +79,9 @@ class DraFrontEnd:
         if not (self._catalog or self._reports.settled):
             return []
         # The model of the machine is made anew only when a device has changed.
-        if (machine := self._machine()) is not self._made_of or not self._catalog:
-            self._made_of, self._catalog = machine, Catalog(snapshots)
+        machine, table = self._machine(), self._settings.dra or Dra()
+        if machine is not self._made_of or not self._catalog or self._catalog.table != table:
+            self._made_of, self._catalog = machine, Catalog(snapshots, table)
             refusals = (f"{name}: {why}" for name, why in self._catalog.refusals.items())
             self._problems.set("slices", "resource", refusals)
         catalog, claims = self._catalog, list(self._record.claims.values())
@@ -93,6 +97,7 @@ class DraFrontEnd:
             self._specs.update()
             self._publish_health(self._catalog)
             self._publish_slices(self._catalog)
+            self._note_cpu_offers(self._catalog)
         if answers := self._units.fact(PodAnswers):
             self.tracker.pods_ended(answers.ended)
         cut_off = claims and not settings.node.kubeconfig
@@ -129,6 +134,7 @@ class DraFrontEnd:
             reason=why or status.reason,
             registrations=self._endpoint.registrations,
             lists_sent=published.serial if published else int(not why),
+            cpus=self._cpu_offers[1].get(ResourceId.parse(status.name)),
         )
 
     def with_refusal(self, status: ClaimStatus) -> ClaimStatus:
@@ -176,17 +182,33 @@ class DraFrontEnd:
         if self._in_use and not (self._endpoint.registrations and self._units.fact(RuntimeCdi)):
             return
         may = self._in_use and not self._objection()
-        if self._offered and self._offered[0] == (catalog, may):
+        held = held_names(self._record.claims.values())
+        if self._offered and self._offered[0] == (catalog, may, held):
             return
-        last, content = self._slices, self._slicer.slices(catalog, self._machine()) if may else ()
-        if not last or last.slices != content:
+        last = self._slices
+        content = self._slicer.slices(catalog, self._machine(), held) if may else Slices(0, ())
+        if not last or replace(last, serial=0) != content:
             # A flapping port must not put the limit off for ever.
             published = self._units.fact(SlicesPublished)
             if not last or (published and published.serial == last.serial):
                 self._offered_at = self._loop.time()
                 self._loop.call_later(HANDOVER_LIMIT + 0.1, self._schedule.soon)
-            last = Slices(last.serial + 1 if last else 1, content)
-        self._offered = (catalog, may), last
+            last = replace(content, serial=last.serial + 1 if last else 1)
+        self._offered = (catalog, may, held), last
+
+    def _note_cpu_offers(self, catalog: Catalog) -> None:
+        published, block = self._units.fact(SlicesPublished), catalog.table.cpu_block
+        drops = bool(published and published.drops_amounts)
+        if self._cpu_offers[0] != (catalog, drops):
+            offers = catalog.cpu_offers(drops_amounts=drops)
+            self._cpu_offers = (catalog, drops), offers
+            problems = [
+                f"{resource} has no {block} CPUs in whole cores on one NUMA node, so none is "
+                "offered; change [dra] cpu_block"
+                for resource, offer in offers.items()
+                if offer.form == "blocks" and not offer.per_node
+            ]
+            self._problems.set("cpus", "dra", [dropped_amounts(block) * drops, *problems])
 
     def _servable(self) -> Catalog:
         if not self._catalog:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice
+from devwarden.supervisor.kubelet.dra import specs
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
-from devwarden.supervisor.kubelet.dra.specs import whole_name
 
 
 class DeviceHealth(NamedTuple):
@@ -16,13 +16,11 @@ class DeviceHealth(NamedTuple):
 
 
 def of_claims(claims: Iterable[Claim], catalog: Catalog) -> Iterator[tuple[str, DeviceHealth]]:
-    """Yield each device's health, under its name in the answer to Prepare."""
+    """Yield the health of each device in the answers to Prepare. Of several, the worst counts."""
     for claim in claims:
-        found = {device.choice.device: _health(device, catalog) for device in claim.devices}
-        yield from found.items()
-        if len({device.choice.request for device in claim.devices}) > 1:
-            worst = min(found.values(), key=lambda each: (False, None, True).index(each.healthy))
-            yield whole_name(claim), worst
+        for part in specs.parts(claim):
+            found = (_health(device, catalog) for device in part.devices or claim.devices)
+            yield part.name, min(found, key=lambda each: (False, None, True).index(each.healthy))
 
 
 def _health(device: ClaimedDevice, catalog: Catalog) -> DeviceHealth:

@@ -5,7 +5,8 @@ We ourselves hear of no pod but the first.
 
 It also keeps each answer to Prepare. So among the names of a device's requests, which it only
 compares with those that a container asks for, goes a note that says what the device stands for.
-That is all there is to know of a claim if our state folder is lost.
+An amount or a block has one for each CPU. That is all there is to know of a claim if our state
+folder is lost.
 """
 
 from collections.abc import Iterator
@@ -77,8 +78,17 @@ def note(device: ClaimedDevice, boot_id: str, run_dir: str) -> str:
     return note_prefix(run_dir) + msgspec.json.encode(_Note(1, boot_id, device)).decode()
 
 
-def _notes(driver: _Driver) -> Iterator[_Note]:
-    for name in (name for device in driver.Devices or () for name in device.RequestNames or ()):
+def _notes(driver: _Driver) -> list[_Note]:
+    """A kubelet that prepares a claim again adds the new answer to the last, which it replaces."""
+    latest = {}
+    for device in driver.Devices or ():
+        if notes := [note for note in _decoded(device) if note.version == 1]:
+            latest[notes[0].device.choice] = notes
+    return [note for notes in latest.values() for note in notes]
+
+
+def _decoded(device: _Device) -> Iterator[_Note]:
+    for name in device.RequestNames or ():
         with suppress(msgspec.MsgspecError):
             yield msgspec.json.decode(name.partition(":")[2], type=_Note)
 
@@ -102,11 +112,10 @@ def parse(content: bytes) -> dict[str, Claim]:
     claims = {}
     for each in data.ClaimInfoStateList or ():
         if ours := (each.DriverState or {}).get(DRIVER):
-            notes = [note for note in _notes(ours) if note.version == 1]
+            notes = _notes(ours)
             claims[each.ClaimUID] = Claim(
                 ClaimRef(each.Namespace, each.ClaimName, each.ClaimUID),
-                # A kubelet that prepares a claim again adds the new answer to the last.
-                tuple({note.device.choice: note.device for note in notes}.values()),
+                tuple(note.device for note in notes),
                 pod_uids=tuple(sorted(each.PodUIDs or ())),
                 boot_id=notes[-1].boot_id if notes else "",
             )

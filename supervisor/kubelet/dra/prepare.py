@@ -85,9 +85,14 @@ class Preparer(Struct):
                 while not (allocated := (answer := await self.fetch(FetchClaim(ref))).claim):
                     why = self.refusals[ref.uid] = f"cannot read it: {answer.refusal}"
                     await asyncio.sleep(4 * RETRY)
+                # A container's variables depend on its other claims, which may be shared ones.
+                await self.tracker.catch_up({user.pod_uid for user in allocated.users})
                 while True:
                     await self.schedule.now()  # What has happened in the last moments must count.
                     try:
+                        # Of an amount, the scheduler does not know which CPUs other claims have.
+                        if self.tracker.problem and any(c.amount for c in allocated.choices):
+                            raise Refusal(self.tracker.problem)
                         catalog = self.catalog()
                         return decisions.prepare(
                             ref, allocated, record.claims, catalog, record.boot_id

@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from itertools import zip_longest
 
 import grpc
 
@@ -117,13 +116,14 @@ class Service:
 
 def encode(claim: Claim, pool: str, run_dir: str) -> api.PrepareResponse.Result:
     result = api.PrepareResponse.Result()
-    for part, device in zip_longest(specs.parts(claim), claim.devices):
-        notes = [kubelet_state.note(device, claim.boot_id, run_dir)] if device else []
+    for part in specs.parts(claim):
+        notes = [kubelet_state.note(device, claim.boot_id, run_dir) for device in part.devices]
         result.devices.add(
-            request_names=[part.request, *notes],
+            request_names=[part.choice.request, *notes],
             pool_name=pool,
-            device_name=part.device,
+            device_name=part.name,
             cdi_device_ids=part.cdi_ids,
+            share_id=part.choice.share or None,
         )
     return result
 

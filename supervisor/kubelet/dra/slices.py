@@ -1,17 +1,31 @@
 """What the ResourceSlices say: each device's attributes, and whether it may be scheduled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Mapping
 
 from devwarden.proto.claims import SliceDevice
 from devwarden.proto.devices import Attributes, Device, Resource
+from devwarden.proto.facts import Slices
 from devwarden.proto.text import clipped
+from devwarden.supervisor.allocations.claim import Claim
+from devwarden.supervisor.inventory.snapshot import Entry
+from devwarden.supervisor.kubelet.dra import cpus
 from devwarden.supervisor.kubelet.dra.catalog import Catalog, Item
 from devwarden.supervisor.placement.machine import Machine
+from devwarden.supervisor.placement.switches import shared_switches
 
 # The API server takes 128 devices in a slice, and half as many once any has a taint.
 PER_SLICE = 64
 _LONGEST_TEXT = 64
 _STANDARD = "resource.kubernetes.io"
+_MULTUS = "k8s.cni.cncf.io"
+
+_Values = dict[str, str | int | None]
+
+
+def held_names(claims: Iterable[Claim]) -> dict[str, str]:
+    """Return, for the hardware that claims hold, the name under which the scheduler counts it."""
+    held = (device for claim in claims for device in claim.held if not device.share.numbered)
+    return {key: device.choice.device for device in held for key in device.share.hardware}
 
 
 class Slicer:
@@ -21,52 +35,98 @@ class Slicer:
         # Each description is kept by name, beside what it was made from.
         self._described: dict[str, tuple[object, SliceDevice | None]] = {}
 
-    def slices(self, catalog: Catalog, machine: Machine) -> tuple[tuple[SliceDevice, ...], ...]:
-        """A device that is left out keeps its place, so that a fault changes one slice alone."""
-        switches, last, self._described = _switches(machine), self._described, {}
+    def slices(self, catalog: Catalog, machine: Machine, held: Mapping[str, str]) -> Slices:
+        """Return them with no serial number. `held` is from `held_names`."""
+        by_role = {role: [machine.places[k] for k in keys] for role, keys in machine.keys.items()}
+        switches, last, self._described = shared_switches(by_role), self._described, {}
+        listed, amounts, blocks = [], [], []
         for name, item in catalog.items.items():
-            key = item.entry.device.key
-            inputs = item, machine.places[key].numa, switches.get(key)
+            place = machine.places[item.entry.device.key]
+            inputs = item, place.numa, switches.get(place)
             known = name in last and last[name][0] == inputs
             self._described[name] = last[name] if known else (inputs, _describe(name, *inputs))
-        listed = [device for _, device in self._described.values()]
-        chunks = (listed[start : start + PER_SLICE] for start in range(0, len(listed), PER_SLICE))
-        return tuple(tuple(filter(None, chunk)) for chunk in chunks)
+            listed.append(self._described[name][1] if _counts(item.entry, name, held) else None)
+        for name, group in catalog.groups.items():
+            numa = machine.places[group.entries[0].device.key].numa
+            if group.is_amount:
+                amounts.append(_amount(name, group, numa, held))
+            else:
+                blocks.append(_block(name, group, numa, held))
+        # Kubernetes 1.34 checks a request against the capacity of a slice's first device.
+        return Slices(
+            0, _chunks(listed, PER_SLICE), _chunks(amounts, 1), _chunks(blocks, PER_SLICE)
+        )
+
+
+def _chunks(listed: list[SliceDevice | None], size: int) -> tuple[tuple[SliceDevice, ...], ...]:
+    """A device that is left out keeps its place, so that a fault changes one slice alone."""
+    chunks = (listed[start : start + size] for start in range(0, len(listed), size))
+    return tuple(tuple(filter(None, chunk)) for chunk in chunks)
+
+
+def _counts(entry: Entry, name: str, held: Mapping[str, str]) -> bool:
+    """Return False for a CPU that is held under another name, and so seems free to a scheduler."""
+    return all(held.get(key, name) == name for key in entry.device.hardware)
 
 
 def _describe(name: str, item: Item, numa: int | None, switch: str | None) -> SliceDevice | None:
-    if item.reason and not _taint(item):
+    if item.reason and not _taint(item.entry):
         return None
-    return SliceDevice(name, dict(_attributes(item, numa, switch)), _taint(item))
+    return SliceDevice(name, _typed(_attributes(item, numa, switch)), _taint(item.entry))
 
 
-def _taint(item: Item) -> str:
-    """Return the taint. A device that only waits for a pod to end gets none, and is left out."""
-    return "drained" if item.entry.drained else "unhealthy" if item.entry.faulty else ""
+def _amount(
+    name: str, group: cpus.CpuGroup, numa: int | None, held: Mapping[str, str]
+) -> SliceDevice | None:
+    """A CPU that fails lowers the amount even while it is held.
 
-
-def _switches(machine: Machine) -> dict[str, str]:
-    """Return each device's nearest switch that another kind shares, or else its outermost.
-
-    A constraint can only ask for equal values, and a card can have a switch of its own inside it.
+    Its holder's end would otherwise let a waiting claim be promised it.
     """
-    beneath: dict[str, set[str]] = {}
-    for role, keys in machine.keys.items():
-        for switch in {switch for key in keys for switch in machine.places[key].switches}:
-            beneath.setdefault(switch, set()).add(role)
+    good = (entry for entry in group.entries if not entry.reason and _counts(entry, name, held))
+    amount, step = cpus.threads(good), cpus.step(group.entries)
+    attributes = _typed(_of_group(name, group, "cpu-amount", numa))
+    return SliceDevice(name, attributes, "", amount, step) if amount >= step else None
+
+
+def _block(
+    name: str, group: cpus.CpuGroup, numa: int | None, held: Mapping[str, str]
+) -> SliceDevice | None:
+    taint = max(map(_taint, group.entries))
+    if not all(
+        _counts(entry, name, held) and (taint or not entry.reason) for entry in group.entries
+    ):
+        return None
+    caches = {entry.device.location.cache for entry in group.entries}
+    own = {
+        "cpus": cpus.threads(group.entries),
+        "cacheID": caches.pop() if len(caches) == 1 else None,
+    }
+    return SliceDevice(name, _typed(_of_group(name, group, "cpu-block", numa) | own), taint)
+
+
+def _of_group(name: str, group: cpus.CpuGroup, role: str, numa: int | None) -> _Values:
+    """A group has a role of its own, so that a claim for so many single CPUs never gets one."""
+    named = _named(group.resource, name, name) | {"role": role}
+    return named | {f"{_STANDARD}/numaNode": numa}
+
+
+def _taint(entry: Entry) -> str:
+    """Return the taint. A device that only waits for a pod to end gets none, and is left out."""
+    return "drained" if entry.drained else "unhealthy" if entry.faulty else ""
+
+
+def _typed(values: _Values) -> dict[str, str | int]:
     return {
-        key: next((s for s in reversed(above) if len(beneath.get(s, ())) > 1), above[0])
-        for key, place in machine.places.items()
-        if (above := place.switches)
+        name: clipped(value, _LONGEST_TEXT) if isinstance(value, str) else value
+        for name, value in values.items()
+        if value is not None
     }
 
 
-def _attributes(
-    item: Item, numa: int | None, switch: str | None
-) -> Iterator[tuple[str, str | int]]:
+def _attributes(item: Item, numa: int | None, switch: str | None) -> _Values:
     device = item.entry.device
     # These are left out where they are not known, or two such devices would match by them.
-    where = {
+    where: _Values = {
         f"{_STANDARD}/numaNode": numa,
         # Other drivers read it from sysfs, so a topology file has no say.
         f"{_STANDARD}/pcieRoot": next(iter(device.location.pcie_path), None),
@@ -75,23 +135,21 @@ def _attributes(
         "cacheID": device.location.cache,
         "coreID": device.location.core,
     }
-    for name, value in (_what(item.resource, device) | where).items():
-        if isinstance(value, str):
-            yield name, clipped(value, _LONGEST_TEXT)
-        elif value is not None:
-            yield name, value
+    # Multus fails a pod if any device that it has through `limits` lacks these.
+    multus = {f"{_MULTUS}/deviceID": device.key, f"{_MULTUS}/resourceName": item.resource.name}
+    slot = {"slots": device.units or 1, "slot": item.slot}
+    return _what(item.resource, device) | slot | where | multus
 
 
-def _what(resource: Resource, device: Device) -> dict[str, str | int | None]:
-    """What is not known is empty or 0: a selector that meets a missing one fails the whole pod."""
-    named: dict[str, str | int | None] = {
-        "resource": resource.name,
-        "kind": resource.kind,
-        "role": resource.role or "",
-        "name": device.name,
-        "key": device.key,
-        "parent": device.location.parent,
-    }
+def _named(resource: Resource, name: str, key: str) -> _Values:
+    """Return what every device has. A selector that meets a missing one fails the whole pod."""
+    of_resource = {"resource": resource.name, "kind": resource.kind, "role": resource.role or ""}
+    return {**of_resource, "name": name, "key": key, "parent": "", "slots": 1, "slot": 0}
+
+
+def _what(resource: Resource, device: Device) -> _Values:
+    """What is not known is empty or 0."""
+    named = _named(resource, device.name, device.key) | {"parent": device.location.parent}
     if (card := device.attributes) == Attributes():
         return named
     return named | {

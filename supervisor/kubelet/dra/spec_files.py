@@ -4,7 +4,7 @@ import asyncio
 
 from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.allocations.record import Allocations
-from devwarden.supervisor.kubelet.dra import specs
+from devwarden.supervisor.kubelet.dra import specs, variables
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.clock import wait_and_clear
 from devwarden.supervisor.system.disk import SerialThread, write_failure
@@ -22,9 +22,10 @@ class SpecFiles:
         self.folder = ""
         self._record = record
         self._problems = problems
-        self._claims: dict[str, Claim] | None = None
-        # Each claim's spec is kept by UID, beside the claim that it was made from.
-        self._rendered: dict[str, tuple[Claim, bytes | None]] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._claims: dict[str, Claim] = {}
+        # The specs are kept by UID, and were made from those claims.
+        self._specs: dict[str, bytes | None] = {}
         self._thread = SerialThread("claims")
         self._changed = asyncio.Event()
 
@@ -34,21 +35,24 @@ class SpecFiles:
 
     def update(self) -> None:
         """Write the specs in the background if the claims have changed."""
-        if self._claims is None:
+        if not self._task:
             self._task = tasks.start_essential(self._keep_in_place())
-        if self._claims != self._record.claims:
-            self._claims = dict(self._record.claims)
-            self._problems.set("clashes", "dra", specs.clashes(self._claims.values()))
             self._changed.set()
+        self._render()
 
     def write(self) -> asyncio.Future[None]:
         """Return a future that is done once the specs are on disk, or fails with OSError."""
-        last, self._rendered = self._rendered, {}
-        for uid, claim in self._record.claims.items():
-            known = uid in last and last[uid][0] is claim
-            self._rendered[uid] = last[uid] if known else (claim, specs.render(claim))
-        wanted = {uid: spec for uid, (_, spec) in self._rendered.items()}
-        return self._thread.run(specs.write, self.folder, wanted)
+        self._render()
+        return self._thread.run(specs.write, self.folder, self._specs)
+
+    def _render(self) -> None:
+        """A claim's variables depend on the other claims of its containers, so all are redone."""
+        if self._claims != self._record.claims:
+            self._claims = claims = dict(self._record.claims)
+            envs, problems = variables.decide(claims.values())
+            self._specs = {uid: specs.render(claim, envs[uid]) for uid, claim in claims.items()}
+            self._problems.set("variables", "dra", problems)
+            self._changed.set()
 
     async def _keep_in_place(self) -> None:
         while True:

@@ -1,117 +1,86 @@
 """One CDI spec for each claim, and the names in it that the kubelet is given.
 
-A container gets the whole claim, or some of its requests. Where two CDI devices set one variable,
-the last wins. So each device has the variables of its whole request, and a claim whose requests
-would clash ends with one more device that has those of all. That one is in no request, which makes
-the kubelet give it only to a container that has the whole claim.
+Each of the scheduler's choices is one CDI device, with the variables of its whole request. A claim
+whose requests would clash ends with one more. That one is in no request, which makes the kubelet
+give it only to a container that has the whole claim.
 """
 
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from glob import glob
 from typing import NamedTuple
 
 from devwarden.proto.atomic import replace_file
-from devwarden.proto.devices import Grant
+from devwarden.proto.claims import Choice
 from devwarden.supervisor.allocations.allocation import VENDOR
-from devwarden.supervisor.allocations.claim import Claim, given_to, joined
+from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice, by_choice, joined
 from devwarden.supervisor.kubelet.cdi import container_edits
+from devwarden.supervisor.kubelet.dra import variables
 
-# No request can be called so.
-_WHOLE = "*"
 _KIND = f"{VENDOR}/claim"
 _FILE = f"{VENDOR}-claim-{{}}.json"
 
 
 class Part(NamedTuple):
-    """One device of the answer to Prepare. They are in the order of the claim's."""
+    """One device of the answer to Prepare."""
 
-    request: str
-    device: str
+    choice: Choice
     # The spec calls it this.
     cdi_name: str
-    grant: Grant
-    stale: bool
+    # An amount or a block has several of the claim's devices, and the whole claim's part has none.
+    devices: list[ClaimedDevice]
+
+    @property
+    def name(self) -> str:
+        """The kubelet knows health only by this name, so each share of an amount has its own."""
+        return _name(self.choice)
 
     @property
     def cdi_ids(self) -> list[str]:
         """A pod's status shows a device's health under the first."""
-        return [f"{_KIND}={self.cdi_name}", *self.grant.cdi]
+        return [f"{_KIND}={self.cdi_name}", *joined(self.devices).cdi]
 
 
 def _safe(uid: str) -> str:
     return re.sub("[^A-Za-z0-9-]", "_", uid)
 
 
-def whole_name(claim: Claim) -> str:
-    return f"claim-{_safe(claim.ref.uid)}"
-
-
-def _by_request(claim: Claim) -> dict[str, dict[str, str]]:
-    """A variable on which the claim's devices disagree is in none of its requests either."""
-    whole, envs = joined(claim.devices).env, {}
-    for request in dict.fromkeys(device.choice.request for device in claim.devices):
-        env = joined(each for each in claim.devices if each.choice.request == request).env
-        envs[request] = {name: value for name, value in env.items() if name in whole}
-    return envs
+def _name(choice: Choice) -> str:
+    return f"{choice.device}-{_safe(choice.share)}" if choice.share else choice.device
 
 
 def parts(claim: Claim) -> list[Part]:
-    uid, envs, found = _safe(claim.ref.uid), _by_request(claim), []
-    for device in claim.devices:
-        choice, own = device.choice, device.grant
-        grant = Grant(own.nodes, own.mounts, envs[choice.request], own.cdi)
+    uid = _safe(claim.ref.uid)
+    found = [
         # With admin access, two requests can have one device.
-        name = f"{choice.device}_{uid}" + f"_{choice.request}" * choice.admin
-        found.append(Part(choice.request, choice.device, name, grant, device.stale))
-    if _clashing(envs.values()):
-        grant, stale = Grant(env=joined(claim.devices).env), any(part.stale for part in found)
-        found.append(Part(_WHOLE, whole_name(claim), whole_name(claim), grant, stale))
+        Part(choice, f"{_name(choice)}_{uid}" + f"_{choice.request}" * choice.admin, devices)
+        for choice, devices in by_choice(claim.devices).items()
+    ]
+    if variables.has_whole_device(claim):
+        found.append(Part(Choice(variables.WHOLE, f"claim-{uid}"), f"claim-{uid}", []))
     return found
 
 
-def _clashing(envs: Iterable[Mapping[str, str]]) -> list[str]:
-    values: dict[str, set[str]] = {}
-    for env in envs:
-        for name, value in env.items():
-            values.setdefault(name, set()).add(value)
-    return sorted(name for name, found in values.items() if len(found) > 1)
-
-
-def clashes(claims: Iterable[Claim]) -> Iterator[str]:
-    """Yield a problem for each container that has devices which its variables cannot name."""
-    given: dict[tuple[str, str], list[dict[str, str]]] = {}
-    for claim in claims:
-        for user in claim.users:
-            devices = given_to(user, claim.devices)
-            groups = [[d for d in devices if d.choice.request == r] for r in user.requests]
-            envs = (joined(group).env for group in groups or [devices])
-            given.setdefault((user.pod, user.container), []).extend(envs)
-    for (pod, container), found in given.items():
-        if names := _clashing(found):
-            yield (
-                f"container {container} of pod {pod} has several claims or requests that set "
-                f"{', '.join(names)}, and sees only the last; give it one whole claim"
-            )
-
-
-def render(claim: Claim) -> bytes | None:
+def render(claim: Claim, envs: Mapping[str, variables.Env]) -> bytes | None:
     """A stale device is left out. Its container cannot start then, and gets no other card."""
     devices = [
-        {"name": part.cdi_name, "containerEdits": _edits(part)}
+        {"name": part.cdi_name, "containerEdits": _edits(part, envs[part.choice.request])}
         for part in parts(claim)
-        if not part.stale
+        if not any(device.stale for device in part.devices or claim.devices)
     ]
     spec = {"cdiVersion": "0.5.0", "kind": _KIND, "devices": devices}
     return json.dumps(spec).encode() + b"\n" if devices else None
 
 
-def _edits(part: Part) -> dict[str, object]:
-    env = [f"{name}={value}" for name, value in part.grant.env.items()]
-    return container_edits(part.grant) | {"env": env}
+def _edits(part: Part, env: variables.Env) -> dict[str, object]:
+    grant = joined(part.devices)
+    # The runtime refuses a whole spec in which one device changes nothing.
+    if not (env or grant.nodes or grant.mounts):
+        env = {"DEVWARDEN_CLAIMED": "1"}
+    return container_edits(grant) | {"env": [f"{name}={value}" for name, value in env.items()]}
 
 
 def write(folder: str, wanted: Mapping[str, bytes | None]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Collection
 
 from devwarden.proto.claims import KUBELET_STATE, state_stamp
 from devwarden.proto.messages import Answer, FetchClaim
+from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.allocations.claim_lifetime import ending_pods
 from devwarden.supervisor.allocations.events import ClaimUsersFound, KubeletClaimsRead
 from devwarden.supervisor.allocations.record import Allocations
@@ -30,6 +31,8 @@ class ClaimTracker:
     ) -> None:
         # This version of `dra_manager_state` was last read in full.
         self.stamp: tuple[int, ...] = ()
+        # It says why that file cannot be read just now.
+        self.problem = ""
         # These pods have a claim only because they may still run.
         self.ending: set[str] = set()
         # The runtime has found these of them to have ended.
@@ -56,6 +59,12 @@ class ClaimTracker:
     def read_soon(self) -> None:
         self._state_changed.set()
 
+    async def catch_up(self, pod_uids: Collection[str]) -> None:
+        """Learn all that the kubelet has by now, and which containers of these pods use it."""
+        while not await self._read():
+            pass
+        await self._ask_about(lambda claim: not claim.undecided_pods.isdisjoint(pod_uids))
+
     def pods_ended(self, pod_uids: Collection[str]) -> None:
         """Take in the runtime's word that these pods no longer run."""
         if news := self.ending.intersection(pod_uids) - self._ended:
@@ -70,15 +79,19 @@ class ClaimTracker:
     async def _follow(self) -> None:
         while True:
             await wait_and_clear(self._state_changed, RECHECK)
-            if self._kubelet_root:
-                reading = await asyncio.to_thread(kubelet_state.read, self._kubelet_root)
-                if reading.stamp == state_stamp(self._kubelet_root):
-                    self._take(reading)
-                else:
-                    self.read_soon()  # A stale reading could undo a Prepare that has come since.
+            if self._kubelet_root and not await self._read():
+                self.read_soon()
+
+    async def _read(self) -> bool:
+        """Return False if the file has changed meanwhile. A stale reading could undo a Prepare."""
+        reading = await asyncio.to_thread(kubelet_state.read, self._kubelet_root)
+        if is_current := reading.stamp == state_stamp(self._kubelet_root):
+            self._take(reading)
+        return is_current
 
     def _take(self, reading: kubelet_state.ClaimsReading) -> None:
         record, before = self._record, (self.stamp, self.ending)
+        self.problem = reading.problem
         self._problems.set("kubelet's claims", "kubelet", [reading.problem])
         event = KubeletClaimsRead(reading.claims, reading.pods, self._ended)
         changed = record.apply(event)
@@ -97,9 +110,12 @@ class ClaimTracker:
         while await self._users_wanted.wait():
             self._users_wanted.clear()
             stamp = self._read_stamp
-            for claim in [each for each in self._record.claims.values() if each.undecided_pods]:
-                if fetched := (await self._fetch(FetchClaim(claim.ref))).claim:
-                    self._record.apply(ClaimUsersFound(claim.ref.uid, fetched.users))
+            await self._ask_about(lambda claim: bool(claim.undecided_pods))
             if not self._users_wanted.is_set():
                 self.stamp = stamp
             self._schedule.soon()
+
+    async def _ask_about(self, is_wanted: Callable[[Claim], bool]) -> None:
+        for claim in list(filter(is_wanted, self._record.claims.values())):
+            if fetched := (await self._fetch(FetchClaim(claim.ref))).claim:
+                self._record.apply(ClaimUsersFound(claim.ref.uid, fetched.users))

@@ -1,0 +1,132 @@
+"""What helps users to write claims and to move to them: a command, warnings and Multus's files."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.kit.host import put
+from tests.kit.machines import CPU, GPU, HCA, Machine, switches_xml
+from tests.rigs.waiting import wait_for
+
+
+def start(daemon, cluster, machine, dra=""):
+    daemon.start(config(cluster, machine, "*") + dra, env=machine.driver.env)
+    assert daemon.cli("wait", GPU, CPU).returncode == 0
+
+
+def config(cluster, machine, *resources):
+    return machine.config.partition("[node]")[0] + cluster.config(*resources)
+
+
+def claim(daemon, gpus, cpus, *flags):
+    """Each request with its class and its number, and each constraint, in a few words."""
+    result = daemon.cli("claim", "--gpus", str(gpus), "--cpus", str(cpus), *flags)
+    if result.returncode:
+        return result.stderr
+    devices, words = yaml.safe_load(result.stdout)["spec"]["spec"]["devices"], []
+    for request in devices["requests"]:
+        exactly = request["exactly"]
+        number = (
+            exactly["capacity"]["requests"]["cpus"] if "capacity" in exactly else exactly["count"]
+        )
+        kind = exactly["deviceClassName"].removesuffix(".devwarden.local")
+        words.append(f"{request['name']}={number}*{kind}")
+    for constraint in devices["constraints"]:
+        attribute = constraint["matchAttribute"].partition("/")[2]
+        words.append(f"{attribute}({','.join(constraint['requests'])})")
+    return " ".join(words)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "hcas", "cards"),
+    [
+        (
+            1,
+            1,
+            "gpu0=1*gpu hca0=1*hca gpu1=1*gpu hca1=1*hca {} pcieSwitch(gpu0,hca0) "
+            "pcieSwitch(gpu1,hca1) numaNode(gpu0,hca0,gpu1,hca1,cpus0)",
+        ),
+        (2, 1, "gpu0=2*gpu hca0=1*hca {} pcieSwitch(gpu0,hca0) numaNode(gpu0,hca0,cpus0)"),
+        (1, 0, "gpu0=2*gpu {} numaNode(gpu0,cpus0)"),
+    ],
+    ids=["an HCA to a GPU", "one to two", "none"],
+)
+def test_a_ready_made_claim_fits_the_layout(daemon, cluster, folder, host, gpus, hcas, cards):
+    cluster.api.keeps_capacity = True
+    machine = Machine(folder, host, switches_xml(2 // gpus, gpus, hcas), cpus=24)
+    start(daemon, cluster, machine, 'cpus = "amount"')
+    assert claim(daemon, 2, 7) == cards.format("cpus0=7*cpu-amount")
+    assert claim(daemon, 4, 3, "--no-hcas") == (
+        "gpu0=2*gpu gpu1=2*gpu cpus0=2*cpu-amount cpus1=1*cpu-amount "
+        "numaNode(gpu0,cpus0) numaNode(gpu1,cpus1)"
+    )
+
+
+def test_a_ready_made_claim_fits_the_form_of_the_cpus(daemon, cluster, folder, host):
+    machine = Machine(folder, host, switches_xml(1), cpus=48)
+    start(daemon, cluster, machine, 'cpus = "amount"\ncpu_block = 8')
+    assert claim(daemon, 0, 9) == "cpus0=2*cpu-block numaNode(cpus0)"
+    assert "at most 32 CPUs" in claim(daemon, 0, 33)
+    assert "at most 2 GPUs" in claim(daemon, 3, 0)
+    assert "say what the job needs" in claim(daemon, 0, 0)
+    assert "can stall the scheduler" not in daemon.cli("check", env=machine.driver.env).stdout
+
+    daemon.configure(config(cluster, machine, CPU))
+    assert daemon.cli("reload").returncode == 0
+    assert claim(daemon, 0, 9) == "cpus0=9*cpu numaNode(cpus0)"
+    assert "that takes 40 devices, and a claim has 32 at most" in claim(daemon, 0, 40)
+    assert "no whole GPU is served through DRA" in claim(daemon, 1, 0)
+    checked = daemon.cli("check", env=machine.driver.env).stdout
+    assert "a NUMA node has 22 single CPUs" in checked and 'set [dra] cpus = "amount"' in checked
+
+
+def test_check_and_reload_say_whom_a_move_would_strand(daemon, cluster, host, kubelet):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    daemon.start(cluster.config())
+    kubelet.expect(HCA, ["mlx5_0"])
+    kubelet.admit("ml/old", HCA, "mlx5_0")
+    daemon.wait_status("devices", "mlx5_0", lambda row: row["pods"])
+    warning = f"{HCA} moves to DRA, but ml/old asked for it under limits"
+    assert "Pending" not in daemon.cli("check").stdout + daemon.cli("reload").stdout
+    daemon.configure(cluster.config(HCA))
+    for command in ("check", "reload"):
+        result = daemon.cli(command)
+        assert result.returncode == 0
+        assert warning in result.stdout and "extended-resources.yaml" in result.stdout
+    kubelet.end("ml/old")
+    cluster.expect("pci-0000-10-00-0")
+    assert "Pending" not in daemon.cli("reload").stdout
+
+
+@pytest.mark.parametrize("resource", ["intel.com/pool", HCA])
+def test_multus_finds_a_vfs_attributes_and_its_file(daemon, cluster, folder, host, resource):
+    address = "0000:10:00.2"
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    host.add_hca("mlx5_1", address, pf="0000:10:00.0")
+    pool = {"resourceName": "pool", "selectors": {"isRdma": True, "pciAddresses": [address]}}
+    put(folder / "sriov.json", json.dumps({"resourceList": [pool]}))
+    tables = {HCA: 'rdma.select.names = "mlx5_1"\n'}.get(
+        resource, 'compat.sriov_config = "../sriov.json"\n'
+    )
+    daemon.start(tables + cluster.config(resource))
+    cluster.expect(name := "pci-0000-10-00-2")
+    attributes = cluster.api.devices()[name]["attributes"]
+    assert attributes["k8s.cni.cncf.io/deviceID"] == {"string": address}
+    assert attributes["k8s.cni.cncf.io/resourceName"] == {"string": resource}
+    files = host.root / "var/run/k8s.cni.cncf.io/devinfo/dp"
+    file = files / f"{resource.replace('/', '-')}-{address}-device.json"
+    wait_for(file.exists, "the device-info file")
+    assert json.loads(file.read_text())["pci"] == {"pci-address": address, "rdma-device": "mlx5_1"}
+
+
+def test_cpus_on_one_of_the_gpus_two_numa_nodes_are_not_aligned(daemon, cluster, folder, host):
+    machine = Machine(folder, host, switches_xml(1), cpus=16)
+    start(daemon, cluster, machine)
+    gpus = " ".join(machine.gpus).lower()
+    for name, cpus, aligned in ("lopsided", "cpu1 cpu2", False), ("even", "cpu1 cpu5", True):
+        cluster.start(name, gpus=gpus, cpus=cpus)
+        (layout,) = daemon.status()["containers"]
+        assert (layout["aligned"], layout["miss"]) == (aligned, "" if aligned else "claim")
+        cluster.unprepare(name)
+        wait_for(lambda: not daemon.status()["claims"], "the claim to end")
