@@ -12,7 +12,10 @@ from devwarden.supervisor.allocations.allocation import Allocation, Key, Share, 
 
 
 class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
-    """One device of a claim, as it was when it was given. This is a stored format."""
+    """One device of a claim, as it was when it was given. This is a stored format.
+
+    Each CPU of an amount or a block is one, and all of those have the same choice.
+    """
 
     choice: Choice
     stored_resource: str = field(name="resource")
@@ -47,6 +50,11 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     unprepared: bool = False
 
     @property
+    def held(self) -> list[ClaimedDevice]:
+        """Return the devices that it holds, which are not those that it has with admin access."""
+        return [device for device in self.devices if not device.choice.admin]
+
+    @property
     def undecided_pods(self) -> set[str]:
         """Return the pods of which it is not known which containers have its devices."""
         known = {user.pod_uid for user in self.users}
@@ -55,7 +63,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     def repeats(self, earlier: "Claim | None") -> bool:
         """Return whether `earlier` is still prepared, and has the same devices."""
         had = earlier.devices if earlier and not earlier.unprepared else ()
-        return [each.choice for each in had] == [each.choice for each in self.devices]
+        return [(d.choice, d.share) for d in had] == [(d.choice, d.share) for d in self.devices]
 
     def in_boot(self, boot_id: str) -> "Claim":
         """Return it as it is to be read in this boot."""
@@ -103,7 +111,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
         }
 
     def _of_all_users(self, boot_id: str) -> Iterator[Allocation]:
-        held = [each for each in self.devices if not each.choice.admin]
+        held = self.held
         for user in self.users:
             yield from self._allocations(user, given_to(user, held), boot_id)
         taken = {each.choice for user in self.users for each in given_to(user, held)}
@@ -122,7 +130,7 @@ class Claim(Struct, frozen=True, omit_defaults=True):
             nodes = {n for each in own for n in (*numbered(each.grant.nodes), *each.former_nodes)}
             yield Allocation(
                 resource.name,
-                tuple(sorted(each.choice.device for each in own)),
+                tuple(sorted(d.choice.device if d.share.numbered else d.share.id for d in own)),
                 tuple(dict.fromkeys(each.share for each in own)),
                 joined(own),
                 pod_uid=user.pod_uid,
@@ -134,6 +142,13 @@ class Claim(Struct, frozen=True, omit_defaults=True):
                 # No container runs on a claim until it has been prepared in this boot.
                 started_with=tuple(sorted(nodes)) if self.boot_id == boot_id else (),
             )
+
+
+def by_choice(devices: Iterable[ClaimedDevice]) -> dict[Choice, list[ClaimedDevice]]:
+    found: dict[Choice, list[ClaimedDevice]] = {}
+    for device in devices:
+        found.setdefault(device.choice, []).append(device)
+    return found
 
 
 def given_to(user: ClaimUser, devices: Iterable[ClaimedDevice]) -> list[ClaimedDevice]:

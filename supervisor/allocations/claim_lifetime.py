@@ -43,7 +43,22 @@ def remaining_claims(
         rejoined = claim.unprepared and not set(theirs.pod_uids) <= set(claim.pod_uids)
         if not claim.devices or (rejoined and not pods):
             claim = theirs.in_boot(boot_id)
+            staying = {key: ours[key] for key in ours.keys() & (read.claims or {})} | merged
+            if _is_overtaken(claim, staying):
+                claim = replace(claim, devices=())
         elif rejoined:
             claim = replace(claim, unprepared=False)
         merged[uid] = claim.for_pods(pods.union(theirs.pod_uids))
     return merged
+
+
+def _is_overtaken(restored: Claim, claims: Mapping[str, Claim]) -> bool:
+    """Return whether another claim has been given its hardware while its notes were unwritten.
+
+    The kubelet writes them only once every driver has answered. If our state is lost before that,
+    its CPUs can be picked again. It has had no CDI spec since, so none of its containers runs.
+    """
+    others = (claim for uid, claim in claims.items() if uid != restored.ref.uid)
+    held = [device for claim in others for device in claim.held if not device.share.numbered]
+    taken = {key for device in held for key in device.share.hardware}
+    return any(not taken.isdisjoint(device.share.hardware) for device in restored.held)

@@ -1,10 +1,12 @@
-"""The node in a cluster: one pool and, at times, two HCAs are served through DRA."""
+"""The node in a cluster: one pool, in changing forms, and at times two HCAs go through DRA."""
 
 import shutil
+import signal
 from contextlib import ExitStack, suppress
 
 import grpc
 
+from devwarden.proto import cpulist
 from tests.chaos import faults
 from tests.chaos.checks import Broken
 from tests.chaos.world import HCAS, MOVING, World, address
@@ -14,6 +16,7 @@ CLAIMED_HCAS, CLAIMED_CPUS = "a.io/claimed", "cmss.cn/exclusive_b"
 # What each device is called in a claim, and in `World.has`.
 DEVICES = {f"pci-{address(name).replace(':', '-').replace('.', '-')}": name for name in HCAS[3:]}
 DEVICES |= {f"cpu{number}": str(number) for number in range(2, 8)}
+DEVICES |= {f"block1-cpu{number}": str(number) for number in range(2, 8)}
 
 
 class ClusterWorld(World):
@@ -22,8 +25,18 @@ class ClusterWorld(World):
     def surround(self):
         self._stack = ExitStack()
         self.cluster = self._stack.enter_context(stand_in_cluster(self.folder, self.kubelet))
-        self.claims_prepared = 0
-        return self.cluster.config(CLAIMED_HCAS, CLAIMED_CPUS) + "[cluster]\n"
+        self.cluster.api.keeps_capacity = True
+        self.claims_prepared = self.amounts_prepared = 0
+        return self._tables("amount")
+
+    def _tables(self, form):
+        self.form = form
+        dra = f'cpus = "{form}"\ncpu_block = 1\n'
+        return f"{self.cluster.config(CLAIMED_HCAS, CLAIMED_CPUS)}{dra}[cluster]\n"
+
+    def set_form(self, form):
+        self._more_tables = self._tables(form)
+        self.write_config(self.moving)
 
     def close(self):
         super().close()
@@ -41,25 +54,35 @@ class ClusterWorld(World):
                     del self.cluster.api.pods[pod], self.cluster.api.claims[pod]
 
     def view(self):
-        offered = dict.fromkeys(map(DEVICES.get, self.cluster.offered()), "Healthy")
+        amounts = self.cluster.amounts()
+        names = self.cluster.offered().keys() - amounts.keys()
+        offered = dict.fromkeys(map(DEVICES.get, names), "Healthy")
         specs = list(self.cluster.cdi_dir.glob("*claim*.json"))
-        return super().view() | {"slices": offered, "specs": specs}
+        return super().view() | {
+            "slices": offered,
+            "amounts": sum(amounts.values()),
+            "specs": specs,
+        }
 
     def truth(self):
         truth = super().truth()
+        in_amounts = truth.pop(CLAIMED_CPUS, {}) if self.form == "amount" else {}
         claimed = truth.pop(CLAIMED_HCAS, {}) | truth.pop(CLAIMED_CPUS, {})
         offered = {name: health for name, health in claimed.items() if health == "Healthy"}
-        return truth | {"slices": offered, "specs": []}
+        return truth | {"slices": offered, "amounts": len(in_amounts), "specs": []}
 
     def tally(self):
-        return f"{super().tally()}, {self.claims_prepared} of them with a prepared claim"
+        claims = f"{self.claims_prepared} of them with a prepared claim"
+        return f"{super().tally()}, {claims}, {self.amounts_prepared} with an amount"
 
 
 def start_claims(world, dice):
     """One for a device that is offered, and one from a scheduler that is far behind."""
     cluster = world.cluster
     world.end_pods([pod for pod in sorted(world.has) if dice.random() < 0.3])
-    for among in (sorted(cluster.offered()) or list(DEVICES), list(DEVICES)):
+    amounts = [f"{name}={count}" for name in cluster.amounts() for count in (1, 2)]
+    offered = sorted(cluster.offered().keys() - cluster.amounts().keys()) + amounts
+    for among in (offered or list(DEVICES), [*DEVICES, *amounts * 4]):
         device, name = among[int(dice.random() * len(among))], f"claim{world.pods_started}"
         taken = {each for held in world.has.values() for each in held}
         world.has[name], world.pods_started = set(), world.pods_started + 1
@@ -67,13 +90,30 @@ def start_claims(world, dice):
         cluster.add_pod(name, name)
         with suppress(grpc.RpcError):
             if not cluster.prepare(name, limit=0.6):
-                if DEVICES[device] in taken:
-                    raise Broken(f"{device} went to a second pod, through a claim")
-                world.has[name], world.claims_prepared = (
-                    {DEVICES[device]},
-                    world.claims_prepared + 1,
-                )
+                own = {DEVICES[device]} if device in DEVICES else _picked(cluster, name, device)
+                if twice := own & taken:
+                    raise Broken(f"{sorted(twice)} went to a second pod, through a claim")
+                world.has[name] = own
+                world.claims_prepared += 1
+                world.amounts_prepared += device in amounts
     yield
+
+
+def _picked(cluster, claim, amount):
+    """The CPUs that its container gets."""
+    env, _ = cluster.given(claim)
+    cpus = cpulist.parse(env["EXCLUSIVE_CPUS"])
+    if len(cpus) != int(amount.partition("=")[2]):
+        raise Broken(f"a claim for {amount} got the CPUs {sorted(cpus)}")
+    return set(map(str, cpus))
+
+
+def change_form(world, dice):
+    world.set_form(dice.choice(["single", "blocks", "amount"]))
+    world.daemon.process.send_signal(signal.SIGHUP)
+    yield
+    world.set_form("amount")
+    world.daemon.process.send_signal(signal.SIGHUP)
 
 
 def fail_api_server(world, dice):
@@ -106,5 +146,5 @@ def kill_kube_worker(world, dice):
 FAULTS = (
     *faults.WHILE_IT_RUNS,
     *[start_claims] * 6,
-    *(fail_api_server, delete_slices, delete_drivers_files, kill_kube_worker),
+    *(change_form, fail_api_server, delete_slices, delete_drivers_files, kill_kube_worker),
 )

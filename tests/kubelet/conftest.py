@@ -46,5 +46,10 @@ def nri_jail() -> Iterator[Jail]:
 @pytest.fixture
 def gated_jail() -> Iterator[Jail]:
     """The same, with the features of DRA that Kubernetes 1.34 has off."""
-    gates = "DRADeviceTaints", "ResourceHealthStatus", "DRAExtendedResource"
+    gates = (
+        "DRADeviceTaints",
+        "ResourceHealthStatus",
+        "DRAExtendedResource",
+        "DRAConsumableCapacity",
+    )
     yield from _jail(api_server=True, nri=True, gates=gates)

@@ -4,167 +4,14 @@ import json
 import re
 
 import pytest
-import yaml
 
 from devwarden.proto import cpulist
-from tests.kit.host import HostTree
-from tests.kit.machines import CPU, GPU, HCA, Machine, switches_xml
-from tests.rigs.cache import CHECKOUT
+from tests.kit.machines import CPU, GPU, HCA
+from tests.rigs.dra_lab import DRIVER, EXAMPLES, REPORT, Lab, claim, user
 from tests.rigs.jail import KUBELET_VERSION, Jail
 from tests.rigs.node import CTR, NODE_NAME, container, pod
-from tests.rigs.pod_image import IMAGE
 
 pytestmark = pytest.mark.skipif(KUBELET_VERSION < "1.34", reason="DRA needs Kubernetes 1.34")
-
-EXAMPLES = CHECKOUT / "examples"
-DRIVER = "devwarden.local"
-REPORT = "env; ls /dev/infiniband/*; echo ready; exec sleep 1d"
-RUNTIME = """
-nri_socket = "/var/run/nri/nri.sock"
-cri_socket = "/run/containerd/containerd.sock"
-"""
-# The Node authorizer can learn of a new claim after the kubelet has asked for it, which then waits
-# for over a minute.
-KUBELETS_READ_CLAIMS = """
-kubectl create clusterrole claims --verb=get --resource=resourceclaims.resource.k8s.io
-kubectl create clusterrolebinding claims --clusterrole=claims --group=system:nodes
-"""
-
-
-def claim(name, **requests):
-    """Each request is a class, or a class and the name of the one device that will do."""
-
-    def exactly(kind, device=""):
-        named = [{"cel": {"expression": f'device.attributes["{DRIVER}"].name == "{device}"'}}]
-        return {"deviceClassName": f"{kind}.{DRIVER}", "selectors": named if device else []}
-
-    asked = [{"name": each, "exactly": exactly(*what.split())} for each, what in requests.items()]
-    return {
-        "apiVersion": "resource.k8s.io/v1",
-        "kind": "ResourceClaim",
-        "metadata": {"name": name},
-        "spec": {"devices": {"requests": asked}},
-    }
-
-
-def user(name, claim_name, **requests):
-    """A pod with one container that has the whole claim, and more with one request each."""
-    containers = [container(each, REPORT) for each in ("main", *requests)]
-    for each in containers:
-        part = {"request": requests[each["name"]]} if each["name"] in requests else {}
-        each["resources"] = {"claims": [{"name": claim_name, **part}]}
-    claims = [{"name": claim_name, "resourceClaimName": claim_name}]
-    return pod(name, containers=containers, resourceClaims=claims)
-
-
-class Lab:
-    """Four GPUs, each under a switch with an HCA, and ten CPUs on each of two NUMA nodes."""
-
-    def __init__(self, jail: Jail, kubeconfig: str = "", **sizes) -> None:
-        self.jail, self.cluster = jail, jail.cluster
-        self.machine = Machine(
-            jail.dir, HostTree(jail.dir / "host"), switches_xml(2), **({"cpus": 24} | sizes)
-        )
-        self.host, self.kubeconfig = (
-            self.machine.host,
-            kubeconfig or self.cluster.kubelet_kubeconfig,
-        )
-        jail.lend_nodes(self.host.nodes)
-        jail.sh(KUBELETS_READ_CLAIMS)
-        self.cluster.apply((EXAMPLES / "device-classes.yaml").read_text())
-        self.cluster.start_scheduling()
-
-    def config(self, resources) -> str:
-        return (
-            self.machine.config.replace("[node]", f"{RUNTIME}[node]")
-            + f'kubelet_root = "/var/lib/kubelet"\nkubeconfig = "{self.kubeconfig}"\n'
-            + f"[cluster]\n[dra]\nresources = {list(resources)}\n"
-            + "[health]\ninterval = 0.2\nrecover_after = 0\n"
-        )
-
-    def launch(self, *resources) -> None:
-        flags = "--host-root", self.host.root
-        self.daemon = self.jail.devwarden(
-            self.config(resources), *flags, env=self.machine.driver.env
-        )
-
-    def start(self, *resources) -> None:
-        self.launch(*resources)
-        self.jail.wait_registered(GPU, HCA, CPU)
-        self.wait(lambda: "through NRI" in json.dumps(self.status()["workers"]), "NRI")
-
-    def reload(self, *resources) -> None:
-        self.jail.write(f"{self.jail.dir}/etc/devwarden.toml", self.config(resources))
-        self.jail.sh("devwarden reload")
-
-    def wait(self, probe, what):
-        return self.jail.wait_for(probe, what)
-
-    def status(self):
-        return json.loads(self.jail.run("devwarden status --json").stdout)
-
-    def slices(self):
-        return json.loads(self.cluster.kubectl("get", "resourceslices", "--output=json"))["items"]
-
-    def offered(self, role):
-        """The taints of each device in the slices, by its name for people."""
-        devices = (d for each in self.slices() for d in each["spec"].get("devices", ()))
-        return {
-            d["attributes"]["name"]["string"]: [taint["value"] for taint in d.get("taints", ())]
-            for d in devices
-            if d["attributes"]["role"]["string"] == role
-        }
-
-    def wait_offered(self, role, wanted) -> None:
-        self.wait(lambda: self.offered(role) == wanted, f"the slices to have {wanted}")
-
-    def apply(self, *manifests) -> None:
-        self.cluster.apply({"apiVersion": "v1", "kind": "List", "items": manifests})
-
-    def seen_by(self, name, container_name="main", starts=1):
-        """A container's variables, and its nodes."""
-        self.wait(lambda: self.jail.logs(name, container_name).count("ready\n") >= starts, name)
-        lines = self.jail.logs(name, container_name).split("ready\n")[starts - 1].splitlines()
-        env = dict(line.split("=", 1) for line in lines if "=" in line)
-        return env, sorted(line for line in lines if line.startswith("/dev/"))
-
-    def container_id(self, name, container_name="main"):
-        def running():
-            found = self.cluster.get("pod", name)["status"].get("containerStatuses", ())
-            own = (c for c in found if c["name"] == container_name and "running" in c["state"])
-            return next(own, {}).get("containerID", "").removeprefix("containerd://")
-
-        return self.wait(running, f"pod {name} to run")
-
-    def bundle(self, name, container_name="main"):
-        task = "io.containerd.runtime.v2.task/k8s.io"
-        return f"/run/containerd/{task}/{self.container_id(name, container_name)}"
-
-    def first_cpus(self, name, container_name="main"):
-        spec = self.jail.sh(f"cat {self.bundle(name, container_name)}/config.json.at-start")
-        return json.loads(spec)["linux"]["resources"]["cpu"].get("cpus")
-
-    def cpus(self, container_id):
-        spec = self.jail.sh(f"{CTR} containers info --spec {container_id}")
-        return json.loads(spec)["linux"]["resources"]["cpu"].get("cpus")
-
-    def wait_described(self, kind, name, pattern) -> None:
-        def described():
-            return re.search(pattern, self.cluster.kubectl("describe", kind, name))
-
-        self.wait(described, f"`kubectl describe {kind} {name}` to show {pattern!r}")
-
-    def wait_unschedulable(self, name) -> None:
-        self.wait_described("pod", name, "FailedScheduling.*cannot allocate all claims")
-
-    def delete(self, *names) -> None:
-        self.cluster.kubectl("delete", "pod", *names)
-
-    def example(self, name):
-        text = (EXAMPLES / "pod-claim.yaml").read_text().replace("claim-demo", name)
-        text = text.replace("image: busybox", f"image: {IMAGE}\n      imagePullPolicy: Never")
-        self.apply(*yaml.safe_load_all(text))
-
 
 HCAS = {f"mlx5_{n}": [] for n in range(4)}
 
@@ -289,7 +136,7 @@ def test_a_resource_moves_to_dra_and_back_under_running_pods(gated_jail: Jail):
     lab.apply(pod("old", REPORT, {HCA: 1}, initContainers=init))
     (held,) = hcas("old")
     old = lab.container_id("old")
-    lab.reload(CPU, HCA)
+    assert f"{HCA} moves to DRA, but default/old asked for it" in lab.reload(CPU, HCA)
     lab.wait_offered("hca", without(held))
     lab.apply(claim("wanted", hca=f"hca {held}"), user("waiting", "wanted"))
     lab.wait_unschedulable("waiting")
@@ -336,9 +183,8 @@ def test_a_resource_moves_to_dra_and_back_under_running_pods(gated_jail: Jail):
     jail.wait_healthy(HCA, [free, *both])
 
     # A manifest from before DRA.
-    name = {"spec": {"extendedResourceName": "example.com/cpu"}}
-    cluster.kubectl("patch", "deviceclass", f"cpu.{DRIVER}", "--type=merge", "-p", json.dumps(name))
-    lab.apply(pod("plain", REPORT, {"example.com/cpu": 2}))
+    cluster.apply((EXAMPLES / "extended-resources.yaml").read_text())
+    lab.apply(pod("plain", REPORT, {CPU: 2}))
     cpus = lab.seen_by("plain")[0]["EXCLUSIVE_CPUS"]
     assert len(cpulist.parse(cpus)) == 2 and lab.first_cpus("plain") == cpus
 
@@ -357,4 +203,8 @@ def test_mig_instances_and_vfs_from_a_pool_of_several_slices(nri_jail: Jail):
     env, _ = lab.seen_by("small")
     assert env["NVIDIA_VISIBLE_DEVICES"] == uuids[1]
     assert re.fullmatch(r"vf\d_mlx5_3", env["RDMA_HCAS_TENCENT_COM_RDMA"])
+    (vf,) = (d for d in lab.status()["devices"] if d["claims"] and d["name"].startswith("vf"))
+    assert f'"k8s.cni.cncf.io/deviceID": {{"string": "{vf["key"]}"}}' in json.dumps(lab.slices())
+    file = f"var/run/k8s.cni.cncf.io/devinfo/dp/tencent.com-rdma-{vf['key']}-device.json"
+    assert json.loads((lab.host.root / file).read_text())["pci"]["rdma-device"] == vf["name"]
     lab.wait_described("node", NODE_NAME, "nvidia.com/mig-2g.20gb.count=1")

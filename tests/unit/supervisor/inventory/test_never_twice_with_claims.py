@@ -12,7 +12,8 @@ from hypothesis.stateful import invariant, precondition, rule
 from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef, ClaimUser
-from devwarden.supervisor.allocations.claim import Claim
+from devwarden.proto.settings import Dra
+from devwarden.supervisor.allocations.claim import Claim, by_choice
 from devwarden.supervisor.allocations.events import (
     ClaimPrepared,
     ClaimUnprepared,
@@ -42,6 +43,7 @@ class NodeWithClaims(Node):
         self.routing, self.allocations = Routing(["a.io/a"]), None
         # The kubelet's record of claims, and the names that the scheduler has seen.
         self.prepared, self.ever_offered = {}, {}
+        self.table = Dra()
 
     def start_daemon(self, stored):
         """The claims are lost with the holds, and when there are no holds."""
@@ -60,7 +62,7 @@ class NodeWithClaims(Node):
 
     def refresh(self):
         super().refresh()
-        self.catalog = Catalog(self.inventory.snapshots())
+        self.catalog = Catalog(self.inventory.snapshots(), self.table)
         record, is_stale = self.allocations, self.inventory.renumbering.is_stale
         renewals = [decisions.renewal(c, self.catalog, is_stale) for c in record.claims.values()]
         if any(list(map(record.apply, renewals))):
@@ -71,10 +73,13 @@ class NodeWithClaims(Node):
         theirs = kubelet_state.parse(dra.kubelet_state(self.prepared).encode())
         self.allocations.apply(KubeletClaimsRead(theirs))
 
+    def choice(self, offered):
+        return Choice("r", offered)
+
     def decide_claim(self, name, devices, claims):
         """The claim that the daemon would record, and what its pod would really have."""
         ref, user = ClaimRef("default", name, f"uid-{name}"), ClaimUser(name, name, "main")
-        allocated = AllocatedClaim(tuple(Choice("r", each) for each in devices), (user,))
+        allocated = AllocatedClaim(tuple(map(self.choice, devices)), (user,))
         claim, uses = decisions.prepare(ref, allocated, claims, self.catalog, "boot"), []
         for device in claim.devices:
             style, number = self.styles[device.resource.name]
@@ -135,7 +140,7 @@ class NodeWithClaims(Node):
     @invariant()
     def a_claim_can_be_prepared_again(self):
         for claim in [] if self.only_double_grants else self.allocations.claims.values():
-            choices = AllocatedClaim(tuple(device.choice for device in claim.devices), ())
+            choices = AllocatedClaim(tuple(by_choice(claim.devices)), ())
             if self.missing.isdisjoint(device.share.key for device in claim.devices):
                 decisions.prepare(claim.ref, choices, self.allocations.claims, self.catalog, "boot")
 
@@ -154,8 +159,8 @@ def within_one_api(allocation, share, resource, device, real=withholding._in_the
     return allocation.api == resource.api and real(allocation, share, resource, device)
 
 
-def trusting_the_scheduler(choice, ref, _claims, catalog, real=decisions._new):
-    return real(choice, ref, {}, catalog)
+def trusting_the_scheduler(choice, claim, _others, catalog, real=decisions._new):
+    return real(choice, claim, [], catalog)
 
 
 def without_former_nodes(claim, devices, _boot_id):
