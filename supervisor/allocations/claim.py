@@ -1,4 +1,4 @@
-"""One claim in the record of allocations: its devices, its users, and what each of them holds."""
+"""This module describes a claim's devices, its users, and what each user holds."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -12,7 +12,7 @@ from devwarden.supervisor.allocations.allocation import Allocation, Key, Share, 
 
 
 class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
-    """One device of a claim, as it was when it was given. This is a stored format.
+    """This is one device of a claim, as it was when it was given. This is a stored format.
 
     Each CPU of an amount or a block is one, and all of those have the same choice.
     """
@@ -36,7 +36,7 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
 
 
 class Claim(Struct, frozen=True, omit_defaults=True):
-    """A claim that the kubelet has, or that a pod still runs on. This is a stored format."""
+    """The kubelet has this claim, or a pod still runs on it. This is a stored format."""
 
     ref: ClaimRef
     # They are empty until it is prepared.
@@ -105,20 +105,14 @@ class Claim(Struct, frozen=True, omit_defaults=True):
 
     def allocations(self, boot_id: str) -> dict[Key, Allocation]:
         """Return one for each container and resource. The pods hold what no container asks for."""
-        return {
-            (each.resource, each.pod_uid, f"{each.container}/{self.ref.uid}"): each
-            for each in self._of_all_users(boot_id)
-        }
-
-    def _of_all_users(self, boot_id: str) -> Iterator[Allocation]:
-        held = self.held
+        held, found = self.held, list[Allocation]()
         for user in self.users:
-            yield from self._allocations(user, given_to(user, held), boot_id)
+            found += self._allocations(user, given_to(user, held), boot_id)
         taken = {each.choice for user in self.users for each in given_to(user, held)}
-        pods = {user.pod_uid: user.pod for user in self.users} or {"": ""}
-        for uid, pod in pods.items():
-            rest = (each for each in held if each.choice not in taken)
-            yield from self._allocations(ClaimUser(pod, uid), rest, boot_id)
+        rest = [each for each in held if each.choice not in taken]
+        for uid, pod in ({user.pod_uid: user.pod for user in self.users} or {"": ""}).items():
+            found += self._allocations(ClaimUser(pod, uid), rest, boot_id)
+        return {(a.resource, a.pod_uid, f"{a.container}/{self.ref.uid}"): a for a in found}
 
     def _allocations(
         self, user: ClaimUser, devices: Iterable[ClaimedDevice], boot_id: str

@@ -1,4 +1,4 @@
-"""What the allocations mean for a device: a change applies to what is free."""
+"""This module withholds what pods hold, so that a change applies to what is free."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from devwarden.supervisor.inventory.nodes import Mismatch
 
 
 class AllocationIndex:
-    """The allocations at one moment, indexed for the questions that the inventory has."""
+    """This class indexes the allocations of one moment for the inventory's questions."""
 
     def __init__(self, allocations: Allocations, mismatches: Mapping[Key, Mismatch]) -> None:
         self.version = allocations.version
@@ -49,7 +49,7 @@ class AllocationIndex:
                     self._beneath.setdefault(share.parent, []).append(allocation)
                 for hardware in share.hardware:
                     self._by_hardware.setdefault(hardware, []).append((allocation, share))
-            if allocation.kind and allocation.ids:
+            if allocation.kind:
                 self.kinds[resource_id] = allocation.kind
                 for held in allocation.held_ids:
                     held = replace(held, readmitting=True) if key in self._readmitting else held
@@ -67,15 +67,6 @@ class AllocationIndex:
             old, new = last._by_key.get(key), self._by_key.get(key)
             if old is not new or key in readmitted:
                 yield from filter(None, (old, new))
-
-    def cards_with_other_mismatches(self, last: "AllocationIndex") -> set[str]:
-        """Return the keys of the cards that a new or an ended mismatch concerns."""
-        cards: set[str] = set()
-        for one, other in (self, last), (last, self):
-            for key, mismatch in one.mismatches.items():
-                if mismatch != other.mismatches.get(key):
-                    cards.update(mismatch.reaches, (s.key for s in one._by_key[key].shares))
-        return cards
 
     def problems(self) -> Iterator[str]:
         for key, mismatch in self.mismatches.items():

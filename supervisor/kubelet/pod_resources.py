@@ -1,10 +1,9 @@
-"""Asks the kubelet which pods there are, and which IDs they hold."""
+"""This module asks the kubelet which pods there are, and which IDs they hold."""
 
 import asyncio
 import math
 import os
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import grpc
@@ -24,7 +23,10 @@ POD_LOGS = "/var/log/pods"
 
 
 class PodResources:
-    """The client. A call during an admission can make the kubelet give one device to two pods."""
+    """This is the client.
+
+    A call during an admission can make the kubelet give one device to two pods.
+    """
 
     def __init__(self, kubelet_root: str) -> None:
         # It is empty for a host tree with no kubelet of its own, which has no pods.
@@ -54,7 +56,7 @@ class PodResources:
         while self._calls_in_flight or self._loop.time() < self._busy_at + CALM:
             await asyncio.sleep(CALM / 3)
 
-    async def list_pods(self) -> PodList | None:
+    async def list_pods(self, entries: Mapping[str, object]) -> PodList | None:
         """Return None if there is no answer. The caller must know that no IDs are in flight."""
         if not self.kubelet_root:
             return None
@@ -63,40 +65,45 @@ class PodResources:
                 async with asyncio.timeout(LIMIT):
                     call: Any = channel.unary_unary("/v1.PodResourcesLister/List")
                     answer = await call(b"")
-            return await asyncio.to_thread(self._decoder.decode, answer)
+            return await asyncio.to_thread(self._decoder.decode, answer, entries)
         except (grpc.RpcError, DecodeError, OSError, RuntimeError):
             return None
 
 
 class Decoder:
-    """Decodes a pod's devices only if they differ from those in the last answer.
+    """This class decodes a pod's devices only if they may differ from those in the last answer.
 
     The kubelet sends one message for each ID, in a new order each time, and a node's pods can hold
-    over 100,000 IDs of the shared CPU pool.
+    over 100,000 IDs of the shared CPU pool. A pod's IDs change only with its entries in the
+    checkpoint, so those tell which pods need decoding.
     """
 
     def __init__(self) -> None:
-        # Each pod's IDs are kept by resource, under a 64-bit hash that does not depend on order.
-        self._last: dict[int, dict[str, frozenset[str]]] = {}
+        # Each pod has its IDs by resource here, and the entries and sizes that they went with.
+        self._last: dict[str, tuple[object, dict[str, frozenset[str]]]] = {}
 
-    def decode(self, answer: bytes) -> PodList:
-        names, decoded = set(), {}
+    def decode(self, answer: bytes, entries: Mapping[str, object]) -> PodList:
+        """`entries` has the checkpoint's entries by pod, from before the kubelet was asked."""
+        last, self._last = self._last, {}
         by_resource: dict[str, dict[str, frozenset[str]]] = {}
         for pod in api.UndecodedResponse.FromString(answer).pods:
-            names.add(name := f"{pod.namespace}/{pod.name}")
-            devices = [container.devices for container in pod.containers]
-            digest = sum(sum(map(hash, each[:])) for each in devices)
-            decoded[digest] = self._last.get(digest) or _ids_by_resource(chain(*devices))
-            for resource, ids in decoded[digest].items():
+            name = f"{pod.namespace}/{pod.name}"
+            inputs = entries.get(name), list(map(len, pod.containers))
+            last_inputs, found = last.pop(name, (None, {}))
+            if name not in entries or inputs != last_inputs:
+                found = _ids_by_resource(pod.containers)
+            # Two pods can have one name for a while, and the entries do not tell them apart.
+            self._last[name] = None if name in self._last else inputs, found
+            for resource, ids in found.items():
                 by_resource.setdefault(resource, {})[name] = ids
-        self._last = decoded
-        return PodList(frozenset(names), by_resource)
+        return PodList(frozenset(self._last), by_resource)
 
 
-def _ids_by_resource(encoded: Iterable[bytes]) -> dict[str, frozenset[str]]:
+def _ids_by_resource(containers: Iterable[bytes]) -> dict[str, frozenset[str]]:
     found: dict[str, list[str]] = {}
-    for devices in map(api.ListPodResourcesResponse.Devices.FromString, encoded):
-        found.setdefault(devices.resource_name, []).extend(devices.ids)
+    for container in map(api.ListPodResourcesResponse.Container.FromString, containers):
+        for devices in container.devices:
+            found.setdefault(devices.resource_name, []).extend(devices.ids)
     return {resource: frozenset(ids) for resource, ids in found.items()}
 
 

@@ -1,9 +1,9 @@
-"""Tells systemd how the devices are doing, and when the kubelet may start."""
+"""This module tells systemd how the devices are doing, and when the kubelet may start."""
 
 import gc
 from collections.abc import Callable
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from devwarden.supervisor.config_keeper import ConfigKeeper
 from devwarden.supervisor.inventory.drains import Drains
@@ -18,9 +18,8 @@ from devwarden.supervisor.system.sd_notify import Notifier
 
 
 class Readiness(Struct):
-    """An observer. It never waits for registration, since the kubelet is waiting for us."""
+    """This observer never waits for registration, since the kubelet is waiting for us."""
 
-    systemd: Notifier
     hold: BootHold
     config: ConfigKeeper
     inventory: Inventory
@@ -30,6 +29,7 @@ class Readiness(Struct):
     problems: Problems
     schedule: Schedule
     count_registered: Callable[[], int]
+    systemd: Notifier = field(default_factory=Notifier)
     # It turns true once, when systemd is told.
     ready: bool = False
 

@@ -1,4 +1,4 @@
-"""The two calls by which the kubelet admits a container: GetPreferredAllocation, then Allocate."""
+"""The kubelet admits a container with two calls: GetPreferredAllocation, then Allocate."""
 
 import asyncio
 import time
@@ -33,7 +33,7 @@ AskDelegate = Callable[[str, Admission], Awaitable[Answer]]
 
 
 class Backend(NamedTuple):
-    """The parts that every resource's endpoint uses."""
+    """Every resource's endpoint uses these parts."""
 
     record: Allocations
     checkpoint: CheckpointTracker
@@ -45,14 +45,14 @@ class Backend(NamedTuple):
 
 
 class _Decision(NamedTuple):
-    """One container's response, and its allocation without the IDs."""
+    """A decision has one container's response, and its allocation without the IDs."""
 
     response: bytes
     allocation: Allocation
 
 
 class Admissions:
-    """Answers those calls for one resource, from its present list."""
+    """This class answers those calls for one resource, from its present list."""
 
     def __init__(self, listed: DeviceList, backend: Backend) -> None:
         self.listed = listed
@@ -60,14 +60,11 @@ class Admissions:
         # The present list's decisions are kept, by the devices that they are made of.
         self._decisions: dict[tuple[object, ...], _Decision] = {}
         # Under a delegate, the kubelet's pods are kept from its call for advice until its Allocate.
-        self._kubelet_pods: frozenset[str] | None = None
+        self.kubelet_pods: frozenset[str] | None = None
 
     def show(self, listed: DeviceList) -> None:
         self.listed = listed
         self._decisions.clear()
-
-    def forget_kubelet(self) -> None:
-        self._kubelet_pods = None
 
     async def allocate(self, request: bytes) -> bytes:
         """Answer Allocate, or raise Refusal and record nothing."""
@@ -106,7 +103,7 @@ class Admissions:
 
     async def _ask_delegate(self, ids: Sequence[str]) -> _Decision:
         listed, resource = self.listed, self.listed.resource
-        pods, self._kubelet_pods = self._kubelet_pods, None
+        pods, self.kubelet_pods = self.kubelet_pods, None
         picked = listed.pick(ids, check_health=False)
         devices = {key: listed.snapshot.by_key[key].device for key in picked}
         holdings = await self._backend.checkpoint.holdings_now(resource.id)
@@ -144,14 +141,15 @@ class Admissions:
         set none aside unless it names some that must be included.
         """
         containers = api.PreferredAllocationRequest.FromString(request).containers
-        self._kubelet_pods = None
+        self.kubelet_pods = None
         if len(containers) != 1:
             return ()
         backend, resource = self._backend, self.listed.resource
-        if not containers[0].must_include and (pods := await backend.pods.list_pods()):
-            self._kubelet_pods = pods.names
+        entries = backend.checkpoint.entries_by_pod()
+        if not containers[0].must_include and (pods := await backend.pods.list_pods(entries)):
+            self.kubelet_pods = pods.names
         holdings = await backend.checkpoint.holdings_now(resource.id)
-        admission = Admission(containers[0].size, holdings, self._kubelet_pods, dry_run=True)
+        admission = Admission(containers[0].size, holdings, self.kubelet_pods, dry_run=True)
         with suppress(TimeoutError):
             async with asyncio.timeout(ADVICE_LIMIT):
                 return (await backend.ask(resource.delegate, admission)).keys
@@ -165,7 +163,7 @@ def _preferences(
     stems = {entry.device.id for key in keys if (entry := listed.snapshot.by_key.get(key))}
     response = api.PreferredAllocationResponse()
     for container in api.PreferredAllocationRequest.FromString(request).containers:
-        available: Sequence[str] = container.available
+        available = container.available[:]
         if listed.masks_any:
             # The kubelet takes these for Healthy, and Allocate would refuse them.
             available = [i for i in available if not ((run := listed.ids.find(i)) and run.reason)]

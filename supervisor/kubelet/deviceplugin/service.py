@@ -1,4 +1,4 @@
-"""The device plugin API for one resource, answered from its device list."""
+"""This module serves the device plugin API for one resource, from its device list."""
 
 import asyncio
 import time
@@ -25,7 +25,7 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
 class Service:
-    """The five RPCs, and the streams on which the kubelet watches the list."""
+    """This class serves the five RPCs, and the streams on which the kubelet watches the list."""
 
     def __init__(self, listed: DeviceList, backend: Backend, on_stream: Callable[[], None]) -> None:
         self._admissions = admissions = Admissions(listed, backend)
@@ -90,7 +90,7 @@ class Service:
         wake, sent = asyncio.Event(), None
         self._streams[wake] = -1
         self.streams_opened += 1
-        self._admissions.forget_kubelet()
+        self._admissions.kubelet_pods = None
         self._on_stream()
         try:
             while True:
