@@ -60,12 +60,16 @@ class Slices(BaseFact, frozen=True):
 
     serial: int
     slices: tuple[tuple[SliceDevice, ...], ...]
+    # These slices follow them. With no amounts, or where the API server drops those, the blocks do.
+    amounts: tuple[tuple[SliceDevice, ...], ...] = ()
+    blocks: tuple[tuple[SliceDevice, ...], ...] = ()
 
 
 class SlicesPublished(BaseFact, frozen=True):
     """Names the `Slices` that the API server last had in full."""
 
     serial: int
+    drops_amounts: bool = False
 
 
 class RuntimeCdi(BaseFact, frozen=True):

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
+from devwarden.proto.claims import CpuForm
 from devwarden.proto.devices import check_resource_name
 
 Seconds = Annotated[float, Meta(ge=0, le=86400 * 30)]
@@ -312,6 +313,9 @@ class Dra(Table, frozen=True):
     resources: tuple[str, ...] = ()
     # Taint a failed device where the API server keeps taints. Otherwise it leaves its slice.
     taints: bool = True
+    cpus: CpuForm = "single"
+    # A block has this many CPUs. Blocks also stand in for amounts that the API server drops.
+    cpu_block: Count = 16
     # It is used where [cdi] names none.
     cri_socket: PathName = ""
 

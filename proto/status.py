@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from devwarden.proto.claims import CpuOffer
 from devwarden.proto.devices import Api, Attributes, Grant, Place, Role, Skipped
 from devwarden.proto.problems import Problem
 
@@ -92,6 +93,8 @@ class ResourceStatus(Struct, frozen=True):
     retired: tuple[str, ...] = ()
     role: Role | None = None
     api: Api = "deviceplugin"
+    # A running daemon gives this for a pool of CPUs under DRA.
+    cpus: CpuOffer | None = None
 
 
 class WorkerStatus(Struct, frozen=True):

@@ -12,12 +12,14 @@ class RdmaSpec(Struct, frozen=True):
     tables: tuple[Rdma, ...]
     compat: Compat | None
     configured: bool
+    # These names and globs say which resources DRA serves.
+    under_dra: tuple[str, ...] = ()
 
 
 def _spec(s: Settings, configured: bool) -> RdmaSpec | None:
     c = s.compat
     wanted = s.rdma or (c and (c.rdma_shared_config or c.sriov_config or not c.nvidia_config))
-    return RdmaSpec(s.rdma, c, configured) if wanted else None
+    return RdmaSpec(s.rdma, c, configured, s.dra.resources if s.dra else ()) if wanted else None
 
 
 _HEX, _PARENT = r"(0x)?[0-9a-f]{1,4}", rf"{NAME}\s*(#[\d,\s-]*)?"

@@ -11,8 +11,9 @@ from devwarden.proto.facts import TOPOLOGY_MANAGER, DeclaredPlaces, Fact, Findin
 from devwarden.proto.files.documents import closest, not_offered
 from devwarden.proto.jobs import checkers
 from devwarden.proto.problems import KindOfFile
-from devwarden.proto.settings import Settings
+from devwarden.proto.settings import Dra, Settings
 from devwarden.proto.status import Status
+from devwarden.supervisor.cli import dra_warnings
 from devwarden.supervisor.cli.client import print_json
 from devwarden.supervisor.cli.parser import CRITICAL, OK
 from devwarden.supervisor.cli.screen import Screen, fold_names
@@ -157,6 +158,7 @@ def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[
         *_group(settings.control.group),
         *_sockets(settings),
         *_dra(status, settings),
+        *dra_warnings.stalls(status, settings.dra or Dra()),
         *_placement(status, settings, declared),
         *(each for each in on_node if mixed or each.subject != TOPOLOGY_MANAGER),
     ]
@@ -182,7 +184,8 @@ def main(flags: dict[str, Any]) -> int:
     except ConfigError as error:
         found = refused(str(error))
     else:
-        found = findings(settings, *survey(settings, checkers(settings)))
+        status, facts = survey(settings, checkers(settings))
+        found = [*findings(settings, status, facts), *dra_warnings.of_move(status, settings)]
     if flags["json"]:
         print_json({"findings": found})
     else:

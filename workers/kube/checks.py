@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
+from devwarden.proto.claims import dropped_amounts
 from devwarden.proto.facts import DeviceEvent, Finding
 from devwarden.proto.jobs import KubeSpec
 from devwarden.workers.kube import events, slices
@@ -26,6 +28,10 @@ async def findings(api: ApiServer, spec: KubeSpec) -> tuple[Finding, ...]:
             await attempt()
         except ApiTrouble as trouble:
             refused.append(Finding("error", _SUBJECT, f"cannot {purpose}: {trouble}"))
+    if not refused and spec.dra and spec.dra.cpus == "amount":
+        with suppress(ApiTrouble):
+            if not await slices.keeps_amounts(api, node):
+                refused.append(Finding("warning", _SUBJECT, dropped_amounts(spec.dra.cpu_block)))
     return tuple(refused) or (Finding("ok", _SUBJECT, f"{api} allows all that this config needs"),)
 
 

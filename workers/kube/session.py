@@ -7,15 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from devwarden.proto.facts import (
-    Census,
-    DeviceEvents,
-    EventsDone,
-    Fact,
-    Finding,
-    Slices,
-    SlicesPublished,
-)
+from devwarden.proto.facts import Census, DeviceEvents, EventsDone, Fact, Finding, Slices
 from devwarden.proto.jobs import KUBE, KubeSpec
 from devwarden.proto.kinds import KINDS
 from devwarden.proto.messages import Answer, Ask, FetchClaim
@@ -63,8 +55,8 @@ class ApiSession:
         return self._follower.trouble is not None
 
     def facts(self) -> Iterator[Fact]:
-        if self._slices and self._slices.published is not None:
-            yield SlicesPublished(self._slices.published)
+        if self._slices and self._slices.published:
+            yield self._slices.published
         yield EventsDone(self._events.done if self._events else 0)
 
     def update(self) -> None:

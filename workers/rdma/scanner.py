@@ -87,8 +87,7 @@ class RdmaScanner(Scanner[RdmaSpec]):
             for adapter, hcas in sorted(names.items())
         ]
         served = [rule for rule in rules if not rule.unserved and self.spec.configured]
-        if pools := {rule.table.resource for rule in served if rule.style == "sriov"}:
-            units.append(devinfo.unit(tuple(sorted(pools))))
+        units += devinfo.units(served, self.spec.under_dra)
         left = (f"{rule.table.resource} {rule.unserved}" for rule in rules if rule.unserved)
         return Report(
             offers=tuple(Offer(offers.resource(rule)) for rule in served),

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from devwarden.proto.claims import CpuOffer
 from devwarden.proto.devices import Attributes, DeviceNode, Grant, Place, Skipped
 from devwarden.proto.facts import TOPOLOGY_MANAGER, Fact, Finding, Findings
 from devwarden.proto.problems import Problem
@@ -31,6 +32,7 @@ _FIELDS: dict[type[Struct], str] = {
     DeviceStatus: "name key resource id reason warnings details worker pods pcie_path parent "
     "nvlink_peers claims",
     Attributes: "pci_address vendor device_id driver model link_layer profile",
+    CpuOffer: "form",
     Place: "root switches",
     Grant: "mounts env cdi",
     DeviceNode: "path permissions",

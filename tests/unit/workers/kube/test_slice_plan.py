@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from devwarden.proto.claims import SliceDevice
-from devwarden.proto.facts import Slices
 from devwarden.workers.kube.slices import plan
 
 NODE = {"metadata": {"name": "n" * 250, "uid": "u"}}
@@ -19,7 +18,7 @@ POOLS = st.lists(st.sampled_from("abcdefg"), unique=True).map(
 
 def steps(server, pool, serials):
     """Carry out the plan, with a pause after each request."""
-    wanted = Slices(1, tuple(tuple(SliceDevice(n, {"a": 1}) for n in each) for each in pool))
+    wanted = [[SliceDevice(n, {"a": 1}) for n in each] for each in pool]
     writes, deletions = plan(NODE, wanted, copy.deepcopy(list(server.values())), taints=True)
     for content in writes:
         meta = content["metadata"]
