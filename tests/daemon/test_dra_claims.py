@@ -67,35 +67,37 @@ def test_a_variable_names_all_that_a_container_has_or_is_not_set(daemon, cluster
     daemon.start(f"[[rdma]]\n[nvidia]\n{cluster.config('*')}", env=driver.env)
     cluster.expect(A, B, third := "pci-0000-12-00-0", *map(str.lower, uuids))
 
-    def either_way(*asked, variable=NAMES):
-        """The order in which the runtime applies the devices must not matter."""
-        (value,) = {cluster.given_all(*way)[0].get(variable) for way in (asked, asked[::-1])}
+    def seen(*asked, variable=NAMES):
+        """A container's claims come in any order, and the requests of each in its own."""
+        ways = (sorted(asked, key=lambda pair: pair[0], reverse=way) for way in (False, True))
+        (value,) = {cluster.given_all(*way)[0].get(variable) for way in ways}
         return value
 
     cluster.allocate("job", a=A, b=B)
     cluster.allocate("more", c=third)
-    cluster.add_pod("job", "job", main="a b")
+    cluster.add_pod("job", "job", main="a b", first="a")
     assert cluster.prepare("job") == ""
-    assert either_way(("job", "a"), ("job", "b")) == "mlx5_0,mlx5_1"
+    assert seen(("job", "a"), ("job", "b")) == "mlx5_0,mlx5_1"
     cluster.add_claim("job", "more", main="")
     assert cluster.prepare("more") == ""
     everything = ("job", "a"), ("job", "b"), ("more", "")
-    assert either_way(*everything) == "mlx5_0,mlx5_1,mlx5_2"
+    assert (seen(*everything), seen(("job", "a"))) == ("mlx5_0,mlx5_1,mlx5_2", "mlx5_0")
     assert not daemon.problems("dra")
 
-    # A second pod shares one request, which can now set no value that is right for both.
-    cluster.add_pod("odd", "job", main="a")
+    # A second pod shares the last request, which can now set no value that is right for both.
+    cluster.add_pod("odd", "job", main="b")
     daemon.wait_problem("dra", f"container main of pod default/odd goes without {NAMES}")
-    wait_for(lambda: either_way(("job", "a")) is None, "the variable to go")
-    assert cluster.given("job", "a")[1] == ["rdma_cm", "uverbs0"]
-    assert either_way(*everything) == "mlx5_0,mlx5_1,mlx5_2"
+    wait_for(lambda: seen(("job", "b")) is None, "the variable to go")
+    assert cluster.given("job", "b")[1] == ["rdma_cm", "uverbs1"]
+    assert (seen(*everything), seen(("job", "a"))) == ("mlx5_0,mlx5_1,mlx5_2", None)
 
     # From Kubernetes 1.35, an init container is given the requests of the later containers.
     cluster.allocate("gpus", x=uuids[0].lower(), y=uuids[1].lower())
     cluster.add_pod("gpus", "gpus", init="x y", one="x", two="y")
     assert cluster.prepare("gpus") == ""
-    for asked in [("gpus", "x")], [("gpus", "x"), ("gpus", "y")]:
-        assert either_way(*asked, variable="NVIDIA_VISIBLE_DEVICES") == "void"
+    x, y, variable = ("gpus", "x"), ("gpus", "y"), "NVIDIA_VISIBLE_DEVICES"
+    found = [seen(*asked, variable=variable) for asked in ([x, y], [x], [y])]
+    assert found == ["void", uuids[0], "void"]
 
 
 def test_unprepare_needs_neither_the_api_server_nor_the_disk(daemon, cluster, served):

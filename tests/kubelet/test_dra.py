@@ -142,10 +142,13 @@ def test_a_resource_moves_to_dra_and_back_under_running_pods(gated_jail: Jail):
     lab.wait_unschedulable("waiting")
 
     # Containers with one request each, and then a second pod, which the driver is not told of.
-    lab.apply(claim("job", a="hca", b="hca", cpu="cpu"), user("job", "job", first="a", cpu="cpu"))
+    lab.apply(
+        claim("job", a="hca", b="hca", cpu="cpu"),
+        user("job", "job", first="a", cpu="cpu", two="a b"),
+    )
     both, own = hcas("job"), lab.seen_by("job", "cpu")[0]["EXCLUSIVE_CPUS"]
     assert len(set(both) - {held}) == 2 and hcas("job", "first") in ([each] for each in both)
-    assert len(lab.seen_by("job", "first")[1]) == 2
+    assert len(lab.seen_by("job", "first")[1]) == 2 and hcas("job", "two") == both
     assert [lab.first_cpus("job", each) for each in ("main", "cpu", "first")] == [own, own, "0"]
     lab.apply(user("sharer", "job"))
     assert hcas("sharer") == both

@@ -45,11 +45,11 @@ def claim(name, **requests):
 
 
 def user(name, claim_name, **requests):
-    """A pod with one container that has the whole claim, and more with one request each."""
+    """A pod with one container that has the whole claim, and more with some requests each."""
     containers = [container(each, REPORT) for each in ("main", *requests)]
     for each in containers:
-        part = {"request": requests[each["name"]]} if each["name"] in requests else {}
-        each["resources"] = {"claims": [{"name": claim_name, **part}]}
+        parts = [{"request": name} for name in requests.get(each["name"], "").split()] or [{}]
+        each["resources"] = {"claims": [{"name": claim_name, **part} for part in parts]}
     claims = [{"name": claim_name, "resourceClaimName": claim_name}]
     return pod(name, containers=containers, resourceClaims=claims)
 

@@ -32,6 +32,8 @@ class Part(NamedTuple):
     cdi_name: str
     # An amount or a block has several of the claim's devices, and the whole claim's part has none.
     devices: list[ClaimedDevice]
+    # These are from other programs' CDI specs.
+    foreign_names: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -41,7 +43,7 @@ class Part(NamedTuple):
     @property
     def cdi_ids(self) -> list[str]:
         """A pod's status shows a device's health under the first."""
-        return [f"{_KIND}={self.cdi_name}", *joined(self.devices).cdi]
+        return [f"{_KIND}={self.cdi_name}", *self.foreign_names]
 
 
 def _safe(uid: str) -> str:
@@ -53,12 +55,12 @@ def _name(choice: Choice) -> str:
 
 
 def parts(claim: Claim) -> list[Part]:
-    uid = _safe(claim.ref.uid)
-    found = [
+    uid, names, found = _safe(claim.ref.uid), joined(claim.devices).cdi, []
+    for choice, devices in by_choice(claim.devices).items():
         # With admin access, two requests can have one device.
-        Part(choice, f"{_name(choice)}_{uid}" + f"_{choice.request}" * choice.admin, devices)
-        for choice, devices in by_choice(claim.devices).items()
-    ]
+        cdi_name = f"{_name(choice)}_{uid}" + f"_{choice.request}" * choice.admin
+        foreign = tuple(name for each in devices for name in each.grant.cdi if name in names)
+        found.append(Part(choice, cdi_name, devices, foreign))
     if variables.has_whole_device(claim):
         found.append(Part(Choice(variables.WHOLE, f"claim-{uid}"), f"claim-{uid}", []))
     return found

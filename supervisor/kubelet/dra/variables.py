@@ -1,11 +1,13 @@
 """Decides which variables a claim's CDI devices set. These are pure functions.
 
 A container gets the CDI devices of each request or whole claim that it names. Where two set one
-variable, the last wins. So a device sets a variable to the value for all that its containers have,
-through any claim. If they need different values, it does not set it.
+variable, the last wins. Within a claim they come in the container's own order, but its claims come
+in any order. So in each claim, the last device that sets a variable for a container sets the value
+for all that the container has. If it is the last for containers that need different values, it does
+not set the variable.
 
 A claim whose requests set one variable has one more CDI device, which comes last, and which only a
-container with the whole claim gets. Such a container has no say in what the requests set.
+container with the whole claim gets.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -40,14 +42,15 @@ def decide(claims: Collection[Claim]) -> Variables:
     gets: dict[tuple[str, str], Env] = {who: {} for who in right}
     for claim in claims:
         for user in claim.users:
-            for request, env in envs[claim.ref.uid].items():
-                if _has(user, request):
-                    gets[_who(user)] |= env
-    lacking = {
-        who: [name for name, value in env.items() if gets[who].get(name) != value]
-        for who, env in right.items()
-    }
-    return Variables(envs, [_problem(*who, names) for who, names in lacking.items() if names])
+            for request in _in_order(user, envs[claim.ref.uid]):
+                gets[_who(user)] |= envs[claim.ref.uid][request]
+    problems = []
+    for who, devices in given.items():
+        # A device that another program's CDI spec delivers does not depend on its variables.
+        needed = joined(each for each in devices if not each.grant.cdi).env.keys() & right[who]
+        if lacking := [name for name in needed if gets[who].get(name) != right[who][name]]:
+            problems.append(_problem(*who, lacking))
+    return Variables(envs, problems)
 
 
 def has_whole_device(claim: Claim) -> bool:
@@ -68,26 +71,34 @@ def _on_its_own(claim: Claim) -> dict[str, Env]:
 
 
 def _agreed(claim: Claim, right: Mapping[tuple[str, str], Env]) -> dict[str, Env]:
-    envs: dict[str, Env] = {}
-    # The whole claim's come first, since the requests' depend on them.
-    for request, own in reversed(_on_its_own(claim).items()):
-        envs[request] = {}
-        for name, value in own.items():
-            overridden = name in envs.get(WHOLE, ())
-            users = (u for u in claim.users if _has(u, request) and (u.requests or not overridden))
-            wanted = {right[_who(user)].get(name) for user in users} or {value}
-            agreed = wanted.pop() if len(wanted) == 1 else None
-            if (agreed := _INSTEAD_OF_UNSET.get(name) if agreed is None else agreed) is not None:
-                envs[request][name] = agreed
-    return dict(reversed(envs.items()))
+    """`right` has the variables for all that each container has."""
+    envs = _on_its_own(claim)
+    for name in {name for env in envs.values() for name in env}:
+        while True:
+            wanted: dict[str, set[str | None]] = {}
+            for user in claim.users:
+                if setting := [each for each in _in_order(user, envs) if name in envs[each]]:
+                    wanted.setdefault(setting[-1], set()).add(right[_who(user)].get(name))
+            for request, values in wanted.items():
+                value = values.pop() if len(values) == 1 else None
+                if (value := _INSTEAD_OF_UNSET.get(name) if value is None else value) is None:
+                    del envs[request][name]
+                else:
+                    envs[request][name] = value
+            # Where a request has lost the variable, an earlier one is the last to set it.
+            if all(name in envs[request] for request in wanted):
+                break
+    return envs
+
+
+def _in_order(user: ClaimUser, requests: Collection[str]) -> list[str]:
+    """Return those that a container gets, in the order in which the kubelet passes them on."""
+    named = (each for each in dict.fromkeys(user.requests or requests) if each in requests)
+    return list(named) if user.container else []
 
 
 def _who(user: ClaimUser) -> tuple[str, str]:
     return user.pod, user.container
-
-
-def _has(user: ClaimUser, request: str) -> bool:
-    return bool(user.container) and (request in user.requests or not user.requests)
 
 
 def _problem(pod: str, container: str, names: Iterable[str]) -> str:
