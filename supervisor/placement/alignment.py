@@ -61,6 +61,7 @@ class Alignment:
         def holds(nodes: tuple[int | None, ...]) -> bool:
             if any(sum(on_node[role, node] for node in nodes) < wanted[role] for role in wanted):
                 return False
+            # Where each node can be given a CPU, only the GPUs of nodes that have one count.
             if wanted["cpu"] >= len(nodes) - 1 and not on_node["cpu", None]:
                 nodes = tuple(node for node in nodes if node is None or on_node["cpu", node])
                 if sum(on_node["gpu", node] for node in nodes) < wanted["gpu"]:

@@ -6,7 +6,6 @@ from contextlib import ExitStack, suppress
 
 import grpc
 
-from devwarden.proto import cpulist
 from tests.chaos import faults
 from tests.chaos.checks import Broken
 from tests.chaos.world import HCAS, MOVING, World, address
@@ -100,12 +99,10 @@ def start_claims(world, dice):
 
 
 def _picked(cluster, claim, amount):
-    """The CPUs that its container gets."""
-    env, _ = cluster.given(claim)
-    cpus = cpulist.parse(env["EXCLUSIVE_CPUS"])
+    cpus = {DEVICES[key] for key in cluster.noted(claim)}
     if len(cpus) != int(amount.partition("=")[2]):
         raise Broken(f"a claim for {amount} got the CPUs {sorted(cpus)}")
-    return set(map(str, cpus))
+    return cpus
 
 
 def change_form(world, dice):

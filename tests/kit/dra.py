@@ -220,6 +220,12 @@ class Cluster:
         self._devices.pop(claim, None)
         self._write_state()
 
+    def noted(self, claim):
+        """The hardware that the notes in the last answer to Prepare name."""
+        notes = (name for device in self._devices[claim] for name in device.request_names[1:])
+        shares = (json.loads(note.partition(":")[2])["device"]["share"] for note in notes)
+        return [key for share in shares for key in share["hardware"]]
+
     def take_notes(self, claim):
         """Make the kubelet's record as it is before the claim's answer is written. Return that."""
         answer = self._devices.pop(claim)

@@ -27,4 +27,4 @@ class RetryAfter(httpx2.AsyncBaseTransport):
                 return response
             self._until = max(self._until, time.monotonic() + min(float(seconds), LONGEST))
             await response.aclose()
-        raise ServerBusy("it is overloaded, and has asked for a pause")
+        raise ServerBusy("it has asked for a pause, with Retry-After")
