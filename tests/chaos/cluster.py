@@ -145,3 +145,5 @@ FAULTS = (
     *[start_claims] * 6,
     *(change_form, fail_api_server, delete_slices, delete_drivers_files, kill_kube_worker),
 )
+# Among all those faults few claims are prepared. Among these, many are.
+AROUND_AMOUNTS = (*[start_claims] * 3, change_form, faults.remove_state, faults.edit_pools)
