@@ -21,6 +21,7 @@ TICK = 0.25
 STORMS = {
     "faults": (faults.WHILE_IT_RUNS, 1 / 4, 0),
     "faults in a cluster, with claims": (cluster.FAULTS, 1 / 4, 0),
+    "amounts, under edits and lost state": (cluster.AROUND_AMOUNTS, 1 / 6, 0),
     "faults and pauses": ((*faults.WHILE_IT_RUNS, *faults.HOLDING_UP), 1 / 6, 0),
     "its own troubles": (faults.OWN_TROUBLES, 1 / 6, 0),
     "16 busy loops on the CPU of 256 HCAs": ([faults.crowd_cpu], 1 / 6, 256 - len(HCAS)),
