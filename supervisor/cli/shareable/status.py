@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from devwarden.proto.claims import CpuOffer
 from devwarden.proto.devices import Attributes, DeviceNode, Grant, Place, Skipped
 from devwarden.proto.facts import TOPOLOGY_MANAGER, Fact, Finding, Findings
 from devwarden.proto.problems import Problem
@@ -32,6 +33,7 @@ _FIELDS: dict[type[Struct], str] = {
     "nvlink_peers claims",
     Attributes: "pci_address vendor device_id driver model link_layer profile "
     "driver_version family clique",
+    CpuOffer: "form",
     Place: "root switches",
     Grant: "mounts env cdi",
     DeviceNode: "path permissions",
