@@ -29,7 +29,7 @@ class NodeLabels(BaseFact, frozen=True):
     labels: dict[str, str] | None
 
 
-class Alike(Struct, frozen=True):
+class DeviceGroup(Struct, frozen=True):
     """Counts the devices of one resource that differ only in where they are."""
 
     resource: str
@@ -44,7 +44,7 @@ class Alike(Struct, frozen=True):
 class Census(BaseFact, frozen=True):
     """Says what the node has, for its labels, and what of that has failed."""
 
-    groups: tuple[Alike, ...]
+    groups: tuple[DeviceGroup, ...]
     # Each pair holds a device's name and the reason.
     failed: tuple[tuple[str, str], ...]
 
@@ -168,7 +168,7 @@ class Listing(BaseFact, frozen=True):
     devices: tuple[Listed, ...]
 
 
-class Holding(Struct, frozen=True):
+class AllocationSummary(Struct, frozen=True):
     """Describes one allocation to a worker. The holder is empty until it is known."""
 
     pod_uid: str
@@ -195,7 +195,7 @@ class Granted(BaseFact, frozen=True):
     # The kubelet's checkpoint had this stamp when the record last read it.
     stamp: tuple[int, ...]
     # This is None while there is a checkpoint and it has never been readable.
-    holdings: tuple[Holding, ...] | None
+    holdings: tuple[AllocationSummary, ...] | None
     # This is the same stamp of the kubelet's record of claims, or None while DRA is off.
     claims_stamp: tuple[int, ...] | None = None
     # These pods have a claim, and it is not known which of their containers has what.
@@ -242,7 +242,7 @@ class Served(Struct, frozen=True):
     role: Role | None
 
 
-class Held(Struct, frozen=True):
+class AllocatedIds(Struct, frozen=True):
     """Lists the IDs of one allocation, of any plugin. The holder is empty until it is known."""
 
     pod: str
@@ -258,10 +258,10 @@ class Capacity(BaseFact, frozen=True):
     # Every resource that we serve is in it.
     complete: bool
     served: dict[str, Served]
-    held: tuple[Held, ...]
+    held: tuple[AllocatedIds, ...]
 
 
-class Wish(Struct, frozen=True):
+class DevicePreference(Struct, frozen=True):
     """Describes one container's request of one resource."""
 
     resource: str
@@ -270,13 +270,13 @@ class Wish(Struct, frozen=True):
     keys: dict[str, int]
 
 
-class Wishes(BaseFact, frozen=True):
+class DevicePreferences(BaseFact, frozen=True):
     """Lists the devices that static pods had, and should get again."""
 
     # This tells one admission from the next.
     serial: int
     # These belong to the pod that the kubelet is about to admit.
-    wishes: tuple[Wish, ...]
+    preferences: tuple[DevicePreference, ...]
     # The pods that are still waiting had this many IDs, by resource and key.
     kept: dict[str, dict[str, int]]
 
@@ -405,7 +405,7 @@ Fact = (
     | DeclaredPlaces
     | Findings
     | Capacity
-    | Wishes
+    | DevicePreferences
     | StaticPods
     | PodEventsTaken
     | DeviceEvents

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from devwarden.proto.claims import AllocatedClaim, ClaimRef
 from devwarden.proto.devices import Grant, Offer, Skipped
-from devwarden.proto.facts import BaseFact, Fact, Holding
+from devwarden.proto.facts import AllocationSummary, BaseFact, Fact
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
 
@@ -83,7 +83,7 @@ class Admission(BaseQuestion, frozen=True):
     # The kubelet has picked this many IDs.
     count: int
     # This is the record up to the container before, or None if the checkpoint cannot be read.
-    holdings: tuple[Holding, ...] | None
+    holdings: tuple[AllocationSummary, ...] | None
     # It has heard of these pods, as "namespace/name". This is None if it could not be asked.
     pods: frozenset[str] | None
     # It only wants advice, and its Allocate is still to come. The delegate changes nothing.

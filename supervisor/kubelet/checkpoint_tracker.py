@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from devwarden.proto.devices import ResourceId
-from devwarden.proto.facts import Granted, Holding
+from devwarden.proto.facts import AllocationSummary, Granted
 from devwarden.proto.files import checkpoint as checkpoint_file
 from devwarden.proto.text import encodable
 from devwarden.supervisor.allocations.allocation import Allocation
@@ -73,7 +73,7 @@ class CheckpointTracker:
         while self._stamp != stamp and self._loop.time() < until:
             await asyncio.sleep(CATCH_UP / 10)
 
-    async def holdings_now(self, resource: ResourceId) -> tuple[Holding, ...] | None:
+    async def holdings_now(self, resource: ResourceId) -> tuple[AllocationSummary, ...] | None:
         """Wait until the record has the present checkpoint. Return None if that cannot be read."""
         until = self._loop.time() + pod_resources.LIMIT
         while self._stamp != self.stamp():
@@ -126,9 +126,9 @@ class CheckpointTracker:
                 self._pods.wanted.set()
 
 
-def _holding(allocation: Allocation) -> Holding:
+def _holding(allocation: Allocation) -> AllocationSummary:
     size = next((share.size for share in allocation.shares if share.numbered), 0.0)
-    return Holding(
+    return AllocationSummary(
         allocation.pod_uid,
         allocation.container,
         allocation.resource,

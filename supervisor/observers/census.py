@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Attributes
-from devwarden.proto.facts import Alike, Census, Shortfall
+from devwarden.proto.facts import Census, DeviceGroup, Shortfall
 from devwarden.supervisor.inventory.inventory import Inventory
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.observers.history import History
@@ -35,7 +35,7 @@ def census(
     yield Census(groups, tuple(failed))
 
 
-def _groups(snapshot: Snapshot) -> list[Alike]:
+def _groups(snapshot: Snapshot) -> list[DeviceGroup]:
     resource = snapshot.resource
     # Units of memory are no slots.
     sliced = resource.placement != "single"
@@ -44,6 +44,8 @@ def _groups(snapshot: Snapshot) -> list[Alike]:
         attributes = replace(device.attributes, pci_address="", index=None)
         groups.setdefault((attributes, (sliced and device.units) or 1), []).append(device.part_of)
     return [
-        Alike(resource.name, resource.kind, *alike, len(wholes), tuple(sorted({*wholes} - {""})))
+        DeviceGroup(
+            resource.name, resource.kind, *alike, len(wholes), tuple(sorted({*wholes} - {""}))
+        )
         for alike, wholes in groups.items()
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from devwarden.proto.facts import Capacity, Drained, Fact, Held, Listed, Listing, Served
+from devwarden.proto.facts import AllocatedIds, Capacity, Drained, Fact, Listed, Listing, Served
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.drains import Drains
 from devwarden.supervisor.inventory.inventory import Inventory
@@ -38,6 +38,7 @@ def capacity(
             names = {entry.device.key: entry.device.name for entry in entries}
             served[name] = Served(is_registered(name), keys, names, resource.role)
     held = (
-        Held(a.pod, a.pod_uid, a.container, a.resource, a.ids) for a in record.grants().values()
+        AllocatedIds(a.pod, a.pod_uid, a.container, a.resource, a.ids)
+        for a in record.grants().values()
     )
     yield Capacity(reports.has_ever_settled, served, tuple(held))

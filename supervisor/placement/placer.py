@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from devwarden.proto.devices import ResourceId, Role
-from devwarden.proto.facts import DeclaredPlaces, Wishes
+from devwarden.proto.facts import DeclaredPlaces, DevicePreferences
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
@@ -152,5 +152,5 @@ class Placer:
             self._requests.learn(self._group)
             self._group = Group(stamp, now, self.joint)
         self._group.last_call = now
-        self._steering.update(self._fact(Wishes))
+        self._steering.update(self._fact(DevicePreferences))
         return self._group

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from devwarden.proto.facts import Wish, Wishes
+from devwarden.proto.facts import DevicePreference, DevicePreferences
 from devwarden.supervisor.inventory.snapshot import Snapshot
 
 
@@ -11,13 +11,13 @@ class Steering:
     """This class keeps the requests of the static pod in admission, until each is granted."""
 
     def __init__(self) -> None:
-        self._fact = Wishes(0, (), {})
-        self._open: list[Wish] = []
+        self._fact = DevicePreferences(0, (), {})
+        self._open: list[DevicePreference] = []
 
-    def update(self, fact: Wishes | None) -> None:
-        fact = fact or Wishes(0, (), {})
+    def update(self, fact: DevicePreferences | None) -> None:
+        fact = fact or DevicePreferences(0, (), {})
         if fact.serial != self._fact.serial:
-            self._open = list(fact.wishes)
+            self._open = list(fact.preferences)
         self._fact = fact
 
     def apply(
@@ -53,6 +53,6 @@ class Steering:
         if request := self._next(resource, size):
             self._open.remove(request)
 
-    def _next(self, resource: str, size: int) -> Wish | None:
+    def _next(self, resource: str, size: int) -> DevicePreference | None:
         """The kubelet's calls name no container, but come in the order of the manifest."""
         return next((r for r in self._open if (r.resource, r.count) == (resource, size)), None)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from devwarden.proto.facts import Alike, Fact
+from devwarden.proto.facts import DeviceGroup, Fact
 from devwarden.proto.kinds import KINDS
 from devwarden.proto.text import label_value
 from devwarden.workers.kube.apiserver import Object
@@ -18,7 +18,7 @@ OURS = "devwarden.local/labels"
 Labels = dict[str, str | None]
 
 
-def wanted(groups: Sequence[Alike], facts: Sequence[Fact], last: Mapping[str, str]) -> Labels:
+def wanted(groups: Sequence[DeviceGroup], facts: Sequence[Fact], last: Mapping[str, str]) -> Labels:
     """Return the labels that the Node should have. `last` has those that we have set."""
     pairs: list[tuple[str, object]] = []
     for kind in KINDS.values():

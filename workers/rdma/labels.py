@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from devwarden.proto.facts import Alike, Fact
+from devwarden.proto.facts import DeviceGroup, Fact
 from devwarden.proto.kinds.entry import NewLabels
 from devwarden.proto.text import label_value
 
@@ -13,7 +13,9 @@ def _rate_label(layer: str) -> str:
     return f"{_RDMA}.{label_value(layer).lower()}.rate"
 
 
-def labels(groups: Sequence[Alike], facts: Sequence[Fact], last: Mapping[str, str]) -> NewLabels:
+def labels(
+    groups: Sequence[DeviceGroup], facts: Sequence[Fact], last: Mapping[str, str]
+) -> NewLabels:
     rates: dict[str, int] = {}
     for attributes in (group.attributes for group in groups):
         if layer := attributes.link_layer:

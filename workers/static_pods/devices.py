@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from devwarden.proto.facts import Wish
+from devwarden.proto.facts import DevicePreference
 from devwarden.workers.static_pods.manifest import Manifest
 from devwarden.workers.static_pods.records import Devices, Record
 from devwarden.workers.static_pods.world import World
@@ -19,7 +19,7 @@ def total(records: Iterable[Record], more: Devices | None = None) -> Devices:
     return {resource: dict(keys) for resource, keys in found.items()}
 
 
-def wishes(record: Record, new: Manifest) -> tuple[Wish, ...]:
+def preferences(record: Record, new: Manifest) -> tuple[DevicePreference, ...]:
     """Return what each container had. A container that is new gets what no other one claims."""
     spare = {resource: Counter(keys) for resource, keys in record.devices.items()}
     own = []
@@ -32,7 +32,9 @@ def wishes(record: Record, new: Manifest) -> tuple[Wish, ...]:
         keys.update(more)
         spare[request.resource] -= more
     pairs = zip(new.requests, own, strict=True)
-    return tuple(Wish(request.resource, request.amount, dict(keys)) for request, keys in pairs)
+    return tuple(
+        DevicePreference(request.resource, request.amount, dict(keys)) for request, keys in pairs
+    )
 
 
 def _is_bound(world: World, record: Record) -> bool:

@@ -325,7 +325,7 @@ class StaticPod:
             return self._end_run(world, new)
         if waits := self._wait_for_room(world, new):
             return waits
-        if new.needs and not world.take_turn(record, devices.wishes(record, new)):
+        if new.needs and not world.take_turn(record, devices.preferences(record, new)):
             return "for its turn"
         if record.ended or not record.proven:
             record.put_in_force(new)  # There is nothing to go back to.

@@ -10,11 +10,11 @@ from typing import Any
 from devwarden.proto.facts import (
     Capacity,
     DeviceEvent,
+    DevicePreference,
+    DevicePreferences,
     PodEventsTaken,
     PodsWanted,
     StaticPods,
-    Wish,
-    Wishes,
 )
 from devwarden.proto.messages import Answer, Host, Report, Restart
 from devwarden.proto.problems import of_kind
@@ -71,7 +71,7 @@ class Publisher(Worker[PublisherSpec]):
         # These say whose turn it is, whether this probe has asked for it, and for which devices.
         self._turn: Record | None = None
         self._turn_wanted = False
-        self._wishes = Wishes(0, (), {})
+        self._preferences = DevicePreferences(0, (), {})
         self._journal, self._lines = Journal(), list[str]()
         self._note, self._at_rest = "", False
 
@@ -112,7 +112,7 @@ class Publisher(Worker[PublisherSpec]):
         return Report(
             problems=of_kind("static_pod", problems),
             note=self._note,
-            facts=(StaticPods(shown, events), self._wishes, PodsWanted(for_release=contended)),
+            facts=(StaticPods(shown, events), self._preferences, PodsWanted(for_release=contended)),
             memo=self._memo,
         )
 
@@ -240,20 +240,27 @@ class Publisher(Worker[PublisherSpec]):
             self._turn = None
             self.probe_within(0)
         if not self._turn:
-            self._wishes = Wishes(0, (), devices.total(self._displaced()))
+            self._preferences = DevicePreferences(0, (), devices.total(self._displaced()))
 
     def _displaced(self) -> list[Record]:
         return [pod.record for pod in self._pods if self._folder and pod.is_displaced(self._folder)]
 
-    def _take_turn(self, supply: Supply, record: Record, wishes: tuple[Wish, ...]) -> bool:
-        if not self._turn or (self._turn is record and wishes != self._wishes.wishes):
+    def _take_turn(
+        self, supply: Supply, record: Record, preferences: tuple[DevicePreference, ...]
+    ) -> bool:
+        if not self._turn or (
+            self._turn is record and preferences != self._preferences.preferences
+        ):
             displaced = (each for each in self._displaced() if each is not record)
             last = record.run.pod if record.run else ""
             others = devices.total(displaced, supply.in_use_by_ending(other_than=last))
-            self._turn, self._wishes = record, Wishes(time.monotonic_ns(), wishes, others)
+            self._turn, self._preferences = (
+                record,
+                DevicePreferences(time.monotonic_ns(), preferences, others),
+            )
         self._turn_wanted |= self._turn is record
         # Our own fact comes back once the supervisor has it.
-        return self._turn is record and self.fact(Wishes) == self._wishes
+        return self._turn is record and self.fact(DevicePreferences) == self._preferences
 
     def _announce(self, record: Record, kind: PodEventKind, reason: str) -> None:
         name, resources = record.current.pod, tuple(record.current.needs)

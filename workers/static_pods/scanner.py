@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from devwarden.proto.facts import Capacity, PodEventsTaken, Wishes
+from devwarden.proto.facts import Capacity, DevicePreferences, PodEventsTaken
 from devwarden.proto.jobs import STATIC_POD_PUBLISHER, StaticPodsSpec
 from devwarden.proto.messages import Answer, Host, Report, Unit
 from devwarden.proto.problems import of_kind
@@ -49,7 +49,7 @@ class StaticPodScanner(Scanner[StaticPodsSpec]):
         if not (found := self._found):
             return Report(problems=of_kind("static_pod", problems), memo=self._wanted or None)
         self._wanted = self._wanted or bool(found.valid or found.refused) or self._has_published()
-        needs = Capacity.topic_of(), Wishes.topic_of(), PodEventsTaken.topic_of()
+        needs = Capacity.topic_of(), DevicePreferences.topic_of(), PodEventsTaken.topic_of()
         # It asks the kubelet seldom while all is well, and may have to wait for the answer.
         patience = 5 * self.host.interval + 5
         spec = PublisherSpec(self.spec, found)

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from devwarden.proto.devices import natural
-from devwarden.proto.facts import Capacity, Held
+from devwarden.proto.facts import AllocatedIds, Capacity
 from devwarden.proto.files import checkpoint
 from devwarden.proto.files.documents import not_offered
 from devwarden.workers.host.sockets import first_listening
@@ -77,7 +77,7 @@ class Supply:
     def _healthy(self) -> Mapping[str, frozenset[str]] | None:
         return self._kubelet.healthy()
 
-    def held_by(self, pod: str, uid: str = "") -> list[Held]:
+    def held_by(self, pod: str, uid: str = "") -> list[AllocatedIds]:
         """With no `uid`, include what earlier pods of this name are still thought to hold."""
         name = f"{pod}-{self.node}"
         return [h for h in self._capacity.held if (h.pod_uid == uid if uid else h.pod == name)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from devwarden.proto.facts import Wish
+from devwarden.proto.facts import DevicePreference
 from devwarden.proto.jobs import StaticPodsSpec
 from devwarden.proto.settings import PodEventKind
 from devwarden.workers.host.sysfs import Tree
@@ -32,8 +32,8 @@ class World(NamedTuple):
     ending: Sequence[Ending]
     # It returns the pods that may need their devices again, and do not hold them now.
     displaced: Callable[[], list[Record]]
-    # It returns True once it is this pod's turn, and the kubelet will be advised as it wishes.
-    take_turn: Callable[[Record, tuple[Wish, ...]], bool]
+    # It returns True once it is this pod's turn, and the kubelet will be advised as it prefers.
+    take_turn: Callable[[Record, tuple[DevicePreference, ...]], bool]
     # It passes an event of this pod on to the hooks, with its reason.
     announce: Callable[[Record, PodEventKind, str], None]
     # It writes the records to disk, or raises OSError.

@@ -132,7 +132,7 @@ def _check_slots(devices: Iterable[ClaimedDevice], catalog: Catalog) -> None:
         (d.resource, d.choice.request) for d in slots
     ).items():
         if count > 1 and catalog.one_slot_only(resource):
-            why = "more slots of a shared device are not more of it"
+            why = "extra slots give no larger share of the device"
             raise Refusal(f"request {request} must ask for 1, not {count}: {why}")
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 from devwarden.proto import cpulist
-from devwarden.proto.facts import Holding
+from devwarden.proto.facts import AllocationSummary
 from devwarden.proto.kinds.cpu import KIND
 from devwarden.proto.settings import Cpu
 
@@ -28,7 +28,7 @@ class Entitlement(Struct, frozen=True):
 Grants = dict[tuple[str, str], Entitlement]
 
 
-def entitlements(holdings: Collection[Holding], table: Cpu) -> Grants:
+def entitlements(holdings: Collection[AllocationSummary], table: Cpu) -> Grants:
     grants: Grants = {
         (holding.pod_uid, holding.container): Entitlement(update_breaks_gpu=True)
         for holding in holdings
@@ -43,7 +43,7 @@ def entitlements(holdings: Collection[Holding], table: Cpu) -> Grants:
     return grants
 
 
-def _lacks_gpu_nodes(holding: Holding) -> bool:
+def _lacks_gpu_nodes(holding: AllocationSummary) -> bool:
     if holding.cdi or not (gpus := holding.env.get("NVIDIA_VISIBLE_DEVICES")):
         return False
     cards = sum(bool(re.fullmatch(r"/dev/nvidia\d+", path)) for path in holding.nodes)
@@ -51,8 +51,8 @@ def _lacks_gpu_nodes(holding: Holding) -> bool:
 
 
 def _of_pools(
-    holdings: Iterable[Holding], table: Cpu
-) -> Iterator[tuple[Holding, frozenset[int], int]]:
+    holdings: Iterable[AllocationSummary], table: Cpu
+) -> Iterator[tuple[AllocationSummary, frozenset[int], int]]:
     for holding in holdings:
         prefix, _, pool = holding.resource.partition("/")
         # Accept our pools under an earlier prefix, and CPU-Pooler's under the present one.

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from devwarden.proto.facts import Granted, Holding, KubeletCdi, RuntimeSetup
+from devwarden.proto.facts import AllocationSummary, Granted, KubeletCdi, RuntimeSetup
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.problems import Problem
 from devwarden.workers.gpu.nvidia import toolkit
@@ -40,15 +40,15 @@ class DeliveryWatch:
             worker.receive_facts(left)
 
 
-def _named(holding: Holding) -> list[str]:
+def _named(holding: AllocationSummary) -> list[str]:
     """Return the UUIDs that it holds through the toolkit's CDI names."""
     return [uuid for kind, _, uuid in (n.partition("=") for n in holding.cdi) if kind == KIND]
 
 
 def _problems(
-    holdings: Iterable[Holding], devices: dict[str, SpecDevice], setup: RuntimeSetup
+    holdings: Iterable[AllocationSummary], devices: dict[str, SpecDevice], setup: RuntimeSetup
 ) -> Iterator[Problem]:
-    containers: dict[tuple[str, str], list[Holding]] = {}
+    containers: dict[tuple[str, str], list[AllocationSummary]] = {}
     for holding in holdings:
         if holding.pod_uid and VARIABLE in holding.env:
             containers.setdefault((holding.pod_uid, holding.container), []).append(holding)

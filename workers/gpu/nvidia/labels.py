@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Attributes
-from devwarden.proto.facts import Alike, Fact, MigStrategy
+from devwarden.proto.facts import DeviceGroup, Fact, MigStrategy
 from devwarden.proto.kinds.entry import NewLabels
 from devwarden.proto.kinds.nvidia import KIND
 
@@ -14,11 +14,13 @@ _GPU = "nvidia.com/gpu"
 _CUDA = "nvidia.com/cuda"
 
 
-def labels(groups: Sequence[Alike], facts: Sequence[Fact], last: Mapping[str, str]) -> NewLabels:
+def labels(
+    groups: Sequence[DeviceGroup], facts: Sequence[Fact], last: Mapping[str, str]
+) -> NewLabels:
     mig_strategy = next((fact.name for fact in facts if isinstance(fact, MigStrategy)), "none")
     if mig_strategy != "none":
         yield "nvidia.com/mig.strategy", mig_strategy
-    by_prefix: dict[str, dict[str, list[Alike]]] = {}
+    by_prefix: dict[str, dict[str, list[DeviceGroup]]] = {}
     for group in (*groups, *(_divided_cards(groups) if mig_strategy == "mixed" else ())):
         model, profile = group.attributes.model, re.sub("[+,]", ".", group.attributes.profile)
         prefix = f"nvidia.com/mig-{profile}" if profile and mig_strategy == "mixed" else _GPU
@@ -37,7 +39,7 @@ def labels(groups: Sequence[Alike], facts: Sequence[Fact], last: Mapping[str, st
         yield from ((name, None) for name in last if name.startswith((_CUDA, f"{_GPU}.clique")))
 
 
-def _of_resource(prefix: str, product: str, groups: Sequence[Alike]) -> NewLabels:
+def _of_resource(prefix: str, product: str, groups: Sequence[DeviceGroup]) -> NewLabels:
     renamed = any(group.resource != prefix for group in groups)
     slots = max(group.slots for group in groups)
     shared = slots > 1 and not renamed
@@ -74,9 +76,9 @@ def _of_driver(cards: Sequence[Attributes]) -> NewLabels:
         yield f"{_GPU}.clique", cliques.pop()
 
 
-def _divided_cards(groups: Sequence[Alike]) -> Iterator[Alike]:
+def _divided_cards(groups: Sequence[DeviceGroup]) -> Iterator[DeviceGroup]:
     """Yield the cards that the instances are cut from. None is served, so none has a slot."""
     cards = {key: group.attributes for group in groups for key in group.cut_from}
     for part in cards.values():
         whole = replace(part, memory_mib=part.whole_memory_mib, profile="")
-        yield Alike(_GPU, KIND.name, whole, slots=0, count=1)
+        yield DeviceGroup(_GPU, KIND.name, whole, slots=0, count=1)

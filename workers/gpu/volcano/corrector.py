@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 
-from devwarden.proto.facts import Holding
+from devwarden.proto.facts import AllocationSummary
 from devwarden.workers.gpu.volcano import annotations, cards, pods
 from devwarden.workers.gpu.volcano.pods import INDEX, Gpus, Pod
 from devwarden.workers.kube.apiserver import ApiTrouble
@@ -27,12 +27,12 @@ class Corrector(Controller):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._gpus: Gpus | None = None
-        self._holdings: list[Holding] = []
+        self._holdings: list[AllocationSummary] = []
         self._grants: set[_Grant] = set()
         # The annotations are known to agree with these grants.
         self._annotated: set[_Grant] = set()
 
-    def show(self, gpus: Gpus, holdings: Iterable[Holding]) -> None:
+    def show(self, gpus: Gpus, holdings: Iterable[AllocationSummary]) -> None:
         self._gpus = gpus
         self._holdings = [h for h in holdings if h.resource == gpus.resource and h.pod_uid]
         grants = {(h.pod_uid, h.container, frozenset(gpus.indices(h))) for h in self._holdings}

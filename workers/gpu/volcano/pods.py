@@ -8,7 +8,7 @@ from lightkube.utils.quantity import parse_quantity
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.facts import Holding, Listed
+from devwarden.proto.facts import AllocationSummary, Listed
 from devwarden.proto.kinds.nvidia import VOLCANO_MEMORY
 
 INDEX, ASSIGNED = "volcano.sh/gpu-index", "volcano.sh/gpu-assigned"
@@ -34,7 +34,7 @@ class Gpus(Struct, frozen=True):
     def by_index(self) -> dict[int, Listed]:
         return {c.attributes.index: c for c in self.cards if c.attributes.index is not None}
 
-    def indices(self, holding: Holding) -> tuple[int, ...]:
+    def indices(self, holding: AllocationSummary) -> tuple[int, ...]:
         """Return the cards of a grant. Ours name them by UUID, and Volcano's plugin's by index."""
         known = {name: i for i, card in self.by_index.items() for name in (card.key, str(i))}
         names = holding.env.get("NVIDIA_VISIBLE_DEVICES", "").split(",")
@@ -129,7 +129,7 @@ class Pod(Struct, frozen=True):
 
 
 def read(
-    objects: Iterable[Mapping[str, Any]], holdings: Iterable[Holding] | None, gpus: Gpus
+    objects: Iterable[Mapping[str, Any]], holdings: Iterable[AllocationSummary] | None, gpus: Gpus
 ) -> list[Pod]:
     """Join the API server's pods with the record, which is None while it cannot be trusted.
 
@@ -145,7 +145,9 @@ def read(
     ]
 
 
-def _pod(pod: Mapping[str, Any], granted: Mapping[tuple[str, str], Holding], gpus: Gpus) -> Pod:
+def _pod(
+    pod: Mapping[str, Any], granted: Mapping[tuple[str, str], AllocationSummary], gpus: Gpus
+) -> Pod:
     meta, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
     states = *status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())
     annotations = meta.get("annotations", {})

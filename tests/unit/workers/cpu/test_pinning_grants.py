@@ -1,10 +1,10 @@
-from devwarden.proto.facts import Holding
+from devwarden.proto.facts import AllocationSummary
 from devwarden.proto.settings import Cpu
 from devwarden.workers.cpu.pinning.grants import Entitlement, entitlements
 
 
 def holding(container, resource, count, env, kind="", unit_size=0):
-    return Holding("pod", container, resource, kind, count, unit_size, env)
+    return AllocationSummary("pod", container, resource, kind, count, unit_size, env)
 
 
 def test_a_containers_grants_add_up_with_their_siblings():

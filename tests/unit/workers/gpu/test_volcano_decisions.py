@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from devwarden.proto.devices import Attributes
-from devwarden.proto.facts import Holding, Listed
+from devwarden.proto.facts import AllocationSummary, Listed
 from devwarden.workers.gpu.volcano import annotations, cards, matching, pods
 from devwarden.workers.gpu.volcano.cards import Refusal
 
@@ -63,7 +63,9 @@ class Node:
     def hold(self, uid, container, count, devices, factor=None):
         size = self.gpus.factor if factor is None else factor
         env = {"NVIDIA_VISIBLE_DEVICES": devices}
-        self.holdings.append(Holding(uid, container, self.gpus.resource, "", count, size, env))
+        self.holdings.append(
+            AllocationSummary(uid, container, self.gpus.resource, "", count, size, env)
+        )
 
     def candidates(self, count, heard_of=None, refused=()):
         names = heard_of and {f"ns/{name}" for name in heard_of}
