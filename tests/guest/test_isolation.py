@@ -9,6 +9,8 @@ from devwarden.proto.cpulist import parse
 from tests.rigs.guest import CONFIG, Guest
 from tests.rigs.node import pod
 
+# An emulated CPU can stand still for longer than the usual deadline, and `check` would then fail.
+SETTINGS = "[health]\ndeadline = 60\n[cpu]\n"
 POOLS = "pools: {{default: {{cpus: 0-1}}, shared: {{cpus: 2-3}}, exclusive: {{cpus: {}}}}}"
 # Asks the kernel itself, and shares no code with the product. Whatever it lets move is movable.
 MOVABLE = """
@@ -66,7 +68,7 @@ def set_pools(guest: Guest, exclusive: str) -> None:
 
 
 def set_cpu(guest: Guest, keys: str) -> None:
-    guest.write(CONFIG, f"[cpu]\n{keys}\n")
+    guest.write(CONFIG, f"{SETTINGS}{keys}\n")
     guest.sh("systemctl reload devwarden")
 
 
@@ -74,7 +76,7 @@ def set_cpu(guest: Guest, keys: str) -> None:
 def _pools(guest: Guest, _clean_start_and_no_crash: None) -> Iterator[None]:
     guest.wait_booted()
     set_pools(guest, "4-7")
-    guest.configure("[cpu]\n")
+    guest.configure(SETTINGS)
     guest.wait_registered("cmss.cn/exclusive", "cmss.cn/shared")
     yield
     guest.sh("systemctl stop irqbalance")

@@ -34,6 +34,7 @@ WantedBy=multi-user.target
 SETTINGS = f"""
 [health]
 boot_hold = 900
+deadline = 60
 recover_after = 0
 [[rdma]]
 link.flaps.action = "off"

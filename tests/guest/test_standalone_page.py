@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import pytest
 
 from tests.rigs.cache import CHECKOUT
-from tests.rigs.guest import SLOW, Guest
+from tests.rigs.guest import CONFIG, SLOW, Guest
 from tests.rigs.node import CTR, IMAGE
 from tests.rigs.static_pods import PUBLISHED, SOURCE
 
@@ -37,6 +37,8 @@ def test_the_page_leads_to_a_pod_whose_secrets_are_closed(guest: Guest, without_
     page = (CHECKOUT / "docs/standalone-kubelet.md").read_text()
     certificate, config, unit, manifest, start = re.findall(r"(?s)```\w+\n(.*?)```", page)[:5]
     guest.add_hca(0)
+    # An emulated CPU can stand still for longer than the usual deadline.
+    guest.write(CONFIG, "[health]\ndeadline = 60\n")
     guest.sh(f"{CTR} images tag --force {IMAGE} localhost/worker:1; systemctl start devwarden")
     guest.sh(certificate)
     for file, text in zip(KUBELET_FILES, (config, unit), strict=True):

@@ -97,7 +97,7 @@ class Node(ABC):
         self.sh(f"mkdir -p {folder}; cd {folder}; cat >.{name}~; mv .{name}~ {name}", content)
 
     def wait_for(self, probe: Callable[[], T], what: str, timeout: float | None = None) -> T:
-        return wait_for(probe, what, timeout or self.patience, self.poll_every)
+        return wait_for(probe, what, timeout or self.patience, self.poll_every, 8 * self.poll_every)
 
     def healthy(self, resource: str) -> list[str]:
         """The IDs that the kubelet itself last recorded as Healthy."""
