@@ -25,6 +25,19 @@ def check_job(lab, name, gpus, cpus):
     return own
 
 
+def cpus_on_one_of_the_gpus_two_numa_nodes_are_not_aligned(lab):
+    lopsided = claim("lopsided", gpus="gpu", cpus="cpu-amount")
+    gpus, cpus = (each["exactly"] for each in lopsided["spec"]["devices"]["requests"])
+    gpus["count"], cpus["capacity"] = 8, {"requests": {"cpus": "16"}}
+    lab.apply(lopsided, user("lopsided", "lopsided"))
+    given = lab.given("lopsided")
+    assert [len(given[each]) for each in (GPU, CPU)] == [8, 16]
+    assert [len(lab.machine.nodes({each: given[each]})) for each in (GPU, CPU)] == [2, 1]
+    (layout,) = (each for each in lab.status()["containers"] if "lopsided" in each["pod"])
+    assert (layout["aligned"], layout["miss"]) == (False, "claim")
+    lab.delete("lopsided", "--wait=false")
+
+
 def jobs_run_from_one_claim_each(lab, has_amounts):
     lab.apply(job("whole", lab.ready_made(8, 96)))
     check_job(lab, "whole", 8, 96)
@@ -95,6 +108,7 @@ def test_with_cpus_as_amounts(gated_jail):
     assert len(lab.given("new")[GPU]) == 2
     lab.delete("new", "--wait=false")
 
+    cpus_on_one_of_the_gpus_two_numa_nodes_are_not_aligned(lab)
     jobs_run_from_one_claim_each(lab, has_amounts=True)
     slots_have_their_own_class_and_are_spread(lab)
     assert not lab.status()["problems"]
