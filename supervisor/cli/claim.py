@@ -1,14 +1,16 @@
 """`devwarden claim` prints the ResourceClaimTemplate for a job, to fit this node's layout."""
 
 import math
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from itertools import combinations
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
 
 from devwarden.proto import control
 from devwarden.proto.claims import CAPACITY, DRIVER, MAX_CLAIMED, CpuOffer
-from devwarden.proto.devices import ROLES, Role
+from devwarden.proto.devices import ROLES, ResourceId, Role
 from devwarden.proto.status import DeviceStatus, Status
 from devwarden.supervisor.cli.client import run_dir
 from devwarden.supervisor.cli.parser import OK, CommandError
@@ -16,9 +18,15 @@ from devwarden.supervisor.placement.switches import shared_switches
 
 _NUMA, _SWITCH = "resource.kubernetes.io/numaNode", f"{DRIVER}/pcieSwitch"
 _CPU_CLASSES = {"single": "cpu", "amount": "cpu-amount", "blocks": "cpu-block"}
+_FEWER_DEVICES = {
+    "single": 'set [dra] cpus = "amount"',
+    "blocks": "raise [dra] cpu_block",
+    "amount": "ask for fewer GPUs, or use --no-hcas",
+}
 _NOT_SERVED = "is served through DRA; see [dra] resources and `devwarden status`"
 
 Object = dict[str, Any]
+K = TypeVar("K")
 
 
 class Island(NamedTuple):
@@ -30,6 +38,16 @@ class Island(NamedTuple):
     attribute: str
 
 
+class NumaNode(NamedTuple):
+    """What one NUMA node can give. Devices for which none is known make one with no number."""
+
+    number: int | None
+    islands: list[Island]
+    gpus: int
+    # The CPUs are counted in the pool's steps.
+    steps: int
+
+
 def _whole(status: Status, role: Role) -> list[DeviceStatus]:
     """Return the devices that the class for whole GPUs, or for whole HCAs, selects."""
     names = {r.name for r in status.resources if r.api == "dra" and r.role == role}
@@ -37,19 +55,19 @@ def _whole(status: Status, role: Role) -> list[DeviceStatus]:
 
 
 def _grouped(
-    devices: Iterable[DeviceStatus], by: Callable[[DeviceStatus], object]
-) -> dict[object, list[DeviceStatus]]:
-    found: dict[object, list[DeviceStatus]] = {}
+    devices: Iterable[DeviceStatus], by: Callable[[DeviceStatus], K]
+) -> dict[K, list[DeviceStatus]]:
+    found: dict[K, list[DeviceStatus]] = {}
     for device in devices:
         found.setdefault(by(device), []).append(device)
     return found
 
 
-def _layout(status: Status, *, with_hcas: bool) -> list[list[Island]]:
-    """Return the islands of each NUMA node, from the node and the island with the most GPUs."""
+def _islands(status: Status, *, with_hcas: bool) -> dict[int | None, list[Island]]:
+    """Return the islands of each NUMA node, from the one with the most GPUs."""
     roles = {r.name: r.role for r in status.resources if not r.bundled}
     places = {r: [d.place for d in status.devices if roles.get(d.resource) == r] for r in ROLES}
-    switches, nodes = shared_switches(places), []
+    switches, nodes = shared_switches(places), {}
     hcas = _whole(status, "hca") if with_hcas else []
     for numa, gpus in _grouped(_whole(status, "gpu"), lambda d: d.place.numa).items():
         near = [hca for hca in hcas if hca.place.numa == numa]
@@ -58,26 +76,45 @@ def _layout(status: Status, *, with_hcas: bool) -> list[list[Island]]:
             islands = [Island(own, len(hcas_at[s]), _SWITCH) for s, own in by_switch.items()]
         else:
             islands = [Island(gpus, len(near), "")]
-        nodes.append(sorted(islands, key=lambda island: -len(island.gpus)))
-    return sorted(nodes, key=lambda islands: -_gpus_of(islands))
+        nodes[numa] = sorted(islands, key=lambda island: -len(island.gpus))
+    return nodes
 
 
-def _gpus_of(islands: Iterable[Island]) -> int:
-    return sum(len(island.gpus) for island in islands)
+def _layout(status: Status, offer: CpuOffer, *, with_hcas: bool) -> list[NumaNode]:
+    """Return the NUMA nodes, from the one with the most GPUs, and then the most CPUs."""
+    islands = _islands(status, with_hcas=with_hcas)
+    steps = {numa: size // offer.step for numa, size in enumerate(offer.per_node) if size}
+    if all(device.place.numa is None for device in status.devices):
+        return [_node(None, islands.get(None, []), sum(steps.values()))]
+    numbers = dict.fromkeys((*islands, *steps))
+    nodes = (_node(n, islands.get(n, []), 0 if n is None else steps.get(n, 0)) for n in numbers)
+    return sorted(nodes, key=lambda node: (-node.gpus, -node.steps))
 
 
-def _nodes_needed(wanted: int, sizes: Sequence[int], what: str) -> int:
-    """`sizes` has what each NUMA node can give, from the largest."""
-    if wanted > sum(sizes):
-        raise CommandError(f"a claim can have at most {sum(sizes)} {what} of this node")
-    return next(n for n in range(len(sizes) + 1) if sum(sizes[:n]) >= wanted)
+def _node(number: int | None, islands: list[Island], steps: int) -> NumaNode:
+    return NumaNode(number, islands, sum(len(island.gpus) for island in islands), steps)
 
 
-def _shares(wanted: int, sizes: Sequence[int], nodes: int) -> list[int]:
-    """Divide a number among so many NUMA nodes, as evenly as their sizes allow."""
-    shares = [0] * nodes
+def _fewest(layout: Sequence[NumaNode], gpus: int, steps: int) -> Sequence[NumaNode]:
+    """Return the fewest nodes that hold the job. All of them together must hold it."""
+    sets = (each for size in range(len(layout)) for each in combinations(layout, size + 1))
+    return next(
+        nodes
+        for nodes in sets
+        if sum(node.gpus for node in nodes) >= gpus and sum(node.steps for node in nodes) >= steps
+    )
+
+
+def _check_room(wanted: int, room: int, what: str) -> None:
+    if wanted > room:
+        raise CommandError(f"a claim can have at most {room} {what} of this node")
+
+
+def _shares(wanted: int, sizes: Sequence[int]) -> list[int]:
+    """Divide a number among NUMA nodes, as evenly as their sizes allow."""
+    shares = [0] * len(sizes)
     for _ in range(wanted):
-        with_room = (n for n, size in enumerate(sizes[:nodes]) if shares[n] < size)
+        with_room = (n for n, size in enumerate(sizes) if shares[n] < size)
         shares[min(with_room, key=shares.__getitem__)] += 1
     return shares
 
@@ -87,18 +124,23 @@ def _request(name: str, kind: str, count: int, **more: object) -> Object:
     return {"name": name, "exactly": exactly}
 
 
-def _cpu_request(name: str, offer: CpuOffer, steps: int) -> Object:
+def _selecting(expression: str) -> Object:
+    return {"selectors": [{"cel": {"expression": expression}}]}
+
+
+def _cpu_request(name: str, offer: CpuOffer, steps: int, pool: str) -> Object:
+    only = _selecting(f'device.attributes["{DRIVER}"].resource == "{pool}"') if pool else {}
     if offer.form != "amount":
-        return _request(name, _CPU_CLASSES[offer.form], steps)
+        return _request(name, _CPU_CLASSES[offer.form], steps, **only)
     capacity = {"requests": {CAPACITY: str(steps * offer.step)}}
-    return _request(name, _CPU_CLASSES[offer.form], 1, capacity=capacity)
+    return _request(name, _CPU_CLASSES[offer.form], 1, capacity=capacity, **only)
 
 
 def _island_requests(number: int, island: Island, gpus: int, *, by_address: bool) -> list[Object]:
     addresses = [gpu.attributes.pci_address for gpu in island.gpus]
     expression = f'device.attributes["resource.kubernetes.io"].?pciBusID.orValue("") in {addresses}'
-    only = {"selectors": [{"cel": {"expression": expression.replace("'", '"')}}]}
-    requests = [_request(f"gpu{number}", "gpu", gpus, **only if by_address else {})]
+    only = _selecting(expression.replace("'", '"')) if by_address else {}
+    requests = [_request(f"gpu{number}", "gpu", gpus, **only)]
     if hcas := math.ceil(gpus * island.hcas / len(island.gpus)):
         requests.append(_request(f"hca{number}", "hca", hcas))
     return requests
@@ -109,37 +151,39 @@ def _constraint(requests: Sequence[Object], attribute: str) -> Iterator[Object]:
         yield {"requests": [each["name"] for each in requests], "matchAttribute": attribute}
 
 
-def _cpu_offer(status: Status, cpus: int) -> CpuOffer:
-    """Return that of the largest pool."""
-    offers = [resource.cpus for resource in status.resources if resource.cpus]
-    if cpus and not offers:
-        raise CommandError(f"no pool of CPUs {_NOT_SERVED}")
-    return max(offers, key=lambda offer: sum(offer.per_node), default=CpuOffer("single", 1, ()))
+def _cpu_offer(status: Status, cpus: int) -> tuple[CpuOffer, str]:
+    """Return that of the largest pool, and the pool's name if a class selects others too."""
+    offers = {ResourceId.parse(r.name).name: r.cpus for r in status.resources if r.cpus}
+    if not offers:
+        if cpus:
+            raise CommandError(f"no pool of CPUs {_NOT_SERVED}")
+        return CpuOffer("single", 1, ()), ""
+    largest = max(offers, key=lambda name: sum(offers[name].per_node))
+    return offers[largest], largest if len(offers) > 1 else ""
 
 
 def devices(status: Status, gpus: int, cpus: int, *, with_hcas: bool = True) -> Object:
     """Return the requests and constraints of a job that lies on the fewest NUMA nodes."""
-    layout, offer = _layout(status, with_hcas=with_hcas), _cpu_offer(status, cpus)
-    if gpus and not layout:
+    offer, pool = _cpu_offer(status, cpus)
+    layout = _layout(status, offer, with_hcas=with_hcas)
+    all_gpus = sum(node.gpus for node in layout)
+    if gpus and not all_gpus:
         raise CommandError(f"no whole GPU {_NOT_SERVED}")
-    gpu_room = list(map(_gpus_of, layout))
-    cpu_room = sorted((size // offer.step for size in offer.per_node), reverse=True)
-    nodes = max(
-        _nodes_needed(gpus, gpu_room, "GPUs"),
-        _nodes_needed(cpus, [steps * offer.step for steps in cpu_room], "CPUs"),
-    )
+    _check_room(gpus, all_gpus, "whole GPUs")
+    _check_room(cpus, sum(node.steps for node in layout) * offer.step, "CPUs")
+    all_steps = math.ceil(cpus / offer.step)
+    nodes = _fewest(layout, gpus, all_steps)
     # Before it gives up, the scheduler tries equal devices in every order. A job for all GPUs has
     # the most orders and no choice, so it names its cards.
-    has_all = gpus == sum(gpu_room) > 1
+    has_all = gpus == all_gpus > 1
     by_address = has_all and all(gpu.attributes.pci_address for gpu in _whole(status, "gpu"))
-    has_numa = any(device.place.numa is not None for device in status.devices)
-    shares = _shares(gpus, gpu_room, nodes), _shares(math.ceil(cpus / offer.step), cpu_room, nodes)
+    shares = _shares(gpus, [n.gpus for n in nodes]), _shares(all_steps, [n.steps for n in nodes])
     of_cards: list[list[Object]] = []
     of_cpus: list[Object] = []
     constraints: list[Object] = []
-    for node, (left, steps) in enumerate(zip(*shares, strict=True)):
+    for node, left, steps in zip(nodes, *shares, strict=True):
         on_node: list[Object] = []
-        for island in layout[node] if left else ():
+        for island in node.islands:
             if count := min(left, len(island.gpus)):
                 of_cards.append(
                     _island_requests(len(of_cards), island, count, by_address=by_address)
@@ -148,15 +192,15 @@ def devices(status: Status, gpus: int, cpus: int, *, with_hcas: bool = True) -> 
                 on_node += of_cards[-1]
                 left -= count
         if steps:
-            of_cpus.append(_cpu_request(f"cpus{node}", offer, steps))
+            of_cpus.append(_cpu_request(f"cpus{nodes.index(node)}", offer, steps, pool))
             on_node.append(of_cpus[-1])
-        constraints += _constraint(on_node, _NUMA if has_numa else "")
+        constraints += _constraint(on_node, "" if node.number is None else _NUMA)
     # The CPUs come last for the same reason: their orders would be tried for each lack of a card.
     requests = [*(request for each in of_cards for request in each), *of_cpus]
     if (count := sum(request["exactly"]["count"] for request in requests)) > MAX_CLAIMED:
-        fix = "; offer CPUs as amounts or larger blocks, with [dra] cpus" * (offer.form != "amount")
+        fix = _FEWER_DEVICES[offer.form if cpus else "amount"]
         raise CommandError(
-            f"that takes {count} devices, and a claim has {MAX_CLAIMED} at most{fix}"
+            f"that takes {count} devices, and a claim has {MAX_CLAIMED} at most; {fix}"
         )
     return {"requests": requests, "constraints": constraints}
 
@@ -167,11 +211,15 @@ def main(flags: dict[str, Any]) -> int:
         raise CommandError("say what the job needs, with --gpus and --cpus")
     # Only the daemon knows whether the API server takes amounts.
     status = control.ask(run_dir(flags), control.Request("status"))
+    wanted = devices(status, gpus, cpus, with_hcas=not flags["no_hcas"])
+    if gpus and not flags["no_hcas"] and not any("hca" in r["name"] for r in wanted["requests"]):
+        note = f"the template has no HCA, since no whole one near its GPUs {_NOT_SERVED}"
+        print(f"devwarden: {note}", file=sys.stderr)
     template = {
         "apiVersion": "resource.k8s.io/v1",
         "kind": "ResourceClaimTemplate",
         "metadata": {"name": flags["name"] or f"gpus-{gpus}-cpus-{cpus}"},
-        "spec": {"spec": {"devices": devices(status, gpus, cpus, with_hcas=not flags["no_hcas"])}},
+        "spec": {"spec": {"devices": wanted}},
     }
     print(yaml.safe_dump(template, sort_keys=False, default_flow_style=None, width=120), end="")
     return OK

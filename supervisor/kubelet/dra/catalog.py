@@ -69,8 +69,9 @@ class Catalog:
             if form == "blocks":
                 step = self.table.cpu_block
                 entries = tuple(e for _, b in cpus.blocks(snapshot, step) for e in b.entries)
-            nodes = Counter(e.device.location.numa for e in entries for _ in e.device.hardware)
-            offers[snapshot.resource.id] = CpuOffer(form, step, tuple(nodes.values()))
+            nodes = Counter(e.device.location.numa or 0 for e in entries for _ in e.device.hardware)
+            per_node = tuple(nodes[numa] for numa in range(max(nodes, default=-1) + 1))
+            offers[snapshot.resource.id] = CpuOffer(form, step, per_node)
         return offers
 
     def one_slot_only(self, resource: ResourceId) -> bool:
