@@ -1,14 +1,15 @@
 """What `check` and `reload` say of a config under which pods would stay Pending."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
-from devwarden.proto import control
+from devwarden.proto import control, cpulist
+from devwarden.proto.claims import dropped_amounts
 from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import Finding
 from devwarden.proto.settings import Dra, Settings
-from devwarden.proto.status import AllocationStatus, Status
+from devwarden.proto.status import AllocationStatus, DeviceStatus, Status
 
 # The scheduler tries a NUMA node's free devices in every order before it gives up on a request that
 # is one too large. With more than this many, that takes it seconds.
@@ -45,16 +46,29 @@ def of_move(surveyed: Status, settings: Settings) -> Iterator[Finding]:
             yield from stranded(surveyed, now.allocations)
 
 
-def stalls(status: Status, table: Dra) -> Iterator[Finding]:
-    """Warn of a NUMA node with so many CPUs or blocks that one claim can hold up the scheduler."""
+def _threads(cpu: DeviceStatus) -> Collection[int]:
+    """A device of a multiThreaded pool has several. Each variable of its grant lists them."""
+    return cpulist.parse(next(iter(cpu.grant.env.values()), "")) if cpu.grant else ()
+
+
+def stalls(status: Status, table: Dra, found: Iterable[Finding] = ()) -> Iterator[Finding]:
+    """Warn of a NUMA node with so many CPUs or blocks that one claim can hold up the scheduler.
+
+    Only the other findings of `check` tell whether blocks stand in for amounts.
+    """
+    drops = any(each.message == dropped_amounts(table.cpu_block) for each in found)
+    if table.cpus == "amount" and not drops:
+        return
     pools = {r.name for r in status.resources if r.api == "dra" and r.role == "cpu"}
-    on_node = Counter(device.place.numa for device in status.devices if device.resource in pools)
-    most = max(on_node.values(), default=0)
+    cpus = [device for device in status.devices if device.resource in pools]
     if table.cpus == "single":
+        on_node, size = Counter(device.place.numa for device in cpus), 1
         what, fix = "single CPUs", 'set [dra] cpus = "amount"'
     else:
-        most, what, fix = most // table.cpu_block, "blocks of CPUs", "raise [dra] cpu_block"
-    if most > SAFE_PER_NODE and table.cpus != "amount":
+        on_node, size = Counter(d.place.numa for d in cpus for _ in _threads(d)), table.cpu_block
+        what, fix = "blocks of CPUs", "raise [dra] cpu_block"
+    most = max(on_node.values(), default=0) // size
+    if most > SAFE_PER_NODE:
         yield Finding(
             "warning",
             "DRA",

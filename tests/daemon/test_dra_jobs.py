@@ -68,14 +68,16 @@ def test_a_ready_made_claim_fits_the_form_of_the_cpus(daemon, cluster, folder, h
     start(daemon, cluster, machine, 'cpus = "amount"\ncpu_block = 8')
     assert claim(daemon, 0, 9) == "cpus0=2*cpu-block numaNode(cpus0)"
     assert "at most 32 CPUs" in claim(daemon, 0, 33)
-    assert "at most 2 GPUs" in claim(daemon, 3, 0)
+    assert "at most 2 whole GPUs" in claim(daemon, 3, 0)
     assert "say what the job needs" in claim(daemon, 0, 0)
     assert "can stall the scheduler" not in daemon.cli("check", env=machine.driver.env).stdout
 
     daemon.configure(config(cluster, machine, CPU))
     assert daemon.cli("reload").returncode == 0
     assert claim(daemon, 0, 9) == "cpus0=9*cpu numaNode(cpus0)"
-    assert "that takes 40 devices, and a claim has 32 at most" in claim(daemon, 0, 40)
+    assert "that takes 40 devices, and a claim has 32 at most; set [dra] cpus" in claim(
+        daemon, 0, 40
+    )
     assert "no whole GPU is served through DRA" in claim(daemon, 1, 0)
     checked = daemon.cli("check", env=machine.driver.env).stdout
     assert "a NUMA node has 22 single CPUs" in checked and 'set [dra] cpus = "amount"' in checked
@@ -130,3 +132,86 @@ def test_cpus_on_one_of_the_gpus_two_numa_nodes_are_not_aligned(daemon, cluster,
         assert (layout["aligned"], layout["miss"]) == (aligned, "" if aligned else "claim")
         cluster.unprepare(name)
         wait_for(lambda: not daemon.status()["claims"], "the claim to end")
+
+
+def printed(daemon, *flags):
+    """The template's requests by name, and what the command said beside it."""
+    result = daemon.cli("claim", *flags)
+    requests = yaml.safe_load(result.stdout)["spec"]["spec"]["devices"]["requests"]
+    return {each["name"]: each["exactly"] for each in requests}, result.stderr
+
+
+def write_pools(folder, pools):
+    put(folder / "pools.yaml", f"pools: {{default: {{cpus: 0}}, {pools}}}")
+
+
+@pytest.mark.parametrize(
+    ("pool", "shares"), [("2-3,6-11", [2, 6]), ("6-11,18-19", [0, 8])], ids=["fewer", "none"]
+)
+def test_a_ready_made_claim_asks_each_numa_node_only_for_the_cpus_that_it_has(
+    daemon, cluster, folder, host, pool, shares
+):
+    cluster.api.keeps_capacity = True
+    machine = Machine(folder, host, switches_xml(1), cpus=24)
+    write_pools(folder, f"exclusive: {{cpus: '{pool}'}}")
+    start(daemon, cluster, machine, 'cpus = "amount"')
+    requests, _ = printed(daemon, "--gpus", "2", "--cpus", "8")
+    for number in 0, 1:
+        numa = int(machine.driver.cards[1].address in json.dumps(requests[f"gpu{number}"]))
+        amount = requests.get(f"cpus{number}", {"capacity": {"requests": {"cpus": 0}}})
+        assert int(amount["capacity"]["requests"]["cpus"]) == shares[numa]
+
+
+def test_a_ready_made_claim_matches_no_numa_node_that_the_cards_lack(daemon, cluster, folder, host):
+    machine = Machine(folder, host, switches_xml(2), cpus=24, hidden=True)
+    start(daemon, cluster, machine)
+    assert "numaNode" not in cluster.attributes(machine.gpus[0].lower())
+    assert claim(daemon, 2, 4) == "gpu0=2*gpu hca0=2*hca cpus1=4*cpu numaNode(cpus1)"
+
+
+def test_a_ready_made_claim_names_the_pool_whose_devices_it_has_counted(
+    daemon, cluster, folder, host
+):
+    """Two devices of the other pool would be two CPUs, and not four."""
+    machine = Machine(folder, host, switches_xml(1), cpus=24)
+    cores = "{cpus: '1-3', hyperThreadingPolicy: multiThreaded}"
+    write_pools(folder, f"exclusive: {cores}, exclusive_b: {{cpus: '4-5'}}")
+    start(daemon, cluster, machine)
+    (request,) = printed(daemon, "--cpus", "4")[0].values()
+    expression = f'device.attributes["devwarden.local"].resource == "{CPU}"'
+    assert (request["count"], request["selectors"]) == (2, [{"cel": {"expression": expression}}])
+
+
+def test_a_ready_made_claim_says_that_it_has_no_hcas(daemon, cluster, folder, host):
+    machine = Machine(folder, host, switches_xml(1), cpus=8)
+    machine.config = machine.config.replace("[[rdma]]", "[[rdma]]\nslots = 2")
+    start(daemon, cluster, machine)
+    requests, said = printed(daemon, "--gpus", "1")
+    assert list(requests) == ["gpu0"] and "the template has no HCA" in said
+    assert printed(daemon, "--gpus", "1", "--no-hcas") == (requests, "")
+
+
+def test_check_counts_the_blocks_of_a_multithreaded_pool_by_threads(daemon, cluster, folder, host):
+    machine = Machine(folder, host, switches_xml(1), cpus=48)
+    write_pools(folder, "exclusive: {cpus: '1-11', hyperThreadingPolicy: multiThreaded}")
+    daemon.configure(config(cluster, machine, CPU) + 'cpus = "blocks"\ncpu_block = 2')
+    assert "a NUMA node has 11 blocks" in daemon.cli("check", env=machine.driver.env).stdout
+
+
+def test_check_counts_the_blocks_that_stand_in_for_amounts(daemon, cluster, folder, host):
+    machine = Machine(folder, host, switches_xml(1), cpus=48)
+    daemon.configure(config(cluster, machine, CPU) + 'cpus = "amount"\ncpu_block = 2')
+    for cluster.api.keeps_capacity in False, True:
+        checked = daemon.cli("check", env=machine.driver.env).stdout
+        assert ("a NUMA node has 11 blocks" in checked) != cluster.api.keeps_capacity
+
+
+def test_multus_has_its_files_under_a_config_that_names_no_device(daemon, cluster, host):
+    host.add_hca("mlx5_0", "0000:10:00.0")
+    host.add_hca("mlx5_1", "0000:11:00.0")
+    files = host.root / "var/run/k8s.cni.cncf.io/devinfo/dp"
+    both = [files / f"tencent.com-rdma-0000:{bus}:00.0-device.json" for bus in (10, 11)]
+    daemon.start(cluster.config(HCA))
+    wait_for(lambda: sorted(files.glob("*")) == both, "the device-info files")
+    daemon.reload('rdma.select.names = "mlx5_1"\n' + cluster.config(HCA))
+    wait_for(lambda: list(files.glob("*")) == both[1:], "the first file to go")
