@@ -25,10 +25,12 @@ def check_job(lab, name, gpus, cpus):
     return own
 
 
-def cpus_on_one_of_the_gpus_two_numa_nodes_are_not_aligned(lab):
-    lopsided = claim("lopsided", gpus="gpu", cpus="cpu-amount")
+def cpus_on_one_of_the_gpus_two_numa_nodes_are_not_aligned(lab, has_amounts):
+    lopsided = claim("lopsided", gpus="gpu", cpus="cpu-amount" if has_amounts else "cpu-block")
     gpus, cpus = (each["exactly"] for each in lopsided["spec"]["devices"]["requests"])
-    gpus["count"], cpus["capacity"] = 8, {"requests": {"cpus": "16"}}
+    gpus["count"] = 8
+    if has_amounts:
+        cpus["capacity"] = {"requests": {"cpus": "16"}}
     lab.apply(lopsided, user("lopsided", "lopsided"))
     given = lab.given("lopsided")
     assert [len(given[each]) for each in (GPU, CPU)] == [8, 16]
@@ -108,7 +110,7 @@ def test_with_cpus_as_amounts(gated_jail):
     assert len(lab.given("new")[GPU]) == 2
     lab.delete("new", "--wait=false")
 
-    cpus_on_one_of_the_gpus_two_numa_nodes_are_not_aligned(lab)
+    cpus_on_one_of_the_gpus_two_numa_nodes_are_not_aligned(lab, has_amounts=True)
     jobs_run_from_one_claim_each(lab, has_amounts=True)
     slots_have_their_own_class_and_are_spread(lab)
     assert not lab.status()["problems"]
@@ -118,6 +120,7 @@ def test_with_blocks_in_their_place(nri_jail):
     lab = Lab(nri_jail, gpus=4, cpus=224)
     lab.dra = 'cpus = "amount"'
     lab.start("*")
+    cpus_on_one_of_the_gpus_two_numa_nodes_are_not_aligned(lab, has_amounts=False)
     jobs_run_from_one_claim_each(lab, has_amounts=False)
     slots_have_their_own_class_and_are_spread(lab)
     (problem,) = lab.status()["problems"]
