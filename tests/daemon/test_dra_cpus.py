@@ -76,6 +76,7 @@ def test_an_amount_is_whole_cores_of_one_cache_and_is_pinned(daemon, cluster, ho
     cluster.expect_amounts({FIRST: 12, SECOND: 16})
     assert pool.start("rest", f"{FIRST}=3") == {3, 18, 19}
     cluster.unprepare("monitor")
+    wait_for(lambda: "monitor" not in str(daemon.status()["claims"]), "the claim to end")
     failed = [text for text in cluster.health().values() if text != "HEALTHY"]
     assert failed == ["UNHEALTHY cpu4: drained"]
     assert cluster.prepare("large") == ""
