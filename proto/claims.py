@@ -104,5 +104,5 @@ class CpuOffer(Struct, frozen=True):
     form: CpuForm
     # A claim gets a multiple of this many CPUs.
     step: int
-    # It can have this many on each NUMA node, while all are Healthy and free.
+    # It can have this many on each NUMA node, from node 0 on, while all are Healthy and free.
     per_node: tuple[int, ...]

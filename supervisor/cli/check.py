@@ -183,7 +183,7 @@ def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[
         *_group(settings.control.group),
         *_sockets(settings),
         *_dra(status, settings),
-        *dra_warnings.stalls(status, settings.dra or Dra()),
+        *dra_warnings.stalls(status, settings.dra or Dra(), on_node),
         *_placement(status, settings, declared),
         *(each for each in on_node if matters.get(each.subject, True)),
     ]

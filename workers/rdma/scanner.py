@@ -86,11 +86,12 @@ class RdmaScanner(Scanner[RdmaSpec]):
             )
             for adapter, hcas in sorted(names.items())
         ]
-        served = [rule for rule in rules if not rule.unserved and self.spec.configured]
-        units += devinfo.units(served, self.spec.under_dra)
+        served = [rule for rule in rules if not rule.unserved]
+        if self.spec.configured or names:
+            units += devinfo.units(served, self.spec.under_dra)
         left = (f"{rule.table.resource} {rule.unserved}" for rule in rules if rule.unserved)
         return Report(
-            offers=tuple(Offer(offers.resource(rule)) for rule in served),
+            offers=tuple(Offer(offers.resource(rule)) for rule in served if self.spec.configured),
             units=tuple(units),
             problems=of_kind("compat_file", rule_set.problems),
             note="; ".join(dict.fromkeys((*left, *rule_set.notes))),
