@@ -176,6 +176,12 @@ class Busy(Struct, frozen=True):
     seconds: float
 
 
+class Waiting(Struct, frozen=True):
+    """The first probe waits up to this long for another worker's fact. A first list waits too."""
+
+    seconds: float
+
+
 class Samples(Struct, frozen=True):
     """Carries the worker's measurements whenever they change, while metrics are on."""
 
@@ -198,4 +204,17 @@ class Crash(Struct, frozen=True):
     reason: str
 
 
-Message = Assign | Facts | Ask | Hello | Report | Preview | Beat | Busy | Samples | Answer | Crash
+Message = (
+    Assign
+    | Facts
+    | Ask
+    | Hello
+    | Report
+    | Preview
+    | Beat
+    | Busy
+    | Waiting
+    | Samples
+    | Answer
+    | Crash
+)

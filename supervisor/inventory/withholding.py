@@ -133,12 +133,14 @@ class AllocationIndex:
         """Say which pods have one of the device's nodes from when that was another card's.
 
         The holders of a bundle are in nobody's way in that bundle, whose pods all share its cards.
+        That is not so for a pod that got its card before the resource became a bundle.
         """
         found = [
             (allocation.holder, node)
             for key in (device.key, device.part_of)
             for allocation, node in self._reaching.get(key, ())
             if not (resource.bundle and allocation.resource_id == resource.id)
+            or any(share.hardware and share.sharing != "bundle" for share in allocation.shares)
         ]
         holders = _names(holder for holder, _ in found)
         return holders and f"its node {found[0][1]} is still held by {holders}, for another card"

@@ -27,6 +27,7 @@ from devwarden.proto.messages import (
     Report,
     Samples,
     Unit,
+    Waiting,
 )
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample, WorkerStatus
@@ -253,6 +254,9 @@ class SupervisedWorker:
                 self._fault_at = self._fault_at if self._last_end else self._kill_at
                 self._arm()
                 self._changed(self)
+            case Waiting():
+                if not self._hurried:
+                    self._settle_at = max(self._settle_at, now + message.seconds + FIRST_REPORT)
             case Preview():
                 self.preview = message.offers
                 self._changed(self)

@@ -128,10 +128,8 @@ class KernelFaults:
         self.memo = replace(self.memo, seen=self._seen, failures=failures, recent=recent)
 
     def _latest(self) -> KernelLog | None:
-        until, self._wait = time.monotonic() + self._wait, 0.0
-        while not (log := self._worker.fact(KernelLog)) and time.monotonic() < until:
-            self._worker.receive_facts(until - time.monotonic())
-        return log
+        seconds, self._wait = self._wait, 0.0
+        return self._worker.await_fact(KernelLog, seconds)
 
     def _take(self, event: KernelEvent, related: set[str]) -> None:
         """Apply one event. `related` are the addresses above and below its own."""

@@ -44,6 +44,7 @@ class Worker(Generic[Spec]):
         # This waits up to so many seconds for newer facts, in the middle of a probe or a handler.
         self.receive_facts: Callable[[float], None] = lambda _: None
         self.announce_busy: Callable[[float], None] = lambda _: None
+        self.announce_wait: Callable[[float], None] = lambda _: None
         self.send_answer: Callable[[Answer], None] = lambda _: None
         # A probe answers these questions. Its answers follow its report, which the asker may need.
         self.asks: list[Ask] = []
@@ -77,6 +78,15 @@ class Worker(Generic[Spec]):
         """Return the fact, or None until somebody has published it."""
         topic = kind.topic_of(subject)
         return next((f for f in self.facts if isinstance(f, kind) and f.topic == topic), None)
+
+    def await_fact(self, kind: type[F], seconds: float) -> F | None:
+        """Return a fact that the first report depends on, or None if it does not come in time."""
+        until = time.monotonic() + seconds
+        if seconds and not self.fact(kind):
+            self.announce_wait(seconds)
+        while not (fact := self.fact(kind)) and (left := until - time.monotonic()) > 0:
+            self.receive_facts(left)
+        return fact
 
     def drained(self) -> set[str]:
         """Return the keys of the drained devices. The unit must need that topic."""

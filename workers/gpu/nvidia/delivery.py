@@ -1,6 +1,5 @@
 """Follows how containers come by their GPUs, and finds those that do not get what they hold."""
 
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -24,20 +23,14 @@ class DeliveryWatch:
     def look(self, spec: NvidiaSpec) -> tuple[Delivery, list[Problem]]:
         worker = self._worker
         if not self._has_looked and spec.asks_runtime:
-            self._await_runtime()
+            # A grant lasts as long as its pod, so even the first one must suit the runtime.
+            worker.await_fact(RuntimeSetup, worker.host.deadline / 2)
         self._has_looked = True
         setup = worker.fact(RuntimeSetup) or RuntimeSetup()
         passes_names = (worker.fact(KubeletCdi) or KubeletCdi()).passes_names
         devices, granted = self._specs.devices(setup), worker.fact(Granted)
         delivery = toolkit.delivery(worker.tree, spec, setup, devices, kubelet_has_cdi=passes_names)
         return delivery, list(_problems((granted and granted.holdings) or (), devices, setup))
-
-    def _await_runtime(self) -> None:
-        """A grant lasts as long as its pod, so even the first one must suit the runtime."""
-        worker = self._worker
-        until = time.monotonic() + worker.host.deadline / 2
-        while not worker.fact(RuntimeSetup) and (left := until - time.monotonic()) > 0:
-            worker.receive_facts(left)
 
 
 def _named(holding: AllocationSummary) -> list[str]:

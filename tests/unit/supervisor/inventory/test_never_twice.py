@@ -405,6 +405,19 @@ def test_nothing_is_granted_twice_or_lost():
     run(Node, 400)
 
 
+def test_a_resource_that_becomes_a_bundle_does_not_share_an_exclusive_holders_node():
+    def config(style, card):
+        styles = {"a.io/a": style, "a.io/b": style, "a.io/memory": ("memory", 1)}
+        return styles, dict.fromkeys(CARDS) | {card: "a.io/a"}
+
+    node = Node()
+    node.boot(config(("whole", 0), "k0"), 1)
+    node.edit(config(("shared", 2), "k2"), "both")
+    assert node.grantable("a.io/a")
+    node.reload_driver([2, 1, 0, 3])
+    assert not node.grantable("a.io/a")
+
+
 def after_a_grace(self, _row, _pods, asked):
     return asked - self._kubelet.started >= GRACE
 

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from devwarden.proto.claims import Choice
 from devwarden.proto.devices import Grant, Offer
 from devwarden.proto.settings import Dra
-from devwarden.supervisor.inventory.routing import Routing
 from devwarden.supervisor.kubelet.dra import decisions, kubelet_state, slices
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.placement.machine import Machine
@@ -22,7 +21,7 @@ from tests.unit.supervisor.inventory.test_never_twice_with_claims import NodeWit
 class NodeWithAmounts(NodeWithClaims):
     def __init__(self):
         super().__init__()
-        self.routing, self.table = Routing(["*"]), Dra(cpus="amount", cpu_block=2)
+        self.patterns, self.table = ["*"], Dra(cpus="amount", cpu_block=2)
         self.shares = count()
 
     # These rules mean nothing to CPUs, or would only dilute the others.

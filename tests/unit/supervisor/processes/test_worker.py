@@ -5,7 +5,18 @@ from itertools import pairwise
 
 import pytest
 
-from devwarden.proto.messages import Answer, Ask, Assign, Beat, Hello, Host, Report, Reprobe, Unit
+from devwarden.proto.messages import (
+    Answer,
+    Ask,
+    Assign,
+    Beat,
+    Hello,
+    Host,
+    Report,
+    Reprobe,
+    Unit,
+    Waiting,
+)
 from devwarden.supervisor.processes.activity import Activity
 from devwarden.supervisor.processes.spawner import TooManyProcesses
 from devwarden.supervisor.processes.worker import FIRST_REPORT, MAX_BACKOFF, SupervisedWorker
@@ -123,6 +134,15 @@ def test_a_first_list_waits_only_so_long_for_a_first_probe(life):
     assert not life.worker.settled
     life.wait(0.2)
     assert life.worker.settled and life.worker.overdue
+
+
+def test_a_first_list_waits_for_a_probe_that_waits_for_another_workers_fact(life):
+    for message in (Hello(), Waiting(2)):
+        life.processes[0].say(message)
+    life.wait(2 + FIRST_REPORT - 0.1)
+    assert not life.worker.settled
+    life.wait(0.2)
+    assert life.worker.overdue
 
 
 def test_a_report_on_the_old_assignment_does_not_settle_a_new_one(life):

@@ -2,6 +2,7 @@
 
 import time
 
+from devwarden.proto.facts import KernelLog
 from devwarden.proto.messages import Host
 from devwarden.proto.settings import Rdma
 from devwarden.workers.rdma.adapter import AdapterSpec, AdapterWorker
@@ -21,6 +22,7 @@ def test_a_counters_window_that_ends_while_the_card_is_away_wakes_nobody(tmp_pat
     tree.add_hca("mlx5_0", "0000:10:00.0")
     host = Host(root=str(tmp_path), interval=1.0, deadline=10.0, boot_id="b")
     worker = AdapterWorker(host, AdapterSpec("0000:10:00", ("mlx5_0",), (), (Rule(Rdma()),)), None)
+    worker.facts = (KernelLog(),)
     poll_after(5)
     put(tree.port("mlx5_0") / "counters/link_downed", 1)
     assert "link_downed rose" in poll_after(5).warnings[0]
