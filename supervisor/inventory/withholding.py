@@ -137,7 +137,7 @@ class AllocationIndex:
         """
         found = [
             (allocation.holder, node)
-            for key in (device.key, device.part_of)
+            for key in dict.fromkeys((device.key, *device.hardware, device.part_of))
             for allocation, node in self._reaching.get(key, ())
             if not (resource.bundle and allocation.resource_id == resource.id)
             or any(share.hardware and share.sharing != "bundle" for share in allocation.shares)

@@ -83,7 +83,10 @@ def _amount(
     Its holder's end would otherwise let a waiting claim be promised it.
     """
     good = (entry for entry in group.entries if not entry.reason and _counts(entry, name, held))
-    amount, step = cpus.threads(good), cpus.step(group.entries)
+    # Since the pool became multiThreaded, a claim may hold half a core. The rest is of no use.
+    cores = (entry.device.hardware for entry in good)
+    amount = sum(sum(key in held for key in core) or len(core) for core in cores)
+    step = cpus.step(group.entries)
     attributes = _typed(_of_group(name, group, "cpu-amount", numa))
     return SliceDevice(name, attributes, "", amount, step) if amount >= step else None
 

@@ -5,13 +5,16 @@ books of what each pod has really been given.
 """
 
 import logging
+import os
 from collections import Counter
 from typing import NamedTuple
+from unittest.mock import patch
 
 import msgspec
 import pytest
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
@@ -52,6 +55,7 @@ from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
 from devwarden.supervisor.system.problems import Problems
 from tests.kit.device_manager import DeviceManager
 
+SEED = int(os.environ.get("SEED", "1"))
 CARDS = ("k0", "k1", "k2")
 MIB = 8
 # "pair" grants k1 with k0, as a multiThreaded pool does. The number is slots, or the memory factor.
@@ -274,7 +278,10 @@ class Node(RuleBasedStateMachine):
         if not (self.only_double_grants or self.failed or self.missing):
             for each in self.manager.held():
                 listed = self.listed(each.resource)
-                assert all(listed[i] for i in each.ids), f"the kubelet would kill {each}"
+                # After a reboot nothing is masked for a pod until it is known to have started.
+                own = (a for a in self.allocations.grants().values() if a.pod_uid == each.uid)
+                if self.boot_id == "boot" or not any(a.rebooted for a in own):
+                    assert all(listed[i] for i in each.ids), f"the kubelet would kill {each}"
 
     @rule()
     def api_server_returns(self):
@@ -393,10 +400,13 @@ def run(machine, examples):
         options = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
         # Shrinking a failure takes minutes.
         options |= {"phases": [Phase.generate], "report_multiple_bugs": False}
-        run_state_machine_as_test(
-            seed(1)(machine),
-            settings=settings(max_examples=examples, stateful_step_count=30, **options),
-        )
+        # Hypothesis also draws the constants of the modules that happen to be imported, so that
+        # the examples would depend on which tests have run before.
+        with patch.object(providers, "_get_local_constants", providers.Constants):
+            run_state_machine_as_test(
+                seed(SEED)(machine),
+                settings=settings(max_examples=examples, stateful_step_count=30, **options),
+            )
     finally:
         logging.disable(logging.NOTSET)
 

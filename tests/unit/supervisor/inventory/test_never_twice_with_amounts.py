@@ -86,6 +86,19 @@ def test_nothing_is_granted_twice_or_promised_in_vain():
     run(NodeWithAmounts, 150)
 
 
+def test_the_sibling_of_a_held_cpu_is_not_promised_once_the_pool_is_multithreaded():
+    def config(style):
+        styles = dict.fromkeys(("a.io/a", "a.io/b", "a.io/memory"), (style, 0))
+        return styles, {"k0": "a.io/a", "k1": None, "k2": "a.io/b"}
+
+    node = NodeWithAmounts()
+    node.boot(config("whole"), 1)
+    node.start_claim([-1 - list(node.ever_offered).index("a-numa0=1")])
+    assert node.allocations.claims
+    node.edit((config("pair")[0], dict.fromkeys(("k0", "k1", "k2"), "a.io/a")), "both")
+    node.prepare_gives_all_that_the_slices_promise()
+
+
 def only_by_name(choice, claim, others, catalog, real=decisions._new):
     alike = [each for each in others if any(d.choice.device == choice.device for d in each.held)]
     return real(choice, claim, alike, catalog)

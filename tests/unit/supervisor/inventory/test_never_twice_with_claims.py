@@ -142,7 +142,11 @@ class NodeWithClaims(Node):
     def a_claim_can_be_prepared_again(self):
         for claim in [] if self.only_double_grants else self.allocations.claims.values():
             choices = AllocatedClaim(tuple(by_choice(claim.devices)), ())
-            if self.missing.isdisjoint(device.share.key for device in claim.devices):
+            # A card that is not offered any more cannot tell the claim its new nodes.
+            lost = (
+                d.stale and not self.catalog.find(d.share.key, d.resource) for d in claim.devices
+            )
+            if self.missing.isdisjoint(d.share.key for d in claim.devices) and not any(lost):
                 decisions.prepare(claim.ref, choices, self.allocations.claims, self.catalog, "boot")
 
     def teardown(self):
