@@ -104,7 +104,8 @@ class SupervisedWorker:
         self._restarts = self._hangs = 0
         self._probe_seconds = self._started = self._tried = 0.0
         # At these times we stop waiting for it, fail its devices, kill it, and start the next.
-        self._settle_at = self._fault_at = self._clock.now() + START_LIMIT + unit.patience
+        self._settle_at = self._clock.now() + START_LIMIT + unit.patience
+        self._fault_at = self._clock.now() + self._start_limit()
         self._kill_at = self._start_at = math.inf
         self._settle_limit = self._settle_at + FIRST_REPORT_STARVED
         # These are the last look at it in its present silence, and how much of that was excused.
@@ -193,6 +194,10 @@ class SupervisedWorker:
     def _deadline(self) -> float:
         return self._assignment.host.deadline + self.unit.patience
 
+    def _start_limit(self) -> float:
+        """Return the time for a start, which is never less than that for a probe."""
+        return max(START_LIMIT + self.unit.patience, self._deadline())
+
     def _silence(self) -> float:
         """Return the deadline, stretched where the poll interval would use up most of it."""
         host = self._assignment.host
@@ -212,7 +217,7 @@ class SupervisedWorker:
         elif self._pipes:
             self._restarts += self._started > 0
             self._state, self._started = "starting", self._clock.now()
-            self._kill_at = self._started + START_LIMIT + self.unit.patience
+            self._kill_at = self._started + self._start_limit()
             self._unacknowledged = 1
             self._pipes.send(self._assignment)
             self._arm()

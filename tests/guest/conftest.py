@@ -35,6 +35,6 @@ def pytest_runtest_call(item: pytest.Function) -> Iterator[None]:
     try:
         return (yield)
     except Exception:
-        traceback.print_exc()  # The run's own report may be half an hour away.
+        print(traceback.format_exc(limit=-3))  # The run's own report may be half an hour away.
         print(item.funcargs["guest"].journal(lines=60))
         raise

@@ -52,7 +52,8 @@ class FakePipes:
 
 
 class Life:
-    def __init__(self):
+    def __init__(self, host=HOST):
+        self.host = host
         self.loop, self.processes, self.spawn_error = Loop(), [], None
         self.worker = self.loop.run_until_complete(self._supervise())
         self.wait(0.01)
@@ -70,7 +71,7 @@ class Life:
             self.processes.append(FakePipes(received, ended, self.loop.now))
             return self.processes[-1]
 
-        assignment, self.clock = Assign(HOST, None, None, ()), RunningClock()
+        assignment, self.clock = Assign(self.host, None, None, ()), RunningClock()
         return SupervisedWorker(UNIT, assignment, self.clock, spawn, connect, lambda _: None)
 
     def wait(self, seconds):
@@ -143,6 +144,15 @@ def test_a_first_list_waits_for_a_probe_that_waits_for_another_workers_fact(life
     assert not life.worker.settled
     life.wait(0.2)
     assert life.worker.overdue
+
+
+def test_a_long_deadline_holds_for_the_first_report_too():
+    life = Life(Host("/", "boot", interval=1, deadline=30))
+    life.wait(29)
+    assert not life.worker.fault and not life.processes[0].closed
+    life.wait(2)
+    assert life.worker.fault
+    life.loop.close()
 
 
 def test_a_report_on_the_old_assignment_does_not_settle_a_new_one(life):
