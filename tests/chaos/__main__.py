@@ -70,7 +70,7 @@ def storm(world, seed, seconds, kinds, watchman):
 
 
 def run(world, seed, seconds, kinds):
-    checks.settle(world)
+    checks.settle(world, limit=60)  # The time that a start takes is the benchmark's matter.
     before, watchman = checks.footprint(world), checks.Watchman(world)
     marks = set(kinds) <= set(faults.OWN_TROUBLES) and checks.marks(world)
     watchman.start()

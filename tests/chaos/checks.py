@@ -130,18 +130,18 @@ class Watchman(threading.Thread):
             self.broken = f"{sorted(both)} are Healthy in both {' and '.join(pair)}"
 
 
-def settle(world):
+def settle(world, limit=SETTLE_LIMIT):
     """Wait for the kubelet's view to equal the truth, and return how long that took."""
     started, truth = time.monotonic(), world.truth()
     while (seen := world.view()) != truth or world.has:
         world.end_pods(world.has)
-        if time.monotonic() > started + SETTLE_LIMIT:
+        if time.monotonic() > started + limit:
             wrong = {
                 n: (str(seen.get(n))[:200], str(truth.get(n))[:200])
                 for n in seen | truth
                 if seen.get(n) != truth.get(n)
             }
-            raise Broken(f"the kubelet's view is not the truth after {SETTLE_LIMIT} s: {wrong}")
+            raise Broken(f"the kubelet's view is not the truth after {limit} s: {wrong}")
         time.sleep(0.1)
     return time.monotonic() - started
 

@@ -24,13 +24,15 @@ time.time_ns = lambda: int(_stepped_time() * 1e9)
 def sabotage(how):
     from devwarden.supervisor.allocations import record
     from devwarden.supervisor.inventory import inventory, ownership, records, withholding
-    from devwarden.supervisor.processes import pipes, worker
+    from devwarden.supervisor.processes import pipes
     from devwarden.supervisor.system import clock
 
     close, judge, kept = pipes.Pipes.close, inventory.judge, []
     take_snapshot = records.ResourceRecord.take_snapshot
     if how == "waits for its workers":
-        pipes.Pipes.close = lambda self: (close(self), time.sleep(1.5))
+        # It waits only for the first three, so that it can still be stopped in good time.
+        waits = [1.5] * 3
+        pipes.Pipes.close = lambda self: (close(self), time.sleep(waits.pop() if waits else 0))
     elif how == "books twice":
         ownership.Ownership.obstacle = lambda *_: ""
     elif how == "forgets its pods":
@@ -45,7 +47,7 @@ def sabotage(how):
         pipes.Pipes.close = lambda self: (close(self), kept.append(os.pipe()))
     elif how == "counts its pauses":
         clock.RunningClock.now = lambda _: time.monotonic()
-        worker.time_starved = lambda *_: 0
+        pipes.Pipes.activity = lambda _: pipes.Activity(False, 0)
 
 
 if __name__ == "__main__":
