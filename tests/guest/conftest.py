@@ -1,4 +1,5 @@
 import os
+import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
@@ -28,6 +29,11 @@ def _clean_start_and_no_crash(guest: Guest) -> Iterator[None]:
     since = guest.sh("date +%s")
     yield
     assert not crashes(guest.sh(f"journalctl --unit devwarden --since @{since} --output cat"))
+
+
+def pytest_runtest_setup() -> None:
+    if time.time() > float(os.environ.get("GUEST_UNTIL", "inf")):
+        pytest.skip("GUEST_UNTIL has passed; `make test-guest` without it runs every test")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -61,7 +61,7 @@ class Machine:
         tether = [] if detached else ["setpriv", "--pdeathsig", "KILL"]
         with open(self.folder / "qemu.log", "w") as log:
             qemu = subprocess.Popen(
-                [*tether, "nice", "qemu-system-x86_64", *accelerator(), *options],
+                [*tether, "qemu-system-x86_64", *accelerator(), *options],
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
