@@ -111,7 +111,7 @@ def test_a_driver_reload_and_then_a_reboot(guest: Guest, cdi: bool):
         guest.pingpong("train", "train", "rxe1")
     else:
         guest.wait_for(lambda: guest.pod_status("train").get("phase") == "Failed", "the rejection")
-        assert "no longer healthy" in guest.pod_status("train")["message"]
+        assert "cannot allocate unhealthy" in guest.pod_status("train")["message"]
     static.wait("local", "running")
     assert cards_in(guest, "local") == ["rxe2"]
     guest.wait_healthy(RDMA, ["rxe1", "rxe2", "rxe3"])
