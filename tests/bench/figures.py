@@ -98,7 +98,7 @@ def allocate_under_faults():
         done.set()
         crasher.join()
         name = (
-            f"Allocate p99, 6 of 12 workers failing, x at rest ({troubled:.2f} / {at_rest:.2f} ms)"
+            f"Allocate p99, 6 of 13 workers failing, x at rest ({troubled:.2f} / {at_rest:.2f} ms)"
         )
         yield name, troubled / at_rest, 2
 
