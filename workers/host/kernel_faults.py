@@ -111,7 +111,7 @@ class KernelFaults:
 
     def findings(self, *functions: str) -> Iterator[HealthFinding]:
         """Judge a function by its resolved folder. For a VF, give its PF's folder too."""
-        path = {address for function in functions for address in with_bridges(function)}
+        path = _addresses(functions)
         failures = [event for event in self.memo.failures if event.address in path]
         # The first failure is the cause, and the others follow from it.
         for event in failures[:1]:
@@ -122,7 +122,7 @@ class KernelFaults:
 
     def clear(self, *functions: str) -> None:
         """Forget what has happened to these functions, and to the bridges above them."""
-        path = {address for function in functions for address in with_bridges(function)}
+        path = _addresses(functions)
         failures = tuple(event for event in self.memo.failures if event.address not in path)
         recent = tuple(event for event in self.memo.recent if event.address not in path)
         self.memo = replace(self.memo, seen=self._seen, failures=failures, recent=recent)
@@ -177,6 +177,11 @@ class KernelFaults:
                 self.memo = replace(self.memo, bindings=self.memo.bindings | {address: binding})
                 if last:
                     self.clear(function)
+
+
+def _addresses(functions: Iterable[str]) -> set[str]:
+    """Return the PCI addresses of these functions, and of the bridges above them."""
+    return {address for function in functions for address in with_bridges(function)}
 
 
 def _is_repeat(one: KernelEvent, other: KernelEvent) -> bool:
