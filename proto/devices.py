@@ -183,6 +183,8 @@ class Device(Struct, frozen=True, gc=False):
     set_aside: bool = False
     # That fault is only the lack of a link, which is normal for a port that never had a cable.
     unplugged: bool = False
+    # This says why no new pod may have it for now. That is no fault, and its holders keep it.
+    withheld: str = ""
     warnings: tuple[str, ...] = ()
     location: Location = Location()
     attributes: Attributes = Attributes()

@@ -91,9 +91,12 @@ class RuntimeCdi(BaseFact, frozen=True):
 
 
 class RuntimeSetup(BaseFact, frozen=True):
-    """Says how the container runtime is set up. This is a stored format."""
+    """Says how the container runtime is set up. This is a stored format.
 
-    # This is its name and version, or "" while none has answered.
+    There is no such fact while a runtime has a socket, and has never answered.
+    """
+
+    # This is its name and version, or "" if the node has none that could say.
     runtime: str = ""
     # This says why it acts on no CDI names at all, or is "" if it does.
     no_cdi: str = ""

@@ -429,8 +429,8 @@ class Inventory:
             return Entry(device, obstacle or shortage, withheld=True, faulty=faulty)
         if node_obstacle:
             return Entry(device, node_obstacle, True, faulty, keeps_holders=not faulty)
-        if dispute := self._dispute_over(device):
-            reason = record.verdict.fault or dispute
+        if doubt := self._dispute_over(device) or device.withheld:
+            reason = record.verdict.fault or doubt
             return Entry(device, reason, True, faulty, keeps_holders=not faulty)
         if lockout := self.lockout_of(device):
             if index.holds(resource_id, device.key):

@@ -1,6 +1,8 @@
 """A pod really gets its NVIDIA card: the toolkit's CDI names, the variable, and `check`."""
 
 import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -125,6 +127,63 @@ def test_the_first_grant_waits_for_a_late_answer_about_the_runtime(
     daemon.start(f"[nvidia]\n{runtime.table}", env=driver.env | late)
     kubelet.expect(GPU, [card.uuid])
     assert named(kubelet, card) == [card.uuid]
+
+
+def test_the_first_grant_waits_for_a_runtime_that_misses_its_first_call(
+    daemon, driver, kubelet, host, runtime
+):
+    card = driver.add()
+    runtime.config = containerd_config()
+    put(host.root / PROGRAM, "")
+    runtime.stop_serving()
+    with socket.socket(socket.AF_UNIX) as silent:
+        silent.bind(str(runtime.cri_socket))
+        silent.listen()
+        daemon.start(f"[nvidia]\n{runtime.table}", env=driver.env, interval=1)
+        daemon.worker_pid("runtime-cdi")
+        # It connects once to see that something listens, and once more for each call.
+        silent.settimeout(30)
+        for _ in range(6):
+            silent.accept()[0].close()
+        assert not any(device["healthy"] for device in daemon.status()["devices"])
+    runtime.serve_cri()
+    kubelet.expect(GPU, [card.uuid])
+    assert named(kubelet, card) == [card.uuid]
+
+
+def test_only_new_pods_wait_for_a_runtime_that_has_a_socket_and_has_never_answered(
+    daemon, driver, kubelet, host, runtime
+):
+    held, free = driver.add(), driver.add()
+    put(host.root / SPEC, spec(nodes_of(held)))
+    runtime.config = containerd_config()
+    runtime.stop_serving()
+    kubelet.serve_pod_resources()
+    config = f'{runtime.table}[node]\nkubelet_root = "{kubelet.root}"\n[nvidia]\n'
+    daemon.start(config, env=driver.env)
+
+    # With no socket at all, a grant has both the name and the variable, of which either may work.
+    kubelet.expect(GPU, [held.uuid, free.uuid])
+    assert kubelet.admit("ml/train", GPU, held.uuid).cdi_devices
+    daemon.wait_status("devices", "gpu0", lambda row: row["pods"])
+
+    with socket.socket(socket.AF_UNIX) as left_behind:
+        left_behind.bind(str(runtime.cri_socket))
+    kubelet.expect(GPU, [held.uuid], [free.uuid])
+    assert daemon.wait_reason("gpu1", "container runtime")["remedy"] == "wait"
+    daemon.wait_problem("cdi", "offered to no new pod")
+    daemon.reload(f"{config}cdi_names = false")
+    kubelet.expect(GPU, [held.uuid, free.uuid])
+    daemon.reload(config)
+    kubelet.expect(GPU, [held.uuid], [free.uuid])
+
+    # Docker's containerd listens too, and has no CRI.
+    with ThreadPoolExecutor(1) as threads:
+        without_cri = grpc.server(threads)
+        without_cri.add_insecure_port(f"unix:{runtime.cri_socket}")
+        without_cri.start()
+        kubelet.expect(GPU, [held.uuid, free.uuid])
+        without_cri.stop(0).wait()
 
 
 def test_a_kubelet_that_would_drop_the_names_gets_none(daemon, driver, kubelet, host, runtime):

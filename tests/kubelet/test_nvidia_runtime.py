@@ -40,9 +40,6 @@ def test_a_container_with_two_resources_waits_for_the_spec_and_gets_both_cards()
             found = json.loads(jail.run(f"{env} devwarden check --json {flags}").stdout)["findings"]
             return next(f["level"] for f in found if f["subject"] == "Container Toolkit")
 
-        # A starved runtime can miss the first question, and is then taken to be away for a while.
-        unnamed = "no CDI spec names it"
-        jail.wait_for(lambda: unnamed in jail.run("devwarden status --json").stdout, unnamed)
         jail.publish(pod("job", REPORT, {GPU: 1, OTHER: 1}))
         jail.wait_for(lambda: "unresolvable CDI" in jail.containerd.log, "containerd to refuse it")
         assert verdict() == "error"

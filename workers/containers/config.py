@@ -6,7 +6,7 @@ A runtime without CDI starts a container without those devices, and gives no err
 import os
 import re
 import tomllib
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import msgspec
@@ -95,10 +95,15 @@ def _crio_files(tree: Tree) -> _Crio:
     return whole
 
 
-def ask(cri: Cri, tree: Tree, cdi_dir: str, seconds: float) -> tuple[str, RuntimeSetup]:
-    """Return why it ignores our specs in `cdi_dir` or "", and its setup. `cri.version` is known."""
-    runtime, (name, numbers) = cri.version, _parse(cri.version)
-    answer = cri.call("Status", pb.StatusRequest(verbose=True).SerializeToString(), seconds)
+def ask(path: str, tree: Tree, cdi_dir: str, seconds: float) -> tuple[str, RuntimeSetup]:
+    """Return why it ignores our specs in `cdi_dir` or "", and its setup.
+
+    This raises gRPC's or msgspec's error if the runtime does not tell.
+    """
+    with closing(Cri(path)) as cri:
+        runtime = cri.ask_version(seconds)
+        answer = cri.call("Status", pb.StatusRequest(verbose=True).SerializeToString(), seconds)
+    name, numbers = _parse(runtime)
     config = pb.StatusResponse.FromString(answer).info.get("config") if name == "containerd" else ""
     loaded = msgspec.json.decode(config or "{}", type=_Containerd)
     objection = no_cdi = _why_no_cdi(runtime, loaded.enableCDI)

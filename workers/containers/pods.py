@@ -1,6 +1,10 @@
 """Finds which pods have ended, and which device nodes the others' containers really have."""
 
 from collections.abc import Iterable
+from contextlib import closing, suppress
+
+import grpc
+import msgspec
 
 from devwarden.proto.facts import PodAnswers, PodQuestions
 from devwarden.proto.stubs import cri_pb2 as pb
@@ -10,8 +14,14 @@ _POD_UID = "io.kubernetes.pod.uid"
 _NAME = "io.kubernetes.container.name"
 
 
-def ask(cri: Cri, questions: PodQuestions, seconds: float) -> PodAnswers:
-    """Answer all the questions or raise gRPC's or msgspec's error: a part proves nothing."""
+def ask(path: str, questions: PodQuestions, seconds: float) -> PodAnswers | None:
+    """Answer all the questions, or none if a call fails: a part proves nothing."""
+    with closing(Cri(path)) as cri, suppress(grpc.RpcError, msgspec.MsgspecError):
+        return _answers(cri, questions, seconds)
+    return None
+
+
+def _answers(cri: Cri, questions: PodQuestions, seconds: float) -> PodAnswers:
     # This holds container IDs, by pod UID and then by container name.
     containers: dict[str, dict[str, list[str]]] = {}
     listing = pb.ListContainersResponse.FromString(cri.call("ListContainers", b"", seconds))

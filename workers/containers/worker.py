@@ -2,9 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -19,15 +17,17 @@ from devwarden.workers.host.sockets import cri_sockets, first_listening
 from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.runtime.base import Worker, recall
 
-if TYPE_CHECKING:
-    from devwarden.workers.host.cri import Cri
-
 # The runtime may be absent for this many deadlines unreported, since devwarden starts before it.
 _GRACE = 6
 # One call may take this many seconds.
 _CALL_LIMIT = 3.0
+# Grants may be waiting for a runtime's first answer, so it is asked again after this many seconds.
+_SOON = 0.25
 _FIX = "start it, or set [cdi] cri_socket"
 _ENDPOINT = "--container-runtime-endpoint", "containerRuntimeEndpoint", ""
+
+# A silent runtime may yet answer. Where it is absent, nothing will until a socket changes.
+NoAnswer = Literal["silent", "absent"]
 
 
 class Memo(Struct, frozen=True):
@@ -45,26 +45,23 @@ def _sockets(spec: RuntimeSpec, tree: Tree) -> tuple[str, ...]:
     return cri_sockets(endpoint.removeprefix("unix://"), real_root=True)
 
 
-@contextmanager
-def _connected(path: str) -> Iterator["Cri"]:
-    """Open a CRI connection. The block ends silently at the first call that fails."""
-    import grpc  # It is imported here so that a node without a runtime never loads it.
+def _ask_about_setup(
+    sockets: tuple[str, ...], tree: Tree, cdi_dir: str, seconds: float
+) -> Memo | NoAnswer:
+    if not (path := first_listening(sockets)):
+        # A runtime that restarts can leave its socket behind. Only root may use one.
+        return "silent" if any(os.access(each, os.W_OK) for each in sockets) else "absent"
+    import grpc  # It is imported this late so that a node without a runtime never loads it.
 
-    from devwarden.workers.host.cri import Cri
+    from devwarden.workers.containers import config
 
-    with closing(Cri(path)) as cri, suppress(grpc.RpcError, msgspec.MsgspecError):
-        yield cri
-
-
-def _ask_about_setup(sockets: tuple[str, ...], tree: Tree, cdi_dir: str) -> Memo | None:
-    """Ask the runtime how it is set up. Return None if no runtime answers."""
-    if path := first_listening(sockets):
-        from devwarden.workers.containers import config
-
-        with _connected(path) as cri:
-            if cri.fetch_version(_CALL_LIMIT):
-                return Memo(*config.ask(cri, tree, cdi_dir, _CALL_LIMIT))
-    return None
+    try:
+        return Memo(*config.ask(path, tree, cdi_dir, seconds))
+    except grpc.RpcError as error:
+        # containerd listens with CRI disabled too, as Docker runs it.
+        return "absent" if error.code() == grpc.StatusCode.UNIMPLEMENTED else "silent"
+    except msgspec.MsgspecError:
+        return "absent"
 
 
 def _ask_about_pods(sockets: tuple[str, ...], questions: PodQuestions) -> PodAnswers | None:
@@ -72,13 +69,13 @@ def _ask_about_pods(sockets: tuple[str, ...], questions: PodQuestions) -> PodAns
     if path := first_listening(sockets):
         from devwarden.workers.containers import pods
 
-        with _connected(path) as cri:
-            return pods.ask(cri, questions, _CALL_LIMIT)
+        return pods.ask(path, questions, _CALL_LIMIT)
     return None
 
 
 def ask_once(spec: RuntimeSpec, tree: Tree) -> Memo | None:
-    return _ask_about_setup(_sockets(spec, tree), tree, spec.cdi_dir)
+    answer = _ask_about_setup(_sockets(spec, tree), tree, spec.cdi_dir, _CALL_LIMIT)
+    return answer if isinstance(answer, Memo) else None
 
 
 def finding(spec: RuntimeSpec, verdict: Memo | None) -> Finding:
@@ -104,6 +101,7 @@ class RuntimeWorker(Worker[RuntimeSpec]):
         self._sockets: tuple[str, ...] = ()
         self._found_for: object = None
         self._asked: object = None
+        self._is_absent = False
         self._started = time.monotonic()
 
     def probe(self) -> Report:
@@ -114,15 +112,24 @@ class RuntimeWorker(Worker[RuntimeSpec]):
         kubelet_socket = os.path.join(self.spec.plugin_dir, "kubelet.sock")
         if (inputs := (self.spec, file_stamp(kubelet_socket))) != self._found_for:
             self._found_for, self._sockets = inputs, _sockets(self.spec, self.tree)
-        now = self.spec, [file_stamp(path) for path in self._sockets]
-        if now != self._asked and (
-            verdict := _ask_about_setup(self._sockets, self.tree, self.spec.cdi_dir)
-        ):
-            self._asked, self._verdict = now, verdict
+        if (now := (self.spec, [file_stamp(path) for path in self._sockets])) != self._asked:
+            self._ask(now)
         questions = self.fact(PodQuestions)
         if questions and (questions.ending or questions.renumbered):
             return self._report(_ask_about_pods(self._sockets, questions))
         return self._report(None)
+
+    def _ask(self, inputs: object) -> None:
+        # Until this returns, grants are made as if a runtime that has just come were still absent.
+        seconds = _SOON if self._is_absent else _CALL_LIMIT
+        answer = _ask_about_setup(self._sockets, self.tree, self.spec.cdi_dir, seconds)
+        self._asked = None if answer == "silent" else inputs
+        if isinstance(answer, Memo):
+            self._verdict = answer
+        is_known = bool(self._verdict and self._verdict.setup)
+        self._is_absent = answer == "absent" and not is_known
+        if answer == "silent" and not is_known:
+            self.probe_within(_SOON)
 
     def _report(self, answers: PodAnswers | None) -> Report:
         verdict, needed_for = self._verdict, self.spec.needed_for
@@ -130,8 +137,8 @@ class RuntimeWorker(Worker[RuntimeSpec]):
         why = verdict.objection if verdict else f"no container runtime answers; {_FIX}" * overdue
         kind: Kind = "dra" if self.spec.serves_claims else "cdi"
         cdi = RuntimeCdi(verdict.objection) if verdict else None
-        # An empty setup tells those who wait for one that no runtime answers.
-        setup = verdict.setup if verdict else RuntimeSetup()
+        # An empty setup tells those who wait for one that there is no runtime to wait for.
+        setup = RuntimeSetup() if self._is_absent else verdict and verdict.setup
         return Report(
             problems=of_kind(kind, [needed_for and why and f"{needed_for}: {why}"]),
             facts=tuple(filter(None, (cdi, setup, answers))),

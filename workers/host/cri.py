@@ -59,14 +59,17 @@ class Cri:
     def describe(self) -> str:
         return f"CRI ({self.version} at {self.path})"
 
+    def ask_version(self, seconds: float) -> str:
+        version = pb.VersionResponse.FromString(self.call("Version", b"", seconds))
+        return f"{version.runtime_name} {version.runtime_version}"
+
     def fetch_version(self, seconds: float) -> bool:
         """Return whether the socket speaks CRI. containerd listens with CRI disabled too."""
         try:
-            version = pb.VersionResponse.FromString(self.call("Version", b"", seconds))
+            self.version = self.ask_version(seconds)
         except grpc.RpcError as error:
             self._failed(error)
             return False
-        self.version = f"{version.runtime_name} {version.runtime_version}"
         return True
 
     def container_status(

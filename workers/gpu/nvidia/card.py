@@ -283,6 +283,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
             useless=fault.useless,
             reset=monitor.reset_scope(card),
             set_aside=divided,
+            withheld=self.spec.delivery.withheld,
             warnings=(*monitor.warnings(part), *health.warnings(of_peers), *unwatched),
             # A NUMA hint would describe the kubelet's pick, which the scheduler's replaces.
             location=replace(location, numa=None) if offers.scheduled(spec) else location,

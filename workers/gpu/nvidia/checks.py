@@ -29,6 +29,8 @@ def findings(worker: Worker[Any], spec: NvidiaSpec) -> Iterator[Finding]:
     flaws = sorted(filter(None, (device.flaw for device in devices.values())))
     stale = flaws[0] if flaws else f"no CDI spec is right about {unserved or KIND}; {REFRESH}"
     no_cdi = setup.no_cdi if spec.table.cdi_names else toolkit.why_no_cdi(spec, setup)
+    if not setup.runtime and toolkit.depends_on_runtime(spec) and spec.cdi is None:
+        no_cdi = "no container runtime answers"
     obstacle = no_cdi or ("" if served and not unserved else stale)
     is_present = bool(devices) or toolkit.is_installed(tree)
     if served and unserved and not no_cdi:

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
 from devwarden.proto.facts import AllocationSummary, Granted, KubeletCdi, RuntimeSetup
 from devwarden.proto.grouping import grouped
 from devwarden.proto.kinds.nvidia import NvidiaSpec
@@ -12,8 +14,12 @@ from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecDevice, Sp
 from devwarden.workers.gpu.nvidia.toolkit import VARIABLE, Delivery
 from devwarden.workers.runtime.base import Worker
 
-# The runtime's worker reports even if no runtime answers. It is awaited for this many deadlines.
+# The first list waits this many deadlines for the runtime's answer. After that only new pods wait.
 _FIRST_WAIT = 3
+_NO_ANSWER = (
+    "the container runtime has yet to say how a pod would get its GPU; "
+    "start it, or set [cdi] cri_socket"
+)
 
 
 class DeliveryWatch:
@@ -26,16 +32,22 @@ class DeliveryWatch:
 
     def look(self, spec: NvidiaSpec) -> tuple[Delivery, list[Problem]]:
         worker = self._worker
-        if not self._has_looked and spec.asks_runtime:
-            # A grant lasts as long as its pod, so even the first one must suit the runtime.
+        # A grant lasts as long as its pod, so even the first one must suit the runtime.
+        needs_answer = spec.asks_runtime and toolkit.depends_on_runtime(spec)
+        if needs_answer and not self._has_looked:
             with worker.taking_up_to(seconds := _FIRST_WAIT * worker.host.deadline):
                 worker.await_fact(RuntimeSetup, seconds)
         self._has_looked = True
-        setup = worker.fact(RuntimeSetup) or RuntimeSetup()
+        answer = worker.fact(RuntimeSetup)
+        setup = answer or RuntimeSetup()
         passes_names = (worker.fact(KubeletCdi) or KubeletCdi()).passes_names
         devices, granted = self._specs.devices(setup), worker.fact(Granted)
         delivery = toolkit.delivery(worker.tree, spec, setup, devices, kubelet_has_cdi=passes_names)
-        return delivery, list(_problems((granted and granted.holdings) or (), devices, setup))
+        problems = list(_problems((granted and granted.holdings) or (), devices, setup))
+        if needs_answer and not answer:
+            delivery = replace(delivery, withheld=_NO_ANSWER)
+            problems.append(Problem("cdi", f"NVIDIA GPUs are offered to no new pod: {_NO_ANSWER}"))
+        return delivery, problems
 
 
 def _named(holding: AllocationSummary) -> list[str]:

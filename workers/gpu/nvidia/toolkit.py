@@ -42,6 +42,8 @@ class Delivery(Struct, frozen=True):
     variable: Reach = "unknown"
     # These are the devices in the toolkit's specs, by UUID.
     devices: dict[str, SpecDevice] = {}
+    # This says why no grant can be made yet, or is "".
+    withheld: str = ""
 
     @property
     def needs_cdi(self) -> bool:
@@ -78,13 +80,19 @@ def reach(tree: Tree, setup: RuntimeSetup) -> Reach:
     return "all" if is_hooked or setup.default_handler in own else "class"
 
 
+def depends_on_runtime(spec: NvidiaSpec) -> bool:
+    """Return whether the settings leave it to the runtime's setup which names a grant has."""
+    return spec.table.cdi_names is None and spec.cdi is not False
+
+
 def why_no_cdi(spec: NvidiaSpec, setup: RuntimeSetup) -> str:
     """Return why the toolkit's names are not granted by default, or ""."""
     if spec.table.cdi_names is False:
         return "cdi_names is false, or NVIDIA's file has no CDI in deviceListStrategy"
     if spec.cdi is not None:
         return "" if spec.cdi else "[cdi] enabled is false"
-    return setup.no_cdi if setup.runtime else "no container runtime answers"
+    # Where no runtime is found, a name is still granted: one without CDI would pass over it.
+    return setup.no_cdi
 
 
 def delivery(
