@@ -186,18 +186,14 @@ class Beat(Struct, frozen=True):
 
 
 class Busy(Struct, frozen=True):
-    """What the worker does next is slow by nature, and may take this long beyond the deadline."""
+    """What the worker does next is slow by nature, and may take this long beyond the deadline.
 
-    seconds: float
-
-
-class Waiting(Struct, frozen=True):
-    """The first probe waits up to this long for another worker's fact. A first list waits too.
-
-    The worker sends 0 when that wait is over.
+    The worker sends 0 when that step is over.
     """
 
     seconds: float
+    # It only waits for another worker's fact, so a first list waits that much longer too.
+    awaits_fact: bool = False
 
 
 class Samples(Struct, frozen=True):
@@ -223,17 +219,4 @@ class Crash(Struct, frozen=True):
     reason: str
 
 
-Message = (
-    Assign
-    | Facts
-    | Ask
-    | Hello
-    | Report
-    | Preview
-    | Beat
-    | Busy
-    | Waiting
-    | Samples
-    | Answer
-    | Crash
-)
+Message = Assign | Facts | Ask | Hello | Report | Preview | Beat | Busy | Samples | Answer | Crash

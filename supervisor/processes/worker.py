@@ -28,7 +28,6 @@ from devwarden.proto.messages import (
     Report,
     Samples,
     Unit,
-    Waiting,
 )
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample, WorkerStatus
@@ -247,16 +246,16 @@ class SupervisedWorker(Struct, dict=True):
                 self._arm()
                 self._changed(self)
             case Busy():
-                self.busy, self._look = True, None
+                self._look = None
                 self._kill_at = now + self._deadline() + message.seconds
                 # Workers that keep dying must not put the fault off for ever.
                 self._fault_at = self._fault_at if self._last_end else self._kill_at
+                if not message.awaits_fact:
+                    self.busy = True
+                elif not self._hurried:
+                    self._settle_at = now + message.seconds + FIRST_REPORT
                 self._arm()
                 self._changed(self)
-            case Waiting():
-                if not self._hurried:
-                    self._settle_at = now + message.seconds + FIRST_REPORT
-                    self._arm()
             case Preview():
                 self.preview = message.offers
                 self._changed(self)

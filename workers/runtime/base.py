@@ -11,7 +11,7 @@ import msgspec
 
 from devwarden.proto.devices import Offer
 from devwarden.proto.facts import BaseFact, Drained, Fact
-from devwarden.proto.messages import Answer, Ask, Busy, Host, Message, Report, Waiting
+from devwarden.proto.messages import Answer, Ask, Busy, Host, Message, Report
 from devwarden.proto.status import Sample
 from devwarden.workers.host import capture
 from devwarden.workers.host.sysfs import Tree
@@ -81,10 +81,9 @@ class Worker(Generic[Spec]):
         """Return a fact that the first report depends on, or None if it does not come in time."""
         if seconds and not self.fact(kind):
             until = time.monotonic() + seconds
-            self.send(Waiting(seconds))
-            while not self.fact(kind) and (left := until - time.monotonic()) > 0:
-                self.receive_facts(left)
-            self.send(Waiting(0))
+            with self.taking_up_to(seconds, awaits_fact=True):
+                while not self.fact(kind) and (left := until - time.monotonic()) > 0:
+                    self.receive_facts(left)
         return self.fact(kind)
 
     def drained(self) -> set[str]:
@@ -104,13 +103,13 @@ class Worker(Generic[Spec]):
         return min(self.host.interval * 2, self.host.deadline / 2, 2.0)
 
     @contextmanager
-    def taking_up_to(self, seconds: float) -> Iterator[None]:
+    def taking_up_to(self, seconds: float, *, awaits_fact: bool = False) -> Iterator[None]:
         """Let one step take this much longer than the deadline."""
-        self.send(Busy(seconds))
+        self.send(Busy(seconds, awaits_fact))
         try:
             yield
         finally:
-            self.send(Busy(0))
+            self.send(Busy(0, awaits_fact))
 
     def probe_within(self, seconds: float) -> None:
         self.due = min(self.due, time.monotonic() + seconds)

@@ -35,8 +35,7 @@ class DeliveryWatch:
         # A grant lasts as long as its pod, so even the first one must suit the runtime.
         needs_answer = spec.asks_runtime and toolkit.depends_on_runtime(spec)
         if needs_answer and not self._has_looked:
-            with worker.taking_up_to(seconds := _FIRST_WAIT * worker.host.deadline):
-                worker.await_fact(RuntimeSetup, seconds)
+            worker.await_fact(RuntimeSetup, _FIRST_WAIT * worker.host.deadline)
         self._has_looked = True
         answer = worker.fact(RuntimeSetup)
         setup = answer or RuntimeSetup()

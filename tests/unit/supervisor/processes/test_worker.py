@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from devwarden.proto.facts import KernelLog
 from devwarden.proto.messages import (
     Answer,
     Ask,
@@ -15,12 +16,12 @@ from devwarden.proto.messages import (
     Report,
     Reprobe,
     Unit,
-    Waiting,
 )
 from devwarden.supervisor.processes.activity import Activity
 from devwarden.supervisor.processes.spawner import TooManyProcesses
 from devwarden.supervisor.processes.worker import FIRST_REPORT, MAX_BACKOFF, SupervisedWorker
 from devwarden.supervisor.system.clock import RunningClock
+from devwarden.workers.runtime.base import Worker
 
 HOST = Host("/", "boot", interval=1, deadline=5)
 UNIT = Unit("card", "rdma.adapter:AdapterWorker")
@@ -137,13 +138,20 @@ def test_a_first_list_waits_only_so_long_for_a_first_probe(life):
     assert life.worker.settled and life.worker.overdue
 
 
-def test_a_first_list_waits_for_a_probe_that_waits_for_another_workers_fact(life):
-    for message in (Hello(), Waiting(2)):
-        life.processes[0].say(message)
-    life.wait(2 + FIRST_REPORT - 0.1)
-    assert not life.worker.settled
-    life.wait(0.2)
-    assert life.worker.overdue
+def test_the_deadline_and_a_first_list_wait_for_a_probe_that_awaits_a_fact(life):
+    def wait_in_vain(_seconds):
+        life.wait(8 + FIRST_REPORT - 0.1)
+        assert not (life.worker.settled or life.worker.fault or life.worker.busy)
+        life.wait(0.2)
+        assert life.worker.overdue
+        probing.facts = (KernelLog(),)
+
+    probing = Worker(HOST, None, None)
+    probing.send, probing.receive_facts = life.processes[0].say, wait_in_vain
+    probing.send(Hello())
+    assert probing.await_fact(KernelLog, 8)
+    life.wait(HOST.deadline + 0.1)
+    assert "hung" in life.worker.fault
 
 
 def test_a_long_deadline_holds_for_the_first_report_too():
