@@ -202,6 +202,21 @@ def test_a_closed_card_fails_when_the_kernel_takes_its_driver_away(daemon, drive
     daemon.wait_reason("gpu1", "fatal XID 79")
 
 
+def test_a_closed_card_fails_when_it_has_left_the_bus_and_come_back_blank(daemon, driver, kubelet):
+    drained, sound, lost = cards = [driver.add() for _ in range(3)]
+    driver.reload(*cards)
+    put(driver.folder / "attach_all", 1)
+    for card in cards:
+        (driver.plug(card.address) / "config").write_bytes(b"\xde\x10\x30\x23\x06" + bytes(59))
+    daemon.start("[nvidia]", env=driver.env).wait_probed()
+    daemon.cli("drain", "gpu0")
+    for name in "gpu1", "gpu2":
+        assert warned(daemon, name, "not watched")["healthy"]
+    (driver.plug(lost.address) / "config").write_bytes(b"\xde\x10\x30\x23" + bytes(60))
+    daemon.wait_reason("gpu2", "its PCI settings have been wiped")
+    kubelet.expect(GPU, [sound.uuid], [drained.uuid, lost.uuid])
+
+
 def test_links_that_go_down_with_a_broken_one_do_not_hide_it(daemon, driver, kubelet, kmsg):
     broken, peer = driver.add(), driver.add()
     daemon.start("[nvidia]", env=driver.env).wait_probed()

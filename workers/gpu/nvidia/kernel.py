@@ -11,7 +11,7 @@ from devwarden.proto.kernel_log import KernelEvent
 from devwarden.workers.gpu.nvidia import catalogue
 from devwarden.workers.gpu.nvidia.memo import Memo
 from devwarden.workers.gpu.nvidia.nvml import recovery_fault
-from devwarden.workers.host import pci
+from devwarden.workers.host import pci, sysfs
 from devwarden.workers.host.kernel_faults import KernelFaults
 from devwarden.workers.runtime.base import Worker
 from devwarden.workers.runtime.health import NO_FAULT, HealthFinding, first
@@ -19,7 +19,25 @@ from devwarden.workers.runtime.health import NO_FAULT, HealthFinding, first
 _OFF_THE_BUS = HealthFinding(
     "fail", "lost: it no longer answers on the PCI bus; reset it or reboot", "reboot", useless=True
 )
+_WIPED = HealthFinding(
+    "fail", "its PCI settings have been wiped, as when it falls off the bus and returns; reset it"
+)
 _UNBOUND = HealthFinding("fail", "its driver has been unbound from it; see `dmesg`", useless=True)
+# These are NVIDIA's ID in a card's PCI header, and a bit of the command register there.
+_VENDOR, _MEMORY_ON = b"\xde\x10", 0x2
+
+
+def _is_wiped(function: str) -> bool:
+    """Return whether a card has turned off the memory through which its driver reaches it.
+
+    A lost card's link can come back by itself, and then only this shows the loss.
+    """
+    try:
+        header = sysfs.read_bytes(f"{function}/config", 6)
+    except OSError:
+        return False
+    # The test of the vendor leaves out a VF, which reads all ones there and never has this bit.
+    return header[:2] == _VENDOR and not int.from_bytes(header[4:], "little") & _MEMORY_ON
 
 
 class KernelWatch:
@@ -60,11 +78,14 @@ class KernelWatch:
         self.pcie.look_soon()
 
     def look_at_bus(self, function: str, *, was_bound: bool) -> None:
-        if not pci.asleep(function) and pci.off_the_bus(function):
+        is_awake = not pci.asleep(function)
+        if is_awake and pci.off_the_bus(function):
             self._bus_fault = _OFF_THE_BUS
-        else:
+        elif not pci.binding(function):
             # A hot-plug slot removes a card whose link goes down, and leaves no `config` to read.
-            self._bus_fault = _UNBOUND if was_bound and not pci.binding(function) else NO_FAULT
+            self._bus_fault = _UNBOUND if was_bound else NO_FAULT
+        else:
+            self._bus_fault = _WIPED if is_awake and _is_wiped(function) else NO_FAULT
 
     def stand_in_fault(self) -> HealthFinding:
         """Return the fault that NVML would find, if it were open."""
