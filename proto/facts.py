@@ -152,6 +152,8 @@ class GpuCard(BaseFact, frozen=True):
     switched: bool = False
     # Its last probe found no fault.
     sound: bool = False
+    # These are the numbered nodes that lead to it and to each of its MIG instances, by UUID.
+    nodes: dict[str, tuple[str, ...]] = {}
 
     @property
     def in_mig_mode(self) -> bool:

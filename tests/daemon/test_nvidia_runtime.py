@@ -1,6 +1,7 @@
 """A pod really gets its NVIDIA card: the toolkit's CDI names, the variable, and `check`."""
 
 import json
+import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -221,6 +222,47 @@ def test_holders_that_do_not_get_their_cards_are_reported(daemon, driver, kubele
     daemon.wait_problem("cdi", f"pod ml/new has {one.uuid}, and cannot start anew")
     assert len(daemon.problems("cdi")) == 1
     kubelet.expect(GPU, [one.uuid])
+
+
+def test_a_held_name_that_would_give_another_card_gives_nothing_until_the_spec_is_mended(
+    daemon, driver, kubelet, host, runtime
+):
+    held, other, divided = driver.add(), driver.add(), driver.add()
+    (instance,) = divided.divide("1g.10gb")
+    driver.add_capabilities(divided)
+    driver.reload(held, other)
+    guard = host.root / "run/cdi/devwarden.local-nvidia-guard.json"
+
+    def write_spec():
+        put(host.root / SPEC, spec(nodes_of(held, other) | {instance: "/dev/nvidia2"}))
+
+    write_spec()
+    kubelet.serve_pod_resources()
+    node = f'[node]\nkubelet_root = "{kubelet.root}"'
+    daemon.start(f'[nvidia]\nmig_strategy = "single"\n{runtime.table}{node}', env=driver.env)
+    kubelet.expect(GPU, [held.uuid, other.uuid, instance])
+    assert kubelet.admit("ml/train", GPU, held.uuid, instance).cdi_devices
+    daemon.wait_status("devices", "gpu0", lambda row: row["pods"])
+
+    daemon.cli("drain", "gpu0", "gpu1")
+    driver.reload(other, held)
+    written = json.loads(wait_for(lambda: guard.exists() and guard.read_text(), "the guard"))
+    ((name, edits),) = [device.values() for device in written["devices"]]
+    assert (written["kind"], name) == (GPU, held.uuid)
+    assert not os.path.exists(edits["deviceNodes"][0]["path"])
+    daemon.wait_problem("cdi", f"no container can start with {held.uuid}")
+
+    # It stays through a restart, and a command that only looks leaves it alone.
+    daemon.stop()
+    made = guard.stat().st_mtime_ns
+    daemon.start(env=driver.env).wait_problem("cdi", "no container can start")
+    assert guard.stat().st_mtime_ns == made
+    daemon.stop()
+    write_spec()
+    daemon.cli("discover", env=driver.env)
+    assert guard.exists()
+    daemon.start(env=driver.env)
+    wait_for(lambda: not guard.exists(), "the guard to go")
 
 
 CRIO = {

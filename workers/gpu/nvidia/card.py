@@ -113,6 +113,10 @@ class NvidiaCardWorker(Worker[CardSpec]):
         report, others = self._report(card), monitor.others()
         if not (fact := monitor.as_fact()):
             return report
+        if card.minor is not None:
+            parts = (None, *(monitor.instances or ()))
+            nodes = {(part or card).uuid: tuple(self._nodes(card, part)) for part in parts}
+            fact = replace(fact, nodes=nodes)
         return replace(report, facts=(fact,), units=peers.units(fact, others, monitor.table))
 
     def samples(self) -> tuple[Sample, ...]:
@@ -288,11 +292,16 @@ class NvidiaCardWorker(Worker[CardSpec]):
             # A NUMA hint would describe the kubelet's pick, which the scheduler's replaces.
             location=replace(location, numa=None) if offers.scheduled(spec) else location,
         )
-        nodes = [f"/dev/nvidia{card.minor}"]
-        if part:
-            self._minors = self._minors or mig.read_minors(self.tree)
-            nodes += mig.capability_nodes(self._minors, card.minor, part)
+        nodes = self._nodes(card, part)
         # The card's node is shared by its instances, so none of them owns it.
         device = replace(device, own_nodes=tuple(nodes[1:]) if part else offers.own_nodes(card))
         device = offers.with_cdi_name(self.spec, device, nodes)
         return offers.with_nodes(self.tree, spec, device, nodes)
+
+    def _nodes(self, card: Identity, part: Instance | None) -> list[str]:
+        """Return the numbered nodes through which a container uses the card or the instance."""
+        nodes = [f"/dev/nvidia{card.minor}"]
+        if part:
+            self._minors = self._minors or mig.read_minors(self.tree)
+            nodes += mig.capability_nodes(self._minors, card.minor, part)
+        return nodes

@@ -97,6 +97,10 @@ class SpecReader:
         gone = {path for path in needs if not os.path.exists(self._tree.path(path))}
         return {uuid: _device(entry, gone, setup) for uuid, entry in found.items()}
 
+    def preferred_folder(self, setup: RuntimeSetup) -> str:
+        """Return the folder whose specs win."""
+        return self._tree.path((setup.cdi_dirs or _FOLDERS)[-1].replace("/var/run", "/run"))
+
     def _folders(self, folders: Sequence[str]) -> list[str]:
         # Under another host root, the link from /var/run to /run may be missing.
         both = (each for folder in folders for each in (folder.replace("/var/run", "/run"), folder))

@@ -1,5 +1,6 @@
 """Follows how containers come by their GPUs, and finds those that do not get what they hold."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,8 +10,9 @@ from devwarden.proto.facts import AllocationSummary, Granted, KubeletCdi, Runtim
 from devwarden.proto.grouping import grouped
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.problems import Problem
-from devwarden.workers.gpu.nvidia import toolkit
+from devwarden.workers.gpu.nvidia import guard, toolkit
 from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecDevice, SpecReader
+from devwarden.workers.gpu.nvidia.guard import GuardSpec
 from devwarden.workers.gpu.nvidia.toolkit import VARIABLE, Delivery
 from devwarden.workers.runtime.base import Worker
 
@@ -30,7 +32,8 @@ class DeliveryWatch:
         self._specs = SpecReader(worker.tree)
         self._has_looked = False
 
-    def look(self, spec: NvidiaSpec) -> tuple[Delivery, list[Problem]]:
+    def look(self, spec: NvidiaSpec) -> tuple[Delivery, GuardSpec | None, list[Problem]]:
+        """Return how cards are granted, what the guard is to watch if anything, and problems."""
         worker = self._worker
         # A grant lasts as long as its pod, so even the first one must suit the runtime.
         needs_answer = spec.asks_runtime and toolkit.depends_on_runtime(spec)
@@ -41,12 +44,25 @@ class DeliveryWatch:
         setup = answer or RuntimeSetup()
         passes_names = (worker.fact(KubeletCdi) or KubeletCdi()).passes_names
         devices, granted = self._specs.devices(setup), worker.fact(Granted)
+        holdings = granted.holdings if granted else None
         delivery = toolkit.delivery(worker.tree, spec, setup, devices, kubelet_has_cdi=passes_names)
-        problems = list(_problems((granted and granted.holdings) or (), devices, setup))
+        problems = list(_problems(holdings or (), devices, setup))
         if needs_answer and not answer:
             delivery = replace(delivery, withheld=_NO_ANSWER)
             problems.append(Problem("cdi", f"NVIDIA GPUs are offered to no new pod: {_NO_ANSWER}"))
-        return delivery, problems
+        return delivery, self._guard(setup, devices, holdings), problems
+
+    def _guard(
+        self,
+        setup: RuntimeSetup,
+        devices: dict[str, SpecDevice],
+        holdings: Iterable[AllocationSummary] | None,
+    ) -> GuardSpec | None:
+        # While it is not known what pods hold, they may hold anything.
+        uuids = devices if holdings is None else [u for each in holdings for u in _named(each)]
+        held = {uuid: devices[uuid].nodes for uuid in uuids if uuid in devices and not setup.no_cdi}
+        path = f"{self._specs.preferred_folder(setup)}/{guard.FILE}"
+        return GuardSpec(path, held) if held or os.path.exists(path) else None
 
 
 def _named(holding: AllocationSummary) -> list[str]:

@@ -32,6 +32,7 @@ from devwarden.workers.runtime.base import Scanner, recall
 _RECOUNT = 10
 _NO_CARDS = "the driver has none"
 _CARD_WORKER = "gpu.nvidia.card:NvidiaCardWorker"
+_GUARD_WORKER = "gpu.nvidia.guard:GuardWorker"
 
 
 class Memo(Struct, frozen=True):
@@ -79,14 +80,16 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         spec, locators = replace(self.spec, table=config.table), self._locators()
         # A card that is busy or failing can take seconds over one call.
         patience = 2 * self.host.deadline
-        of_cards = (GpuCard.topic_of(str(locator)) for locator in locators)
+        of_cards = tuple(GpuCard.topic_of(str(locator)) for locator in locators)
         needs = Drained.topic_of(), KernelLog.topic_of(), GpuPeering.topic_of(), *of_cards
         addresses = tuple(each for each in locators if isinstance(each, str))
-        delivery, undelivered = self._delivery.look(spec)
+        delivery, guard, undelivered = self._delivery.look(spec)
         problems += undelivered
         cards = (CardSpec(spec, each, config.slicing, addresses, delivery) for each in locators)
         unit = partial(Unit, worker=_CARD_WORKER, needs=needs, patience=patience, reprobes=True)
         units = [unit(f"nvidia/{card.locator}", spec=card) for card in cards]
+        if guard:
+            units.append(Unit("nvidia/cdi-guard", _GUARD_WORKER, guard, of_cards, acts=True))
         short = ""
         if len(locators) < (expected := spec.table.expected):
             short = f"the driver has {len(locators)} NVIDIA GPUs, not the {expected} expected"
