@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from contextlib import suppress
 from multiprocessing import forkserver
@@ -31,9 +32,11 @@ class Forkserver:
         tempfile.tempdir = f"/proc/self/fd/{os.open(folder, os.O_PATH)}"
         # Python would otherwise import from the current folder, as root.
         os.environ["PYTHONSAFEPATH"] = "1"
+        # multiprocessing would compile and run the program's script again in every worker.
+        vars(sys.modules["__main__"]).pop("__file__", None)
         kinds = (KINDS[unit.kind] for unit in scanners(settings) if unit.kind)
         own = [f"devwarden.workers.{name}" for kind in kinds for name in kind.preload_when_on]
-        context.set_forkserver_preload(["devwarden.supervisor.main", *own, launch.PRELOAD])
+        context.set_forkserver_preload([*own, launch.PRELOAD])
         # It and multiprocessing's resource tracker are the supervisor's only direct children.
         self.pids: tuple[int, ...] = ()
         with suppress(OSError):  # The first worker tries again, and says what is wrong.

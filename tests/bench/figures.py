@@ -114,7 +114,7 @@ def allocate_under_faults():
 def start():
     with node() as n:
         ours, theirs, floor = [], [], []
-        for _ in range(15):
+        for _ in range(41):
             started = time.monotonic()
             with helper("floor.py", n.folder / "floor", ""):
                 Plugin(n.folder / "floor", None).call("Allocate")

@@ -1,24 +1,11 @@
-"""Starts devwarden with a wall clock that can be stepped and, on request, with a fault built in.
-
-Workers import this file again, so their clock is stepped too.
-"""
+"""Starts devwarden with a wall clock that can be stepped and, on request, with a fault built in."""
 
 import os
+import runpy
 import sys
 import time
-from contextlib import suppress
 
-_true_time, _offset = time.time, [0.0]
-
-
-def _stepped_time():
-    with suppress(OSError), open(os.environ["CHAOS_CLOCK"]) as file:
-        _offset[0] = float(file.read())
-    return _true_time() + _offset[0]
-
-
-time.time = _stepped_time
-time.time_ns = lambda: int(_stepped_time() * 1e9)
+CLOCK = os.path.join(os.path.dirname(__file__), "clock")
 
 
 def sabotage(how):
@@ -54,6 +41,9 @@ def sabotage(how):
 
 
 if __name__ == "__main__":
+    # The forkserver is a new interpreter, and gets the clock through its path.
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (CLOCK, os.environ.get("PYTHONPATH"))))
+    runpy.run_path(os.path.join(CLOCK, "sitecustomize.py"))
     from devwarden.supervisor.main import main
 
     del sys.argv[1]  # The command that this stands in for.

@@ -71,10 +71,9 @@ os.execv("/usr/sbin/runc", sys.argv)
 
 LAUNCHER = """\
 #!/usr/bin/python3
-if __name__ == "__main__":
-    from devwarden.supervisor.main import main
+from devwarden.supervisor.main import main
 
-    raise SystemExit(main())
+main()
 """
 
 

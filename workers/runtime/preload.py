@@ -21,10 +21,11 @@ def _load() -> None:
 
     process.become_forkserver()
     types = [load(name) for kind in KINDS.values() for name in kind.preload]
-    for name in ("runtime.loop:main", *(kind.scanner for kind in KINDS.values() if kind.preload)):
+    scanners = (kind.scanner for kind in KINDS.values() if kind.preload)
+    for name in ("runtime.loop:main", "kernel_log.worker:KernelLogWorker", *scanners):
         load(name)
     # multiprocessing imports these in every child.
-    for name in ("multiprocessing.popen_forkserver", "pkgutil", "devwarden.proto.launch"):
+    for name in ("multiprocessing.popen_forkserver", "devwarden.proto.launch"):
         import_module(name)
     # msgspec studies a type when it first meets it, and keeps what it learns.
     for each in (Assign, Facts, *types):
