@@ -1,1 +1,1 @@
-"""The front end for Dynamic Resource Allocation. It is loaded only on a node that uses it."""
+"""This package is the front end for Dynamic Resource Allocation."""
