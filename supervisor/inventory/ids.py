@@ -31,6 +31,10 @@ class IdRun(Struct, frozen=True, gc=False):
     def size(self) -> int:
         return 1 if self.numbers is None else len(self.numbers)
 
+    @property
+    def shown_healthy(self) -> bool:
+        return self.masked or not self.reason
+
 
 class Ids:
     """This class lists all IDs of one snapshot."""

@@ -20,7 +20,7 @@ class Ownership:
     """This class knows which devices want each piece of hardware, and which resources own it."""
 
     def __init__(self) -> None:
-        self._demands: dict[Ref, tuple[tuple[str, ...], Sharing]] = {}
+        self._hardware: dict[Ref, tuple[str, ...]] = {}
         # These are by hardware key. Devices are in order of arrival; owners are resources.
         self._wanted_by: dict[str, dict[Ref, Sharing]] = {}
         self._owners: dict[str, dict[ResourceId, Sharing]] = {}
@@ -30,19 +30,16 @@ class Ownership:
 
     def want(self, ref: Ref, device: Device | None) -> None:
         """Say what a device occupies from now on: nothing, once it has gone."""
-        last = self._demands.pop(ref, ((), "never"))
-        demand = (device.hardware, device.sharing) if device else ((), "never")
-        if device:
-            self._demands[ref] = device.hardware, device.sharing
-        if demand == last:
-            return
-        for key in set(last[0]).difference(demand[0]):
+        last, hardware = self._hardware.pop(ref, ()), device.hardware if device else ()
+        for key in set(last).difference(hardware):
             del self._wanted_by[key][ref]
             if not self._wanted_by[key]:
                 del self._wanted_by[key]
-        for key in device.hardware if device else ():
-            self._wanted_by.setdefault(key, {})[ref] = self._demands[ref][1]
-        self._changed.update(last[0], demand[0])
+        if device:
+            self._hardware[ref] = hardware
+            for key in hardware:
+                self._wanted_by.setdefault(key, {})[ref] = device.sharing
+        self._changed.update(last, hardware)
 
     def devices_on(self, hardware: Iterable[str]) -> set[Ref]:
         return {ref for key in hardware for ref in self._wanted_by.get(key, ())}

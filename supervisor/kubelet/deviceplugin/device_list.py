@@ -6,10 +6,9 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from devwarden.proto.devices import ResourceId
-from devwarden.supervisor.inventory.ids import Ids
+from devwarden.supervisor.inventory.ids import IdRun, Ids
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.deviceplugin import encoding
-from devwarden.supervisor.kubelet.deviceplugin.encoding import Run
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system.problems import Problems
 
@@ -21,12 +20,6 @@ class DeviceList:
         self.snapshot = snapshot
         self.resource = snapshot.resource
         self.ids = Ids(snapshot)
-
-    @cached_property
-    def runs(self) -> tuple[Run, ...]:
-        return tuple(
-            Run(r.stem, r.numbers, r.numa, r.masked or not r.reason) for r in self.ids.runs
-        )
 
     @cached_property
     def total(self) -> int:
@@ -42,11 +35,11 @@ class DeviceList:
 
     @cached_property
     def worst_size(self) -> int:
-        return encoding.worst_size(self.runs)
+        return encoding.worst_size(self.ids.runs)
 
     @cached_property
     def encoded(self) -> bytes:
-        return encoding.encode(self.runs)
+        return encoding.encode(self.ids.runs)
 
     @cached_property
     def oversize(self) -> str:
@@ -54,7 +47,7 @@ class DeviceList:
         if self.worst_size <= encoding.LIMIT:
             return ""
         scale, fix = self.resource.scale, "serve fewer devices"
-        runs = [Run("", range(self.total), None, False)] if self.resource.bundle else self.runs
+        runs = [IdRun("", range(self.total), None)] if self.resource.bundle else self.ids.runs
         if scale and (value := encoding.value_that_fits(runs, scale)):
             fix = f"set {scale.setting} to {value} or {'more' if scale.divides else 'less'}"
         size = f"{self.total} IDs need {self.worst_size} bytes"

@@ -1,29 +1,18 @@
 """This module encodes ListAndWatch messages from runs of IDs, and knows their size limit.
 
-Written straight to bytes: building 200,000 protobuf objects would hold the event loop for seconds.
+It writes bytes directly, since building 200,000 protobuf objects would hold up the event loop.
 """
 
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from devwarden.proto.devices import Scale
+from devwarden.supervisor.inventory.ids import IdRun
 
 LIMIT = 4 << 20
-
-
-class Run(NamedTuple):
-    """A run has the IDs `stem` + each of `numbers`, or with None, `stem` alone."""
-
-    stem: str
-    numbers: range | None
-    numa: int | None
-    healthy: bool
-
-    @property
-    def size(self) -> int:
-        return 1 if self.numbers is None else len(self.numbers)
 
 
 def _varint(number: int) -> bytes:
@@ -34,7 +23,7 @@ def _field(number: int, content: bytes) -> bytes:
     return bytes([number << 3 | 2]) + _varint(len(content)) + content
 
 
-def _around(run: Run, digits: int, healthy: bool) -> tuple[bytes, bytes]:
+def _around(run: IdRun, digits: int, healthy: bool) -> tuple[bytes, bytes]:
     """Return one device's bytes before and after the digits of its ID."""
     stem = run.stem.encode()
     tail = _field(2, b"Healthy" if healthy else b"Unhealthy")
@@ -51,32 +40,32 @@ def _by_width(numbers: range) -> Iterator[tuple[int, range]]:
             yield digits, part
 
 
-def encode(runs: Iterable[Run]) -> bytes:
+def encode(runs: Iterable[IdRun]) -> bytes:
     message = bytearray()
     for run in runs:
         if run.numbers is None:
-            message += b"".join(_around(run, 0, run.healthy))
+            message += b"".join(_around(run, 0, run.shown_healthy))
             continue
         for digits, part in _by_width(run.numbers):
-            head, tail = _around(run, digits, run.healthy)
+            head, tail = _around(run, digits, run.shown_healthy)
             for number in part:
                 message += b"%b%d%b" % (head, number, tail)
     return bytes(message)
 
 
-def worst_size(runs: Iterable[Run]) -> int:
+def worst_size(runs: Iterable[IdRun]) -> int:
     """Return the size with every device Unhealthy, which is the longer word."""
     # Only the length of a stem counts, so a thousand VFs are a few cases.
     alike = Counter((len(run.stem.encode()), run.numbers, run.numa) for run in runs)
     total = 0
     for (length, numbers, numa), times in alike.items():
-        run = Run("x" * length, numbers, numa, False)
+        run = IdRun("x" * length, numbers, numa)
         for digits, part in [(0, range(1))] if run.numbers is None else _by_width(run.numbers):
             total += (sum(map(len, _around(run, digits, False))) + digits) * len(part) * times
     return total
 
 
-def value_that_fits(runs: Sequence[Run], scale: Scale) -> int | None:
+def value_that_fits(runs: Sequence[IdRun], scale: Scale) -> int | None:
     """Return the value of the setting, nearest to its present one, with which the list fits."""
 
     def scaled(count: int, value: int) -> int:
@@ -86,7 +75,7 @@ def value_that_fits(runs: Sequence[Run], scale: Scale) -> int | None:
         return count * value // scale.value
 
     def fits(value: int) -> bool:
-        resized = (run._replace(numbers=range(scaled(run.size, value))) for run in runs)
+        resized = (replace(run, numbers=range(scaled(run.size, value))) for run in runs)
         return worst_size(resized) <= LIMIT
 
     values = range(scale.value + 1, 1 << 30) if scale.divides else range(scale.value - 1, 0, -1)

@@ -16,7 +16,8 @@ from devwarden.supervisor.system.log import log
 
 # Every list rewrites the kubelet's checkpoint, so changes that follow one closely go out together.
 LIST_GAP = 0.05
-# That would also split a container's calls in two, so a change waits up to this long for their end.
+# A rewrite between a container's calls would make the placer take them for two containers' calls.
+# So a change waits up to this many seconds for their end.
 HOLD_BACK = 0.25
 # The kubelet reads these once. With advice always on, a reload can change it without registering.
 OPTIONS = api.DevicePluginOptions(get_preferred_allocation_available=True)
@@ -66,7 +67,7 @@ class Service:
     def show(self, listed: DeviceList) -> None:
         if listed is not (last := self.listed):
             self._admissions.show(listed)
-            if listed.runs != last.runs:
+            if listed.ids.runs != last.ids.runs:
                 self._wake_streams()
 
     def send_again(self) -> None:

@@ -172,7 +172,10 @@ class Node(RuleBasedStateMachine):
     def refresh(self):
         self.inventory.refresh(self.now, (), lambda _: True)
         self.lists.update(self.inventory.snapshots())
-        sent = {name: listed.runs for name, listed in self.lists.servable.items()}
+        sent = {
+            name: [(r.stem, r.numbers or [""], r.numa, r.shown_healthy) for r in listed.ids.runs]
+            for name, listed in self.lists.servable.items()
+        }
         if sent != self.sent:
             self.sent = sent
             self.write_checkpoint()
@@ -198,7 +201,7 @@ class Node(RuleBasedStateMachine):
 
     def listed(self, resource):
         runs = self.sent.get(resource, ())
-        return {f"{r.stem}{n}": r.healthy for r in runs for n in r.numbers or [""]}
+        return {f"{stem}{n}": healthy for stem, numbers, _, healthy in runs for n in numbers}
 
     def grantable(self, resource):
         """The IDs that the kubelet has free, and that Allocate would not refuse."""
@@ -371,7 +374,7 @@ class Node(RuleBasedStateMachine):
     def a_held_id_is_listed_once(self):
         for each in [] if self.only_double_grants else self.manager.held():
             runs = self.sent.get(each.resource, ())
-            times = Counter(f"{run.stem}{n}" for run in runs for n in run.numbers or [""])
+            times = Counter(f"{stem}{n}" for stem, numbers, *_ in runs for n in numbers)
             assert all(times[i] == 1 for i in each.ids), f"{each} is not listed once: {times}"
 
     @invariant()
