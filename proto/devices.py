@@ -166,10 +166,11 @@ class Device(Struct, frozen=True, gc=False):
 
     # An operator calls it by this name, such as "mlx5_0", "cpu4" or "card1".
     name: str
-    # The key, such as a PCI address or a UUID, stays the same through renames and reboots.
+    # No other device has its key, such as a PCI address or a UUID. The key stays the same through
+    # renames and reboots.
     key: str
-    # This is the kubelet's ID. With `units`, the IDs are `id` + "0", `id` + "1" and so on, so it
-    # must not end in a digit then.
+    # This is the kubelet's ID. A device that pods share has `units` IDs, one for each slot or piece
+    # of memory. They are `id` + "0", `id` + "1" and so on, so `id` must not end in a digit then.
     id: str
     units: int = 0
     # One of those IDs stands for this much, in any measure that stays the same, such as MiB.

@@ -128,7 +128,7 @@ class Inventory:
         for clashes in self._name_clashes.values():
             yield from clashes.values()
         for record in self.resources.values():
-            yield from record.id_clashes
+            yield from record.clashes
         for shown, short in self.conditions.shortfalls():
             yield f"{shown} {short}; see `devwarden discover` and `lspci`"
         for (resource_id, _), texts in self._outdated_grants.items():

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 
 from devwarden.proto.devices import Device, Offer, Resource, ResourceId, natural
+from devwarden.proto.grouping import grouped
 from devwarden.proto.status import Change, Drain, Holder
 from devwarden.supervisor.allocations.allocation import HeldIds
 from devwarden.supervisor.inventory.health import Verdict
@@ -85,8 +86,8 @@ class ResourceRecord:
         self.snapshot = Snapshot(resource, ())
         # It may be published once every worker beneath its root has reported.
         self.complete = False
-        # Each names two devices that have the same ID, of which only one is listed.
-        self.id_clashes: list[str] = []
+        # Each names devices that have the same ID or key, of which only one is listed.
+        self.clashes: list[str] = []
 
     def set_offer(self, unit: str, offer: Offer | None) -> None:
         self.offers.pop(unit, None)
@@ -98,7 +99,12 @@ class ResourceRecord:
             self.resource = latest.resource
 
     def take_snapshot(self, held: tuple[HeldIds, ...]) -> None:
-        listed, self.id_clashes = self._in_order({each.share.key for each in held})
+        listed, self.clashes = self._in_order({each.share.key for each in held})
+        offered = (device for offer in self.offers.values() for device in offer.devices)
+        for key, devices in grouped(offered, lambda device: device.key).items():
+            if len(names := {device.name for device in devices}) > 1:
+                both = f"{self.resource.id}: {' and '.join(sorted(names))}"
+                self.clashes.append(f"{both} share the key {key}, so only one is listed")
         entries = tuple(record.entry for record in listed if record.entry)
         if (new := Snapshot(self.resource, entries, held)) != self.snapshot:
             self.snapshot = new

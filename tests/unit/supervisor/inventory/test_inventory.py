@@ -91,6 +91,19 @@ def test_two_kinds_cannot_share_a_name_and_the_second_gets_it_once_it_is_free():
     assert node.wait(0) == {A: {"y": ""}} and not list(node.inventory.problems())
 
 
+def test_two_devices_with_one_key_are_a_problem():
+    node = Node()
+    node.report("one", offer(A, Device("tty0", "card", "tty0")))
+    node.report("two", offer(A, Device("tty0", "card", "tty0")))
+    assert not list(node.inventory.problems())  # One card passes from a unit to another.
+    node.report("two", offer(A, Device("tty1", "card", "tty1")))
+    assert list(node.inventory.problems()) == [
+        f"{A}: tty0 and tty1 share the key card, so only one is listed"
+    ]
+    node.inventory.remove_unit("one", 0)
+    assert node.wait(0) == {A: {"tty1": ""}} and not list(node.inventory.problems())
+
+
 def test_a_change_costs_only_its_own_device(monkeypatch):
     node, keys, judged, judge = Node(), [f"vf{n}" for n in range(1000)], [], module.judge
     node.report("card", offer(A, *keys))
