@@ -72,7 +72,8 @@ class DeviceKind(NamedTuple):
     name: str
     # This is the field's value while the config has no table of any kind. None leaves the kind off.
     default: Table | tuple[Table, ...] | None
-    # This names the scanner's unit, and every unit beneath it is called "<unit>/...". It is stored.
+    # This names the scanner's unit, and is stored. Calling the units beneath it "<unit>/..." keeps
+    # their names apart from other kinds'.
     unit: str
     scanner: str
     # This returns the scanner's spec, or None or () for no scanner. Its second argument is False if

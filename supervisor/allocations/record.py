@@ -52,7 +52,8 @@ class Allocations:
         self._kubelet = events.KubeletSeen("", now)
         self._started, self._answered_at = now, -math.inf
         self._has_read_checkpoint = False
-        # It has, by resource and pod, the listed IDs and the pod's own grants that explained them.
+        # It has, by resource and pod, the IDs that PodResources listed and the IDs of the pod's
+        # grants, if those covered them all. Comparing thousands again would slow each admission.
         self._explained: dict[tuple[str, str], object] = {}
         for claim in claims:
             self._set_claim(claim.ref.uid, claim.in_boot(boot_id))

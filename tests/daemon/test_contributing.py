@@ -57,12 +57,19 @@ def test_it_is_served_judged_and_replayed(source, daemon, kubelet, host, folder)
     ]
 
 
+def test_it_says_why_it_serves_nothing(source, daemon):
+    daemon.configure('[tpm]\nexclude = ["tpmrm0", "tpmrm1"]')
+    shown = daemon.cli("discover").stdout
+    assert "example.com/tpm: 0 of 0 Healthy" in shown and "it is in [tpm] exclude" in shown
+
+
 @pytest.mark.parametrize(
     ("file", "old", "new", "complaint"),
     [
         ("proto/kinds/__init__.py", " tpm.KIND,", "", "tpm has no entry in KINDS"),
         ("proto/kinds/tpm.py", "files=(),", "", "missing 1 required positional argument: 'files'"),
-        ("workers/tpm/chip.py", "KIND.name", '"chip"', "the kind chip, which is not in KINDS"),
+        ("workers/tpm/scanner.py", "KIND.name", '"chip"', "the kind chip, which is not in KINDS"),
+        ("workers/tpm/chip.py", "key=name", 'key="tpm"', "tpmrm0 and tpmrm1 share the key tpm"),
     ],
 )
 def test_what_is_forgotten_fails_loudly(source, daemon, file, old, new, complaint):

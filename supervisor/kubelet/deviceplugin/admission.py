@@ -104,7 +104,7 @@ class Admissions:
     async def _ask_delegate(self, ids: Sequence[str]) -> _Decision:
         listed, resource = self.listed, self.listed.resource
         pods, self.kubelet_pods = self.kubelet_pods, None
-        picked = listed.pick(ids, check_health=False)
+        picked = listed.pick(ids)
         devices = {key: listed.snapshot.by_key[key].device for key in picked}
         holdings = await self._backend.checkpoint.holdings_now(resource.id)
         admission = Admission(sum(picked.values()), holdings, pods)

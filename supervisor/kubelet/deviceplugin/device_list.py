@@ -65,21 +65,26 @@ class DeviceList:
         )
         return DeviceList(Snapshot(last.resource, entries, self.snapshot.held))
 
-    def pick(self, ids: Iterable[str], *, check_health: bool = True) -> dict[str, int]:
+    def pick(
+        self,
+        ids: Iterable[str],
+    ) -> dict[str, int]:
         """Return how many of the IDs fall on each device, by key, or raise Refusal."""
+        # A delegate chooses the devices itself, so the health and place of the IDs do not matter.
+        as_named = not self.resource.delegate
         picked: dict[str, int] = {}
         for device_id in dict.fromkeys(ids):
             run = self.ids.find(device_id)
             if not run:
                 raise Refusal(f"{self.resource.name}: unknown device {device_id[:100]!r}")
-            if run.reason and (check_health or run.retired):
+            if run.reason and (as_named or run.retired):
                 raise self.unhealthy(device_id, run.reason)
             if not self.resource.bundle:
                 key = self.snapshot.by_id[run.stem].device.key
                 picked[key] = picked.get(key, 0) + 1
         if self.resource.bundle:
             return self.snapshot.members()
-        if self.resource.placement == "single" and len(picked) > 1 and check_health:
+        if self.resource.placement == "single" and len(picked) > 1 and as_named:
             raise self._spanning(picked)
         count = sum(picked.values()) if self.resource.one_unit_only else 1
         if count > 1 and any(self.snapshot.by_key[key].device.units for key in picked):

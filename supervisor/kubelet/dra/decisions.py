@@ -28,7 +28,8 @@ def prepare(
 ) -> Claim:
     """Return the claim with its devices, or raise Refusal.
 
-    A claim keeps what it already has, through a fault, a drain and any change of the config.
+    A claim keeps what it already has through a fault, a drain and any change of the config, since
+    its pod may be running. After a reboot or an Unprepare, its devices are checked again.
     """
     earlier = claims.get(ref.uid) or Claim(ref)
     had = _kept(earlier, allocated, catalog)
@@ -69,8 +70,8 @@ def _new(
     choice: Choice, claim: Claim, others: Sequence[Claim], catalog: Catalog
 ) -> list[ClaimedDevice]:
     """Return the devices for one choice. `claim` has those of the choices before it."""
-    # The scheduler frees the device of a pod that is deleted by force while it still runs, and it
-    # knows nothing of CPUs that are held under the name of another form.
+    # The scheduler can give out what is held. It frees the device of a pod that is deleted by force
+    # while it still runs, and it does not know that a CPU and the block that has it are the same.
     held = [] if choice.admin else [(c, d) for c in (*others, claim) for d in c.held]
     by_hardware = {key: holder for holder, device in held for key in device.share.hardware}
     if item := catalog.items.get(choice.device):
@@ -149,14 +150,17 @@ def renewal(claim: Claim, catalog: Catalog, is_stale: IsStale) -> ClaimRenewed:
 def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> ClaimedDevice:
     """Return the device with the nodes that its card has now.
 
-    Its variables change only if it is stale or `moved`.
+    A container that restarts gets this grant, so it keeps its variables wherever they still hold.
+    They are renewed in two cases: the grant is `stale`, as after a reboot, or the card has `moved`,
+    which means that it has other nodes or names in this boot.
     """
     found = catalog.find(device.share.key, device.resource)
     if not found or found[1].starting:
-        return device
+        return device  # Nothing newer is known of it.
     resource, entry = found
     now = entry.device
     if entry.faulty and not now.grant.nodes and (device.stale or device.grant.nodes):
+        # The card has lost its nodes, and they may be another card's by now.
         return replace(device, stale=True)
     if now.hardware != device.share.hardware:
         # A CPU is offered with other siblings by now. It has no nodes that could have changed.

@@ -9,7 +9,7 @@ from devwarden.supervisor.kubelet.dra.catalog import Catalog
 
 
 class DeviceHealth(NamedTuple):
-    """Of one device. `healthy` is None while nothing watches it."""
+    """This is one device's health. `healthy` is None while nothing watches the device."""
 
     healthy: bool | None
     reason: str = ""

@@ -42,10 +42,10 @@ class Preparer(Struct):
     # These new claims have yet to reach the disk.
     _unstored: set[str] = field(default_factory=set)
 
-    async def prepare(self, ref: ClaimRef, patience: float) -> Claim:
+    async def prepare(self, ref: ClaimRef, limit: float) -> Claim:
         """Return the claim once it is stored and its spec is written, or raise Refusal."""
         # 1. Fetch the claim, and check its devices.
-        claim = await self._decide(ref, patience)
+        claim = await self._decide(ref, limit)
 
         # 2. Record it. Its devices are held from here on, even if a later step fails.
         self._unstored &= self.record.claims.keys()
@@ -68,7 +68,7 @@ class Preparer(Struct):
         return claim
 
     async def unprepare(self, uid: str) -> None:
-        """Mark the claim. This asks nobody and cannot fail, since the pod cannot end before it."""
+        """Mark the claim. It never fails, since the kubelet would keep the pod Terminating."""
         self.refusals.pop(uid, None)
         if uid in self.record.claims:
             self.record.apply(ClaimUnprepared(uid))
@@ -77,11 +77,11 @@ class Preparer(Struct):
             # If the mark is lost, the claim ends when its pods' folders go.
             await write_failure(self.files.save_claims(), BRIEF)
 
-    async def _decide(self, ref: ClaimRef, patience: float) -> Claim:
+    async def _decide(self, ref: ClaimRef, limit: float) -> Claim:
         """Keep trying, since most refusals pass: the API server restarts, or a link comes up."""
         record, allocated, why = self.record, None, "the API server has not answered"
         with suppress(TimeoutError):
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(limit):
                 while not (allocated := (answer := await self.fetch(FetchClaim(ref))).claim):
                     why = self.refusals[ref.uid] = f"cannot read it: {answer.refusal}"
                     await asyncio.sleep(4 * RETRY)

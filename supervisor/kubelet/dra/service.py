@@ -22,7 +22,7 @@ PLUGIN = "v1.DRAPlugin"
 HEALTH = ("v1alpha1.DRAResourceHealth", "v1.DRAResourceHealth")
 # Prepare keeps trying for this many seconds. The kubelet gives it 45, and after an error takes over
 # a minute to call again.
-PATIENCE = 30.0
+PREPARE_LIMIT = 30.0
 # The health is repeated after this many seconds, since the kubelet forgets it after 30.
 RESEND = 10.0
 _HEALTH_CODES = {
@@ -68,14 +68,14 @@ class Service:
                 wake.set()
 
     async def _prepare(self, refs: list[ClaimRef], context: Context) -> bytes:
-        patience = min(PATIENCE, (context.time_remaining() or 2 * PATIENCE) * 2 / 3)
-        results = await asyncio.gather(*(self._prepare_one(ref, patience) for ref in refs))
+        limit = min(PREPARE_LIMIT, (context.time_remaining() or 2 * PREPARE_LIMIT) * 2 / 3)
+        results = await asyncio.gather(*(self._prepare_one(ref, limit) for ref in refs))
         claims = {ref.uid: result for ref, result in zip(refs, results, strict=True)}
         return api.PrepareResponse(claims=claims).SerializeToString()
 
-    async def _prepare_one(self, ref: ClaimRef, patience: float) -> api.PrepareResponse.Result:
+    async def _prepare_one(self, ref: ClaimRef, limit: float) -> api.PrepareResponse.Result:
         try:
-            claim = await self._preparer.prepare(ref, patience)
+            claim = await self._preparer.prepare(ref, limit)
         except Refusal as refusal:
             self.latencies[0].refusals += 1
             self._preparer.refusals[ref.uid] = str(refusal)
