@@ -273,22 +273,18 @@ class NvidiaCardWorker(Worker[CardSpec]):
         location = sysfs.location(monitor.function(card))
         far_ends = () if part else tuple(filter(None, monitor.vitals.links.values()))
         location = replace(location, peers=far_ends, parent=card.uuid if part else location.parent)
-        divided = monitor.instances is not None and not part
-        table, peering = spec.table, self.fact(GpuPeering)
-        of_peers = [*peers.findings(card.address, monitor.others(), peering, table.rules)]
-        fault = health.summed((monitor.fault(part), *of_peers))
-        fault = HealthFinding("fail", _MIG) if divided else fault
-        unwatched = [_UNWATCHED] if self._closed_for_reset else []
+        findings, peering = [*monitor.findings(part)], self.fact(GpuPeering)
+        findings += peers.findings(card.address, monitor.others(), peering, spec.table.rules)
+        if self._closed_for_reset:
+            findings.append(HealthFinding("warn", _UNWATCHED))
+        if divided := monitor.instances is not None and not part:
+            findings = [HealthFinding("fail", _MIG), *(f for f in findings if f.action == "warn")]
         device = replace(
-            device,
+            health.judged(device, findings),
             attributes=monitor.features.added_to(device.attributes),
-            fault=fault.text,
-            remedy=fault.remedy,
-            useless=fault.useless,
             reset=monitor.reset_scope(card),
             set_aside=divided,
             withheld=self.spec.delivery.withheld,
-            warnings=(*monitor.warnings(part), *health.warnings(of_peers), *unwatched),
             # A NUMA hint would describe the kubelet's pick, which the scheduler's replaces.
             location=replace(location, numa=None) if offers.scheduled(spec) else location,
         )

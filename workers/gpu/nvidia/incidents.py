@@ -3,11 +3,12 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from devwarden.proto.kernel_log import KernelEvent
 from devwarden.proto.settings import Nvidia
 from devwarden.workers.gpu.nvidia import catalogue, xids
+from devwarden.workers.gpu.nvidia.catalogue import FATAL_SXIDS
 from devwarden.workers.gpu.nvidia.losses import Losses
 from devwarden.workers.gpu.nvidia.memo import Memo
 from devwarden.workers.gpu.nvidia.nvml import CardReading
@@ -40,38 +41,29 @@ class Incidents:
     def has_fatal_xid(self) -> bool:
         return any(entry.is_fatal(self.table) for entry in self.xids)
 
-    def fault(
+    def findings(
         self, spared: Collection[int] = (), *, before_ampere: bool = False, repairs: bool = False
-    ) -> HealthFinding:
-        """Sum up the faults. The XIDs of the `spared` GPU instances do not count."""
-        now, records = _now(), self._xids_without(spared)
-        faults = [
-            xids.fault(records, self.table, now, before_ampere=before_ampere, repairs=repairs),
-            self.losses.fault(self.table.xid_hold, now),
-        ]
-        if fatal := ", ".join(str(code) for code in self.sxids if code in catalogue.FATAL_SXIDS):
+    ) -> Iterator[HealthFinding]:
+        """Yield the faults and the warnings. XIDs of the `spared` GPU instances do not count."""
+        now, records = _now(), tuple(entry for entry in self.xids if entry.instance not in spared)
+        yield xids.fault(records, self.table, now, before_ampere=before_ampere, repairs=repairs)
+        yield from (HealthFinding("warn", text) for text in xids.warnings(records, self.table, now))
+        yield self.losses.fault(self.table.xid_hold, now)
+        if fatal := ", ".join(str(code) for code in self.sxids if code in FATAL_SXIDS):
             # No card's reset reaches the switch, and a job on one card may not need the switch.
             text = f"fatal SXid {fatal} on an NVSwitch; {health.advice(_RESET_FABRIC, repairs)}"
-            faults.append(HealthFinding("fail", text, "reboot"))
-        return health.summed(faults)
-
-    def warnings(self, spared: Collection[int] = ()) -> list[str]:
-        warnings = xids.warnings(self._xids_without(spared), self.table, _now())
-        fatal = catalogue.FATAL_SXIDS
-        if minor := ", ".join(str(code) for code in self.sxids if code not in fatal):
-            warnings.append(f"SXid {minor} on an NVSwitch; see the log of nvidia-fabricmanager")
-        return warnings
-
-    def _xids_without(self, instances: Collection[int]) -> tuple[xids.XidRecord, ...]:
-        return tuple(entry for entry in self.xids if entry.instance not in instances)
+            yield HealthFinding("fail", text, "reboot")
+        if minor := ", ".join(str(code) for code in self.sxids if code not in FATAL_SXIDS):
+            text = f"SXid {minor} on an NVSwitch; see the log of nvidia-fabricmanager"
+            yield HealthFinding("warn", text)
 
     def hear_event(self, xid: int, instance: int | None) -> bool:
         """Take an XID from NVML. Return whether that must be stored at once."""
         self._from_nvml[xid] += 1
-        before = len(self.xids), self.fault()
+        before = len(self.xids), health.summed(self.findings())
         if xids.counts(xid, self.table):
             self.xids = xids.record(self.xids, xid, instance, self.table, _now())
-        return (len(self.xids), self.fault()) != before
+        return (len(self.xids), health.summed(self.findings())) != before
 
     def hear_line(self, line: KernelEvent, instance: int | None, reading: CardReading) -> None:
         """Take an XID from the kernel's log, or its word that the card has fallen off the bus."""
@@ -110,7 +102,7 @@ class Incidents:
         self.sxids = {
             code: at
             for code, at in self.sxids.items()
-            if not off and (code in catalogue.FATAL_SXIDS or now < at + xids.WARNS_FOR)
+            if not off and (code in FATAL_SXIDS or now < at + xids.WARNS_FOR)
         }
 
     def keep_instances(self, instances: Collection[int]) -> None:

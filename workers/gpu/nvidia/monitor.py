@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 
@@ -144,14 +145,22 @@ class CardMonitor:
         if (old.strategy, old.disable_healthchecks) != (table.strategy, table.disable_healthchecks):
             self.close()
 
-    def fault(self, instance: Instance | None = None) -> HealthFinding:
-        """Sum up the faults of the card, or of one of its instances."""
+    def findings(self, instance: Instance | None = None) -> Iterator[HealthFinding]:
+        """Yield the faults and the warnings of the card, or of one of its instances."""
         if self.table.disables("all"):
-            return NO_FAULT
-        refusal = HealthFinding("fail", self.refused.get(instance.number, "") if instance else "")
+            return
+        yield self.probe_fault()
+        yield from (HealthFinding("warn", text) for text in self.reading.warnings)
+        yield from (each for each in (*self._quick, *self._slow) if each.action == "warn")
+        if instance and instance.number in self.refused:
+            yield HealthFinding("fail", self.refused[instance.number])
         spared, is_old = self._other_instances(instance), self.features.before_ampere
-        past = self.incidents.fault(spared, before_ampere=is_old, repairs=self._worker.host.repairs)
-        return health.summed((self.probe_fault(), refusal, past, *self._kernel.findings))
+        repairs = self._worker.host.repairs
+        yield from self.incidents.findings(spared, before_ampere=is_old, repairs=repairs)
+        yield from self._kernel.findings
+
+    def fault(self, instance: Instance | None = None) -> HealthFinding:
+        return health.summed(self.findings(instance))
 
     def is_useless(self) -> bool:
         """Return whether the card, or else every one of its instances, is of no use."""
@@ -169,11 +178,6 @@ class CardMonitor:
         far_ends = self.history.nvlinks.links.values()
         peers = links.reset_peers(own, far_ends, self.others()) if own else ()
         return ResetScope(card.address, tuple(sorted(peers)), card.uuid)
-
-    def warnings(self, instance: Instance | None = None) -> tuple[str, ...]:
-        warned = health.warnings((*self._quick, *self._slow, *self._kernel.findings))
-        warned += self.incidents.warnings(self._other_instances(instance))
-        return () if self.table.disables("all") else (*self.reading.warnings, *warned)
 
     def look_from_outside(self) -> None:
         """See what can be seen of a card that is in use while NVML must stay closed on it."""
