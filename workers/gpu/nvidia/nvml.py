@@ -1,7 +1,7 @@
 """An NVML session on one card: its identity, faults and events. Any call can block."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -63,21 +63,22 @@ class Event(NamedTuple):
     instance: int | None = None
 
 
-def _shut_down() -> None:
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlShutdown()
-
-
 def _register(card: Any, events: Any, kinds: int) -> bool:
     pynvml.nvmlDeviceRegisterEvents(card, kinds, events)
     return True
 
 
-def _initialise() -> None:
+@contextmanager
+def _initialised() -> Iterator[None]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         raise StartError(error.value) from error
+    try:
+        yield
+    finally:
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlShutdown()
 
 
 def recovery_fault(action: int | None) -> HealthFinding:
@@ -88,8 +89,7 @@ def recovery_fault(action: int | None) -> HealthFinding:
 def without_peer_access(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
     """Return those pairs of PCI addresses between which NVLink peer-to-peer does not work."""
     no_objection = None, pynvml.NVML_P2P_STATUS_OK, pynvml.NVML_P2P_STATUS_UNKNOWN
-    _initialise()
-    try:
+    with _initialised():
         addresses = sorted({each for pair in pairs for each in pair})
         cards = {each: pynvml.nvmlDeviceGetHandleByPciBusId(each) for each in addresses}
         status = partial(if_known, pynvml.nvmlDeviceGetP2PStatus)
@@ -99,17 +99,12 @@ def without_peer_access(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str
             for one, other in pairs
             if status(cards[one], cards[other], over_nvlink) not in no_objection
         ]
-    finally:
-        _shut_down()
 
 
 def count() -> int:
     """Count the cards. According to NVML, neither of these calls initialises one."""
-    _initialise()
-    try:
+    with _initialised():
         return int(pynvml.nvmlDeviceGetCount())
-    finally:
-        _shut_down()
 
 
 class NvmlSession:
@@ -118,21 +113,19 @@ class NvmlSession:
     def __init__(self, locator: str | int) -> None:
         self._locator = locator
         self._events: Any = None
-        _initialise()
-        try:
+        with ExitStack() as opened:
+            opened.enter_context(_initialised())
             # Lookup by UUID would initialise the other cards as it searches.
             self.card = (
                 pynvml.nvmlDeviceGetHandleByIndex(locator)
                 if isinstance(locator, int)
                 else pynvml.nvmlDeviceGetHandleByPciBusId(locator)
             )
-        except pynvml.NVMLError:
-            _shut_down()
-            raise
+            self._opened = opened.pop_all()
 
     def close(self) -> None:
         self._free_events()
-        _shut_down()
+        self._opened.close()
 
     def identify(self, with_memory: bool) -> Identity:
         card, locator = self.card, self._locator
