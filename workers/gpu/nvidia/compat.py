@@ -91,9 +91,7 @@ def read(path: str, text: str, table: Nvidia) -> PluginConfig:
         *_unsupported(slices, "renameByDefault", "failRequestsGreaterThanOne", "resources"),
     ]
     if (strategy := flags.get("migStrategy")).text() and table.strategy == "whole":
-        match strategy.choice("none", "single", "mixed"):
-            case "none" | "single" | "mixed" as chosen:
-                table = replace(table, mig_strategy=chosen)
+        table = replace(table, mig_strategy=strategy.choice("none", "single", "mixed"))
     if (nodes := plugin.get("passDeviceSpecs")).text():
         table = replace(table, device_nodes=nodes.flag())
     if (only_one := slices.get("failRequestsGreaterThanOne")).text():
