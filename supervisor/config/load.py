@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from devwarden.proto.files.documents import MAX_BYTES, BadFile, find_files, read_text
 from devwarden.proto.flags import DEFAULT_CONFIG
 from devwarden.proto.kinds import KINDS
-from devwarden.proto.settings import Paths, Settings, StaticPodSettings, Table
+from devwarden.proto.settings import Paths, Settings, StaticPodSettings
 from devwarden.supervisor.config import overrides, toml_file
-from devwarden.supervisor.config.schema import BadKey, changed, convert
+from devwarden.supervisor.config.schema import BadKey, convert
 
 # This limits all the TOML files together.
 MAX_TOTAL_BYTES = 2 * MAX_BYTES
@@ -79,10 +80,9 @@ def salvage_paths(flags: Mapping[str, Any]) -> Paths:
         for file in _toml_paths(flags):
             for key, value in _written_paths(file):
                 with suppress(BadKey):
-                    one = {key: value}
-                    paths = _merge(paths, convert(Paths, one, "", os.path.dirname(file)), one)
+                    paths = convert(Paths, {key: value}, folder=os.path.dirname(file), old=paths)
     given = ((name, overrides.given(flags, name)) for name in paths.__struct_fields__)
-    return changed(paths, **{name: os.path.abspath(each.value) for name, each in given if each})
+    return replace(paths, **{name: os.path.abspath(each.value) for name, each in given if each})
 
 
 def require_host_root(paths: Paths) -> None:
@@ -140,24 +140,10 @@ def _from_toml(texts: Mapping[str, str]) -> Settings:
     for path, text in texts.items():
         try:
             tables = toml_file.parse(path, text)
-            settings = _merge(
-                settings, convert(Settings, tables, "", os.path.dirname(path)), tables
-            )
+            settings = convert(Settings, tables, folder=os.path.dirname(path), old=settings)
         except (BadKey, ValueError) as error:
             raise BadFile(path, str(error)) from None
     return settings
-
-
-def _merge(old: Any, new: Any, written: Any) -> Any:
-    """Lay what a later file wrote over the earlier ones: keys replace, [[tables]] add up."""
-    if isinstance(new, tuple) and new and isinstance(new[0], Table):
-        return old + new
-    if old is None or not isinstance(written, dict):
-        return new
-    if isinstance(new, dict):
-        return old | new
-    merged = {key: _merge(getattr(old, key), getattr(new, key), written[key]) for key in written}
-    return changed(old, **merged)
 
 
 def _lacking(settings: Settings) -> str:
@@ -175,10 +161,10 @@ def _lacking(settings: Settings) -> str:
 def _with_machines_defaults(settings: Settings) -> Settings:
     real = settings.paths.is_real_root
     usual_root = os.path.dirname(settings.paths.plugin_dir) if real else ""
-    node = changed(
+    node = replace(
         settings.node,
         name=settings.node.name or socket.gethostname().lower(),
         kubelet_root=settings.node.kubelet_root or usual_root,
     )
     static_pods = settings.static_pods or StaticPodSettings(enabled=real)
-    return changed(settings, node=node, static_pods=static_pods)
+    return replace(settings, node=node, static_pods=static_pods)

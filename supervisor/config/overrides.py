@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from devwarden.proto.flags import (
     FLAG_DEFAULTS,
     FLAG_FILES,
@@ -13,7 +15,7 @@ from devwarden.proto.flags import (
     variables_of,
 )
 from devwarden.proto.settings import Settings
-from devwarden.supervisor.config.schema import BadKey, changed, convert, field_types
+from devwarden.supervisor.config.schema import BadKey, convert, field_types
 
 
 class Given(NamedTuple):
@@ -42,7 +44,7 @@ def apply(settings: Settings, flags: Mapping[str, Any], text_of: Callable[[str],
         if value and (name in FLAGS or table in by_table or getattr(settings, table)):
             by_table.setdefault(table, {})[field] = value
     tables = {name: _overridden(settings, name, values) for name, values in by_table.items()}
-    return changed(settings, **tables)
+    return replace(settings, **tables)
 
 
 def _overridden(settings: Settings, name: str, values: Mapping[str, Given]) -> Any:
@@ -53,7 +55,7 @@ def _overridden(settings: Settings, name: str, values: Mapping[str, Given]) -> A
     for key, (text, source) in values.items():
         value = convert(field_types(type(table))[key], text, source)
         try:
-            table = changed(table, **{key: value})
+            table = replace(table, **{key: value})
         except ValueError as error:
             raise BadKey(source, str(error)) from None
     return (table, *tables[1:]) if isinstance(tables, tuple) else table
