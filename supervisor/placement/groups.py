@@ -23,14 +23,6 @@ class Advice(Struct, frozen=True):
     joint: bool
 
 
-class GroupGrant(Struct, frozen=True):
-    """A container was given this of one resource."""
-
-    role: Role | None
-    ids: tuple[str, ...]
-    keys: tuple[str, ...]
-
-
 class Group(Struct):
     """A group has one container's calls, by resource. They name no pod, and come one at a time."""
 
@@ -40,13 +32,15 @@ class Group(Struct):
     # Joint placement was on.
     joint: bool = True
     advice: dict[ResourceId, Advice] = field(default_factory=dict)
-    granted: dict[ResourceId, GroupGrant] = field(default_factory=dict)
+    # The container was granted so many IDs, and the devices with these keys.
+    sizes: dict[ResourceId, int] = field(default_factory=dict)
+    keys: dict[Role, list[str]] = field(default_factory=dict)
     # The kubelet has shown the IDs of the pods with these UIDs to be free.
     ended: set[str] = field(default_factory=set)
 
     def takes(self, resource: ResourceId, stamp: object, now: float) -> bool:
         recent = now < self.last_call + GROUP_LIMIT
-        return recent and stamp == self.stamp and resource not in self.granted
+        return recent and stamp == self.stamp and resource not in self.sizes
 
 
 class RequestHistory:
@@ -56,12 +50,10 @@ class RequestHistory:
         self._seen: dict[tuple[ResourceId, int], deque[set[Role]]] = {}
 
     def learn(self, group: Group) -> None:
-        roles = {each.role for each in group.granted.values() if each.role}
-        for resource, each in group.granted.items():
-            request = resource, len(each.ids)
+        for request in group.sizes.items():
             if request not in self._seen and len(self._seen) >= _KINDS_OF_REQUEST:
                 del self._seen[next(iter(self._seen))]
-            self._seen.setdefault(request, deque(maxlen=ENOUGH_REQUESTS)).append(roles)
+            self._seen.setdefault(request, deque(maxlen=ENOUGH_REQUESTS)).append(set(group.keys))
 
     def unwanted(self, resource: ResourceId, size: int) -> set[Role]:
         """Return the roles that none of the last few containers with this request asked for."""

@@ -10,11 +10,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-from devwarden.proto.devices import Role
+from devwarden.proto.devices import ROLES, Role
 from devwarden.proto.grouping import grouped
 from devwarden.supervisor.placement import gpus
 from devwarden.supervisor.placement.gpus import Context
-from devwarden.supervisor.placement.machine import Area, Rank, areas_of, common_depth
+from devwarden.supervisor.placement.machine import Area, Machine, Rank, areas_of, common_depth
 from devwarden.supervisor.placement.policies import Candidate, nearest
 from devwarden.supervisor.placement.room import FreeDevices
 
@@ -24,47 +24,51 @@ def _keys(candidates: Sequence[Candidate]) -> list[str]:
 
 
 class Joint:
-    """This chooses devices for one container. Each `choose_` method is a `policies.Chooser`."""
+    """This class chooses one container's devices of one role."""
 
     def __init__(
-        self, room: FreeDevices, has: Mapping[Role, list[str]], unwanted: set[Role]
+        self, room: FreeDevices, role: Role, has: Mapping[Role, list[str]], unwanted: set[Role]
     ) -> None:
         """`has` is what the container was granted. Similar ones never asked for `unwanted`."""
         self._room, self._machine = room, room.machine
-        self._has, self._unwanted = has, unwanted
+        self._role, self._has, self._unwanted = role, has, unwanted
         self._nodes = frozenset(self._machine.nodes(key for keys in has.values() for key in keys))
 
+    @classmethod
+    def alone(cls, machine: Machine, role: Role) -> "Joint":
+        """Give the other roles no say: nothing of them is free, granted or wanted."""
+        nothing: dict[Role, list[str]] = {each: [] for each in ROLES}
+        return cls(FreeDevices(machine, nothing), role, nothing, set(ROLES))
+
     @property
-    def has_a_place(self) -> bool:
-        """Return whether HCAs have anything to be near, which then outweighs their load."""
-        return any(self._has.values()) or bool(self._expects("gpu", 1) and self._room.free["gpu"])
+    def goes_by_load(self) -> bool:
+        """Return whether the least used devices come first. Nearness outweighs an HCA's load."""
+        gpus_follow = self._expects("gpu", 1) and self._room.free["gpu"]
+        return self._role != "hca" or not (any(self._has.values()) or gpus_follow)
 
-    def choose_gpus(
+    def choose(self, free: list[Candidate], need: int, held: list[Candidate]) -> list[Candidate]:
+        """This is a `policies.Chooser`."""
+        if self._role == "gpu":
+            others = [*self._has["gpu"], *_keys(held)]
+            context = self._gpu_context(need + len(others))
+            chosen = gpus.choose(self._room, _keys(free), need, others, context)
+            return [candidate for candidate in free if candidate.device.key in chosen]
+        if self._role == "hca" and self._machine.keys["gpu"]:
+            return self._beside_gpus(free, need, held)
+        return self._by_node(free, need, held)
+
+    def _beside_gpus(
         self, free: list[Candidate], need: int, held: list[Candidate]
     ) -> list[Candidate]:
-        others = [*self._has["gpu"], *_keys(held)]
-        context = self._gpu_context(need + len(others))
-        chosen = gpus.choose(self._room, _keys(free), need, others, context)
-        return [candidate for candidate in free if candidate.device.key in chosen]
-
-    def choose_hcas(
-        self, free: list[Candidate], need: int, held: list[Candidate]
-    ) -> list[Candidate]:
-        if not self._machine.keys["gpu"]:
-            return self._by_node("hca", free, need, held)
+        """Choose HCAs for the GPUs that the container has, or is likely to get."""
         own = [*self._has["hca"], *_keys(held)]
         if not self._nodes and self._expects("gpu", 1):
             free = self._least_used_near_gpus(free, need)
         served = self._has["gpu"] or self._likely_gpus(free, need, own)
         if not served and not self._nodes and not own:
             spare = [c for c in free if not self._near_free_gpu(self._machine.paths[c.device.key])]
-            return self._by_node("hca", spare if len(spare) >= need else free, need, held)
+            return self._by_node(spare if len(spare) >= need else free, need, held)
         return self._near(served, free, need, own)
-
-    def choose_cpus(
-        self, free: list[Candidate], need: int, held: list[Candidate]
-    ) -> list[Candidate]:
-        return self._by_node("cpu", free, need, held)
 
     def _expects(self, role: Role, guess: float) -> int:
         """Return how many the container will probably still ask for."""
@@ -158,9 +162,7 @@ class Joint:
             take(chosen[-1].device.key)
         return chosen
 
-    def _by_node(
-        self, role: Role, free: list[Candidate], need: int, held: list[Candidate]
-    ) -> list[Candidate]:
+    def _by_node(self, free: list[Candidate], need: int, held: list[Candidate]) -> list[Candidate]:
         """Choose devices that need only be on the right NUMA nodes."""
         machine = self._machine
         by_node = grouped(free, lambda candidate: machine.places[candidate.device.key].numa)
@@ -170,7 +172,7 @@ class Joint:
         if not weights:
             cores = {n: _cores_needed(by_node[n], need) for n in sizes if sizes[n] >= need}
             whole = [node for node in cores if cores[node] == min(cores.values())]
-            if roomiest := self._roomiest(role, whole):
+            if roomiest := self._roomiest(whole):
                 return _least_used([c for node in roomiest for c in by_node[node]], need, held)
             weights = self._fewest_nodes(sizes, need)
         threads = max(Counter(candidate.core for candidate in free).values())
@@ -184,9 +186,9 @@ class Joint:
             )
         return chosen
 
-    def _roomiest(self, role: Role, nodes: list[int]) -> list[int]:
+    def _roomiest(self, nodes: list[int]) -> list[int]:
         """Return the nodes with most free of the other roles, or least if none is wanted."""
-        room, machine = self._room, self._machine
+        room, machine, role = self._room, self._machine, self._role
         wanted = any(self._expects(other, 1) for other in machine.keys if other != role)
 
         def room_on(node: int) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ STAY = "exec sleep 1d"
 # Notes each call for advice and each grant, with the checkpoint's stamp at that moment.
 TRACE = """
 import json
-from devwarden.supervisor.placement.placer import Placer, Question
+from devwarden.supervisor.placement.placer import Placer
 
 def traced(kind, method, describe):
     def call(self, *arguments):
@@ -26,9 +26,9 @@ def traced(kind, method, describe):
 def at(snapshot, *rest):
     return {"resource": snapshot.resource.name, "stamp": str(rest[-2])}
 
-Placer.question = traced("advise", Placer.question, at)
+Placer.advise = traced("advise", Placer.advise, at)
 Placer.granted = traced("grant", Placer.granted, at)
-Question.answer = traced("offer", Question.answer, lambda free, must, size: {"free": list(free)})
+Placer.advise = traced("offer", Placer.advise, lambda _, free, *rest: {"free": list(free)})
 """
 
 

@@ -20,7 +20,7 @@ from devwarden.supervisor.kubelet.checkpoint_tracker import CheckpointTracker
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList
 from devwarden.supervisor.kubelet.pod_resources import PodResources
 from devwarden.supervisor.kubelet.refusal import Refusal
-from devwarden.supervisor.placement.placer import Placer, Question
+from devwarden.supervisor.placement.placer import Placer
 from devwarden.supervisor.system.schedule import Schedule
 
 KEPT_DECISIONS = 256
@@ -127,11 +127,10 @@ class Admissions:
 
     async def advise(self, request: bytes) -> bytes:
         """Answer GetPreferredAllocation."""
-        tracker, placer = self._backend.checkpoint, self._backend.placer
+        tracker = self._backend.checkpoint
         keys = await self._delegates_choice(request) if self.listed.resource.delegate else ()
         await tracker.catch_up(stamp := tracker.stamp())
-        question = placer.question(self.listed.snapshot, stamp, time.monotonic())
-        return _preferences(self.listed, question, request, keys)
+        return _preferences(self.listed, self._backend.placer, request, keys, stamp)
 
     async def _delegates_choice(self, request: bytes) -> tuple[str, ...]:
         """Return the keys of the devices that the delegate would grant, or none if it cannot say.
@@ -157,7 +156,7 @@ class Admissions:
 
 
 def _preferences(
-    listed: DeviceList, question: Question, request: bytes, keys: Sequence[str]
+    listed: DeviceList, placer: Placer, request: bytes, keys: Sequence[str], stamp: object
 ) -> bytes:
     """Advise the IDs of the devices in `keys`, as far as enough of them are on offer."""
     stems = {entry.device.id for key in keys if (entry := listed.snapshot.by_key.get(key))}
@@ -170,7 +169,8 @@ def _preferences(
         if stems:
             own = [i for i in available if i in stems or i.rstrip(DIGITS) in stems]
             available = own if len({*own, *container.must_include}) >= container.size else available
-        ids = question.answer(available, container.must_include, container.size)
+        must, size = container.must_include, container.size
+        ids = placer.advise(listed.snapshot, available, must, size, stamp, time.monotonic())
         response.containers.add(ids=ids)
     return response.SerializeToString()
 

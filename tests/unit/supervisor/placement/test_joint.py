@@ -50,8 +50,8 @@ class Node:
         given = {}
         for role, size in wanted.items():
             found, stamp = self.snapshots[role], next(stamps) if stamps else pod
-            question = self.placer.question(found, stamp, 0)
-            given[role] = ids = question._answer(self.free(role), (must or {}).get(role, []), size)
+            required = (must or {}).get(role, [])
+            given[role] = ids = self.placer.advise(found, self.free(role), required, size, stamp, 0)
             devices = {d.key: d for d in (found.find(each).device for each in ids)}
             shares = shares_of(found.resource, devices, devices)
             made = Allocation(role, tuple(sorted(ids)), shares, pod_uid=pod, container="c")
