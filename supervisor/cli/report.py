@@ -1,6 +1,5 @@
 """`devwarden report` writes one archive for a bug report. Unpacked, it is a host root."""
 
-import asyncio
 import io
 import json
 import os
@@ -11,6 +10,7 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout, suppress
 from importlib import metadata
 from pathlib import Path
@@ -36,7 +36,6 @@ from devwarden.supervisor.cli.shareable.texts import Messages
 from devwarden.supervisor.cli.survey import survey
 from devwarden.supervisor.config.load import ConfigError, load, main_path, salvage_paths
 from devwarden.supervisor.config_keeper import last_good
-from devwarden.supervisor.system.disk import SerialThread, done_within
 
 # Each other program, and reading the files that the config names, may take this many seconds.
 LIMIT = 20.0
@@ -141,13 +140,11 @@ def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
     yield "check.json", _json({"findings": findings})
     yield "discover.json", _json(found)
     yield "history.json", _json(latest.histories)
-
-    async def config_files() -> dict[str, str]:
-        reading = SerialThread("config").run(config.texts, settings, facts, scratch)
-        late = {replay.CONFIG: "# The files that the config names could not be read in time.\n"}
-        return reading.result() if await done_within(LIMIT, reading) else late
-
-    yield from asyncio.new_event_loop().run_until_complete(config_files()).items()
+    reading = ThreadPoolExecutor().submit(config.texts, settings, facts, scratch)
+    try:
+        yield from reading.result(LIMIT).items()
+    except TimeoutError:
+        yield replay.CONFIG, "# The files that the config names could not be read in time.\n"
 
 
 def _host_entries(scratch: str) -> list[Seen]:

@@ -3,10 +3,10 @@
 import errno
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import get_args
 
-from msgspec import inspect
+import msgspec
 
 from devwarden.proto.kinds import KINDS
 from devwarden.proto.problems import Kind, KindAboutNode
@@ -60,19 +60,10 @@ _PHRASES = (
     *(re.escape(os.strerror(number)) for number in errno.errorcode),
 )
 
-
-def _keys(kind: inspect.Type) -> Iterator[str]:
-    """Yield every key that the config can have."""
-    if isinstance(kind, inspect.StructType):
-        for field in kind.fields:
-            yield from (field.name, *_keys(field.type))
-    elif isinstance(kind, inspect.UnionType):
-        yield from (key for each in kind.types for key in _keys(each))
-    elif isinstance(kind, inspect.VarTupleType):
-        yield from _keys(kind.item_type)
-
-
-_KEY = rf"(?:{'|'.join(set(_keys(inspect.type_info(Settings))))})(?:\[\d{{1,3}}\])?"
+# The schema describes every table of the config, and so has every key.
+_TABLES = msgspec.json.schema(Settings)["$defs"].values()
+_KEYS = {key for table in _TABLES for key in table["properties"]}
+_KEY = rf"(?:{'|'.join(_KEYS)})(?:\[\d{{1,3}}\])?"
 _PHRASE = re.compile(
     rf"(?<=\.toml: ){_KEY}(?:\.{_KEY})*(?=[.:])|did you mean '{_KEY}'|\b(?:{'|'.join(_PHRASES)})\b"
 )
