@@ -13,7 +13,7 @@ def show_repairs(screen: Screen, repairs: Repairs) -> None:
     paused = ", and paused" if repairs.paused else ""
     screen.line(f"Repair is {_MODES[repairs.mode]}{paused}", "bold")
     if repairs.stopped:
-        screen.line(f"no repair goes on: {repairs.stopped}", "yellow", indent=2)
+        screen.notes([f"no repair goes on: {repairs.stopped}"])
     rows = [
         (c.name, c.step, age(c.since), age(c.started), c.remedy or "", " ".join(c.pods))
         for c in repairs.cards
@@ -21,9 +21,8 @@ def show_repairs(screen: Screen, repairs: Repairs) -> None:
     if rows:
         screen.table(("CARD", "STEP", "SINCE", "STARTED", "REMEDY", "PODS"), rows)
     for card in repairs.cards:
-        for verb, text in (("waits for", card.waits_for), ("would", card.plan)):
-            if text:
-                screen.line(f"{card.name}: {verb} {text}", "yellow", indent=2)
+        steps = ("waits for", card.waits_for), ("would", card.plan)
+        screen.notes(f"{card.name}: {verb} {text}" for verb, text in steps if text)
     screen.line()
 
 

@@ -16,8 +16,8 @@ from devwarden.proto import cpulist
 from devwarden.proto.text import printable
 
 WIDTH = 100
-_COLOURS = {"Healthy": "green", "ok": "green", "Unhealthy": "red", "error": "red"}
-_COLOURS |= {"Drained": "yellow", "warning": "yellow", "waiting": "yellow", "rejected": "red"}
+_COLOURS = {"Healthy": "green", "Unhealthy": "red", "Drained": "yellow"}
+_COLOURS |= {"waiting": "yellow", "rejected": "red"}
 
 
 class Screen:
@@ -33,6 +33,11 @@ class Screen:
         for part in whole.wrap(self.console, self.console.width - indent) if wrap else [whole]:
             part.rstrip()
             self.console.print(" " * indent, part, sep="", soft_wrap=True)
+
+    def notes(self, texts: Iterable[str]) -> None:
+        """Print what needs attention in the table above."""
+        for text in texts:
+            self.line(text, "yellow", indent=2)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim", show_header=any(header))

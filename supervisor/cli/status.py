@@ -44,8 +44,7 @@ def _reason(device: DeviceStatus) -> str:
 
 def show_reasons(screen: Screen, devices: Sequence[DeviceStatus], *, folded: bool) -> None:
     notes = [(d.name, text) for d in devices for text in (_reason(d), *d.warnings) if text]
-    for name, text in fold(notes) if folded else notes:
-        screen.line(f"{name}: {text}", "yellow", indent=2)
+    screen.notes(f"{name}: {text}" for name, text in (fold(notes) if folded else notes))
 
 
 def show_problems(screen: Screen, status: Status) -> None:
@@ -57,26 +56,21 @@ def show_problems(screen: Screen, status: Status) -> None:
 
 def show_containers(screen: Screen, status: Status) -> None:
     """Show the containers that have several devices."""
-    layouts = [each for each in status.containers if len(each.devices) > 1]
-    names = [f"{each.pod or each.pod_uid}/{each.container}" for each in layouts]
-    rows = [
-        (name, fold_names(each.devices), _SPREADS[each.spread], "yes" if each.aligned else "no")
-        for name, each in zip(names, layouts, strict=True)
-    ]
-    if rows:
+    several = (each for each in status.containers if len(each.devices) > 1)
+    if named := [(f"{each.pod or each.pod_uid}/{each.container}", each) for each in several]:
+        rows = [
+            (name, fold_names(each.devices), _SPREADS[each.spread], "yes" if each.aligned else "no")
+            for name, each in named
+        ]
         screen.table(("CONTAINER", "DEVICES", "LOCALITY", "ALIGNED"), sorted(rows))
-    for name, each in zip(names, layouts, strict=True):
-        if each.reason:
-            screen.line(f"{name}: {each.reason}", "yellow", indent=2)
+        screen.notes(f"{name}: {each.reason}" for name, each in named if each.reason)
 
 
 def show_claims(screen: Screen, status: Status) -> None:
     if claims := sorted(status.claims, key=lambda claim: claim.name):
         rows = [(each.name, fold_names(each.devices), " ".join(each.pods)) for each in claims]
         screen.table(("CLAIM", "DEVICES", "PODS"), rows)
-        for claim in claims:
-            if claim.reason:
-                screen.line(f"{claim.name} is not prepared: {claim.reason}", "yellow", indent=2)
+        screen.notes(f"{c.name} is not prepared: {c.reason}" for c in claims if c.reason)
         screen.line()
 
 
@@ -86,9 +80,7 @@ def _show_static_pods(screen: Screen, status: Status) -> None:
             (p.name, p.file, p.state, "yes" if p.ready else "no", str(p.restarts)) for p in pods
         ]
         screen.table(("STATIC POD", "FILE", "STATE", "READY", "RESTARTS"), rows)
-        for pod in pods:
-            if pod.reason or pod.edit:
-                screen.line(pod.describe(), "yellow", indent=2)
+        screen.notes(pod.describe() for pod in pods if pod.reason or pod.edit)
         screen.line()
 
 
@@ -131,8 +123,7 @@ def show(screen: Screen, status: Status, *, unfolded: bool = False) -> None:
         elif not resource.retired:
             screen.line("no device is offered; `devwarden discover` says why", indent=2)
         show_reasons(screen, devices, folded=folded)
-        for text in resource.retired:
-            screen.line(text, "yellow", indent=2)
+        screen.notes(resource.retired)
         if resource.pods and devices and not any(device.pods for device in devices):
             screen.line(f"held by {', '.join(resource.pods)}", indent=2)
         screen.line()
