@@ -16,7 +16,6 @@ from devwarden.proto.facts import (
     Findings,
 )
 from devwarden.proto.files.documents import closest, not_offered
-from devwarden.proto.jobs import checkers
 from devwarden.proto.problems import KindOfFile
 from devwarden.proto.settings import Dra, Settings
 from devwarden.proto.status import Status
@@ -169,7 +168,7 @@ def refused(why: str) -> list[Finding]:
 
 
 def findings(settings: Settings, status: Status, facts: Sequence[Fact]) -> list[Finding]:
-    """Return all findings, given the outcome of a survey that has run the `checkers`."""
+    """Return all findings, given the outcome of a survey that was `checking`."""
     declared = next((fact.places for fact in facts if isinstance(fact, DeclaredPlaces)), {})
     found = [fact for fact in facts if isinstance(fact, Findings)]
     on_node = [each for f in found for each in (*f.findings, *_unknown_resources(status, f))]
@@ -209,7 +208,7 @@ def main(flags: dict[str, Any]) -> int:
     except ConfigError as error:
         found = refused(str(error))
     else:
-        status, facts = survey(settings, checkers(settings))
+        status, facts = survey(settings, checking=True)
         found = [*findings(settings, status, facts), *dra_warnings.of_move(status, settings)]
     if flags["json"]:
         print_json({"findings": found})

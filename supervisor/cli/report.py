@@ -21,7 +21,6 @@ import msgspec
 
 from devwarden.proto import control
 from devwarden.proto.capture import ANSWERS, Seen
-from devwarden.proto.jobs import checkers
 from devwarden.proto.kinds import KINDS
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
@@ -122,7 +121,7 @@ def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
     messages = Messages(_users_files(flags, settings))
     # The daemon is asked first, since it shows the node before our own workers have touched it.
     live = _ask_daemon(settings.paths.run_dir)
-    found, facts = survey(settings, checkers(settings), capture=scratch)
+    found, facts = survey(settings, checking=True, capture=scratch)
     latest = found = shareable.status(found, messages)
     if isinstance(live, str):
         yield "status.txt", live + "\n"

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.atomic import replace_file
 from devwarden.proto.facts import Fact
-from devwarden.proto.jobs import KUBE, kube, runtime_for_survey
+from devwarden.proto.jobs import checkers, kube, runtime_for_survey
 from devwarden.proto.messages import Unit
 from devwarden.proto.settings import Paths, Settings
 from devwarden.proto.status import Status
@@ -39,27 +39,26 @@ TURN_LIMIT = 120.0
 
 
 def survey(
-    settings: Settings, helpers: Sequence[Unit] = (), capture: str = ""
+    settings: Settings, *, checking: bool = False, capture: str = ""
 ) -> tuple[Status, list[Fact]]:
     """Return the status that a daemon would have, and the facts that its workers would publish.
 
-    The folder `capture` is left with what the workers have read, and with their state.
+    With `checking`, the units of `devwarden check` run too. The folder `capture` is left with what
+    the workers have read, and with their state.
     """
     require_host_root(settings.paths)
     logging.disable()
-    if not any(unit.name == KUBE for unit in helpers):
-        helpers = [*helpers, *kube(settings, "look")]
-    helpers = [*helpers, *runtime_for_survey(settings)]
+    helpers = checkers(settings) if checking else kube(settings, "look")
+    helpers += runtime_for_survey(settings)
     with tempfile.TemporaryDirectory(prefix="devwarden-", ignore_cleanup_errors=True) as scratch:
         run_dir = _lasting_run_dir(settings.paths) or scratch
         # A process that outlived us with our stderr would keep a script waiting for its end.
         forkserver = Forkserver(scratch, settings)
         output = open_pipe(lambda line: print(printable(line), file=sys.stderr))
-        spawner = Spawner(run_dir, forkserver, output)
+        spawner, loop = Spawner(run_dir, forkserver, output), asyncio.new_event_loop()
         try:
-            return asyncio.new_event_loop().run_until_complete(
-                _look(settings, helpers, spawner, run_dir, capture or scratch, bool(capture))
-            )
+            loop.run_until_complete(_take_turn(run_dir))
+            return loop.run_until_complete(_look(settings, helpers, spawner, scratch, capture))
         finally:
             forkserver.stop()
 
@@ -94,15 +93,9 @@ def _copy_state(state_dir: str, scratch: str) -> None:
 
 
 async def _look(
-    settings: Settings,
-    helpers: Sequence[Unit],
-    spawner: Spawner,
-    run_dir: str,
-    scratch: str,
-    capturing: bool,
+    settings: Settings, helpers: Sequence[Unit], spawner: Spawner, scratch: str, capture: str
 ) -> tuple[Status, list[Fact]]:
-    state_dir = settings.paths.state_dir
-    await _take_turn(run_dir)
+    state_dir, scratch = settings.paths.state_dir, capture or scratch
     copied = await done_within(PATIENCE, SerialThread("state").run(_copy_state, state_dir, scratch))
     paths = replace(settings.paths, state_dir=scratch, run_dir=scratch)
     parts = await assemble(settings := replace(settings, paths=paths), spawner, may_act=False)
@@ -111,7 +104,7 @@ async def _look(
         parts.problems.set(state_dir, "state", [silent])
     units, loop = parts.units, asyncio.get_running_loop()
     refresher = Refresher(parts)
-    refresher.configure(settings, helpers, scratch if capturing else "")
+    refresher.configure(settings, helpers, capture)
     refreshing = tasks.start_essential(refresher.run())
     busy = loop.time()
     while loop.time() < busy + QUIET:
