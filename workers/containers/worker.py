@@ -137,8 +137,9 @@ class RuntimeWorker(Worker[RuntimeSpec]):
         why = verdict.objection if verdict else f"no container runtime answers; {_FIX}" * overdue
         kind: Kind = "dra" if self.spec.serves_claims else "cdi"
         cdi = RuntimeCdi(verdict.objection) if verdict else None
-        # An empty setup tells those who wait for one that there is no runtime to wait for.
-        setup = RuntimeSetup() if self._is_absent else verdict and verdict.setup
+        setup = verdict.setup if verdict else None
+        if self._is_absent:
+            setup = RuntimeSetup()  # This tells those who wait that there is no runtime.
         return Report(
             problems=of_kind(kind, [needed_for and why and f"{needed_for}: {why}"]),
             facts=tuple(filter(None, (cdi, setup, answers))),

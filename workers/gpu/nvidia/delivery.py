@@ -58,8 +58,10 @@ class DeliveryWatch:
         devices: dict[str, SpecDevice],
         holdings: Iterable[AllocationSummary] | None,
     ) -> GuardSpec | None:
+        # Only a grant that the kubelet has stored is replayed, and that one has a pod or a claim.
+        stored = (each for each in holdings or () if each.pod_uid or each.of_claim)
         # While it is not known what pods hold, they may hold anything.
-        uuids = devices if holdings is None else [u for each in holdings for u in _named(each)]
+        uuids = devices if holdings is None else [uuid for each in stored for uuid in _named(each)]
         held = {uuid: devices[uuid].nodes for uuid in uuids if uuid in devices and not setup.no_cdi}
         path = f"{self._specs.preferred_folder(setup)}/{guard.FILE}"
         return GuardSpec(path, held) if held or os.path.exists(path) else None
