@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from devwarden.proto.kinds import scanners
+from devwarden.proto.settings import DEVICE_TABLES
 from devwarden.proto.status import DeviceStatus
 from devwarden.supervisor.cli.client import print_json
 from devwarden.supervisor.cli.parser import OK, WARNING
@@ -22,7 +24,7 @@ def _row(device: DeviceStatus) -> tuple[str, ...]:
 
 
 def main(flags: dict[str, Any]) -> int:
-    status, _ = survey(load(with_its_config(flags)))
+    status, _ = survey(settings := load(with_its_config(flags)))
     if flags["json"]:
         fields = ("resources", "devices", "skipped", "problems", "problem_details")
         print_json({name: getattr(status, name) for name in fields})
@@ -49,5 +51,9 @@ def main(flags: dict[str, Any]) -> int:
         screen.line()
         screen.line("Left out", "bold")
         screen.table(("DEVICE", "REASON"), [(s.name, s.reason) for s in status.skipped])
+    searched = {unit.kind for unit in scanners(settings)}
+    if off := [name for name in DEVICE_TABLES if name not in searched]:
+        screen.line()
+        screen.line(f"The config has no table for these, so none is looked for: {', '.join(off)}")
     show_problems(screen, status)
     return WARNING if status.problems else OK

@@ -61,6 +61,7 @@ def test_it_says_why_it_serves_nothing(source, daemon):
     daemon.configure('[tpm]\nexclude = ["tpmrm0", "tpmrm1"]')
     shown = daemon.cli("discover").stdout
     assert "example.com/tpm: 0 of 0 Healthy" in shown and "it is in [tpm] exclude" in shown
+    assert "none is looked for: rdma, cpu, intel_gpu, nvidia, amd_gpu\n" in shown
 
 
 @pytest.mark.parametrize(

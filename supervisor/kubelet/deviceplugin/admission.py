@@ -45,7 +45,7 @@ class Backend(NamedTuple):
 
 
 class _Decision(NamedTuple):
-    """A decision has one container's response, and its allocation without the IDs."""
+    """A decision has one container's response and allocation. It lacks IDs, so it can be reused."""
 
     response: bytes
     allocation: Allocation
@@ -118,7 +118,7 @@ class Admissions:
         """`picked` has the devices of the kubelet's IDs, where a delegate has chosen others."""
         backend, snapshot, resource = self._backend, self.listed.snapshot, self.listed.resource
         cdi = backend.specs.names(snapshot, granted)
-        grant = _without_named(snapshot.grant(granted, extra), cdi)
+        grant = _without_cdi_paths(snapshot.grant(granted, extra), cdi)
         shares = shares_of(resource, picked, {key: snapshot.by_key[key].device for key in granted})
         boot_id, run_dir = backend.record.boot_id, backend.checkpoint.run_dir
         annotation = checkpoint.annotation(resource.kind, boot_id, shares, run_dir)
@@ -136,8 +136,8 @@ class Admissions:
         """Return the keys of the devices that the delegate would grant, or none if it cannot say.
 
         This is also the one moment of an admission at which the kubelet can be asked for its pods.
-        The question makes it forget IDs that it has set aside and not yet allocated, and it has
-        set none aside unless it names some that must be included.
+        A call to PodResources makes the kubelet forget the IDs that it has set aside and not yet
+        allocated. It has set none aside, unless its request names some that must be included.
         """
         containers = api.PreferredAllocationRequest.FromString(request).containers
         self.kubelet_pods = None
@@ -185,7 +185,7 @@ def _accept(listed: DeviceList, answer: Answer) -> dict[str, int]:
     return dict.fromkeys(answer.keys, 1)
 
 
-def _without_named(grant: Grant, cdi: dict[str, Grant]) -> Grant:
+def _without_cdi_paths(grant: Grant, cdi: dict[str, Grant]) -> Grant:
     """Leave out what the CDI names stand for, since its paths may be stale when it is replayed."""
     named = {each for given in cdi.values() for each in (*given.nodes, *given.mounts)}
     nodes = tuple(node for node in grant.nodes if node not in named)
@@ -193,7 +193,7 @@ def _without_named(grant: Grant, cdi: dict[str, Grant]) -> Grant:
 
 
 def _encode(grant: Grant, cdi: dict[str, Grant], annotation: str) -> bytes:
-    """A response for one container. Joined, several make the response for all of them."""
+    """Encode the response for one container. Several, joined, are the response for them all."""
     response = api.AllocateResponse()
     container = response.containers.add()
     container.annotations[checkpoint.ANNOTATION] = annotation
