@@ -10,35 +10,28 @@ from contextlib import closing, suppress
 
 from devwarden.proto.text import printable
 from devwarden.workers.host.sysfs import Tree
-from devwarden.workers.static_pods import kubelet, published, records, sources
-from devwarden.workers.static_pods.empty_dirs import EmptyDirs
+from devwarden.workers.static_pods import kubelet, records, sources
 from devwarden.workers.static_pods.published import Published
-from devwarden.workers.static_pods.records import Record, RecordFile
-from devwarden.workers.static_pods.sources import Source
+from devwarden.workers.static_pods.records import Record
 
 
 def _publish_plain_pods(tree: Tree, found: sources.Sources, folder: Published) -> None:
-    file = RecordFile(tree.path(records.FILE))
-    folder.adopt(known := file.stored.pods)
-    for record, source in list(records.match(known, found)):
-        if record and not source:
-            folder.withdraw(record)
-            known.remove(record)
-            print(f"{record.file}: withdrawn")
-        elif record and isinstance(source, Source):
-            record.take(source)
-        elif isinstance(source, Source):
-            known.append(Record(source.file, source.manifest))
-    for record in known:
-        is_ending = any(run.precedes(record.file, record.current.pod) for run in file.stored.ending)
-        if not (folder.live(record) or is_ending):
-            _publish(tree, record, folder, file)
+    folder.adopt()
+    files = records.match(folder.records, found)
+    for record in [each for each in folder.records if each not in files]:
+        folder.withdraw(record)
+        folder.records.remove(record)
+        print(f"{record.file}: withdrawn")
+    for record in folder.records:
+        ending = (run.precedes(record.file, record.current.pod) for run in folder.stored.ending)
+        if not (folder.live(record) or any(ending)):
+            _publish(tree, record, folder)
         if record.edit:
             print(f"{record.file}: its edit is left to the daemon")
-    file.save()
+    folder.file.save()
 
 
-def _publish(tree: Tree, record: Record, folder: Published, file: RecordFile) -> None:
+def _publish(tree: Tree, record: Record, folder: Published) -> None:
     if record.run and not record.ended:
         record.note_lost_run(has_logs=kubelet.has_logs(tree, record.run.uid))
     if record.edit and not record.started:
@@ -47,8 +40,7 @@ def _publish(tree: Tree, record: Record, folder: Published, file: RecordFile) ->
     # A job must not begin again if the edit that replaces it has already been started.
     is_replaced = record.passed and not record.failure and current.restart_policy != "Always"
     if not (current.needs or record.ended or is_replaced or current.pod in folder.entries):
-        empty_dirs = EmptyDirs(file.stored.kubelet_root)
-        folder.put(record, current, record.uid_to_keep(current), empty_dirs, file.save)
+        folder.put(record, current)
         print(f"{record.file}: published")
 
 
@@ -56,7 +48,7 @@ def main(root: str = "") -> int:
     tree = Tree(root or "/")
     try:
         found = sources.read(tree.path(sources.FOLDER))
-        with suppress(BlockingIOError), closing(Published(tree.path(published.FOLDER))) as folder:
+        with suppress(BlockingIOError), closing(Published(tree)) as folder:
             _publish_plain_pods(tree, found, folder)
     except OSError as error:
         print(printable(f"<3>{error.filename}: {error.strerror}"))

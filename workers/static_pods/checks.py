@@ -10,10 +10,9 @@ from devwarden.proto.facts import Finding, Findings
 from devwarden.proto.jobs import StaticPodsSpec
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.sysfs import Tree
-from devwarden.workers.static_pods import kubelet, published, sources
+from devwarden.workers.static_pods import kubelet, published, sources, supply
 from devwarden.workers.static_pods.manifest import page_size
 from devwarden.workers.static_pods.sources import Source
-from devwarden.workers.static_pods.supply import KubeletDevices
 
 _SUBJECT = "static pods"
 
@@ -32,15 +31,14 @@ def findings(tree: Tree, config: StaticPodsSpec) -> Findings:
     if found.valid and not found.errors:
         lines.append(Finding("ok", _SUBJECT, f"every manifest is valid ({len(found.valid)})"))
     lines += (Finding("warning", _SUBJECT, text, "correct or remove it") for text in found.warnings)
-    devices = KubeletDevices(config.plugin_dir)
     if found.valid:
-        lines += (*_huge_pages(tree, found.valid), *_secrets(tree), *_set_up(tree, config, devices))
+        lines += (*_huge_pages(tree, found.valid), *_secrets(tree), *_set_up(tree, config))
     asked = {
         resource: f"{folder}/{source.file}:{source.lines[resource]}"
         for source in found.valid
         for resource in source.manifest.needs
     }
-    return Findings(tuple(lines), asked, tuple(devices.listed()))
+    return Findings(tuple(lines), asked, tuple(supply.listed(config.plugin_dir)))
 
 
 def _huge_pages(tree: Tree, valid: tuple[Source, ...]) -> Iterator[Finding]:
@@ -72,11 +70,11 @@ def _secrets(tree: Tree) -> Iterator[Finding]:
                 yield Finding("warning", _SUBJECT, wrong, f"chmod o= {path}")
 
 
-def _set_up(tree: Tree, config: StaticPodsSpec, devices: KubeletDevices) -> Iterator[Finding]:
+def _set_up(tree: Tree, config: StaticPodsSpec) -> Iterator[Finding]:
     if not os.path.isdir(tree.path(published.FOLDER)):
         fix = "systemctl enable --now devwarden-static-pods"
         yield Finding("warning", _SUBJECT, f"{published.FOLDER} is missing", fix)
-    if not ((port := kubelet.port(tree, config.table)) and devices.kubelet_runs()):
+    if not ((port := kubelet.port(tree, config.table)) and supply.kubelet_runs(config.plugin_dir)):
         return
     if kubelet.ask(port) is None:
         outcome = "edits wait and a rejected pod would stay dead"

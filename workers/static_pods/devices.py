@@ -73,8 +73,8 @@ def can_all_keep(world: World, record: Record, new: Manifest) -> bool:
 def _kept_for_moves(world: World, record: Record, new: Manifest) -> str:
     """Return why the pod must leave the free devices to pods that were evicted to them, or ""."""
     for resource, count in () if record.leaving else new.needs.items():
-        moving = (each for each in world.moving() if resource in each.current.needs)
-        promised = sum(sum(each.leaving.get(resource, {}).values()) for each in moving)
+        needing = (each for each in world.folder.records if resource in each.current.needs)
+        promised = sum(sum(each.leaving.get(resource, {}).values()) for each in needing)
         if promised and len(world.supply.free(resource, record.run)) - promised < count:
             return f"what is free of {resource} is kept for a pod that is leaving a failed device"
     return ""

@@ -5,7 +5,6 @@ it put in force. Until then the manifest before it is kept, with its volumes and
 """
 
 import math
-from collections.abc import Iterable
 
 from devwarden.proto.evictions import Eviction
 from devwarden.proto.messages import Restart
@@ -16,6 +15,7 @@ from devwarden.workers.static_pods.manifest import Manifest
 from devwarden.workers.static_pods.probation import Probation
 from devwarden.workers.static_pods.published import Published
 from devwarden.workers.static_pods.records import Record, Run
+from devwarden.workers.static_pods.sources import Refused, Source
 from devwarden.workers.static_pods.trial import NOT_TAKEN, Objection, Trial
 from devwarden.workers.static_pods.world import TAKE_LIMIT, World
 
@@ -38,6 +38,9 @@ class StaticPod:
 
     def __init__(self, record: Record) -> None:
         self.record = record
+        # This is the operator's file for it, and since when it has had none.
+        self.source: Source | Refused | None = None
+        self.missing_since = math.inf
         self.state: PodState = "waiting"
         self.reason = ""
         # These say why the edit is not in force, and what an operator must fix for the pod to run.
@@ -71,8 +74,9 @@ class StaticPod:
     def _is_spent(self) -> bool:
         return bool(self.record.run and self.record.run.spent and not self.record.ended)
 
-    def status(self, file_error: str, copies: Iterable[str], *, is_gone: bool) -> StaticPodStatus:
-        record, seen, objection = self.record, self._seen, self.objection
+    def status(self) -> StaticPodStatus:
+        record, source, seen, objection = self.record, self.source, self._seen, self.objection
+        copies = source.copies if isinstance(source, Source) else ()
         refusal = objection.text if objection and objection.text == NOT_TAKEN else record.failure
         if self.reason == _UNSEEN and not record.edit:
             refusal = _UNSEEN
@@ -84,24 +88,23 @@ class StaticPod:
             objection.text if objection else "",
             ready=bool(seen and seen.ready and self.state == "running"),
             restarts=seen.restarts if seen else 0,
-            settled=self.is_settled and not (file_error or is_gone),
-            error=file_error or refusal,
+            settled=self.is_settled and isinstance(source, Source),
+            error=source.error if isinstance(source, Refused) else refusal,
             aliases=(*{m.pod for m in record.manifests} - {name}, *copies),
         )
 
     def is_displaced(self, folder: Published) -> bool:
         """Return whether the manifest in force is without the devices that it had."""
-        live = folder.live(self.record)
-        return not live or live.manifest != self.record.current or self.state == "rejected"
+        return folder.live(self.record) != self.record.current or self.state == "rejected"
 
     def is_being_admitted(self, world: World) -> bool:
         """Return True until the record has its devices, which would otherwise pass for free."""
-        live, seen = world.folder.live(self.record), self._look(world)
+        run, live, seen = self.record.run, world.folder.live(self.record), self._look(world)
         waited = world.now - self._probation.published_at
-        if not live or waited > (BLIND_ADMISSION if world.blind else TAKE_LIMIT):
+        if not (run and live) or waited > (BLIND_ADMISSION if world.blind else TAKE_LIMIT):
             return False
         is_active = not seen or seen.state in ("waiting", "running")
-        return is_active and not devices.are_recorded(world, live.manifest, live.uid)
+        return is_active and not devices.are_recorded(world, live, run.uid)
 
     def withdraw(self, folder: Published) -> None:
         self._end_trial(folder)
@@ -142,12 +145,12 @@ class StaticPod:
         record = self.record
         self.objection, self.problem, self._seen = None, "", self._look(world)
         if live := world.folder.live(record):
-            self._follow(world, live.manifest)
+            self._follow(world, live)
         if not world.folder.live(record):
             self._note_absence(world)
         self._try_edit(world)
         self._publish_next(world)
-        self._live = live.manifest if (live := world.folder.live(record)) else None
+        self._live = world.folder.live(record)
 
     def _look(self, world: World) -> KubeletPod | None:
         """Return the kubelet's pod for the published file."""
@@ -286,7 +289,7 @@ class StaticPod:
         """Return the manifests that should replace what is published, the newest first."""
         record, live = self.record, world.folder.live(self.record)
         is_due = not live or bool(record.run and record.run.spent and world.now >= self._retry_at)
-        running = live.manifest if live and not is_due else None
+        running = None if is_due else live
         found = [record.edit] if record.edit and record.passed and not record.failure else []
         has_failed = self._probation.failure or (running == record.edit and record.failure)
         if not record.ended and (is_due or has_failed or not record.edit):
@@ -329,7 +332,7 @@ class StaticPod:
             return "for its turn"
         if record.ended or not record.proven:
             record.put_in_force(new)  # There is nothing to go back to.
-        world.folder.put(record, new, record.uid_to_keep(new), world.empty_dirs, world.save)
+        world.folder.put(record, new)
         record.alarm = record.alarm if record.alarm == "pod_rejected" else ""
         self._probation, self._seen = Probation(world.now), None
         self._retry_at = self._could_start_since = math.inf

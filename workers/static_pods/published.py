@@ -6,7 +6,6 @@ never changed: it is removed, and the pod's next run gets a new one.
 
 import fcntl
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -15,10 +14,11 @@ from msgspec import Struct
 
 from devwarden.proto.atomic import replace_file
 from devwarden.proto.files.documents import BadFile, read_text
+from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.static_pods import reading
 from devwarden.workers.static_pods.empty_dirs import EmptyDirs
 from devwarden.workers.static_pods.manifest import Json, Manifest
-from devwarden.workers.static_pods.records import Record, Run
+from devwarden.workers.static_pods.records import FILE, Record, RecordFile, Run
 
 FOLDER = "/run/devwarden-static-pods"
 TRIAL = ".trial"
@@ -44,12 +44,12 @@ class Entry(NamedTuple):
 
 
 class Published:
-    """Locks the folder, so that only one process changes it. Its methods raise OSError."""
+    """Gives one process at a time the folder and the pods' records. Its methods raise OSError."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, tree: Tree) -> None:
         """Raise BlockingIOError while another process has it."""
-        self._path = path
-        self._lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._path = tree.path(FOLDER)
+        self._lock = os.open(self._path, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             # This has each file by its pod's name, and leaves out the trials.
@@ -58,9 +58,15 @@ class Published:
                 entry = None if name.endswith(TRIAL) else self._read(name)
                 if not entry or self.entries.setdefault(entry.manifest.pod, entry) is not entry:
                     self.write(name, None)
+            self.file = RecordFile(tree.path(FILE))
         except OSError:
             self.close()
             raise
+        self.stored, self.records = self.file.stored, self.file.stored.pods
+
+    @property
+    def empty_dirs(self) -> EmptyDirs:
+        return EmptyDirs(self.stored.kubelet_root)
 
     def close(self) -> None:
         os.close(self._lock)
@@ -71,43 +77,36 @@ class Published:
         same = os.path.samestat(os.stat(self._path), os.fstat(self._lock))
         return same and names == {entry.file for entry in self.entries.values()}
 
-    def adopt(self, records: list[Record]) -> None:
+    def adopt(self) -> None:
         """Bring the records in line with the files, which another process may have published."""
+        records = self.records
         for pod, entry in self.entries.items():
             owners = [record for record in records if record.run and record.run.pod == pod]
             owners += (record for record in records if any(m.pod == pod for m in record.manifests))
             if not (record := next(iter(owners), None)):
                 records.append(record := Record(entry.file, entry.manifest))
-            run, digest = record.run, entry.manifest.digest
-            if not run or run.digest != digest or entry.uid not in ("", run.uid):
-                record.run = Run(pod, digest, entry.uid, entry.store)
+            if self.live(record) != entry.manifest:
+                record.run = Run(pod, entry.manifest.digest, entry.uid, entry.store)
 
-    def live(self, record: Record) -> Entry | None:
-        """Return the file of the pod's last run, if that is still published."""
-        run = record.run
-        entry = self.entries.get(run.pod) if run else None
-        is_own = run and entry and entry.manifest.digest == run.digest
-        return entry if run and entry and is_own and entry.uid in ("", run.uid) else None
+    def live(self, record: Record) -> Manifest | None:
+        """Return the manifest of the pod's last run, if that is still published."""
+        if not ((run := record.run) and (entry := self.entries.get(run.pod))):
+            return None
+        is_own = entry.manifest.digest == run.digest and entry.uid in ("", run.uid)
+        return entry.manifest if is_own else None
 
-    def put(
-        self,
-        record: Record,
-        manifest: Manifest,
-        uid: str,
-        empty_dirs: EmptyDirs,
-        save: Callable[[], object],
-    ) -> None:
+    def put(self, record: Record, manifest: Manifest) -> None:
         """Publish a run of the pod, with the volumes that this manifest's last run has left.
 
-        Without a `uid` it gets a new one, so the kubelet replays no old grant or rejection. The
-        record is saved first, or a job that ran just before a power cut could be run again.
+        With a new UID, the kubelet replays no old grant or rejection. The record is saved first,
+        or a job that ran just before a power cut could be run again.
         """
-        uid = uid or os.urandom(16).hex()
-        pod, store = manifest.to_json(), empty_dirs.find(manifest)
+        uid = record.uid_to_keep(manifest) or os.urandom(16).hex()
+        pod, store = manifest.to_json(), self.empty_dirs.find(manifest)
         pod["metadata"]["uid"] = uid
         pod[_ORIGIN] = _Origin(1, store, pod["spec"].get("volumes") if store else None)
         if pod[_ORIGIN].volumes:
-            paths = empty_dirs.volumes(store)
+            paths = self.empty_dirs.volumes(store)
             pod["spec"]["volumes"] = [
                 {"name": name, "hostPath": {"path": paths[name], "type": "Directory"}}
                 if (name := volume["name"]) in paths
@@ -116,14 +115,14 @@ class Published:
             ]
         record.run = Run(manifest.pod, manifest.digest, uid, store)
         with suppress(OSError):  # The pod runs all the same, and the next save reports the error.
-            save()
+            self.file.save()
         self.write(file := self._free_name(manifest), pod)
         self.entries[manifest.pod] = Entry(file, manifest, uid, store)
 
     def withdraw(self, record: Record) -> None:
-        if entry := self.live(record):
-            self.write(entry.file, None)
-            del self.entries[entry.manifest.pod]
+        if live := self.live(record):
+            self.write(self.entries[live.pod].file, None)
+            del self.entries[live.pod]
 
     def write(self, name: str, pod: Json | None) -> None:
         """Write a file, or remove it. The kubelet skips the draft, whose name starts with a dot."""

@@ -7,8 +7,8 @@ kubelet's folder. Its path is fixed, since that unit reads no config.
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterable
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -61,8 +61,8 @@ class Ending(Struct, frozen=True):
         return (file == self.file or pod == self.pod) and not self.is_overdue
 
 
-class Record(Struct, omit_defaults=True):
-    """Describes one static pod. This is a stored format."""
+class Record(Struct, omit_defaults=True, eq=False):
+    """Describes one static pod, and equals only itself. This is a stored format."""
 
     # Its file had this name when it was last seen.
     file: str
@@ -149,13 +149,12 @@ class Record(Struct, omit_defaults=True):
         return run.uid if run and is_same else ""
 
 
-def match(records: Iterable[Record], found: Sources) -> Iterator[tuple[Record | None, Any]]:
-    """Pair each pod with its `Source` or `Refused` file. Where one is missing, it is None.
+def match(records: list[Record], found: Sources) -> dict[Record, Source | Refused]:
+    """Bring the records up to date, adding those of new pods. Return the file of each that has one.
 
     A pod is known by its name. Its file's name counts only where no pod's name decides: when an
     edit has renamed the pod, or has broken the file.
     """
-    left = {id(record): record for record in records}
     files: dict[str, Source | Refused] = {each.file: each for each in found.valid}
     files |= {each.file: each for each in found.refused}
     by_pod = {each.manifest.pod: each.file for each in found.valid}
@@ -165,12 +164,16 @@ def match(records: Iterable[Record], found: Sources) -> Iterator[tuple[Record | 
         lambda record: [record.file],
         lambda record: (each.file for each in found.refused if each.may_hold(record.current.pod)),
     )
+    matched: dict[Record, Source | Refused] = {}
     for candidates in rules:
-        for key, record in list(left.items()):
-            if file := next((name for name in candidates(record) if name in files), ""):
-                yield left.pop(key), files.pop(file)
-    yield from ((record, None) for record in left.values())
-    yield from ((None, file) for file in files.values())
+        for record in (each for each in records if each not in matched):
+            if name := next((name for name in candidates(record) if name in files), ""):
+                matched[record] = file = files.pop(name)
+                if isinstance(file, Source):
+                    record.take(file)
+    new = {Record(f.file, f.manifest): f for f in files.values() if isinstance(f, Source)}
+    records += new
+    return matched | new
 
 
 class Stored(Struct):

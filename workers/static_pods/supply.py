@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import msgspec
 from msgspec import Struct
@@ -17,6 +17,8 @@ from devwarden.workers.host.sockets import first_listening
 from devwarden.workers.static_pods.manifest import Manifest
 from devwarden.workers.static_pods.records import Devices, Ending, Run
 
+_SOCKET = "kubelet.sock"
+
 
 class _Data(Struct, frozen=True):
     # The kubelet's checkpoint has each resource's Healthy IDs here.
@@ -27,55 +29,46 @@ class _Checkpoint(Struct, frozen=True):
     Data: _Data
 
 
-class KubeletDevices:
-    """Reads the Healthy IDs that the kubelet has of every plugin."""
+def kubelet_runs(plugin_dir: str) -> bool:
+    return bool(first_listening((os.path.join(plugin_dir, _SOCKET),)))
 
-    def __init__(self, plugin_dir: str) -> None:
-        self._folder = plugin_dir
-        self._socket = os.path.join(plugin_dir, "kubelet.sock")
-        self._stamp: tuple[int, ...] = ()
-        self._listed: dict[str, frozenset[str]] = {}
 
-    def kubelet_runs(self) -> bool:
-        return bool(first_listening((self._socket,)))
+def listed(plugin_dir: str) -> Mapping[str, frozenset[str]]:
+    """Return every plugin's Healthy IDs as they were last written, maybe by an earlier kubelet."""
+    return _read_listed(checkpoint.path(plugin_dir), checkpoint.stamp(plugin_dir))
 
-    def listed(self) -> dict[str, frozenset[str]]:
-        """Return them as they were last written, which may have been by an earlier kubelet."""
-        if (stamp := checkpoint.stamp(self._folder)) != self._stamp:
-            try:
-                with open(checkpoint.path(self._folder), "rb") as file:
-                    data = msgspec.json.decode(file.read(), type=_Checkpoint).Data
-            except (OSError, msgspec.MsgspecError):
-                data = _Data()
-            found = (data.RegisteredDevices or {}).items()
-            self._stamp, self._listed = stamp, {name: ids or frozenset() for name, ids in found}
-        return self._listed
 
-    def healthy(self) -> dict[str, frozenset[str]] | None:
-        """Return None unless the kubelet that runs now has written them."""
-        with suppress(OSError):
-            files = self._socket, checkpoint.path(self._folder)
-            if self.kubelet_runs() and os.path.getmtime(files[0]) < os.path.getmtime(files[1]):
-                return self.listed()
-        return None
+@lru_cache(maxsize=1)
+def _read_listed(path: str, _stamp: tuple[int, ...]) -> Mapping[str, frozenset[str]]:
+    """The file can be large, so it is read again only when its stamp has changed."""
+    with suppress(OSError, msgspec.MsgspecError), open(path, "rb") as file:
+        found = msgspec.json.decode(file.read(), type=_Checkpoint).Data.RegisteredDevices or {}
+        return {name: ids or frozenset() for name, ids in found.items()}
+    return {}
 
 
 class Supply:
     """Holds the kubelet's devices, less what the record of allocations has, at one moment."""
 
     def __init__(
-        self, capacity: Capacity, kubelet: KubeletDevices, node: str, ending: Iterable[Ending]
+        self, capacity: Capacity, plugin_dir: str, node: str, ending: Iterable[Ending]
     ) -> None:
         # A pod has been found to wait for another's devices.
         self.contended = False
         self._capacity = capacity
-        self._kubelet = kubelet
+        self._plugin_dir = plugin_dir
         self.node = node
         self._ending = [run for run in ending if not run.is_overdue]
 
     @cached_property
     def _healthy(self) -> Mapping[str, frozenset[str]] | None:
-        return self._kubelet.healthy()
+        """Return the Healthy IDs, or None unless the running kubelet has written them."""
+        folder = self._plugin_dir
+        with suppress(OSError):
+            started = os.path.getmtime(os.path.join(folder, _SOCKET))
+            if kubelet_runs(folder) and started < os.path.getmtime(checkpoint.path(folder)):
+                return listed(folder)
+        return None
 
     def held_by(self, pod: str, uid: str = "") -> list[AllocatedIds]:
         """With no `uid`, include what earlier pods of this name are still thought to hold."""
@@ -122,7 +115,7 @@ class Supply:
 
     def unknown(self, resource: str) -> str:
         """Return what to say if no plugin has ever offered the resource."""
-        known = {*self._capacity.served, *self._kubelet.listed()}
+        known = {*self._capacity.served, *listed(self._plugin_dir)}
         is_new = resource not in known and self._capacity.complete
         return not_offered(resource, known) if is_new else ""
 

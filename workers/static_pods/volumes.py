@@ -3,34 +3,34 @@
 from collections.abc import Iterator, Sequence
 
 from devwarden.workers.static_pods.empty_dirs import Owner
+from devwarden.workers.static_pods.published import Published
 from devwarden.workers.static_pods.records import Record
 from devwarden.workers.static_pods.sources import Refused
-from devwarden.workers.static_pods.world import World
 
 
-def keep(world: World, records: Sequence[Record]) -> Iterator[str]:
+def keep(folder: Published) -> Iterator[str]:
     """Move new emptyDir volumes out of the kubelet's reach. Yield what went wrong."""
-    for record in records:
-        run, live = record.run, world.folder.live(record)
-        manifest = live.manifest if live else record.manifest_of_run
+    for record in folder.records:
+        run, manifest = record.run, folder.live(record) or record.manifest_of_run
         if not (run and manifest and manifest.spec.get("volumes")):
             continue
         try:
             if not (manifest == record.current and record.ended == "finished"):
-                world.empty_dirs.keep(manifest, run.uid, run.store)
+                folder.empty_dirs.keep(manifest, run.uid, run.store)
         except OSError as error:
             yield (
                 f"pod {record.current.pod} could lose its emptyDir volumes in a reboot or an edit: "
-                f"{error.strerror}; {world.empty_dirs.kubelet_root} must be one file system, "
+                f"{error.strerror}; {folder.empty_dirs.kubelet_root} must be one file system, "
                 "and among the ReadWritePaths of devwarden.service"
             )
 
 
-def delete(world: World, records: Sequence[Record], strays: Sequence[Refused]) -> Iterator[str]:
+def delete(folder: Published, strays: Sequence[Refused]) -> Iterator[str]:
     """Delete the volumes that no pod can need any more. Yield what went wrong.
 
     `strays` are the refused files that are no known pod's.
     """
+    records = folder.records
     names = {record.current.pod for record in records}
 
     def is_wanted(owner: Owner) -> bool:
@@ -39,8 +39,8 @@ def delete(world: World, records: Sequence[Record], strays: Sequence[Refused]) -
         return (in_doubt and owner.pod not in names) or any(_wants(r, owner) for r in records)
 
     try:
-        world.empty_dirs.give_up(is_wanted)
-        world.empty_dirs.delete_unused()
+        folder.empty_dirs.give_up(is_wanted)
+        folder.empty_dirs.delete_unused()
     except OSError as error:
         yield f"emptyDir volumes cannot be looked after: {error.filename}: {error.strerror}"
 

@@ -5,9 +5,9 @@ import shutil
 import msgspec
 import pytest
 
-from devwarden.workers.static_pods.empty_dirs import EmptyDirs
+from devwarden.workers.host.sysfs import Tree
+from devwarden.workers.static_pods import published
 from devwarden.workers.static_pods.manifest import Manifest
-from devwarden.workers.static_pods.published import Published
 from devwarden.workers.static_pods.records import Record, RecordFile, Run
 from tests.rigs.cache import CHECKOUT
 
@@ -66,10 +66,14 @@ def test_version_1_of_the_file_opens_whole(tmp_path):
 
 def test_a_run_is_saved_before_the_kubelet_can_see_it(tmp_path):
     record, seen = Record("app.yaml", manifest("Never")), []
+    (path := tmp_path / published.FOLDER[1:]).mkdir(parents=True)
 
     def save():
-        seen.append((record.run.uid, list(tmp_path.glob("*.json"))))
+        seen.append((record.run.uid, list(path.glob("*.json"))))
         raise OSError("the disk is full")
 
-    Published(str(tmp_path)).put(record, record.current, "uid", EmptyDirs(""), save)
-    assert seen == [("uid", [])] and (tmp_path / "default_app.json").exists()
+    folder = published.Published(Tree(str(tmp_path)))
+    folder.file.save = save
+    folder.put(record, record.current)
+    uid = msgspec.json.decode((path / "default_app.json").read_bytes())["metadata"]["uid"]
+    assert seen == [(uid, [])]
