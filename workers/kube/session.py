@@ -2,10 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from devwarden.proto.facts import Census, DeviceEvents, EventsDone, Fact, Finding, Slices
 from devwarden.proto.jobs import KUBE, KubeSpec
@@ -35,7 +34,6 @@ class ApiSession:
         self._changed = asyncio.Event()
         self._running: dict[Controller, asyncio.Task[None]] = {}
         self._answering: set[asyncio.Task[None]] = set()
-        self._crash: BaseException | None = None
         self._spec: KubeSpec | None = None
         self._delegate: Delegate | None = None
         self._events: EventWriter | None = None
@@ -80,19 +78,19 @@ class ApiSession:
             self._slices.want(wanted, may_taint=(worker.spec.dra or Dra()).taints)
 
     def wait(self, fds: Iterable[int], until: float) -> None:
-        """Run the controllers until `until`, or until one has news or any of `fds` is readable."""
-
-        async def wait() -> None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(until - time.monotonic()):
-                    await self._changed.wait()
-
+        """Run the tasks until `until`, or until one has news or any of `fds` is readable."""
         for fd in fds:
             self._loop.add_reader(fd, self._changed.set)
-        self._loop.run_until_complete(wait())
+        news = self._loop.create_task(self._changed.wait())
+        tasks, left = {news, *self._running.values(), *self._answering}, until - time.monotonic()
+        done, _ = self._loop.run_until_complete(
+            asyncio.wait(tasks, timeout=left, return_when=asyncio.FIRST_COMPLETED)
+        )
+        news.cancel()
         self._changed.clear()
-        if self._crash:
-            raise self._crash
+        self._answering -= done
+        for task in done:
+            task.result()  # A task that has crashed takes the worker with it.
 
     def read_node_within(self, seconds: float) -> None:
         """Wait this long for the Node, then report the server as silent, before any timeout."""
@@ -106,8 +104,7 @@ class ApiSession:
         async def send() -> None:
             self._worker.send(await self._answer(ask))
 
-        self._answering.add(task := self._task(send()))
-        task.add_done_callback(self._answering.discard)
+        self._answering.add(self._loop.create_task(send()))
 
     def check(self) -> tuple[Finding, ...]:
         return self._loop.run_until_complete(checks.findings(self._context.api, self._worker.spec))
@@ -195,19 +192,9 @@ class ApiSession:
         return Answer(ask.serial, refusal="Volcano's scheduler no longer picks the cards")
 
     def _start(self, controller: D) -> D:
-        self._running[controller] = self._task(controller.run())
+        self._running[controller] = self._loop.create_task(controller.run())
         return controller
 
     def _stop(self, *controllers: Controller | None) -> None:
         for controller in filter(None, controllers):
             self._running.pop(controller).cancel()
-
-    def _task(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        def ended(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()):
-                self._crash = error
-                self._changed.set()
-
-        task = self._loop.create_task(job)
-        task.add_done_callback(ended)
-        return task
