@@ -275,9 +275,8 @@ class StaticPod:
             self.objection = Objection("the kubelet does not answer, so it cannot be tried")
         else:
             is_up = self._seen and self._seen.up and not self.is_displaced(world.folder)
-            trial = self._trial or Trial(record.edit, record.current if is_up else None)
-            self._trial, is_overdue = trial, world.is_overdue(trial.since)
-            self.objection = trial.step(world.folder, world.pods, world.now, is_overdue=is_overdue)
+            self._trial = self._trial or Trial(record.edit, record.current if is_up else None)
+            self.objection = self._trial.step(world)
             record.passed = not self.objection
 
     def _end_trial(self, folder: Published) -> None:

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from devwarden.proto.devices import natural
-from devwarden.proto.facts import AllocatedIds, Capacity
+from devwarden.proto.facts import AllocatedIds, Capacity, Served
 from devwarden.proto.files import checkpoint
 from devwarden.proto.files.documents import not_offered
 from devwarden.workers.host.sockets import first_listening
@@ -70,6 +70,12 @@ class Supply:
                 return listed(folder)
         return None
 
+    def _served(self, resource: str) -> Served:
+        """Return what is known of a resource. Of another plugin's, no device is known."""
+        # Until the daemon has found all its devices, any resource can turn out to be its own.
+        foreign = Served(registered=self._capacity.complete, keys={}, names={}, role=None)
+        return self._capacity.served.get(resource, foreign)
+
     def held_by(self, pod: str, uid: str = "") -> list[AllocatedIds]:
         """With no `uid`, include what earlier pods of this name are still thought to hold."""
         name = f"{pod}-{self.node}"
@@ -82,8 +88,7 @@ class Supply:
 
     def count_by_key(self, resource: str, ids: Iterable[str]) -> dict[str, int]:
         """Count the IDs by their device, leaving out those that name none."""
-        served = self._capacity.served.get(resource)
-        keys = served.keys if served else {}
+        keys = self._served(resource).keys
         found = (keys.get(each) or keys.get(each.rstrip("0123456789")) for each in ids)
         return dict(Counter(filter(None, found)))
 
@@ -96,13 +101,11 @@ class Supply:
         return {resource: self.count_by_key(resource, its) for resource, its in ids.items()}
 
     def names_devices(self, resource: str) -> bool:
-        served = self._capacity.served.get(resource)
-        return bool(served and served.keys)
+        return bool(self._served(resource).keys)
 
     def is_pool(self, resource: str) -> bool:
         """Return whether each of the resource's IDs grants all its adapters."""
-        served = self._capacity.served.get(resource)
-        return bool(served and served.role == "hca" and not served.keys)
+        return self._served(resource).role == "hca" and not self.names_devices(resource)
 
     def unhealthy(self, devices: Devices) -> Devices:
         """Return those of the devices that the kubelet would give to no pod."""
@@ -122,12 +125,9 @@ class Supply:
     def lack(self, manifest: Manifest, last: Run | None) -> str:
         """Return why the kubelet would reject the pod, which may take its last run's devices."""
         for resource, count in manifest.needs.items():
-            served = self._capacity.served.get(resource)
             if unknown := self.unknown(resource):
                 return unknown
-            # Until the daemon has found all its devices, any resource can turn out to be its own.
-            is_registered = served.registered if served else self._capacity.complete
-            if self._healthy is None or not is_registered:
+            if self._healthy is None or not self._served(resource).registered:
                 return f"{resource} is not registered with the kubelet"
             healthy = len(self._healthy.get(resource, ()))
             if (free := len(self.free(resource, last))) < count:
@@ -137,12 +137,11 @@ class Supply:
 
     def adapters(self, devices: Devices) -> Devices:
         """Return those of the devices that are network adapters."""
-        served = self._capacity.served
-        return {r: keys for r, keys in devices.items() if r in served and served[r].role == "hca"}
+        return {r: keys for r, keys in devices.items() if self._served(r).role == "hca"}
 
     def describe(self, resource: str, keys: Iterable[str]) -> str:
         """Return the names of these devices, each with its key where that says more."""
-        names = served.names if (served := self._capacity.served.get(resource)) else {}
+        names = self._served(resource).names
         pairs = ((names.get(key, key), key) for key in sorted(keys, key=natural))
         return ", ".join(name if name == key else f"{name} ({key})" for name, key in pairs)
 

@@ -9,12 +9,12 @@ The kubelet has no dry run, so it is given two stand-ins, one after the other:
 """
 
 import os
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from devwarden.workers.static_pods.kubelet import KubeletPod
 from devwarden.workers.static_pods.manifest import Json, Manifest, containers, is_extended
 from devwarden.workers.static_pods.published import TRIAL, Published
+from devwarden.workers.static_pods.world import World
 
 NOT_TAKEN = "the kubelet does not take it; `journalctl -u kubelet` says why"
 _NO_IMAGE = "ErrImageNeverPull", "ErrImagePull", "ImagePullBackOff", "InvalidImageName"
@@ -37,27 +37,26 @@ class Trial:
         self.edit = edit
         self._stand_ins = [_copy(edit), *_image_check(edit, running)]
         # The kubelet has the stand-in of this name now, and got it at this time.
-        self._name, self.since = "", 0.0
+        self._name, self._since = "", 0.0
         self._missing_image = ""
 
-    def step(
-        self, folder: Published, pods: Mapping[str, KubeletPod], now: float, *, is_overdue: bool
-    ) -> Objection | None:
+    def step(self, world: World) -> Objection | None:
         """Return None once the edit has passed."""
         while self._stand_ins:
             stand_in = self._stand_ins[0]
             if not self._name:
                 # A name is used once: a pod that returns while it is removed skips admission.
                 self._name = stand_in["metadata"]["name"] = f"devwarden-trial-{os.urandom(4).hex()}"
-                self.since, is_overdue = now, False
-                folder.write(self._name + TRIAL, stand_in)
-            seen = pods.get(f"{stand_in['metadata']['namespace']}/{self._name}")
+                self._since = world.now
+                world.folder.write(self._name + TRIAL, stand_in)
+            seen = (world.pods or {}).get(f"{stand_in['metadata']['namespace']}/{self._name}")
             if not seen:
+                is_overdue = world.is_overdue(self._since)
                 return Objection(NOT_TAKEN if is_overdue else "the kubelet checks it", is_overdue)
             is_copy, count = "nodeSelector" in stand_in["spec"], len(stand_in["spec"]["containers"])
             if objection := None if is_copy else self._judge_images(seen, count):
                 return objection
-            self.end(folder)
+            self.end(world.folder)
             del self._stand_ins[0]
         return None
 
