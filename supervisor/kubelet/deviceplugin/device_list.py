@@ -6,10 +6,9 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from devwarden.proto.devices import ResourceId
-from devwarden.supervisor.inventory.ids import Ids
+from devwarden.supervisor.inventory.ids import IdRun, Ids
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.deviceplugin import encoding
-from devwarden.supervisor.kubelet.deviceplugin.encoding import Run
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.system.problems import Problems
 
@@ -21,12 +20,6 @@ class DeviceList:
         self.snapshot = snapshot
         self.resource = snapshot.resource
         self.ids = Ids(snapshot)
-
-    @cached_property
-    def runs(self) -> tuple[Run, ...]:
-        return tuple(
-            Run(r.stem, r.numbers, r.numa, r.masked or not r.reason) for r in self.ids.runs
-        )
 
     @cached_property
     def total(self) -> int:
@@ -42,11 +35,11 @@ class DeviceList:
 
     @cached_property
     def worst_size(self) -> int:
-        return encoding.worst_size(self.runs)
+        return encoding.worst_size(self.ids.runs)
 
     @cached_property
     def encoded(self) -> bytes:
-        return encoding.encode(self.runs)
+        return encoding.encode(self.ids.runs)
 
     @cached_property
     def oversize(self) -> str:
@@ -54,7 +47,7 @@ class DeviceList:
         if self.worst_size <= encoding.LIMIT:
             return ""
         scale, fix = self.resource.scale, "serve fewer devices"
-        runs = [Run("", range(self.total), None, False)] if self.resource.bundle else self.runs
+        runs = [IdRun("", range(self.total), None)] if self.resource.bundle else self.ids.runs
         if scale and (value := encoding.value_that_fits(runs, scale)):
             fix = f"set {scale.setting} to {value} or {'more' if scale.divides else 'less'}"
         size = f"{self.total} IDs need {self.worst_size} bytes"
@@ -72,21 +65,26 @@ class DeviceList:
         )
         return DeviceList(Snapshot(last.resource, entries, self.snapshot.held))
 
-    def pick(self, ids: Iterable[str], *, check_health: bool = True) -> dict[str, int]:
+    def pick(
+        self,
+        ids: Iterable[str],
+    ) -> dict[str, int]:
         """Return how many of the IDs fall on each device, by key, or raise Refusal."""
+        # A delegate chooses the devices itself, so the health and place of the IDs do not matter.
+        as_named = not self.resource.delegate
         picked: dict[str, int] = {}
         for device_id in dict.fromkeys(ids):
             run = self.ids.find(device_id)
             if not run:
                 raise Refusal(f"{self.resource.name}: unknown device {device_id[:100]!r}")
-            if run.reason and (check_health or run.retired):
+            if run.reason and (as_named or run.retired):
                 raise self.unhealthy(device_id, run.reason)
             if not self.resource.bundle:
                 key = self.snapshot.by_id[run.stem].device.key
                 picked[key] = picked.get(key, 0) + 1
         if self.resource.bundle:
             return self.snapshot.members()
-        if self.resource.placement == "single" and len(picked) > 1 and check_health:
+        if self.resource.placement == "single" and len(picked) > 1 and as_named:
             raise self._spanning(picked)
         count = sum(picked.values()) if self.resource.one_unit_only else 1
         if count > 1 and any(self.snapshot.by_key[key].device.units for key in picked):
