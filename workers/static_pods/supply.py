@@ -4,18 +4,20 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import msgspec
 from msgspec import Struct
 
 from devwarden.proto.devices import natural
-from devwarden.proto.facts import AllocatedIds, Capacity
+from devwarden.proto.facts import AllocatedIds, Capacity, Served
 from devwarden.proto.files import checkpoint
 from devwarden.proto.files.documents import not_offered
 from devwarden.workers.host.sockets import first_listening
 from devwarden.workers.static_pods.manifest import Manifest
 from devwarden.workers.static_pods.records import Devices, Ending, Run
+
+_SOCKET = "kubelet.sock"
 
 
 class _Data(Struct, frozen=True):
@@ -27,55 +29,52 @@ class _Checkpoint(Struct, frozen=True):
     Data: _Data
 
 
-class KubeletDevices:
-    """Reads the Healthy IDs that the kubelet has of every plugin."""
+def kubelet_runs(plugin_dir: str) -> bool:
+    return bool(first_listening((os.path.join(plugin_dir, _SOCKET),)))
 
-    def __init__(self, plugin_dir: str) -> None:
-        self._folder = plugin_dir
-        self._socket = os.path.join(plugin_dir, "kubelet.sock")
-        self._stamp: tuple[int, ...] = ()
-        self._listed: dict[str, frozenset[str]] = {}
 
-    def kubelet_runs(self) -> bool:
-        return bool(first_listening((self._socket,)))
+def listed(plugin_dir: str) -> Mapping[str, frozenset[str]]:
+    """Return every plugin's Healthy IDs as they were last written, maybe by an earlier kubelet."""
+    return _read_listed(checkpoint.path(plugin_dir), checkpoint.stamp(plugin_dir))
 
-    def listed(self) -> dict[str, frozenset[str]]:
-        """Return them as they were last written, which may have been by an earlier kubelet."""
-        if (stamp := checkpoint.stamp(self._folder)) != self._stamp:
-            try:
-                with open(checkpoint.path(self._folder), "rb") as file:
-                    data = msgspec.json.decode(file.read(), type=_Checkpoint).Data
-            except (OSError, msgspec.MsgspecError):
-                data = _Data()
-            found = (data.RegisteredDevices or {}).items()
-            self._stamp, self._listed = stamp, {name: ids or frozenset() for name, ids in found}
-        return self._listed
 
-    def healthy(self) -> dict[str, frozenset[str]] | None:
-        """Return None unless the kubelet that runs now has written them."""
-        with suppress(OSError):
-            files = self._socket, checkpoint.path(self._folder)
-            if self.kubelet_runs() and os.path.getmtime(files[0]) < os.path.getmtime(files[1]):
-                return self.listed()
-        return None
+@lru_cache(maxsize=1)
+def _read_listed(path: str, _stamp: tuple[int, ...]) -> Mapping[str, frozenset[str]]:
+    """The file can be large, so it is read again only when its stamp has changed."""
+    with suppress(OSError, msgspec.MsgspecError), open(path, "rb") as file:
+        found = msgspec.json.decode(file.read(), type=_Checkpoint).Data.RegisteredDevices or {}
+        return {name: ids or frozenset() for name, ids in found.items()}
+    return {}
 
 
 class Supply:
     """Holds the kubelet's devices, less what the record of allocations has, at one moment."""
 
     def __init__(
-        self, capacity: Capacity, kubelet: KubeletDevices, node: str, ending: Iterable[Ending]
+        self, capacity: Capacity, plugin_dir: str, node: str, ending: Iterable[Ending]
     ) -> None:
         # A pod has been found to wait for another's devices.
         self.contended = False
         self._capacity = capacity
-        self._kubelet = kubelet
+        self._plugin_dir = plugin_dir
         self.node = node
         self._ending = [run for run in ending if not run.is_overdue]
 
     @cached_property
     def _healthy(self) -> Mapping[str, frozenset[str]] | None:
-        return self._kubelet.healthy()
+        """Return the Healthy IDs, or None unless the running kubelet has written them."""
+        folder = self._plugin_dir
+        with suppress(OSError):
+            started = os.path.getmtime(os.path.join(folder, _SOCKET))
+            if kubelet_runs(folder) and started < os.path.getmtime(checkpoint.path(folder)):
+                return listed(folder)
+        return None
+
+    def _served(self, resource: str) -> Served:
+        """Return what is known of a resource. Of another plugin's, no device is known."""
+        # Until the daemon has found all its devices, any resource can turn out to be its own.
+        foreign = Served(registered=self._capacity.complete, keys={}, names={}, role=None)
+        return self._capacity.served.get(resource, foreign)
 
     def held_by(self, pod: str, uid: str = "") -> list[AllocatedIds]:
         """With no `uid`, include what earlier pods of this name are still thought to hold."""
@@ -89,8 +88,7 @@ class Supply:
 
     def count_by_key(self, resource: str, ids: Iterable[str]) -> dict[str, int]:
         """Count the IDs by their device, leaving out those that name none."""
-        served = self._capacity.served.get(resource)
-        keys = served.keys if served else {}
+        keys = self._served(resource).keys
         found = (keys.get(each) or keys.get(each.rstrip("0123456789")) for each in ids)
         return dict(Counter(filter(None, found)))
 
@@ -103,13 +101,11 @@ class Supply:
         return {resource: self.count_by_key(resource, its) for resource, its in ids.items()}
 
     def names_devices(self, resource: str) -> bool:
-        served = self._capacity.served.get(resource)
-        return bool(served and served.keys)
+        return bool(self._served(resource).keys)
 
     def is_pool(self, resource: str) -> bool:
         """Return whether each of the resource's IDs grants all its adapters."""
-        served = self._capacity.served.get(resource)
-        return bool(served and served.role == "hca" and not served.keys)
+        return self._served(resource).role == "hca" and not self.names_devices(resource)
 
     def unhealthy(self, devices: Devices) -> Devices:
         """Return those of the devices that the kubelet would give to no pod."""
@@ -122,19 +118,16 @@ class Supply:
 
     def unknown(self, resource: str) -> str:
         """Return what to say if no plugin has ever offered the resource."""
-        known = {*self._capacity.served, *self._kubelet.listed()}
+        known = {*self._capacity.served, *listed(self._plugin_dir)}
         is_new = resource not in known and self._capacity.complete
         return not_offered(resource, known) if is_new else ""
 
     def lack(self, manifest: Manifest, last: Run | None) -> str:
         """Return why the kubelet would reject the pod, which may take its last run's devices."""
         for resource, count in manifest.needs.items():
-            served = self._capacity.served.get(resource)
             if unknown := self.unknown(resource):
                 return unknown
-            # Until the daemon has found all its devices, any resource can turn out to be its own.
-            is_registered = served.registered if served else self._capacity.complete
-            if self._healthy is None or not is_registered:
+            if self._healthy is None or not self._served(resource).registered:
                 return f"{resource} is not registered with the kubelet"
             healthy = len(self._healthy.get(resource, ()))
             if (free := len(self.free(resource, last))) < count:
@@ -144,12 +137,11 @@ class Supply:
 
     def adapters(self, devices: Devices) -> Devices:
         """Return those of the devices that are network adapters."""
-        served = self._capacity.served
-        return {r: keys for r, keys in devices.items() if r in served and served[r].role == "hca"}
+        return {r: keys for r, keys in devices.items() if self._served(r).role == "hca"}
 
     def describe(self, resource: str, keys: Iterable[str]) -> str:
         """Return the names of these devices, each with its key where that says more."""
-        names = served.names if (served := self._capacity.served.get(resource)) else {}
+        names = self._served(resource).names
         pairs = ((names.get(key, key), key) for key in sorted(keys, key=natural))
         return ", ".join(name if name == key else f"{name} ({key})" for name, key in pairs)
 
