@@ -17,11 +17,10 @@ from devwarden.supervisor.control.draining import Draining
 from devwarden.supervisor.control.repairing import Repairing
 from devwarden.supervisor.control.requests import Requests
 from devwarden.supervisor.kubelet.cdi import CdiSpecs
-from devwarden.supervisor.kubelet.checkpoint import has_our_claims
 from devwarden.supervisor.kubelet.checkpoint_tracker import CheckpointTracker
 from devwarden.supervisor.kubelet.deviceplugin.admission import Backend
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
-from devwarden.supervisor.kubelet.dra.front_end import DraFrontEnd
+from devwarden.supervisor.kubelet.lazy_dra import DraParts, LazyDra
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.kubelet.pod_resources import PodResources
 from devwarden.supervisor.kubelet.pod_tracker import PodTracker
@@ -91,17 +90,16 @@ class Daemon:
 
         # These talk to the kubelet: the two front ends, and the sources of evidence.
         folder, renumbering = PluginDir(paths.plugin_dir), inventory.renumbering
-        root = settings.node.kubelet_root
-        has_claims = bool(record.claims or (root and has_our_claims(root, paths.run_dir)))
-        self._dra = dra = DraFrontEnd(
-            *(has_claims, record, record_files, renumbering.is_stale, folder, units, reports),
-            *(parts.placer.machine, problems, schedule),
+        machine = parts.placer.machine
+        dra_parts = DraParts(
+            record, record_files, renumbering, folder, units, reports, machine, problems, schedule
         )
-        self._pod_resources = client = PodResources(root)
+        self._dra = dra = LazyDra(dra_parts, settings)
+        self._pod_resources = client = PodResources(settings.node.kubelet_root)
         checkpoint = CheckpointTracker(
-            record, folder, paths.run_dir, client, lambda: dra.tracker.stamp, problems, schedule
+            record, folder, paths.run_dir, client, dra.stamp, problems, schedule
         )
-        runtime = RuntimeEvidence(units, renumbering, lambda: dra.tracker.ending)
+        runtime = RuntimeEvidence(units, renumbering, dra.ending_pods)
         self._specs = CdiSpecs(record, renumbering.is_stale, runtime.has_cdi, problems, schedule)
         backend = Backend(
             record, checkpoint, client, self._specs, parts.placer, units.ask, schedule
@@ -111,7 +109,8 @@ class Daemon:
 
         # These make up a refresh, and answer the control socket.
         def count_registered() -> int:
-            return plugin.registered + dra.registered(inventory.snapshots())
+            through_dra = dra.loaded.registered(inventory.snapshots()) if dra.loaded else 0
+            return plugin.registered + through_dra
 
         self._readiness = readiness = Readiness(
             hold, config, inventory, drains, units, reports, problems, schedule, count_registered
@@ -120,7 +119,7 @@ class Daemon:
         draining = Draining(drains, inventory, units)
 
         def doubt_about_holders() -> str:
-            if dra.tracker.problem:
+            if dra.loaded and dra.loaded.tracker.problem:
                 return "the kubelet's record of claims to be readable"
             return "" if pods.pods_known else "the kubelet's PodResources API to say who holds it"
 
@@ -175,7 +174,8 @@ class Daemon:
         await self._parts.files.folder.close()
         self._control.unlink()
         self._device_plugin.remove_sockets()
-        self._dra.remove_socket()
+        if self._dra.loaded:
+            self._dra.loaded.remove_socket()
 
     def _unhandled(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         error = context.get("exception")

@@ -15,7 +15,7 @@ from devwarden.supervisor.control.draining import Draining
 from devwarden.supervisor.control.repairing import Repairing
 from devwarden.supervisor.control.status import build_status
 from devwarden.supervisor.kubelet.deviceplugin.front_end import DevicePluginFrontEnd
-from devwarden.supervisor.kubelet.dra.front_end import DraFrontEnd
+from devwarden.supervisor.kubelet.lazy_dra import LazyDra
 from devwarden.supervisor.kubelet.pod_tracker import PodTracker
 from devwarden.supervisor.observers.readiness import Readiness
 from devwarden.supervisor.parts import Parts
@@ -33,7 +33,7 @@ class Requests(Struct):
     parts: Parts
     pods: PodTracker
     device_plugin: DevicePluginFrontEnd
-    dra: DraFrontEnd
+    dra: LazyDra
     readiness: Readiness
 
     async def answer(self, request: Request) -> Status:
@@ -52,7 +52,8 @@ class Requests(Struct):
         status = self._status(in_full=keys if request.only_looks else set())
         if request.command == "metrics":
             samples = (s for worker in parts.units.workers.values() for s in worker.samples)
-            latencies = self.device_plugin.latencies() + self.dra.latencies()
+            latencies = self.device_plugin.latencies()
+            latencies += self.dra.loaded.latencies() if self.dra.loaded else ()
             return replace(
                 status, latencies=latencies, samples=(*samples, *parts.layouts.samples())
             )
@@ -117,7 +118,9 @@ class Requests(Struct):
         """Return the status, with what only a running daemon knows."""
         status = build_status(self.parts, in_full.__contains__)
         resources = tuple(map(self.device_plugin.with_registration, status.resources))
-        resources = tuple(map(self.dra.with_registration, resources))
+        if dra := self.dra.loaded:
+            resources = tuple(map(dra.with_registration, resources))
+            status = replace(status, claims=tuple(map(dra.with_refusal, status.claims)))
         unregistered = (
             Problem("kubelet", f"{r.name} is not registered: {r.reason}", r.name)
             for r in resources
@@ -128,7 +131,6 @@ class Requests(Struct):
             status,
             repair=repairer.status() if repairer else None,
             resources=resources,
-            claims=tuple(map(self.dra.with_refusal, status.claims)),
             problem_details=(*status.problem_details, *unregistered),
             pid=os.getpid(),
             ready=self.readiness.ready,

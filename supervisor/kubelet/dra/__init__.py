@@ -1,1 +1,1 @@
-"""This package is the front end for Dynamic Resource Allocation."""
+"""The front end for Dynamic Resource Allocation. It is loaded only on a node that uses it."""

@@ -1,10 +1,9 @@
 """Serves all the resources that are routed to DRA as one driver, with one pool."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.claims import CpuOffer, dropped_amounts
@@ -14,8 +13,6 @@ from devwarden.proto.jobs import KUBE
 from devwarden.proto.settings import Dra, Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
 from devwarden.supervisor.allocations.events import ClaimRenewed
-from devwarden.supervisor.allocations.files import RecordFiles
-from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.dra import decisions, health, slices
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
@@ -24,13 +21,9 @@ from devwarden.supervisor.kubelet.dra.registration import Endpoint
 from devwarden.supervisor.kubelet.dra.service import Service
 from devwarden.supervisor.kubelet.dra.spec_files import SpecFiles
 from devwarden.supervisor.kubelet.dra.tracker import ClaimTracker
-from devwarden.supervisor.kubelet.plugin_dir import PluginDir
+from devwarden.supervisor.kubelet.lazy_dra import DraParts
 from devwarden.supervisor.kubelet.refusal import Refusal
 from devwarden.supervisor.placement.machine import Machine
-from devwarden.supervisor.processes.unit_tree import UnitTree
-from devwarden.supervisor.reports import Reports
-from devwarden.supervisor.system.problems import Problems
-from devwarden.supervisor.system.schedule import Schedule
 
 # Hardware waits this many seconds for the slices to give it up, and then passes on all the same.
 # Prepare would refuse it, so waiting only spares a pod that would then never start.
@@ -41,32 +34,26 @@ _NO_KUBECONFIG = (
 )
 
 
-class DraFrontEnd(Struct, dict=True):
-    """This is the front end for DRA. Without [dra], it serves until the last claim has ended."""
+class DraFrontEnd:
+    """The front end for DRA. Without [dra], it stays registered until the last claim has ended."""
 
-    # Nothing is read or served until the config has had [dra], unless the node has claims.
-    _is_on: bool
-    _record: Allocations
-    _files: RecordFiles
-    _is_stale: decisions.IsStale
-    _folder: PluginDir
-    _units: UnitTree
-    _reports: Reports
-    _machine: Callable[[], Machine]
-    _problems: Problems
-    _schedule: Schedule
-
-    def __post_init__(self) -> None:
-        record, problems, schedule = self._record, self._problems, self._schedule
+    def __init__(self, parts: DraParts) -> None:
+        record, files, renumbering, folder, units, reports, machine, problems, schedule = parts
+        self._record = record
+        self._is_stale = renumbering.is_stale
+        self._units, self._reports = units, reports
+        self._machine = machine
+        self._problems = problems
+        self._schedule = schedule
         self._loop = asyncio.get_running_loop()
-        fetch = partial(self._units.ask, KUBE)
+        fetch = partial(units.ask, KUBE)
         self.tracker = ClaimTracker(record, fetch, problems, schedule)
         self._specs = SpecFiles(record, problems)
         self._preparer = Preparer(
-            record, fetch, self._servable, self._files, self._specs, self.tracker, schedule
+            record, fetch, self._servable, files, self._specs, self.tracker, schedule
         )
         self._service = Service(self._preparer)
-        self._endpoint = Endpoint(self._service.handlers, self._folder, schedule)
+        self._endpoint = Endpoint(self._service.handlers, folder, schedule)
         self._settings = Settings()
         # It is None until every worker has reported, since a part would look like a change.
         self._catalog: Catalog | None = None
@@ -82,13 +69,11 @@ class DraFrontEnd(Struct, dict=True):
         self._settings = settings
         self._service.configure(settings)
         self._specs.configure(settings.cdi.dir)
-        self._is_on |= bool(settings.dra)
-        if self._is_on:
-            self.tracker.configure(settings.node.kubelet_root)
+        self.tracker.configure(settings.node.kubelet_root)
 
     def revise(self, snapshots: Mapping[ResourceId, Snapshot]) -> list[ClaimRenewed]:
         """Bring the catalog up to date, and return the grants that the claims should have now."""
-        if not (self._catalog or (self._is_on and self._reports.settled)):
+        if not (self._catalog or self._reports.settled):
             return []
         # The model of the machine is made anew only when a device has changed.
         machine, table = self._machine(), self._settings.dra or Dra()
@@ -153,7 +138,7 @@ class DraFrontEnd(Struct, dict=True):
         return replace(status, reason=self._preparer.refusals.get(status.uid, ""))
 
     def latencies(self) -> tuple[Latency, ...]:
-        return self._service.latencies if self._is_on else ()
+        return self._service.latencies
 
     def remove_socket(self) -> None:
         self._endpoint.unlink()

@@ -29,8 +29,8 @@ class ClaimTracker:
     def __init__(
         self, record: Allocations, fetch: Fetch, problems: Problems, schedule: Schedule
     ) -> None:
-        # This version of `dra_manager_state` was last read in full. It is None while DRA is off.
-        self.stamp: tuple[int, ...] | None = None
+        # This version of `dra_manager_state` was last read in full.
+        self.stamp: tuple[int, ...] = ()
         # It says why that file cannot be read just now.
         self.problem = ""
         # These pods have a claim only because they may still run.
@@ -49,7 +49,7 @@ class ClaimTracker:
 
     def configure(self, kubelet_root: str) -> None:
         if kubelet_root and kubelet_root != self._kubelet_root:
-            self._kubelet_root, self.stamp = kubelet_root, ()
+            self._kubelet_root = kubelet_root
             if self._watch:
                 self._watch.close()
             self._watch = FolderWatch(kubelet_root, self._heard)
@@ -78,7 +78,7 @@ class ClaimTracker:
 
     async def _follow(self) -> None:
         while True:
-            await wait_and_clear(self._state_changed, RECHECK if self._kubelet_root else None)
+            await wait_and_clear(self._state_changed, RECHECK)
             if self._kubelet_root and not await self._read():
                 self.read_soon()
 
