@@ -246,7 +246,10 @@ class AdapterWorker(Worker[AdapterSpec]):
 
     def _survey(self) -> None:
         spec, tracker = self.spec, self._tracker
+        was_present = set(tracker.present)
         tracker.refresh(spec.adapter, spec.names, spec.functions, spec.rules)
+        # An HCA that is away, or has just come back, can have the same facts as before.
+        self._touched |= tracker.known.keys() - was_present.intersection(tracker.present)
         self._surveyed, self._selected = True, False
         least, most = REVIEW_ROUND
         self._reviews.set(tracker.known, min(max(len(tracker.known) // 2, least), most))
@@ -276,11 +279,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._skipped, self._selected, self._report = tuple(skipped), True, None
         self._reported = {k: s for k, s in self._reported.items() if k in self._served}
         self._watched &= self._served.keys()
-        self._touched |= {
-            key
-            for key, served in self._served.items()
-            if served != last.get(key) or not self._is_current(key)
-        }
+        self._touched.update(key for key, its in self._served.items() if its != last.get(key))
         vfs = {
             key: (hca, rules[0]) for key, (hca, rules) in self._served.items() if hca.is_vf_or_sf
         }
@@ -289,13 +288,6 @@ class AdapterWorker(Worker[AdapterSpec]):
         }
         self._visits.set(vfs, min(len(vfs) // VFS_PER_LOOK, VF_ROUND))
         self._prober.keep_only(tracker.known)
-
-    def _is_current(self, key: str) -> bool:
-        """Return whether the last look at a served HCA found it where the tracker now has it."""
-        reported, moved = self._reported.get(key), key in self._tracker.moved
-        if not reported or key in self._tracker.unbound:
-            return False
-        return (reported.condition is _MOVED) == moved
 
     def _look(self, now: float) -> bool:
         """Examine the HCAs that are due. Return whether one has just become unreachable."""
