@@ -23,7 +23,6 @@ from devwarden.workers.rdma import data_direct, nvlink, offers
 from devwarden.workers.rdma.condition import (
     Condition,
     ReportedState,
-    Uplink,
     debounce,
     with_findings,
     with_uplink,
@@ -85,7 +84,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._reported: dict[str, ReportedState] = {}
         # For each PF and resource, these hold one served VF or SF and the state of the PF's link.
         self._first_vfs: dict[tuple[str, str], tuple[Hca, Rule]] = {}
-        self._uplinks: dict[tuple[str, str], Uplink] = {}
+        self._uplinks: dict[tuple[str, str], Condition] = {}
         # Every look reads the watched HCAs, only the next look reads the touched ones, and the two
         # queues hand out HCAs in turn.
         self._watched: set[str] = set()
@@ -338,9 +337,9 @@ class AdapterWorker(Worker[AdapterSpec]):
             self._watched.discard(key)
         return seen.unreachable and reported != last
 
-    def _uplink_of(self, hca: Hca, rules: list[Rule]) -> Uplink:
+    def _uplink_of(self, hca: Hca, rules: list[Rule]) -> Condition:
         link = hca.pf_pci, rules[0].table.resource
-        return self._uplinks[link] if hca.is_vf_or_sf else Uplink()
+        return self._uplinks[link] if hca.is_vf_or_sf else Condition()
 
     def _describe(self) -> Report:
         histories = self._prober.histories()

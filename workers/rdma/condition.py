@@ -10,6 +10,8 @@ from devwarden.workers.runtime.health import HealthFinding
 
 
 class Condition(Struct, frozen=True):
+    """Describes an HCA, or the uplink of a VF or SF: its PF's link, as that bears on it."""
+
     fault: str = ""
     warnings: tuple[str, ...] = ()
     details: dict[str, str] = {}
@@ -24,21 +26,9 @@ class Condition(Struct, frozen=True):
     rate: float = 0.0
     # The fault is only that no link is there, as on a port without a cable.
     unplugged: bool = False
-    # `Device` explains these two.
-    remedy: Remedy = "inspect"
-    useless: bool = False
-
-
-class Uplink(Struct, frozen=True):
-    """Describes a PF's link, as it bears on the PF's VFs and SFs."""
-
-    fault: str = ""
-    warnings: tuple[str, ...] = ()
-    # The PF's netdev is down on purpose, or gone, which says nothing of the cable.
+    # An uplink's netdev is down on purpose, or gone, which says nothing of the cable.
     switched_off: bool = False
-    unreachable: bool = False
-    rate: float = 0.0
-    unplugged: bool = False
+    # `Device` explains these two.
     remedy: Remedy = "inspect"
     useless: bool = False
 
@@ -71,7 +61,7 @@ def debounce(
     return ReportedState(last.hca, replace(last.condition, details=details), until)
 
 
-def with_uplink(uplink: Uplink, own: Condition) -> Condition:
+def with_uplink(uplink: Condition, own: Condition) -> Condition:
     """Combine a VF's condition with its PF's link, without which it reaches no other node."""
     own = replace(own, rate=uplink.rate) if uplink.rate not in (0, own.rate) else own
     # With some drivers a VF works on while its PF's netdev is down, and then its port says so.

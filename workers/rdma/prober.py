@@ -13,7 +13,7 @@ from devwarden.workers.adapter import netdevs
 from devwarden.workers.adapter.link_rules import PortHistory
 from devwarden.workers.adapter.rules import Rule
 from devwarden.workers.host import sysfs
-from devwarden.workers.rdma.condition import Condition, Uplink
+from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS
 from devwarden.workers.rdma.monitor import Monitor
@@ -64,7 +64,7 @@ class Prober(Struct):
             return Condition(details={"probe": method, "link": "idle", "idle": why}, idle=True)
         return replace(condition, warnings=(*condition.warnings, *warnings))
 
-    def uplink(self, vf: Hca, pf: Hca | None, table: Rdma, now: float) -> Uplink:
+    def uplink(self, vf: Hca, pf: Hca | None, table: Rdma, now: float) -> Condition:
         """Judge the link that a VF or SF sends through, by the link rules of its own table."""
         folders = [self.tree.path(f"{netdevs.CLASS}/{name}") for name in vf.pf_netdevs]
         if not pf:
@@ -77,14 +77,13 @@ class Prober(Struct):
             if monitor.read_at != now:
                 monitor.read(pf, table, monitor.sysfs_query(pf), now)
         except OSError as error:
-            return Uplink(f"its PF {pf.name}: {_unreadable(error)}", unreachable=True)
+            return Condition(f"its PF {pf.name}: {_unreadable(error)}", unreachable=True)
         condition = monitor.judge(table, "sysfs")
         if pf.ethernet and monitor.all_down and not pf.bonds and _switched_off(folders):
             return _switched_off_uplink(vf)
         warnings = tuple(f"{pf.name} {text}" for text in condition.warnings)
         fault = condition.fault and f"its PF {pf.name}: {condition.fault}"
-        uplink = Uplink(fault, warnings, rate=condition.rate, unplugged=condition.unplugged)
-        return replace(uplink, remedy=condition.remedy, useless=condition.useless)
+        return replace(condition, fault=fault, warnings=warnings)
 
     def unchanged(self, hcas: Iterable[Hca]) -> bool:
         """Check quickly that HCAs which were just read still have their nodes and port states."""
@@ -132,24 +131,24 @@ class Prober(Struct):
         in_pod = (folders or hca.netdev_in_pod) and not any(map(os.path.isdir, folders))
         return "its netdev is in a pod, and down" if in_pod else ""
 
-    def _netdev_uplink(self, vf: Hca, folders: list[str]) -> Uplink:
+    def _netdev_uplink(self, vf: Hca, folders: list[str]) -> Condition:
         """Judge the link by its netdev, for a PF with no HCA, such as a bond's second member."""
         # The PF's "net" and "infiniband" folders stay while their entries are in a pod, and go with
         # the PF's driver.
         held = sysfs.names(self.tree.path(f"{os.path.dirname(vf.device)}/{vf.pf_pci}"))
         if folders and held and {"net", "infiniband"}.isdisjoint(held):
             fault = f"its PF {vf.pf_pci} has neither an HCA nor a netdev: has its driver failed?"
-            return Uplink(fault, switched_off=True)
+            return Condition(fault, switched_off=True)
         # While the PF's netdev is in a pod, another one can have its name.
         folders = [f for f in folders if sysfs.link_name(f"{f}/device") == vf.pf_pci]
         links = [f"{f}/master" if netdevs.bond_of(f) else f for f in folders]
         if not links or not all(map(netdevs.has_no_link, links)):
-            return Uplink()
+            return Condition()
         if links == folders and _switched_off(folders):
             return _switched_off_uplink(vf)
         name = netdevs.bond_of(folders[0]) or os.path.basename(folders[0])
         fault = f"its PF's netdev {name} has no link: check the cable and the switch port"
-        return Uplink(fault, unplugged=True, useless=True)
+        return Condition(fault, unplugged=True, useless=True)
 
 
 def _switched_off(folders: list[str]) -> bool:
@@ -157,9 +156,9 @@ def _switched_off(folders: list[str]) -> bool:
     return bool(visible) and not any(map(netdevs.is_up, visible))
 
 
-def _switched_off_uplink(vf: Hca) -> Uplink:
+def _switched_off_uplink(vf: Hca) -> Condition:
     fault = f"its PF's netdev is down: ip link set {vf.pf_netdevs[0]} up"
-    return Uplink(fault, switched_off=True, unplugged=True)
+    return Condition(fault, switched_off=True, unplugged=True)
 
 
 def _unreadable(error: OSError) -> str:
