@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Location
-from devwarden.workers.adapter.netdevs import Lister, burned_in_address
 from devwarden.workers.host import sysfs
+from devwarden.workers.host.netdevs import Lister, burned_in_address
 
 # These are the SR-IOV plugin's words.
 DeviceType = Literal["netDevice", "accelerator", "auxNetDevice"]

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from devwarden.proto.devices import Device, Offer, Skipped
-from devwarden.workers.adapter import netdevs, pools
+from devwarden.workers.adapter import pools
 from devwarden.workers.adapter.link_rules import PortHistory
 from devwarden.workers.adapter.round_robin import RoundRobin
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import netdevs, sysfs
 from devwarden.workers.host.kernel_faults import KernelFaults
 from devwarden.workers.net import offers
 from devwarden.workers.net.bus import BUS

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from devwarden.proto.settings import LinkRules
-from devwarden.workers.adapter import link_rules, netdevs
+from devwarden.workers.adapter import link_rules
 from devwarden.workers.adapter.link_rules import PortHistory
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import netdevs, sysfs
 from devwarden.workers.runtime.health import HealthFinding
 
 # The rate and the PCIe link's width enter the driver and the card. They are read as the link comes

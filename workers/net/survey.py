@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.workers.adapter import netdevs
 from devwarden.workers.adapter.function import (
     Function,
     FunctionReader,
@@ -15,7 +14,7 @@ from devwarden.workers.adapter.function import (
     paths_of,
 )
 from devwarden.workers.adapter.rules import Rule
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import netdevs, sysfs
 from devwarden.workers.net.bus import ACCELERATOR, NETWORK
 
 VFIO = "/dev/vfio/vfio"

@@ -5,8 +5,7 @@ from socket import AF_INET, AF_INET6, inet_ntop
 
 from msgspec import Struct
 
-from devwarden.workers.adapter import netdevs
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import netdevs, sysfs
 
 _IPV4_MAPPED = bytes(10) + b"\xff\xff"
 

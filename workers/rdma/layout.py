@@ -4,9 +4,8 @@ import os
 from collections.abc import Iterable
 from contextlib import suppress
 
-from devwarden.workers.adapter import netdevs
 from devwarden.workers.adapter.function import FunctionPaths, paths_of
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import netdevs, sysfs
 from devwarden.workers.host.sysfs import follow
 
 CLASS = "/sys/class/infiniband"

@@ -9,10 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.settings import Rdma
-from devwarden.workers.adapter import netdevs
 from devwarden.workers.adapter.link_rules import PortHistory
 from devwarden.workers.adapter.rules import Rule
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import netdevs, sysfs
 from devwarden.workers.rdma.condition import Condition
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS

@@ -6,10 +6,9 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from devwarden.workers.adapter import netdevs
 from devwarden.workers.adapter.function import FunctionPaths, FunctionReader, completed, first_pkey
 from devwarden.workers.adapter.rules import Rule
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import netdevs, sysfs
 from devwarden.workers.host.sysfs import follow
 from devwarden.workers.rdma import gids
 from devwarden.workers.rdma.hca import NODES, Hca

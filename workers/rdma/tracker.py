@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from devwarden.workers.adapter import netdevs
 from devwarden.workers.adapter.function import FunctionPaths, paths_of
 from devwarden.workers.adapter.rules import Rule
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import netdevs, sysfs
 from devwarden.workers.rdma.hca import Hca
 from devwarden.workers.rdma.layout import CLASS, VERBS_CLASS, HcaFinder, locate
 from devwarden.workers.rdma.survey import Survey
