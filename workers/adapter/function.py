@@ -141,7 +141,7 @@ class FunctionReader:
     def __init__(self, tree: sysfs.Tree, lister: Lister) -> None:
         self._tree = tree
         self.netdevs = cache(lister.of)
-        self.vfs = cache(_vfs)
+        self._vfs = cache(_vfs)
         self._address = cache(burned_in_address)
 
     def read(self, kind: type[F], name: str, paths: FunctionPaths, last: Function | None) -> F:
@@ -176,7 +176,7 @@ class FunctionReader:
         """Add what the PF in the folder `pf` says of its VF in the folder `function`."""
         pci, index = os.path.basename(function), last.vf_index if last else None
         if index is None or sysfs.link_name(f"{pf}/virtfn{index}") != pci:
-            index = self.vfs(pf).get(pci, -1)
+            index = self._vfs(pf).get(pci, -1)
         return replace(
             found, pf_pci=os.path.basename(pf), pf_netdevs=self.netdevs(pf), vf_index=index
         )
@@ -201,6 +201,12 @@ def completed(found: F, last: Function | None) -> F:
 def first_pkey(port: str) -> int | None:
     text = sysfs.read(f"{port}/pkeys/0")
     return int(text, 16) or None if re.fullmatch(r"0x[0-9a-f]+", text) else None
+
+
+def with_vfs_and_sfs(pf: str) -> list[str]:
+    """Return the folders of a PF, its VFs and its SFs."""
+    vfs = (f"{os.path.dirname(pf)}/{address}" for address in _vfs(pf))
+    return [pf, *vfs, *(f"{pf}/{name}" for name in sysfs.names(pf) if ".sf." in name)]
 
 
 def _vfs(pf: str) -> dict[str, int]:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable
 from msgspec import Struct
 
 from devwarden.workers.host import sysfs
+from devwarden.workers.host.netdevs import CLASS, is_up
 from devwarden.workers.host.routes import Hop, Purpose, RouteTables
 
-_NETDEVS = "/sys/class/net"
 # Every port of every Open vSwitch bridge lies beneath this netdev, and not beneath its bridge.
 _OVS = "ovs-system"
-_IFF_UP = 1
 
 
 class HostUse(Struct, frozen=True):
@@ -77,7 +76,7 @@ class Routes:
         """Return the devices of these netdevs, and of all that they are built on."""
         found = sorted(netdevs - {"lo", "*"})
         for name in found:
-            entries = sysfs.names(self._tree.path(f"{_NETDEVS}/{name}"))
+            entries = sysfs.names(self._tree.path(f"{CLASS}/{name}"))
             lower = [each.removeprefix("lower_") for each in entries if each.startswith("lower_")]
             if not lower and "device" not in entries:
                 lower = [_OVS]
@@ -86,7 +85,7 @@ class Routes:
 
     def _devices(self, netdevs: Iterable[str]) -> set[str]:
         # Most routes lead to pods' virtual netdevs, which one call rules out.
-        links = (self._tree.path(f"{_NETDEVS}/{name}/device") for name in netdevs)
+        links = (self._tree.path(f"{CLASS}/{name}/device") for name in netdevs)
         return {sysfs.follow(link) for link in links if sysfs.exists(link)} - {""}
 
     def _with_pfs(self, devices: set[str]) -> tuple[str, ...]:
@@ -99,5 +98,4 @@ class Routes:
 
 
 def _netdev_that_is_up(device: str) -> str:
-    flags = ((n, sysfs.read(f"{device}/net/{n}/flags")) for n in sysfs.names(f"{device}/net"))
-    return next((name for name, text in flags if int(text or "0", 16) & _IFF_UP), "")
+    return next((n for n in sysfs.names(f"{device}/net") if is_up(f"{device}/net/{n}")), "")

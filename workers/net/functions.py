@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from devwarden.proto.devices import Device, Offer, Skipped
 from devwarden.workers.adapter import pools
+from devwarden.workers.adapter.function import with_vfs_and_sfs
 from devwarden.workers.adapter.link_rules import PortHistory
 from devwarden.workers.adapter.round_robin import RoundRobin
 from devwarden.workers.host import netdevs, sysfs
@@ -138,7 +139,7 @@ class NetFunctions:
 
     def _read(self, survey: Survey, selection: Selection, now: float, grace: float) -> None:
         """Read the functions that are new or touched, and choose their pools."""
-        self._list(survey)
+        self._list()
         touched, self._touched = self._touched, set()
         for device in touched:
             self._visit(survey, device, now, grace)
@@ -164,13 +165,13 @@ class NetFunctions:
                 self._choices[device], self._inputs = choice, None
         self._missing = {node for node in offers.COMMON_NODES if not self._tree.exists(node)}
 
-    def _list(self, survey: Survey) -> None:
+    def _list(self) -> None:
         """Find the VFs and SFs that have come or gone."""
         last = self._listings
         self._listings = {pf: (_parts(pf), self._lister.of(pf)) for pf in self._links}
         if self._listings == last:
             return
-        devices = [device for pf in self._links for device in survey.devices(pf)]
+        devices = [device for pf in self._links for device in with_vfs_and_sfs(pf)]
         for device in self.known.keys() - set(devices):
             self._forget(device)
         # VFs are selected by their PF's netdev, so a change of that concerns them all.

@@ -1,7 +1,7 @@
 """Reads from sysfs what a network function is, and which nodes lead to it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -63,12 +63,6 @@ class Survey:
         self._tree = tree
         self._reader = FunctionReader(tree, lister)
         self._wants_pkey = any(rule.pkeys for rule in rules)
-
-    def devices(self, pf: str) -> Iterator[str]:
-        """Yield the folders of a PF, its VFs and its SFs."""
-        yield pf
-        yield from (f"{os.path.dirname(pf)}/{address}" for address in self._reader.vfs(pf))
-        yield from (f"{pf}/{name}" for name in sysfs.names(pf) if ".sf." in name)
 
     def describe(self, device: str, last: NetFunction | None) -> NetFunction | None:
         """Return None if the folder has gone, or is no network function's or accelerator's."""

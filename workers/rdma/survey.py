@@ -27,14 +27,14 @@ class Survey:
         self._lister = lister
         self._reader = FunctionReader(tree, lister)
         self._class_owners = cache(_owners)
-        self.vfs = self._reader.vfs
 
     def describe(
         self, name: str, paths: FunctionPaths, last: Hca | None, smis: Sequence[str] = ()
     ) -> Hca:
         """Read one HCA. `last` supplies what sysfs now hides, and `smis` add their nodes to it."""
         folder = self._tree.path(f"{CLASS}/{name}")
-        hca = self._on_pci(name, paths, last) if paths.function else self._virtual(name, paths)
+        on_pci = paths.function and self._reader.read(Hca, name, paths, last)
+        hca = on_pci or self._virtual(name, paths)
         ports = sorted(int(port) for port in sysfs.names(f"{folder}/ports") if port.isdigit())
         if self._is_switch(hca, paths, len(ports)):
             ports = ports[:1]
@@ -55,7 +55,7 @@ class Survey:
         if last and not last.unnamed:
             # A move makes the nodes anew, possibly under other numbers.
             return self._with_nodes(replace(last, name=name), paths) if name else last
-        hca = self._on_pci(name, paths, last)
+        hca = self._reader.read(Hca, name, paths, last)
         layer = pf.link_layers[:1] if pf else netdevs.link_layer(paths.physical, hca.pf_netdevs)
         hca = replace(hca, name=name or hca.key, ports=(1,), link_layers=layer, netdev_in_pod=True)
         return self._with_nodes(hca, paths)
@@ -79,9 +79,6 @@ class Survey:
         hca = replace(hca, runs_on=runs_on, numa=numa, pf_pci=os.path.basename(function))
         pf = follow(f"{function}/physfn")
         return self._reader.under(hca, function, pf, None) if pf else hca
-
-    def _on_pci(self, name: str, paths: FunctionPaths, last: Hca | None) -> Hca:
-        return self._reader.read(Hca, name, paths, last)
 
     def _is_switch(self, hca: Hca, paths: FunctionPaths, ports: int) -> bool:
         """Detect switchdev mode: an mlx5 PF has a port per VF and SF, and port 1 is the uplink."""

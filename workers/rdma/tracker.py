@@ -1,11 +1,11 @@
 """The HCAs of one adapter, including those that are in a pod or between two drivers."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from devwarden.workers.adapter.function import FunctionPaths, paths_of
+from devwarden.workers.adapter.function import FunctionPaths, paths_of, with_vfs_and_sfs
 from devwarden.workers.adapter.rules import Rule
 from devwarden.workers.host import netdevs, sysfs
 from devwarden.workers.rdma.hca import Hca
@@ -46,8 +46,10 @@ class HcaTracker:
             for key, hca in self.known.items()
             if key not in self.present and hca.device and self._tree.exists(hca.device)
         }
-        devices = {self._tree.path(hca.device) for hca in absent.values()}
-        devices.update(self._unaccounted(functions, survey))
+        # An HCA in a pod can be on any function that shows none, even if it has never been seen.
+        devices = {each for pf in functions for each in with_vfs_and_sfs(self._tree.path(pf))}
+        devices -= {paths.device for paths, _ in self._found_at.values()}
+        devices |= {self._tree.path(hca.device) for hca in absent.values()}
         for paths in map(paths_of, sorted(devices)):
             last = absent.get(paths.key)
             name = self._hidden_name(paths)
@@ -115,14 +117,6 @@ class HcaTracker:
             hca = replace(hca, key=key) if paths.function else hca
             if self._is_visible(name):
                 self.present[hca.key], self._found_at[hca.key] = hca, (paths, beside)
-
-    def _unaccounted(self, functions: Sequence[str], survey: Survey) -> Iterator[str]:
-        """Yield the folders of the card's PFs, VFs and SFs that have no visible HCA."""
-        seen = {paths.device for paths, _ in self._found_at.values()}
-        for pf in map(self._tree.path, functions):
-            vfs = (f"{os.path.dirname(pf)}/{address}" for address in survey.vfs(pf))
-            sfs = (f"{pf}/{name}" for name in sysfs.names(pf) if ".sf." in name)
-            yield from (device for device in (pf, *vfs, *sfs) if device not in seen)
 
     def _hidden_name(self, paths: FunctionPaths) -> str:
         """Return the name that a uverbs device gives its HCA, if that HCA is not visible here."""
