@@ -8,6 +8,7 @@ from msgspec.structs import asdict, replace
 
 from devwarden.proto.devices import Offer
 from devwarden.proto.messages import Host, Report
+from devwarden.workers.adapter import pools
 from devwarden.workers.adapter.function import Function
 from devwarden.workers.net.functions import NetFunctions, NetMemo
 from devwarden.workers.net.selection import Selection
@@ -19,15 +20,6 @@ class CardMemo(Memo, frozen=True):
     """Adds the network functions to what the card's next worker must know. It is stored."""
 
     net: NetMemo = NetMemo()
-
-
-def _joined(*offers: Offer) -> tuple[Offer, ...]:
-    """Return one offer for each resource, since a pool can have devices of both kinds."""
-    found: dict[str, Offer] = {}
-    for offer in offers:
-        earlier = found.get(offer.resource.name, Offer(offer.resource))
-        found[offer.resource.name] = replace(earlier, devices=earlier.devices + offer.devices)
-    return tuple(found.values())
 
 
 class CardWorker(AdapterWorker):
@@ -49,7 +41,8 @@ class CardWorker(AdapterWorker):
 
     def preview(self) -> tuple[Offer, ...]:
         of_hcas, now = super().preview(), time.monotonic()
-        return _joined(*of_hcas, *self._net.preview(self._net_selection(), now, self.host.deadline))
+        of_net = self._net.preview(self._net_selection(), now, self.host.deadline)
+        return pools.joined(of_hcas + of_net)
 
     def probe(self) -> Report:
         of_hcas, now, net = super().probe(), time.monotonic(), self._net
@@ -64,7 +57,7 @@ class CardWorker(AdapterWorker):
         if changed or hcas_changed:
             self._of_card = replace(
                 of_hcas,
-                offers=_joined(*of_hcas.offers, *net.offers),
+                offers=pools.joined(of_hcas.offers + net.offers),
                 skipped=of_hcas.skipped + net.skipped,
                 note=of_hcas.note if self._tracker.known else "",
                 memo=CardMemo(**asdict(of_hcas.memo), net=net.memo),

@@ -8,7 +8,7 @@ from typing import Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Location
+from devwarden.proto.devices import Attributes, Location
 from devwarden.workers.host import sysfs
 from devwarden.workers.host.netdevs import Lister, burned_in_address
 
@@ -104,6 +104,13 @@ class Function(Struct, frozen=True):
         path = sysfs.pcie_path(sysfs.pci_function(self.device or self.runs_on))
         numa = self.numa if with_numa else None
         return Location(numa, path and (*path[:-1], self.pf_pci), self.parent)
+
+    def attributes(self, rate: float) -> Attributes:
+        """`rate` is its link's Gb/s, or 0 if that is unknown."""
+        layer, gbps = "".join(self.link_layers[:1]), int(rate) if 1 <= rate < 1e6 else None
+        return Attributes(
+            self.pci, self.vendor, self.device_id, self.driver, link_layer=layer, rate_gbps=gbps
+        )
 
 
 F = TypeVar("F", bound=Function)

@@ -1,9 +1,9 @@
 """The resource and the variables of a pool, as the SR-IOV plugin has them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from devwarden.proto.devices import Resource
+from devwarden.proto.devices import Device, Offer, Resource
 from devwarden.proto.sriov_info import EXTRA
 from devwarden.workers.adapter.function import Function
 from devwarden.workers.adapter.rules import Rule
@@ -25,6 +25,14 @@ def resource(rule: Rule) -> Resource:
     """Placement treats any function of a card as it does an HCA."""
     name, info = rule.table.resource, f"{_variable(rule)}_INFO"
     return Resource(name, rule.kind, "spread", {info: "json"}, role="hca")
+
+
+def joined(offers: Iterable[Offer]) -> tuple[Offer, ...]:
+    """Return one offer for each resource, with the devices of all its offers."""
+    by_name: dict[str, tuple[Resource, list[Device]]] = {}
+    for offer in offers:
+        by_name.setdefault(offer.resource.name, (offer.resource, []))[1].extend(offer.devices)
+    return tuple(Offer(each, tuple(devices)) for each, devices in by_name.values())
 
 
 def env(rule: Rule, function: Function, sections: Mapping[str, dict[str, str]]) -> dict[str, str]:

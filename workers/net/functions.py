@@ -204,18 +204,14 @@ class NetFunctions:
             table.pop(device, None)
 
     def _describe(self) -> None:
-        by_pool: dict[str, tuple[Offer, list[Device]]] = {}
-        skipped = []
+        served, skipped = [], []
         for device, function in sorted(self.known.items()):
             choice = self._choices[device]
-            if rule := choice.rule:
-                if rule.table.resource not in by_pool:
-                    by_pool[rule.table.resource] = Offer(pools.resource(rule)), []
-                by_pool[rule.table.resource][1].append(self._device(device, function))
+            if choice.rule:
+                served.append(Offer(pools.resource(choice.rule), (self._device(device, function),)))
             elif choice.reason:
                 skipped.append(offers.skipped(function, choice))
-        self.offers = tuple(Offer(o.resource, tuple(devices)) for o, devices in by_pool.values())
-        self.skipped = tuple(skipped)
+        self.offers, self.skipped = pools.joined(served), tuple(skipped)
 
     def _device(self, device: str, function: NetFunction) -> Device:
         rule, folders = self._choices[device].rule, function.folders(self._tree)

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterable, Iterator
 
 from devwarden.proto.devices import (
-    Attributes,
     Device,
     DeviceNode,
     Grant,
@@ -133,14 +132,7 @@ def device(
         set_aside=function.unbound and bool(function.node),
         unplugged=bool(no_link) and not health.failures(others),
         location=function.location(with_numa=rule.topology),
-        attributes=Attributes(
-            function.pci,
-            function.vendor,
-            function.device_id,
-            function.driver,
-            link_layer="".join(function.link_layers),
-            rate_gbps=int(link.rate) or None,
-        ),
+        attributes=function.attributes(link.rate),
         hardware=_hardware(function),
         markers=_markers(function),
         grant=Grant(

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from devwarden.proto.devices import (
-    Attributes,
     Bundle,
     Device,
     DeviceNode,
@@ -175,14 +174,7 @@ def _device(
         unplugged=condition.unplugged or fault == _NETDEV_DOWN,
         warnings=tuple(warnings),
         location=replace(hca.location(with_numa=rule.topology), dma_path=dma_path),
-        attributes=Attributes(
-            hca.pci,
-            hca.vendor,
-            hca.device_id,
-            hca.driver,
-            link_layer="".join(hca.link_layers[:1]),
-            rate_gbps=int(condition.rate) if 1 <= condition.rate < 1e6 else None,
-        ),
+        attributes=hca.attributes(condition.rate),
         hardware=(hca.key,),
         sharing=_SHARING[rule.style],
         markers=_markers(hca),
@@ -203,9 +195,8 @@ def offers(
     dma_paths: Mapping[str, tuple[str, ...]],
 ) -> tuple[Offer, ...]:
     """Group the HCAs' devices into one offer per resource. `missing` is from `missing_nodes`."""
-    by_name: dict[str, tuple[Rule, list[Device]]] = {}
-    for hca, rules, condition in served:
-        for rule in rules:
-            _, devices = by_name.setdefault(rule.table.resource, (rule, []))
-            devices.append(_device(rule, hca, condition, missing, dma_paths.get(hca.pf_pci, ())))
-    return tuple(Offer(resource(rule), tuple(devices)) for rule, devices in by_name.values())
+    return pools.joined(
+        Offer(resource(rule), (_device(rule, hca, found, missing, dma_paths.get(hca.pf_pci, ())),))
+        for hca, rules, found in served
+        for rule in rules
+    )
