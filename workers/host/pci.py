@@ -25,41 +25,42 @@ _RELIST = 10
 
 
 class Bus:
-    """Lists the bus seldom, and reads each function's class only once."""
+    """Finds the physical functions of some PCI classes. It reads each function only once."""
 
     def __init__(
         self, tree: sysfs.Tree, interval: float, classes: tuple[str, ...] = (_DISPLAY_CLASS,)
     ) -> None:
-        """A GPU is a function whose PCI class starts with one of `classes`."""
+        """Each of `classes` is the start of a PCI class."""
         self._classes = classes
-        self._folder = tree.path("/sys/bus/pci/devices")
+        self.folder = tree.path("/sys/bus/pci/devices")
         self._period, self._list_at = _RELIST * interval, 0.0
-        # This maps address and inode to a GPU's vendor, or to "" for a VF or any other device.
-        self._vendors: dict[tuple[str, int], str] = {}
-        self._gpus: list[tuple[str, str]] = []
+        # This maps address and inode to class and vendor, or to None for a VF or another class.
+        self._known: dict[tuple[str, int], tuple[str, str] | None] = {}
+        self._gpus: dict[str, tuple[str, str]] = {}
 
     def gpus(self, *vendors: str) -> Iterator[tuple[str, str]]:
-        """Yield the address and the folder of each GPU of these vendors that is not a VF."""
+        """Yield the address and the folder of each of these vendors'. This seldom lists the bus."""
         if (now := time.monotonic()) >= self._list_at:
-            self._list_at = now + self._period
-            self._list()
-        for address, vendor in self._gpus:
-            if vendor in vendors and sysfs.is_folder(function := f"{self._folder}/{address}"):
+            self._list_at, self._gpus = now + self._period, self.scan()
+        for address, (_, vendor) in self._gpus.items():
+            if vendor in vendors and sysfs.is_folder(function := f"{self.folder}/{address}"):
                 yield address, function
 
-    def _list(self) -> None:
-        last, self._vendors = self._vendors, {}
-        for entry in sysfs.entries(self._folder):
-            function = f"{self._folder}/{entry[0]}"
+    def scan(self) -> dict[str, tuple[str, str]]:
+        """List the bus now, and return each function's class and vendor by its address."""
+        last, self._known = self._known, {}
+        for entry in sysfs.entries(self.folder):
             if entry in last:
-                self._vendors[entry] = last[entry]
-            elif kind := sysfs.hex_id(f"{function}/class"):
-                is_gpu = kind.startswith(self._classes)
-                self._vendors[entry] = sysfs.hex_id(f"{function}/vendor") if is_gpu else ""
+                ids = last[entry]
+            elif kind := sysfs.hex_id(f"{self.folder}/{entry[0]}/class"):
+                vendor = f"{self.folder}/{entry[0]}/vendor"
+                ids = (kind, sysfs.hex_id(vendor)) if kind.startswith(self._classes) else None
+            else:
+                continue
             # The kernel lists a new VF a moment before it links it to its PF.
-            if self._vendors.get(entry) and sysfs.link_name(f"{function}/physfn"):
-                self._vendors[entry] = ""
-        self._gpus = [(address, vendor) for (address, _), vendor in self._vendors.items() if vendor]
+            is_vf = ids and sysfs.link_name(f"{self.folder}/{entry[0]}/physfn")
+            self._known[entry] = None if is_vf else ids
+        return {address: ids for (address, _), ids in self._known.items() if ids}
 
 
 def unusable(what: str, cards: Iterable[Skipped]) -> Iterator[Problem]:
