@@ -19,7 +19,7 @@ from devwarden.proto import cpulist
 from devwarden.proto.stubs import nri_pb2 as pb
 from devwarden.workers.cpu.pinning import inheritance
 from devwarden.workers.cpu.pinning.nri_link import NriLink
-from devwarden.workers.cpu.pinning.plan import Container, Limits, applied
+from devwarden.workers.cpu.pinning.plan import Container, Limits
 from devwarden.workers.host.sockets import dial, peer_pid
 from devwarden.workers.runtime.base import Worker
 
@@ -189,7 +189,7 @@ class Nri:
             if (ours := self._moving().get(id)) and asked.cpus == ours.cpus:
                 return b""  # This update is ours, and counts once CRI says that it worked.
             # The pod is being resized, or someone has asked the runtime for other CPUs.
-            if change := self._admit(replace(seen, limits=applied(seen.limits, asked))):
+            if change := self._admit(seen.moved(asked)):
                 return pb.UpdateResponse(updates=[_update(id, change)]).SerializeToString()
         return b""
 

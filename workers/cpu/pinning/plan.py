@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from devwarden.proto import cpulist
 from devwarden.workers.cpu.pinning.grants import Entitlement, Grants
@@ -45,7 +45,9 @@ class Container(Struct, frozen=True):
     has_hook: bool = False
 
     def moved(self, change: Limits, *, confirmed: bool = True) -> "Container":
-        return replace(self, limits=applied(self.limits, change), confirmed=confirmed)
+        """Return the container after an update, which leaves alone what it does not set."""
+        limits = replace(self.limits, **{name: its for name, its in asdict(change).items() if its})
+        return replace(self, limits=limits, confirmed=confirmed)
 
     def __str__(self) -> str:
         return f"{self.pod}/{self.name}"
@@ -136,11 +138,6 @@ def _mems(grant: Entitlement, container: Container, spec: PinningSpec) -> frozen
         return frozenset()
     # On Grace a GPU's memory is a node with no CPUs, and CUDA can use only nodes in the cpuset.
     return frozenset((*found.values(), *spec.cpuless_nodes))
-
-
-def applied(now: Limits, change: Limits) -> Limits:
-    quota, period = change.quota or now.quota, change.period or now.period
-    return Limits(change.cpus or now.cpus, quota, period, change.mems or now.mems)
 
 
 def _source(spec: PinningSpec, grant: Entitlement) -> str:

@@ -99,8 +99,9 @@ class PinningWorker(Worker[PinningSpec]):
         return self._report(note, problems)
 
     def _reconcile(self, method: "Nri | CriPinner") -> list[str]:
-        containers, grants = method.containers.values(), self._grants()
-        wanted, now = self._plan(containers, grants), time.monotonic()
+        containers = method.containers.values()
+        wanted, grants = self._plan(containers)
+        now = time.monotonic()
         self._held = wanted.held
         runtime_cpus = inheritance.cpus_of(method.runtime_pid)
         self._confined = inheritance.confined(containers, runtime_cpus)
@@ -130,21 +131,18 @@ class PinningWorker(Worker[PinningSpec]):
         return problems
 
     def _changes(self, containers: Collection[Container]) -> dict[str, Limits]:
-        return self._plan(containers, self._grants()).changes
+        return self._plan(containers)[0].changes
 
-    def _grants(self) -> Grants | None:
-        """Return None while the record does not know who holds what."""
+    def _plan(self, containers: Collection[Container]) -> tuple[PinningPlan, Grants | None]:
+        """Return the plan and the grants, which are None until the record knows who holds what."""
         granted = self._catch_up()
         if not granted or granted.holdings is None:
-            return None
-        return entitlements(granted.holdings, self.spec.config.table)
-
-    def _plan(self, containers: Collection[Container], grants: Grants | None) -> PinningPlan:
-        if grants is None or not (granted := self.fact(Granted)):
-            return PinningPlan({}, self._held, ())
+            return PinningPlan({}, self._held, ()), None
+        grants = entitlements(granted.holdings, self.spec.config.table)
         path = self.tree.path("/sys/devices/system/cpu/online")
         if not (online := cpulist.parse(sysfs.read(path))):
-            return PinningPlan({}, self._held, (f"{path} cannot be read; mount sysfs there",))
+            wrong = f"{path} cannot be read; mount sysfs there"
+            return PinningPlan({}, self._held, (wrong,)), grants
         held = frozenset[int]().union(*(grant.exclusive for grant in grants.values()))
         drained = self.drained()
         # Use the shared CPUs that a new grant would name. If none is left, use the whole pool.
@@ -152,7 +150,7 @@ class PinningWorker(Worker[PinningSpec]):
         spec = self._with_memory(replace(self.spec, shared=shared or self.spec.shared))
         # A running container that may have CPUs from a claim is not moved until that is known.
         known = [c for c in containers if not (c.started and c.pod_uid in granted.undecided_pods)]
-        return plan(spec, online, grants, known)
+        return plan(spec, online, grants, known), grants
 
     def _with_memory(self, spec: PinningSpec) -> PinningSpec:
         """Name only the NUMA nodes that have memory now. A container cannot start on any other."""

@@ -7,7 +7,7 @@ from devwarden.proto.cpulist import parse, render
 from devwarden.proto.kinds.cpu import CpuSpec
 from devwarden.proto.settings import Cpu, NodeInfo
 from devwarden.workers.cpu.pinning.grants import Entitlement
-from devwarden.workers.cpu.pinning.plan import Container, Limits, applied, plan
+from devwarden.workers.cpu.pinning.plan import Container, Limits, plan
 from devwarden.workers.cpu.pinning.retries import Retries
 from devwarden.workers.cpu.pinning.spec import PinningSpec, pinning_units
 
@@ -134,10 +134,7 @@ def test_one_round_settles_and_held_cpus_are_shared_only_for_want_of_any_other(
     own = {name: frozenset(cpu for cpu in range(8) if owners[cpu] == name) for name in "abcde"}
     grants = {("pod", name): Entitlement(own[name], 300 * (name in "bd")) for name in own}
     first = plan(pools, online, grants, [box(name) for name in own])
-    after = [
-        replace(box(name), limits=applied(Limits(), first.changes.get(name, Limits())))
-        for name in own
-    ]
+    after = [box(name).moved(first.changes.get(name, Limits())) for name in own]
     assert plan(pools, online, grants, after).changes == {}
     for name, change in first.changes.items():
         assert own[name] & online <= change.cpus <= online and change.cpus
