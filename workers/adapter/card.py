@@ -12,7 +12,7 @@ from devwarden.workers.adapter import pools
 from devwarden.workers.adapter.function import Function
 from devwarden.workers.net.functions import NetFunctions, NetMemo
 from devwarden.workers.net.selection import Selection
-from devwarden.workers.rdma.adapter import POLLS_PER_LOOK, AdapterSpec, AdapterWorker, Memo
+from devwarden.workers.rdma.adapter import AdapterSpec, AdapterWorker, Memo
 from devwarden.workers.runtime.base import recall
 
 
@@ -29,7 +29,6 @@ class CardWorker(AdapterWorker):
         super().__init__(host, spec, memo)
         last = recall(memo, CardMemo) or CardMemo()
         self._net = NetFunctions(self.tree, self._kernel, last.net)
-        self._net_turn_at = 0.0
         self._selection = Selection()
         self._of_hcas = self._of_card = Report()
         self.reconfigure(spec)
@@ -50,9 +49,7 @@ class CardWorker(AdapterWorker):
             return of_hcas
         if hcas_changed := of_hcas is not self._of_hcas:
             self._of_hcas, self._selection = of_hcas, self._net_selection()
-        if takes_turn := now >= self._net_turn_at:
-            self._net_turn_at = now + (POLLS_PER_LOOK - 0.5) * self.host.interval
-        changed = net.probe(self._selection, now, self.host.deadline, takes_turn=takes_turn)
+        changed = net.probe(self._selection, now, self.host.deadline, takes_turn=self._is_turn)
         self.due = min(self.due, net.next_change)
         if changed or hcas_changed:
             self._of_card = replace(

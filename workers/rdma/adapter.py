@@ -95,7 +95,9 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._review_at = math.inf
         self._keys_by_ifindex: dict[int, str] = {}
         self._surveyed = self._selected = False
-        self._poll_at = self._turn_at = self._look_at = self._samples_due = 0.0
+        self._poll_at = self._turn_at = self._look_at = 0.0
+        # The latest probe was the one in POLLS_PER_LOOK that reads whatever is read in turn.
+        self._is_turn = False
         # The last look read these PFs. Unless this is None, their states stand in for a full look.
         self._steady_pfs: list[Hca] | None = None
         self._facts_seen = self.facts
@@ -135,6 +137,7 @@ class AdapterWorker(Worker[AdapterSpec]):
     def probe(self) -> Report:
         now = time.monotonic()
         polled, self._poll_at = now >= self._poll_at, self.due
+        self._is_turn = now >= self._turn_at
         if polled and self._report and self._nothing_new(now):
             self.due = min(self.due, self._look_at)
             return self._report
@@ -164,10 +167,8 @@ class AdapterWorker(Worker[AdapterSpec]):
         self.answers.append(Answer(ask.serial))
 
     def samples(self) -> tuple[Sample, ...]:
-        now = time.monotonic()
-        if now >= self._samples_due:
-            self._samples_due = now + (POLLS_PER_LOOK - 0.5) * self.host.interval
-            monitors, present = self._prober.monitors, self._tracker.present
+        if self._is_turn or not self._samples:
+            now, monitors, present = time.monotonic(), self._prober.monitors, self._tracker.present
             watched = (hca for key, hca in present.items() if key in monitors)
             self._samples = tuple(s for h in watched for s in monitors[h.key].samples(h, now))
         return self._samples
@@ -220,7 +221,7 @@ class AdapterWorker(Worker[AdapterSpec]):
     def _nothing_new(self, now: float) -> bool:
         if self._touched or not self._surveyed or self.facts is not self._facts_seen:
             return False
-        if self._steady_pfs is None or now >= min(self._turn_at, self._look_at):
+        if self._steady_pfs is None or self._is_turn or now >= self._look_at:
             return False
         return self._prober.unchanged(self._steady_pfs)
 
@@ -234,7 +235,7 @@ class AdapterWorker(Worker[AdapterSpec]):
     def _take_turns(self, now: float) -> list[str]:
         """Queue the VFs whose turn it is, and return the HCAs whose facts are to be read again."""
         to_review: list[str] = []
-        if now >= self._turn_at:
+        if self._is_turn:
             self._turn_at = now + (POLLS_PER_LOOK - 0.5) * self.host.interval
             self._touched.update(self._visits.take())
             to_review += self._reviews.take()
