@@ -120,10 +120,17 @@ def dma_functions(tree: sysfs.Tree) -> list[str]:
     return [sysfs.follow(each) for each in found if sysfs.hex_id(f"{each}/vendor") == MELLANOX]
 
 
+def vpd(function: str) -> bytes:
+    """Return its Vital Product Data, or b"". The read enters the firmware."""
+    with suppress(OSError):
+        return sysfs.read_bytes(f"{function}/vpd", 1 << 15)
+    return b""
+
+
 def vpd_value(function: str, keyword: bytes) -> bytes:
-    """Return a read-only value of its Vital Product Data, or b"". The read enters the firmware."""
-    with suppress(OSError, struct.error):
-        data = sysfs.read_bytes(f"{function}/vpd", 1 << 15)
+    """Return a read-only value of its Vital Product Data, or b""."""
+    with suppress(struct.error):
+        data = vpd(function)
         tag, size = struct.unpack_from("<BH", data)
         if tag == _VPD_NAME:
             tag, size = struct.unpack_from("<BH", data := data[3 + size :])

@@ -3,6 +3,7 @@
 import errno
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -60,21 +61,13 @@ class Monitor:
         # This caches, by resource, the last condition and the inputs that it was judged from.
         self._judged: dict[str, tuple[object, Condition]] = {}
 
-    def sysfs_query(self, hca: Hca) -> Query:
-        def query(port: int) -> tuple[int, int]:
-            folder = self._folder(hca, port)
-            state = int(_leading_number(sysfs.read_strictly(f"{folder}/state")))
-            physical = 0 if state == ACTIVE else _leading_number(sysfs.read(f"{folder}/phys_state"))
-            return state, int(physical)
-
-        return query
-
-    def read(self, hca: Hca, table: Rdma, query: Query, now: float) -> None:
-        """Read the ports, and add to their histories by this table's rules."""
+    def read(self, hca: Hca, table: Rdma, now: float, query: Query | None = None) -> None:
+        """Read the ports, by default in sysfs, and add to their histories by this table's rules."""
+        self._query = query or partial(self._query_sysfs, hca)
         # Flaps and error counters belong to the physical link, and each read is a firmware command.
         rules = {} if hca.is_vf_or_sf else quality.counter_rules(table.link)
-        self._ports = [self._read_port(hca, n, query, rules, now) for n in hca.ports]
-        self.read_at, self.read_by, self._query = now, table.link, query
+        self._ports = [self._read_port(hca, n, rules, now) for n in hca.ports]
+        self.read_at, self.read_by = now, table.link
         if hca.is_vf_or_sf:
             self.histories = {}
             return
@@ -125,10 +118,14 @@ class Monitor:
     def _folder(self, hca: Hca, port: int) -> str:
         return self._tree.path(f"{CLASS}/{hca.name}/ports/{port}")
 
-    def _read_port(
-        self, hca: Hca, number: int, query: Query, rules: dict[str, Threshold], now: float
-    ) -> Port:
-        state, physical = query(number)
+    def _query_sysfs(self, hca: Hca, port: int) -> tuple[int, int]:
+        folder = self._folder(hca, port)
+        state = int(_leading_number(sysfs.read_strictly(f"{folder}/state")))
+        physical = 0 if state == ACTIVE else _leading_number(sysfs.read(f"{folder}/phys_state"))
+        return state, int(physical)
+
+    def _read_port(self, hca: Hca, number: int, rules: dict[str, Threshold], now: float) -> Port:
+        state, physical = self._query(number)
         if state != ACTIVE:
             return Port(number, state, physical)
         rate = max(_leading_number(sysfs.read(f"{self._folder(hca, number)}/rate")), 0)

@@ -4,10 +4,8 @@ import os
 from collections.abc import Iterable
 
 from devwarden.workers.adapter.rules import NVLINK_MARK
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import pci, sysfs
 from devwarden.workers.rdma.hca import Hca
-
-_MELLANOX = "15b3"
 
 
 def read_marks(tree: sysfs.Tree, hcas: Iterable[Hca], known: dict[str, bool]) -> dict[str, bool]:
@@ -17,19 +15,12 @@ def read_marks(tree: sysfs.Tree, hcas: Iterable[Hca], known: dict[str, bool]) ->
     """
     marks = dict(known)
     for hca in hcas:
-        if hca.role == "pf" and hca.vendor == _MELLANOX and not hca.ethernet:
+        if hca.role == "pf" and hca.vendor == pci.MELLANOX and not hca.ethernet:
             slot = tree.path(hca.device).rpartition(".")[0]
             for function in (f"{slot}.{number}" for number in range(8)):
                 address = os.path.basename(function)
                 if address in marks or any(marks.values()) or sysfs.link_name(f"{function}/physfn"):
                     continue
                 if sysfs.is_folder(function):
-                    marks[address] = _marked(function)
+                    marks[address] = NVLINK_MARK.encode() in pci.vpd(function)
     return marks
-
-
-def _marked(function: str) -> bool:
-    try:
-        return NVLINK_MARK.encode() in sysfs.read_bytes(f"{function}/vpd", 1 << 15)
-    except OSError:
-        return False

@@ -45,12 +45,10 @@ class Prober(Struct):
             return Condition(fault, details={"probe": method}, has_node=False, unreachable=True)
         monitor, warnings = self._monitor(hca.key), []
         try:
-            query = monitor.sysfs_query(hca)
-            if verbs and verbs.open(hca):
-                query = partial(verbs.query, hca)
-            elif verbs:
+            query = partial(verbs.query, hca) if verbs and verbs.open(hca) else None
+            if verbs and not query:
                 method, warnings = "sysfs", [_NO_PROVIDER]
-            monitor.read(hca, rule.table, query, now)
+            monitor.read(hca, rule.table, now, query)
         except (OSError, VerbsError) as error:
             fault = _unreadable(error) if isinstance(error, OSError) else str(error)
             failed = Condition(fault, details={"probe": method}, unreachable=True)
@@ -74,7 +72,7 @@ class Prober(Struct):
             monitor = self._monitor(f"{pf.key} {table.resource}")
         try:
             if monitor.read_at != now:
-                monitor.read(pf, table, monitor.sysfs_query(pf), now)
+                monitor.read(pf, table, now)
         except OSError as error:
             return Condition(f"its PF {pf.name}: {_unreadable(error)}", unreachable=True)
         condition = monitor.judge(table, "sysfs")
