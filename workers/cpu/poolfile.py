@@ -50,17 +50,18 @@ class PoolFile(Struct, frozen=True):
 def _refuse_misspelt(table: Item, known: Collection[str]) -> None:
     """Refuse keys that look like typos. Ignore other unknown keys, as the replaced plugins do."""
     for item in table.others(known):
-        if meant := closest(item.name, known, cutoff=0.7):
+        if (meant := closest(item.name, known, cutoff=0.7) or _pool_key_meant(item)) in known:
             raise item.error(f"unknown key; did you mean {meant!r}?")
 
 
-def _option_meant(item: Item) -> str:
+def _pool_key_meant(item: Item) -> str:
+    """Recognise a pool's key under quite another name, by its value or by a word in it."""
+    if isinstance(item.value, str) and "threaded" in item.value.lower():
+        return "hyperThreadingPolicy"
     return next((key for word, key in _OPTIONS.items() if word in item.name.lower()), "")
 
 
 def _with_options(pool: Pool, entry: Item) -> Pool:
-    for item in filter(_option_meant, entry.others(_POOL_KEYS)):
-        raise item.error(f"unknown key; did you mean {_option_meant(item)!r}?")
     balancing, latency, governor = map(entry.get, _OPTIONS.values())
     balanced = not balancing.text() or balancing.flag()
     if not balanced and pool.role != "exclusive":
@@ -78,9 +79,6 @@ def _with_options(pool: Pool, entry: Item) -> Pool:
 def _pool(entry: Item) -> Pool:
     try:
         _refuse_misspelt(entry, _POOL_KEYS)
-        for item in entry.others(("hyperThreadingPolicy",)):
-            if "threaded" in str(item.value).lower() and isinstance(item.value, str):
-                raise item.error("unknown key; did you mean 'hyperThreadingPolicy'?")
         policy = entry.get("hyperThreadingPolicy").choice("singleThreaded", "multiThreaded")
         written = entry.get("cpus")
         try:
