@@ -20,7 +20,7 @@ from devwarden.supervisor.kubelet.checkpoint_tracker import CheckpointTracker
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceList
 from devwarden.supervisor.kubelet.pod_resources import PodResources
 from devwarden.supervisor.kubelet.refusal import Refusal
-from devwarden.supervisor.placement.placer import Placer, Question
+from devwarden.supervisor.placement.placer import Placer
 from devwarden.supervisor.system.schedule import Schedule
 
 KEPT_DECISIONS = 256
@@ -45,7 +45,7 @@ class Backend(NamedTuple):
 
 
 class _Decision(NamedTuple):
-    """A decision has one container's response, and its allocation without the IDs."""
+    """A decision has one container's response and allocation. It lacks IDs, so it can be reused."""
 
     response: bytes
     allocation: Allocation
@@ -104,7 +104,7 @@ class Admissions:
     async def _ask_delegate(self, ids: Sequence[str]) -> _Decision:
         listed, resource = self.listed, self.listed.resource
         pods, self.kubelet_pods = self.kubelet_pods, None
-        picked = listed.pick(ids, check_health=False)
+        picked = listed.pick(ids)
         devices = {key: listed.snapshot.by_key[key].device for key in picked}
         holdings = await self._backend.checkpoint.holdings_now(resource.id)
         admission = Admission(sum(picked.values()), holdings, pods)
@@ -118,7 +118,7 @@ class Admissions:
         """`picked` has the devices of the kubelet's IDs, where a delegate has chosen others."""
         backend, snapshot, resource = self._backend, self.listed.snapshot, self.listed.resource
         cdi = backend.specs.names(snapshot, granted)
-        grant = _without_named(snapshot.grant(granted, extra), cdi)
+        grant = _without_cdi_paths(snapshot.grant(granted, extra), cdi)
         shares = shares_of(resource, picked, {key: snapshot.by_key[key].device for key in granted})
         boot_id, run_dir = backend.record.boot_id, backend.checkpoint.run_dir
         annotation = checkpoint.annotation(resource.kind, boot_id, shares, run_dir)
@@ -127,18 +127,17 @@ class Admissions:
 
     async def advise(self, request: bytes) -> bytes:
         """Answer GetPreferredAllocation."""
-        tracker, placer = self._backend.checkpoint, self._backend.placer
+        tracker = self._backend.checkpoint
         keys = await self._delegates_choice(request) if self.listed.resource.delegate else ()
         await tracker.catch_up(stamp := tracker.stamp())
-        question = placer.question(self.listed.snapshot, stamp, time.monotonic())
-        return _preferences(self.listed, question, request, keys)
+        return _preferences(self.listed, self._backend.placer, request, keys, stamp)
 
     async def _delegates_choice(self, request: bytes) -> tuple[str, ...]:
         """Return the keys of the devices that the delegate would grant, or none if it cannot say.
 
         This is also the one moment of an admission at which the kubelet can be asked for its pods.
-        The question makes it forget IDs that it has set aside and not yet allocated, and it has
-        set none aside unless it names some that must be included.
+        A call to PodResources makes the kubelet forget the IDs that it has set aside and not yet
+        allocated. It has set none aside, unless its request names some that must be included.
         """
         containers = api.PreferredAllocationRequest.FromString(request).containers
         self.kubelet_pods = None
@@ -157,7 +156,7 @@ class Admissions:
 
 
 def _preferences(
-    listed: DeviceList, question: Question, request: bytes, keys: Sequence[str]
+    listed: DeviceList, placer: Placer, request: bytes, keys: Sequence[str], stamp: object
 ) -> bytes:
     """Advise the IDs of the devices in `keys`, as far as enough of them are on offer."""
     stems = {entry.device.id for key in keys if (entry := listed.snapshot.by_key.get(key))}
@@ -170,7 +169,8 @@ def _preferences(
         if stems:
             own = [i for i in available if i in stems or i.rstrip(DIGITS) in stems]
             available = own if len({*own, *container.must_include}) >= container.size else available
-        ids = question.answer(available, container.must_include, container.size)
+        must, size = container.must_include, container.size
+        ids = placer.advise(listed.snapshot, available, must, size, stamp, time.monotonic())
         response.containers.add(ids=ids)
     return response.SerializeToString()
 
@@ -185,7 +185,7 @@ def _accept(listed: DeviceList, answer: Answer) -> dict[str, int]:
     return dict.fromkeys(answer.keys, 1)
 
 
-def _without_named(grant: Grant, cdi: dict[str, Grant]) -> Grant:
+def _without_cdi_paths(grant: Grant, cdi: dict[str, Grant]) -> Grant:
     """Leave out what the CDI names stand for, since its paths may be stale when it is replayed."""
     named = {each for given in cdi.values() for each in (*given.nodes, *given.mounts)}
     nodes = tuple(node for node in grant.nodes if node not in named)
@@ -193,7 +193,7 @@ def _without_named(grant: Grant, cdi: dict[str, Grant]) -> Grant:
 
 
 def _encode(grant: Grant, cdi: dict[str, Grant], annotation: str) -> bytes:
-    """A response for one container. Joined, several make the response for all of them."""
+    """Encode the response for one container. Several, joined, are the response for them all."""
     response = api.AllocateResponse()
     container = response.containers.add()
     container.annotations[checkpoint.ANNOTATION] = annotation
