@@ -8,10 +8,11 @@ from msgspec.structs import asdict, replace
 
 from devwarden.proto.devices import Offer
 from devwarden.proto.messages import Host, Report
+from devwarden.workers.adapter import pools
 from devwarden.workers.adapter.function import Function
 from devwarden.workers.net.functions import NetFunctions, NetMemo
 from devwarden.workers.net.selection import Selection
-from devwarden.workers.rdma.adapter import POLLS_PER_LOOK, AdapterSpec, AdapterWorker, Memo
+from devwarden.workers.rdma.adapter import AdapterSpec, AdapterWorker, Memo
 from devwarden.workers.runtime.base import recall
 
 
@@ -21,15 +22,6 @@ class CardMemo(Memo, frozen=True):
     net: NetMemo = NetMemo()
 
 
-def _joined(*offers: Offer) -> tuple[Offer, ...]:
-    """Return one offer for each resource, since a pool can have devices of both kinds."""
-    found: dict[str, Offer] = {}
-    for offer in offers:
-        earlier = found.get(offer.resource.name, Offer(offer.resource))
-        found[offer.resource.name] = replace(earlier, devices=earlier.devices + offer.devices)
-    return tuple(found.values())
-
-
 class CardWorker(AdapterWorker):
     """Serves the card's HCAs first, and then as network functions what those have left."""
 
@@ -37,7 +29,6 @@ class CardWorker(AdapterWorker):
         super().__init__(host, spec, memo)
         last = recall(memo, CardMemo) or CardMemo()
         self._net = NetFunctions(self.tree, self._kernel, last.net)
-        self._net_turn_at = 0.0
         self._selection = Selection()
         self._of_hcas = self._of_card = Report()
         self.reconfigure(spec)
@@ -49,7 +40,8 @@ class CardWorker(AdapterWorker):
 
     def preview(self) -> tuple[Offer, ...]:
         of_hcas, now = super().preview(), time.monotonic()
-        return _joined(*of_hcas, *self._net.preview(self._net_selection(), now, self.host.deadline))
+        of_net = self._net.preview(self._net_selection(), now, self.host.deadline)
+        return pools.joined(of_hcas + of_net)
 
     def probe(self) -> Report:
         of_hcas, now, net = super().probe(), time.monotonic(), self._net
@@ -57,14 +49,12 @@ class CardWorker(AdapterWorker):
             return of_hcas
         if hcas_changed := of_hcas is not self._of_hcas:
             self._of_hcas, self._selection = of_hcas, self._net_selection()
-        if takes_turn := now >= self._net_turn_at:
-            self._net_turn_at = now + (POLLS_PER_LOOK - 0.5) * self.host.interval
-        changed = net.probe(self._selection, now, self.host.deadline, takes_turn=takes_turn)
+        changed = net.probe(self._selection, now, self.host.deadline, takes_turn=self._is_turn)
         self.due = min(self.due, net.next_change)
         if changed or hcas_changed:
             self._of_card = replace(
                 of_hcas,
-                offers=_joined(*of_hcas.offers, *net.offers),
+                offers=pools.joined(of_hcas.offers + net.offers),
                 skipped=of_hcas.skipped + net.skipped,
                 note=of_hcas.note if self._tracker.known else "",
                 memo=CardMemo(**asdict(of_hcas.memo), net=net.memo),

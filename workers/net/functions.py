@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from devwarden.proto.devices import Device, Offer, Skipped
-from devwarden.workers.adapter import netdevs, pools
+from devwarden.workers.adapter import pools
+from devwarden.workers.adapter.function import with_vfs_and_sfs
 from devwarden.workers.adapter.link_rules import PortHistory
 from devwarden.workers.adapter.round_robin import RoundRobin
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import netdevs, sysfs
 from devwarden.workers.host.kernel_faults import KernelFaults
 from devwarden.workers.net import offers
 from devwarden.workers.net.bus import BUS
@@ -138,7 +139,7 @@ class NetFunctions:
 
     def _read(self, survey: Survey, selection: Selection, now: float, grace: float) -> None:
         """Read the functions that are new or touched, and choose their pools."""
-        self._list(survey)
+        self._list()
         touched, self._touched = self._touched, set()
         for device in touched:
             self._visit(survey, device, now, grace)
@@ -164,13 +165,13 @@ class NetFunctions:
                 self._choices[device], self._inputs = choice, None
         self._missing = {node for node in offers.COMMON_NODES if not self._tree.exists(node)}
 
-    def _list(self, survey: Survey) -> None:
+    def _list(self) -> None:
         """Find the VFs and SFs that have come or gone."""
         last = self._listings
         self._listings = {pf: (_parts(pf), self._lister.of(pf)) for pf in self._links}
         if self._listings == last:
             return
-        devices = [device for pf in self._links for device in survey.devices(pf)]
+        devices = [device for pf in self._links for device in with_vfs_and_sfs(pf)]
         for device in self.known.keys() - set(devices):
             self._forget(device)
         # VFs are selected by their PF's netdev, so a change of that concerns them all.
@@ -203,18 +204,14 @@ class NetFunctions:
             table.pop(device, None)
 
     def _describe(self) -> None:
-        by_pool: dict[str, tuple[Offer, list[Device]]] = {}
-        skipped = []
+        served, skipped = [], []
         for device, function in sorted(self.known.items()):
             choice = self._choices[device]
-            if rule := choice.rule:
-                if rule.table.resource not in by_pool:
-                    by_pool[rule.table.resource] = Offer(pools.resource(rule)), []
-                by_pool[rule.table.resource][1].append(self._device(device, function))
+            if choice.rule:
+                served.append(Offer(pools.resource(choice.rule), (self._device(device, function),)))
             elif choice.reason:
                 skipped.append(offers.skipped(function, choice))
-        self.offers = tuple(Offer(o.resource, tuple(devices)) for o, devices in by_pool.values())
-        self.skipped = tuple(skipped)
+        self.offers, self.skipped = pools.joined(served), tuple(skipped)
 
     def _device(self, device: str, function: NetFunction) -> Device:
         rule, folders = self._choices[device].rule, function.folders(self._tree)

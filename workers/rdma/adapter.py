@@ -23,7 +23,6 @@ from devwarden.workers.rdma import data_direct, nvlink, offers
 from devwarden.workers.rdma.condition import (
     Condition,
     ReportedState,
-    Uplink,
     debounce,
     with_findings,
     with_uplink,
@@ -85,7 +84,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._reported: dict[str, ReportedState] = {}
         # For each PF and resource, these hold one served VF or SF and the state of the PF's link.
         self._first_vfs: dict[tuple[str, str], tuple[Hca, Rule]] = {}
-        self._uplinks: dict[tuple[str, str], Uplink] = {}
+        self._uplinks: dict[tuple[str, str], Condition] = {}
         # Every look reads the watched HCAs, only the next look reads the touched ones, and the two
         # queues hand out HCAs in turn.
         self._watched: set[str] = set()
@@ -96,7 +95,9 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._review_at = math.inf
         self._keys_by_ifindex: dict[int, str] = {}
         self._surveyed = self._selected = False
-        self._poll_at = self._turn_at = self._look_at = self._samples_due = 0.0
+        self._poll_at = self._turn_at = self._look_at = 0.0
+        # The latest probe was the one in POLLS_PER_LOOK that reads whatever is read in turn.
+        self._is_turn = False
         # The last look read these PFs. Unless this is None, their states stand in for a full look.
         self._steady_pfs: list[Hca] | None = None
         self._facts_seen = self.facts
@@ -136,6 +137,7 @@ class AdapterWorker(Worker[AdapterSpec]):
     def probe(self) -> Report:
         now = time.monotonic()
         polled, self._poll_at = now >= self._poll_at, self.due
+        self._is_turn = now >= self._turn_at
         if polled and self._report and self._nothing_new(now):
             self.due = min(self.due, self._look_at)
             return self._report
@@ -165,10 +167,8 @@ class AdapterWorker(Worker[AdapterSpec]):
         self.answers.append(Answer(ask.serial))
 
     def samples(self) -> tuple[Sample, ...]:
-        now = time.monotonic()
-        if now >= self._samples_due:
-            self._samples_due = now + (POLLS_PER_LOOK - 0.5) * self.host.interval
-            monitors, present = self._prober.monitors, self._tracker.present
+        if self._is_turn or not self._samples:
+            now, monitors, present = time.monotonic(), self._prober.monitors, self._tracker.present
             watched = (hca for key, hca in present.items() if key in monitors)
             self._samples = tuple(s for h in watched for s in monitors[h.key].samples(h, now))
         return self._samples
@@ -221,7 +221,7 @@ class AdapterWorker(Worker[AdapterSpec]):
     def _nothing_new(self, now: float) -> bool:
         if self._touched or not self._surveyed or self.facts is not self._facts_seen:
             return False
-        if self._steady_pfs is None or now >= min(self._turn_at, self._look_at):
+        if self._steady_pfs is None or self._is_turn or now >= self._look_at:
             return False
         return self._prober.unchanged(self._steady_pfs)
 
@@ -235,7 +235,7 @@ class AdapterWorker(Worker[AdapterSpec]):
     def _take_turns(self, now: float) -> list[str]:
         """Queue the VFs whose turn it is, and return the HCAs whose facts are to be read again."""
         to_review: list[str] = []
-        if now >= self._turn_at:
+        if self._is_turn:
             self._turn_at = now + (POLLS_PER_LOOK - 0.5) * self.host.interval
             self._touched.update(self._visits.take())
             to_review += self._reviews.take()
@@ -246,7 +246,10 @@ class AdapterWorker(Worker[AdapterSpec]):
 
     def _survey(self) -> None:
         spec, tracker = self.spec, self._tracker
+        was_present = set(tracker.present)
         tracker.refresh(spec.adapter, spec.names, spec.functions, spec.rules)
+        # An HCA that is away, or has just come back, can have the same facts as before.
+        self._touched |= tracker.known.keys() - was_present.intersection(tracker.present)
         self._surveyed, self._selected = True, False
         least, most = REVIEW_ROUND
         self._reviews.set(tracker.known, min(max(len(tracker.known) // 2, least), most))
@@ -276,11 +279,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         self._skipped, self._selected, self._report = tuple(skipped), True, None
         self._reported = {k: s for k, s in self._reported.items() if k in self._served}
         self._watched &= self._served.keys()
-        self._touched |= {
-            key
-            for key, served in self._served.items()
-            if served != last.get(key) or not self._is_current(key)
-        }
+        self._touched.update(key for key, its in self._served.items() if its != last.get(key))
         vfs = {
             key: (hca, rules[0]) for key, (hca, rules) in self._served.items() if hca.is_vf_or_sf
         }
@@ -289,13 +288,6 @@ class AdapterWorker(Worker[AdapterSpec]):
         }
         self._visits.set(vfs, min(len(vfs) // VFS_PER_LOOK, VF_ROUND))
         self._prober.keep_only(tracker.known)
-
-    def _is_current(self, key: str) -> bool:
-        """Return whether the last look at a served HCA found it where the tracker now has it."""
-        reported, moved = self._reported.get(key), key in self._tracker.moved
-        if not reported or key in self._tracker.unbound:
-            return False
-        return (reported.condition is _MOVED) == moved
 
     def _look(self, now: float) -> bool:
         """Examine the HCAs that are due. Return whether one has just become unreachable."""
@@ -346,9 +338,9 @@ class AdapterWorker(Worker[AdapterSpec]):
             self._watched.discard(key)
         return seen.unreachable and reported != last
 
-    def _uplink_of(self, hca: Hca, rules: list[Rule]) -> Uplink:
+    def _uplink_of(self, hca: Hca, rules: list[Rule]) -> Condition:
         link = hca.pf_pci, rules[0].table.resource
-        return self._uplinks[link] if hca.is_vf_or_sf else Uplink()
+        return self._uplinks[link] if hca.is_vf_or_sf else Condition()
 
     def _describe(self) -> Report:
         histories = self._prober.histories()
