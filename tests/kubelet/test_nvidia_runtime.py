@@ -49,8 +49,25 @@ def test_a_container_with_two_resources_waits_for_the_spec_and_gets_both_cards()
         assert seen == "/dev/nvidia0 /dev/nvidia2 /dev/nvidiactl void library end"
         assert verdict() == "ok"
 
+        jail.wait_running("job")
         running = jail.container_id("job")
         jail.sh("rm /run/cdi/nvidia.yaml")
         lost = "cannot start anew"
         jail.wait_for(lambda: lost in jail.run("devwarden status --json").stdout, lost)
         assert jail.container_id("job") == running and "Traceback" not in daemon.log
+
+        # The driver has numbered the cards in another order since this spec was made.
+        stale = nodes_of(*cards) | {cards[0].uuid: "/dev/nvidia1", cards[1].uuid: "/dev/nvidia0"}
+        jail.write("/run/cdi/nvidia.yaml", spec(stale))
+        jail.wait_for(lambda: jail.succeeds("ls /run/cdi/*nvidia-guard.json"), "the guard's spec")
+        refusals = jail.containerd.log.count("unresolvable CDI")
+        jail.sh(f"kill -KILL {jail.container_pid('job')}")
+        jail.wait_for(
+            lambda: jail.containerd.log.count("unresolvable CDI") > refusals, "a refused restart"
+        )
+        assert jail.pod_status("job")["containerStatuses"][0]["restartCount"] == 0
+
+        jail.write("/run/cdi/nvidia.yaml", spec(nodes_of(*cards)))
+        jail.wait_for(lambda: jail.in_pod("job", "true").returncode == 0, "the container's restart")
+        nodes = jail.in_pod("job", "echo /dev/nvidia*").stdout.strip()
+        assert nodes == "/dev/nvidia0 /dev/nvidia2 /dev/nvidiactl"
