@@ -18,7 +18,7 @@ class HealthFinding(NamedTuple):
     useless: bool = False
 
 
-NO_FAULT = HealthFinding("fail", "")
+NO_FAULT = HealthFinding("off", "")
 
 
 def advice(by_hand: str, repairs: bool) -> str:
@@ -27,7 +27,8 @@ def advice(by_hand: str, repairs: bool) -> str:
 
 
 def failures(findings: Iterable[HealthFinding]) -> list[str]:
-    return [finding.text for finding in findings if finding.action == "fail"]
+    # A device without a fault's text counts as Healthy, and a rule may quote an empty file.
+    return [each.text or "it has failed" for each in findings if each.action == "fail"]
 
 
 def warnings(findings: Iterable[HealthFinding]) -> list[str]:
@@ -36,7 +37,7 @@ def warnings(findings: Iterable[HealthFinding]) -> list[str]:
 
 def summed(findings: Iterable[HealthFinding]) -> HealthFinding:
     """Return all the faults as one, with the gravest remedy. Without any, it is NO_FAULT."""
-    faults = [finding for finding in findings if finding.action == "fail" and finding.text]
+    faults = [finding for finding in findings if finding.action == "fail"]
     if not faults:
         return NO_FAULT
     remedy = max((fault.remedy for fault in faults), key=REMEDIES.index)
@@ -46,7 +47,7 @@ def summed(findings: Iterable[HealthFinding]) -> HealthFinding:
 
 def first(*faults: HealthFinding) -> HealthFinding:
     """Return the first of these that is a fault."""
-    return next((fault for fault in faults if fault.text), NO_FAULT)
+    return next((fault for fault in faults if fault.action == "fail"), NO_FAULT)
 
 
 def judged(device: Device, findings: Sequence[HealthFinding]) -> Device:
