@@ -69,7 +69,7 @@ def allocate():
         ours, theirs = (allocate_method(each.kubelet.plugin(RDMA)) for each in (n, old))
         requests = [request_for(f"mlx5_{i}") for i in range(8)]
         with helper("floor.py", n.folder / "floor", ours(requests[0]).hex()):
-            floor = allocate_method(Plugin(n.folder / "floor", None))
+            floor = allocate_method(Plugin(n.folder / "floor"))
             times = {ours: [], theirs: [], floor: []}
             for _ in range(CALLS // 100):  # In turns, so that all meet the same noise.
                 for call, taken in times.items():
@@ -117,7 +117,7 @@ def start():
         for _ in range(41):
             started = time.monotonic()
             with helper("floor.py", n.folder / "floor", ""):
-                Plugin(n.folder / "floor", None).call("Allocate")
+                Plugin(n.folder / "floor").call("Allocate")
                 floor.append(time.monotonic() - started)
             ours.append(n.start())
             theirs.append(n.start(env=baseline_env()))

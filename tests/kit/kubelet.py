@@ -11,7 +11,7 @@ import grpc
 from devwarden.proto.files import checkpoint
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.proto.stubs import podresources_pb2
-from devwarden.supervisor.cli.fake_kubelet import FakeKubelet
+from devwarden.supervisor.cli.fake_kubelet import FakeKubelet, Plugin
 from devwarden.workers.host.sockets import first_listening
 from tests.kit.device_manager import DeviceManager
 from tests.kit.host import put
@@ -20,11 +20,19 @@ from tests.rigs.waiting import wait_for
 LIMIT = 30
 
 
+class WatchedPlugin(Plugin):
+    ended = False
+
+    def health(self):
+        return {d.id: d.health for d in self.lists[-1][1].devices} if self.lists else {}
+
+
 class Kubelet(FakeKubelet):
     def __init__(self, root):
         super().__init__(str(root / "plugins"))
         self.root = root
         self.registrations = []
+        self.changed = threading.Condition()
         # {"namespace/name": {resource: [ids]}}, as PodResources will tell it.
         self.pods = {}
         # Pods that come through `admit` are kept as the real kubelet keeps them.
@@ -33,14 +41,47 @@ class Kubelet(FakeKubelet):
         # Seconds, in `start_container`.
         self.slowest_advice = 0.0
         self._keeps_checkpoint = False
-        self._pod_server = None
+        self._server = self._pod_server = None
+
+    def start(self):
+        """A kubelet that starts deletes every socket in its folder."""
+        for socket in (self.root / "plugins").glob("*.sock"):
+            socket.unlink(missing_ok=True)
+        super().start()
+
+    def stop(self):
+        if self._server:
+            super().stop()
+        with self.changed:
+            plugins, self.plugins, self._server = self.plugins, {}, None
+        for plugin in plugins.values():
+            plugin.channel.close()
 
     def register(self, request, context):
+        """The kubelet dials the plugin before it answers."""
         self.registrations.append(request)
-        return super().register(request, context)
+        plugin = WatchedPlugin(os.path.join(self.folder, request.endpoint))
+        try:
+            plugin.call("GetDevicePluginOptions", timeout=10)
+        except grpc.RpcError:
+            context.abort(grpc.StatusCode.UNKNOWN, f"cannot dial {request.endpoint}")
+        with self.changed:
+            if not context.is_active():
+                plugin.channel.close()
+                return b""
+            self.plugins[request.resource_name] = plugin
+        threading.Thread(target=self.watch, args=(plugin,), daemon=True).start()
+        return b""
 
-    def got_list(self):
-        self.write_checkpoint()
+    def watch(self, plugin):
+        for each in plugin.stream():
+            with self.changed:
+                plugin.lists.append(each)
+                self.changed.notify_all()
+            self.write_checkpoint()
+        with self.changed:
+            plugin.ended = True
+            self.changed.notify_all()
 
     def write_checkpoint(self):
         with self.books:
