@@ -34,18 +34,13 @@ class NoDaemon(ControlError):
 class Request(Struct, frozen=True):
     # "static_pods" gives the status once the manifests have been read as they are now.
     command: Literal[_Query, "drain", "undrain", "reload", "restart", _OfRepair]
-    device: str = ""
+    # These name devices or resources. With "holders" they are keys.
+    words: tuple[str, ...] = ()
+    all: bool = False
     reason: str = ""
     # With "undrain", this first clears the faults that no probe shows, such as a fatal XID.
     clear: bool = False
-    # These name more devices or resources, or all of them. With "holders" they are keys.
-    devices: tuple[str, ...] = ()
-    all: bool = False
     restart: Restart | None = None
-
-    @property
-    def words(self) -> tuple[str, ...]:
-        return (self.device, *self.devices) if self.device else self.devices
 
     @property
     def in_bulk(self) -> bool:

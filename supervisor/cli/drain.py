@@ -27,7 +27,7 @@ def drain(flags: dict[str, Any]) -> int:
     if flags["timeout"] is not None and not flags["wait"]:
         raise CommandError("--timeout needs --wait")
     folder, words, reason = run_dir(flags), words_of(flags), encodable(flags["reason"])
-    request = control.Request("drain", reason=reason, devices=words, all=flags["all"])
+    request = control.Request("drain", words, flags["all"], reason)
     status = control.ask(folder, request)
     for line in () if flags["json"] else _describe(status, words):
         print(printable(line), flush=True)
@@ -77,7 +77,7 @@ def work_in_hand(status: Status) -> Iterable[str]:
 def _wait(folder: str, status: Status, timeout: float | None) -> tuple[Holder, ...] | None:
     """Return None once nothing holds the devices, or else the holders when the time is up."""
     waiting = WaitReporter(timeout)
-    request, trouble = control.Request("holders", devices=status.keys), ""
+    request, trouble = control.Request("holders", status.keys), ""
     # By UID: the pods that have let go, as far as the kubelet is concerned, and may still run.
     ending: dict[str, Holder] = {}
     while True:
@@ -112,9 +112,7 @@ def print_states(status: Status, news: str) -> None:
 
 
 def undrain(flags: dict[str, Any]) -> int:
-    request = control.Request(
-        "undrain", clear=flags["clear"], devices=words_of(flags), all=flags["all"]
-    )
+    request = control.Request("undrain", words_of(flags), flags["all"], clear=flags["clear"])
     status = control.ask(run_dir(flags), request, 2 * control.REPROBE_LIMIT)
     if flags["json"]:
         _print_outcome(status, status.holders)
@@ -122,7 +120,7 @@ def undrain(flags: dict[str, Any]) -> int:
     if flags["all"] and not status.devices:
         print("Nothing is drained.")
     elif not status.devices:
-        names = printable(" ".join(request.devices))
+        names = printable(" ".join(request.words))
         print(f"{names} is not drained any more, and is not listed at present.")
     print_states(status, "is not drained")
     if status.devices and not status.changed:

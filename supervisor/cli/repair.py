@@ -42,7 +42,7 @@ def _run_tests(folder: str, request: control.Request) -> Status:
 
 
 def verify(flags: dict[str, Any]) -> int:
-    request = control.Request("verify", devices=words_of(flags), all=flags["all"])
+    request = control.Request("verify", words_of(flags), flags["all"])
     repair = _run_tests(run_dir(flags), request).repair
     results = repair.tests if repair else ()
     if flags["json"]:
@@ -59,7 +59,7 @@ def repair(flags: dict[str, Any]) -> int:
     if bool(words) != (action == "release"):
         wrong = "applies to the whole node, and takes no" if words else "needs the name of a"
         raise CommandError(f"{action} {wrong} device")
-    status = control.ask(run_dir(flags), control.Request(action, devices=words), _STORE_LIMIT)
+    status = control.ask(run_dir(flags), control.Request(action, words), _STORE_LIMIT)
     if action == "release":
         print(printable(f"Released {' '.join(words)}."))
         print_states(status, "is not quarantined")

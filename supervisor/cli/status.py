@@ -223,7 +223,7 @@ def _watch(screen: Screen, folder: str, request: control.Request, flags: dict[st
 
 def main(flags: dict[str, Any]) -> int:
     screen, folder = Screen(), run_dir(flags)
-    request = control.Request("status", flags["device"] or "")
+    request = control.Request("status", (flags["device"],) if flags["device"] else ())
     if flags["watch"]:
         return _watch(screen, folder, request, flags)
     status = control.ask(folder, request)

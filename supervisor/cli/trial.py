@@ -110,7 +110,7 @@ class Trial:
             say(
                 f"After {arrived - frozen:.1f} s the kubelet sees {device.name} {wanted}.", indent=2
             )
-        (now,) = control.ask(self._folder, control.Request("status", device.key)).devices
+        (now,) = control.ask(self._folder, control.Request("status", (device.key,))).devices
         say(f"The reason was: {now.history[-2].reason}.", indent=2)
 
     def _allocate(self, resource: str, device_id: str) -> None:

@@ -255,7 +255,7 @@ def test_kill_9_amid_writes_loses_no_drain(daemon, kubelet):
         with suppress(control.ControlError):
             while True:
                 for command in ("drain", "undrain"):
-                    control.ask(str(daemon.run_dir), control.Request(command, "mlx5_1"))
+                    control.ask(str(daemon.run_dir), control.Request(command, ("mlx5_1",)))
                     done.set()
 
     daemon.start()
@@ -350,7 +350,7 @@ import os
 from devwarden.proto import control
 os.setgroups([]); os.setgid({gid}); os.setuid(65534)
 try:
-    print(len(control.ask({str(daemon.run_dir)!r}, control.Request({command!r}, "mlx5_0")).devices))
+    print(len(control.ask({str(daemon.run_dir)!r}, control.Request({command!r}, ("mlx5_0",))).devices))
 except control.ControlError as error:
     print(error)
 """

@@ -179,7 +179,7 @@ def test_the_history_is_bounded_and_follows_the_card_through_a_reboot(daemon, ho
     start(daemon, CARDS)
     for _ in range(30):
         for command in ("drain", "undrain"):
-            control.ask(str(daemon.run_dir), control.Request(command, "mlx5_0"))
+            control.ask(str(daemon.run_dir), control.Request(command, ("mlx5_0",)))
     for state in ("DOWN", "ACTIVE"):
         # A probe between the writes of a port's two states would add a change with another reason.
         put(host.port("mlx5_0") / "state", STATES[state])

@@ -40,7 +40,7 @@ def healthy(daemon, name):
 
 
 def clear(daemon, name):
-    control.ask(str(daemon.run_dir), control.Request("undrain", name, clear=True))
+    control.ask(str(daemon.run_dir), control.Request("undrain", (name,), clear=True))
     healthy(daemon, name)
 
 

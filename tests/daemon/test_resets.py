@@ -58,7 +58,7 @@ def drain(daemon, *devices):
     """Keep them from pods, as the daemon does before it gives an order."""
     for device in devices:
         daemon.wait_status("devices", device.name)
-        control.ask(str(daemon.run_dir), control.Request("drain", device.name))
+        control.ask(str(daemon.run_dir), control.Request("drain", (device.name,)))
         daemon.wait_status("devices", device.name, lambda row: not row["healthy"])
 
 
