@@ -5,7 +5,8 @@ A loader's own guessing would read the CPU list 010 as 8 and the PCI ID 1e10 as 
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -64,6 +65,14 @@ class Item:
 
     def error(self, wrong: str) -> BadFile:
         return BadFile(self.path, f"{self.name}: {wrong}" if self.name else wrong, self.line)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Turn a ValueError into this item's error."""
+        try:
+            yield
+        except ValueError as error:
+            raise self.error(str(error)) from None
 
     def table(self) -> "dict[str, Item]":
         if not isinstance(self.value, dict | None):

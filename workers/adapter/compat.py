@@ -63,27 +63,21 @@ def _unsupported(table: Item, known: tuple[str, ...], consequence: str) -> list[
 
 
 def _values(item: Item, ours: str) -> tuple[str, ...]:
-    try:
+    with item.blamed():
         return tuple(map(pci_id if ours in ("vendors", "device_ids") else str, item.texts()))
-    except ValueError as error:
-        raise item.error(str(error)) from None
 
 
 def _selector(written: Item, keys: Mapping[str, str]) -> Selector:
     values = {ours: _values(written.get(theirs), ours) for theirs, ours in keys.items()}
-    try:
+    with written.blamed():
         return Selector(**values)
-    except ValueError as error:
-        raise written.error(str(error)) from None
 
 
 def _table(entry: Item, default_prefix: str, select: Selector, compat: Compat) -> Rdma:
     name = entry.get("resourceName")
     resource = f"{entry.get('resourcePrefix').text() or default_prefix}/{name.text()}"
-    try:
+    with name.blamed():
         return Rdma(resource, select=select, umad=True, issm=True, link=compat.link)
-    except ValueError as error:
-        raise name.error(str(error)) from None
 
 
 def _shared_entry(entry: Item, compat: Compat) -> RuleSet:

@@ -81,10 +81,8 @@ def _pool(entry: Item) -> Pool:
         _refuse_misspelt(entry, _POOL_KEYS)
         policy = entry.get("hyperThreadingPolicy").choice("singleThreaded", "multiThreaded")
         written = entry.get("cpus")
-        try:
+        with written.blamed():
             cpus = cpulist.parse(",".join(written.texts()))
-        except ValueError as error:
-            raise written.error(str(error)) from None
         if not cpus:
             raise entry.error("has no CPUs; give it a line such as cpus: 2-5")
         pool = Pool(entry.name, entry.line, tuple(sorted(cpus)), policy == "multiThreaded")

@@ -173,10 +173,8 @@ def _check_huge_pages(item: Item, amount: Decimal) -> None:
 
 
 def _quantity(item: Item) -> Decimal:
-    try:
+    with item.blamed():
         return manifest.quantity(scalar(item))
-    except ValueError as error:
-        raise item.error(str(error)) from None
 
 
 def _required(parent: Item, key: str) -> Item:

@@ -66,10 +66,8 @@ def _unused_tables(document: Item) -> Iterator[str]:
 def _slicing(entry: Item, rename: bool) -> tuple[str, Slicing]:
     written, replicas = entry.get("name"), entry.get("replicas")
     name = written.text() if "/" in written.text() else f"nvidia.com/{written.text()}"
-    try:
+    with written.blamed():
         check_resource_name(served := f"{name}.shared" if rename else name)
-    except ValueError as error:
-        raise written.error(str(error)) from None
     if not replicas.number():
         raise replicas.error("expected 1 or more")
     return name, Slicing(served, replicas.number())
