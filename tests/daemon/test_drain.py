@@ -350,7 +350,8 @@ import os
 from devwarden.proto import control
 os.setgroups([]); os.setgid({gid}); os.setuid(65534)
 try:
-    print(len(control.ask({str(daemon.run_dir)!r}, control.Request({command!r}, ("mlx5_0",))).devices))
+    request = control.Request({command!r}, ("mlx5_0",))
+    print(len(control.ask({str(daemon.run_dir)!r}, request).devices))
 except control.ControlError as error:
     print(error)
 """

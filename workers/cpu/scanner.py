@@ -1,6 +1,5 @@
 """Says which pools exist, and reports what is wrong with the pool files."""
 
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,9 +55,7 @@ class CpuScanner(Scanner[CpuSpec]):
         node, last = self.spec.node, self._source.accepted
         if node.kubeconfig and not (last or self._report) and any_file(self.spec.table.pool_files):
             # Wait for the labels at the very first start, or the wrong pools could be offered.
-            until = time.monotonic() + self.host.deadline / 2
-            while not self.fact(NodeLabels) and (left := until - time.monotonic()) > 0:
-                self.receive_facts(left)
+            self.await_fact(NodeLabels, self.host.deadline / 2)
         fetched = (self.fact(NodeLabels) or NodeLabels(None)).labels
         if node.kubeconfig and fetched is None and last:
             return last.labels | node.labels  # The Node's real labels are still being fetched.
