@@ -10,7 +10,7 @@ from devwarden.supervisor.inventory.nodes import Card, Mismatch, NodeOwners, mis
 
 
 class Renumbering:
-    """This class compares an allocation again only when it, or any card's nodes, have changed."""
+    """This class compares the allocations again when they, or any card's nodes, have changed."""
 
     def __init__(self, allocations: Allocations, is_gone: Callable[[str, Share], bool]) -> None:
         self.runtime_ignores_cdi = False
@@ -24,8 +24,7 @@ class Renumbering:
         self._cards: dict[str, tuple[Card, ...]] = {}
         self._silent: set[str] = set()
         self._owners: NodeOwners | None = None
-        # These allocations were found right, and stay so while `_inputs` is the same.
-        self._right: dict[Key, Allocation] = {}
+        # The last comparison had these inputs, and left the record at this version.
         self._inputs: object = None
         self._version = -1
 
@@ -59,13 +58,9 @@ class Renumbering:
         inputs = self._node_owners(), set(unsettled), self.runtime_ignores_cdi, started
         if (inputs, record.version) == (self._inputs, self._version):
             return
-        known = self._right if inputs == self._inputs else {}
-        self._right, self.mismatches, self.former_nodes = {}, {}, {}
+        self.mismatches, self.former_nodes = {}, {}
         for key, allocation in record.everything().items():
-            if known.get(key) is allocation:
-                self._right[key] = allocation
-            else:
-                self._compare(key, allocation, is_settled=not unsettled)
+            self._compare(key, allocation, is_settled=not unsettled)
         self._inputs, self._version = inputs, record.version
 
     def _compare(self, key: Key, allocation: Allocation, *, is_settled: bool) -> None:
@@ -83,8 +78,6 @@ class Renumbering:
             self.former_nodes[allocation.pod_uid] = tuple(sorted(former.union(earlier)))
         if found:
             self.mismatches[key] = found
-        elif not in_question:
-            self._right[key] = allocation
 
     def _node_owners(self) -> NodeOwners:
         if not self._owners:

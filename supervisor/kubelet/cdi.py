@@ -149,9 +149,7 @@ class CdiSpecs(Struct, dict=True):
         # It says whether new grants carry CDI names, and is None while that is about to be known.
         self._granting: bool | None = False
         self._settings = Cdi()
-        self._snapshots: dict[str, Snapshot] = {}
         # These are keyed by resource, and then by CDI name.
-        self._listed: dict[str, dict[str, Grant]] = {}
         self._wanted: dict[str, dict[str, Grant]] = {}
         self._written: dict[str, dict[str, Grant]] = {}
         # These specs, by file name, were there before us. It is None until they have been read.
@@ -165,7 +163,7 @@ class CdiSpecs(Struct, dict=True):
         last, self._settings = self._settings, settings
         if settings.dir != last.dir:
             # Files in an earlier folder stay: running pods may need them to restart.
-            self._snapshots, self._wanted, self._written, self._found = {}, {}, {}, None
+            self._wanted, self._written, self._found = {}, {}, None
             if self._upkeep:
                 self._upkeep.cancel()
             self._upkeep = None
@@ -190,26 +188,25 @@ class CdiSpecs(Struct, dict=True):
         if self._found is None:
             return
         named = (each for each in snapshots if self._granting or each.resource.name in held)
-        last, self._snapshots = self._snapshots, {each.resource.name: each for each in named}
-        self._listed = {
-            name: self._listed[name] if last.get(name) is snapshot else edits(snapshot)
-            for name, snapshot in self._snapshots.items()
-        }
-        self._wanted = self._with_held()
+        self._wanted = self._with_held({each.resource.name: each for each in named})
         if self._wanted != self._written and (not self._task or self._task.done()):
             self._task = tasks.start_essential(self._write())
 
-    def _with_held(self) -> dict[str, dict[str, Grant]]:
+    def _with_held(self, snapshots: dict[str, Snapshot]) -> dict[str, dict[str, Grant]]:
         """A device that has left its resource keeps its name there: its container may restart."""
-        wanted = dict(self._listed)
+        listed = {resource: edits(snapshot) for resource, snapshot in snapshots.items()}
+        wanted = dict(listed)
         for allocation in self._allocations.grants().values():
-            resource, snapshot = allocation.resource, self._snapshots.get(allocation.resource)
+            resource, snapshot = allocation.resource, snapshots.get(allocation.resource)
             for name in _our_names(allocation):
-                listed = name in wanted.get(resource, ())
-                if listed or not snapshot or _has_lost_nodes(snapshot, name):
+                if (
+                    name in wanted.get(resource, ())
+                    or not snapshot
+                    or _has_lost_nodes(snapshot, name)
+                ):
                     continue
                 # A bundle's name is the same in every resource. A device's says which it is.
-                others = () if name == _BUNDLE else self._listed.values()
+                others = () if name == _BUNDLE else listed.values()
                 places = (*others, self._wanted.get(resource, {}), self._earlier(resource))
                 grant = next((named[name] for named in places if name in named), None)
                 shares = [s for s in allocation.shares if s.hardware]

@@ -35,8 +35,6 @@ class BootHold:
         self.is_blind = not file.is_known
         self._boot_id = boot_id
         self.until = until
-        self._inputs: object = None
-        self._due = math.inf
         # Each of these devices stopped being Healthy at that time.
         self._failed_at: dict[tuple[str, str], float] = {}
         self.awaited = set(self._stored.healthy) if self._stored.boot_id != boot_id else set()
@@ -74,17 +72,13 @@ class BootHold:
             if self.awaited:
                 log.warning("no longer waiting for %s: boot_hold has passed", self.describe())
                 self.awaited = set()
-        if (healthy, drivers) != self._inputs or now >= self._due:
-            self._inputs = healthy, drivers
-            pairs = {(name, key) for name, keys in healthy.items() for key in keys}
-            self._store(pairs, drivers, now)
-        return self._due
+        self._store({(name, key) for name, keys in healthy.items() for key in keys}, drivers, now)
+        return min(self._failed_at.values(), default=math.inf) + SHUTDOWN
 
     def _store(self, healthy: set[tuple[str, str]], drivers: Mapping[str, str], now: float) -> None:
         stored = set(self._stored.healthy)
         failed_at = {device: self._failed_at.get(device, now) for device in stored - healthy}
         self._failed_at = {device: at for device, at in failed_at.items() if now < at + SHUTDOWN}
-        self._due = min(self._failed_at.values(), default=math.inf) + SHUTDOWN
         counted = tuple(sorted(healthy.union(self._failed_at)))
         known = {**self._stored.drivers, **drivers}
         new = HealthyDevices(

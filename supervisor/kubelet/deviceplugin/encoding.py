@@ -4,7 +4,6 @@ It writes bytes directly, since building 200,000 protobuf objects would hold up 
 """
 
 from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
@@ -55,13 +54,10 @@ def encode(runs: Iterable[IdRun]) -> bytes:
 
 def worst_size(runs: Iterable[IdRun]) -> int:
     """Return the size with every device Unhealthy, which is the longer word."""
-    # Only the length of a stem counts, so a thousand VFs are a few cases.
-    alike = Counter((len(run.stem.encode()), run.numbers, run.numa) for run in runs)
     total = 0
-    for (length, numbers, numa), times in alike.items():
-        run = IdRun("x" * length, numbers, numa)
+    for run in runs:
         for digits, part in [(0, range(1))] if run.numbers is None else _by_width(run.numbers):
-            total += (sum(map(len, _around(run, digits, False))) + digits) * len(part) * times
+            total += (sum(map(len, _around(run, digits, False))) + digits) * len(part)
     return total
 
 

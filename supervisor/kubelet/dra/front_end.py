@@ -60,9 +60,8 @@ class DraFrontEnd:
         self._made_of: Machine | None = None
         self._slices: Slices | None = None
         self._offered_at = 0.0
-        # The slices and the claims' grants were last worked out from these.
+        # The slices were last worked out from these.
         self._sliced_for: object = None
-        self._revised_for: object = None
         self._cpu_offers: dict[ResourceId, CpuOffer] = {}
 
     def configure(self, settings: Settings) -> None:
@@ -81,11 +80,7 @@ class DraFrontEnd:
             self._made_of, self._catalog = machine, Catalog(snapshots, table)
             refusals = (f"{name}: {why}" for name, why in self._catalog.refusals.items())
             self._problems.set("slices", "resource", refusals)
-        catalog, claims = self._catalog, list(self._record.claims.values())
-        stale = [self._is_stale(d.kind, d.share, d.grant) for c in claims for d in c.devices]
-        if (catalog, stale, claims) == self._revised_for:
-            return []
-        self._revised_for = catalog, stale, claims
+        catalog, claims = self._catalog, self._record.claims.values()
         return [decisions.renewal(claim, catalog, self._is_stale) for claim in claims]
 
     def publish(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
