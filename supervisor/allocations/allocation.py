@@ -1,6 +1,5 @@
 """An allocation says who was given which IDs, and what they stood for at the time."""
 
-import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
@@ -11,8 +10,6 @@ from msgspec.structs import replace
 from devwarden.proto.devices import Api, Device, Grant, Resource, ResourceId, Sharing, numbered
 
 DIGITS = "0123456789"
-# It matches lines that each have a number as `split_id` takes it.
-_NUMBER_LINES = re.compile(r"(?:(?:0|[1-9][0-9]{0,18})\n)+")
 # Our CDI names start with it.
 VENDOR = "devwarden.local"
 # The record finds an allocation by its resource, pod UID and container. While the UID is not known,
@@ -186,9 +183,6 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         """An ID that no share explains gets one that says only where the kubelet has it."""
         found: dict[Share, list[str]] = {}
         by_id = {(share.id, share.numbered): share for share in self.shares if share.has_ids}
-        # A pod can hold thousands of a bundle's IDs, so those are checked all at once.
-        if list(by_id) == [("", True)] and _NUMBER_LINES.fullmatch("\n".join((*self.ids, ""))):
-            return (HeldIds(by_id["", True], self.ids, self.holder),)
         for device_id in self.ids:
             stem, number = split_id(device_id)
             share = by_id.get((device_id, False)) or (
