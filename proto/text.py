@@ -1,6 +1,7 @@
 """Makes text safe to show."""
 
 import re
+from collections.abc import Sequence
 
 # In a report, this stands for text that could have held a secret.
 LEFT_OUT = "<left out>"
@@ -16,6 +17,11 @@ def printable(text: str) -> str:
 def clipped(text: str, size: int) -> str:
     """Return printable text of at most so many bytes."""
     return printable(text).encode()[:size].decode(errors="ignore")
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """Return a list such as "a, b and 3 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def label_value(text: str) -> str:

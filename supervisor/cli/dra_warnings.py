@@ -10,6 +10,7 @@ from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import Finding
 from devwarden.proto.settings import Dra, Settings
 from devwarden.proto.status import AllocationStatus, DeviceStatus, Status
+from devwarden.proto.text import first_few
 
 # The scheduler tries a NUMA node's free devices in every order before it gives up on a request that
 # is one too large. With more than this many, that takes it seconds.
@@ -26,7 +27,7 @@ def stranded(status: Status, allocations: Iterable[AllocationStatus]) -> Iterato
         if each.resource in moved and not stays:
             pods.setdefault(each.resource, set()).add(each.pod or each.pod_uid or "a new pod")
     for name, found in sorted(pods.items()):
-        who = ", ".join(sorted(found)[:3]) + f" and {len(found) - 3} more" * (len(found) > 3)
+        who = first_few(sorted(found), 3)
         fix = "apply examples/extended-resources.yaml with the gate DRAExtendedResource on"
         fix += ' and [dra] cpus = "single"' * (moved[name].role == "cpu")
         yield Finding(

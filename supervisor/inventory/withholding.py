@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Resource, ResourceId, may_overlap
 from devwarden.proto.status import Holder
+from devwarden.proto.text import first_few
 from devwarden.supervisor.allocations.allocation import Allocation, HeldIds, Key, Share
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.nodes import Mismatch
@@ -201,5 +202,4 @@ def _in_the_way(allocation: Allocation, share: Share, resource: Resource, device
 
 
 def _names(holders: Iterable[str]) -> str:
-    names = sorted(set(holders))
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    return first_few(sorted(set(holders)), 3)

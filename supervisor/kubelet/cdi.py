@@ -198,12 +198,8 @@ class CdiSpecs(Struct, dict=True):
         wanted = dict(listed)
         for allocation in self._allocations.grants().values():
             resource, snapshot = allocation.resource, snapshots.get(allocation.resource)
-            for name in _our_names(allocation):
-                if (
-                    name in wanted.get(resource, ())
-                    or not snapshot
-                    or _has_lost_nodes(snapshot, name)
-                ):
+            for name in set(_our_names(allocation)).difference(wanted.get(resource, ())):
+                if not snapshot or _has_lost_nodes(snapshot, name):
                     continue
                 # A bundle's name is the same in every resource. A device's says which it is.
                 others = () if name == _BUNDLE else listed.values()

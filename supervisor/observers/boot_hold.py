@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 
 from msgspec import Struct
 
+from devwarden.proto.text import first_few
 from devwarden.supervisor.system.log import log
 from devwarden.supervisor.system.state_files import StateFile
 
@@ -89,5 +90,4 @@ class BootHold:
             self._file.save_soon(new)
 
     def describe(self) -> str:
-        names = [f"{key} of {resource}" for resource, key in sorted(self.awaited)]
-        return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+        return first_few([f"{key} of {resource}" for resource, key in sorted(self.awaited)], 5)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from devwarden.proto.grouping import grouped
 from devwarden.workers.adapter.function import FunctionPaths, paths_of, with_vfs_and_sfs
 from devwarden.workers.adapter.rules import Rule
 from devwarden.workers.host import netdevs, sysfs
@@ -97,10 +98,7 @@ class HcaTracker:
 
     def _find_present(self, located: dict[str, FunctionPaths], survey: Survey) -> None:
         smis: dict[str, list[str]] = {}
-        by_device: dict[str, list[str]] = {}
-        for name, paths in located.items():
-            by_device.setdefault(paths.device, []).append(name)
-        for device, names in by_device.items():
+        for device, names in grouped(located, lambda name: located[name].device).items():
             # An SMI manages its card's ports. It has no uverbs, so no job can use it by itself.
             if device and (len(names) > 1 or names[0].startswith("smi")):
                 bare = [n for n in names if not survey.nodes(n, located[n], "infiniband_verbs")]
