@@ -112,37 +112,35 @@ class DeviceLists:
         self.servable: dict[str, DeviceList] = {}
         self._problems = problems
         self._latest: dict[str, DeviceList] = {}
-        self._refusals: dict[str, str] = {}
 
     def update(self, published: Mapping[ResourceId, Snapshot]) -> None:
         snapshots = {r.name: each for r, each in published.items() if r.api == "deviceplugin"}
         for name in self._latest.keys() - snapshots.keys():
-            for table in (self._latest, self.servable, self._refusals):
-                table.pop(name, None)
+            del self._latest[name]
+            self.servable.pop(name, None)
         for name, snapshot in snapshots.items():
             if not (last := self._latest.get(name)) or last.snapshot is not snapshot:
                 self._take(name, DeviceList(snapshot))
-        self._problems.set(
-            "lists", "resource", (f"{name}: {why}" for name, why in self._refusals.items())
-        )
+        refusals = (f"{name}: {why}" for name in self._latest if (why := self._refusal(name)))
+        self._problems.set("lists", "resource", refusals)
 
     def describe(self, snapshot: Snapshot) -> tuple[DeviceList, str]:
         """Return the list that stands for a resource, and why it is not served whole."""
         name, api = snapshot.resource.id
-        if api != "deviceplugin":
+        if api != "deviceplugin" or name not in self._latest:
             return DeviceList(snapshot), ""
-        listed = self.servable.get(name) or self._latest.get(name) or DeviceList(snapshot)
-        return listed, self._refusals.get(name, "")
+        return self.servable.get(name, self._latest[name]), self._refusal(name)
+
+    def _refusal(self, name: str) -> str:
+        why, served = self._latest[name].oversize, self.servable.get(name)
+        has_earlier = why and served and served.snapshot.entries
+        return f"{why}; the earlier IDs are still served" if has_earlier else why
 
     def _take(self, name: str, new: DeviceList) -> None:
         self._latest[name], last = new, self.servable.pop(name, None)
-        self._refusals.pop(name, None)
         if not new.oversize:
             self.servable[name] = new
         elif last and last.snapshot.entries:
             self.servable[name] = new.shaped_like(last)
-            self._refusals[name] = f"{new.oversize}; the earlier IDs are still served"
-        else:
-            self._refusals[name] = new.oversize
-            if new.snapshot.held:
-                self.servable[name] = DeviceList(replace(new.snapshot, entries=()))
+        elif new.snapshot.held:
+            self.servable[name] = DeviceList(replace(new.snapshot, entries=()))
