@@ -9,6 +9,7 @@ from devwarden.proto.evictions import Eviction
 from devwarden.proto.messages import Evict
 from devwarden.proto.repair_orders import Result, Target
 from devwarden.proto.settings import Repair
+from devwarden.proto.text import first_few
 from devwarden.supervisor.observers.repair.state import Pod
 
 # A fault with one of these remedies does not pass by itself.
@@ -111,5 +112,4 @@ class Node(Struct, frozen=True):
 
 
 def listed(things: Iterable[object]) -> str:
-    names = list(dict.fromkeys(map(str, things)))
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+    return first_few(list(dict.fromkeys(map(str, things))), 4)

@@ -8,6 +8,7 @@ from devwarden.proto.facts import Finding
 from devwarden.proto.grouping import grouped
 from devwarden.proto.isolation import Outcome
 from devwarden.proto.kinds.cpu import CpuSpec
+from devwarden.proto.text import first_few
 from devwarden.workers.cpu.choice import options, reach
 from devwarden.workers.cpu.isolation import cgroups, irqbalance, masks, partitions, power
 from devwarden.workers.cpu.isolation.plan import Cpus
@@ -105,5 +106,4 @@ def _services(tree: Tree, exclusive: Cpus) -> Iterator[str]:
 
 def _listed(kind: str, found: Iterable[str]) -> str:
     names = sorted(set(found))
-    more = f" and {len(names) - 6} more" if len(names) > 6 else ""
-    return f"{kind} ({', '.join(names[:6])}{more})" if names else ""
+    return f"{kind} ({first_few(names, 6)})" if names else ""
