@@ -17,7 +17,7 @@ _SCANNERS = "|".join(re.escape(kind.unit) for kind in KINDS.values())
 DEVICE_WORKER = rf"(?:{_SCANNERS})/\S+"
 _WORKER = re.compile(
     rf"{DEVICE_WORKER}|{_SCANNERS}|topology|kube|runtime-cdi|metrics|check"
-    r"|static-pods|static-pods/publisher"
+    r"|kernel-log|static-pods|static-pods/publisher"
 )
 # This matches how a worker has failed. Only an exception's type is kept, and not its text.
 _WORKER_FAULT = re.compile(
