@@ -152,12 +152,18 @@ class GpuCard(BaseFact, frozen=True):
     switched: bool = False
     # Its last probe found no fault.
     sound: bool = False
-    # These are the numbered nodes that lead to it and to each of its MIG instances, by UUID.
-    nodes: dict[str, tuple[str, ...]] = {}
 
     @property
     def in_mig_mode(self) -> bool:
         return self.profiles is not None
+
+
+class GpuNodes(BaseFact, frozen=True):
+    """Says which numbered nodes lead to one NVIDIA card, whether or not that card is served."""
+
+    subject: str
+    # The keys are the UUIDs of the card and of its MIG instances.
+    nodes: dict[str, tuple[str, ...]]
 
 
 class GpuPeering(BaseFact, frozen=True):

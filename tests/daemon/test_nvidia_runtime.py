@@ -265,6 +265,50 @@ def test_a_held_name_that_would_give_another_card_gives_nothing_until_the_spec_i
     wait_for(lambda: not guard.exists(), "the guard to go")
 
 
+@pytest.mark.parametrize("trouble", ["left out", "no NVML"])
+def test_a_name_is_blocked_and_freed_though_nvml_does_not_describe_its_card(
+    daemon, driver, kubelet, host, runtime, trouble
+):
+    card, other = driver.add(), driver.add()
+    held = card.uuid
+    guard = host.root / "run/cdi/devwarden.local-nvidia-guard.json"
+    put(host.root / SPEC, right := spec({held: "/dev/nvidia0"}))
+    kubelet.serve_pod_resources()
+    config = f'{runtime.table}[node]\nkubelet_root = "{kubelet.root}"\n[nvidia]\n'
+    daemon.start(config, env=driver.env)
+    kubelet.expect(GPU, [held, other.uuid])
+    assert kubelet.admit("ml/train", GPU, held).cdi_devices
+    wait_for(lambda: any(row["pods"] for row in daemon.status()["devices"]), "the holder")
+
+    daemon.stop()
+    host.reboot("another")
+    if trouble == "left out":
+        config += f'exclude.uuids = "{card.uuid}"'
+    else:
+        driver.fail_init(nvml.UNKNOWN)
+    put(host.root / SPEC, spec({held: "/dev/nvidia1"}))
+    daemon.start(config, env=driver.env).wait_problem("cdi", f"no container can start with {held}")
+    put(host.root / SPEC, right)
+    wait_for(lambda: not guard.exists(), "the guard to go")
+
+
+def test_a_block_follows_the_runtime_to_another_folder(daemon, driver, kubelet, host, runtime):
+    card = driver.add()
+    old, new = (
+        host.root / f"{top}/cdi/devwarden.local-nvidia-guard.json" for top in ("run", "etc")
+    )
+    put(host.root / SPEC, spec(nodes_of(card)))
+    daemon.start(f"[nvidia]\n{runtime.table}", env=driver.env)
+    kubelet.expect(GPU, [card.uuid])
+    assert kubelet.admit("ml/train", GPU, card.uuid).cdi_devices
+    put(host.root / SPEC, spec({card.uuid: "/dev/nvidia1"}))
+    wait_for(old.exists, "the guard")
+    runtime.stop_serving()
+    runtime.config["cdiSpecDirs"] = ["/var/run/cdi", "/etc/cdi"]
+    runtime.serve_cri()
+    wait_for(lambda: new.exists() and not old.exists(), "the guard to move")
+
+
 CRIO = {
     "etc/crio/crio.conf.d/10-crio.conf": '[crio.runtime]\ndefault_runtime = "crun"',
     "etc/crio/crio.conf.d/99-nvidia.toml": '[crio.runtime]\ndefault_runtime = "nvidia"\n'

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from pynvml import NVMLError
 
 from devwarden.proto.devices import Device, Offer, Skipped
-from devwarden.proto.facts import Drained, GpuPeering
+from devwarden.proto.facts import Drained, GpuNodes, GpuPeering
 from devwarden.proto.messages import Answer, Ask, Host, Report, Reprobe
 from devwarden.proto.problems import Problem
 from devwarden.proto.status import Sample
@@ -75,7 +75,19 @@ class NvidiaCardWorker(Worker[CardSpec]):
 
     def probe(self) -> Report:
         report = self._probe()
-        return replace(report, memo=self._monitor.memo() if self._monitor.card else None)
+        memo = self._monitor.memo() if self._monitor.card else None
+        return replace(report, facts=(*report.facts, *self._numbering()), memo=memo)
+
+    def _numbering(self) -> tuple[GpuNodes, ...]:
+        """A pod may hold a card that is left out, or that NVML cannot open, so those count too."""
+        card, monitor = self._identity(), self._monitor
+        if not card or card.minor is None:
+            return ()
+        if not monitor.card and procfs.contradicts(self.tree, card, None):
+            return ()  # It has MIG instances, and only NVML tells their UUIDs.
+        parts = (None, *(monitor.instances or ()))
+        nodes = {(part or card).uuid: tuple(self._nodes(card, part)) for part in parts}
+        return (GpuNodes(str(self.spec.locator), nodes),)
 
     def _probe(self) -> Report:
         monitor, drained = self._monitor, self.drained()
@@ -113,10 +125,6 @@ class NvidiaCardWorker(Worker[CardSpec]):
         report, others = self._report(card), monitor.others()
         if not (fact := monitor.as_fact()):
             return report
-        if card.minor is not None:
-            parts = (None, *(monitor.instances or ()))
-            nodes = {(part or card).uuid: tuple(self._nodes(card, part)) for part in parts}
-            fact = replace(fact, nodes=nodes)
         return replace(report, facts=(fact,), units=peers.units(fact, others, monitor.table))
 
     def samples(self) -> tuple[Sample, ...]:

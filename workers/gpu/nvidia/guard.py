@@ -7,12 +7,13 @@ the toolkit's spec or clashes with it, and in both cases the runtime refuses the
 
 import json
 from collections.abc import Collection, Mapping
+from typing import Any
 
 from msgspec import Struct
 
 from devwarden.proto.atomic import replace_file
-from devwarden.proto.facts import GpuCard
-from devwarden.proto.messages import Report
+from devwarden.proto.facts import GpuNodes
+from devwarden.proto.messages import Host, Report
 from devwarden.proto.problems import of_kind
 from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH
 from devwarden.workers.runtime.base import Worker
@@ -60,14 +61,26 @@ def _render(uuids: list[str]) -> bytes:
 
 
 class GuardWorker(Worker[GuardSpec]):
+    def __init__(self, host: Host, spec: GuardSpec, memo: Any) -> None:
+        super().__init__(host, spec, memo)
+        # Our spec may lie at these paths too, since the runtime can come to prefer another folder.
+        self._former: set[str] = set()
+
+    def reconfigure(self, spec: GuardSpec) -> None:
+        self._former = {*self._former, self.spec.path} - {spec.path}
+        super().reconfigure(spec)
+
     def probe(self) -> Report:
-        cards = (fact for fact in self.facts if isinstance(fact, GpuCard))
+        cards = (fact for fact in self.facts if isinstance(fact, GpuNodes))
         actual = {uuid: nodes for card in cards for uuid, nodes in card.nodes.items()}
         path, blocked = self.spec.path, _read(self.spec.path)
-        wanted = misleading(self.spec.held, actual, blocked)
+        elsewhere = [uuid for former in self._former for uuid in _read(former)]
+        wanted = misleading(self.spec.held, actual, blocked + elsewhere)
         try:
             if wanted != blocked:
                 replace_file(path, _render(wanted) if wanted else None, 0o644, sync=False)
+            for path in self._former:
+                replace_file(path, None, 0o644)
         except OSError as error:
             wrong = f"{path} cannot be written ({error.strerror}), so a container that restarts"
             risk = f"may get another device; {REFRESH}" if wanted else "may be refused; remove it"

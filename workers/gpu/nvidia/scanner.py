@@ -11,7 +11,15 @@ from msgspec.structs import replace
 from pynvml import NVMLError
 
 from devwarden.proto.devices import Offer, Skipped
-from devwarden.proto.facts import Drained, GpuCard, GpuPeering, KernelLog, MigStrategy, Shortfall
+from devwarden.proto.facts import (
+    Drained,
+    GpuCard,
+    GpuNodes,
+    GpuPeering,
+    KernelLog,
+    MigStrategy,
+    Shortfall,
+)
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import Problem, of_kind
@@ -89,7 +97,8 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         unit = partial(Unit, worker=_CARD_WORKER, needs=needs, patience=patience, reprobes=True)
         units = [unit(f"nvidia/{card.locator}", spec=card) for card in cards]
         if guard:
-            units.append(Unit("nvidia/cdi-guard", _GUARD_WORKER, guard, of_cards, acts=True))
+            numbering = tuple(GpuNodes.topic_of(str(locator)) for locator in locators)
+            units.append(Unit("nvidia/cdi-guard", _GUARD_WORKER, guard, numbering, acts=True))
         short = ""
         if len(locators) < (expected := spec.table.expected):
             short = f"the driver has {len(locators)} NVIDIA GPUs, not the {expected} expected"
