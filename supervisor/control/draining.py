@@ -60,16 +60,22 @@ class Draining:
         if len(request.reason) > MAX_REASON:
             raise ControlError(f"the reason is too long: keep it to {MAX_REASON} characters")
 
-        def add(drains: Mapping[str, Drain]) -> dict[str, Drain]:
-            # Draining the node for an upgrade must not wipe out "bad cable".
-            new = (each for each in named if not (each.in_bulk and each.key in drains))
-            return {**drains} | {
-                n.key: Drain(n.key, n.name, request.reason, time.time())
-                for n in new
-                if n.key not in drains or drains[n.key].reason != request.reason
-            }
+        changed = False
 
-        changed = await self._drains.change(add)
+        def add(drains: Mapping[str, Drain]) -> dict[str, Drain]:
+            nonlocal changed
+            after = dict(drains)
+            for each in named:
+                reason = request.reason
+                # Draining the node for an upgrade must not wipe out "bad cable".
+                if each.key in after and (each.in_bulk or not reason):
+                    reason = after[each.key].reason
+                changed |= each.key not in drains or drains[each.key].reason != reason
+                # Workers make way for a reset for a while after this time, so each drain renews it.
+                after[each.key] = Drain(each.key, each.name, reason, time.time())
+            return after
+
+        await self._drains.change(add)
         return {each.device.key for each in named}, changed
 
     async def undrain(self, request: Request) -> tuple[set[str], bool]:

@@ -72,6 +72,19 @@ def test_a_script_is_told_whether_anything_changed(daemon, kubelet):
     assert [run("undrain", "--all")["changed"] for _ in range(2)] == [True, False]
 
 
+def test_a_second_drain_renews_the_time_for_a_reset_and_keeps_the_reason(daemon, kubelet):
+    def drain(*words):
+        changed = json.loads(daemon.cli("drain", "mlx5_0", *words, "--json").stdout)["changed"]
+        (row,) = daemon.status()["drains"]
+        return changed, row["reason"], row["time"]
+
+    daemon.start()
+    kubelet.expect(RDMA, BOTH)
+    first, same, bare = drain("--reason", "cable"), drain("--reason", "cable"), drain()
+    assert same[:2] == bare[:2] == (False, "cable")
+    assert first[2] < same[2] < bare[2]
+
+
 def test_cpus_of_either_kind_of_pool_can_be_drained(daemon, kubelet, host, folder):
     host.add_cpus()
     multi = "hyperThreadingPolicy: multiThreaded"
