@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from devwarden.proto import control
 from devwarden.proto.jobs import STATIC_POD_PUBLISHER
 from devwarden.proto.status import DeviceStatus, ResourceStatus, Status, WorkerStatus
+from devwarden.proto.text import encodable
 from devwarden.supervisor.cli.client import print_json, run_dir
 from devwarden.supervisor.cli.parser import CRITICAL, OK, WARNING
 from devwarden.supervisor.cli.repair_status import show_past_repairs, show_repairs
@@ -223,7 +224,7 @@ def _watch(screen: Screen, folder: str, request: control.Request, flags: dict[st
 
 def main(flags: dict[str, Any]) -> int:
     screen, folder = Screen(), run_dir(flags)
-    request = control.Request("status", (flags["device"],) if flags["device"] else ())
+    request = control.Request("status", (encodable(flags["device"]),) if flags["device"] else ())
     if flags["watch"]:
         return _watch(screen, folder, request, flags)
     status = control.ask(folder, request)

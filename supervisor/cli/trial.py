@@ -38,7 +38,10 @@ enabled = false
 def _write_config(folder: str, root: str, own_pools: bool) -> None:
     pools = Cpu().pool_files[0] if own_pools else f"{folder}/pools.yaml"
     with open(f"{root}/sys/devices/system/cpu/online") as file:
-        cpus = sorted(cpulist.parse(file.read()))
+        try:
+            cpus = sorted(cpulist.parse(file.read()))
+        except ValueError as error:
+            raise CommandError(f"{file.name}: {error}") from None
     half = len(cpus) // 2
     with open(f"{folder}/pools.yaml", "w") as file:
         file.write("pools:\n")
@@ -154,6 +157,6 @@ def main(flags: dict[str, Any]) -> int:
     try:
         if not (find_files(Cpu().pool_files[0]) and _attempt(root, own_pools=True)):
             _attempt(root, own_pools=False)
-    except (FileNotFoundError, PermissionError) as error:
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise CommandError(f"{error.filename}: {error.strerror}") from None
     return OK

@@ -143,6 +143,14 @@ def test_try_shows_a_hang_and_a_recovery(host):
     assert places == sorted(places)
 
 
+def test_try_says_in_one_line_why_a_host_root_is_of_no_use(host):
+    put(online := host.sys / "devices/system/cpu/online", "all")
+    for root, wrong in (host.root, "online: 'all' is not a CPU"), (online, "Not a directory"):
+        command = [COMMAND, "try", "--host-root", root]
+        result = subprocess.run(command, capture_output=True, text=True)
+        assert result.returncode == 2 and wrong in result.stderr.splitlines()[0]
+
+
 def test_output_survives_a_chatty_library_and_an_ascii_locale(daemon, host, folder):
     host.add_hca("mlx5_0", "0000:10:00.0")
     host.add_cpus()

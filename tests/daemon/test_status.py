@@ -75,6 +75,7 @@ def test_json_and_one_devices_history(daemon, kubelet, host, config):
     text = daemon.cli("status", "mlx5_0").stdout
     assert "Unhealthy  port 1 DOWN" in text and "/dev/infiniband/uverbs0" in text
     assert "did you mean 'mlx5_0'" in daemon.cli("status", "mlx50").stderr
+    assert "no device is called" in daemon.cli("status", os.fsdecode(b"\xff")).stderr
 
 
 def test_it_says_why_a_resource_is_not_registered_while_workers_are_frozen(daemon, kubelet, config):
