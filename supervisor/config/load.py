@@ -124,10 +124,9 @@ def _build(toml: Mapping[str, str], known: Mapping[str, str], flags: Mapping[str
         named[key] = known[key] if key in known else read_text(path)
         return named[key]
 
-    settings = overrides.apply(_from_toml(toml), flags, text_of)
-    settings = _with_machines_defaults(settings)
-    if wrong := _lacking(settings):
-        raise BadFile(main_path(flags), wrong)
+    settings, origins = _from_toml(toml)
+    settings = _with_machines_defaults(overrides.apply(settings, flags, text_of))
+    _require_needs(settings, origins)
     if len(repr(msgspec.to_builtins(settings))) > MAX_ENCODED_BYTES:
         limit = f"{MAX_ENCODED_BYTES >> 20} MiB"
         raise BadFile(main_path(flags), f"the settings take over {limit} with their defaults")
@@ -135,27 +134,31 @@ def _build(toml: Mapping[str, str], known: Mapping[str, str], flags: Mapping[str
     return Config(settings, ConfigFiles(_stored(main_path(flags)), texts, named))
 
 
-def _from_toml(texts: Mapping[str, str]) -> Settings:
-    settings = Settings()
+def _from_toml(texts: Mapping[str, str]) -> tuple[Settings, dict[str, str]]:
+    """Return the settings, and the path of the first file that has each table."""
+    settings, origins = Settings(), dict[str, str]()
     for path, text in texts.items():
         try:
             tables = toml_file.parse(path, text)
             settings = convert(Settings, tables, folder=os.path.dirname(path), old=settings)
         except (BadKey, ValueError) as error:
             raise BadFile(path, str(error)) from None
-    return settings
+        for kind in settings.repair.commands.keys() - KINDS.keys() if settings.repair else ():
+            wrong = f"{kind!r} is no kind of device (these are: {', '.join(KINDS)})"
+            raise BadFile(path, f"repair.commands: {wrong}")
+        origins = dict.fromkeys(tables, path) | origins
+    return settings, origins
 
 
-def _lacking(settings: Settings) -> str:
-    """Return what one table needs of another and lacks, once all sources are merged."""
+def _require_needs(settings: Settings, origins: Mapping[str, str]) -> None:
+    """Refuse a table that lacks what it needs of another, once all sources are merged."""
     if (settings.cluster or settings.dra) and not settings.node.kubeconfig:
-        table = "[dra]" if settings.dra else "[cluster]"
-        return f"{table} needs the API server; set [node] kubeconfig, such as the kubelet's own"
+        table = "dra" if settings.dra else "cluster"
+        fix = "set [node] kubeconfig, such as the kubelet's own"
+        raise BadFile(origins[table], f"[{table}] needs the API server; {fix}")
     if settings.dra and not settings.node.kubelet_root:
-        return "[dra] needs the kubelet's folder; under another host root, set [node] kubelet_root"
-    for kind in settings.repair.commands.keys() - KINDS.keys() if settings.repair else ():
-        return f"repair.commands: {kind!r} is no kind of device (these are: {', '.join(KINDS)})"
-    return ""
+        fix = "under another host root, set [node] kubelet_root"
+        raise BadFile(origins["dra"], f"[dra] needs the kubelet's folder; {fix}")
 
 
 def _with_machines_defaults(settings: Settings) -> Settings:

@@ -43,11 +43,12 @@ def apply(settings: Settings, flags: Mapping[str, Any], text_of: Callable[[str],
         value = given(flags, name) if key else None
         if value and (name in FLAGS or table in by_table or getattr(settings, table)):
             by_table.setdefault(table, {})[field] = value
-    tables = {name: _overridden(settings, name, values) for name, values in by_table.items()}
-    return replace(settings, **tables)
+    for name, values in by_table.items():
+        settings = _overridden(settings, name, values)
+    return settings
 
 
-def _overridden(settings: Settings, name: str, values: Mapping[str, Given]) -> Any:
+def _overridden(settings: Settings, name: str, values: Mapping[str, Given]) -> Settings:
     tables = getattr(settings, name) or convert(
         field_types(Settings)[name], FLAG_DEFAULTS.get(name, {})
     )
@@ -58,7 +59,11 @@ def _overridden(settings: Settings, name: str, values: Mapping[str, Given]) -> A
             table = replace(table, **{key: value})
         except ValueError as error:
             raise BadKey(source, str(error)) from None
-    return (table, *tables[1:]) if isinstance(tables, tuple) else table
+    try:
+        changed = (table, *tables[1:]) if isinstance(tables, tuple) else table
+        return replace(settings, **{name: changed})
+    except ValueError as error:
+        raise BadKey(", ".join(each.source for each in values.values()), str(error)) from None
 
 
 def _parse(path: str, text: str, form: FlagFile) -> dict[str, Given]:

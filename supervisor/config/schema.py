@@ -89,13 +89,20 @@ def _respelled(kind: Any, value: Any, folder: str) -> Any:
 
 def _expectation(kind: Any, value: Any) -> str:
     """Say what should stand in the place of a value that msgspec has refused."""
+    # Only text is quoted, and true and false are spelled as in TOML.
+    shown = repr(value[:60]) if isinstance(value, str) else str(value)[:60]
+    shown = shown.lower() if isinstance(value, bool) else shown
     if get_origin(kind) is Literal:
-        return f"{value!r} is unknown; {did_you_mean(str(value).strip(), get_args(kind))}"
+        # A false is no typo, and the keyword that looks most like it is "fail".
+        is_word = isinstance(value, str) and value.strip().lower() != "false"
+        return (
+            f"{shown} is unknown; {did_you_mean(value.strip() if is_word else '', get_args(kind))}"
+        )
     wanted = _WANTED[_plain(kind)]
     for limit in get_args(kind)[1:]:
         wanted += f" from {limit.ge}" if limit.ge is not None else ""
         wanted += f" to {limit.le}" if limit.le is not None else ""
-    return f"expected {wanted}, not {str(value)[:60]!r}"
+    return f"expected {wanted}, not {shown}"
 
 
 def _plain(kind: Any) -> Any:
