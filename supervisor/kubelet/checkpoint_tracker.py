@@ -13,7 +13,7 @@ from devwarden.proto.text import encodable
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.events import CheckpointRead, KubeletSeen
 from devwarden.supervisor.allocations.record import Allocations
-from devwarden.supervisor.kubelet import checkpoint, pod_resources
+from devwarden.supervisor.kubelet import checkpoint, files, pod_resources
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.kubelet.pod_resources import PodResources
 from devwarden.supervisor.system import tasks
@@ -100,15 +100,16 @@ class CheckpointTracker(Struct, dict=True):
                 self._take(await asyncio.to_thread(self._read))
                 self._schedule.soon()
 
-    def _read(self) -> checkpoint.CheckpointReading:
-        return checkpoint.read(self._folder.path, self.run_dir, self._parsed)
+    def _read(self) -> files.Reading[list[Allocation]]:
+        path = checkpoint_file.path(self._folder.path)
+        return files.read(path, lambda data: checkpoint.parse(data, self.run_dir, self._parsed))
 
-    def _take(self, reading: checkpoint.CheckpointReading) -> None:
+    def _take(self, reading: files.Reading[list[Allocation]]) -> None:
         self._stamp, self._problem = reading.stamp, reading.problem
         self._problems.set("checkpoint", "kubelet", [reading.problem])
-        if reading.allocations is not None:
+        if reading.content is not None:
             self._was_readable = True
-            if self._record.apply(CheckpointRead(reading.allocations)):
+            if self._record.apply(CheckpointRead(reading.content)):
                 # A pod is being admitted, perhaps with devices of another plugin still to come.
                 self._pods.note_admission()
                 self._pods.wanted.set()

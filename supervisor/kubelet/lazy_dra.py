@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from devwarden.proto.claims import note_prefix, state_path
 from devwarden.proto.devices import ResourceId
 from devwarden.proto.facts import Fact
 from devwarden.proto.settings import Settings
@@ -11,7 +12,7 @@ from devwarden.supervisor.allocations.files import RecordFiles
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.renumbering import Renumbering
 from devwarden.supervisor.inventory.snapshot import Snapshot
-from devwarden.supervisor.kubelet.checkpoint import has_our_claims
+from devwarden.supervisor.kubelet import files
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.placement.machine import Machine
 from devwarden.supervisor.processes.unit_tree import UnitTree
@@ -37,6 +38,12 @@ class DraParts(NamedTuple):
     schedule: Schedule
 
 
+def _has_our_claims(kubelet_root: str, run_dir: str) -> bool:
+    """Return whether the kubelet will have us unprepare any, whatever the config says."""
+    ours = note_prefix(run_dir).encode()
+    return bool(files.read(state_path(kubelet_root), lambda data: ours in data).content)
+
+
 class LazyDra:
     """This class builds that front end once the config has [dra] or the node has claims."""
 
@@ -44,7 +51,7 @@ class LazyDra:
         self.loaded: DraFrontEnd | None = None
         self._parts = parts
         root, run_dir = settings.node.kubelet_root, settings.paths.run_dir
-        self._had_claims = bool(parts.record.claims or (root and has_our_claims(root, run_dir)))
+        self._had_claims = bool(parts.record.claims or (root and _has_our_claims(root, run_dir)))
 
     def configure(self, settings: Settings) -> None:
         if not self.loaded and (settings.dra or self._had_claims):

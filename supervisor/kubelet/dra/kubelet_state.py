@@ -12,13 +12,13 @@ folder is lost.
 from collections.abc import Iterator
 from contextlib import suppress
 from glob import glob
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
 
-from devwarden.proto.claims import DRIVER, ClaimRef, note_prefix, state_path, state_stamp
+from devwarden.proto.claims import DRIVER, ClaimRef, note_prefix, state_path
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice
+from devwarden.supervisor.kubelet import files
 
 
 class _Note(Struct, frozen=True):
@@ -63,17 +63,6 @@ class _File(Struct, frozen=True):
     Data: str
 
 
-class ClaimsReading(NamedTuple):
-    """One look at the kubelet's folder."""
-
-    stamp: tuple[int, ...]
-    # The claims are by UID, and lack their users. It is None if the file is missing or broken.
-    claims: dict[str, Claim] | None = None
-    # The pods with these UIDs have a folder.
-    pods: frozenset[str] = frozenset()
-    problem: str = ""
-
-
 def note(device: ClaimedDevice, boot_id: str, run_dir: str) -> str:
     return note_prefix(run_dir) + msgspec.json.encode(_Note(1, boot_id, device)).decode()
 
@@ -93,21 +82,15 @@ def _decoded(device: _Device) -> Iterator[_Note]:
             yield msgspec.json.decode(name.partition(":")[2], type=_Note)
 
 
-def read(kubelet_root: str) -> ClaimsReading:
-    """It may block."""
-    path, at = state_path(kubelet_root), state_stamp(kubelet_root)
-    pods = frozenset(glob("*", root_dir=f"{kubelet_root}/pods"))
-    try:
-        with open(path, "rb") as file:
-            return ClaimsReading(at, parse(file.read()), pods)
-    except FileNotFoundError:
-        return ClaimsReading(at, None, pods)
-    except (OSError, msgspec.MsgspecError, RecursionError) as error:
-        fix = "look for checkpoint errors in the kubelet's log"
-        return ClaimsReading(at, None, pods, f"{path} cannot be read ({error}); {fix}")
+def read(kubelet_root: str) -> tuple[files.Reading[dict[str, Claim]], frozenset[str]]:
+    """Return the claims, and the UIDs of the pods that have a folder. It may block."""
+    claims = files.read(state_path(kubelet_root), parse)
+    # The folders are listed last, so that none is missed of a pod that the file has.
+    return claims, frozenset(glob("*", root_dir=f"{kubelet_root}/pods"))
 
 
 def parse(content: bytes) -> dict[str, Claim]:
+    """Return our claims by UID. They lack their users."""
     data = msgspec.json.decode(msgspec.json.decode(content, type=_File).Data, type=_Data)
     claims = {}
     for each in data.ClaimInfoStateList or ():

@@ -10,6 +10,7 @@ from devwarden.supervisor.allocations.claim_lifetime import ending_pods
 from devwarden.supervisor.allocations.events import ClaimUsersFound, KubeletClaimsRead
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.kubelet.dra import kubelet_state
+from devwarden.supervisor.kubelet.files import Reading
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.clock import wait_and_clear
 from devwarden.supervisor.system.folder_watch import FolderWatch
@@ -54,7 +55,7 @@ class ClaimTracker:
                 self._watch.close()
             self._watch = FolderWatch(kubelet_root, self._heard)
             # The first list must already leave out what is held, so this reading is not put off.
-            self._take(kubelet_state.read(kubelet_root))
+            self._take(*kubelet_state.read(kubelet_root))
 
     def read_soon(self) -> None:
         self._state_changed.set()
@@ -84,16 +85,16 @@ class ClaimTracker:
 
     async def _read(self) -> bool:
         """Return False if the file has changed meanwhile. A stale reading could undo a Prepare."""
-        reading = await asyncio.to_thread(kubelet_state.read, self._kubelet_root)
+        reading, pod_uids = await asyncio.to_thread(kubelet_state.read, self._kubelet_root)
         if is_current := reading.stamp == state_stamp(self._kubelet_root):
-            self._take(reading)
+            self._take(reading, pod_uids)
         return is_current
 
-    def _take(self, reading: kubelet_state.ClaimsReading) -> None:
+    def _take(self, reading: Reading[dict[str, Claim]], pod_uids: frozenset[str]) -> None:
         record, before = self._record, (self.stamp, self.ending)
         self.problem = reading.problem
         self._problems.set("kubelet's claims", "kubelet", [reading.problem])
-        event = KubeletClaimsRead(reading.claims, reading.pods, self._ended)
+        event = KubeletClaimsRead(reading.content, pod_uids, self._ended)
         changed = record.apply(event)
         self.ending = ending_pods(record.claims, event)
         self._ended &= self.ending

@@ -10,6 +10,7 @@ from devwarden.proto.settings import RUN_DIR
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.kubelet import checkpoint as reader
+from devwarden.supervisor.kubelet import files
 from tests.kit.runtime import checkpoint
 
 CORE = ("pod", "main", "cmss.cn/exclusive_a", ["4"], {"EXCLUSIVE_CPUS": "4,44"})
@@ -54,9 +55,11 @@ def test_any_other_grant_is_left_to_be_worked_out(text):
     ],
 )
 def test_a_broken_or_missing_checkpoint_says_nothing_of_any_pod(tmp_path, data):
-    assert reader.read(str(tmp_path), RUN_DIR) == ((), None, "")
+    def read():
+        return files.read(str(tmp_path / NAME), lambda content: reader.parse(content, RUN_DIR))
+
+    assert read() == ((), None, "")
     (tmp_path / NAME).write_bytes(checkpoint(CORE))
-    assert [each.ids for each in reader.read(str(tmp_path), RUN_DIR).allocations] == [("4",)]
+    assert [each.ids for each in read().content] == [("4",)]
     (tmp_path / NAME).write_bytes(data)
-    broken = reader.read(str(tmp_path), RUN_DIR)
-    assert broken.allocations is None and str(tmp_path / NAME) in broken.problem
+    assert read().content is None and str(tmp_path / NAME) in read().problem

@@ -37,7 +37,8 @@ def test_a_reading_of_the_kubelets_claims_from_before_a_prepare_is_discarded(tmp
         monkeypatch.setattr(kubelet_state, "read", slow_read)
         tracker.read_soon()
         try:
-            assert (await has_read.get()).claims == {}
+            claims, _ = await has_read.get()
+            assert claims.content == {}
             (root / "pods/job").mkdir(parents=True)
             kubelet_writes(job=(["job"], ()))
             record.apply(ClaimPrepared(CLAIM))
