@@ -3,15 +3,18 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from devwarden.proto.stubs.dra_pb2 import HealthResponse
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice
 from devwarden.supervisor.kubelet.dra import specs
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 
+_WORST_FIRST = HealthResponse.UNHEALTHY, HealthResponse.UNKNOWN, HealthResponse.HEALTHY
+
 
 class DeviceHealth(NamedTuple):
-    """This is one device's health. `healthy` is None while nothing watches the device."""
+    """This is one device's health, which is unknown while nothing watches the device."""
 
-    healthy: bool | None
+    code: "HealthResponse.Health"
     reason: str = ""
 
 
@@ -20,17 +23,15 @@ def of_claims(claims: Iterable[Claim], catalog: Catalog) -> Iterator[tuple[str, 
     for claim in claims:
         for part in specs.parts(claim):
             found = (_health(device, catalog) for device in part.devices or claim.devices)
-            yield part.name, min(found, key=lambda each: (False, None, True).index(each.healthy))
+            yield part.name, min(found, key=lambda each: _WORST_FIRST.index(each.code))
 
 
 def _health(device: ClaimedDevice, catalog: Catalog) -> DeviceHealth:
     """A device that waits for this very claim to end, to go to another resource, is a sound one."""
     found = catalog.find(device.share.key, device.resource)
     if not found or (found[1].starting and not found[1].drained):
-        return DeviceHealth(None)
+        return DeviceHealth(HealthResponse.UNKNOWN)
     entry = found[1]
-    return (
-        DeviceHealth(False, f"{device.name}: {entry.reason}")
-        if entry.faulty or entry.drained
-        else DeviceHealth(True)
-    )
+    if entry.faulty or entry.drained:
+        return DeviceHealth(HealthResponse.UNHEALTHY, f"{device.name}: {entry.reason}")
+    return DeviceHealth(HealthResponse.HEALTHY)

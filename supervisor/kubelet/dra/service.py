@@ -25,11 +25,6 @@ HEALTH = ("v1alpha1.DRAResourceHealth", "v1.DRAResourceHealth")
 PREPARE_LIMIT = 30.0
 # The health is repeated after this many seconds, since the kubelet forgets it after 30.
 RESEND = 10.0
-_HEALTH_CODES = {
-    None: api.HealthResponse.UNKNOWN,
-    True: api.HealthResponse.HEALTHY,
-    False: api.HealthResponse.UNHEALTHY,
-}
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 _Methods = dict[str, "grpc.RpcMethodHandler[bytes, bytes]"]
@@ -105,7 +100,7 @@ class Service:
         for name, health in self._health.items():
             response.devices.add(
                 device=api.HealthResponse.Identifier(pool_name=self._pool, device_name=name),
-                health=_HEALTH_CODES[health.healthy],
+                health=health.code,
                 last_updated_time=int(time.time()),
                 message=health.reason[:250],
             )
