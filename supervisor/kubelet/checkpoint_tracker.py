@@ -20,8 +20,8 @@ from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.schedule import Schedule
 
-# Advice waits this many seconds for a checkpoint that has only just been written.
-CATCH_UP = 0.01
+# Whoever waits for a checkpoint to be read looks again after this many seconds.
+LOOK_AGAIN = 0.001
 
 
 class CheckpointTracker(Struct, dict=True):
@@ -59,21 +59,19 @@ class CheckpointTracker(Struct, dict=True):
             self._record.apply(KubeletSeen(f"{self._record.boot_id}/{inode}/{made_at}", started))
         return kubelet
 
-    async def catch_up(self, stamp: tuple[int, ...]) -> None:
-        """Give the record a moment to take in this version of the checkpoint."""
-        until = self._loop.time() + CATCH_UP
-        while self._stamp != stamp and self._loop.time() < until:
-            await asyncio.sleep(CATCH_UP / 10)
-
-    async def holdings_now(self, resource: ResourceId) -> tuple[AllocationSummary, ...] | None:
-        """Wait until the record has the present checkpoint. Return None if that cannot be read."""
-        until = self._loop.time() + pod_resources.LIMIT
+    async def catch_up(self, seconds: float) -> bool:
+        """Wait until the record has the present checkpoint. Return False if the time runs out."""
+        until = self._loop.time() + seconds
         while self._stamp != self.stamp():
             if self._loop.time() > until:
-                return None
+                return False
             self._folder.look_at_checkpoint.set()
-            await asyncio.sleep(CATCH_UP / 10)
-        if self._problem or not self._stamp:
+            await asyncio.sleep(LOOK_AGAIN)
+        return True
+
+    async def holdings_now(self, resource: ResourceId) -> tuple[AllocationSummary, ...] | None:
+        """Return what is held by the present checkpoint, or None if that cannot be read."""
+        if not await self.catch_up(pod_resources.LIMIT) or self._problem or not self._stamp:
             return None
         return tuple(_holding(a) for a in self._record.live() if a.resource_id == resource)
 

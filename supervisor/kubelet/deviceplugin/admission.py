@@ -26,10 +26,12 @@ from devwarden.supervisor.system.schedule import Schedule
 KEPT_DECISIONS = 256
 # Advice waits this many seconds for a delegate. The Allocate that follows is more patient.
 ADVICE_LIMIT = 3.0
-
+# Advice waits this many seconds for a checkpoint that has only just been written.
+CATCH_UP = 0.01
 
 # This has the named unit decide an Allocate.
 AskDelegate = Callable[[str, Admission], Awaitable[Answer]]
+_Wanted = api.PreferredAllocationRequest.Container
 
 
 class Backend(NamedTuple):
@@ -127,19 +129,25 @@ class Admissions:
 
     async def advise(self, request: bytes) -> bytes:
         """Answer GetPreferredAllocation."""
-        tracker = self._backend.checkpoint
-        keys = await self._delegates_choice(request) if self.listed.resource.delegate else ()
-        await tracker.catch_up(stamp := tracker.stamp())
-        return _preferences(self.listed, self._backend.placer, request, keys, stamp)
+        tracker, placer = self._backend.checkpoint, self._backend.placer
+        containers = api.PreferredAllocationRequest.FromString(request).containers
+        keys = await self._delegates_choice(containers) if self.listed.resource.delegate else ()
+        stamp = tracker.stamp()
+        await tracker.catch_up(CATCH_UP)
+        response, snapshot = api.PreferredAllocationResponse(), self.listed.snapshot
+        for each in containers:
+            available, now = _advisable(self.listed, each, keys), time.monotonic()
+            ids = placer.advise(snapshot, available, each.must_include, each.size, stamp, now)
+            response.containers.add(ids=ids)
+        return response.SerializeToString()
 
-    async def _delegates_choice(self, request: bytes) -> tuple[str, ...]:
+    async def _delegates_choice(self, containers: Sequence[_Wanted]) -> tuple[str, ...]:
         """Return the keys of the devices that the delegate would grant, or none if it cannot say.
 
         This is also the one moment of an admission at which the kubelet can be asked for its pods.
         A call to PodResources makes the kubelet forget the IDs that it has set aside and not yet
         allocated. It has set none aside, unless its request names some that must be included.
         """
-        containers = api.PreferredAllocationRequest.FromString(request).containers
         self.kubelet_pods = None
         if len(containers) != 1:
             return ()
@@ -155,24 +163,17 @@ class Admissions:
         return ()
 
 
-def _preferences(
-    listed: DeviceList, placer: Placer, request: bytes, keys: Sequence[str], stamp: object
-) -> bytes:
-    """Advise the IDs of the devices in `keys`, as far as enough of them are on offer."""
-    stems = {entry.device.id for key in keys if (entry := listed.snapshot.by_key.get(key))}
-    response = api.PreferredAllocationResponse()
-    for container in api.PreferredAllocationRequest.FromString(request).containers:
-        available = container.available[:]
-        if listed.masks_any:
-            # The kubelet takes these for Healthy, and Allocate would refuse them.
-            available = [i for i in available if not ((run := listed.ids.find(i)) and run.reason)]
-        if stems:
-            own = [i for i in available if i in stems or i.rstrip(DIGITS) in stems]
-            available = own if len({*own, *container.must_include}) >= container.size else available
-        must, size = container.must_include, container.size
-        ids = placer.advise(listed.snapshot, available, must, size, stamp, time.monotonic())
-        response.containers.add(ids=ids)
-    return response.SerializeToString()
+def _advisable(listed: DeviceList, wanted: _Wanted, keys: Sequence[str]) -> list[str]:
+    """Return the IDs to choose from: only those of the devices in `keys`, if they are enough."""
+    available = wanted.available[:]
+    if listed.masks_any:
+        # The kubelet takes these for Healthy, and Allocate would refuse them.
+        available = [i for i in available if not ((run := listed.ids.find(i)) and run.reason)]
+    if stems := {entry.device.id for key in keys if (entry := listed.snapshot.by_key.get(key))}:
+        own = [i for i in available if i in stems or i.rstrip(DIGITS) in stems]
+        if len({*own, *wanted.must_include}) >= wanted.size:
+            return own
+    return available
 
 
 def _accept(listed: DeviceList, answer: Answer) -> dict[str, int]:
