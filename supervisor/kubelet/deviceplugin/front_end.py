@@ -1,6 +1,5 @@
 """This module serves each snapshot on an endpoint of its own."""
 
-import asyncio
 from collections.abc import Mapping
 
 import grpc
@@ -15,6 +14,7 @@ from devwarden.supervisor.kubelet.deviceplugin.admission import Backend
 from devwarden.supervisor.kubelet.deviceplugin.device_list import DeviceLists
 from devwarden.supervisor.kubelet.deviceplugin.registration import Endpoint
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
+from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.log import log
 
 
@@ -30,7 +30,7 @@ class DevicePluginFrontEnd:
         self._folder = folder
         self._specs = backend.specs
         self._endpoints: dict[str, Endpoint] = {}
-        self._leaving: dict[str, tuple[Endpoint, asyncio.Task[None]]] = {}
+        self._leaving: dict[str, Endpoint] = {}
 
     @property
     def registered(self) -> int:
@@ -52,8 +52,8 @@ class DevicePluginFrontEnd:
                 endpoint.service.show(lists[name])
             else:
                 log.info("%s: withdrawn", name)
-                del self._endpoints[name]
-                self._leaving[name] = endpoint, asyncio.create_task(self._withdraw(name, endpoint))
+                self._leaving[name] = self._endpoints.pop(name)
+                tasks.start_essential(self._withdraw(name))
         for name in lists.keys() - self._endpoints.keys() - self._leaving.keys():
             if self._specs.ready(name):
                 self._endpoints[name] = Endpoint(lists[name], self._folder, self._backend)
@@ -82,7 +82,7 @@ class DevicePluginFrontEnd:
         return tuple(each for e in self._endpoints.values() for each in e.service.latencies)
 
     def remove_sockets(self) -> None:
-        for endpoint in (*self._endpoints.values(), *(e for e, _ in self._leaving.values())):
+        for endpoint in (*self._endpoints.values(), *self._leaving.values()):
             endpoint.unlink()
 
     def cause_checkpoint(self) -> None:
@@ -90,7 +90,7 @@ class DevicePluginFrontEnd:
         if services := [e.service for e in self._endpoints.values() if e.service.watched]:
             min(services, key=lambda service: service.listed.total).send_again()
 
-    async def _withdraw(self, name: str, endpoint: Endpoint) -> None:
-        await endpoint.withdraw()
+    async def _withdraw(self, name: str) -> None:
+        await self._leaving[name].withdraw()
         del self._leaving[name]
         self._backend.schedule.soon()
