@@ -90,6 +90,10 @@ class Item:
         lowered = {key.lower() for key in known}
         return [item for name, item in self.table().items() if name.lower() not in lowered]
 
+    def others_in_use(self, known: Iterable[str]) -> "list[Item]":
+        """Return the keys that are not known, except those that are empty or false."""
+        return [i for i in self.others(known) if i.value and str(i.value).lower() != "false"]
+
     def items(self) -> "list[Item]":
         """A lone value counts as a list of one."""
         if isinstance(self.value, list):

@@ -53,12 +53,8 @@ class RuleSet(Struct, frozen=True):
     last_good: str = ""
 
 
-def _used(table: Item, known: tuple[str, ...]) -> list[Item]:
-    return [item for item in table.others(known) if item.value not in (None, "", "false", [], {})]
-
-
 def _unsupported(table: Item, known: tuple[str, ...], consequence: str) -> list[str]:
-    used = _used(table, known)
+    used = table.others_in_use(known)
     return [str(item.error(f"this key is not supported; {consequence}")) for item in used]
 
 
@@ -158,7 +154,7 @@ def _sriov_rule(
     else:
         problems, unserved = [], f"is not an isRdma pool, {_THEIRS}"
         # A rule that matched too little could let us offer one of the other plugin's devices.
-        if keys := ", ".join(item.name for item in _used(written, known)):
+        if keys := ", ".join(item.name for item in written.others_in_use(known)):
             unserved += f" with all that it would select without {keys} (not supported)"
     aux_types = written.get("auxTypes").texts() if device_type == "auxNetDevice" else ["sf"]
     if set(map(str.lower, aux_types)) != {"sf"}:

@@ -14,7 +14,7 @@ from devwarden.workers.gpu.nvidia.selection import Slicing
 _NO_EFFECT = "this key is not supported; it has no effect"
 # We ignore these keys. At these values, they change nothing that a pod sees.
 _HARMLESS = {
-    "failoniniterror": ("true", "false"),
+    "failoniniterror": ("true",),
     "nvidiadriverroot": ("/",),
     "nvidiadevroot": ("/",),
     "devicediscoverystrategy": ("auto", "nvml"),
@@ -37,16 +37,8 @@ class PluginConfig(Struct, frozen=True):
 
 
 def _unsupported(table: Item, *known: str) -> Iterator[str]:
-    for item in table.others(known):
-        unused: tuple[object, ...] = (
-            None,
-            "",
-            "false",
-            [],
-            {},
-            *_HARMLESS.get(item.name.lower(), ()),
-        )
-        if (item.value.lower() if isinstance(item.value, str) else item.value) not in unused:
+    for item in table.others_in_use(known):
+        if str(item.value).lower() not in _HARMLESS.get(item.name.lower(), ()):
             yield str(item.error(_NO_EFFECT))
 
 

@@ -293,6 +293,13 @@ def test_keys_that_are_blank_or_not_ours_to_read_spoil_no_sriov_entry():
     assert not reading.problems
 
 
+@pytest.mark.parametrize("off", ["false", "False", "FALSE"])
+def test_an_unsupported_selector_that_is_off_costs_its_pool_nothing(off):
+    entry = f"resourceName: a, deviceType: accelerator, selectors: {{needVhostNet: {off}}}"
+    reading = compat.read_sriov("c", f"resourceList: [{{{entry}}}]", Compat(sriov_pools="all"))
+    assert ([rule.unserved for rule in reading.rules], reading.problems) == ([""], ())
+
+
 def test_compat_json_and_yaml_agree():
     as_json = """{"configList": [{"resourceName": "a", "rdmaHcaMax": 63,
         "selectors": {"vendors": ["15b3"], "deviceIDs": ["1e10", "0101"]}}]}"""
