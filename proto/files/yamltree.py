@@ -100,10 +100,11 @@ class Item:
             return self.value
         return [] if self.value is None else [self]
 
-    def text(self) -> str:
+    def text(self, *, strip: bool = True) -> str:
         if not isinstance(self.value, str | None):
             raise self.error("expected a single value here")
-        return (self.value or "").strip()
+        text = self.value or ""
+        return text.strip() if strip else text
 
     def texts(self) -> tuple[str, ...]:
         return tuple(item.text() for item in self.items())

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from devwarden.proto.files import yamltree
 from devwarden.workers.static_pods import reading
 from devwarden.workers.static_pods.empty_dirs import EmptyDirs
 from devwarden.workers.static_pods.manifest import Manifest
@@ -12,7 +13,7 @@ PLUGIN = "kubernetes.io~empty-dir"
 
 
 def _manifest(text: str) -> Manifest:
-    return reading.manifest(reading.parse("", text))
+    return reading.manifest(yamltree.parse("", text))
 
 
 class KubeletFolder:

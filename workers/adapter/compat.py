@@ -117,18 +117,13 @@ def _pkeys(item: Item, ours: bool) -> tuple[int, ...]:
     return () if bad else tuple(int(text, 16) for text in texts)
 
 
-def _as_written(item: Item) -> str:
-    """Return its text with any spaces around it. `text` refuses a list or a table."""
-    return item.value if isinstance(item.value, str) else item.text()
-
-
 def _extra(item: Item) -> dict[str, dict[str, str]] | None:
     """Read `additionalInfo`, which the plugin passes on even when it is empty."""
     if item.value is None:
         return None
     found = {}
     for address, pairs in item.table().items():
-        found[address] = {key: _as_written(value) for key, value in pairs.table().items()}
+        found[address] = {key: value.text(strip=False) for key, value in pairs.table().items()}
         if len(json.dumps(found[address])) > MAX_EXTRA:
             raise pairs.error(f"additionalInfo can have at most {MAX_EXTRA} characters here")
     return found

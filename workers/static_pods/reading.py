@@ -11,7 +11,6 @@ import re
 from contextlib import suppress
 
 from devwarden.proto.files import yamltree
-from devwarden.proto.files.documents import Allowance
 from devwarden.proto.files.yamltree import Item
 from devwarden.workers.static_pods.manifest import Json, Manifest
 
@@ -28,10 +27,6 @@ _NOT_THE_OPERATORS = (
 _KUBELETS_ANNOTATIONS = "kubernetes.io/config."
 
 
-def parse(path: str, text: str, values: Allowance | None = None) -> Item:
-    return yamltree.parse(path, text, values, like_kubelet=True)
-
-
 def field(item: Item, *keys: str) -> Item:
     """Return the item under these keys. Unlike `Item.get`, it minds their letter case."""
     for key in keys:
@@ -41,7 +36,7 @@ def field(item: Item, *keys: str) -> Item:
 
 def scalar(item: Item) -> str | int | float | bool:
     """Return a single value, with its type."""
-    text = item.value if isinstance(item.value, str) else item.text()
+    text = item.text(strip=False)
     if item.tag == "binary":
         try:
             return base64.b64decode(text).decode()
@@ -88,4 +83,4 @@ def manifest(root: Item) -> Manifest:
 
 def released_manifest(text: str) -> Manifest:
     """Return what a text means that release 0.1.0 has checked, and has stored or published."""
-    return manifest(parse("", text))
+    return manifest(yamltree.parse("", text, like_kubelet=True))

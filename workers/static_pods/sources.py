@@ -132,7 +132,7 @@ class _Parser:
     def _parse(self, path: str, text: str) -> Source:
         before = self._values.spent, self._expanded.spent
         try:
-            root = reading.parse(path, text, self._values)
+            root = yamltree.parse(path, text, self._values, like_kubelet=True)
             warnings = validation.validate(root, text)
             manifest = reading.manifest(root)
             self._expanded.spend(len(manifest.body), path)
