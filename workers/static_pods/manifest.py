@@ -52,9 +52,9 @@ def containers(spec: Json) -> list[Json]:
     return [*spec.get("initContainers", ()), *spec.get("containers", ())]
 
 
-def _limits(container: Json) -> Json:
-    limits: Json = container.get("resources", {}).get("limits", {})
-    return limits
+def _limits(container: Json) -> dict[str, int]:
+    written = container.get("resources", {}).get("limits", {})
+    return {resource: int(quantity(amount)) for resource, amount in written.items()}
 
 
 class Manifest(Struct, frozen=True, dict=True):
@@ -109,10 +109,10 @@ class Manifest(Struct, frozen=True, dict=True):
     def requests(self) -> tuple[Request, ...]:
         """Return the requests for devices, in the order in which the kubelet allocates."""
         return tuple(
-            Request(container["name"], resource, int(quantity(amount)))
+            Request(container["name"], resource, amount)
             for container in containers(self.spec)
             for resource, amount in _limits(container).items()
-            if is_extended(resource) and quantity(amount)
+            if is_extended(resource) and amount
         )
 
     @cached_property
@@ -127,8 +127,7 @@ class Manifest(Struct, frozen=True, dict=True):
         # The kubelet hands on to later containers what an init container had, once that has ended.
         lasting, most = Counter[str](), Counter[str]()
         for number, container in enumerate(containers(self.spec)):
-            own = {name: int(quantity(amount)) for name, amount in _limits(container).items()}
-            most |= (with_it := lasting + Counter(own))
+            most |= (with_it := lasting + Counter(_limits(container)))
             if number >= inits or container.get("restartPolicy") == "Always":
                 lasting = with_it
         return dict(most)

@@ -48,7 +48,7 @@ def validate(root: Item, text: str) -> list[str]:
     _choice(_required(root, "apiVersion"), "v1")
     _choice(_required(root, "kind"), "Pod")
     root.table().pop("status", None)  # The kubelet makes its own.
-    warnings = _guesses(list(islice(_check_types(root, _pod_type()), MAX_UNKNOWN_KEYS + 1)))
+    warnings = list(_misspelt_keys(root))
     for second in islice(re.finditer(r"(?m)^kind:", text), 1, 2):
         wrong = "the kubelet ignores all but a file's first document; keep one pod to a file"
         warnings.append(str(BadFile(root.path, wrong, text.count("\n", 0, second.start()) + 1)))
@@ -76,16 +76,14 @@ def _containers(root: Item) -> list[Item]:
     return [c for key in ("initContainers", "containers") for c in field(root, "spec", key).items()]
 
 
-def _guesses(unknown: list[tuple[Item, list[str]]]) -> list[str]:
-    if len(unknown) > MAX_UNKNOWN_KEYS:
-        last = unknown[-1][0]
-        wrong = f"has over {MAX_UNKNOWN_KEYS} keys that no pod has; is it the right file?"
-        raise BadFile(last.path, wrong, last.line)
-    return [
-        str(item.error(f"the kubelet ignores this key; did you mean {guess!r}?"))
-        for item, known in unknown
-        if (guess := closest(item.name[:100], known, 0.8))
-    ]
+def _misspelt_keys(root: Item) -> Iterator[str]:
+    """Check every value's type, and yield a warning for each key that looks like a typo."""
+    for count, (item, known) in enumerate(_check_types(root, _pod_type()), 1):
+        if count > MAX_UNKNOWN_KEYS:
+            wrong = f"has over {MAX_UNKNOWN_KEYS} keys that no pod has; is it the right file?"
+            raise BadFile(item.path, wrong, item.line)
+        if guess := closest(item.name[:100], known, 0.8):
+            yield str(item.error(f"the kubelet ignores this key; did you mean {guess!r}?"))
 
 
 @cache
