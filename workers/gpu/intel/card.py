@@ -40,7 +40,7 @@ class Memo(Struct, frozen=True):
     """What the card's next worker must know. This is a stored format."""
 
     # A WEDGED uevent has named this way of recovery, under this binding of the driver. The kernel
-    # shows it nowhere else, so it is kept until the driver is bound anew.
+    # shows it nowhere else, so it counts until the driver is bound anew.
     recovery: str = ""
     binding: int = 0
     kernel: KernelMemo = KernelMemo()
@@ -75,12 +75,10 @@ class IntelCardWorker(Worker[CardSpec]):
         return True
 
     def preview(self) -> tuple[Offer, ...]:
-        self._forget_old_wedge()
         return (self._offer(read_config=False),)
 
     def probe(self) -> Report:
         card = self.spec.card
-        self._forget_old_wedge()
         self._kernel.update([card.function])
         memo = Memo(self._wedge, self._binding, self._kernel.memo)
         if sysfs.read(f"{card.function}/sriov_numvfs") not in ("", "0"):
@@ -92,10 +90,6 @@ class IntelCardWorker(Worker[CardSpec]):
         """Clear what the kernel's log has said. Whatever the probe still finds stays."""
         self._kernel.clear(self.spec.card.function)
         self.answers.append(Answer(ask.serial))
-
-    def _forget_old_wedge(self) -> None:
-        if self._wedge and self._binding != pci.binding(self.spec.card.function):
-            self._wedge, self._binding = "", 0
 
     def _offer(self, read_config: bool) -> Offer:
         device = self._device()
@@ -128,7 +122,7 @@ class IntelCardWorker(Worker[CardSpec]):
         if fault := self._fault(device):
             yield fault
         elif read_config and not pci.asleep(function) and pci.off_the_bus(function):
-            yield HealthFinding("fail", "it does not answer on the PCI bus", "reboot", useless=True)
+            yield _lost("it does not answer on the PCI bus", "reboot")
         yield from self._kernel.findings(function)
 
     def _fault(self, device: Device) -> HealthFinding | None:
@@ -142,7 +136,8 @@ class IntelCardWorker(Worker[CardSpec]):
             return _lost("unbound from its driver")
         if not self.tree.exists(f"/sys/class/drm/{card.name}"):
             return _lost("its driver shows no DRM card; see the kernel log")
-        if self._wedge:
+        # Only a new binding ends a wedge. With 0, the driver has been unbound just now.
+        if self._wedge and pci.binding(card.function) in (self._binding, 0):
             # The driver lists the ways that would work. Its own way is to flash the firmware.
             remedy: Remedy = "inspect" if self._wedge == "vendor-specific" else "reset"
             return _lost(f"wedged (recovery: {self._wedge}); rebind its driver", remedy)

@@ -71,20 +71,11 @@ def skipped(card: Card, reason: str) -> Skipped:
 
 def grant(tree: Tree, card: Card) -> Grant:
     nodes = list(filter(tree.exists, own_nodes(card)))
+    links = (f"{_BY_PATH}/{name}" for name in sysfs.names(tree.path(_BY_PATH)))
     # A link's name proves nothing: a stale one would bring another card's node into the container.
-    links = [
-        path
-        for name in sysfs.names(tree.path(_BY_PATH))
-        if _target(tree, path := f"{_BY_PATH}/{name}") in nodes
-    ]
-    return Grant(tuple(map(DeviceNode, nodes)), tuple(links))
-
-
-def _target(tree: Tree, link: str) -> str:
-    try:
-        return os.path.normpath(os.path.join(_BY_PATH, os.readlink(tree.path(link))))
-    except OSError:
-        return ""
+    targets = {link: sysfs.link_target(tree.path(link)).removeprefix(tree.prefix) for link in links}
+    own_links = (link for link, target in targets.items() if target in nodes)
+    return Grant(tuple(map(DeviceNode, nodes)), tuple(own_links))
 
 
 def in_survivability_mode(function: str) -> bool:
