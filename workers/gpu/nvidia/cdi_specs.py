@@ -7,7 +7,7 @@ that have gone, and no container can start with it.
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -74,46 +74,39 @@ def _entries(path: str) -> Iterator[_Entry]:
             yield _Entry(name, tuple(sorted(nodes)), (*common, *_needs(edits)), version >= (0, 7))
 
 
-class SpecReader:
-    """Parses a file only when it has changed."""
+@lru_cache(maxsize=1024)
+def _read(path: str, _stamp: object) -> list[_Entry]:
+    """The file's stamp is in the cache's key, so a file is parsed only when it has changed."""
+    try:
+        return list(_entries(path))
+    except BadFile:
+        return []  # The runtime passes over such a file too.
 
-    def __init__(self, tree: sysfs.Tree) -> None:
-        self._tree = tree
-        # This holds each file's stamp and entries, by its path.
-        self._files: dict[str, tuple[object, list[_Entry]]] = {}
 
-    def devices(self, setup: RuntimeSetup) -> dict[str, SpecDevice]:
-        """Return the devices by UUID. A later folder wins, and two files in one folder clash."""
-        last, self._files = self._files, {}
-        found: dict[str, _Entry | None] = {}
-        for folder in self._folders(setup.cdi_dirs or _FOLDERS):
-            here: dict[str, _Entry | None] = {}
-            for name in sysfs.names(folder):
-                if name.endswith((".json", ".yaml")) and not name.startswith("devwarden.local-"):
-                    for entry in self._read(path := f"{folder}/{name}", last.get(path)):
-                        here[entry.uuid] = None if entry.uuid in here else entry
-            found |= here
-        needs = {path for entry in found.values() if entry for path in entry.needs}
-        gone = {path for path in needs if not os.path.exists(self._tree.path(path))}
-        return {uuid: _device(entry, gone, setup) for uuid, entry in found.items()}
+def read_devices(tree: sysfs.Tree, setup: RuntimeSetup) -> dict[str, SpecDevice]:
+    """Return the devices by UUID. A later folder wins, and two files in one folder clash."""
+    found: dict[str, _Entry | None] = {}
+    for folder in _resolved(tree, setup.cdi_dirs or _FOLDERS):
+        here: dict[str, _Entry | None] = {}
+        for name in sysfs.names(folder):
+            if name.endswith((".json", ".yaml")) and not name.startswith("devwarden.local-"):
+                for entry in _read(path := f"{folder}/{name}", file_stamp(path)):
+                    here[entry.uuid] = None if entry.uuid in here else entry
+        found |= here
+    needs = {path for entry in found.values() if entry for path in entry.needs}
+    gone = {path for path in needs if not os.path.exists(tree.path(path))}
+    return {uuid: _device(entry, gone, setup) for uuid, entry in found.items()}
 
-    def preferred_folder(self, setup: RuntimeSetup) -> str:
-        """Return the folder whose specs win."""
-        return self._tree.path((setup.cdi_dirs or _FOLDERS)[-1].replace("/var/run", "/run"))
 
-    def _folders(self, folders: Sequence[str]) -> list[str]:
-        # Under another host root, the link from /var/run to /run may be missing.
-        both = (each for folder in folders for each in (folder.replace("/var/run", "/run"), folder))
-        return list(dict.fromkeys(os.path.realpath(self._tree.path(each)) for each in both))
+def preferred_folder(tree: sysfs.Tree, setup: RuntimeSetup) -> str:
+    """Return the folder whose specs win."""
+    return tree.path((setup.cdi_dirs or _FOLDERS)[-1].replace("/var/run", "/run"))
 
-    def _read(self, path: str, last: tuple[object, list[_Entry]] | None) -> list[_Entry]:
-        stamp = file_stamp(path)
-        if not last or last[0] != stamp:
-            last = stamp, []
-            with suppress(BadFile):  # The runtime passes over such a file too.
-                last = stamp, list(_entries(path))
-        self._files[path] = last
-        return last[1]
+
+def _resolved(tree: sysfs.Tree, folders: Sequence[str]) -> list[str]:
+    # Under another host root, the link from /var/run to /run may be missing.
+    both = (each for folder in folders for each in (folder.replace("/var/run", "/run"), folder))
+    return list(dict.fromkeys(os.path.realpath(tree.path(each)) for each in both))
 
 
 def _device(entry: _Entry | None, gone: set[str], setup: RuntimeSetup) -> SpecDevice:

@@ -10,7 +10,7 @@ from devwarden.proto.facts import Finding, RuntimeSetup
 from devwarden.proto.files.documents import BadFile, read_text
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.workers.gpu.nvidia import compat, offers, procfs, selection, toolkit
-from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecDevice, SpecReader
+from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecDevice, read_devices
 from devwarden.workers.gpu.nvidia.toolkit import VARIABLE, Delivery
 from devwarden.workers.host.sysfs import Tree
 from devwarden.workers.runtime.base import Worker
@@ -23,7 +23,7 @@ def findings(worker: Worker[Any], spec: NvidiaSpec) -> Iterator[Finding]:
         if path := spec.compat_file:
             spec = replace(spec, table=compat.read(path, read_text(path), spec.table).table)
     tree, setup = worker.tree, worker.fact(RuntimeSetup) or RuntimeSetup()
-    devices = SpecReader(tree).devices(setup)
+    devices = read_devices(tree, setup)
     delivery = toolkit.delivery(tree, spec, setup, devices)
     served, unserved = _coverage(tree, spec, devices)
     flaws = sorted(filter(None, (device.flaw for device in devices.values())))

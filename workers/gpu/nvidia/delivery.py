@@ -10,8 +10,8 @@ from devwarden.proto.facts import AllocationSummary, Granted, KubeletCdi, Runtim
 from devwarden.proto.grouping import grouped
 from devwarden.proto.kinds.nvidia import NvidiaSpec
 from devwarden.proto.problems import Problem
-from devwarden.workers.gpu.nvidia import guard, toolkit
-from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecDevice, SpecReader
+from devwarden.workers.gpu.nvidia import cdi_specs, guard, toolkit
+from devwarden.workers.gpu.nvidia.cdi_specs import KIND, REFRESH, SpecDevice
 from devwarden.workers.gpu.nvidia.guard import GuardSpec
 from devwarden.workers.gpu.nvidia.toolkit import VARIABLE, Delivery
 from devwarden.workers.runtime.base import Worker
@@ -29,7 +29,6 @@ class DeliveryWatch:
 
     def __init__(self, worker: Worker[Any]) -> None:
         self._worker = worker
-        self._specs = SpecReader(worker.tree)
         self._has_looked = False
 
     def look(self, spec: NvidiaSpec) -> tuple[Delivery, GuardSpec | None, list[Problem]]:
@@ -43,7 +42,7 @@ class DeliveryWatch:
         answer = worker.fact(RuntimeSetup)
         setup = answer or RuntimeSetup()
         passes_names = (worker.fact(KubeletCdi) or KubeletCdi()).passes_names
-        devices, granted = self._specs.devices(setup), worker.fact(Granted)
+        devices, granted = cdi_specs.read_devices(worker.tree, setup), worker.fact(Granted)
         holdings = granted.holdings if granted else None
         delivery = toolkit.delivery(worker.tree, spec, setup, devices, kubelet_has_cdi=passes_names)
         problems = list(_problems(holdings or (), devices, setup))
@@ -63,7 +62,7 @@ class DeliveryWatch:
         # While it is not known what pods hold, they may hold anything.
         uuids = devices if holdings is None else [uuid for each in stored for uuid in _named(each)]
         held = {uuid: devices[uuid].nodes for uuid in uuids if uuid in devices and not setup.no_cdi}
-        path = f"{self._specs.preferred_folder(setup)}/{guard.FILE}"
+        path = f"{cdi_specs.preferred_folder(self._worker.tree, setup)}/{guard.FILE}"
         return GuardSpec(path, held) if held or os.path.exists(path) else None
 
 
