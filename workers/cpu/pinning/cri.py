@@ -33,11 +33,8 @@ class CriPinner(Cri):
         self._reread_at: dict[str, float] = {}
         self.updates: dict[str, tuple[Limits, grpc.Future[bytes]]] = {}
         self.containers: dict[str, Container] = {}
-        self._listed = False
-
-    @property
-    def ready(self) -> bool:
-        return self._listed and self.connected
+        # The runtime has listed its containers at least once.
+        self.ready = False
 
     def poll(self, seconds: float) -> None:
         """Catch up with the runtime. What does not fit into `seconds` is left for the next poll."""
@@ -54,7 +51,7 @@ class CriPinner(Cri):
             }
             self.containers = {id: self._container(each) for id, each in live.items()}
             self._reread_at = {id: at for id, at in self._reread_at.items() if id in live}
-            self._listed, self.trouble = True, ""
+            self.ready, self.trouble = True, ""
             for id, each in live.items():
                 if each.state == _State.RUNNING and time.monotonic() >= self._reread_at.get(id, 0):
                     self._read(id, until - time.monotonic())
