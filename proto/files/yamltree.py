@@ -90,16 +90,21 @@ class Item:
         lowered = {key.lower() for key in known}
         return [item for name, item in self.table().items() if name.lower() not in lowered]
 
+    def others_in_use(self, known: Iterable[str]) -> "list[Item]":
+        """Return the keys that are not known, except those that are empty or false."""
+        return [i for i in self.others(known) if i.value and str(i.value).lower() != "false"]
+
     def items(self) -> "list[Item]":
         """A lone value counts as a list of one."""
         if isinstance(self.value, list):
             return self.value
         return [] if self.value is None else [self]
 
-    def text(self) -> str:
+    def text(self, *, strip: bool = True) -> str:
         if not isinstance(self.value, str | None):
             raise self.error("expected a single value here")
-        return (self.value or "").strip()
+        text = self.value or ""
+        return text.strip() if strip else text
 
     def texts(self) -> tuple[str, ...]:
         return tuple(item.text() for item in self.items())
