@@ -1,7 +1,7 @@
 """This lists a resource's IDs with their health. An ID that a pod holds is always among them."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import count, groupby, islice
 
 from msgspec import Struct
@@ -36,98 +36,65 @@ class IdRun(Struct, frozen=True, gc=False):
         return self.masked or not self.reason
 
 
+# This has the verdict on each numbered ID of one stem, as a run that has no numbers yet.
+Verdicts = dict[int, IdRun]
+
+
 class Ids:
     """This class lists all IDs of one snapshot."""
 
     def __init__(self, snapshot: Snapshot) -> None:
-        self.runs: list[IdRun] = []
-        self._plain: dict[str, IdRun] = {}
-        # Each stem has its runs in the order of their numbers, and the first number of each run.
-        self._numbered: dict[str, tuple[list[IdRun], list[int]]] = {}
+        # The keys are a stem and whether it is numbered. Runs are in the order of their numbers.
+        self._by_stem: dict[tuple[str, bool], list[IdRun]] = {}
         held = grouped(snapshot.held, lambda each: (each.share.id, each.share.numbered))
         if snapshot.resource.bundle:
-            holders, entries = held.pop(("", True), []), snapshot.entries
-            enough = all if snapshot.resource.bundle.needs_all else any
-            keeps = enough(entry.keeps_holders or not entry.reason for entry in entries)
-            keeps = keeps and any(entry.keeps_holders for entry in entries)
-            self._add(_for_holders(_of_bundle(snapshot, holders), holders, keeps))
+            self._by_stem["", True] = _of_bundle(snapshot, held.pop(("", True), []))
         for entry in () if snapshot.resource.bundle else snapshot.entries:
-            holders = held.pop((entry.device.id, entry.device.units > 0), [])
-            self._add(_for_holders(_of_device(entry, holders), holders, entry.keeps_holders))
+            key = entry.device.id, entry.device.units > 0
+            list_ids = _of_divided_device if entry.device.units else _of_whole_device
+            self._by_stem[key] = list_ids(entry, held.pop(key, []))
         for (stem, numbered), holders in held.items():
             if numbered:
-                self._add(sorted(_retired(holders, 0, 0), key=_start))
+                self._by_stem[stem, True] = list(_runs(_retired(holders, 0, 0)))
             elif not self.find(stem):
-                first, masked = holders[0], any(each.readmitting for each in holders)
-                self._add([IdRun(stem, None, first.share.numa, _kept(first), masked, True)])
+                masked = any(each.readmitting for each in holders)
+                self._by_stem[stem, False] = [_kept_for(holders[0], masked=masked)]
+        self.runs = [run for runs in self._by_stem.values() for run in runs]
 
     def find(self, device_id: str) -> IdRun | None:
-        if run := self._plain.get(device_id):
-            return run
+        if runs := self._by_stem.get((device_id, False)):
+            return runs[0]
         stem, number = split_id(device_id)
-        if number is None or stem not in self._numbered:
+        if number is None or not (runs := self._by_stem.get((stem, True))):
             return None
-        runs, starts = self._numbered[stem]
-        run = runs[bisect_right(starts, number) - 1]
+        run = runs[bisect_right(runs, number, key=_start) - 1]
         return run if number in (run.numbers or ()) else None
 
-    def _add(self, runs: Sequence[IdRun]) -> None:
-        """Add the runs of one stem."""
-        self.runs += runs
-        if runs and runs[0].numbers is None:
-            self._plain[runs[0].stem] = runs[0]
-        elif runs:
-            self._numbered[runs[0].stem] = list(runs), list(map(_start, runs))
 
-
-def _for_holders(runs: list[IdRun], held: list[HeldIds], keeps_holders: bool) -> list[IdRun]:
-    """Mask the IDs of the holders that may stay, and fail those of a grant that is void."""
-    for each in held:
-        if each.void:
-            runs = list(_with_verdict(runs, each, each.void, masked=False))
-        elif keeps_holders and not each.misdirected:
-            runs = list(_with_verdict(runs, each, "", masked=True))
-    return runs
-
-
-def _with_verdict(runs: list[IdRun], held: HeldIds, why: str, *, masked: bool) -> Iterator[IdRun]:
-    """Cut the held IDs out of the runs, and yield them in their place with another verdict."""
-    parts = list(_ranges(held.numbers)) if held.share.numbered else []
-    for run in runs:
-        changed = run if run.retired else replace(run, reason=why or run.reason, masked=masked)
-        if run.numbers is None:
-            yield changed
-            continue
-        start, stop = run.numbers.start, run.numbers.stop
-        for part in parts:
-            if common := range(max(part.start, start), min(part.stop, stop)):
-                if start < common.start:
-                    yield replace(run, numbers=range(start, common.start))
-                yield replace(changed, numbers=common)
-                start = common.stop
-        if start < stop:
-            yield replace(run, numbers=range(start, stop))
-
-
-def _of_device(entry: Entry, held: list[HeldIds]) -> list[IdRun]:
-    device, numa = entry.device, entry.device.location.numa
-    numbers = range(device.units) if device.units else None
-    if not held or (entry.room is None and not entry.reason and not device.units):
-        return [IdRun(device.id, numbers, numa, entry.reason)]
-    if numbers is None:
+def _of_whole_device(entry: Entry, held: list[HeldIds]) -> list[IdRun]:
+    device = entry.device
+    run = IdRun(device.id, None, device.location.numa, entry.reason)
+    if held and entry.reason:
         masked = not entry.faulty and any(each.readmitting for each in held)
         # Where other hardware now has the ID, the kubelet must still find its holder's NUMA node.
-        numa = numa if held[0].share.key == device.key else held[0].share.numa
-        return [IdRun(device.id, None, numa, entry.reason, masked)]
-    retired = list(_retired(held, device.units, device.unit_size, may_mask=not entry.faulty))
-    if not retired and not (entry.reason and any(each.readmitting for each in held)):
-        return [IdRun(device.id, numbers, numa, entry.reason)]
+        numa = run.numa if held[0].share.key == device.key else held[0].share.numa
+        run = replace(run, numa=numa, masked=masked)
+    for each in _exceptions(held, entry.keeps_holders):
+        run = _as_exception(run, each)
+    return [run]
+
+
+def _of_divided_device(entry: Entry, held: list[HeldIds]) -> list[IdRun]:
+    device, numa = entry.device, entry.device.location.numa
+    retired = _retired(held, device.units, device.unit_size, may_mask=not entry.faulty)
+    exceptions = _exceptions(held, entry.keeps_holders)
+    if not (retired or exceptions or (entry.reason and any(each.readmitting for each in held))):
+        return [IdRun(device.id, range(device.units), numa, entry.reason)]
     room = 0 if entry.reason else device.units if entry.room is None else entry.room
-    gone = {number for run in retired for number in run.numbers or ()}
-    kept = set().union(*(each.numbers for each in held)) - gone
-    free = (number for number in numbers if number not in kept and number not in gone)
-    pattern = IdRun(device.id, None, numa, entry.reason or entry.shortage, not entry.faulty)
-    return sorted([*retired, *_fill(pattern, held, kept, list(free), room)], key=_start)
+    kept = set().union(*(each.numbers for each in held)).difference(retired)
+    free = (n for n in range(device.units) if n not in kept and n not in retired)
+    bad = IdRun(device.id, None, numa, entry.reason or entry.shortage, not entry.faulty)
+    return list(_runs(retired | _fill(bad, held, [*sorted(kept), *free], room), exceptions))
 
 
 def _of_bundle(snapshot: Snapshot, held: list[HeldIds]) -> list[IdRun]:
@@ -138,60 +105,70 @@ def _of_bundle(snapshot: Snapshot, held: list[HeldIds]) -> list[IdRun]:
     if not bundle.per_device:
         good, members = good > 0 and (good == members or not bundle.needs_all), members > 0
     room, total = good * bundle.units, members * bundle.units
-    bad = "; ".join(islice((f"{e.device.name}: {e.reason}" for e in entries if e.reason), 4))
+    why = "; ".join(islice((f"{e.device.name}: {e.reason}" for e in entries if e.reason), 4))
+    enough = all if bundle.needs_all else any
+    is_usable = enough(entry.keeps_holders or not entry.reason for entry in entries)
+    exceptions = _exceptions(held, is_usable and any(entry.keeps_holders for entry in entries))
     may_mask = bundle.per_device or not any(entry.faulty for entry in entries)
     resized = [each for each in held if each.share.size not in (0, bundle.unit_size)]
-    if not resized and all(each.highest < room for each in held):
-        runs = IdRun("", range(room), None), IdRun("", range(room, total), None, bad)
+    if not (resized or exceptions) and all(each.highest < room for each in held):
+        runs = IdRun("", range(room), None), IdRun("", range(room, total), None, why)
         return [run for run in runs if run.numbers]
-    retired = list(_retired(resized, 0, 0, may_mask=may_mask))
-    taken = retired_units(resized, 0, bundle.unit_size)
-    gone = set().union(*(each.numbers for each in resized))
-    kept = set().union(*(each.numbers for each in held)) - gone
-    free = (number for number in count() if number not in kept and number not in gone)
-    pattern = IdRun("", None, None, bad or "pods hold more of it than there now is", may_mask)
-    runs_left = _fill(
-        pattern, held, kept, list(islice(free, max(total - len(kept), 0))), max(room - taken, 0)
-    )
-    return sorted([*retired, *runs_left], key=_start)
+    retired = _retired(resized, 0, 0, may_mask=may_mask)
+    room = max(room - retired_units(resized, 0, bundle.unit_size), 0)
+    kept = set().union(*(each.numbers for each in held)).difference(retired)
+    free = (n for n in count() if n not in kept and n not in retired)
+    numbers = [*sorted(kept), *islice(free, max(total - len(kept), 0))]
+    bad = IdRun("", None, None, why or "pods hold more of it than there now is", may_mask)
+    return list(_runs(retired | _fill(bad, held, numbers, room), exceptions))
 
 
-def _fill(
-    bad: IdRun, held: list[HeldIds], kept: set[int], free: list[int], room: int
-) -> Iterator[IdRun]:
-    """`room` IDs are Healthy: held ones first, then the lowest free. The rest are like `bad`."""
-    ordered = [*sorted(kept), *free]
-    readmitting = set().union(*(each.numbers for each in held if each.readmitting and bad.masked))
-    masked = readmitting.intersection(ordered[room:])
-    for numbers in _ranges(ordered[:room]):
-        yield IdRun(bad.stem, numbers, bad.numa)
-    for numbers in _ranges(masked):
-        yield IdRun(bad.stem, numbers, bad.numa, bad.reason, masked=True)
-    for numbers in _ranges(set(ordered[room:]) - masked):
-        yield IdRun(bad.stem, numbers, bad.numa, bad.reason)
+def _fill(bad: IdRun, held: list[HeldIds], numbers: list[int], room: int) -> Verdicts:
+    """The first `room` numbers are Healthy, and the rest are like `bad`.
+
+    If `bad` is masked, that holds only for the IDs whose holders are being admitted again.
+    """
+    readmitting = set().union(*(each.numbers for each in held if each.readmitting))
+    healthy, unmasked = IdRun(bad.stem, None, bad.numa), replace(bad, masked=False)
+    rest = {n: bad if n in readmitting else unmasked for n in numbers[room:]}
+    return dict.fromkeys(numbers[:room], healthy) | rest
 
 
 def _retired(
-    held: Iterable[HeldIds], units: int, unit_size: float, *, may_mask: bool = True
-) -> Iterator[IdRun]:
-    # A pod's init container and its other containers can hold the same IDs.
-    seen: set[int] = set()
-    for each in held:
-        numbers = retired_numbers(each, units, unit_size) - seen
-        seen |= numbers
-        masked = may_mask and each.readmitting
-        for part in _ranges(numbers):
-            yield IdRun(each.share.id, part, each.share.numa, _kept(each), masked, retired=True)
+    held: list[HeldIds], units: int, unit_size: float, *, may_mask: bool = True
+) -> Verdicts:
+    verdicts: Verdicts = {}
+    # A pod's init container and its other containers can hold the same IDs. The first one counts.
+    for each in reversed(held):
+        run = _kept_for(each, masked=may_mask and each.readmitting)
+        verdicts |= dict.fromkeys(retired_numbers(each, units, unit_size), run)
+    return verdicts
 
 
-def _kept(held: HeldIds) -> str:
-    return f"it is no longer offered, and stays listed for {held.holder}"
+def _kept_for(held: HeldIds, *, masked: bool) -> IdRun:
+    why = f"it is no longer offered, and stays listed for {held.holder}"
+    return IdRun(held.share.id, None, held.share.numa, why, masked, retired=True)
 
 
-def _ranges(numbers: Collection[int]) -> Iterator[range]:
-    for _, pairs in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0]):
-        run = [number for _, number in pairs]
-        yield range(run[0], run[-1] + 1)
+def _exceptions(held: list[HeldIds], keeps_holders: bool) -> list[HeldIds]:
+    """Return the holders whose grant is void, and those that may stay on a withheld device."""
+    return [each for each in held if each.void or (keeps_holders and not each.misdirected)]
+
+
+def _as_exception(run: IdRun, held: HeldIds) -> IdRun:
+    """Fail the IDs of a grant that is void, and mask those of a holder that may stay."""
+    return replace(run, reason=held.void or run.reason, masked=not held.void)
+
+
+def _runs(verdicts: Verdicts, exceptions: Iterable[HeldIds] = ()) -> Iterator[IdRun]:
+    """Make the exceptions, and join the consecutive numbers that have one verdict."""
+    for held in exceptions:
+        offered = (n for n in held.numbers if not verdicts[n].retired)
+        verdicts |= {n: _as_exception(verdicts[n], held) for n in offered}
+    for verdict, numbers in groupby(sorted(verdicts), verdicts.__getitem__):
+        for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+            run = [number for _, number in pairs]
+            yield replace(verdict, numbers=range(run[0], run[-1] + 1))
 
 
 def _start(run: IdRun) -> int:
