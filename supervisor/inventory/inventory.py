@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from devwarden.proto.devices import Device, Grant, Offer, Resource, ResourceId
+from devwarden.proto.devices import Device, Grant, Resource, ResourceId
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain, Holder
 from devwarden.supervisor.allocations.allocation import Allocation
@@ -50,8 +50,6 @@ class Inventory:
         # These two are None while the state folder hangs.
         self._drains: Mapping[str, Drain] | None = {}
         self._lockouts: Mapping[str, Lockout] | None = {}
-        # Each unit has here the resources that it offers and that another kind of device has.
-        self._name_clashes: dict[str, dict[ResourceId, str]] = {}
         # It says by key why a card's nodes may be another card's, as of the last refresh.
         self._disputes: dict[str, str] = {}
         # The next refresh must look at these.
@@ -125,8 +123,10 @@ class Inventory:
         }
 
     def problems(self) -> Iterator[str]:
-        for clashes in self._name_clashes.values():
-            yield from clashes.values()
+        for unit in self.sources.by_unit.values():
+            for name in unit.offer_of:
+                if (owner := self.resources[name].root) != unit.root:
+                    yield f"{name}: both {owner} and {unit.root} devices have this name; rename one"
         for record in self.resources.values():
             yield from record.clashes
         for shown, short in self.conditions.shortfalls():
@@ -145,10 +145,8 @@ class Inventory:
         self.conditions.note_broken(old, new)
         # Whether a VF's going was meant depends on its PF.
         self.conditions.changed.update(key for _, key in self._gone)
-        offers = {offer.resource.id: offer for offer in new.offers}
-        self._name_clashes.pop(unit, None)
-        for resource_id in dict.fromkeys((*(offer.resource.id for offer in old.offers), *offers)):
-            self._set_offer(unit, resource_id, offers.get(resource_id), now)
+        for resource_id in old.offer_of | new.offer_of:
+            self._take_offer(unit, resource_id, now)
 
     def remove_unit(self, unit: str, now: float) -> None:
         if old := self.sources.by_unit.get(unit):
@@ -274,23 +272,16 @@ class Inventory:
             entries = (resource.snapshot.by_id.get(h.share.id) for h in allocation.held_ids)
             yield from ((resource_id, entry.device.key) for entry in entries if entry)
 
-    def _set_offer(
-        self, unit: str, resource_id: ResourceId, offer: Offer | None, now: float
-    ) -> None:
+    def _take_offer(self, unit: str, resource_id: ResourceId, now: float) -> None:
+        """Take in what the unit now offers of the resource, which may be nothing."""
         source = self.sources.by_unit[unit]
+        offer = source.offer_of.get(resource_id)
         if offer and resource_id not in self.resources:
             self.resources[resource_id] = ResourceRecord(offer.resource, source.root)
-        if not (resource := self.resources.get(resource_id)):
-            return
-        if offer and not resource.root:
-            resource.root = source.root
+        resource = self.resources[resource_id]
+        resource.root = resource.root or source.root
         if resource.root != source.root:
-            if offer:
-                both = f"both {resource.root} and {source.root} devices have this name"
-                self._name_clashes.setdefault(unit, {})[resource_id] = (
-                    f"{resource_id}: {both}; rename one"
-                )
-            return
+            return  # Another kind of device has the name, which is among the problems.
         old, was = resource.offers.get(unit), resource.resource
         resource.set_offer(unit, offer)
         self._changed_resources.add(resource_id)
@@ -373,12 +364,9 @@ class Inventory:
 
     def _retry_name(self, resource_id: ResourceId, now: float) -> None:
         """A resource name has come free, and another kind of device may have wanted it."""
-        for unit, clashes in list(self._name_clashes.items()):
-            if clashes.pop(resource_id, None):
-                offers = self.sources.by_unit[unit].offers
-                self._set_offer(
-                    unit, resource_id, next(o for o in offers if o.resource.id == resource_id), now
-                )
+        for unit, source in self.sources.by_unit.items():
+            if resource_id in source.offer_of:
+                self._take_offer(unit, resource_id, now)
 
     def _judge(self, resource: ResourceRecord, key: str, now: float) -> None:
         resource_id, record = resource.resource.id, resource.devices[key]

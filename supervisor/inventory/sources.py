@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from devwarden.proto.devices import Device, Offer, Skipped
+from devwarden.proto.devices import Device, Offer, ResourceId, Skipped
 from devwarden.proto.kinds import scanned_as
 from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.inventory.nodes import Card
@@ -27,6 +27,10 @@ class UnitDevices(Struct, frozen=True, dict=True):
     kind: str = ""
     # These say why an offer is not served through the API that the config asks for.
     problems: tuple[str, ...] = ()
+
+    @cached_property
+    def offer_of(self) -> dict[ResourceId, Offer]:
+        return {offer.resource.id: offer for offer in self.offers}
 
     @cached_property
     def parts(self) -> dict[str, set[str]]:
