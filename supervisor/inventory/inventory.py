@@ -43,7 +43,7 @@ class Inventory:
         self.index = AllocationIndex(Allocations((), (), "", 0), {})
         self.index.version = -1  # The first refresh must index whatever was stored.
         self.sources = Sources()
-        self.renumbering = Renumbering(allocations, self.sources.lacks)
+        self.renumbering = Renumbering(allocations, self.sources)
         self.conditions = Conditions(self.resources, self.sources, self.holders, self._drain_of)
         self._allocations = allocations
         self._ownership = Ownership()
@@ -141,7 +141,6 @@ class Inventory:
         if unit in self.sources.by_unit and new == old:
             return
         self.sources.set(unit, new)
-        self.renumbering.set_cards(unit, tuple(new.cards()), is_silent=bool(new.fault))
         self.conditions.note_broken(old, new)
         # Whether a VF's going was meant depends on its PF.
         self.conditions.changed.update(key for _, key in self._gone)
@@ -205,9 +204,9 @@ class Inventory:
         self.sources.unsettled = unsettled
         self._infer()
         self._allocations.apply(TimePassed(now, in_use))
-        self.renumbering.compare(unsettled)
-        if self._disputes != self.renumbering.disputes:
-            self._disputes = self.renumbering.disputes
+        self.renumbering.compare()
+        if self._disputes != (disputes := self.sources.node_owners().disputes):
+            self._disputes = disputes
             self._judge_again(None)
         self._take_allocations()
         due = min(self._allocations.due, self._forget_gone(now))

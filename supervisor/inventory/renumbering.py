@@ -1,61 +1,43 @@
 """This module follows the cards' nodes, and knows which allocations they no longer match."""
 
-from collections.abc import Callable, Collection
-
 from devwarden.proto.devices import Grant, numbered
 from devwarden.supervisor.allocations.allocation import Allocation, Key, Share
 from devwarden.supervisor.allocations.events import CardsSeen
 from devwarden.supervisor.allocations.record import Allocations
-from devwarden.supervisor.inventory.nodes import Card, Mismatch, NodeOwners, mismatch
+from devwarden.supervisor.inventory.nodes import Mismatch, mismatch
+from devwarden.supervisor.inventory.sources import Sources
 
 
 class Renumbering:
     """This class compares the allocations again when they, or any card's nodes, have changed."""
 
-    def __init__(self, allocations: Allocations, is_gone: Callable[[str, Share], bool]) -> None:
+    def __init__(self, allocations: Allocations, sources: Sources) -> None:
         self.runtime_ignores_cdi = False
         self.mismatches: dict[Key, Mismatch] = {}
         # Each pod, by UID, may have these nodes that its cards no longer have. A pod whose start
         # was not seen is among them, even with none.
         self.former_nodes: dict[str, tuple[str, ...]] = {}
         self._allocations = allocations
-        self._is_gone = is_gone
-        # The keys are units.
-        self._cards: dict[str, tuple[Card, ...]] = {}
-        self._silent: set[str] = set()
-        self._owners: NodeOwners | None = None
+        self._sources = sources
         # The last comparison had these inputs, and left the record at this version.
         self._inputs: object = None
         self._version = -1
 
-    @property
-    def disputes(self) -> dict[str, str]:
-        """Return, by key, why a card's nodes may be another card's."""
-        return self._node_owners().disputes
-
-    def set_cards(self, unit: str, cards: tuple[Card, ...], *, is_silent: bool) -> None:
-        is_silent = is_silent and bool(cards)
-        if (cards, is_silent) != (self._cards.pop(unit, ()), unit in self._silent):
-            self._owners = None
-        self._silent = self._silent | {unit} if is_silent else self._silent - {unit}
-        if cards:
-            self._cards[unit] = cards
-
     def is_stale(self, kind: str, share: Share, grant: Grant) -> bool:
         """Return whether the grant may lead to another card than that of the share."""
-        nodes, owners = numbered(grant.nodes), self._node_owners()
+        nodes, owners = numbered(grant.nodes), self._sources.node_owners()
         return bool(nodes) and (
-            self._is_gone(kind, share)
+            self._sources.lacks(kind, share)
             or any(owners.other_owners(nodes, share.cards))
             or any(owners.moves(nodes, share.cards))
             or any(owners.foreign_names(grant.env, share.cards))
         )
 
-    def compare(self, unsettled: Collection[str]) -> None:
-        """Bring `mismatches` up to date. `unsettled` has the scanners that are still looking."""
-        record = self._allocations
+    def compare(self) -> None:
+        """Bring `mismatches` and `former_nodes` up to date."""
+        record, unsettled = self._allocations, self._sources.unsettled
         started = record.kubelet_has_started
-        inputs = self._node_owners(), set(unsettled), self.runtime_ignores_cdi, started
+        inputs = self._sources.node_owners(), set(unsettled), self.runtime_ignores_cdi, started
         if (inputs, record.version) == (self._inputs, self._version):
             return
         self.mismatches, self.former_nodes = {}, {}
@@ -64,9 +46,9 @@ class Renumbering:
         self._inputs, self._version = inputs, record.version
 
     def _compare(self, key: Key, allocation: Allocation, *, is_settled: bool) -> None:
-        record, owners = self._allocations, self._node_owners()
+        record, owners = self._allocations, self._sources.node_owners()
         found = mismatch(
-            allocation, owners, self._is_gone, runtime_ignores_cdi=self.runtime_ignores_cdi
+            allocation, owners, self._sources.lacks, runtime_ignores_cdi=self.runtime_ignores_cdi
         )
         own = owners.nodes_of(allocation.cards)
         record.apply(CardsSeen(key, own, is_valid=is_settled and not (found and found.void)))
@@ -78,8 +60,3 @@ class Renumbering:
             self.former_nodes[allocation.pod_uid] = tuple(sorted(former.union(earlier)))
         if found:
             self.mismatches[key] = found
-
-    def _node_owners(self) -> NodeOwners:
-        if not self._owners:
-            self._owners = NodeOwners(self._cards, self._silent)
-        return self._owners

@@ -9,7 +9,7 @@ from msgspec import Struct
 from devwarden.proto.devices import Device, Offer, ResourceId, Skipped
 from devwarden.proto.kinds import scanned_as
 from devwarden.supervisor.allocations.allocation import Share
-from devwarden.supervisor.inventory.nodes import Card
+from devwarden.supervisor.inventory.nodes import Card, NodeOwners
 
 
 class UnitDevices(Struct, frozen=True, dict=True):
@@ -42,12 +42,13 @@ class UnitDevices(Struct, frozen=True, dict=True):
                 parts.setdefault(parent, set()).add(key)
         return parts
 
-    def cards(self) -> Iterator[Card]:
-        """Yield the hardware that has device nodes or is known to have none, offered or not."""
+    @cached_property
+    def cards(self) -> list[Card]:
+        """Return the hardware that has device nodes or is known to have none, offered or not."""
         devices = (device for offer in self.offers for device in offer.devices)
         found: Iterable[Device | Skipped] = (*devices, *self.skipped)
         known = (each for each in found if each.own_nodes or each.naming.has_all_nodes)
-        return (Card(d.name, d.key, d.own_nodes, d.naming) for d in known)
+        return [Card(d.name, d.key, d.own_nodes, d.naming) for d in known]
 
     def keys(self) -> Iterator[str]:
         yield from (device.key for offer in self.offers for device in offer.devices)
@@ -63,11 +64,23 @@ class Sources:
         self.unsettled: Collection[str] = ()
         # It counts the units that offer or skip each key.
         self._mentions: Counter[str] = Counter()
+        self._node_owners: NodeOwners | None = None
 
     def set(self, unit: str, new: UnitDevices) -> None:
+        old = self.by_unit.get(unit) or UnitDevices(new.root)
         self._mentions.update(new.keys())
-        self._mentions.subtract(self.keys_of(unit))
+        self._mentions.subtract(old.keys())
         self.by_unit[unit] = new
+        if new.cards != old.cards or (new.cards and bool(new.fault) != bool(old.fault)):
+            self._node_owners = None
+
+    def node_owners(self) -> NodeOwners:
+        """Return the same object until a card changes, or its worker falls silent or returns."""
+        if not self._node_owners:
+            cards = {name: unit.cards for name, unit in self.by_unit.items()}
+            silent = {name for name, unit in self.by_unit.items() if unit.fault}
+            self._node_owners = NodeOwners(cards, silent)
+        return self._node_owners
 
     def keys_of(self, unit: str) -> Iterable[str]:
         """Return the keys of the devices that the unit offers or skips."""
