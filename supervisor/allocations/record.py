@@ -51,7 +51,8 @@ class Allocations:
         self._claims: dict[str, Claim] = {}
         self._kubelet = events.KubeletSeen("", now)
         self._started, self._answered_at = now, -math.inf
-        self._has_read_checkpoint = False
+        # The checkpoint last had these entries. It is None until that has been read.
+        self._checkpoint: set[Key] | None = None
         # It has, by resource and pod, the IDs that PodResources listed and the IDs of the pod's
         # grants, if those covered them all. Comparing thousands again would slow each admission.
         self._explained: dict[tuple[str, str], object] = {}
@@ -187,10 +188,9 @@ class Allocations:
     # The checkpoint.
 
     def _take_checkpoint(self, found: Mapping[Key, Allocation]) -> None:
-        self._has_read_checkpoint = True
+        self._checkpoint = set(found)
         for key, row in list(self._rows.items()):
-            row.in_checkpoint = key in found
-            if row.allocation.pod_uid and not row.in_checkpoint:
+            if row.allocation.pod_uid and key not in found:
                 if row.state is State.RELEASED:
                     del self._rows[key]
                 elif row.state is not State.CLAIMED:
@@ -226,7 +226,6 @@ class Allocations:
                 granted_at = self._rows[old_key].granted_at
             self._set(old_key, old.without(ids))
         row = self._hold(key, entry.in_boot(self.boot_id))
-        row.in_checkpoint = True
         if granted_at is not None:
             row.granted_at = granted_at
 
@@ -280,7 +279,7 @@ class Allocations:
             return waited >= GRACE
         # The kubelet has restarted. It would have this in its checkpoint, if we could see one.
         waited = min(waited, asked - kubelet.started)
-        return waited >= (GRACE if self._has_read_checkpoint else GRACE_WITHOUT_CHECKPOINT)
+        return waited >= (GRACE_WITHOUT_CHECKPOINT if self._checkpoint is None else GRACE)
 
     def _add_unknown(self, pods: events.PodList) -> None:
         """Add what only PodResources knows, as when the checkpoint cannot be read."""
@@ -340,10 +339,9 @@ class Allocations:
         by_live, by_any = unexplained(self.live()), unexplained(self.everything().values())
         for key, allocation in ended.items():
             if (by_live if allocation.pod_uid else by_any).isdisjoint(allocation.hardware):
-                in_checkpoint = self._rows[key].in_checkpoint
                 self._set(key, None)
-                if in_checkpoint:
-                    self._rows[key] = Row(allocation, State.RELEASED, in_checkpoint=True)
+                if key in (self._checkpoint or ()):
+                    self._rows[key] = Row(allocation, State.RELEASED)
 
     # The rows.
 

@@ -28,7 +28,6 @@ class Row(Struct):
 
     allocation: Allocation
     state: State = State.HELD
-    in_checkpoint: bool = False
     # This daemon last granted the IDs at this time.
     granted_at: float = -math.inf
     # A kubelet that has restarted in this boot has yet to admit the holder again.
