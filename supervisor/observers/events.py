@@ -262,13 +262,10 @@ class EventLog(Struct, dict=True):
         for name, reader in self._readers.items():
             worker = self._units.workers.get(name)
             done = worker.report.fact(EventsDone).serial if worker and worker.report else 0
-            if done > reader.done:
-                reader = replace(reader, done=done)
+            reader = replace(reader, done=max(done, reader.done))
             # The events that it does not want are done too.
             following, _ = next(self._waiting(reader), (self._serial + 1, None))
-            if reader.done != following - 1:
-                reader = replace(reader, done=following - 1)
-            self._readers[name] = reader
+            self._readers[name] = replace(reader, done=following - 1)
 
     def _trim(self) -> None:
         oldest = self._serial - BACKLOG
