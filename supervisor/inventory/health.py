@@ -10,7 +10,8 @@ class Verdict(Struct, frozen=True):
     fault: str = ""
     # It has been Healthy before. A device that is only coming up has nothing to prove.
     proven: bool = False
-    # It will be Healthy again at this time, if it stays good.
+    # It has been good since the first time, and will be Healthy again at the second if it stays so.
+    good_since: float | None = None
     recovers_at: float | None = None
 
     @property
@@ -25,7 +26,7 @@ def judge(last: Verdict, fault: str, now: float, recover_after: float) -> Verdic
     if fault:
         return Verdict(fault, last.proven)
     if last.fault and last.proven:
-        due = now + recover_after if last.recovers_at is None else last.recovers_at
-        if now < due:
-            return Verdict(last.fault, True, due)
+        since = now if last.good_since is None else last.good_since
+        if now < since + recover_after:
+            return Verdict(last.fault, True, since, since + recover_after)
     return _GOOD

@@ -71,6 +71,18 @@ def test_a_missing_device_has_failed_unless_a_worker_accounts_for_it():
     assert node.wait(299) == {A: {}}
 
 
+def test_a_new_recover_after_applies_to_a_device_that_is_recovering():
+    node = Node(recover_after=3600)
+    node.report("one", offer(A, "x"))
+    node.report("one", offer(A, "x"), fault="hung")
+    node.report("one", offer(A, "x"))
+    node.inventory.set_health(Health(recover_after=20))
+    assert node.wait(10)[A]["x"] and node.due == 20
+    node.inventory.set_health(Health(recover_after=30))
+    assert node.wait(15)[A]["x"] and node.due == 30
+    assert node.wait(5) == {A: {"x": ""}}
+
+
 def test_hardware_moves_only_once_the_kubelet_has_lost_it_under_the_old_name():
     node = Node()
     node.report("one", offer(A, "x"))
