@@ -13,15 +13,15 @@ from devwarden.proto.text import encodable
 from devwarden.supervisor.allocations.allocation import Allocation
 from devwarden.supervisor.allocations.events import CheckpointRead, KubeletSeen
 from devwarden.supervisor.allocations.record import Allocations
-from devwarden.supervisor.kubelet import checkpoint, pod_resources
+from devwarden.supervisor.kubelet import checkpoint, files, pod_resources
 from devwarden.supervisor.kubelet.plugin_dir import PluginDir
 from devwarden.supervisor.kubelet.pod_resources import PodResources
 from devwarden.supervisor.system import tasks
 from devwarden.supervisor.system.problems import Problems
 from devwarden.supervisor.system.schedule import Schedule
 
-# Advice waits this many seconds for a checkpoint that has only just been written.
-CATCH_UP = 0.01
+# Whoever waits for a checkpoint to be read looks again after this many seconds.
+LOOK_AGAIN = 0.001
 
 
 class CheckpointTracker(Struct, dict=True):
@@ -59,21 +59,19 @@ class CheckpointTracker(Struct, dict=True):
             self._record.apply(KubeletSeen(f"{self._record.boot_id}/{inode}/{made_at}", started))
         return kubelet
 
-    async def catch_up(self, stamp: tuple[int, ...]) -> None:
-        """Give the record a moment to take in this version of the checkpoint."""
-        until = self._loop.time() + CATCH_UP
-        while self._stamp != stamp and self._loop.time() < until:
-            await asyncio.sleep(CATCH_UP / 10)
-
-    async def holdings_now(self, resource: ResourceId) -> tuple[AllocationSummary, ...] | None:
-        """Wait until the record has the present checkpoint. Return None if that cannot be read."""
-        until = self._loop.time() + pod_resources.LIMIT
+    async def catch_up(self, seconds: float) -> bool:
+        """Wait until the record has the present checkpoint. Return False if the time runs out."""
+        until = self._loop.time() + seconds
         while self._stamp != self.stamp():
             if self._loop.time() > until:
-                return None
+                return False
             self._folder.look_at_checkpoint.set()
-            await asyncio.sleep(CATCH_UP / 10)
-        if self._problem or not self._stamp:
+            await asyncio.sleep(LOOK_AGAIN)
+        return True
+
+    async def holdings_now(self, resource: ResourceId) -> tuple[AllocationSummary, ...] | None:
+        """Return what is held by the present checkpoint, or None if that cannot be read."""
+        if not await self.catch_up(pod_resources.LIMIT) or self._problem or not self._stamp:
             return None
         return tuple(_holding(a) for a in self._record.live() if a.resource_id == resource)
 
@@ -100,15 +98,16 @@ class CheckpointTracker(Struct, dict=True):
                 self._take(await asyncio.to_thread(self._read))
                 self._schedule.soon()
 
-    def _read(self) -> checkpoint.CheckpointReading:
-        return checkpoint.read(self._folder.path, self.run_dir, self._parsed)
+    def _read(self) -> files.Reading[list[Allocation]]:
+        path = checkpoint_file.path(self._folder.path)
+        return files.read(path, lambda data: checkpoint.parse(data, self.run_dir, self._parsed))
 
-    def _take(self, reading: checkpoint.CheckpointReading) -> None:
+    def _take(self, reading: files.Reading[list[Allocation]]) -> None:
         self._stamp, self._problem = reading.stamp, reading.problem
         self._problems.set("checkpoint", "kubelet", [reading.problem])
-        if reading.allocations is not None:
+        if reading.content is not None:
             self._was_readable = True
-            if self._record.apply(CheckpointRead(reading.allocations)):
+            if self._record.apply(CheckpointRead(reading.content)):
                 # A pod is being admitted, perhaps with devices of another plugin still to come.
                 self._pods.note_admission()
                 self._pods.wanted.set()

@@ -53,12 +53,8 @@ class RuleSet(Struct, frozen=True):
     last_good: str = ""
 
 
-def _used(table: Item, known: tuple[str, ...]) -> list[Item]:
-    return [item for item in table.others(known) if item.value not in (None, "", "false", [], {})]
-
-
 def _unsupported(table: Item, known: tuple[str, ...], consequence: str) -> list[str]:
-    used = _used(table, known)
+    used = table.others_in_use(known)
     return [str(item.error(f"this key is not supported; {consequence}")) for item in used]
 
 
@@ -121,18 +117,13 @@ def _pkeys(item: Item, ours: bool) -> tuple[int, ...]:
     return () if bad else tuple(int(text, 16) for text in texts)
 
 
-def _as_written(item: Item) -> str:
-    """Return its text with any spaces around it. `text` refuses a list or a table."""
-    return item.value if isinstance(item.value, str) else item.text()
-
-
 def _extra(item: Item) -> dict[str, dict[str, str]] | None:
     """Read `additionalInfo`, which the plugin passes on even when it is empty."""
     if item.value is None:
         return None
     found = {}
     for address, pairs in item.table().items():
-        found[address] = {key: _as_written(value) for key, value in pairs.table().items()}
+        found[address] = {key: value.text(strip=False) for key, value in pairs.table().items()}
         if len(json.dumps(found[address])) > MAX_EXTRA:
             raise pairs.error(f"additionalInfo can have at most {MAX_EXTRA} characters here")
     return found
@@ -158,7 +149,7 @@ def _sriov_rule(
     else:
         problems, unserved = [], f"is not an isRdma pool, {_THEIRS}"
         # A rule that matched too little could let us offer one of the other plugin's devices.
-        if keys := ", ".join(item.name for item in _used(written, known)):
+        if keys := ", ".join(item.name for item in written.others_in_use(known)):
             unserved += f" with all that it would select without {keys} (not supported)"
     aux_types = written.get("auxTypes").texts() if device_type == "auxNetDevice" else ["sf"]
     if set(map(str.lower, aux_types)) != {"sf"}:
