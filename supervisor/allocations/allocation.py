@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -195,6 +196,11 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         # Most allocations of a large pool lie in ranges of their own, which is quick to tell.
         apart = self.ids[-1:] < other.ids[:1] or other.ids[-1:] < self.ids[:1]
         return self.resource == other.resource and not (apart or self.id_set.isdisjoint(other.ids))
+
+    @cached_property
+    def encoded(self) -> msgspec.Raw:
+        """Return its stored form, which is kept so that a change encodes no other allocation."""
+        return msgspec.Raw(msgspec.json.encode(self))
 
     def with_shares_of(self, other: "Allocation") -> "Allocation":
         """Return it with what another allocation of some of the same IDs knows of them."""

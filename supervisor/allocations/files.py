@@ -16,6 +16,9 @@ CHECKPOINT_FOLLOWS = 0.1
 class HoldsFile(StateFile[list[Allocation]]):
     migrations = (holds_from_version_1,)
 
+    def _write(self, value: list[Allocation]) -> None:
+        self._store(self._encode([each.encoded for each in value]))
+
 
 class RecordFiles:
     """This observer stores the grants and the claims whenever they have changed."""

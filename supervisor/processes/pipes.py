@@ -17,6 +17,7 @@ from devwarden.supervisor.processes.spawner import Child
 _FORKSERVER_GONE = 255
 # A read of no more bytes is a heartbeat. After heartbeats alone, the inbox rests for some seconds.
 HEARTBEAT_BYTES, REST = 32, 0.008
+_ONCE = select.EPOLLIN | select.EPOLLONESHOT
 
 
 class Inbox:
@@ -30,7 +31,10 @@ class Inbox:
         # Each descriptor's function reads once, and returns how many bytes it got.
         self._readers: dict[int, Callable[[], int]] = {}
         self._loop = asyncio.get_running_loop()
-        self._listen()
+        # It wakes the event loop when any pipe has data, and then not again until it is told to.
+        self._waker = select.epoll()
+        self._waker.register(self._epoll, _ONCE)
+        self._loop.add_reader(self._waker, self._woken)
 
     def add(self, fd: int, read: Callable[[], int]) -> None:
         self._readers[fd] = read
@@ -40,14 +44,17 @@ class Inbox:
         if self._readers.pop(fd, None):
             self._epoll.unregister(fd)
 
-    def _listen(self) -> None:
-        self._read_all()
-        self._loop.add_reader(self._epoll, self._woken)
-
     def _woken(self) -> None:
+        if not self._waker.poll(0):
+            return
         if self._read_all() <= HEARTBEAT_BYTES:
-            self._loop.remove_reader(self._epoll)
-            self._loop.call_later(REST, self._listen)
+            self._loop.call_later(REST, self._end_rest)
+        else:
+            self._waker.modify(self._epoll, _ONCE)
+
+    def _end_rest(self) -> None:
+        self._read_all()
+        self._waker.modify(self._epoll, _ONCE)
 
     def _read_all(self) -> int:
         """Return the size of the largest read."""
