@@ -9,7 +9,7 @@ from devwarden.supervisor.inventory.sources import Sources
 
 
 class Renumbering:
-    """This class compares the allocations again when they, or any card's nodes, have changed."""
+    """This class compares an allocation again only when it, or any card's nodes, have changed."""
 
     def __init__(self, allocations: Allocations, sources: Sources) -> None:
         self.runtime_ignores_cdi = False
@@ -19,7 +19,8 @@ class Renumbering:
         self.former_nodes: dict[str, tuple[str, ...]] = {}
         self._allocations = allocations
         self._sources = sources
-        # The last comparison had these inputs, and left the record at this version.
+        # These allocations were found right, and stay so while `_inputs` is the same.
+        self._right: dict[Key, Allocation] = {}
         self._inputs: object = None
         self._version = -1
 
@@ -40,9 +41,13 @@ class Renumbering:
         inputs = self._sources.node_owners(), set(unsettled), self.runtime_ignores_cdi, started
         if (inputs, record.version) == (self._inputs, self._version):
             return
-        self.mismatches, self.former_nodes = {}, {}
+        known = self._right if inputs == self._inputs else {}
+        self._right, self.mismatches, self.former_nodes = {}, {}, {}
         for key, allocation in record.everything().items():
-            self._compare(key, allocation, is_settled=not unsettled)
+            if known.get(key) is allocation:
+                self._right[key] = allocation
+            else:
+                self._compare(key, allocation, is_settled=not unsettled)
         self._inputs, self._version = inputs, record.version
 
     def _compare(self, key: Key, allocation: Allocation, *, is_settled: bool) -> None:
@@ -60,3 +65,5 @@ class Renumbering:
             self.former_nodes[allocation.pod_uid] = tuple(sorted(former.union(earlier)))
         if found:
             self.mismatches[key] = found
+        elif not in_question:
+            self._right[key] = allocation
