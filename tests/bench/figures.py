@@ -122,13 +122,11 @@ def start():
             ours.append(n.start())
             theirs.append(n.start(env=baseline_env()))
             n.daemon.stop()
-        a, b, c = (median(times) * 1000 for times in (ours, theirs, floor))
-        yield f"Start to every resource listed, x the floor ({a:.0f} / {c:.0f} ms)", a / c, 4
-        yield (
-            f"Start to every resource listed, x the baseline ({a:.0f} / {b:.0f} ms)",
-            a / b,
-            NO_WORSE,
-        )
+        for name, other, limit in ("floor", floor, 4), ("baseline", theirs, NO_WORSE):
+            times = f"{median(ours) * 1000:.0f} / {median(other) * 1000:.0f} ms"
+            # The machine's speed drifts, so a start is compared only with the one beside it.
+            ratio = median(a / b for a, b in zip(ours, other, strict=True))
+            yield f"Start to every resource listed, x the {name} ({times})", ratio, limit
 
 
 def restart():
