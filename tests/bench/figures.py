@@ -7,7 +7,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import compress
 from pathlib import Path
 from statistics import median, quantiles
 
@@ -235,7 +236,7 @@ def footprint():
         # Both share the same libraries while they run together.
         n.start()
         old.start(env=baseline_env())
-        (cpu, lists, lines), (old_cpu, _, _) = idle_side_by_side(n, old)
+        (cpu, lists, lines), _ = idle_side_by_side(n, old)
         ratio = n.pss_mib() / old.pss_mib()
         old.daemon.stop()
         memory, processes = n.pss_mib(), len(n.processes())
@@ -246,8 +247,19 @@ def footprint():
         time.sleep(10)
         yield "Memory for each further worker, MiB", (n.pss_mib() - memory) / 16, 5
     yield "Idle CPU, % of one core", cpu, 1
-    yield f"Idle CPU, x the baseline ({old_cpu:.2f}%)", cpu / old_cpu, NO_WORSE
     yield "Lists sent and lines logged while idle", lists + lines, 0
+
+
+def idle():
+    """Equal daemons differ by up to a quarter at so low a cost, so four of each are compared."""
+    is_old = [False, True, True, False] * 2
+    with ExitStack() as stack:
+        nodes = [stack.enter_context(node()) for _ in is_old]
+        for n, old in zip(nodes, is_old, strict=True):
+            n.start(env=baseline_env() if old else {})
+        costs = [cpu for cpu, _, _ in idle_side_by_side(*nodes)]
+    theirs = sum(compress(costs, is_old))
+    yield "Idle CPU, x the baseline", (sum(costs) - theirs) / theirs, NO_WORSE
 
 
 def _preferences(n):
@@ -324,6 +336,7 @@ ALL = (
     start,
     restart,
     footprint,
+    idle,
     scale,
     network_functions,
     history,
