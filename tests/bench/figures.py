@@ -236,7 +236,7 @@ def footprint():
         # Both share the same libraries while they run together.
         n.start()
         old.start(env=baseline_env())
-        (cpu, lists, lines), _ = idle_side_by_side(n, old)
+        cpu, lists, lines = n.idle()
         ratio = n.pss_mib() / old.pss_mib()
         old.daemon.stop()
         memory, processes = n.pss_mib(), len(n.processes())

@@ -65,10 +65,7 @@ class DeviceList:
         )
         return DeviceList(Snapshot(last.resource, entries, self.snapshot.held))
 
-    def pick(
-        self,
-        ids: Iterable[str],
-    ) -> dict[str, int]:
+    def pick(self, ids: Iterable[str]) -> dict[str, int]:
         """Return how many of the IDs fall on each device, by key, or raise Refusal."""
         # A delegate chooses the devices itself, so the health and place of the IDs do not matter.
         as_named = not self.resource.delegate

@@ -88,7 +88,7 @@ class NvidiaScanner(Scanner[NvidiaSpec]):
         spec, locators = replace(self.spec, table=config.table), self._locators()
         # A card that is busy or failing can take seconds over one call.
         patience = 2 * self.host.deadline
-        of_cards = tuple(GpuCard.topic_of(str(locator)) for locator in locators)
+        of_cards = (GpuCard.topic_of(str(locator)) for locator in locators)
         needs = Drained.topic_of(), KernelLog.topic_of(), GpuPeering.topic_of(), *of_cards
         addresses = tuple(each for each in locators if isinstance(each, str))
         delivery, guard, undelivered = self._delivery.look(spec)
