@@ -2,11 +2,23 @@
 
 import json
 
+import pytest
 import yaml
 
 from tests.rigs.node import CTR, IMAGE, container, pod
 from tests.rigs.standalone import COUNT_STARTS, RDMA, SLEEP, Standalone
 from tests.rigs.static_pods import with_empty_dir
+
+# This stands in front of runc, and holds up one step in the start of the container that says "new".
+SLOW_RUNC = """\
+#!/bin/sh
+for id; do :; done
+case " $* " in *" {step} "*)
+    grep -qs "echo new" /run/containerd/*.task/k8s.io/$id/config.json && touch /run/held
+    while [ -e /run/held ] && [ ! -e /run/go ]; do sleep 0.05; done
+esac
+exec $0.real "$@"
+"""
 
 
 def app(script: str = COUNT_STARTS, **changes) -> dict:
@@ -90,6 +102,25 @@ def test_an_edit_that_does_not_start_is_taken_back_with_the_pods_data(node: Stan
     node.wait("app", "waiting", edit="it has yet to start")
     node.write(app())
     assert node.deploy("app").returncode == 0 and node.starts("app") == 8
+
+
+@pytest.mark.parametrize("step", ["create", "start"])
+def test_an_edit_whose_start_the_kubelet_dies_in_comes_into_force_once(node: Standalone, step):
+    jail = node.jail
+    node.write(app())
+    node.start()
+    assert node.deploy("app").returncode == 0
+    runc = jail.sh("command -v runc")
+    jail.sh(f"mv {runc} {runc}.real; cat >{runc}; chmod +x {runc}", SLOW_RUNC.format(step=step))
+    node.write(app("echo new; exec httpd -f"))
+    jail.wait_for(lambda: jail.succeeds("test -e /run/held"), f"runc to {step} the edit")
+    before = len(jail.containerd.log)
+    jail.kubelet.stop("KILL")
+    jail.sh("touch /run/go")
+    jail.wait_for(lambda: "StartContainer" in jail.containerd.log[before:], "that start to end")
+    node.start_kubelet()
+    assert (result := node.deploy("app")).returncode == 0, result.stderr
+    assert len(jail.sh("busybox pidof httpd").split()) == 1 and not node.events()
 
 
 def test_a_revert_that_has_to_wait_still_gets_its_data_and_its_adapter(node: Standalone):

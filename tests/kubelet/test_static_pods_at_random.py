@@ -12,7 +12,7 @@ from itertools import count
 
 import yaml
 
-from tests.rigs.node import pod
+from tests.rigs.node import CTR, pod
 from tests.rigs.standalone import RDMA, Standalone
 from tests.rigs.static_pods import with_empty_dir
 
@@ -142,7 +142,8 @@ class Operator:
                     lambda s=service: self.settled_version(s), f"{service}"
                 )
             except TimeoutError as error:
-                error.add_note(str(self.last))
+                tasks = self.jail.run(f"{CTR} tasks list; cat /run/seen/twice").stdout
+                error.add_note(f"{self.last}\n{self.jail.logs(service.name)}{tasks}")
                 raise
             assert version in service.versions, service
             # A good edit that had passed its trial may still come into force.

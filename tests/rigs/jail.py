@@ -50,8 +50,11 @@ containerd = {{ snapshotter = "native" }}
 cni = {{ conf_dir = "/run/cni" }}
 """
 
-# containerd 2 cannot be told to do without cgroups, so runc is spared the sight of them. The
-# container's spec in containerd's own store keeps them, and shows what was asked for.
+# The jail has no cgroups, and this makes runc behave as if it had.
+# - containerd 2 cannot be told to do without them, so runc is spared the sight of them. The
+#   container's spec in containerd's own store keeps them, and shows what was asked for.
+# - `kill --all` finds its processes by their cgroup. Without the flag it kills the first process,
+#   and the container's PID namespace takes the others with it.
 RUNC_WITHOUT_CGROUPS = """\
 #!/usr/bin/python3 -IS
 import json, os, sys
@@ -66,6 +69,8 @@ if "--bundle" in sys.argv:
     spec["linux"].pop("cgroupsPath", None)
     spec["linux"].pop("resources", None)
     json.dump(spec, open(path, "w"))
+if "kill" in sys.argv and "--all" in sys.argv:
+    sys.argv.remove("--all")
 os.execv("/usr/sbin/runc", sys.argv)
 """
 
@@ -279,11 +284,9 @@ class Jail(Node):
             shutil.copytree(CHECKOUT / package, python / "devwarden" / package)
         shutil.copytree(kubernetes(), self.dir / "bin")
         shutil.copy(kubelet_program(KUBELET_VERSION), self.dir / "bin")
-        scripts = {"devwarden": LAUNCHER}
         if self._containerd_2:
             shutil.copytree(containerd_2(), self.dir / "bin", dirs_exist_ok=True)
-            scripts["runc"] = RUNC_WITHOUT_CGROUPS
-        for name, script in scripts.items():
+        for name, script in ("devwarden", LAUNCHER), ("runc", RUNC_WITHOUT_CGROUPS):
             (self.dir / "bin" / name).write_text(script)
             (self.dir / "bin" / name).chmod(0o755)
         pod_image.build(self.dir / "image.tar")
