@@ -66,10 +66,10 @@ class Loop:
         self._samples: tuple[Sample, ...] = ()
 
     def run(self, backlog: list[Message]) -> None:
+        self._backlog += backlog
         self._link.send(Hello())
         if offers := self._worker.preview():
             self._link.send(Preview(offers))
-        self._backlog = backlog
         while True:
             self._dispatch([])
             self._probe()

@@ -100,12 +100,16 @@ def read_devices(tree: sysfs.Tree, setup: RuntimeSetup) -> dict[str, SpecDevice]
 
 def preferred_folder(tree: sysfs.Tree, setup: RuntimeSetup) -> str:
     """Return the folder whose specs win."""
-    return tree.path((setup.cdi_dirs or _FOLDERS)[-1].replace("/var/run", "/run"))
+    return tree.path(_in_run((setup.cdi_dirs or _FOLDERS)[-1]))
+
+
+def _in_run(folder: str) -> str:
+    """Under another host root, the link from /var/run to /run may be missing."""
+    return re.sub("^/var/run/", "/run/", folder)
 
 
 def _resolved(tree: sysfs.Tree, folders: Sequence[str]) -> list[str]:
-    # Under another host root, the link from /var/run to /run may be missing.
-    both = (each for folder in folders for each in (folder.replace("/var/run", "/run"), folder))
+    both = (each for folder in folders for each in (_in_run(folder), folder))
     return list(dict.fromkeys(os.path.realpath(tree.path(each)) for each in both))
 
 

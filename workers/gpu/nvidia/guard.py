@@ -81,6 +81,7 @@ class GuardWorker(Worker[GuardSpec]):
                 replace_file(path, _render(wanted) if wanted else None, 0o644, sync=False)
             for path in self._former:
                 replace_file(path, None, 0o644)
+            self._former.clear()
         except OSError as error:
             wrong = f"{path} cannot be written ({error.strerror}), so a container that restarts"
             risk = f"may get another device; {REFRESH}" if wanted else "may be refused; remove it"
