@@ -1,6 +1,7 @@
 """This module describes a claim's devices, its users, and what each user holds."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cached_property
 
 from msgspec import Struct, field
 from msgspec.structs import replace
@@ -36,7 +37,7 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
         return ResourceId.parse(self.stored_resource)
 
 
-class Claim(Struct, frozen=True, omit_defaults=True):
+class Claim(Struct, frozen=True, omit_defaults=True, dict=True):
     """The kubelet has this claim, or a pod still runs on it. This is a stored format."""
 
     ref: ClaimRef
@@ -54,6 +55,17 @@ class Claim(Struct, frozen=True, omit_defaults=True):
     def held(self) -> list[ClaimedDevice]:
         """Return the devices that it holds, which are not those that it has with admin access."""
         return [device for device in self.devices if not device.choice.admin]
+
+    @cached_property
+    def grant(self) -> Grant:
+        """Return what a container receives if it has the whole claim."""
+        return joined(self.devices)
+
+    @cached_property
+    def request_grants(self) -> dict[str, Grant]:
+        """Return, for each request, what a container receives if it has only that one."""
+        by_request = grouped(self.devices, lambda device: device.choice.request)
+        return {request: joined(own) for request, own in by_request.items()}
 
     @property
     def undecided_pods(self) -> set[str]:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from tests.bench.nodes import EXCLUSIVE, RDMA, WORST_CASE, node
+from tests.bench.nodes import EXCLUSIVE, LARGE, RDMA, WORST_CASE, node
 from tests.kit.dra import stand_in_cluster
 from tests.kit.host import put
 from tests.rigs.waiting import wait_for
@@ -58,10 +58,7 @@ def dra():
             time.sleep(0.3)
         yield "DRA: Prepare, median, ms", median(prepared), 100
         yield "DRA: deleted slices are back, median, ms", median(restored), 200
-    with in_a_cluster(1240, adapters=16, vfs=1024, cpus=512, shared=200, exclusive=200) as (
-        n,
-        cluster,
-    ):
+    with in_a_cluster(1240, **LARGE) as (n, cluster):
         time.sleep(3)
         (n.folder / "turns").write_text("")
         before = len(cluster.api.writes())
@@ -72,3 +69,19 @@ def dra():
         yield "DRA, large node: slices written for a PF with 64 VFs, of 20", len(writes) / 4, 3
         turns = map(float, (n.folder / "turns").read_text().split())
         yield "DRA, large node: longest turn of the event loop, ms", max(turns), WORST_CASE
+
+
+def many_claims():
+    """The node has as many pods as a kubelet allows by default, and they hold most of its VFs."""
+    with in_a_cluster(1240, **LARGE) as (_, cluster):
+        hcas = [name for name in cluster.api.devices() if name.startswith("pci")]
+        prepared = []
+        for turn in range(110):
+            cluster.allocate(name := f"job{turn}", hca=" ".join(hcas[8 * turn : 8 * turn + 8]))
+            cluster.add_pod(name, name)
+            started = time.perf_counter()
+            assert cluster.prepare(name) == ""
+            prepared.append((time.perf_counter() - started) * 1000)
+            time.sleep(0.2)
+        figure = "DRA, large node: Prepare beside 100 claims of 8 VFs, median, ms"
+        yield figure, median(prepared[100:]), WORST_CASE

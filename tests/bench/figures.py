@@ -15,7 +15,7 @@ from statistics import median, quantiles
 from devwarden.proto import control
 from devwarden.proto.stubs import deviceplugin_pb2 as api
 from devwarden.supervisor.cli.fake_kubelet import Plugin
-from tests.bench.cluster import dra
+from tests.bench.cluster import dra, many_claims
 from tests.bench.growth import admission, history
 from tests.bench.net import idle_with_network_functions
 from tests.bench.nodes import (
@@ -344,4 +344,5 @@ ALL = (
     aligned,
     preference,
     dra,
+    many_claims,
 )

@@ -142,9 +142,12 @@ def renewal(claim: Claim, catalog: Catalog, is_stale: IsStale) -> ClaimRenewed:
 
     Only `is_stale` knows of a card that went, or went and came back, while we were stopped.
     """
-    devices = (renewed(d, catalog, moved=is_stale(d.kind, d.share, d.grant)) for d in claim.devices)
-    checked = (replace(d, stale=True) if is_stale(d.kind, d.share, d.grant) else d for d in devices)
-    return ClaimRenewed(claim.ref.uid, tuple(checked))
+    devices = []
+    for old in claim.devices:
+        new = renewed(old, catalog, moved=(stale := is_stale(old.kind, old.share, old.grant)))
+        stale = stale if new == old else is_stale(new.kind, new.share, new.grant)
+        devices.append(replace(new, stale=True) if stale else new)
+    return ClaimRenewed(claim.ref.uid, tuple(devices))
 
 
 def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> ClaimedDevice:

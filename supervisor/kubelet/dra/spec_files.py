@@ -24,7 +24,8 @@ class SpecFiles:
         self._problems = problems
         self._task: asyncio.Task[None] | None = None
         self._claims: dict[str, Claim] = {}
-        # The specs are kept by UID, and were made from those claims.
+        # These are kept by UID. The specs were made from those claims and these variables.
+        self._envs: dict[str, dict[str, variables.Env]] = {}
         self._specs: dict[str, bytes | None] = {}
         self._thread = SerialThread("claims")
         self._changed = asyncio.Event()
@@ -46,11 +47,16 @@ class SpecFiles:
         return self._thread.run(specs.write, self.folder, self._specs)
 
     def _render(self) -> None:
-        """A claim's variables depend on the other claims of its containers, so all are redone."""
-        if self._claims != self._record.claims:
-            self._claims = claims = dict(self._record.claims)
+        """A claim's variables depend on the other claims of its containers, so all are decided."""
+        if self._claims != (claims := self._record.claims):
             envs, problems = variables.decide(claims.values())
-            self._specs = {uid: specs.render(claim, envs[uid]) for uid, claim in claims.items()}
+            self._specs = {
+                uid: self._specs[uid]
+                if (claim, envs[uid]) == (self._claims.get(uid), self._envs.get(uid))
+                else specs.render(claim, envs[uid])
+                for uid, claim in claims.items()
+            }
+            self._claims, self._envs = dict(claims), envs
             self._problems.set("variables", "dra", problems)
             self._changed.set()
 

@@ -55,7 +55,7 @@ def _name(choice: Choice) -> str:
 
 
 def parts(claim: Claim) -> list[Part]:
-    uid, names, found = _safe(claim.ref.uid), joined(claim.devices).cdi, []
+    uid, names, found = _safe(claim.ref.uid), claim.grant.cdi, []
     for choice, devices in by_choice(claim.devices).items():
         # With admin access, two requests can have one device.
         cdi_name = f"{_name(choice)}_{uid}" + f"_{choice.request}" * choice.admin

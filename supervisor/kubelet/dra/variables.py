@@ -54,10 +54,9 @@ def _on_its_own(claim: Claim) -> dict[str, Env]:
 
     A variable on which the claim's devices disagree is in none of its requests either.
     """
-    whole, envs = joined(claim.devices).env, {}
-    for request in dict.fromkeys(device.choice.request for device in claim.devices):
-        env = joined(each for each in claim.devices if each.choice.request == request).env
-        envs[request] = {name: value for name, value in env.items() if name in whole}
+    whole, envs = dict(claim.grant.env), {}
+    for request, grant in claim.request_grants.items():
+        envs[request] = {name: value for name, value in grant.env.items() if name in whole}
     clash = any(value != whole[name] for env in envs.values() for name, value in env.items())
     return envs | {WHOLE: whole} if clash else envs
 
