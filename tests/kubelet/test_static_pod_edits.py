@@ -68,7 +68,8 @@ def test_a_missing_image_stops_no_pod(node: Standalone):
 
 def test_an_edit_that_does_not_start_is_taken_back_with_the_pods_data(node: Standalone):
     node.write(app())
-    node.start_daemon(more="start_timeout = 15")
+    # The kubelet can put a pod off for 15 s if the last one of its name has only just ended.
+    node.start_daemon(more="start_timeout = 30")
     node.start_kubelet()
     assert node.deploy("app").returncode == 0
     devices = node.devices("app")
@@ -84,7 +85,7 @@ def test_an_edit_that_does_not_start_is_taken_back_with_the_pods_data(node: Stan
         "unable to start container process": app(command=["/no/such"], resources={}),
         "res: memory": app(resources={"limits": {RDMA: 2, "memory": "900Ti"}}),
         "container side exited with 6": sidecar,
-        "no container was seen running for 15 s": no_folder,
+        "no container was seen running for 30 s": no_folder,
     }
     for starts, (why, edit) in enumerate(edits.items(), 2):
         node.write_text("app.yaml", yaml.safe_dump(edit))
@@ -145,11 +146,11 @@ def test_nothing_starts_beside_a_pod_that_is_still_ending(node: Standalone):
     def stubborn(name: str, number: int) -> str:
         """It holds a port until its grace period is over, and says if another pod still has it."""
         script = f"nc 127.0.0.1 80 </dev/null 2>&- && echo beside; echo up {number}; exec httpd -f"
-        return yaml.safe_dump(pod(name, script, {RDMA: 1}, terminationGracePeriodSeconds=12))
+        return yaml.safe_dump(pod(name, script, {RDMA: 1}, terminationGracePeriodSeconds=20))
 
     node.set_links("DOWN", 1, 2, 3)
     node.write_text("a.yaml", stubborn("first", 1))
-    node.start_daemon(more="start_timeout = 8")
+    node.start_daemon(more="start_timeout = 16")
     node.start_kubelet()
     assert node.deploy("first").returncode == 0
     node.write_text("a.yaml", stubborn("first", 2))
