@@ -54,5 +54,6 @@ def pytest_runtest_call(item: pytest.Function) -> Iterator[None]:
         return (yield)
     except Exception:
         print(traceback.format_exc(limit=-3))  # The run's own report may be half an hour away.
-        print(item.funcargs["guest"].journal(lines=60))
+        for unit, lines in ("containerd", 150), ("kubelet", 60), ("devwarden", 60):
+            print(item.funcargs["guest"].journal(unit, lines))
         raise
