@@ -105,23 +105,42 @@ def test_an_edit_that_does_not_start_is_taken_back_with_the_pods_data(node: Stan
     assert node.deploy("app").returncode == 0 and node.starts("app") == 8
 
 
-@pytest.mark.parametrize("step", ["create", "start"])
-def test_an_edit_whose_start_the_kubelet_dies_in_comes_into_force_once(node: Standalone, step):
+def kill_kubelet_in_edit(node: Standalone, step: str, **changes) -> None:
+    """Run a pod, edit it, and kill the kubelet while runc is at this step of the edit's start."""
     jail = node.jail
-    node.write(app())
+    node.write(app(**changes))
     node.start()
     assert node.deploy("app").returncode == 0
     runc = jail.sh("command -v runc")
     jail.sh(f"mv {runc} {runc}.real; cat >{runc}; chmod +x {runc}", SLOW_RUNC.format(step=step))
-    node.write(app("echo new; exec httpd -f"))
+    node.write(app("echo new; exec httpd -f", **changes))
     jail.wait_for(lambda: jail.succeeds("test -e /run/held"), f"runc to {step} the edit")
     before = len(jail.containerd.log)
     jail.kubelet.stop("KILL")
     jail.sh("touch /run/go")
     jail.wait_for(lambda: "StartContainer" in jail.containerd.log[before:], "that start to end")
+
+
+@pytest.mark.parametrize("step", ["create", "start"])
+def test_an_edit_whose_start_the_kubelet_dies_in_comes_into_force_once(node: Standalone, step):
+    # The pod has no device, so its admission does not race with the registration. See below.
+    kill_kubelet_in_edit(node, step, resources={})
     node.start_kubelet()
     assert (result := node.deploy("app")).returncode == 0, result.stderr
-    assert len(jail.sh("busybox pidof httpd").split()) == 1 and not node.events()
+    assert len(node.jail.sh("busybox pidof httpd").split()) == 1 and not node.events()
+
+
+def test_an_edit_that_a_starting_kubelet_rejects_is_tried_again_with_its_adapter(node: Standalone):
+    """A kubelet may admit its pods before it has a list, and then rejects those that do not run."""
+    kill_kubelet_in_edit(node, "create")
+    devices = node.devices("app")
+    node.daemon.signal("STOP")
+    node.start_kubelet()
+    node.jail.wait_for(lambda: "UnexpectedAdmissionError" in node.jail.kubelet.log, "the rejection")
+    node.daemon.signal("CONT")
+    assert (result := node.deploy("app")).returncode == 0, result.stderr
+    assert len(node.jail.sh("busybox pidof httpd").split()) == 1 and node.devices("app") == devices
+    assert [event["event"] for event in node.events()] == ["pod_rejected"]
 
 
 def test_a_revert_that_has_to_wait_still_gets_its_data_and_its_adapter(node: Standalone):
