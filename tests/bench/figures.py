@@ -35,6 +35,7 @@ from tests.kit.nvml import NvidiaDriver
 CALLS = 4000
 # A cost may be this many times the baseline's.
 NO_WORSE = 1.15
+HALF = {part: count // 2 for part, count in LARGE.items()}
 
 
 @contextmanager
@@ -128,6 +129,18 @@ def start():
             # The machine's speed drifts, so a start is compared only with the one beside it.
             ratio = median(a / b for a, b in zip(ours, other, strict=True))
             yield f"Start to every resource listed, x the {name} ({times})", ratio, limit
+
+
+def large_start():
+    with node(**HALF) as half, node(**LARGE) as whole:
+        small, large = [], []
+        for _ in range(15):
+            for n, taken in (half, small), (whole, large):
+                taken.append(n.start())
+                n.daemon.stop()
+    times = f"{median(large):.2f} / {median(small):.2f}"
+    ratio = median(a / b for a, b in zip(large, small, strict=True))
+    yield f"Large node, x one of half its size: start, s ({times})", ratio, 2
 
 
 def restart():
@@ -287,23 +300,20 @@ def _stir(n):
 
 def scale():
     def costs(n, size):
-        """Yield idle CPU against the baseline's, and return the start, idle CPU and memory."""
-        start = n.start()
+        """Yield idle CPU against the baseline's, and return idle CPU and memory."""
+        n.start()
         with node(**size) as old:
             old.start(env=baseline_env())
             (cpu, _, _), (old_cpu, _, _) = idle_side_by_side(n, old)
         name = f"Idle CPU with {size['vfs']} VFs, x the baseline ({cpu:.1f} / {old_cpu:.1f}%)"
         yield name, cpu / old_cpu, NO_WORSE
-        return start, cpu, n.pss_mib()
+        return cpu, n.pss_mib()
 
-    halved = {part: count // 2 for part, count in LARGE.items()}
-    with node(**halved) as n:
-        half = yield from costs(n, halved)
+    with node(**HALF) as n:
+        half = yield from costs(n, HALF)
     with node(**LARGE) as n:
         whole = yield from costs(n, LARGE)
-        for name, small, large in zip(
-            ("start, s", "idle CPU, %", "memory, MiB"), half, whole, strict=True
-        ):
+        for name, small, large in zip(("idle CPU, %", "memory, MiB"), half, whole, strict=True):
             yield (
                 f"Large node, x one of half its size: {name} ({large:.1f} / {small:.1f})",
                 large / small,
@@ -334,6 +344,7 @@ ALL = (
     kubelet_restart,
     faults,
     start,
+    large_start,
     restart,
     footprint,
     idle,
