@@ -24,6 +24,11 @@ class Renumbering:
         self._inputs: object = None
         self._version = -1
 
+    @property
+    def stamp(self) -> object:
+        """Return a value that changes whenever an answer of `is_stale` may have changed."""
+        return self._sources.version, set(self._sources.unsettled)
+
     def is_stale(self, kind: str, share: Share, grant: Grant) -> bool:
         """Return whether the grant may lead to another card than that of the share."""
         nodes, owners = numbered(grant.nodes), self._sources.node_owners()

@@ -62,6 +62,8 @@ class Sources:
         self.by_unit: dict[str, UnitDevices] = {}
         # Beneath these roots, a worker had yet to report at the last refresh.
         self.unsettled: Collection[str] = ()
+        # It rises whenever a unit says anything new.
+        self.version = 0
         # It counts the units that offer or skip each key.
         self._mentions: Counter[str] = Counter()
         self._node_owners: NodeOwners | None = None
@@ -71,6 +73,7 @@ class Sources:
         self._mentions.update(new.keys())
         self._mentions.subtract(old.keys())
         self.by_unit[unit] = new
+        self.version += 1
         if new.cards != old.cards or (new.cards and bool(new.fault) != bool(old.fault)):
             self._node_owners = None
 

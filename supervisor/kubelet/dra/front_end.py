@@ -12,6 +12,7 @@ from devwarden.proto.facts import PodAnswers, RuntimeCdi, Slices, SlicesPublishe
 from devwarden.proto.jobs import KUBE
 from devwarden.proto.settings import Dra, Settings
 from devwarden.proto.status import ClaimStatus, Latency, ResourceStatus
+from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.allocations.events import ClaimRenewed
 from devwarden.supervisor.inventory.snapshot import Snapshot
 from devwarden.supervisor.kubelet.dra import decisions, health, slices
@@ -40,7 +41,7 @@ class DraFrontEnd:
     def __init__(self, parts: DraParts) -> None:
         record, files, renumbering, folder, units, reports, machine, problems, schedule = parts
         self._record = record
-        self._is_stale = renumbering.is_stale
+        self._renumbering = renumbering
         self._units, self._reports = units, reports
         self._machine = machine
         self._problems = problems
@@ -58,6 +59,10 @@ class DraFrontEnd:
         # It is None until every worker has reported, since a part would look like a change.
         self._catalog: Catalog | None = None
         self._made_of: Machine | None = None
+        # These claims, by UID, were last checked against those devices, and had this health.
+        self._checked: dict[str, Claim] = {}
+        self._checked_against: object = None
+        self._health: dict[str, dict[str, health.DeviceHealth]] = {}
         self._slices: Slices | None = None
         self._offered_at = 0.0
         # The slices were last worked out from these.
@@ -80,14 +85,27 @@ class DraFrontEnd:
             self._made_of, self._catalog = machine, Catalog(snapshots, table)
             refusals = (f"{name}: {why}" for name, why in self._catalog.refusals.items())
             self._problems.set("slices", "resource", refusals)
-        catalog, claims = self._catalog, self._record.claims.values()
-        return [decisions.renewal(claim, catalog, self._is_stale) for claim in claims]
+        return self._check_claims(self._catalog)
+
+    def _check_claims(self, catalog: Catalog) -> list[ClaimRenewed]:
+        """Check only the claims that have changed, unless a device has changed too."""
+        claims, devices = self._record.claims, (catalog, self._renumbering.stamp)
+        known = self._checked if devices == self._checked_against else {}
+        self._checked, self._checked_against = dict(claims), devices
+        due = {uid: claim for uid, claim in claims.items() if claim is not known.get(uid)}
+        self._health = {
+            uid: health.of_claim(claim, catalog) if uid in due else self._health[uid]
+            for uid, claim in claims.items()
+        }
+        return [decisions.renewal(c, catalog, self._renumbering.is_stale) for c in due.values()]
 
     def publish(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
         claims, settings = self._record.claims, self._settings
         if self._catalog:
             self._specs.update()
-            self._service.show(dict(health.of_claims(claims.values(), self._catalog)))
+            self._service.show(
+                {name: h for own in self._health.values() for name, h in own.items()}
+            )
             self._publish_slices(self._catalog)
             self._note_cpu_offers(self._catalog)
         if answers := self._units.fact(PodAnswers):

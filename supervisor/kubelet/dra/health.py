@@ -1,6 +1,5 @@
 """The health of the claims' devices, which the kubelet puts into their pods' status."""
 
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from devwarden.proto.stubs.dra_pb2 import HealthResponse
@@ -18,12 +17,13 @@ class DeviceHealth(NamedTuple):
     reason: str = ""
 
 
-def of_claims(claims: Iterable[Claim], catalog: Catalog) -> Iterator[tuple[str, DeviceHealth]]:
-    """Yield the health of each device in the answers to Prepare. Of several, the worst counts."""
-    for claim in claims:
-        for part in specs.parts(claim):
-            found = (_health(device, catalog) for device in part.devices or claim.devices)
-            yield part.name, min(found, key=lambda each: _WORST_FIRST.index(each.code))
+def of_claim(claim: Claim, catalog: Catalog) -> dict[str, DeviceHealth]:
+    """Return the health of each device in the answer to Prepare. Of several, the worst counts."""
+    by_name = {}
+    for part in specs.parts(claim):
+        found = (_health(device, catalog) for device in part.devices or claim.devices)
+        by_name[part.name] = min(found, key=lambda each: _WORST_FIRST.index(each.code))
+    return by_name
 
 
 def _health(device: ClaimedDevice, catalog: Catalog) -> DeviceHealth:

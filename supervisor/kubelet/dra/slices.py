@@ -1,6 +1,7 @@
 """What the ResourceSlices say: each device's attributes, and whether it may be scheduled."""
 
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 from devwarden.proto.claims import SliceDevice
 from devwarden.proto.devices import Attributes, Device, Resource
@@ -31,13 +32,9 @@ def held_names(claims: Iterable[Claim]) -> dict[str, str]:
 
 def of_catalog(catalog: Catalog, machine: Machine, held: Mapping[str, str]) -> Slices:
     """Return the slices, with no serial number. `held` is from `held_names`."""
-    by_role = {role: [machine.places[k] for k in keys] for role, keys in machine.keys.items()}
-    switches = shared_switches(by_role)
-    listed, amounts, blocks = [], [], []
-    for name, item in catalog.items.items():
-        place = machine.places[item.entry.device.key]
-        described = _describe(name, item, place.numa, switches.get(place))
-        listed.append(described if _counts(item.entry, name, held) else None)
+    described = _described(catalog, machine)
+    listed = [described[n] if _counts(i.entry, n, held) else None for n, i in catalog.items.items()]
+    amounts, blocks = [], []
     for name, group in catalog.groups.items():
         numa = machine.places[group.entries[0].device.key].numa
         if group.is_amount:
@@ -46,6 +43,17 @@ def of_catalog(catalog: Catalog, machine: Machine, held: Mapping[str, str]) -> S
             blocks.append(_block(name, group, numa, held))
     # Kubernetes 1.34 checks a request against the capacity of a slice's first device.
     return Slices(0, _chunks(listed, PER_SLICE), _chunks(amounts, 1), _chunks(blocks, PER_SLICE))
+
+
+@lru_cache(maxsize=1)
+def _described(catalog: Catalog, machine: Machine) -> dict[str, SliceDevice | None]:
+    """Describe each of the catalog's items. A new claim does not change this."""
+    by_role = {role: [machine.places[k] for k in keys] for role, keys in machine.keys.items()}
+    switches, described = shared_switches(by_role), {}
+    for name, item in catalog.items.items():
+        place = machine.places[item.entry.device.key]
+        described[name] = _describe(name, item, place.numa, switches.get(place))
+    return described
 
 
 def _chunks(listed: list[SliceDevice | None], size: int) -> tuple[tuple[SliceDevice, ...], ...]:

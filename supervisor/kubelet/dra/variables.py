@@ -38,9 +38,10 @@ def decide(claims: Collection[Claim]) -> tuple[dict[str, dict[str, Env]], list[s
                 gets[_who(user)] |= envs[claim.ref.uid][request]
     problems = []
     for who, devices in given.items():
+        wrong = {name for name, value in right[who].items() if gets[who].get(name) != value}
         # A device that another program's CDI spec delivers does not depend on its variables.
-        needed = joined(each for each in devices if not each.grant.cdi).env.keys() & right[who]
-        if lacking := [name for name in needed if gets[who].get(name) != right[who][name]]:
+        dependent = (each for each in devices if not each.grant.cdi)
+        if lacking := wrong and wrong.intersection(joined(dependent).env):
             problems.append(_problem(*who, lacking))
     return envs, problems
 
