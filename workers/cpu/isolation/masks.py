@@ -37,8 +37,7 @@ def from_hex(text: str) -> Cpus:
 def _write_hex(path: str, cpus: Cpus) -> None:
     # The kernel wants a comma after every 32 bits.
     words = sum(1 << cpu for cpu in cpus).to_bytes(max(cpus) // 8 + 1).hex(",", 4)
-    with open(path, "w") as file:
-        file.write(words.lstrip("0"))
+    host.write(path, words.lstrip("0"))
 
 
 def _file(name: str, path: str) -> Iterator[Mask]:
