@@ -57,15 +57,16 @@ def _pools(pools: Sequence[Pool], exclusive: Cpus, topology: Topology) -> Iterat
 def _host(
     tree: Tree, config: CpuSpec, run_dir: str, exclusive: Cpus, online: Cpus
 ) -> Iterator[Finding]:
-    def intruding(found: Iterable[masks.Mask]) -> list[str]:
-        return [mask.name for mask in found if mask.cpus & exclusive and mask.name not in left]
+    def intruding(found: Iterable[masks.Mask]) -> list[masks.Mask]:
+        return [mask for mask in found if mask.cpus & exclusive and mask.name not in left]
 
     outcome = isolation.read(run_dir, isolation.OUTCOME, Outcome) or Outcome()
     left = {*outcome.fixed, *outcome.permitted}
     isolated, rest = cpulist.render(exclusive), cpulist.render(online - exclusive)
-    numbers = [name.split()[1] for name in intruding(masks.irqs(tree))]
-    irqs = cpulist.render(map(int, filter(str.isdigit, numbers)))
-    threads = {name.split(" (")[0] for name in intruding(masks.kernel_threads(tree))}
+    irqs = intruding(masks.irqs(tree))
+    numbers = cpulist.render(mask.irq for mask in irqs if mask.irq is not None)
+    interrupts = irqs and (f"IRQs {numbers}" if numbers else masks.NEW_IRQS)
+    threads = {mask.name.split(" (")[0] for mask in intruding(masks.kernel_threads(tree))}
     pauses = len(intruding(masks.pause_containers(tree)))
     services = _listed("host services", _services(tree, exclusive))
     sandboxes = pauses and f"the pause containers of {pauses} pods"
@@ -76,7 +77,7 @@ def _host(
         (services, f"boot with systemd.cpu_affinity={rest}"),
         (_listed("kernel threads", threads), f"boot with nohz_full={isolated}"),
         (sandboxes, f"start the runtime with CPUAffinity={rest}"),
-        (numbers and (f"IRQs {irqs}" if irqs else masks.NEW_IRQS), f"boot with irqaffinity={rest}"),
+        (interrupts, f"boot with irqaffinity={rest}"),
         (balanced, f"set IRQBALANCE_BANNED_CPULIST={isolated}"),
         (workqueues, f"boot with workqueue.unbound_cpus={rest}"),
     )
