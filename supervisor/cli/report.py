@@ -23,7 +23,6 @@ from devwarden.proto import control
 from devwarden.proto.capture import ANSWERS, Seen
 from devwarden.proto.kinds import KINDS
 from devwarden.proto.settings import Settings
-from devwarden.proto.status import Status
 from devwarden.proto.text import printable
 from devwarden.supervisor.cli import check, replay
 from devwarden.supervisor.cli import status as status_command
@@ -98,13 +97,6 @@ def _printed(show: Callable[[Screen], None]) -> str:
     return text.getvalue()
 
 
-def _ask_daemon(run_dir: str) -> Status | str:
-    try:
-        return control.ask(run_dir, control.Request("report"))
-    except control.ControlError as error:
-        return printable(str(error))
-
-
 def _users_files(flags: dict[str, Any], settings: Settings) -> list[str]:
     """Return globs for the files whose paths a shortened message may keep."""
     main, node = main_path(flags), settings.node
@@ -120,15 +112,18 @@ def _collect(flags: dict[str, Any], scratch: str) -> Iterator[tuple[str, str]]:
     settings, refusal = _settings(flags)
     messages = Messages(_users_files(flags, settings))
     # The daemon is asked first, since it shows the node before our own workers have touched it.
-    live = _ask_daemon(settings.paths.run_dir)
-    found, facts = survey(settings, checking=True, capture=scratch)
-    latest = found = shareable.status(found, messages)
-    if isinstance(live, str):
-        yield "status.txt", live + "\n"
+    try:
+        answer = control.ask(settings.paths.run_dir, control.Request("report"))
+    except control.ControlError as error:
+        live = None
+        yield "status.txt", printable(str(error)) + "\n"
     else:
-        latest = shareable.status(live, messages)
-        yield "status.txt", _printed(lambda s: status_command.show(s, latest, unfolded=True))
-        yield "status.json", _json(latest)
+        live = shareable.status(answer, messages)
+        yield "status.txt", _printed(lambda s: status_command.show(s, live, unfolded=True))
+        yield "status.json", _json(live)
+    found, facts = survey(settings, checking=True, capture=scratch)
+    found = shareable.status(found, messages)
+    latest = live or found
     findings = [*check.refused(refusal), *check.findings(settings, found, facts)]
     findings = list(shareable.findings(findings, found, facts, messages))
     devices = {(device.resource, device.name) for device in (*found.devices, *latest.devices)}
