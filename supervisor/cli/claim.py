@@ -45,9 +45,12 @@ class NumaNode(NamedTuple):
 
     number: int | None
     islands: list[Island]
-    gpus: int
     # The CPUs are counted in the pool's steps.
     steps: int
+
+    @property
+    def gpus(self) -> int:
+        return sum(len(island.gpus) for island in self.islands)
 
 
 def _whole(status: Status, role: Role) -> list[DeviceStatus]:
@@ -80,14 +83,10 @@ def _layout(status: Status, offer: CpuOffer, *, with_hcas: bool) -> list[NumaNod
     islands = _islands(status, with_hcas=with_hcas)
     steps = {numa: size // offer.step for numa, size in enumerate(offer.per_node) if size}
     if all(device.place.numa is None for device in status.devices):
-        return [_node(None, islands.get(None, []), sum(steps.values()))]
+        return [NumaNode(None, islands.get(None, []), sum(steps.values()))]
     numbers = dict.fromkeys((*islands, *steps))
-    nodes = (_node(n, islands.get(n, []), 0 if n is None else steps.get(n, 0)) for n in numbers)
+    nodes = (NumaNode(n, islands.get(n, []), 0 if n is None else steps.get(n, 0)) for n in numbers)
     return sorted(nodes, key=lambda node: (-node.gpus, -node.steps))
-
-
-def _node(number: int | None, islands: list[Island], steps: int) -> NumaNode:
-    return NumaNode(number, islands, sum(len(island.gpus) for island in islands), steps)
 
 
 def _fewest(layout: Sequence[NumaNode], gpus: int, steps: int) -> Sequence[NumaNode]:
