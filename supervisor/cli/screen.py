@@ -65,15 +65,16 @@ def local_time(unix_time: float) -> str:
 
 def fold(rows: Iterable[Sequence[str]]) -> list[Sequence[str]]:
     """Join the rows that differ only in the number that ends their first cell: cpu4-7."""
-    groups: dict[tuple[str, ...], list[int]] = {}
+    # The flag says whether the name has a number, since "roce" is another device than "roce1".
+    groups: dict[tuple[str, bool, tuple[str, ...]], list[int]] = {}
     for name, *rest in rows:
         stem = name.rstrip("0123456789")
         digits = name[len(stem) :]
         if digits and digits == str(int(digits)):
-            groups.setdefault((stem, *rest), []).append(int(digits))
+            groups.setdefault((stem, True, tuple(rest)), []).append(int(digits))
         else:
-            groups[name, *rest] = []
-    return [(stem + cpulist.render(numbers), *rest) for (stem, *rest), numbers in groups.items()]
+            groups[name, False, tuple(rest)] = []
+    return [(stem + cpulist.render(numbers), *rest) for (stem, _, rest), numbers in groups.items()]
 
 
 def fold_names(names: Iterable[str]) -> str:
