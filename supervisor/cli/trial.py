@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from devwarden.proto import control, cpulist
-from devwarden.proto.files.documents import find_files
+from devwarden.proto.files.documents import BadFile, find_files
 from devwarden.proto.settings import Cpu
 from devwarden.proto.status import DeviceStatus, Status
 from devwarden.supervisor.cli.fake_kubelet import FakeKubelet
@@ -123,6 +123,13 @@ class Trial:
             self._screen.line(line, indent=4)
 
 
+def _has_pool_files() -> bool:
+    """A user who is not root may be unable to list their folder."""
+    with suppress(BadFile):
+        return bool(find_files(Cpu().pool_files[0]))
+    return False
+
+
 def _attempt(root: str, own_pools: bool) -> bool:
     """Run the trial. Return False if this machine's own pool files give no pool to show."""
     with tempfile.TemporaryDirectory(prefix="dw-") as folder:
@@ -155,7 +162,7 @@ def main(flags: dict[str, Any]) -> int:
     flag = given(flags, "host_root")
     root = os.path.abspath(flag.value) if flag else "/"
     try:
-        if not (find_files(Cpu().pool_files[0]) and _attempt(root, own_pools=True)):
+        if not (_has_pool_files() and _attempt(root, own_pools=True)):
             _attempt(root, own_pools=False)
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise CommandError(f"{error.filename}: {error.strerror}") from None
