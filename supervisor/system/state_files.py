@@ -31,11 +31,8 @@ _DAMAGE = OSError, ValueError, RecursionError, msgspec.MsgspecError
 
 def read_boot_id(host_root: str) -> str:
     for root in (host_root, "/"):
-        try:
-            with open(os.path.join(root, "proc/sys/kernel/random/boot_id")) as file:
-                return file.read().strip()
-        except OSError:
-            continue
+        with suppress(OSError), open(os.path.join(root, "proc/sys/kernel/random/boot_id")) as file:
+            return file.read().strip()
     return "unknown"
 
 
@@ -190,8 +187,7 @@ class StateFile(Generic[T]):
         self._content = None if content is None else bytearray(content)
         # A start leaves the folder of copies untouched, so its time tells when a daemon last ran.
         with suppress(OSError), open(self._copy, "rb") as file:
-            is_as_long = os.fstat(file.fileno()).st_size == len(content or b"")
-            if is_as_long and file.read() == (content or b""):
+            if file.read() == (content or b""):
                 return
         try:
             replace_file(self._copy, content or b"", 0o600, sync=False)
