@@ -3,7 +3,6 @@
 import asyncio
 import fcntl
 import os
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -14,6 +13,7 @@ from msgspec import Struct
 from devwarden.proto import launch
 from devwarden.proto.messages import Unit
 from devwarden.supervisor.processes.forkserver import Forkserver, context
+from devwarden.supervisor.system.disk import SerialThread
 
 # The limit is for each unit, and counts stuck processes. Each holds a file lock, which a restart
 # cannot forget.
@@ -47,11 +47,10 @@ class Spawner:
         self._folder = os.path.join(run_dir, LOCKS)
         os.makedirs(self._folder, mode=0o700, exist_ok=True)
         # Starting a process waits for the forkserver, which the event loop must never do.
-        self._thread = ThreadPoolExecutor(1, "spawn")
+        self._thread = SerialThread("spawn")
 
     def spawn(self, unit: Unit) -> asyncio.Future[Child]:
-        loop = asyncio.get_running_loop()
-        return loop.run_in_executor(self._thread, self._start, unit, loop)
+        return self._thread.run(self._start, unit, asyncio.get_running_loop())
 
     def _start(self, unit: Unit, loop: asyncio.AbstractEventLoop) -> Child:
         with ExitStack() as theirs, ExitStack() as ours:
