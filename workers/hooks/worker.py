@@ -137,8 +137,8 @@ class HookWorker(Worker[HookSpec]):
         return Report(problems=problems, facts=(EventsDone(self._done),))
 
     def _start_next(self) -> None:
-        facts = (fact for fact in self.facts if isinstance(fact, DeviceEvents))
-        for serial, event in (each for fact in facts for each in fact.events):
+        waiting = self.fact(DeviceEvents, self.spec.name)
+        for serial, event in waiting.events if waiting else ():
             if serial > self._done:
                 try:
                     self._run = _Run(self, serial, event)
