@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.devices import Offer, Skipped
 from devwarden.proto.facts import Drained, KernelLog
+from devwarden.proto.grouping import grouped
 from devwarden.proto.kinds.rdma import RdmaSpec
 from devwarden.proto.messages import Host, Report, Unit
 from devwarden.proto.problems import of_kind
@@ -107,35 +108,21 @@ class AdapterScanner(Scanner[RdmaSpec]):
             if folder := paths.physical.removeprefix(self.tree.prefix):
                 folders = {folder, *self._functions.get(paths.adapter, ())}
                 self._functions[paths.adapter] = tuple(sorted(folders))
-        names: dict[str, list[str]] = {adapter: [] for adapter in self._functions}
-        for name, paths in located.items():
-            names.setdefault(paths.adapter, []).append(name)
-        # A card with no HCA is not remembered, since no pod can hide it.
-        pfs = {adapter: set(self._functions.get(adapter, ())) for adapter in names}
-        with_net = {paths.adapter for paths in cards}
-        for paths in cards:
-            names.setdefault(paths.adapter, [])
-            pfs.setdefault(paths.adapter, set()).add(paths.physical.removeprefix(self.tree.prefix))
-        units = [
-            Unit(
-                f"rdma/{adapter}",
-                "adapter.card:CardWorker",
-                AdapterSpec(
-                    adapter,
-                    tuple(hcas),
-                    tuple(sorted(pfs[adapter])),
-                    rules,
-                    host_use,
-                    adapter in with_net,
-                ),
-                needs=(Drained.topic_of(), KernelLog.topic_of()),
-                clears=True,
-                subject=", ".join(n for n in hcas if located[n].device == located[n].physical),
-            )
-            for adapter, hcas in sorted(names.items())
-        ]
+        hcas = grouped(located, lambda name: located[name].adapter)
+        net_pfs = grouped(cards, lambda paths: paths.adapter)
+        units = []
+        for adapter in sorted({*self._functions, *hcas, *net_pfs}):
+            names, pfs = tuple(hcas.get(adapter, ())), set(self._functions.get(adapter, ()))
+            # A card with no HCA is not remembered, since no pod can hide it.
+            for paths in net_pfs.get(adapter, ()):
+                pfs.add(paths.physical.removeprefix(self.tree.prefix))
+            with_net = adapter in net_pfs
+            spec = AdapterSpec(adapter, names, tuple(sorted(pfs)), rules, host_use, with_net)
+            subject = ", ".join(n for n in names if located[n].device == located[n].physical)
+            worker, needs = "adapter.card:CardWorker", (Drained.topic_of(), KernelLog.topic_of())
+            units.append(Unit(f"rdma/{adapter}", worker, spec, needs, subject=subject, clears=True))
         served = [rule for rule in rules if not rule.unserved]
-        if self.spec.configured or names:
+        if self.spec.configured or units:
             units += devinfo.units(served, self.spec.under_dra)
         left = (f"{rule.table.resource} {rule.unserved}" for rule in rules if rule.unserved)
         pools = rule_set.left_out.items()
