@@ -1,7 +1,6 @@
 """Finds the cards that the pools of network functions could select from."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache
 
 from devwarden.workers.adapter.function import FunctionPaths, paths_of
 from devwarden.workers.adapter.rules import Rule, selects_vendor
@@ -21,9 +20,7 @@ class CardFinder:
         self.selectable: tuple[str, ...] = ()
         self._followed = set(earlier)
         self._bus = pci.Bus(tree, 0, (NETWORK, ACCELERATOR))
-        self._rules: Sequence[Rule] = ()
         self._wanted: list[Rule] = []
-        self._is_wanted = cache(self._any_selects)
 
     def may_be_card(self, event: dict[str, str]) -> bool:
         """Return whether a uevent of the PCI bus could add or remove a card."""
@@ -36,10 +33,7 @@ class CardFinder:
         One that no pool wants any more is still returned, so that its worker says why its
         functions are left out. They would otherwise seem to have vanished.
         """
-        if rules is not self._rules:
-            self._rules = rules
-            self._wanted = [rule for rule in rules if not (rule.rdma or rule.unserved)]
-            self._is_wanted.cache_clear()
+        self._wanted = [rule for rule in rules if not (rule.rdma or rule.unserved)]
         found = self._bus.scan() if self._wanted else {}
         self.selectable = tuple(address for address, ids in found.items() if self._is_wanted(*ids))
         self._followed.update(self.selectable)
@@ -47,7 +41,7 @@ class CardFinder:
         found_paths = (paths_of(folder) for folder in folders if folder)
         return [paths for paths in found_paths if paths.function == paths.physical]
 
-    def _any_selects(self, pci_class: str, vendor: str) -> bool:
+    def _is_wanted(self, pci_class: str, vendor: str) -> bool:
         is_accelerator = pci_class.startswith(ACCELERATOR)
         # Some GPUs have the class of accelerators, so only a pool for those may bring a worker.
         alike = (r for r in self._wanted if (r.device_type == "accelerator") == is_accelerator)

@@ -110,7 +110,7 @@ class NetFunctions:
 
     def preview(self, selection: Selection, now: float, grace: float) -> tuple[Offer, ...]:
         """Return the devices, without reading the links."""
-        self._read(self._survey(selection), selection, now, grace)
+        self._read(selection, now, grace)
         self._describe()
         return self.offers
 
@@ -125,7 +125,7 @@ class NetFunctions:
             self._look_now = False
             for watch in watches:
                 watch.read(selection.link_rules, now)
-            self._read(self._survey(selection), selection, now, grace)
+            self._read(selection, now, grace)
         links = [watch.link for watch in watches]
         inputs = links, self._kernel.memo, self._missing, tuple(self._changing_until)
         if inputs == self._inputs:
@@ -134,12 +134,10 @@ class NetFunctions:
         self._inputs = inputs
         return True
 
-    def _survey(self, selection: Selection) -> Survey:
-        return Survey(self._tree, selection.rules, self._lister)
-
-    def _read(self, survey: Survey, selection: Selection, now: float, grace: float) -> None:
+    def _read(self, selection: Selection, now: float, grace: float) -> None:
         """Read the functions that are new or touched, and choose their pools."""
         self._list()
+        survey = Survey(self._tree, selection.rules, self._lister)
         touched, self._touched = self._touched, set()
         for device in touched:
             self._visit(survey, device, now, grace)
