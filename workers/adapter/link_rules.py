@@ -1,5 +1,6 @@
 """The link rules that apply to any port: flaps, the rate and the PCIe link's width."""
 
+import math
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -21,20 +22,23 @@ class PortHistory(Struct, frozen=True):
     # This says until when each counter's rule stays tripped.
     tripped: dict[str, float] = {}
 
+    @property
+    def held_until(self) -> float:
+        """Return when the hold of a link that was flapping ends, or infinity if none is running."""
+        return self.steady_since + self.hold if self.damped and self.active else math.inf
+
 
 def damp(
     last: PortHistory, active: bool, unseen_drops: int, rule: FlapRule, now: float
 ) -> PortHistory:
     """Update a port's flap damping. `unseen_drops` came and went between two probes."""
     fresh = 1 if last.active and not active else unseen_drops if last.active else 0
-    if not (fresh or last.drops or last.damped or active != last.active):
-        return last
     drops = (*(at for at in last.drops if at + rule.window > now), *[now] * min(fresh, rule.count))
     new = replace(last, active=active, drops=drops[-rule.count :])
     if last.damped:
         if active and (fresh or not last.active):
             return replace(new, steady_since=now)
-        if active and now >= last.steady_since + last.hold:
+        if active and now >= last.held_until:
             return replace(new, damped=False, drops=())
     elif len(drops) >= rule.count and rule.action != "off":
         relapse = last.hold and now < last.steady_since + last.hold + rule.max_hold

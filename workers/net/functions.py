@@ -66,7 +66,7 @@ class NetFunctions:
 
     @property
     def next_change(self) -> float:
-        holds = (watch.next_change for watch in self._links.values())
+        holds = (watch.link.history.held_until for watch in self._links.values())
         return min((*self._changing_until.values(), *holds), default=math.inf)
 
     @property

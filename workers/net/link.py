@@ -1,6 +1,5 @@
 """Reads and judges the link of one physical function, through which its VFs and SFs send."""
 
-import math
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -66,16 +65,8 @@ class LinkWatch:
         self._states: list[str] = []
         self._readings = 0
 
-    @property
-    def next_change(self) -> float:
-        """Return when the hold of a link that was flapping ends."""
-        history = self.link.history
-        return (
-            history.steady_since + history.hold if history.damped and history.active else math.inf
-        )
-
     def has_changed(self, now: float) -> bool:
-        return now >= self.next_change or self._read_states() != self._states
+        return now >= self.link.history.held_until or self._read_states() != self._states
 
     def read(self, rules: LinkRules, now: float) -> None:
         last, name = self.link, self._find_netdevs()

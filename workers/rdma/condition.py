@@ -63,7 +63,7 @@ def debounce(
 
 def with_uplink(uplink: Condition, own: Condition) -> Condition:
     """Combine a VF's condition with its PF's link, without which it reaches no other node."""
-    own = replace(own, rate=uplink.rate) if uplink.rate not in (0, own.rate) else own
+    own = replace(own, rate=uplink.rate or own.rate)
     # With some drivers a VF works on while its PF's netdev is down, and then its port says so.
     if not uplink.fault or (uplink.switched_off and own.ports):
         return own

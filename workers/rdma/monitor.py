@@ -99,7 +99,7 @@ class Monitor:
     def next_change(self, now: float) -> float:
         """Return when time alone could change the condition. Only a reading clears past times."""
         histories = self.histories.values()
-        holds = (h.steady_since + h.hold for h in histories if h.damped and h.active)
+        holds = (h.held_until for h in histories)
         windows = (at for h in histories for at in h.tripped.values())
         return min((at for at in (*holds, *windows) if at > now), default=math.inf)
 
@@ -164,9 +164,7 @@ class Monitor:
             if name == "link_downed" and before:
                 drops = max(value - before.value, 0)
         history = damp(last, port.state == ACTIVE, drops, table.link.flaps, now)
-        if tripped != history.tripped:
-            history = replace(history, tripped=tripped)
-        self.histories[str(port.number)] = history
+        self.histories[str(port.number)] = replace(history, tripped=tripped)
 
     def _judge(self, table: Rdma, method: str) -> Condition:
         faults, warnings, good = [], [], []

@@ -53,8 +53,6 @@ class Port(Struct, frozen=True):
 
 
 def counter_rules(rules: LinkRules) -> dict[str, Threshold]:
-    if not rules.counters:
-        return DEFAULT_COUNTERS
     merged = dict(DEFAULT_COUNTERS)
     for name, rule in rules.counters.items():
         usual = merged.get(name) or Threshold()
