@@ -1,13 +1,11 @@
 """RoCE v2 GIDs: the addresses of a port, which the kernel derives from its netdevs' addresses."""
 
 from collections.abc import Collection, Iterable, Iterator
-from socket import AF_INET, AF_INET6, inet_ntop
+from ipaddress import IPv6Address
 
 from msgspec import Struct
 
 from devwarden.workers.host import netdevs, sysfs
-
-_IPV4_MAPPED = bytes(10) + b"\xff\xff"
 
 
 class Gid(Struct, frozen=True):
@@ -34,10 +32,8 @@ def read(tree: sysfs.Tree, folder: str, port: int, indexes: Iterable[int]) -> It
             continue
         netdev = sysfs.read(f"{folder}/gid_attrs/ndevs/{index}")
         if netdev and tree.exists(f"{netdevs.CLASS}/{netdev}"):
-            raw = bytes.fromhex(digits)
-            mapped = raw.startswith(_IPV4_MAPPED)
-            address = inet_ntop(AF_INET, raw[12:]) if mapped else inet_ntop(AF_INET6, raw)
-            yield Gid(port, index, address, netdev)
+            address = IPv6Address(bytes.fromhex(digits))
+            yield Gid(port, index, str(address.ipv4_mapped or address), netdev)
 
 
 def common_index(gids: Collection[Gid], ports: Iterable[int], own: Collection[str]) -> int | None:
