@@ -10,6 +10,7 @@ from devwarden.proto.devices import Skipped
 from devwarden.proto.problems import Problem
 from devwarden.workers.host import capture, sysfs
 
+DEVICES = "/sys/bus/pci/devices"
 NO_DRIVER = "no driver is bound to it; see the kernel log"
 MELLANOX = "15b3"
 _DISPLAY_CLASS = "03"
@@ -32,7 +33,7 @@ class Bus:
     ) -> None:
         """Each of `classes` is the start of a PCI class."""
         self._classes = classes
-        self.folder = tree.path("/sys/bus/pci/devices")
+        self.folder = tree.path(DEVICES)
         self._period, self._list_at = _RELIST * interval, 0.0
         # This maps address and inode to class and vendor, or to None for a VF or another class.
         self._known: dict[tuple[str, int], tuple[str, str] | None] = {}
@@ -113,7 +114,7 @@ def off_the_bus(function: str) -> bool:
 
 def dma_functions(tree: sysfs.Tree) -> list[str]:
     """Return the resolved folders of the DMA functions that ConnectX cards have on Grace."""
-    folder = tree.path("/sys/bus/pci/devices")
+    folder = tree.path(DEVICES)
     # Each is alone behind its bridge, which spares a look at most VFs.
     firsts = (f"{folder}/{name}" for name in sysfs.names(folder) if name.endswith(":00.0"))
     found = (each for each in firsts if sysfs.hex_id(f"{each}/device") == _CONNECTX_DMA)

@@ -10,10 +10,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from devwarden.proto.repair_orders import State, Target
 from devwarden.proto.text import printable
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import pci, sysfs
 from devwarden.workers.runtime import process
 
-PCI_DEVICES = "/sys/bus/pci/devices"
 # This many bytes at the end of a command's output are kept, and that many characters quoted.
 _OUTPUT_TAIL, _QUOTED = 4096, 400
 
@@ -107,7 +106,7 @@ class Repairer:
 
     def function(self, address: str = "") -> str:
         """Return the folder of the device's PCI function, or of another."""
-        return self.tree.path(f"{PCI_DEVICES}/{address or self.address}")
+        return self.tree.path(f"{pci.DEVICES}/{address or self.address}")
 
     def tool(self, name: str, *more_folders: str) -> str:
         """Find a vendor's tool beneath the host root, so a made-up host resets no real card."""

@@ -6,7 +6,6 @@ from devwarden.workers.adapter.function import FunctionPaths, paths_of
 from devwarden.workers.adapter.rules import Rule, selects_vendor
 from devwarden.workers.host import pci, sysfs
 
-BUS = "/sys/bus/pci/devices"
 # These are the first two digits of a PCI class.
 NETWORK, ACCELERATOR = "02", "12"
 

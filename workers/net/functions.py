@@ -11,10 +11,9 @@ from devwarden.workers.adapter import pools
 from devwarden.workers.adapter.function import with_vfs_and_sfs
 from devwarden.workers.adapter.link_rules import PortHistory
 from devwarden.workers.adapter.round_robin import RoundRobin
-from devwarden.workers.host import netdevs, sysfs
+from devwarden.workers.host import netdevs, pci, sysfs
 from devwarden.workers.host.kernel_faults import KernelFaults
 from devwarden.workers.net import offers
-from devwarden.workers.net.bus import BUS
 from devwarden.workers.net.link import Link, LinkWatch
 from devwarden.workers.net.selection import Choice, Selection
 from devwarden.workers.net.survey import NetFunction, Survey
@@ -154,7 +153,7 @@ class NetFunctions:
 
         def member(address: str) -> NetFunction | None:
             # Each member must be judged as it judges itself, with what is remembered of it.
-            device = sysfs.link_target(self._tree.path(f"{BUS}/{address}"))
+            device = sysfs.link_target(self._tree.path(f"{pci.DEVICES}/{address}"))
             return self.known.get(device) or survey.describe(device, None)
 
         for device in touched & self.known.keys():

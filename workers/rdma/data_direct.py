@@ -4,9 +4,9 @@ The card's ports lie under another root complex than that GPU, and the DMA funct
 All functions of one card have the same value under the keyword V3 in their VPD.
 """
 
-import os
 from collections.abc import Iterable
 
+from devwarden.workers.adapter.function import paths_of
 from devwarden.workers.host import pci, sysfs
 from devwarden.workers.rdma.hca import Hca
 
@@ -24,15 +24,12 @@ def dma_paths(
     paths = dict(known)
     for hca in hcas:
         if hca.vendor == pci.MELLANOX and hca.pf_pci not in paths:
-            function = sysfs.pci_function(tree.path(hca.device))
-            paths[hca.pf_pci] = _find(tree, sysfs.link_target(f"{function}/physfn") or function)
+            paths[hca.pf_pci] = _find(tree, paths_of(tree.path(hca.device)).physical)
     return paths
 
 
 def _find(tree: sysfs.Tree, pf: str) -> tuple[str, ...]:
-    functions = (
-        pci.dma_functions(tree) if sysfs.hex_id(os.path.join(pf, "device")) in _CARDS else []
-    )
+    functions = pci.dma_functions(tree) if sysfs.hex_id(f"{pf}/device") in _CARDS else []
     if not (card := functions and pci.vpd_value(pf, b"V3")):
         return ()
     return sysfs.pcie_path(next((f for f in functions if pci.vpd_value(f, b"V3") == card), ""))

@@ -92,7 +92,7 @@ class AmdScanner(Scanner[AmdSpec]):
         bound = sysfs.names(self.tree.path(f"/sys/bus/pci/drivers/{DRIVER}"))
         on_bus = (address for address, _ in self._bus.gpus(VENDOR))
         addresses = sorted({*filter(sysfs.PCI_ADDRESS.fullmatch, bound), *on_bus, *self._found})
-        links = {each: self.tree.path(f"/sys/bus/pci/devices/{each}") for each in addresses}
+        links = {each: f"{self._bus.folder}/{each}" for each in addresses}
         cards = {each: folder for each, link in links.items() if (folder := sysfs.follow(link))}
         self._found = list(cards)
         return cards

@@ -99,7 +99,7 @@ class CardMonitor:
         )
 
     def sysfs_folder(self, card: Identity) -> str:
-        return self._worker.tree.path(f"/sys/bus/pci/devices/{card.address}")
+        return self._worker.tree.path(f"{pci.DEVICES}/{card.address}")
 
     def function(self, card: Identity) -> str:
         """Return the card's resolved folder, whose path has the bridges above it."""

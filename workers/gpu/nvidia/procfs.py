@@ -21,13 +21,9 @@ def needs_fabric_manager(tree: sysfs.Tree) -> bool:
         return False
     if sysfs.names(tree.path(f"{_DRIVER}-nvswitch/devices")):
         return True
-    bus = tree.path("/sys/bus/pci/devices")
-    return any(
-        sysfs.hex_id(f"{bus}/{name}/class").startswith(_OTHER_BRIDGE)
-        and sysfs.hex_id(f"{bus}/{name}/vendor") == "10de"
-        and not pci.reserved(f"{bus}/{name}")
-        for name in sysfs.names(bus)
-    )
+    bus = pci.Bus(tree, 0, (_OTHER_BRIDGE,))
+    switches = (address for address, (_, vendor) in bus.scan().items() if vendor == "10de")
+    return any(not pci.reserved(f"{bus.folder}/{address}") for address in switches)
 
 
 def identity(tree: sysfs.Tree, address: str) -> Identity:
