@@ -2,6 +2,7 @@
 
 import os
 import stat
+import time
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -92,6 +93,11 @@ def recorded(question: str, read: Callable[[], T]) -> T:
     if recorder:
         recorder.answer(question, answer)
     return answer
+
+
+def now() -> float:
+    """Return the monotonic time, which in the replay of a report is the node's."""
+    return recorded("clock", time.monotonic)
 
 
 def _read_answers(path: str) -> dict[str, Any]:

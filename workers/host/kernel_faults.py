@@ -86,7 +86,8 @@ class KernelFaults:
         The arguments are the resolved folders of the card's physical functions, and of its VFs.
         A line is old if it came before `since`, when the card was first watched.
         """
-        log, now = self._latest(), time.monotonic()
+        log = self._worker.await_fact(KernelLog, self._wait)
+        self._wait, now = 0.0, time.monotonic()
         if log is self._log and now < self._look_at:
             return
         self._log = log
@@ -133,10 +134,6 @@ class KernelFaults:
         failures = tuple(event for event in self.memo.failures if event.address not in path)
         recent = tuple(event for event in self.memo.recent if event.address not in path)
         self.memo = replace(self.memo, seen=self._seen, failures=failures, recent=recent)
-
-    def _latest(self) -> KernelLog | None:
-        seconds, self._wait = self._wait, 0.0
-        return self._worker.await_fact(KernelLog, seconds)
 
     def _take(self, event: KernelEvent, related: set[str]) -> None:
         """Apply one event. `related` are the addresses above and below its own."""

@@ -1,7 +1,6 @@
 """The worker of one AMD GPU, whose partitions ride with it."""
 
 import math
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -30,11 +29,6 @@ _CHANGE_TAKES = 60
 _CHANGING = HealthFinding("fail", "its partitions are being changed", "wait")
 _DIVIDED = "it is divided into partitions, which are offered in its place"
 _UNRETIRED = "its driver lists bad pages of memory that it has not retired"
-
-
-def _now() -> float:
-    """Return the time, which in the replay of a report is the node's."""
-    return capture.recorded("clock", time.monotonic)
 
 
 class Memo(Struct, frozen=True):
@@ -77,7 +71,7 @@ class AmdCardWorker(Worker[CardSpec]):
     def answer(self, ask: Ask) -> None:
         """Clear what the log and the counters have said. Whatever the probe still finds stays."""
         self._follow_driver()
-        if not (refusal := self._incidents.clear(self.spec.table.rules, _now())):
+        if not (refusal := self._incidents.clear(self.spec.table.rules, capture.now())):
             self._kernel.clear(self.spec.function)
         self.answers.append(Answer(ask.serial, refusal=refusal))
 
@@ -97,7 +91,7 @@ class AmdCardWorker(Worker[CardSpec]):
 
     def _read_card(self) -> None:
         """Read the hardware, unless it sleeps or is being reset or changed."""
-        function, now = self.spec.function, _now()
+        function, now = self.spec.function, capture.now()
         is_up = self._watch.is_current and not pci.asleep(function)
         serial = vitals.serial(function) if is_up else ""
         self._serial = serial or self._serial
@@ -162,7 +156,7 @@ class AmdCardWorker(Worker[CardSpec]):
 
     def _findings(self) -> Iterator[HealthFinding]:
         """Yield what holds for all of the card's partitions."""
-        function, rules, now = self.spec.function, self.spec.table.rules, _now()
+        function, rules, now = self.spec.function, self.spec.table.rules, capture.now()
         if not sysfs.is_folder(function):
             yield HealthFinding("fail", "gone from the PCI bus", useless=True)
             return

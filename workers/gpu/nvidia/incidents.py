@@ -21,10 +21,6 @@ _RESET_FABRIC = (
 )
 
 
-def _now() -> float:
-    return capture.recorded("clock", time.monotonic)
-
-
 class Incidents:
     def __init__(self, table: Nvidia, memo: Memo) -> None:
         self.table = table
@@ -45,7 +41,8 @@ class Incidents:
         self, spared: Collection[int] = (), *, before_ampere: bool = False, repairs: bool = False
     ) -> Iterator[HealthFinding]:
         """Yield the faults and the warnings. XIDs of the `spared` GPU instances do not count."""
-        now, records = _now(), tuple(entry for entry in self.xids if entry.instance not in spared)
+        now = capture.now()
+        records = tuple(entry for entry in self.xids if entry.instance not in spared)
         yield xids.fault(records, self.table, now, before_ampere=before_ampere, repairs=repairs)
         yield from (HealthFinding("warn", text) for text in xids.warnings(records, self.table, now))
         yield self.losses.fault(self.table.xid_hold, now)
@@ -62,7 +59,7 @@ class Incidents:
         self._from_nvml[xid] += 1
         before = len(self.xids), health.summed(self.findings())
         if xids.counts(xid, self.table):
-            self.xids = xids.record(self.xids, xid, instance, self.table, _now())
+            self.xids = xids.record(self.xids, xid, instance, self.table, capture.now())
         return (len(self.xids), health.summed(self.findings())) != before
 
     def hear_line(self, line: KernelEvent, instance: int | None, reading: CardReading) -> None:
@@ -77,7 +74,7 @@ class Incidents:
         if not line.old or (reading.needs_reset and (by_subcode or xid in self.table.fatal_xids)):
             self.xids = xids.record(self.xids, xid, instance, self.table, line.time, by_subcode)
         if line.old:
-            self.xids = xids.prune(self.xids, reading, self.table, _now())
+            self.xids = xids.prune(self.xids, reading, self.table, capture.now())
 
     def hear_sxid(self, line: KernelEvent) -> None:
         dealt_with = line.old or line.time < self.reset_at
@@ -85,11 +82,11 @@ class Incidents:
             self.sxids[line.code] = float(math.ceil(line.time))
 
     def note_loss(self) -> None:
-        self.losses = self.losses.after_loss(_now())
+        self.losses = self.losses.after_loss(capture.now())
 
     def note_reading(self, reading: CardReading, *, answered: bool) -> None:
         """Take a probe's result. The card has not `answered` if NVML failed on it."""
-        now = _now()
+        now = capture.now()
         if answered:
             self.losses = self.losses.after_good_probe(now)
         self._needed_reset |= reading.needs_reset
@@ -98,7 +95,7 @@ class Incidents:
         self.xids = xids.prune(self.xids, reading, self.table, now)
 
     def expire_sxids(self) -> None:
-        now, off = _now(), self.table.disables("all", "xids")
+        now, off = capture.now(), self.table.disables("all", "xids")
         self.sxids = {
             code: at
             for code, at in self.sxids.items()
@@ -112,7 +109,7 @@ class Incidents:
     def note_reset(self, spared: Collection[int] = ()) -> None:
         """Forget all that a reset ends. That does not include how often the card was lost."""
         self.xids = tuple(entry for entry in self.xids if entry.instance in spared)
-        self.sxids, self.reset_at = {}, _now()
+        self.sxids, self.reset_at = {}, capture.now()
 
     def clear(self, spared: Collection[int] = ()) -> None:
         self.note_reset(spared)
