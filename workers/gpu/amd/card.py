@@ -15,8 +15,7 @@ from devwarden.workers.gpu.amd import kfd, offers, vitals
 from devwarden.workers.gpu.amd.incidents import OFF_THE_BUS, IncidentMemo, Incidents
 from devwarden.workers.gpu.amd.layout import Layout, LayoutWatch
 from devwarden.workers.gpu.amd.offers import CardSpec
-from devwarden.workers.gpu.amd.samples import samples
-from devwarden.workers.host import capture, events, pci, sysfs
+from devwarden.workers.host import capture, events, gpu_metrics, pci, sysfs
 from devwarden.workers.host.kernel_faults import KernelFaults, KernelMemo
 from devwarden.workers.runtime import health
 from devwarden.workers.runtime.base import Worker, recall
@@ -76,9 +75,16 @@ class AmdCardWorker(Worker[CardSpec]):
         self.answers.append(Answer(ask.serial, refusal=refusal))
 
     def samples(self) -> tuple[Sample, ...]:
+        """Return the card's metrics. The metrics worker adds the pods that hold it or its parts."""
         on = {"device": self._layout().name, "uuid": self.spec.address}
+        found = list(gpu_metrics.gauges(on, self._gauges))
+        if self._errors:
+            uncorrected, corrected = map(sum, zip(*self._errors.values(), strict=True))
+            found += gpu_metrics.ecc_errors(on, corrected, uncorrected)
+        for state, n in self._pages.items():
+            found.append(Sample("gpu_bad_pages", "Bad pages of memory", on | {"state": state}, n))
         resets = self._incidents.memo.resets
-        return tuple(samples(on, self._gauges, self._errors.values(), self._pages, resets))
+        return *found, Sample("gpu_resets_total", "Resets that the driver has logged", on, resets)
 
     def _follow_driver(self) -> None:
         """Take in what needs no word with the hardware."""
