@@ -98,33 +98,29 @@ class VolcanoDelegate(Delegate):
     async def answer(self, ask: Ask) -> Answer:
         admission = ask.question
         assert isinstance(admission, Admission)
-        count = admission.count
         until = min(ask.expires - 1, time.monotonic() + RETRY_FOR)
         gpus = self._gpus or Gpus(self.resource, self.table.memory_factor, ())
         decide = self._advise if admission.dry_run else self._assign
         try:
-            indices = await decide(count, admission, gpus, until)
+            indices = await decide(admission, gpus, until)
         except Refusal as refusal:
             if not admission.dry_run:
                 self._end_admission()
             return Answer(ask.serial, refusal=str(refusal))
         keys = tuple(gpus.by_index[index].key for index in indices)
-        return Answer(ask.serial, keys, Grant(env={VOLCANO_ALLOCATED: str(count * gpus.factor)}))
+        grant = Grant(env={VOLCANO_ALLOCATED: str(admission.count * gpus.factor)})
+        return Answer(ask.serial, keys, grant)
 
-    async def _advise(
-        self, count: int, admission: Admission, gpus: Gpus, until: float
-    ) -> tuple[int, ...]:
+    async def _advise(self, admission: Admission, gpus: Gpus, until: float) -> tuple[int, ...]:
         """Return the cards that `_assign` will choose, and change nothing."""
         until = min(until, time.monotonic() + REJECTION_DELAY + LISTING_LIFE)
-        pod, present, objects = await self._find(count, admission, gpus, until)
+        pod, present, objects = await self._find(admission, gpus, until)
         self._listed = objects, time.monotonic() + LISTING_LIFE
         return pod.next_cards(cards.choose(pod, present, gpus, self._refused), gpus)
 
-    async def _assign(
-        self, count: int, admission: Admission, gpus: Gpus, until: float
-    ) -> tuple[int, ...]:
+    async def _assign(self, admission: Admission, gpus: Gpus, until: float) -> tuple[int, ...]:
         """Return the cards of the container that is being admitted, once its pod is annotated."""
-        pod, present, _ = await self._find(count, admission, gpus, until)
+        pod, present, _ = await self._find(admission, gpus, until)
         self._heard_before = admission.pods or self._heard_before
         try:
             chosen = cards.choose(pod, present, gpus, self._refused)
@@ -146,7 +142,7 @@ class VolcanoDelegate(Delegate):
         return pod.next_cards(chosen, gpus)
 
     async def _find(
-        self, count: int, admission: Admission, gpus: Gpus, until: float
+        self, admission: Admission, gpus: Gpus, until: float
     ) -> tuple[Pod, list[Pod], list[Object]]:
         """Return the pod that is being admitted, all pods with GPUs, and the server's own list."""
         (objects, usable_until), self._listed = self._listed, ([], 0.0)
@@ -157,11 +153,12 @@ class VolcanoDelegate(Delegate):
             present = pods.read(objects, admission.holdings, gpus)
             self._refused &= {pod.uid for pod in present}
             found = matching.candidates(
-                present, count, admission.pods, self._refused, self._heard_before
+                present, admission.count, admission.pods, self._refused, self._heard_before
             )
             if not found:
+                wanted = f"{admission.count} of {self.resource}"
                 raise Refusal(
-                    f"no Pending pod on node {self.api.name} awaits {count} of {self.resource}; "
+                    f"no Pending pod on node {self.api.name} awaits {wanted}; "
                     "with a kubeconfig, only pods that Volcano has scheduled are served"
                 )
             # If several of the kubelet's pods match, it has just rejected some of them.
