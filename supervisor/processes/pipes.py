@@ -23,7 +23,8 @@ _ONCE = select.EPOLLIN | select.EPOLLONESHOT
 class Inbox:
     """The inbox watches the pipes from all workers, which poll and speak at the same moment.
 
-    Their heartbeats then cost the supervisor few wake-ups.
+    Their heartbeats then cost the supervisor few wake-ups. With one wake-up for each, idle CPU
+    is over its limit in `make bench`.
     """
 
     def __init__(self) -> None:
