@@ -67,10 +67,9 @@ class Worker(Generic[Spec]):
         """Return measurements. This is called after each probe while metrics are on."""
         return ()
 
-    def answer(self, ask: Ask) -> Answer | None:
-        """Return None to answer later, through `send` or `answers`."""
+    def answer(self, ask: Ask) -> None:
+        """Take a question. Its answer goes out through `send`, or through `answers`."""
         self.asks.append(ask)
-        return None
 
     def fact(self, kind: type[F], subject: str = "") -> F | None:
         """Return the fact, or None until somebody has published it."""

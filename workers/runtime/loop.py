@@ -94,8 +94,8 @@ class Loop:
                 worker.reconfigure(msgspec.convert(message.spec, worker.spec_type))
             elif isinstance(message, Facts):
                 worker.facts = message.facts
-            elif isinstance(message, Ask) and (answer := worker.answer(message)):
-                self._link.send(answer)
+            elif isinstance(message, Ask):
+                worker.answer(message)
         return bool(messages)
 
     def _probe(self) -> None:

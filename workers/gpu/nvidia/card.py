@@ -130,13 +130,14 @@ class NvidiaCardWorker(Worker[CardSpec]):
     def samples(self) -> tuple[Sample, ...]:
         return tuple(samples(self._monitor))
 
-    def answer(self, ask: Ask) -> Answer:
+    def answer(self, ask: Ask) -> None:
         """Probe before an undrain, since nothing is known of the card since the drain."""
         assert isinstance(ask.question, Reprobe)
-        if not ask.question.clear:
+        if key := ask.question.clear:
+            self.send(Answer(ask.serial, refusal=self._monitor.clear(key)))
+        else:
             self._monitor.look_afresh()
-            return Answer(ask.serial)
-        return Answer(ask.serial, refusal=self._monitor.clear(ask.question.clear))
+            self.send(Answer(ask.serial))
 
     def wait(self) -> None:
         """Wait for NVML's events and for the pipe in turn, as NVML has no descriptor to poll."""
