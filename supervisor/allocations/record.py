@@ -17,6 +17,7 @@ from typing import assert_never
 
 from msgspec.structs import replace
 
+from devwarden.proto.grouping import grouped
 from devwarden.supervisor.allocations import events
 from devwarden.supervisor.allocations.allocation import Allocation, Key, nodes_at_start
 from devwarden.supervisor.allocations.claim import Claim
@@ -284,13 +285,11 @@ class Allocations:
     def _add_unknown(self, pods: events.PodList) -> None:
         """Add what only PodResources knows, as when the checkpoint cannot be read."""
         known, kubelet = self._in(State.HELD, State.UNLISTED).values(), self._kubelet.identity
-        own: dict[tuple[str, str], list[tuple[str, ...]]] = {}
-        for each in known:
-            own.setdefault((each.resource, each.pod), []).append(each.ids)
+        own = grouped(known, lambda each: (each.resource, each.pod))
         last, self._explained = self._explained, {}
         for resource, by_pod in pods.ids.items():
             for pod, ids in by_pod.items():
-                inputs = ids, own.get((resource, pod), [])
+                inputs = ids, [each.ids for each in own.get((resource, pod), ())]
                 if last.get((resource, pod)) == inputs or not ids.difference(*inputs[1]):
                     self._explained[resource, pod] = inputs
                 elif rest := ids.difference(*(a.id_set for a in known if a.resource == resource)):

@@ -22,7 +22,7 @@ def findings(tree: sysfs.Tree) -> Iterator[Finding]:
     nvidia = sysfs.names(tree.path("/proc/driver/nvidia/gpus"))
     amd = filter(sysfs.PCI_ADDRESS.fullmatch, sysfs.names(tree.path("/sys/bus/pci/drivers/amdgpu")))
     addresses = [*nvidia, *amd]
-    gpus = [sysfs.follow(tree.path(f"/sys/bus/pci/devices/{each}")) for each in addresses]
+    gpus = [sysfs.follow(tree.path(f"{pci.DEVICES}/{each}")) for each in addresses]
     folder = tree.path("/sys/class/infiniband")
     devices = (sysfs.follow(f"{folder}/{name}/device") for name in sysfs.names(folder))
     hcas = {function for function in map(sysfs.pci_function, devices) if function}

@@ -9,10 +9,9 @@ from devwarden.proto.grouping import grouped
 from devwarden.proto.isolation import Order
 from devwarden.proto.text import printable
 from devwarden.workers.cpu.isolation.plan import Cpus
-from devwarden.workers.host import sysfs
+from devwarden.workers.host import pci, sysfs
 from devwarden.workers.host.sysfs import Tree
 
-_FUNCTIONS = "/sys/bus/pci/devices"
 # A move is an IRQ's number, the CPUs that it was on, and those that it is on now.
 Move = tuple[int, Cpus, Cpus]
 
@@ -25,7 +24,7 @@ def _handlers(tree: Tree, irq: int) -> list[str]:
 
 def _of_function(tree: Tree, address: str) -> list[int]:
     """Return a PCI function's IRQs, whichever driver has them, also if that is vfio-pci."""
-    folder = tree.path(f"{_FUNCTIONS}/{address}")
+    folder = tree.path(f"{pci.DEVICES}/{address}")
     if vectors := sysfs.names(f"{folder}/msi_irqs"):
         return list(map(int, vectors))
     # Several devices can share a legacy line.
@@ -50,7 +49,7 @@ def exempt(tree: Tree, patterns: Collection[str], irqs: Iterable[int]) -> set[in
     if not patterns:
         return set()
     addresses = (
-        a for a in sysfs.names(tree.path(_FUNCTIONS)) if matches(a, a.removeprefix("0000:"))
+        a for a in sysfs.names(tree.path(pci.DEVICES)) if matches(a, a.removeprefix("0000:"))
     )
     by_address = {irq for address in addresses for irq in _of_function(tree, address)}
     return {irq for irq in irqs if irq in by_address or matches(str(irq), *_handlers(tree, irq))}
