@@ -274,6 +274,16 @@ def test_a_container_can_restart_on_its_own_card_and_on_no_other(daemon, cluster
     wait_for(lambda: cluster.given("job") == after, "the spec of a card that is left out")
 
 
+def test_a_card_that_is_left_out_and_then_goes_loses_its_nodes(daemon, cluster, host, served):
+    """Neither the claim nor any served device changes as it goes."""
+    before = cluster.start("job", hca=A)
+    restart(daemon, 'rdma.exclude.names = "mlx5_0"\n' + cluster.config(HCA))
+    cluster.expect(B)
+    assert cluster.prepare("job") == "" and cluster.given("job") == before
+    host.remove_hca("mlx5_0")
+    wait_for(lambda: cluster.given("job") is None, "its former node to be taken away")
+
+
 def test_a_move_does_not_make_a_resource_short_of_what_is_expected(daemon, cluster, kubelet):
     daemon.start(f"rdma.expected = 2\n{cluster.config()}")
     kubelet.expect(HCA, ["mlx5_0", "mlx5_1"])
