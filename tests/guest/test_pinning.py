@@ -278,15 +278,27 @@ def test_a_container_that_started_without_devwarden_is_reconciled(guest: Guest, 
     wait_pinning(guest)
 
 
+def restart_containerd(guest: Guest) -> bool:
+    """Return whether it has found its pods again.
+
+    It allows each a fixed 10 s, which an emulated CPU can lose. It then calls the pod's sandbox
+    not ready, and the kubelet makes all the pod's containers anew.
+    """
+    guest.sh("systemctl stop containerd")
+    guest.wait_for(lambda: "waiting" in worker(guest)["note"], "the worker to miss the runtime")
+    guest.sh("systemctl start containerd")
+    wait_pinning(guest)
+    run = guest.unit("InvocationID", "containerd")
+    log = guest.sh(f"journalctl --sync; journalctl _SYSTEMD_INVOCATION_ID={run}")
+    return not re.search("Failed to load (sandbox|container)", log)
+
+
 def test_a_restarted_container_is_pinned_after_a_restart_of_containerd(guest: Guest, boxes: Boxes):
     # Frozen, the kubelet cannot act on the outage. Restarted, it could reject the pod.
     kubelet = guest.unit("MainPID", "kubelet")
     guest.sh(f"kill -STOP {kubelet}")
     try:
-        guest.sh("systemctl stop containerd")
-        guest.wait_for(lambda: "waiting" in worker(guest)["note"], "the worker to miss the runtime")
-        guest.sh("systemctl start containerd")
-        wait_pinning(guest)
+        assert restart_containerd(guest) or restart_containerd(guest)
     finally:
         guest.sh(f"systemctl start containerd; kill -CONT {kubelet}")
     assert boxes.cpus() == boxes.wanted
