@@ -334,9 +334,11 @@ class Skipped(Struct, frozen=True):
     # `Device` explains these two. One that has `failed` and names no remedy is to be inspected.
     remedy: Literal[Remedy, ""] = ""
     useless: bool = False
+    # It is found only as this kind of device. One of another kind with its key has still gone.
+    only_as: str = ""
 
 
-_DOMAIN = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _NAME = re.compile(r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?")
 
 
@@ -345,7 +347,7 @@ def check_resource_name(resource: str) -> None:
     domain, slash, name = resource.partition("/")
     if not slash:
         wrong = "write it as domain/name, such as example.com/rdma"
-    elif len(domain) > 244 or not _DOMAIN.fullmatch(domain):
+    elif len(domain) > 244 or not DNS_NAME.fullmatch(domain):
         wrong = "the domain must be a lower-case DNS name of at most 244 characters"
     elif domain.endswith("kubernetes.io") or domain.startswith("requests."):
         wrong = "Kubernetes reserves that domain; use your own"

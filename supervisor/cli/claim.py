@@ -11,7 +11,7 @@ import yaml
 
 from devwarden.proto import control
 from devwarden.proto.claims import CAPACITY, DRIVER, MAX_CLAIMED, CpuOffer
-from devwarden.proto.devices import ROLES, ResourceId, Role
+from devwarden.proto.devices import DNS_NAME, ROLES, ResourceId, Role
 from devwarden.proto.grouping import grouped
 from devwarden.proto.kinds import dra_role
 from devwarden.proto.status import DeviceStatus, Status
@@ -213,6 +213,9 @@ def main(flags: dict[str, Any]) -> int:
     gpus, cpus = flags["gpus"], flags["cpus"]
     if not (gpus or cpus):
         raise CommandError("say what the job needs, with --gpus and --cpus")
+    name = flags["name"] or f"gpus-{gpus}-cpus-{cpus}"
+    if len(name) > 253 or not DNS_NAME.fullmatch(name):
+        raise CommandError(f"--name: {name[:60]!r} is not a lower-case DNS name, such as my-job")
     # Only the daemon knows whether the API server takes amounts.
     status = control.ask(run_dir(flags), control.Request("status"))
     wanted = devices(status, gpus, cpus, with_hcas=not flags["no_hcas"])
@@ -222,7 +225,7 @@ def main(flags: dict[str, Any]) -> int:
     template = {
         "apiVersion": "resource.k8s.io/v1",
         "kind": "ResourceClaimTemplate",
-        "metadata": {"name": flags["name"] or f"gpus-{gpus}-cpus-{cpus}"},
+        "metadata": {"name": name},
         "spec": {"spec": {"devices": wanted}},
     }
     print(yaml.safe_dump(template, sort_keys=False, default_flow_style=None, width=120), end="")

@@ -156,12 +156,13 @@ class Conditions(Struct, dict=True):
     ) -> Condition:
         faulty = [record for record in records if record.verdict.fault]
         device, resource = records[0].device, self._resources[resources[0]].resource
-        card, meant = device.part_of or device.location.parent, all(map(self._is_meant, faulty))
+        kind, card = resource.kind, device.part_of or device.location.parent
+        meant = all(self._is_meant(kind, record) for record in faulty)
         # Only its card tells a part that has gone with it from one that has not been made again.
         is_there = records[0].gone_at is None
-        prognoses = (self._of_fault(resource.kind, record) for record in records)
+        prognoses = (self._of_fault(kind, record) for record in records)
         remedies: list[Remedy] = [each.remedy for each in prognoses if each.remedy]
-        is_expected = (not card or self._sources.names(card)) if is_there else not meant
+        is_expected = (not card or self._sources.names(kind, card)) if is_there else not meant
         return Condition(
             device.key,
             resources,
@@ -171,7 +172,7 @@ class Conditions(Struct, dict=True):
             meant=meant,
             unplugged=bool(faulty)
             and all(r.device.unplugged and r.verdict.fault == r.device.fault for r in faulty),
-            kind=resource.kind if resource.hotplug and is_expected else "",
+            kind=kind if resource.hotplug and is_expected else "",
             address=device.attributes.pci_address,
             card=card,
             remedy=max(remedies, key=REMEDIES.index) if remedies else "",
@@ -185,11 +186,12 @@ class Conditions(Struct, dict=True):
             return _of_broken(card)
         # It may only be hidden from us, or a new worker may have yet to find it again.
         is_lost = self._sources.lacks(kind, Share(device.key, part_of=device.part_of))
-        return Prognosis("inspect", is_lost and not self._sources.names(address))
+        return Prognosis("inspect", is_lost and not self._sources.names(kind, address))
 
-    def _is_meant(self, record: DeviceRecord) -> bool:
+    def _is_meant(self, kind: str, record: DeviceRecord) -> bool:
         device = record.device
         if record.gone_at is None:
             return device.set_aside and record.verdict.fault == device.fault
         parent = device.location.parent
-        return bool(parent and self._sources.names(parent) and not self._holders([device.key]))
+        has_parent = bool(parent) and self._sources.names(kind, parent)
+        return has_parent and not self._holders([device.key])

@@ -5,6 +5,7 @@ A refresh looks only at the devices that something has happened to.
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -146,6 +147,10 @@ class Inventory:
         self.conditions.changed.update(key for _, key in self._gone)
         for resource_id in old.offer_of | new.offer_of:
             self._take_offer(unit, resource_id, now)
+        # A first report can be the same as the preview, and still ends the doubt about each device.
+        if new.starting != old.starting:
+            offers = new.offer_of.items()
+            self._changed_devices.update((r, d.key) for r, offer in offers for d in offer.devices)
 
     def remove_unit(self, unit: str, now: float) -> None:
         if old := self.sources.by_unit.get(unit):
@@ -310,8 +315,9 @@ class Inventory:
 
     def _lose_device(self, resource: ResourceRecord, key: str, now: float) -> None:
         # Two workers can have one card for a moment, when its unit changes its name.
+        is_named = self.sources.names(resource.resource.kind, key)
         for unit, offer in resource.offers.items():
-            if unit != resource.devices[key].unit and self.sources.names(key):
+            if unit != resource.devices[key].unit and is_named:
                 for device in (each for each in offer.devices if each.key == key):
                     return self._take_device(resource, unit, device)
         ref, record = (resource.resource.id, key), resource.devices[key]
@@ -332,9 +338,10 @@ class Inventory:
                     d.id for offer in resource.offers.values() for d in offer.devices
                 }
             until = (record.gone_at or 0) + self.health.forget_after
+            is_found = partial(self.sources.names, resource.resource.kind)
             # A card that is still there has only been divided anew.
-            whole = record.device.part_of and self.sources.names(record.device.part_of)
-            failed = not (self.sources.names(key) or whole or record.device.id in ids[resource_id])
+            whole = record.device.part_of and is_found(record.device.part_of)
+            failed = not (is_found(key) or whole or record.device.id in ids[resource_id])
             if failed and resource.resource.hotplug:
                 if now < until:
                     due = min(due, until)

@@ -50,9 +50,10 @@ class UnitDevices(Struct, frozen=True, dict=True):
         known = (each for each in found if each.own_nodes or each.naming.has_all_nodes)
         return [Card(d.name, d.key, d.own_nodes, d.naming) for d in known]
 
-    def keys(self) -> Iterator[str]:
-        yield from (device.key for offer in self.offers for device in offer.devices)
-        yield from (skipped.key for skipped in self.skipped)
+    def mentions(self) -> Iterator[tuple[str, str]]:
+        """Yield each device's key, and the kind that it is found as. "" stands for any kind."""
+        yield from ((device.key, "") for offer in self.offers for device in offer.devices)
+        yield from ((skipped.key, skipped.only_as) for skipped in self.skipped)
 
 
 class Sources:
@@ -64,14 +65,14 @@ class Sources:
         self.unsettled: Collection[str] = ()
         # It rises whenever a unit says anything new.
         self.version = 0
-        # It counts the units that offer or skip each key.
-        self._mentions: Counter[str] = Counter()
+        # It counts the units that offer or skip each key, by `UnitDevices.mentions`.
+        self._mentions: Counter[tuple[str, str]] = Counter()
         self._node_owners: NodeOwners | None = None
 
     def set(self, unit: str, new: UnitDevices) -> None:
         old = self.by_unit.get(unit) or UnitDevices(new.root)
-        self._mentions.update(new.keys())
-        self._mentions.subtract(old.keys())
+        self._mentions.update(new.mentions())
+        self._mentions.subtract(old.mentions())
         self.by_unit[unit] = new
         self.version += 1
         if new.cards != old.cards or (new.cards and bool(new.fault) != bool(old.fault)):
@@ -87,11 +88,12 @@ class Sources:
 
     def keys_of(self, unit: str) -> Iterable[str]:
         """Return the keys of the devices that the unit offers or skips."""
-        return self.by_unit[unit].keys() if unit in self.by_unit else ()
+        mentions = self.by_unit[unit].mentions() if unit in self.by_unit else ()
+        return (key for key, _ in mentions)
 
-    def names(self, key: str) -> bool:
+    def names(self, kind: str, key: str) -> bool:
         """Return whether any unit offers or skips the device, which has then not gone."""
-        return self._mentions[key] > 0
+        return self._mentions[key, ""] > 0 or self._mentions[key, kind] > 0
 
     def is_starting(self, unit: str) -> bool:
         return unit in self.by_unit and self.by_unit[unit].starting
@@ -102,7 +104,7 @@ class Sources:
 
     def lacks(self, kind: str, share: Share) -> bool:
         """Return True if every worker of that kind is answering, and none has found the card."""
-        if self.names(share.key) or (share.part_of and self.names(share.part_of)):
+        if self.names(kind, share.key) or (share.part_of and self.names(kind, share.part_of)):
             return False
         kind = scanned_as(kind)
         root = next((unit.root for unit in self.by_unit.values() if unit.kind == kind), "")

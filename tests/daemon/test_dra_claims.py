@@ -195,6 +195,43 @@ def test_health_is_that_of_the_hardware(daemon, cluster, host, served):
     expect("UNKNOWN")
 
 
+def test_a_gpu_that_is_trusted_through_a_restart_is_known_once_probed(
+    daemon, cluster, folder, host
+):
+    """Its first report says just what was listed before the probe."""
+    driver = NvidiaDriver(folder / "nvml", host.root)
+    name = driver.add().uuid.lower()
+    daemon.start(f"[nvidia]\n{cluster.config(GPU)}", env=driver.env)
+    cluster.expect(name)
+    cluster.start("job", gpu=name)
+    wait_for(lambda: cluster.health() == {name: "HEALTHY"}, "its health")
+    daemon.stop()
+    put(driver.folder / "slow", 2)
+    daemon.start(env=driver.env)
+    daemon.wait_probed()
+    cluster.allocate("monitor", admin=True, gpu=name)
+    daemon.wait_status("resources", f"dra:{GPU}", lambda row: row["registered"])
+    assert cluster.prepare("monitor") == ""
+    wait_for(lambda: cluster.health() == {name: "HEALTHY"}, "its health")
+
+
+def test_a_card_that_has_gone_stays_unhealthy_through_a_restart(daemon, cluster, host, served):
+    cluster.start("job", hca=A)
+    daemon.stop()
+    host.remove_hca("mlx5_0")
+    daemon.start()
+    wait_driver(daemon)
+    wait_for(lambda: cluster.health().get(A, "").startswith("UNHEALTHY mlx5_0: "), "its health")
+
+
+def test_a_container_that_restarts_gets_its_cards_new_name(daemon, cluster, host):
+    daemon.start(f"rdma.library_env = true\n{cluster.config(HCA)}")
+    cluster.expect(A, B)
+    assert cluster.start("job", hca=A)[0]["NCCL_IB_HCA"] == "=mlx5_0"
+    host.rename_hca("mlx5_0", "ibp16s0")
+    wait_for(lambda: (cluster.given("job") or [{}])[0].get("NCCL_IB_HCA") == "=ibp16s0", "it")
+
+
 @pytest.mark.parametrize("lose_state", [False, True])
 def test_after_a_reboot_a_claim_has_the_same_card_under_its_new_nodes(
     daemon, cluster, host, served, lose_state

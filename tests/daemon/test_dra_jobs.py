@@ -70,6 +70,7 @@ def test_a_ready_made_claim_fits_the_form_of_the_cpus(daemon, cluster, folder, h
     assert "at most 32 CPUs" in claim(daemon, 0, 33)
     assert "at most 2 whole GPUs" in claim(daemon, 3, 0)
     assert "say what the job needs" in claim(daemon, 0, 0)
+    assert "--name: 'A b' is not" in daemon.cli("claim", "--cpus", "1", "--name", "A b").stderr
     assert "can stall the scheduler" not in daemon.cli("check", env=machine.driver.env).stdout
 
     daemon.configure(config(cluster, machine, CPU))

@@ -201,6 +201,27 @@ def test_a_vf_passes_between_an_rdma_pool_and_a_vfio_pool(start, daemon, kubelet
     kubelet.expect(DPDK)
 
 
+def test_an_hca_that_vanishes_has_failed_though_a_pool_passes_over_its_function(
+    daemon, kubelet, tree, host
+):
+    host.add_hca("mlx5_0", PF, netdevs=["p0"], link_layer="Ethernet")
+    tree.list_on_bus(PF)
+    daemon.start(write_pools(daemon, pool("dpdk", drivers=["vfio-pci"])) + "[[rdma]]")
+    kubelet.expect("tencent.com/rdma", ["mlx5_0"])
+    host.remove_hca("mlx5_0")
+    left_out(daemon, PF, "drivers")
+    assert daemon.wait_reason("mlx5_0", "gone from the node")["useless"]
+    kubelet.expect("tencent.com/rdma", [], ["mlx5_0"])
+
+
+def test_a_function_that_leaves_a_pool_with_hcas_has_not_vanished(start, daemon, kubelet, card):
+    start({"resourceName": "dpdk", "selectors": [{"isRdma": True}, {"drivers": ["vfio-pci"]}]})
+    kubelet.expect(DPDK, VFS[2:4])
+    card.unbind(VFS[3])
+    card.bind(VFS[3], "iavf", "ens1f0v3")
+    kubelet.expect(DPDK, [VFS[2]])
+
+
 def test_in_switchdev_mode_vfs_follow_the_uplink_and_its_bond(start, daemon, kubelet, card, host):
     put(host.netdev("ens1f0") / "phys_port_name", "p0")
     for number in range(4):

@@ -12,10 +12,11 @@ from devwarden.proto.devices import (
     ResetScope,
     Skipped,
 )
+from devwarden.proto.kinds.net import KIND
 from devwarden.workers.adapter import pools
 from devwarden.workers.adapter.rules import Rule
 from devwarden.workers.net.link import Link
-from devwarden.workers.net.selection import Choice
+from devwarden.workers.net.selection import Choice, Selection
 from devwarden.workers.net.survey import UIO_DRIVERS, VFIO, VFIO_DRIVER, NetFunction
 from devwarden.workers.runtime import health
 from devwarden.workers.runtime.health import HealthFinding
@@ -149,7 +150,8 @@ def device(
     return health.judged(unjudged, [*others, *no_link])
 
 
-def skipped(function: NetFunction, choice: Choice) -> Skipped:
+def skipped(function: NetFunction, choice: Choice, selection: Selection) -> Skipped:
     nodes = _own_nodes(function) if choice.leads else ()
     found = function.name, function.key, choice.reason, False, function.pci, nodes
-    return Skipped(*found, parent=function.parent)
+    only_as = KIND.name if selection.may_have_lost_hca(function) else ""
+    return Skipped(*found, parent=function.parent, only_as=only_as)

@@ -154,8 +154,8 @@ def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> 
     """Return the device with the nodes that its card has now.
 
     A container that restarts gets this grant, so it keeps its variables wherever they still hold.
-    They are renewed in two cases: the grant is `stale`, as after a reboot, or the card has `moved`,
-    which means that it has other nodes or names in this boot.
+    They are renewed if the grant is `stale`, as after a reboot, if the card has been renamed, or if
+    it has `moved`, which means that it has other nodes or another card has its former names.
     """
     found = catalog.find(device.share.key, device.resource)
     if not found or found[1].starting:
@@ -174,7 +174,7 @@ def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> 
         return replace(device, name=now.name, grant=now.grant, joins=resource.joins, stale=False)
     if not now.grant.nodes:
         return device  # The config no longer grants any, which applies to what is free.
-    if moved:
+    if moved or now.name != device.name:
         # It keeps the variables that its card lacks while it is down.
         grant = replace(now.grant, env=(device.grant.env if entry.faulty else {}) | now.grant.env)
         return replace(device, name=now.name, grant=grant, joins=resource.joins)

@@ -29,6 +29,8 @@ def of_claim(claim: Claim, catalog: Catalog) -> dict[str, DeviceHealth]:
 def _health(device: ClaimedDevice, catalog: Catalog) -> DeviceHealth:
     """A device that waits for this very claim to end, to go to another resource, is a sound one."""
     found = catalog.find(device.share.key, device.resource)
+    if not found and device.stale:
+        return DeviceHealth(HealthResponse.UNHEALTHY, f"{device.name}: gone, or no longer offered")
     if not found or (found[1].starting and not found[1].drained):
         return DeviceHealth(HealthResponse.UNKNOWN)
     entry = found[1]
