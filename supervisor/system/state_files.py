@@ -187,7 +187,8 @@ class StateFile(Generic[T]):
         self._content = None if content is None else bytearray(content)
         # A start leaves the folder of copies untouched, so its time tells when a daemon last ran.
         with suppress(OSError), open(self._copy, "rb") as file:
-            if file.read() == (content or b""):
+            is_as_long = os.fstat(file.fileno()).st_size == len(content or b"")
+            if is_as_long and file.read() == (content or b""):
                 return
         try:
             replace_file(self._copy, content or b"", 0o600, sync=False)
