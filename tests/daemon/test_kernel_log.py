@@ -53,6 +53,7 @@ def caught_up(daemon, kmsg):
     """Return the devices, once the first card's worker has heard all that has been logged."""
     kmsg.log(mlx5(SECOND, HOT))
     wait_warning(daemon, "mlx5_1", "too hot")
+    daemon.wait_probed()  # After a restart, the other card's worker may have yet to report.
     return {row["name"]: row for row in daemon.status()["devices"]}
 
 
