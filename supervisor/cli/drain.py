@@ -1,6 +1,7 @@
 """`devwarden drain` and `undrain`."""
 
 import math
+import threading
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +16,8 @@ from devwarden.supervisor.system.pod_cgroups import is_on_node
 
 # Seconds between questions while it waits.
 POLL = 0.5
+# An undrain that takes more than this many seconds says what it waits for.
+QUIET_FOR = 3.0
 
 
 def words_of(flags: dict[str, Any]) -> tuple[str, ...]:
@@ -113,7 +116,13 @@ def print_states(status: Status, news: str) -> None:
 
 def undrain(flags: dict[str, Any]) -> int:
     request = control.Request("undrain", words_of(flags), flags["all"], clear=flags["clear"])
-    status = control.ask(run_dir(flags), request, 2 * control.REPROBE_LIMIT)
+    why = "the devices are probed first, which takes about 100 s if a driver hangs"
+    notice = threading.Timer(QUIET_FOR, WaitReporter().goes_on, [why])
+    notice.start()
+    try:
+        status = control.ask(run_dir(flags), request, 2 * control.REPROBE_LIMIT)
+    finally:
+        notice.cancel()
     if flags["json"]:
         _print_outcome(status, status.holders)
         return OK

@@ -2,12 +2,14 @@
 
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from tests.daemon.test_metrics import ALERTS, samples
 from tests.kit import nvml
+from tests.kit.daemon import COMMAND, environment
 from tests.kit.host import put
 from tests.rigs.waiting import wait_for
 
@@ -275,6 +277,20 @@ def test_all_workers_let_go_where_the_driver_attaches_every_card(daemon, driver,
     other.set(ecc=1)
     daemon.cli("undrain", "gpu0")
     kubelet.expect(GPU, [card.uuid], [other.uuid])
+
+
+def test_an_undrain_says_what_it_waits_for_while_the_driver_hangs(daemon, driver, kubelet, host):
+    card = driver.add()
+    daemon.start("[nvidia]", env=driver.env)
+    kubelet.expect(GPU, [card.uuid])
+    daemon.cli("drain", "gpu0")
+    wait_for(lambda: not holders(daemon, host, card), "NVML to let go")
+    card.set(hang="nvml")
+    command = COMMAND, "undrain", *daemon.flags[:4], "gpu0"
+    with subprocess.Popen(command, env=environment(), stderr=subprocess.PIPE) as undraining:
+        notice = undraining.stderr.readline()
+        undraining.kill()
+    assert b"waiting: the devices are probed first" in notice
 
 
 def test_a_contained_error_does_not_excuse_an_earlier_one(daemon, driver, kubelet):
