@@ -59,8 +59,10 @@ def test_cdi_names_are_not_failed_where_they_are_forced_or_may_work(node, daemon
     [
         ("mlx5_1", "mlx5_0", True),
         ("mlx5_0", A, True),
+        ("mlx5_0", "roce_rail0", True),
         # udev has yet to rename it.
         (A, "mlx5_0", False),
+        ("roce_rail0", "bnxt_re0", False),
     ],
 )
 def test_a_grant_is_failed_if_its_libraries_would_not_find_the_hca(node, before, after, void):
@@ -74,6 +76,16 @@ def test_a_grant_is_failed_if_its_libraries_would_not_find_the_hca(node, before,
     assert node.first_list() == ([] if void else [before])
     if void:
         node.daemon.wait_problem("device", f"name {before}, but its card is now {after}")
+
+
+def test_a_rename_under_a_running_pod_is_a_problem_and_fails_no_id(node, daemon, kubelet, host):
+    node.start(LIBRARY_ENV)
+    node.admit("ml/train", RDMA, A)
+    host.rename_hca(A, "rail0")
+    daemon.wait_problem("device", f"name {A}, but its card is now rail0; re-create it")
+    kubelet.expect(RDMA, [A, B, C])
+    host.rename_hca("rail0", A)
+    wait_for(lambda: not daemon.problems("device"), "the problem to end")
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,9 @@ _GID_VARIABLES = ("NCCL_IB_GID_INDEX", "UCX_IB_GID_INDEX")
 _LIBRARY_JOINS: dict[str, Join] = {**dict.fromkeys(_GID_VARIABLES, "same"), "NCCL_IB_HCA": "exact"}
 # The two plugins' files apply side by side, as the plugins would.
 _SHARING: dict[str, Sharing] = {"own": "never", "sriov": "with_bundles", "shared": "bundle"}
-# This matches drivers' names: mlx5_0, mlx5_bond_0, bnxt_re0, irdma0. udev's are like ibp59s0.
-_KERNEL_NAME = re.compile(r"(\w+_)?[a-z]*\d+")
+# This matches the names that drivers give, such as mlx5_0, mlx5_bond_0, bnxt_re0 and irdma0. It
+# does not match udev's, such as ibp59s0, or a site's, such as rdma0 and roce_rail0.
+_KERNEL_NAME = re.compile(r"(\w+_|\w+_re(_bond)?|\w+rdma|i40iw|mthca|qedr|qib|rxe|siw)\d+")
 _NETDEV_DOWN = "its netdev is down"
 _UNNAMED = "it is in a pod, and its name cannot be read until it is back"
 
