@@ -202,6 +202,11 @@ class Device(Struct, frozen=True, gc=False):
     reset: ResetScope = ResetScope()
     # Only people read these. `status` gives "link" and "probe" columns of their own.
     details: dict[str, str] = {}
+    # This is its own kind, where its resource may have another. It is judged and repaired as that.
+    kind: str = ""
+
+    def kind_in(self, resource: "Resource") -> str:
+        return self.kind or resource.kind
 
     @property
     def drained_by(self) -> tuple[str, ...]:

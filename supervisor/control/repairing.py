@@ -20,7 +20,7 @@ class Repairing(Struct):
 
     async def verify(self, request: Request) -> list[TestResult]:
         served: dict[str, tuple[str, Device]] = {
-            key: (resource.resource.kind, record.device)
+            key: (record.kind, record.device)
             for resource in self.inventory.resources.values()
             if resource.resource.hotplug
             for key, record in resource.devices.items()

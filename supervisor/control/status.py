@@ -38,7 +38,7 @@ def build_status(parts: Parts, in_full: Callable[[str], bool]) -> Status:
             key = record.device.key
             pods = all_pods if bundled else index.pods(name, key)
             device = _device(snapshot, record, pods, machine)
-            remedy, useless = parts.inventory.conditions.prognosis(resource.resource.kind, record)
+            remedy, useless = parts.inventory.conditions.prognosis(record)
             device = replace(device, claims=index.claims(name, key), remedy=remedy, useless=useless)
             if in_full(key) and key in snapshot.by_key:
                 history = parts.history.lead_up_to(key, tuple(record.history))

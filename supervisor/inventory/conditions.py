@@ -124,10 +124,10 @@ class Conditions(Struct, dict=True):
         records = [found[n] for n in names if not self._sources.is_starting(found[n].unit)]
         return self._condition(names, records) if records else None
 
-    def prognosis(self, kind: str, record: DeviceRecord) -> Prognosis:
+    def prognosis(self, record: DeviceRecord) -> Prognosis:
         """Judge a device in one resource. One that is only withheld has to wait."""
         is_withheld = record.entry and record.entry.reason and not record.drain
-        own = self._of_fault(kind, record)
+        own = self._of_fault(record)
         return Prognosis("wait") if is_withheld and not own.remedy else own
 
     def has(self, key: str) -> bool:
@@ -156,11 +156,11 @@ class Conditions(Struct, dict=True):
     ) -> Condition:
         faulty = [record for record in records if record.verdict.fault]
         device, resource = records[0].device, self._resources[resources[0]].resource
-        kind, card = resource.kind, device.part_of or device.location.parent
-        meant = all(self._is_meant(kind, record) for record in faulty)
+        kind, card = records[0].kind, device.part_of or device.location.parent
+        meant = all(self._is_meant(record) for record in faulty)
         # Only its card tells a part that has gone with it from one that has not been made again.
         is_there = records[0].gone_at is None
-        prognoses = (self._of_fault(kind, record) for record in records)
+        prognoses = (self._of_fault(record) for record in records)
         remedies: list[Remedy] = [each.remedy for each in prognoses if each.remedy]
         is_expected = (not card or self._sources.names(kind, card)) if is_there else not meant
         return Condition(
@@ -178,20 +178,20 @@ class Conditions(Struct, dict=True):
             remedy=max(remedies, key=REMEDIES.index) if remedies else "",
         )
 
-    def _of_fault(self, kind: str, record: DeviceRecord) -> Prognosis:
+    def _of_fault(self, record: DeviceRecord) -> Prognosis:
         if record.gone_at is None:
             return _of_present(record)
-        device, address = record.device, record.device.attributes.pci_address
+        device, kind, address = record.device, record.kind, record.device.attributes.pci_address
         if (card := self._broken.get(address)) and card.failed:
             return _of_broken(card)
         # It may only be hidden from us, or a new worker may have yet to find it again.
         is_lost = self._sources.lacks(kind, Share(device.key, part_of=device.part_of))
         return Prognosis("inspect", is_lost and not self._sources.names(kind, address))
 
-    def _is_meant(self, kind: str, record: DeviceRecord) -> bool:
+    def _is_meant(self, record: DeviceRecord) -> bool:
         device = record.device
         if record.gone_at is None:
             return device.set_aside and record.verdict.fault == device.fault
         parent = device.location.parent
-        has_parent = bool(parent) and self._sources.names(kind, parent)
+        has_parent = bool(parent) and self._sources.names(record.kind, parent)
         return has_parent and not self._holders([device.key])

@@ -84,7 +84,7 @@ class Inventory:
         for resource_id, key in self._gone:
             resource = self.resources[resource_id]
             record = resource.devices[key]
-            remedy, useless = self.conditions.prognosis(resource.resource.kind, record)
+            remedy, useless = self.conditions.prognosis(record)
             if resource.resource.hotplug:
                 yield replace(
                     record.device, fault=GONE, remedy=remedy or "inspect", useless=useless
@@ -304,18 +304,20 @@ class Inventory:
         if lockout := self.lockout_of(device):
             device = lockout.laid_over(device)
         fault = self.sources.by_unit[unit].fault or device.fault
+        kind = device.kind_in(resource.resource)
         if not (record := resource.devices.get(device.key)):
-            record = resource.devices[device.key] = DeviceRecord(device, unit)
+            record = resource.devices[device.key] = DeviceRecord(device, kind, unit)
         elif (record.device, record.unit, record.fault) == (device, unit, fault):
             return
-        record.device, record.unit, record.fault, record.gone_at = device, unit, fault, None
+        record.device, record.kind, record.unit = device, kind, unit
+        record.fault, record.gone_at = fault, None
         self._gone.discard(ref)
         self._ownership.want(ref, device)
         self._changed_devices.add(ref)
 
     def _lose_device(self, resource: ResourceRecord, key: str, now: float) -> None:
         # Two workers can have one card for a moment, when its unit changes its name.
-        is_named = self.sources.names(resource.resource.kind, key)
+        is_named = self.sources.names(resource.devices[key].kind, key)
         for unit, offer in resource.offers.items():
             if unit != resource.devices[key].unit and is_named:
                 for device in (each for each in offer.devices if each.key == key):
@@ -338,7 +340,7 @@ class Inventory:
                     d.id for offer in resource.offers.values() for d in offer.devices
                 }
             until = (record.gone_at or 0) + self.health.forget_after
-            is_found = partial(self.sources.names, resource.resource.kind)
+            is_found = partial(self.sources.names, record.kind)
             # A card that is still there has only been divided anew.
             whole = record.device.part_of and is_found(record.device.part_of)
             failed = not (is_found(key) or whole or record.device.id in ids[resource_id])

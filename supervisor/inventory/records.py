@@ -19,9 +19,10 @@ HISTORY = 20
 class DeviceRecord:
     """This class follows one device in one resource, over time."""
 
-    def __init__(self, device: Device, unit: str) -> None:
+    def __init__(self, device: Device, kind: str, unit: str) -> None:
         # The unit last reported the device so. The fault is the device's own or its worker's.
         self.device = device
+        self.kind = kind
         self.unit = unit
         self.fault = ""
         # No worker has reported it since this time on the monotonic clock.

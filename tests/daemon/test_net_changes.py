@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+from tests.daemon.test_hooks import Recorder
 from tests.daemon.test_net import (  # noqa: F401
     DPDK,
     KERNEL,
@@ -24,7 +25,10 @@ from tests.daemon.test_net import (  # noqa: F401
 from tests.daemon.test_net_pods import pods  # noqa: F401
 from tests.daemon.test_renumbering import node  # noqa: F401
 from tests.kit.host import block, put
+from tests.kit.repair_service import RepairService
 from tests.rigs.waiting import wait_for
+
+MIXED = {"resourceName": "dpdk", "selectors": [{"isRdma": True}, {"drivers": ["vfio-pci"]}]}
 
 
 def test_the_operators_files_are_served_down_to_the_one_with_no_pools(start, daemon, kubelet, card):
@@ -215,11 +219,43 @@ def test_an_hca_that_vanishes_has_failed_though_a_pool_passes_over_its_function(
 
 
 def test_a_function_that_leaves_a_pool_with_hcas_has_not_vanished(start, daemon, kubelet, card):
-    start({"resourceName": "dpdk", "selectors": [{"isRdma": True}, {"drivers": ["vfio-pci"]}]})
+    start(MIXED)
     kubelet.expect(DPDK, VFS[2:4])
     card.unbind(VFS[3])
     card.bind(VFS[3], "iavf", "ens1f0v3")
     kubelet.expect(DPDK, [VFS[2]])
+
+
+def test_an_hca_that_is_missing_at_boot_has_failed_beside_a_pool_with_both_kinds(
+    daemon, kubelet, card, host, folder
+):
+    host.add_hca("mlx5_0", OTHER_PF, netdevs=["p0"], link_layer="Ethernet")
+    card.list_on_bus(OTHER_PF)
+    recorder = Recorder(folder)
+    daemon.start(write_pools(daemon, MIXED) + recorder.table + "[[rdma]]", boot_hold=0)
+    kubelet.expect("tencent.com/rdma", ["mlx5_0"])
+    kubelet.expect(DPDK, VFS[2:4])
+    daemon.stop()
+    host.reboot("second")
+    shutil.rmtree(daemon.run_dir)
+    host.remove_hca("mlx5_0")
+    # This function is only no longer selected, which is no failure.
+    card.unbind(VFS[3])
+    card.bind(VFS[3], "iavf", "ens1f0v3")
+    daemon.start()
+    recorder.expect("failed mlx5_0")
+    daemon.cli("drain", VFS[2])
+    recorder.expect("failed mlx5_0", f"drained {VFS[2]}")
+
+
+def test_a_function_in_a_pool_with_hcas_is_not_tested_as_an_hca(daemon, kubelet, card):
+    kubelet.serve_pod_resources()
+    daemon.start(write_pools(daemon, MIXED) + f'[node]\nkubelet_root = "{kubelet.root}"')
+    kubelet.expect(DPDK, VFS[2:4])
+    wait_for(lambda: daemon.status()["ready"], "the daemon to be ready")
+    with RepairService(daemon):
+        result = daemon.cli("verify", VFS[2])
+    assert result.returncode == 1 and "probes clean, but has no test" in result.stdout
 
 
 def test_in_switchdev_mode_vfs_follow_the_uplink_and_its_bond(start, daemon, kubelet, card, host):

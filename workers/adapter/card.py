@@ -63,8 +63,7 @@ class CardWorker(AdapterWorker):
 
     def _net_selection(self) -> Selection:
         hcas = {key: rules[0].table.resource for key, (_, rules) in self._served.items()}
-        manages_nvlink, had_hca = any(self._marks.values()), frozenset(self._tracker.known)
-        return Selection(self.spec.rules, self.spec.host_use, hcas, manages_nvlink, had_hca)
+        return Selection(self.spec.rules, self.spec.host_use, hcas, any(self._marks.values()))
 
     def _known(self) -> Iterator[Function]:
         yield from super()._known()

@@ -207,7 +207,7 @@ class NetFunctions:
             if choice.rule:
                 served.append(Offer(pools.resource(choice.rule), (self._device(device, function),)))
             elif choice.reason:
-                skipped.append(offers.skipped(function, choice, self._selection))
+                skipped.append(offers.skipped(function, choice))
         self.offers, self.skipped = pools.joined(served), tuple(skipped)
 
     def _device(self, device: str, function: NetFunction) -> Device:

@@ -15,8 +15,9 @@ from devwarden.proto.devices import (
 from devwarden.proto.kinds.net import KIND
 from devwarden.workers.adapter import pools
 from devwarden.workers.adapter.rules import Rule
+from devwarden.workers.host import pci
 from devwarden.workers.net.link import Link
-from devwarden.workers.net.selection import Choice, Selection
+from devwarden.workers.net.selection import Choice
 from devwarden.workers.net.survey import UIO_DRIVERS, VFIO, VFIO_DRIVER, NetFunction
 from devwarden.workers.runtime import health
 from devwarden.workers.runtime.health import HealthFinding
@@ -146,12 +147,15 @@ def device(
         ),
         reset=ResetScope(function.pf_pci, serial=function.pf_serial) if may_reset else ResetScope(),
         details=_details(function, link, is_changing=is_changing),
+        kind=KIND.name,
     )
     return health.judged(unjudged, [*others, *no_link])
 
 
-def skipped(function: NetFunction, choice: Choice, selection: Selection) -> Skipped:
+def skipped(function: NetFunction, choice: Choice) -> Skipped:
     nodes = _own_nodes(function) if choice.leads else ()
     found = function.name, function.key, choice.reason, False, function.pci, nodes
-    only_as = KIND.name if selection.may_have_lost_hca(function) else ""
+    # A driver for user space is someone's choice. Under any other, an HCA that it had has failed.
+    is_reserved = pci.is_stub(function.driver) or function.driver in UIO_DRIVERS
+    only_as = "" if function.has_hca or is_reserved else KIND.name
     return Skipped(*found, parent=function.parent, only_as=only_as)

@@ -4,11 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 from msgspec import Struct
 
-from devwarden.proto.kinds.net import KIND
 from devwarden.proto.settings import LinkRules
 from devwarden.workers.adapter.rules import Rule, assign, names_address
 from devwarden.workers.host.uplinks import HostUse
-from devwarden.workers.net.survey import UIO_DRIVERS, NetFunction
+from devwarden.workers.net.survey import NetFunction
 
 
 class Choice(Struct, frozen=True):
@@ -27,21 +26,11 @@ class Selection(Struct, frozen=True):
     # This has a resource for each function, by key, that is served as an HCA.
     hcas: Mapping[str, str] = {}
     manages_nvlink: bool = False
-    # The functions with these keys have had an HCA in this boot.
-    had_hca: frozenset[str] = frozenset()
 
     @property
     def link_rules(self) -> LinkRules:
         """Return the link rules, which are the same for all pools."""
         return next((r.table.link for r in self.rules if r.style == "sriov"), LinkRules())
-
-    def may_have_lost_hca(self, function: NetFunction) -> bool:
-        """Return whether leaving the function out must not excuse the absence of its HCA."""
-        if function.has_hca or "vfio" in function.driver or function.driver in UIO_DRIVERS:
-            return False  # A driver for user space is someone's choice.
-        # A pool with both HCAs and functions has the HCAs' kind, so the kind tells nothing there.
-        is_mixed = any(rule.kind != KIND.name for rule in self.rules if not rule.rdma)
-        return function.key in self.had_hca or not is_mixed
 
     def choose(self, function: NetFunction, read: Callable[[str], NetFunction | None]) -> Choice:
         """Give an IOMMU group to one pool, through the first of its functions that has a pool.

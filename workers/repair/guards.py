@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from glob import glob
 
 from devwarden.proto import control
+from devwarden.proto.kinds import scanned_as
 from devwarden.proto.repair_orders import Order
 from devwarden.proto.settings import Settings
 from devwarden.proto.status import Status
@@ -61,7 +62,10 @@ class Guards:
 
     def _offered(self, status: Status, keys: set[str]) -> Iterator[str]:
         key, kind = self._device.key, self._device.kind
-        resources = {resource.name for resource in status.resources if resource.kind == kind}
+        # A pool that has both HCAs and network functions has the kind of the former.
+        resources = {
+            each.name for each in status.resources if each.kind in (kind, scanned_as(kind))
+        }
         own = [each for each in status.devices if each.key == key and each.resource in resources]
         places = {place for each in own for place in (each.attributes.pci_address, each.parent)}
         places |= {address for each in own for address in each.pcie_path[-1:]}

@@ -82,7 +82,7 @@ class Survey(Struct):
             for offer in (each for each in unit.offers if each.resource.hotplug):
                 for device in offer.devices:
                     card = found.get(card_of(device)) or found.setdefault(card_of(device), _Found())
-                    card.devices[device.key] = offer.resource.kind, device
+                    card.devices[device.key] = device.kind_in(offer.resource), device
                     card.note(device, unit)
             for part in (each for each in unit.skipped if each.pci_address):
                 card = found.setdefault(part.parent or part.pci_address, _Found())
