@@ -201,8 +201,11 @@ class HostTree:
         return self.hca(name) / f"ports/{number}"
 
     def set_state(self, name, state, port=1):
-        put(self.port(name, port) / "phys_state", "2: Polling" if state == "DOWN" else "5: LinkUp")
-        put(self.port(name, port) / "state", STATES[state])
+        physical = "2: Polling" if state == "DOWN" else "5: LinkUp"
+        files = [("phys_state", physical), ("state", STATES[state])]
+        # A real port changes both at once. Only a port that is not ACTIVE has both read.
+        for file, text in reversed(files) if state == "ACTIVE" else files:
+            put(self.port(name, port) / file, text)
 
     def _node_folders(self, name):
         device = self.hca(name).resolve().parents[1]
