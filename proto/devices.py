@@ -291,8 +291,6 @@ class Resource(Struct, frozen=True):
     joins: dict[str, Join] = {}
     bundle: Bundle | None = None
     scale: Scale | None = None
-    # A device that goes missing, and is not reported as skipped, has failed and stays listed.
-    hotplug: bool = True
     # This unit's worker decides Allocate. If it is "", Allocate is answered from memory.
     delegate: str = ""
     role: Role | None = None

@@ -23,6 +23,11 @@ def scanned_as(kind: str) -> str:
     return KINDS[kind].served_by or kind if kind in KINDS else kind
 
 
+def is_hotplug(kind: str) -> bool:
+    """Return whether a device of this kind can leave the node, as a CPU cannot."""
+    return kind in KINDS and KINDS[kind].hotplug
+
+
 def dra_role(kind: str, role: str | None) -> str:
     """Return the `role` attribute of the devices of a resource with this kind and role."""
     return (KINDS[kind].dra_role if kind in KINDS else "") or role or ""

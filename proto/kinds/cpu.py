@@ -92,4 +92,5 @@ KIND = DeviceKind(
     scanner_needs=(NodeLabels.topic_of(),),
     durable=True,
     preload=("cpu.pool:PoolSpec",),
+    hotplug=False,
 )

@@ -95,6 +95,8 @@ class DeviceKind(NamedTuple):
     labels_need: tuple[str, ...] = ()
     # Its workers need the topic of `KernelLog`, so the log is followed while the kind is on.
     uses_kernel_log: bool = False
+    # A device that goes missing, and is not reported as skipped, has failed and stays listed.
+    hotplug: bool = True
     # The scanner's memo outlives a reboot.
     durable: bool = False
     delegate: Callable[[Settings], DelegateSpec | None] | None = None

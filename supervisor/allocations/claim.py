@@ -170,5 +170,5 @@ def joined(devices: Iterable[ClaimedDevice]) -> Grant:
 
 def claimed(choice: Choice, resource: Resource, device: Device) -> ClaimedDevice:
     share = id_share(device, device.hardware)
-    parts = str(resource.id), resource.kind, device.name, share, device.grant, resource.joins
-    return ClaimedDevice(choice, *parts)
+    parts = device.kind_in(resource), device.name, share, device.grant, resource.joins
+    return ClaimedDevice(choice, str(resource.id), *parts)

@@ -35,6 +35,14 @@ def exit_code(status: Status) -> int:
     return WARNING if failed or empty or pods or status.problems else OK
 
 
+def _device_exit_code(status: Status) -> int:
+    """A card that is missing, or too broken to be offered, counts as Unhealthy."""
+    drained = {drain.key for drain in status.drains}
+    unlisted = (each for each in status.skipped if each.failed and each.key in status.keys)
+    failed = any(drained.isdisjoint((each.key, each.pci_address)) for each in unlisted)
+    return CRITICAL if failed or not all(d.healthy or d.drained for d in status.devices) else OK
+
+
 def health_word(device: DeviceStatus) -> str:
     return "Healthy" if device.healthy else "Drained" if device.drained else "Unhealthy"
 
@@ -229,6 +237,4 @@ def main(flags: dict[str, Any]) -> int:
         return _watch(screen, folder, request, flags)
     status = control.ask(folder, request)
     _print(screen, status, flags)
-    if flags["device"]:
-        return OK if all(d.healthy or d.drained for d in status.devices) else CRITICAL
-    return exit_code(status)
+    return _device_exit_code(status) if flags["device"] else exit_code(status)

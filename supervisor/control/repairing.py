@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from devwarden.proto.control import ControlError, Request
 from devwarden.proto.devices import Device, natural
+from devwarden.proto.kinds import is_hotplug
 from devwarden.proto.repairs import TestResult
 from devwarden.supervisor.control.draining import Draining, named_in
 from devwarden.supervisor.inventory.inventory import Inventory
@@ -22,7 +23,7 @@ class Repairing(Struct):
         served: dict[str, tuple[str, Device]] = {
             key: (record.kind, record.device)
             for resource in self.inventory.resources.values()
-            if resource.resource.hotplug
+            if is_hotplug(resource.resource.kind)
             for key, record in resource.devices.items()
         }
         keys: dict[str, None] = {}

@@ -17,6 +17,7 @@ from devwarden.proto.status import (
     StaticPodStatus,
     Status,
 )
+from devwarden.proto.text import first_few
 from devwarden.supervisor.allocations.claim import Claim
 from devwarden.supervisor.inventory.ids import IdRun
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
@@ -48,8 +49,11 @@ def build_status(parts: Parts, in_full: Callable[[str], bool]) -> Status:
             devices.append(device)
     workers = parts.units.workers
     problems = (*parts.problems.all(), *filter(None, (w.problem() for w in workers.values())))
+    problems += tuple(_held_and_missing(parts))
     skipped = [skipped for report in parts.units.reports() for skipped in report.skipped]
     skipped = [replace(s, remedy=s.remedy or "inspect") if s.failed else s for s in skipped]
+    missing = parts.inventory.conditions.missing.values()
+    skipped += (replace(card, failed=True) for card in missing if in_full(card.key))
     static = (parts.units.fact(StaticPods) or StaticPods(())).pods
     return Status(
         resources=tuple(resources),
@@ -76,6 +80,15 @@ def build_status(parts: Parts, in_full: Callable[[str], bool]) -> Status:
         ),
         claims=tuple(map(_claim, parts.record.claims.values())),
     )
+
+
+def _held_and_missing(parts: Parts) -> Iterator[Problem]:
+    """A card that went before a restart or a reload has no row that could show its failure."""
+    for key, card in parts.inventory.conditions.missing.items():
+        pods = sorted({each.pod or each.pod_uid for each in parts.inventory.holders([key])})
+        if pods and key in parts.history.failed:
+            held = f"pod {first_few(pods, 3)} still holds it"
+            yield Problem("device", f"{card.name} is gone from the node, and {held}", card.name)
 
 
 def _resource(lists: DeviceLists, record: ResourceRecord, pods: tuple[str, ...]) -> ResourceStatus:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from devwarden.proto.devices import REMEDIES, Remedy, ResourceId, Skipped
+from devwarden.proto.kinds import is_hotplug
 from devwarden.proto.status import Drain, Holder, RemedyOrNone
 from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.inventory.records import DeviceRecord, ResourceRecord
@@ -155,11 +156,12 @@ class Conditions(Struct, dict=True):
         self, resources: tuple[ResourceId, ...], records: list[DeviceRecord]
     ) -> Condition:
         faulty = [record for record in records if record.verdict.fault]
-        device, resource = records[0].device, self._resources[resources[0]].resource
-        kind, card = records[0].kind, device.part_of or device.location.parent
+        first = (faulty or records)[0]
+        device, kind = first.device, first.kind
+        card = device.part_of or device.location.parent
         meant = all(self._is_meant(record) for record in faulty)
         # Only its card tells a part that has gone with it from one that has not been made again.
-        is_there = records[0].gone_at is None
+        is_there = first.gone_at is None
         prognoses = (self._of_fault(record) for record in records)
         remedies: list[Remedy] = [each.remedy for each in prognoses if each.remedy]
         is_expected = (not card or self._sources.names(kind, card)) if is_there else not meant
@@ -172,7 +174,7 @@ class Conditions(Struct, dict=True):
             meant=meant,
             unplugged=bool(faulty)
             and all(r.device.unplugged and r.verdict.fault == r.device.fault for r in faulty),
-            kind=kind if resource.hotplug and is_expected else "",
+            kind=kind if is_hotplug(kind) and is_expected else "",
             address=device.attributes.pci_address,
             card=card,
             remedy=max(remedies, key=REMEDIES.index) if remedies else "",

@@ -10,6 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Device, Grant, Resource, ResourceId
+from devwarden.proto.kinds import is_hotplug
 from devwarden.proto.settings import Health
 from devwarden.proto.status import Drain, Holder
 from devwarden.supervisor.allocations.allocation import Allocation
@@ -82,10 +83,9 @@ class Inventory:
     def gone(self) -> Iterator[Device]:
         """Yield the devices that have gone and are still listed, each with that as its fault."""
         for resource_id, key in self._gone:
-            resource = self.resources[resource_id]
-            record = resource.devices[key]
+            record = self.resources[resource_id].devices[key]
             remedy, useless = self.conditions.prognosis(record)
-            if resource.resource.hotplug:
+            if is_hotplug(record.kind):
                 yield replace(
                     record.device, fault=GONE, remedy=remedy or "inspect", useless=useless
                 )
@@ -344,10 +344,11 @@ class Inventory:
             # A card that is still there has only been divided anew.
             whole = record.device.part_of and is_found(record.device.part_of)
             failed = not (is_found(key) or whole or record.device.id in ids[resource_id])
-            if failed and resource.resource.hotplug:
-                if now < until:
+            if failed and is_hotplug(record.kind):
+                if now < until and not self._is_offered(key):
                     due = min(due, until)
-                if now < until or self.index.holds(resource_id, key):
+                    continue
+                if self.index.holds(resource_id, key):
                     continue
             if resource.complete and resource.offers:
                 log.info("%s: %s is no longer listed", resource_id, record.device.name)
@@ -359,6 +360,11 @@ class Inventory:
                     del self.resources[resource_id]
                 self._retry_name(resource_id, now)
         return due
+
+    def _is_offered(self, key: str) -> bool:
+        """Return whether any resource has the key, as a pool may have a lost HCA's function."""
+        records = (resource.devices.get(key) for resource in self.resources.values())
+        return any(record and record.gone_at is None for record in records)
 
     def _drop(self, resource_id: ResourceId, key: str) -> None:
         ref, resource = (resource_id, key), self.resources[resource_id]

@@ -161,8 +161,6 @@ def mismatch(
         wrong += (f"has the ID {old}, but its card is now {new}" for old, new in ids)
         named = owners.foreign_names(allocation.grant.env, cards)
         wrong += (f"has variables that name {word}, which is now another card" for word in named)
-    # While the node stays up, a claim's variables are rewritten to follow its card.
-    if allocation.rebooted or allocation.api == "deviceplugin":
         names = owners.lost_names(allocation.grant.env, cards)
         wrong += (f"has variables that name {old}, but its card is now {new}" for old, new in names)
     if runtime_ignores_cdi and any(name.startswith(f"{VENDOR}/") for name in allocation.cdi_names):

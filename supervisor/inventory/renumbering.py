@@ -30,13 +30,16 @@ class Renumbering:
         return self._sources.version, set(self._sources.unsettled)
 
     def is_stale(self, kind: str, share: Share, grant: Grant) -> bool:
-        """Return whether the grant may lead to another card than that of the share."""
+        """Return whether the grant may lead to another card than that of the share, or to none."""
         nodes, owners = numbered(grant.nodes), self._sources.node_owners()
+        if self._sources.lacks(kind, share) or owners.needed_nodes({share.key}) - nodes:
+            return True
         return bool(nodes) and (
-            self._sources.lacks(kind, share)
-            or any(owners.other_owners(nodes, share.cards))
+            any(owners.other_owners(nodes, share.cards))
             or any(owners.moves(nodes, share.cards))
+            or any(owners.lost_nodes(nodes, {share.key}))
             or any(owners.foreign_names(grant.env, share.cards))
+            or any(owners.lost_names(grant.env, share.cards))
         )
 
     def compare(self) -> None:

@@ -7,7 +7,7 @@ from functools import cached_property
 from msgspec import Struct
 
 from devwarden.proto.devices import Device, Offer, ResourceId, Skipped
-from devwarden.proto.kinds import scanned_as
+from devwarden.proto.kinds import is_hotplug, scanned_as
 from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.inventory.nodes import Card, NodeOwners
 
@@ -52,7 +52,9 @@ class UnitDevices(Struct, frozen=True, dict=True):
 
     def mentions(self) -> Iterator[tuple[str, str]]:
         """Yield each device's key, and the kind that it is found as. "" stands for any kind."""
-        yield from ((device.key, "") for offer in self.offers for device in offer.devices)
+        # Only a person gives a function a driver for user space, so no HCA of it has failed then.
+        devices = (device for offer in self.offers for device in offer.devices)
+        yield from ((d.key, "" if d.naming.needs_nodes else d.kind) for d in devices)
         yield from ((skipped.key, skipped.only_as) for skipped in self.skipped)
 
 
@@ -109,4 +111,4 @@ class Sources:
         kind = scanned_as(kind)
         root = next((unit.root for unit in self.by_unit.values() if unit.kind == kind), "")
         silent = (u.fault or u.starting for u in self.by_unit.values() if u.root == root)
-        return bool(kind and root) and root not in self.unsettled and not any(silent)
+        return is_hotplug(kind) and bool(root) and root not in self.unsettled and not any(silent)

@@ -185,17 +185,20 @@ def test_the_pf_of_an_uplink_is_not_offered(start, daemon, kubelet, card, host):
     left_out(daemon, PF, "carries the default route")
 
 
-def test_a_vf_passes_between_an_rdma_pool_and_a_vfio_pool(start, daemon, kubelet, tree, host):
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_a_vf_passes_between_an_rdma_pool_and_a_vfio_pool(start, kubelet, tree, host, is_slow):
     host.add_hca("mlx5_0", PF, netdevs=["p0"], link_layer="Ethernet")
     for number, pci in enumerate(VFS[:2]):
         host.add_idle_vf(f"vf{number}", pci, PF, f"p0v{number}")
         tree.set_group(pci, number)
-    start(pool("roce", isRdma=True), POOLS[1])
+    start(pool("roce", isRdma=True), POOLS[1], deadline=2)
     kubelet.expect("intel.com/roce", VFS[:2])
     host.remove_hca("vf0")
     for name in ("infiniband", "infiniband_verbs", "infiniband_mad"):
         shutil.rmtree(host.function(VFS[0]) / name, ignore_errors=True)
     tree.unbind(VFS[0])
+    if is_slow:
+        kubelet.expect("intel.com/roce", [VFS[1]], [VFS[0]])
     tree.bind(VFS[0], "vfio-pci")
     kubelet.expect(DPDK, [VFS[0]])
     kubelet.expect("intel.com/roce", [VFS[1]])
@@ -248,6 +251,13 @@ def test_an_hca_that_is_missing_at_boot_has_failed_beside_a_pool_with_both_kinds
     recorder.expect("failed mlx5_0", f"drained {VFS[2]}")
 
 
+def test_an_edit_of_a_pool_with_both_kinds_fails_no_function(start, daemon, kubelet, card):
+    start({"resourceName": "kernel", "selectors": [{"isRdma": True}, {"drivers": ["iavf"]}]})
+    kubelet.expect(KERNEL, VFS[:2])
+    write_pools(daemon, pool("kernel", isRdma=True), POOLS[1])
+    kubelet.expect(KERNEL)
+
+
 def test_a_function_in_a_pool_with_hcas_is_not_tested_as_an_hca(daemon, kubelet, card):
     kubelet.serve_pod_resources()
     daemon.start(write_pools(daemon, MIXED) + f'[node]\nkubelet_root = "{kubelet.root}"')
@@ -256,6 +266,36 @@ def test_a_function_in_a_pool_with_hcas_is_not_tested_as_an_hca(daemon, kubelet,
     with RepairService(daemon):
         result = daemon.cli("verify", VFS[2])
     assert result.returncode == 1 and "probes clean, but has no test" in result.stdout
+
+
+def test_a_vf_of_a_bonds_second_pf_fails_only_with_its_card(daemon, host, tree, folder):
+    recorder = Recorder(folder)
+    host.add_hca("mlx5_0", PF)
+    second, vfs = "0000:12:00.1", {"free": "0000:12:00.2", "kept": "0000:12:00.3"}
+    host.add_hca("bonded", "0000:12:00.0", netdevs=["p0"], link_layer="Ethernet")
+    tree.set_group("0000:12:00.0", 9)
+    tree.add(second, "mlx5_core", "p1", up=True, vendor="15b3")
+    host.add_bond("bond0", "p0", "p1")
+    for name, pci in vfs.items():
+        host.add_idle_vf(name, pci, second, f"p1{name}")
+        tree.set_group(pci, int(pci[-1]))
+    config = write_pools(daemon, pool("vfs", isRdma=True), more="") + recorder.table
+    daemon.start(config, boot_hold=0).wait_probed()
+    wait_for(lambda: daemon.status()["ready"], "the daemon to be ready")
+    host.remove_hca("free")
+    tree.remove(vfs["free"])
+    daemon.wait_reason("free", "gone from the node")
+    daemon.cli("drain", "mlx5_0")
+    recorder.expect("drained mlx5_0")
+
+    daemon.stop()
+    host.reboot("second")
+    for name in ("kept", "bonded"):
+        host.remove_hca(name)
+    for pci in (vfs["kept"], second, "0000:12:00.0"):
+        tree.remove(pci)
+    daemon.start()
+    recorder.expect("drained mlx5_0", "failed bonded", "failed kept")
 
 
 def test_in_switchdev_mode_vfs_follow_the_uplink_and_its_bond(start, daemon, kubelet, card, host):

@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 from contextlib import suppress
+from itertools import groupby
 
 import pytest
 
@@ -71,7 +72,9 @@ def test_json_and_one_devices_history(daemon, kubelet, host, config):
         "mlx5_0",
     ]
     (device,) = json.loads(daemon.cli("status", "0000:10:00.0", "--json").stdout)["devices"]
-    assert [change["healthy"] for change in device["history"]] == [True, False, True]
+    # A probe that meets the change of state can give one more reason for the fault.
+    healths = groupby(change["healthy"] for change in device["history"])
+    assert [healthy for healthy, _ in healths] == [True, False, True]
     text = daemon.cli("status", "mlx5_0").stdout
     assert "Unhealthy  port 1 DOWN" in text and "/dev/infiniband/uverbs0" in text
     assert "did you mean 'mlx5_0'" in daemon.cli("status", "mlx50").stderr
@@ -141,3 +144,21 @@ def test_many_devices_with_slots_are_folded(daemon, host, kubelet):
     kubelet.plugin("tencent.com/rdma")
     # Their ages can differ for a moment.
     wait_for(lambda: "vf0-17 x2" in daemon.cli("status").stdout, "one row for the VFs")
+
+
+def test_a_held_card_that_has_gone_still_alarms_after_a_restart(daemon, kubelet, host):
+    host.add_hca("gone", "0000:70:00.0")
+    host.add_hca("kept", "0000:71:00.0")
+    kubelet.serve_pod_resources()
+    daemon.start(f'[[rdma]]\n[node]\nkubelet_root = "{kubelet.root}"', boot_hold=0)
+    daemon.wait_probed()
+    kubelet.admit("ml/train", "tencent.com/rdma", "gone")
+    daemon.wait_status("devices", "gone", lambda row: row["pods"])
+    daemon.stop()
+    host.remove_hca("gone")
+    daemon.start()
+    daemon.wait_problem("device", "gone is gone from the node, and pod ml/train still holds it")
+    shown = daemon.cli("status", "gone")
+    assert shown.returncode == 2 and "gone from the node" in shown.stdout
+    assert daemon.cli("drain", "gone").returncode == 0
+    assert not daemon.status()["problems"] and daemon.cli("status", "gone").returncode == 0

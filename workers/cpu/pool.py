@@ -41,7 +41,7 @@ def resource_name(table: Cpu, pool: Pool) -> str:
 
 
 def _resource(table: Cpu, pool: Pool, **fields: Any) -> Resource:
-    return Resource(resource_name(table, pool), KIND.name, hotplug=False, role="cpu", **fields)
+    return Resource(resource_name(table, pool), KIND.name, role="cpu", **fields)
 
 
 def _device(cpu: CpuInfo, threads: tuple[int, ...], names: list[str]) -> Device:

@@ -19,7 +19,7 @@ from devwarden.workers.adapter.rules import Rule, assign
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.host.kernel_faults import KernelFaults, KernelMemo
 from devwarden.workers.host.uplinks import HostUse
-from devwarden.workers.rdma import data_direct, nvlink, offers
+from devwarden.workers.rdma import bonds, data_direct, nvlink, offers
 from devwarden.workers.rdma.condition import (
     Condition,
     ReportedState,
@@ -276,6 +276,7 @@ class AdapterWorker(Worker[AdapterSpec]):
             elif key not in tracker.unbound:
                 why_not = why_not or f"it belongs to {rules[0].table.resource}, which is not isRdma"
                 skipped.append(offers.skipped(hca, why_not))
+        skipped += bonds.bonded_pfs(self.tree, tracker.present.values(), tracker.known)
         self._skipped, self._selected, self._report = tuple(skipped), True, None
         self._reported = {k: s for k, s in self._reported.items() if k in self._served}
         self._watched &= self._served.keys()

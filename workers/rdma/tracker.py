@@ -77,6 +77,8 @@ class HcaTracker:
                 moved = bool(self._hidden_name(paths) or self._looks_moved(paths, hca))
                 if moved != (key in self.moved) or not self._tree.exists(hca.device):
                     return True
+                if key in self.unbound and not self.may_return(hca):
+                    return True  # Another driver has taken it.
         return False
 
     def any_has_returned(self) -> bool:

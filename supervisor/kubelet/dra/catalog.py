@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from devwarden.proto.claims import CpuOffer
-from devwarden.proto.devices import Resource, ResourceId
+from devwarden.proto.devices import Device, Resource, ResourceId, numbered
 from devwarden.proto.settings import Dra
+from devwarden.supervisor.allocations.allocation import DIGITS
+from devwarden.supervisor.allocations.claim import ClaimedDevice
 from devwarden.supervisor.inventory.ids import Ids
 from devwarden.supervisor.inventory.snapshot import Entry, Snapshot
 from devwarden.supervisor.kubelet.dra import cpus
@@ -77,13 +79,24 @@ class Catalog:
     def one_slot_only(self, resource: ResourceId) -> bool:
         return resource in self._snapshots and self._snapshots[resource].resource.one_unit_only
 
-    def find(self, key: str, resource: ResourceId) -> tuple[Resource, Entry] | None:
-        """A claim's hardware, in the resource that gave it, or wherever it has gone since."""
+    def find(self, claimed: ClaimedDevice) -> tuple[Resource, Entry] | None:
+        """Return a claim's device, in the resource that gave it or wherever it has gone since."""
         others = (each for each in self._snapshots.values() if not each.resource.bundle)
-        for snapshot in filter(None, (self._snapshots.get(resource), *others)):
-            if entry := snapshot.by_key.get(key):
+        for snapshot in filter(None, (self._snapshots.get(claimed.resource), *others)):
+            entry = snapshot.by_key.get(claimed.share.key)
+            if entry and _means_the_same(claimed, snapshot.resource, entry.device):
                 return snapshot.resource, entry
         return None
+
+
+def _means_the_same(claimed: ClaimedDevice, resource: Resource, device: Device) -> bool:
+    """A function is no substitute for its HCA, nor for itself under another sort of driver."""
+    if device.kind_in(resource) != claimed.kind:
+        return False
+    given = {node.rstrip(DIGITS) for node in numbered(claimed.grant.nodes)}
+    own = {node.rstrip(DIGITS) for node in device.own_nodes}
+    has_lost = device.naming.has_all_nodes and not given <= own
+    return not has_lost and not (device.naming.needs_nodes and own - given)
 
 
 def _size(snapshot: Snapshot) -> int:

@@ -1,12 +1,13 @@
 """Whether a claim may have its devices, and what they grant just now. These are pure functions."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef
-from devwarden.proto.devices import Grant
+from devwarden.proto.devices import Device, Grant, numbered
 from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice, by_choice, claimed
 from devwarden.supervisor.allocations.events import ClaimRenewed
@@ -61,7 +62,7 @@ def _kept(
         return had
     picked = {choice: own for choice, own in had.items() if choice.amount}
     for device in (device for own in picked.values() for device in own):
-        if (found := catalog.find(device.share.key, device.resource)) and found[1].reason:
+        if (found := catalog.find(device)) and found[1].reason:
             raise Refusal(f"{device.name} is Unhealthy: {found[1].reason}")
     return picked
 
@@ -115,7 +116,7 @@ def _pick(
 
 
 def _again(device: ClaimedDevice, catalog: Catalog, *, rebooted: bool) -> ClaimedDevice:
-    found = catalog.find(device.share.key, device.resource)
+    found = catalog.find(device)
     if found and rebooted:
         device = replace(device, stale=True)
     # After a reboot the pod is not running, and must not start on a failed or drained device.
@@ -157,12 +158,13 @@ def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> 
     They are renewed if the grant is `stale`, as after a reboot, if the card has been renamed, or if
     it has `moved`, which means that it has other nodes or another card has its former names.
     """
-    found = catalog.find(device.share.key, device.resource)
+    found = catalog.find(device)
     if not found or found[1].starting:
         return device  # Nothing newer is known of it.
     resource, entry = found
     now = entry.device
-    if entry.faulty and not now.grant.nodes and (device.stale or device.grant.nodes):
+    had_nodes = device.stale or numbered(device.grant.nodes)
+    if entry.faulty and had_nodes and not numbered(now.grant.nodes):
         # The card has lost its nodes, and they may be another card's by now.
         return replace(device, stale=True)
     if now.hardware != device.share.hardware:
@@ -174,10 +176,30 @@ def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> 
         return replace(device, name=now.name, grant=now.grant, joins=resource.joins, stale=False)
     if not now.grant.nodes:
         return device  # The config no longer grants any, which applies to what is free.
-    if moved or now.name != device.name:
-        # It keeps the variables that its card lacks while it is down.
-        grant = replace(now.grant, env=(device.grant.env if entry.faulty else {}) | now.grant.env)
-        return replace(device, name=now.name, grant=grant, joins=resource.joins)
+    if moved or _is_renamed(device, now):
+        return replace(device, name=now.name, grant=replace(now.grant, env=_env(device, entry)))
     return replace(
         device, grant=replace(device.grant, nodes=now.grant.nodes, mounts=now.grant.mounts)
     )
+
+
+def _is_renamed(device: ClaimedDevice, now: Device) -> bool:
+    """Return whether the card has a new name, or has a new netdev in its variables."""
+    before, after = (",".join(each.grant.env.values()).split(",") for each in (device, now))
+    return now.name != device.name or any(
+        n in after and n not in before for n in now.naming.netdevs
+    )
+
+
+def _env(device: ClaimedDevice, entry: Entry) -> dict[str, str]:
+    """Return the claim's own variables, with the values that they should have now.
+
+    The config may no longer set one, and a card that is down has no GID index. Such a variable
+    stays, with the card's new name in it.
+    """
+    now, old_name = entry.device, re.compile(rf"\b{re.escape(device.name)}\b")
+    return {
+        name: now.grant.env.get(name) or now.name.join(old_name.split(value))
+        for name, value in device.grant.env.items()
+        if name in now.grant.env or entry.faulty or device.joins.get(name) != "same"
+    }

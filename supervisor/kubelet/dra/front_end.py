@@ -106,6 +106,9 @@ class DraFrontEnd:
             self._service.show(
                 {name: h for own in self._health.values() for name, h in own.items()}
             )
+            # After a reboot a device may still be on its way, and Prepare says what is missing.
+            in_use = (claim for claim in claims.values() if claim.boot_id == self._record.boot_id)
+            self._problems.set("stale claims", "dra", health.problems(in_use, self._catalog))
             self._publish_slices(self._catalog)
             self._note_cpu_offers(self._catalog)
         if answers := self._units.fact(PodAnswers):

@@ -1,5 +1,6 @@
 """The health of the claims' devices, which the kubelet puts into their pods' status."""
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from devwarden.proto.stubs.dra_pb2 import HealthResponse
@@ -26,9 +27,19 @@ def of_claim(claim: Claim, catalog: Catalog) -> dict[str, DeviceHealth]:
     return by_name
 
 
+def problems(claims: Iterable[Claim], catalog: Catalog) -> Iterator[str]:
+    """Name the claims whose devices no longer show in any list. A listed one has its own reason."""
+    for claim in claims:
+        for device in (each for each in claim.devices if each.stale and not catalog.find(each)):
+            yield (
+                f"claim {claim.ref} has {device.name}, which is gone or is no longer offered as it "
+                "was, so its containers cannot restart; bring the device back, or re-create the pod"
+            )
+
+
 def _health(device: ClaimedDevice, catalog: Catalog) -> DeviceHealth:
     """A device that waits for this very claim to end, to go to another resource, is a sound one."""
-    found = catalog.find(device.share.key, device.resource)
+    found = catalog.find(device)
     if not found and device.stale:
         return DeviceHealth(HealthResponse.UNHEALTHY, f"{device.name}: gone, or no longer offered")
     if not found or (found[1].starting and not found[1].drained):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from msgspec import Struct, field
 
 from devwarden.proto.devices import Device, natural
+from devwarden.proto.kinds import is_hotplug
 from devwarden.proto.repair_orders import Target
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.drains import Drains
@@ -79,7 +80,7 @@ class Survey(Struct):
         found: dict[str, _Found] = {}
         for unit in self.inventory.sources.by_unit.values():
             # No CPU is ever repaired, and those alone cannot be unplugged.
-            for offer in (each for each in unit.offers if each.resource.hotplug):
+            for offer in (each for each in unit.offers if is_hotplug(each.resource.kind)):
                 for device in offer.devices:
                     card = found.get(card_of(device)) or found.setdefault(card_of(device), _Found())
                     card.devices[device.key] = device.kind_in(offer.resource), device

@@ -143,9 +143,7 @@ class NodeWithClaims(Node):
         for claim in [] if self.only_double_grants else self.allocations.claims.values():
             choices = AllocatedClaim(tuple(by_choice(claim.devices)), ())
             # A card that is not offered any more cannot tell the claim its new nodes.
-            lost = (
-                d.stale and not self.catalog.find(d.share.key, d.resource) for d in claim.devices
-            )
+            lost = (d.stale and not self.catalog.find(d) for d in claim.devices)
             if self.missing.isdisjoint(d.share.key for d in claim.devices) and not any(lost):
                 decisions.prepare(claim.ref, choices, self.allocations.claims, self.catalog, "boot")
 
