@@ -25,7 +25,7 @@ def scanned_as(kind: str) -> str:
 
 def is_hotplug(kind: str) -> bool:
     """Return whether a device of this kind can leave the node, as a CPU cannot."""
-    return kind in KINDS and KINDS[kind].hotplug
+    return kind not in KINDS or KINDS[kind].hotplug
 
 
 def dra_role(kind: str, role: str | None) -> str:

@@ -111,4 +111,5 @@ class Sources:
         kind = scanned_as(kind)
         root = next((unit.root for unit in self.by_unit.values() if unit.kind == kind), "")
         silent = (u.fault or u.starting for u in self.by_unit.values() if u.root == root)
-        return is_hotplug(kind) and bool(root) and root not in self.unsettled and not any(silent)
+        is_settled = root not in self.unsettled and not any(silent)
+        return bool(kind and root) and is_hotplug(kind) and is_settled
