@@ -318,6 +318,9 @@ class Offer(Struct, frozen=True):
     devices: tuple[Device, ...] = ()
 
 
+PARENT = "parent"
+
+
 class Skipped(Struct, frozen=True):
     """Describes a device that was found and is not offered."""
 
@@ -337,7 +340,8 @@ class Skipped(Struct, frozen=True):
     # `Device` explains these two. One that has `failed` and names no remedy is to be inspected.
     remedy: Literal[Remedy, ""] = ""
     useless: bool = False
-    # It is found only as this kind of device. One of another kind with its key has still gone.
+    # It is found only as this kind of device, or only as the PARENT of others. A device of another
+    # kind with its key has still gone.
     only_as: str = ""
 
 

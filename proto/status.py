@@ -268,6 +268,8 @@ class Status(Struct, frozen=True):
     # If the request names devices, these are their keys and their holders.
     keys: tuple[str, ...] = ()
     holders: tuple[Holder, ...] = ()
+    # These of them have failed and are not drained, whether or not they are listed.
+    failed_keys: tuple[str, ...] = ()
     # After a drain or an undrain, this says whether it has changed anything.
     changed: bool = False
     # This is filled in only for a report, and the last two only for the metrics.

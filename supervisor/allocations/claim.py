@@ -31,6 +31,8 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
     stale: bool = False
     # Its card had these nodes earlier in this boot, and a running container may still have them.
     former_nodes: tuple[str, ...] = ()
+    # It had this driver when it was given.
+    driver: str = ""
 
     @property
     def resource(self) -> ResourceId:
@@ -171,4 +173,4 @@ def joined(devices: Iterable[ClaimedDevice]) -> Grant:
 def claimed(choice: Choice, resource: Resource, device: Device) -> ClaimedDevice:
     share = id_share(device, device.hardware)
     parts = device.kind_in(resource), device.name, share, device.grant, resource.joins
-    return ClaimedDevice(choice, str(resource.id), *parts)
+    return ClaimedDevice(choice, str(resource.id), *parts, driver=device.attributes.driver)

@@ -36,11 +36,9 @@ def exit_code(status: Status) -> int:
 
 
 def _device_exit_code(status: Status) -> int:
-    """A card that is missing, or too broken to be offered, counts as Unhealthy."""
-    drained = {drain.key for drain in status.drains}
-    unlisted = (each for each in status.skipped if each.failed and each.key in status.keys)
-    failed = any(drained.isdisjoint((each.key, each.pci_address)) for each in unlisted)
-    return CRITICAL if failed or not all(d.healthy or d.drained for d in status.devices) else OK
+    """A card that has failed counts even if it is missing, or is too broken to be offered."""
+    unlisted = set(status.failed_keys) - {device.key for device in status.devices}
+    return OK if all(d.healthy or d.drained for d in status.devices) and not unlisted else CRITICAL
 
 
 def health_word(device: DeviceStatus) -> str:

@@ -62,7 +62,8 @@ class Requests(Struct):
         if request.words or request.all:
             devices = tuple(device for device in status.devices if device.key in keys)
             status = replace(status, devices=devices, holders=holders, changed=changed)
-            return replace(status, keys=tuple(sorted(keys)))
+            failed = tuple(sorted(keys & parts.history.failed.keys()))
+            return replace(status, keys=tuple(sorted(keys)), failed_keys=failed)
         return replace(status, changed=changed)
 
     async def _verify(self, request: Request) -> Status:

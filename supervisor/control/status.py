@@ -53,7 +53,7 @@ def build_status(parts: Parts, in_full: Callable[[str], bool]) -> Status:
     skipped = [skipped for report in parts.units.reports() for skipped in report.skipped]
     skipped = [replace(s, remedy=s.remedy or "inspect") if s.failed else s for s in skipped]
     missing = parts.inventory.conditions.missing.values()
-    skipped += (replace(card, failed=True) for card in missing if in_full(card.key))
+    skipped += (card for card in missing if in_full(card.key))
     static = (parts.units.fact(StaticPods) or StaticPods(())).pods
     return Status(
         resources=tuple(resources),

@@ -164,7 +164,7 @@ class Conditions(Struct, dict=True):
         is_there = first.gone_at is None
         prognoses = (self._of_fault(record) for record in records)
         remedies: list[Remedy] = [each.remedy for each in prognoses if each.remedy]
-        is_expected = (not card or self._sources.names(kind, card)) if is_there else not meant
+        is_expected = (not card or self._sources.has_card(kind, card)) if is_there else not meant
         return Condition(
             device.key,
             resources,
@@ -195,5 +195,5 @@ class Conditions(Struct, dict=True):
         if record.gone_at is None:
             return device.set_aside and record.verdict.fault == device.fault
         parent = device.location.parent
-        has_parent = bool(parent) and self._sources.names(record.kind, parent)
+        has_parent = bool(parent) and self._sources.has_card(record.kind, parent)
         return has_parent and not self._holders([device.key])

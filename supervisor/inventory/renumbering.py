@@ -26,16 +26,20 @@ class Renumbering:
 
     @property
     def stamp(self) -> object:
-        """Return a value that changes whenever an answer of `is_stale` may have changed."""
+        """Return a value that changes whenever `is_gone` or `is_stale` may have changed."""
         return self._sources.version, set(self._sources.unsettled)
+
+    def is_gone(self, kind: str, share: Share) -> bool:
+        return self._sources.lacks(kind, share)
 
     def is_stale(self, kind: str, share: Share, grant: Grant) -> bool:
         """Return whether the grant may lead to another card than that of the share, or to none."""
         nodes, owners = numbered(grant.nodes), self._sources.node_owners()
-        if self._sources.lacks(kind, share) or owners.needed_nodes({share.key}) - nodes:
+        if owners.needed_nodes({share.key}) - nodes:
             return True
         return bool(nodes) and (
-            any(owners.other_owners(nodes, share.cards))
+            self.is_gone(kind, share)
+            or any(owners.other_owners(nodes, share.cards))
             or any(owners.moves(nodes, share.cards))
             or any(owners.lost_nodes(nodes, {share.key}))
             or any(owners.foreign_names(grant.env, share.cards))

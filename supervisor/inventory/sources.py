@@ -6,7 +6,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from devwarden.proto.devices import Device, Offer, ResourceId, Skipped
+from devwarden.proto.devices import PARENT, Device, Offer, ResourceId, Skipped
 from devwarden.proto.kinds import is_hotplug, scanned_as
 from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.inventory.nodes import Card, NodeOwners
@@ -96,6 +96,10 @@ class Sources:
     def names(self, kind: str, key: str) -> bool:
         """Return whether any unit offers or skips the device, which has then not gone."""
         return self._mentions[key, ""] > 0 or self._mentions[key, kind] > 0
+
+    def has_card(self, kind: str, key: str) -> bool:
+        """Return whether the card is there, so that a part of it that has gone was removed."""
+        return self.names(kind, key) or self.names(PARENT, key)
 
     def is_starting(self, unit: str) -> bool:
         return unit in self.by_unit and self.by_unit[unit].starting

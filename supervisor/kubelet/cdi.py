@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.atomic import replace_file
-from devwarden.proto.devices import DeviceNode, Grant, numbered
+from devwarden.proto.devices import DeviceNode, Grant
 from devwarden.proto.facts import KubeletCdi
 from devwarden.proto.settings import Cdi
 from devwarden.supervisor.allocations.allocation import VENDOR, Allocation, Share
@@ -207,8 +207,7 @@ class CdiSpecs(Struct, dict=True):
                 grant = next((named[name] for named in places if name in named), None)
                 shares = [s for s in allocation.shares if s.hardware]
                 own = [share for share in shares if name in (_BUNDLE, _name(share.key))]
-                has_own_nodes = grant and numbered(grant.nodes)
-                if grant and has_own_nodes and self._is_stale(allocation.kind, _as_one(own), grant):
+                if grant and self._is_stale(allocation.kind, _as_one(own), grant):
                     self._earlier(resource).pop(name, None)
                 elif grant:
                     wanted[resource] = wanted.get(resource, {}) | {name: grant}

@@ -184,7 +184,7 @@ class History:
                 is_settled = key in self._worked and not (past.failed or past.drained)
             else:
                 # It is no longer served, or it is a part that has not been made again.
-                is_settled = any(sources.names(past.kind, k) for k in (key, past.card) if k)
+                is_settled = sources.names(past.kind, key) or sources.has_card(past.kind, past.card)
                 if is_settled and past.kind:
                     self._by_key[key], self._unsaved = replace(past, kind=""), True
             if is_settled or not past.kind:

@@ -9,13 +9,16 @@ import pytest
 
 from tests.daemon.test_net import (  # noqa: F401
     OTHER_PF,
+    PF,
     POOLS,
     VFS,
     card,
+    left_out,
     pool,
     tree,
     write_pools,
 )
+from tests.kit.functions import Functions
 from tests.kit.nvml import NvidiaDriver
 from tests.rigs.waiting import wait_for
 
@@ -39,12 +42,16 @@ def claim(daemon, cluster, host):
     return start
 
 
-def expect_unusable(daemon, cluster):
+def expect_unhealthy(daemon, cluster):
     def is_unhealthy():
         return any(health.startswith("UNHEALTHY") for health in cluster.health().values())
 
     wait_for(lambda: any(row["registered"] for row in daemon.status()["resources"]), "the driver")
     wait_for(is_unhealthy, "the claim's health")
+
+
+def expect_unusable(daemon, cluster):
+    expect_unhealthy(daemon, cluster)
     wait_for(lambda: cluster.given("job") is None, "its spec to be withdrawn")
 
 
@@ -88,7 +95,7 @@ def test_a_claims_hca_is_not_replaced_by_its_function(claim, daemon, cluster, ho
     host.remove_hca("mlx5_0")
     daemon.wait_reason(OTHER_PF, "still held")
     expect_unusable(daemon, cluster)
-    assert daemon.wait_reason("mlx5_0", "gone from the node")["useless"]
+    daemon.wait_status("devices", "mlx5_0", lambda row: "gone" in row["reason"] and row["useless"])
     reboot(daemon, cluster, host)
     daemon.wait_reason(OTHER_PF, "still held")
     assert "mlx5_0 is gone" in cluster.refusal("job")
@@ -103,7 +110,8 @@ def test_a_gpu_without_nodes_in_its_grant_is_known_to_be_gone(claim, daemon, clu
     shutil.rmtree(host.root / "proc/driver/nvidia/gpus" / lost.address)
     shutil.rmtree(host.sys / "bus/pci/devices" / lost.address)
     daemon.start(env=driver.env)
-    expect_unusable(daemon, cluster)
+    expect_unhealthy(daemon, cluster)
+    assert cluster.given("job"), "a UUID cannot lead to another card"
 
 
 def test_a_rename_changes_only_the_name_in_a_claims_variables(claim, daemon, cluster, host):
@@ -131,3 +139,50 @@ def test_a_claims_variables_follow_a_renamed_netdev(claim, cluster, host):
     host.remove_netdev("eth0")
     host.add_netdev("rail0", host.function(OTHER_PF), type=1)
     wait_for(lambda: "rail0" in (cluster.given("job") or [{}])[0].values(), "its new netdev")
+
+
+def test_a_claim_outlives_its_pool_and_a_restart(claim, daemon, cluster, card):
+    before = claim(write_pools(daemon, *POOLS), named(VFS[2]))
+    write_pools(daemon, pool("other", vendors=["15b3"]))
+    left_out(daemon, VFS[2], "vendors")
+    daemon.stop()
+    daemon.start()
+    left_out(daemon, VFS[2], "vendors")
+    assert cluster.refusal("job") == "" and cluster.given("job") == before
+
+
+def test_a_claim_without_nodes_waits_for_its_driver_too(claim, daemon, cluster, host, card):
+    card.add(VFS[4], "uio_pci_generic", pf=PF)
+    before = claim(write_pools(daemon, POOLS[0], pool("dpdk", pfNames=["ens1f0#4"])), named(VFS[4]))
+    daemon.stop()
+    card.unbind(VFS[4])
+    card.bind(VFS[4], "iavf", "ens1f0v4")
+    host.reboot("second")
+    daemon.start().wait_reason(VFS[4], "still held")
+    assert "no longer offered" in cluster.refusal("job")
+    card.unbind(VFS[4])
+    card.bind(VFS[4], "uio_pci_generic")
+    assert cluster.prepare("job") == "" and cluster.given("job") == before
+
+
+def test_a_claims_function_may_come_to_be_served_as_an_hca(claim, daemon, cluster, host):
+    host.add_hca("mlx5_0", PF, netdevs=["p0"], link_layer="Ethernet")
+    host.add_idle_vf("vf0", VFS[0], PF, "p0v0")
+    Functions(host).set_group(VFS[0], 1)
+    claim(write_pools(daemon, pool("vfs", pciAddresses=[VFS[0]])), named(VFS[0]))
+    write_pools(daemon, pool("vfs", pciAddresses=[VFS[0]], isRdma=True))
+    daemon.wait_status("devices", "vf0")
+    reboot(daemon, cluster, host)
+    assert cluster.refusal("job") == ""
+
+
+def test_a_claim_of_a_renamed_pool_follows_its_group(claim, daemon, cluster, card):
+    claim(write_pools(daemon, POOLS[1]), named(VFS[2]))
+    daemon.stop()
+    write_pools(daemon, pool("fast", drivers=["vfio-pci"]))
+    card.unbind(VFS[2])
+    card.set_group(VFS[2], 30)
+    card.bind(VFS[2], "vfio-pci")
+    daemon.start()
+    wait_for(lambda: (cluster.given("job") or [0, []])[1] == ["30", "vfio"], "its new node")
+    assert '"/dev/vfio/30"' in cluster.given("job")[0]["PCIDEVICE_INTEL_COM_DPDK_INFO"]

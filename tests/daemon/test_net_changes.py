@@ -217,7 +217,7 @@ def test_an_hca_that_vanishes_has_failed_though_a_pool_passes_over_its_function(
     kubelet.expect("tencent.com/rdma", ["mlx5_0"])
     host.remove_hca("mlx5_0")
     left_out(daemon, PF, "drivers")
-    assert daemon.wait_reason("mlx5_0", "gone from the node")["useless"]
+    daemon.wait_status("devices", "mlx5_0", lambda row: "gone" in row["reason"] and row["useless"])
     kubelet.expect("tencent.com/rdma", [], ["mlx5_0"])
 
 
@@ -268,14 +268,16 @@ def test_a_function_in_a_pool_with_hcas_is_not_tested_as_an_hca(daemon, kubelet,
     assert result.returncode == 1 and "probes clean, but has no test" in result.stdout
 
 
-def test_a_vf_of_a_bonds_second_pf_fails_only_with_its_card(daemon, host, tree, folder):
+@pytest.mark.parametrize("is_bonded", [True, False])
+def test_a_vf_of_a_pf_with_no_hca_fails_only_with_its_card(daemon, host, tree, folder, is_bonded):
     recorder = Recorder(folder)
     host.add_hca("mlx5_0", PF)
     second, vfs = "0000:12:00.1", {"free": "0000:12:00.2", "kept": "0000:12:00.3"}
     host.add_hca("bonded", "0000:12:00.0", netdevs=["p0"], link_layer="Ethernet")
     tree.set_group("0000:12:00.0", 9)
     tree.add(second, "mlx5_core", "p1", up=True, vendor="15b3")
-    host.add_bond("bond0", "p0", "p1")
+    if is_bonded:
+        host.add_bond("bond0", "p0", "p1")
     for name, pci in vfs.items():
         host.add_idle_vf(name, pci, second, f"p1{name}")
         tree.set_group(pci, int(pci[-1]))
@@ -296,6 +298,20 @@ def test_a_vf_of_a_bonds_second_pf_fails_only_with_its_card(daemon, host, tree, 
         tree.remove(pci)
     daemon.start()
     recorder.expect("drained mlx5_0", "failed bonded", "failed kept")
+
+
+def test_an_hca_that_is_missing_from_a_bond_has_failed(daemon, host, folder):
+    recorder = Recorder(folder)
+    for number in (0, 1):
+        pci = f"0000:12:00.{number}"
+        host.add_hca(f"mlx5_{number}", pci, netdevs=[f"p{number}"], link_layer="Ethernet")
+    host.add_bond("bond0", "p0", "p1")
+    daemon.start(recorder.table, boot_hold=0).wait_probed()
+    daemon.stop()
+    host.reboot("second")
+    host.remove_hca("mlx5_1")
+    daemon.start()
+    recorder.expect("failed mlx5_1")
 
 
 def test_in_switchdev_mode_vfs_follow_the_uplink_and_its_bond(start, daemon, kubelet, card, host):

@@ -60,6 +60,7 @@ def test_cdi_names_are_not_failed_where_they_are_forced_or_may_work(node, daemon
         ("mlx5_1", "mlx5_0", True),
         ("mlx5_0", A, True),
         ("mlx5_0", "roce_rail0", True),
+        ("mlx5_0", "rail_0", True),
         # udev has yet to rename it.
         (A, "mlx5_0", False),
         ("roce_rail0", "bnxt_re0", False),

@@ -41,6 +41,8 @@ class Memo(Struct, frozen=True):
     cards: tuple[str, ...] = ()
     # The devices in these folders have had a default route, and have not been set down since.
     carriers: tuple[str, ...] = ()
+    # Pools could select from these PFs earlier in this boot, so a pod may still hold a function.
+    followed: tuple[str, ...] = ()
 
 
 class AdapterScanner(Scanner[RdmaSpec]):
@@ -50,9 +52,10 @@ class AdapterScanner(Scanner[RdmaSpec]):
         super().__init__(host, spec, memo)
         last = recall(memo, Memo) or Memo()
         self._texts = last.texts
-        self._functions = last.functions if last.boot_id == host.boot_id else {}
+        this_boot = last if last.boot_id == host.boot_id else Memo()
+        self._functions = this_boot.functions
         self._finder = HcaFinder(self.tree)
-        self._cards = CardFinder(self.tree, last.cards)
+        self._cards = CardFinder(self.tree, (*last.cards, *this_boot.followed))
         self._routes = uplinks.Routes(
             self.tree, lambda device: paths_of(device).key, last.uplinks, last.carriers
         )
@@ -142,6 +145,7 @@ class AdapterScanner(Scanner[RdmaSpec]):
                 host_use.uplinks,
                 self._cards.selectable,
                 self._routes.carriers,
+                tuple(sorted(self._cards.followed)),
             ),
         )
 

@@ -14,10 +14,10 @@ class CardFinder:
     """Only a new or replaced function costs more than listing one folder."""
 
     def __init__(self, tree: sysfs.Tree, earlier: Iterable[str]) -> None:
-        """`earlier` is what `selectable` was in the last scanner."""
+        """`earlier` has the PFs that the last scanner has handed on."""
         # A pool could select from the PFs with these addresses.
         self.selectable: tuple[str, ...] = ()
-        self._followed = set(earlier)
+        self.followed = set(earlier)
         self._bus = pci.Bus(tree, 0, (NETWORK, ACCELERATOR))
         self._wanted: list[Rule] = []
 
@@ -35,8 +35,8 @@ class CardFinder:
         self._wanted = [rule for rule in rules if not (rule.rdma or rule.unserved)]
         found = self._bus.scan() if self._wanted else {}
         self.selectable = tuple(address for address, ids in found.items() if self._is_wanted(*ids))
-        self._followed.update(self.selectable)
-        folders = (sysfs.link_target(f"{self._bus.folder}/{a}") for a in sorted(self._followed))
+        self.followed.update(self.selectable)
+        folders = (sysfs.link_target(f"{self._bus.folder}/{a}") for a in sorted(self.followed))
         found_paths = (paths_of(folder) for folder in folders if folder)
         return [paths for paths in found_paths if paths.function == paths.physical]
 

@@ -19,7 +19,7 @@ from devwarden.workers.adapter.rules import Rule, assign
 from devwarden.workers.host import events, sysfs
 from devwarden.workers.host.kernel_faults import KernelFaults, KernelMemo
 from devwarden.workers.host.uplinks import HostUse
-from devwarden.workers.rdma import bonds, data_direct, nvlink, offers
+from devwarden.workers.rdma import data_direct, nvlink, offers
 from devwarden.workers.rdma.condition import (
     Condition,
     ReportedState,
@@ -29,6 +29,7 @@ from devwarden.workers.rdma.condition import (
 )
 from devwarden.workers.rdma.hca import NODES, Hca
 from devwarden.workers.rdma.monitor import Monitor
+from devwarden.workers.rdma.parents import Parents
 from devwarden.workers.rdma.prober import Prober
 from devwarden.workers.rdma.tracker import HcaTracker
 from devwarden.workers.rdma.verbs import Verbs
@@ -75,6 +76,7 @@ class AdapterWorker(Worker[AdapterSpec]):
         super().__init__(host, spec, memo)
         last = recall(memo, Memo) or Memo()
         self._tracker = HcaTracker(self.tree, last.hcas)
+        self._parents = Parents(self.tree)
         self._marks = last.nvlink_marks
         self._dma_paths: dict[str, tuple[str, ...]] = {}
         self._kernel = KernelFaults(self, last.kernel)
@@ -276,7 +278,7 @@ class AdapterWorker(Worker[AdapterSpec]):
             elif key not in tracker.unbound:
                 why_not = why_not or f"it belongs to {rules[0].table.resource}, which is not isRdma"
                 skipped.append(offers.skipped(hca, why_not))
-        skipped += bonds.bonded_pfs(self.tree, tracker.present.values(), tracker.known)
+        skipped += self._parents.without_hca(tracker, self.spec.functions)
         self._skipped, self._selected, self._report = tuple(skipped), True, None
         self._reported = {k: s for k, s in self._reported.items() if k in self._served}
         self._watched &= self._served.keys()

@@ -36,7 +36,10 @@ _LIBRARY_JOINS: dict[str, Join] = {**dict.fromkeys(_GID_VARIABLES, "same"), "NCC
 _SHARING: dict[str, Sharing] = {"own": "never", "sriov": "with_bundles", "shared": "bundle"}
 # This matches the names that drivers give, such as mlx5_0, mlx5_bond_0, bnxt_re0 and irdma0. It
 # does not match udev's, such as ibp59s0, or a site's, such as rdma0 and roce_rail0.
-_KERNEL_NAME = re.compile(r"(\w+_|\w+_re(_bond)?|\w+rdma|i40iw|mthca|qedr|qib|rxe|siw)\d+")
+_KERNEL_NAME = re.compile(
+    r"(mlx[45]|cxgb[34]|efa|erdma|hfi1|hns|ionic|manae?|usnic)_(bond_)?\d+"
+    r"|(bn(xt|g)_re(_bond)?|i40iw|irdma|mthca|ocrdma|qedr|qib|rxe|siw|vmw_pvrdma)\d+"
+)
 _NETDEV_DOWN = "its netdev is down"
 _UNNAMED = "it is in a pod, and its name cannot be read until it is back"
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from devwarden.proto.claims import CpuOffer
 from devwarden.proto.devices import Device, Resource, ResourceId, numbered
+from devwarden.proto.kinds import scanned_as
 from devwarden.proto.settings import Dra
 from devwarden.supervisor.allocations.allocation import DIGITS
 from devwarden.supervisor.allocations.claim import ClaimedDevice
@@ -91,12 +92,18 @@ class Catalog:
 
 def _means_the_same(claimed: ClaimedDevice, resource: Resource, device: Device) -> bool:
     """A function is no substitute for its HCA, nor for itself under another sort of driver."""
-    if device.kind_in(resource) != claimed.kind:
+    kind, naming = device.kind_in(resource), device.naming
+    if claimed.choice.admin or (kind == claimed.kind and not naming.has_all_nodes):
+        return True
+    # An HCA has all that its function has. A pool that selects two drivers takes them to be alike.
+    is_rebound = claimed.driver not in ("", device.attributes.driver)
+    if kind not in (claimed.kind, scanned_as(claimed.kind)) or (
+        is_rebound and resource.id != claimed.resource
+    ):
         return False
     given = {node.rstrip(DIGITS) for node in numbered(claimed.grant.nodes)}
     own = {node.rstrip(DIGITS) for node in device.own_nodes}
-    has_lost = device.naming.has_all_nodes and not given <= own
-    return not has_lost and not (device.naming.needs_nodes and own - given)
+    return given == own if naming.needs_nodes else given <= own
 
 
 def _size(snapshot: Snapshot) -> int:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef
 from devwarden.proto.devices import Device, Grant, numbered
-from devwarden.supervisor.allocations.allocation import Share
+from devwarden.supervisor.allocations.allocation import DIGITS, Share
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice, by_choice, claimed
 from devwarden.supervisor.allocations.events import ClaimRenewed
 from devwarden.supervisor.inventory.snapshot import Entry
@@ -174,13 +174,11 @@ def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> 
         return device  # A card that is down lacks some of its variables, such as a GID index.
     if device.stale:
         return replace(device, name=now.name, grant=now.grant, joins=resource.joins, stale=False)
-    if not now.grant.nodes:
-        return device  # The config no longer grants any, which applies to what is free.
-    if moved or _is_renamed(device, now):
-        return replace(device, name=now.name, grant=replace(now.grant, env=_env(device, entry)))
-    return replace(
-        device, grant=replace(device.grant, nodes=now.grant.nodes, mounts=now.grant.mounts)
-    )
+    # If the config no longer grants any nodes, that applies to what is free.
+    grant = now.grant if now.grant.nodes else device.grant
+    if (moved and now.grant.nodes) or _is_renamed(device, now):
+        return replace(device, name=now.name, grant=replace(grant, env=_env(device, entry)))
+    return replace(device, grant=replace(device.grant, nodes=grant.nodes, mounts=grant.mounts))
 
 
 def _is_renamed(device: ClaimedDevice, now: Device) -> bool:
@@ -195,11 +193,15 @@ def _env(device: ClaimedDevice, entry: Entry) -> dict[str, str]:
     """Return the claim's own variables, with the values that they should have now.
 
     The config may no longer set one, and a card that is down has no GID index. Such a variable
-    stays, with the card's new name in it.
+    stays, with the card's new name and nodes in it.
     """
-    now, old_name = entry.device, re.compile(rf"\b{re.escape(device.name)}\b")
+    now = entry.device
+    nodes = {node.rstrip(DIGITS): node for node in numbered(now.grant.nodes)}
+    words = {old: nodes.get(old.rstrip(DIGITS), old) for old in numbered(device.grant.nodes)}
+    words[device.name] = now.name
+    pattern = re.compile(rf"(?<!\w)({'|'.join(map(re.escape, words))})(?!\w)")
     return {
-        name: now.grant.env.get(name) or now.name.join(old_name.split(value))
+        name: now.grant.env.get(name) or pattern.sub(lambda old: words[old[0]], value)
         for name, value in device.grant.env.items()
         if name in now.grant.env or entry.faulty or device.joins.get(name) != "same"
     }

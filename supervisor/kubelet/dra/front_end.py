@@ -93,8 +93,9 @@ class DraFrontEnd:
         known = self._checked if devices == self._checked_against else {}
         self._checked, self._checked_against = dict(claims), devices
         due = {uid: claim for uid, claim in claims.items() if claim is not known.get(uid)}
+        is_gone = self._renumbering.is_gone
         self._health = {
-            uid: health.of_claim(claim, catalog) if uid in due else self._health[uid]
+            uid: health.of_claim(claim, catalog, is_gone) if uid in due else self._health[uid]
             for uid, claim in claims.items()
         }
         return [decisions.renewal(c, catalog, self._renumbering.is_stale) for c in due.values()]

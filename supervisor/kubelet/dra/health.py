@@ -1,12 +1,16 @@
 """The health of the claims' devices, which the kubelet puts into their pods' status."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from devwarden.proto.stubs.dra_pb2 import HealthResponse
+from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice
 from devwarden.supervisor.kubelet.dra import specs
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
+
+# It tells whether the card of a share, which is of this kind, has left the node.
+IsGone = Callable[[str, Share], bool]
 
 _WORST_FIRST = HealthResponse.UNHEALTHY, HealthResponse.UNKNOWN, HealthResponse.HEALTHY
 
@@ -18,11 +22,11 @@ class DeviceHealth(NamedTuple):
     reason: str = ""
 
 
-def of_claim(claim: Claim, catalog: Catalog) -> dict[str, DeviceHealth]:
+def of_claim(claim: Claim, catalog: Catalog, is_gone: IsGone) -> dict[str, DeviceHealth]:
     """Return the health of each device in the answer to Prepare. Of several, the worst counts."""
     by_name = {}
     for part in specs.parts(claim):
-        found = (_health(device, catalog) for device in part.devices or claim.devices)
+        found = (_health(device, catalog, is_gone) for device in part.devices or claim.devices)
         by_name[part.name] = min(found, key=lambda each: _WORST_FIRST.index(each.code))
     return by_name
 
@@ -37,10 +41,10 @@ def problems(claims: Iterable[Claim], catalog: Catalog) -> Iterator[str]:
             )
 
 
-def _health(device: ClaimedDevice, catalog: Catalog) -> DeviceHealth:
+def _health(device: ClaimedDevice, catalog: Catalog, is_gone: IsGone) -> DeviceHealth:
     """A device that waits for this very claim to end, to go to another resource, is a sound one."""
     found = catalog.find(device)
-    if not found and device.stale:
+    if not found and (device.stale or is_gone(device.kind, device.share)):
         return DeviceHealth(HealthResponse.UNHEALTHY, f"{device.name}: gone, or no longer offered")
     if not found or (found[1].starting and not found[1].drained):
         return DeviceHealth(HealthResponse.UNKNOWN)
