@@ -1,13 +1,14 @@
 """An allocation says who was given which IDs, and what they stood for at the time."""
 
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from devwarden.proto.devices import Api, Device, Grant, Resource, ResourceId, Sharing, numbered
+from devwarden.proto.grouping import grouped
 
 DIGITS = "0123456789"
 # Our CDI names start with it.
@@ -181,16 +182,10 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
     @cached_property
     def held_ids(self) -> tuple[HeldIds, ...]:
         """An ID that no share explains gets one that says only where the kubelet has it."""
-        found: dict[Share, list[str]] = {}
-        by_id = {(share.id, share.numbered): share for share in self.shares if share.has_ids}
-        for device_id in self.ids:
-            stem, number = split_id(device_id)
-            share = by_id.get((device_id, False)) or (
-                number is not None and by_id.get((stem, True))
-            )
-            share = share or Share(id=device_id, numa=self.numa_nodes.get(device_id))
-            found.setdefault(share, []).append(device_id)
-        return tuple(HeldIds(share, tuple(ids), self.holder) for share, ids in found.items())
+        return tuple(
+            HeldIds(share or Share(id=name, numa=self.numa_nodes.get(name)), ids, self.holder)
+            for name, share, ids in _ids_by_share(self.ids, self.shares)
+        )
 
     def shares_ids_with(self, other: "Allocation") -> bool:
         # Most allocations of a large pool lie in ranges of their own, which is quick to tell.
@@ -220,6 +215,24 @@ class Allocation(Struct, frozen=True, omit_defaults=True, dict=True):
         # The grant was for all of its IDs, and would now seem to lead to cards that it lacks.
         rest = replace(self, ids=left, shares=tuple(shares), grant=Grant(), started_with=())
         return rest if left else None
+
+
+@lru_cache(8)
+def _ids_by_share(
+    ids: tuple[str, ...], shares: tuple[Share, ...]
+) -> list[tuple[str, Share | None, tuple[str, ...]]]:
+    """Return each stem or whole ID, with its share and its IDs.
+
+    It is cached because an admission remakes its allocation three times, with the same IDs.
+    """
+    by_name = {(share.id, share.numbered): share for share in shares if share.has_ids}
+
+    def name_of(device_id: str) -> tuple[str, bool]:
+        stem, number = split_id(device_id)
+        is_unit = number is not None and (stem, True) in by_name
+        return (stem, True) if is_unit and (device_id, False) not in by_name else (device_id, False)
+
+    return [(key[0], by_name.get(key), tuple(own)) for key, own in grouped(ids, name_of).items()]
 
 
 def id_share(device: Device, hardware: tuple[str, ...]) -> Share:

@@ -164,7 +164,7 @@ class StateFile(Generic[T]):
             time.sleep(1)
 
     def _encode(self, data: object) -> bytes:
-        return msgspec.json.encode({"version": len(self._readers), "data": data}) + b"\n"
+        return msgspec.json.Encoder().encode_lines([{"version": len(self._readers), "data": data}])
 
     def _write(self, value: T) -> None:
         self._store(self._encode(value))
