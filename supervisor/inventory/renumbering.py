@@ -2,6 +2,7 @@
 
 from devwarden.proto.devices import Grant, numbered
 from devwarden.supervisor.allocations.allocation import Allocation, Key, Share
+from devwarden.supervisor.allocations.claim import ClaimedDevice
 from devwarden.supervisor.allocations.events import CardsSeen
 from devwarden.supervisor.allocations.record import Allocations
 from devwarden.supervisor.inventory.nodes import Mismatch, mismatch
@@ -29,8 +30,10 @@ class Renumbering:
         """Return a value that changes whenever `is_gone` or `is_stale` may have changed."""
         return self._sources.version, set(self._sources.unsettled)
 
-    def is_gone(self, kind: str, share: Share) -> bool:
-        return self._sources.lacks(kind, share)
+    def is_gone(self, device: ClaimedDevice) -> bool:
+        """Return whether the card has left the node, or is no longer what the claim was given."""
+        sources, share = self._sources, device.share
+        return sources.lacks(device.kind, share) or sources.has_remade(share, device.driver)
 
     def is_stale(self, kind: str, share: Share, grant: Grant) -> bool:
         """Return whether the grant may lead to another card than that of the share, or to none."""
@@ -38,7 +41,7 @@ class Renumbering:
         if owners.needed_nodes({share.key}) - nodes:
             return True
         return bool(nodes) and (
-            self.is_gone(kind, share)
+            self._sources.lacks(kind, share)
             or any(owners.other_owners(nodes, share.cards))
             or any(owners.moves(nodes, share.cards))
             or any(owners.lost_nodes(nodes, {share.key}))

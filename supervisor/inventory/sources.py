@@ -108,6 +108,18 @@ class Sources:
         """Return whether the config has that kind of device."""
         return bool(kind) and any(unit.kind == scanned_as(kind) for unit in self.by_unit.values())
 
+    def has_remade(self, share: Share, driver: str) -> bool:
+        """Return whether the card has since been divided in another way, or got another driver."""
+        card = share.part_of or share.key
+        for unit in (unit for unit in self.by_unit.values() if not unit.starting):
+            if share.part_of and any(d.key == card for o in unit.offers for d in o.devices):
+                return True
+            for found in (each for each in unit.skipped if each.key == card):
+                is_rebound = driver and found.driver not in ("", driver)
+                if is_rebound or (found.parts is not None and share.key not in found.parts):
+                    return True
+        return False
+
     def lacks(self, kind: str, share: Share) -> bool:
         """Return True if every worker of that kind is answering, and none has found the card."""
         if self.names(kind, share.key) or (share.part_of and self.names(kind, share.part_of)):

@@ -159,4 +159,6 @@ def skipped(function: NetFunction, choice: Choice) -> Skipped:
     is_reserved = pci.is_stub(function.driver) or function.driver in UIO_DRIVERS
     only_as = "" if function.has_hca or is_reserved else KIND.name
     naming = Naming(needs_nodes=bool(nodes) and _has_granted_node(function))
-    return Skipped(*found, parent=function.parent, naming=naming, only_as=only_as)
+    return Skipped(
+        *found, parent=function.parent, naming=naming, only_as=only_as, driver=function.driver
+    )

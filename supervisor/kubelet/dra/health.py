@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from devwarden.proto.stubs.dra_pb2 import HealthResponse
-from devwarden.supervisor.allocations.allocation import Share
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice
 from devwarden.supervisor.kubelet.dra import specs
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 
-# It tells whether the card of a share, which is of this kind, has left the node.
-IsGone = Callable[[str, Share], bool]
+# It tells whether a device that no resource lists has gone, and is not merely left out.
+IsGone = Callable[[ClaimedDevice], bool]
 
 _WORST_FIRST = HealthResponse.UNHEALTHY, HealthResponse.UNKNOWN, HealthResponse.HEALTHY
 
@@ -44,7 +43,7 @@ def problems(claims: Iterable[Claim], catalog: Catalog) -> Iterator[str]:
 def _health(device: ClaimedDevice, catalog: Catalog, is_gone: IsGone) -> DeviceHealth:
     """A device that waits for this very claim to end, to go to another resource, is a sound one."""
     found = catalog.find(device)
-    if not found and (device.stale or is_gone(device.kind, device.share)):
+    if not found and (device.stale or is_gone(device)):
         return DeviceHealth(HealthResponse.UNHEALTHY, f"{device.name}: gone, or no longer offered")
     if not found or (found[1].starting and not found[1].drained):
         return DeviceHealth(HealthResponse.UNKNOWN)

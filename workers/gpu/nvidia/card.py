@@ -195,12 +195,14 @@ class NvidiaCardWorker(Worker[CardSpec]):
         reason: str,
         fault: HealthFinding = NO_FAULT,
         *,
-        drainable: bool = False,
+        divided: bool = False,
     ) -> Report:
         name, key = (offers.name(card), card.uuid) if card else (self._where(),) * 2
         address = card.address if card else self._address()
         nodes = offers.own_nodes(card) if card else ()
-        skipped = Skipped(name, key, reason, drainable, address, nodes)
+        skipped = Skipped(name, key, reason, divided, address, nodes)
+        if divided and not self._monitor.refused:
+            skipped = replace(skipped, parts=tuple(i.uuid for i in self._monitor.instances or ()))
         if fault.text:
             skipped = replace(skipped, failed=True, remedy=fault.remedy, useless=fault.useless)
         return Report(skipped=(skipped,))
@@ -213,7 +215,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
                 return self._in_parts(card, monitor.instances)
             # Volcano numbers cards by counting them, so with it a MIG card stays, as Unhealthy.
             if objection or not offers.scheduled(spec):
-                return self._skip(card, _MIG, drainable=True)
+                return self._skip(card, _MIG, divided=True)
         if objection:
             fault = monitor.fault()
             reason = fault.text or objection
@@ -242,7 +244,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
             wrong = "instances and whole cards are offered under one name"
             problems.append(f'{name}: {wrong}; set [nvidia] mig_strategy = "mixed"')
         reason = fault.text or "in MIG mode: its instances are offered"
-        own = self._skip(card, reason, fault, drainable=True).skipped
+        own = self._skip(card, reason, fault, divided=True).skipped
         told = () if card.uuid in self.drained() else problems
         return Report(
             self._offers(card, served),
