@@ -105,7 +105,8 @@ class DeviceKind(NamedTuple):
     served_by: str = ""
     # Claims select its devices by this role, and not by the one that placement knows them by.
     dra_role: str = ""
-    # The forkserver loads the scanner and these types, which only a light and common kind is worth.
+    # The forkserver loads the scanner and these types. Set it only for a common kind that is
+    # cheap to import.
     preload: tuple[str, ...] = ()
     # It loads these modules only if the kind is on when the daemon starts.
     preload_when_on: tuple[str, ...] = ()

@@ -39,7 +39,8 @@ _CORRECT = "correct this, then check again"
 # Problems of these kinds lie in what the user wrote.
 _IN_FILES = *get_args(KindOfFile), "resource"
 _FIXES = {
-    "worker": "see `dmesg`: if the driver or the firmware is stuck, reset the card or reboot",
+    "worker": "if it hangs, see `dmesg`, and reset the card or reboot; "
+    "if it crashes, report that with `devwarden report`",
     "device": "see `dmesg`, and that the driver is loaded",
 }
 

@@ -38,7 +38,7 @@ class PodTracker:
         # PodResources has answered the last call.
         self.pods_known = False
         self._record, self._schedule = backend.record, backend.schedule
-        self._client, self._checkpoint = backend.pods, backend.checkpoint
+        self._client, self._checkpoint = backend.pod_resources, backend.checkpoint
         self._inventory, self._units = inventory, units
         self._folder, self._front_end = folder, front_end
         self._loop = asyncio.get_running_loop()

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 
 import pytest
 import yaml
@@ -303,10 +302,7 @@ def test_a_report_replays_without_the_node(daemon, driver, folder, host):
         return [[device[key] for key in keys] for device in discovered(daemon)["devices"]]
 
     before = devices()
-    assert daemon.cli("report", "--output", folder / "report.tar.gz").returncode == 0
-    with tarfile.open(folder / "report.tar.gz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(folder / "unpacked")
+    daemon.report()
     shutil.rmtree(host.root)
     daemon.flags = ["--host-root", str(folder / "unpacked"), "--run-dir", str(folder / "other")]
     assert devices() == before and len(before) == 8

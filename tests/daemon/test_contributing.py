@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import tarfile
 
 import pytest
 
@@ -44,12 +43,9 @@ def test_it_is_served_judged_and_replayed(source, daemon, kubelet, host, folder)
     (host.root / "dev/tpmrm0").unlink()
     kubelet.expect("example.com/chip", ["tpmrm1"], ["tpmrm0"])
 
-    assert daemon.cli("report", "--output", folder / "report.tar.gz").returncode == 0
-    with tarfile.open(folder / "report.tar.gz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(folder / "unpacked")
-    assert '"tpm/tpmrm0"' in (folder / "unpacked/status.json").read_text()
-    daemon.flags = ["--host-root", str(folder / "unpacked"), "--run-dir", str(folder / "other")]
+    unpacked = daemon.report()
+    assert '"tpm/tpmrm0"' in (unpacked / "status.json").read_text()
+    daemon.flags = ["--host-root", str(unpacked), "--run-dir", str(folder / "other")]
     replayed = json.loads(daemon.cli("discover", "--json").stdout)["devices"]
     assert [(d["resource"], d["name"], d["reason"]) for d in replayed] == [
         ("example.com/chip", "tpmrm0", "/dev/tpmrm0 is missing; see the kernel log"),
@@ -61,7 +57,7 @@ def test_it_says_why_it_serves_nothing(source, daemon):
     daemon.configure('[tpm]\nexclude = ["tpmrm0", "tpmrm1"]')
     shown = daemon.cli("discover").stdout
     assert "example.com/tpm: 0 of 0 Healthy" in shown and "it is in [tpm] exclude" in shown
-    assert "none is looked for: rdma, cpu, intel_gpu, nvidia, amd_gpu\n" in shown
+    assert "none is looked for: rdma, cpu, intel_gpu, nvidia, amd_gpu" in shown
 
 
 @pytest.mark.parametrize(

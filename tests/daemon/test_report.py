@@ -22,18 +22,8 @@ REASON = "worker node gets a new cable"
 
 
 @pytest.fixture
-def report(daemon, folder):
-    def report(*flags, env=None):
-        """Its unpacked folder."""
-        archive = folder / "report.tar.gz"
-        result = daemon.cli("report", "--output", archive, *flags, env=env)
-        assert (result.returncode, result.stdout) == (0, f"{archive}\n"), result.stderr
-        assert archive.stat().st_mode & 0o777 == 0o600
-        (folder / "unpacked").mkdir()
-        subprocess.run(["tar", "-xf", archive, "-C", folder / "unpacked"], check=True)
-        return folder / "unpacked"
-
-    return report
+def report(daemon):
+    return daemon.report
 
 
 def essentials(discovered):

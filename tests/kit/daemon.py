@@ -92,6 +92,16 @@ class Daemon:
             )
         return self
 
+    def report(self, *flags, env=None):
+        """Run `devwarden report`, and return the folder into which it is unpacked."""
+        archive, unpacked = map(self.log_file.with_name, ("report.tar.gz", "unpacked"))
+        result = self.cli("report", "--output", archive, *flags, env=env)
+        assert (result.returncode, result.stdout) == (0, f"{archive}\n"), result.stderr
+        assert archive.stat().st_mode & 0o777 == 0o600
+        unpacked.mkdir()
+        subprocess.run(["tar", "-xf", archive, "-C", unpacked], check=True)
+        return unpacked
+
     def reload(self, toml, **health):
         self.configure(toml, **health)
         self.process.send_signal(signal.SIGHUP)

@@ -27,7 +27,7 @@ class Tree:
 
 
 def _noted(path: str, data: bytes | None = None, names: Iterable[str] = ()) -> str:
-    """Record a read for `devwarden report`. All reads go through this module, so none is lost."""
+    """Tell the recorder of `devwarden report` about a read. It decides which paths it keeps."""
     if capture.recorder:
         capture.recorder.note(path, data, names)
     return path

@@ -39,7 +39,7 @@ class Backend(NamedTuple):
 
     record: Allocations
     checkpoint: CheckpointTracker
-    pods: PodResources
+    pod_resources: PodResources
     specs: CdiSpecs
     placer: Placer
     ask: AskDelegate
@@ -92,7 +92,7 @@ class Admissions:
             )
 
         # 3. Answer. The checkpoint and PodResources will say which pod it was.
-        backend.pods.wanted.set()
+        backend.pod_resources.wanted.set()
         return b"".join(decision.response for decision in decisions)
 
     def _from_memory(self, granted: dict[str, int]) -> _Decision:
@@ -152,8 +152,8 @@ class Admissions:
         if len(containers) != 1:
             return ()
         backend, resource = self._backend, self.listed.resource
-        entries = backend.checkpoint.entries_by_pod()
-        if not containers[0].must_include and (pods := await backend.pods.list_pods(entries)):
+        client, entries = backend.pod_resources, backend.checkpoint.entries_by_pod()
+        if not containers[0].must_include and (pods := await client.list_pods(entries)):
             self.kubelet_pods = pods.names
         holdings = await backend.checkpoint.holdings_now(resource.id)
         admission = Admission(containers[0].size, holdings, self.kubelet_pods, dry_run=True)

@@ -88,7 +88,7 @@ class Endpoint:
 
         # A kubelet that is starting must find its pods' IDs Healthy in its very first list.
         self._backend.checkpoint.note_kubelet()
-        self._backend.pods.wanted.set()
+        self._backend.pod_resources.wanted.set()
         await self._backend.schedule.now()
         server = grpc.aio.server(handlers=[self.service.handler], options=[RECEIVE_LIMIT])
         try:

@@ -125,7 +125,7 @@ class Service:
 
         async def handle(request: bytes, context: Context) -> bytes:
             started = time.perf_counter()
-            self._backend.pods.call_began()
+            self._backend.pod_resources.call_began()
             try:
                 return await answer(request)
             except (Refusal, DecodeError) as refusal:
@@ -133,7 +133,7 @@ class Service:
                 log.warning("refused %s: %s", method, refusal)
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(refusal)[:1000])
             finally:
-                self._backend.pods.call_ended()
+                self._backend.pod_resources.call_ended()
                 latency.observe(time.perf_counter() - started)
 
         return handle
