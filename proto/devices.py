@@ -343,10 +343,8 @@ class Skipped(Struct, frozen=True):
     # It is found only as this kind of device, or only as the PARENT of others. A device of another
     # kind with its key has still gone.
     only_as: str = ""
-    # A card in MIG mode has the keys of all its instances here, if they are known.
+    # A card in MIG mode has the keys of its instances here.
     parts: tuple[str, ...] | None = None
-    # A network function has this driver, or had it last.
-    driver: str = ""
 
 
 DNS_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")

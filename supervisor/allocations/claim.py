@@ -33,6 +33,13 @@ class ClaimedDevice(Struct, frozen=True, omit_defaults=True):
     former_nodes: tuple[str, ...] = ()
     # It had this driver when it was given.
     driver: str = ""
+    # If the grant has no numbered nodes, NVIDIA's toolkit may still give a container these.
+    own_nodes: tuple[str, ...] = ()
+
+    @property
+    def nodes(self) -> set[str]:
+        """Return the numbered nodes that a container may get if it starts now."""
+        return numbered(self.grant.nodes) or set(self.own_nodes)
 
     @property
     def resource(self) -> ResourceId:
@@ -82,15 +89,15 @@ class Claim(Struct, frozen=True, omit_defaults=True, dict=True):
 
     def in_boot(self, boot_id: str) -> "Claim":
         """Return it as it is to be read in this boot."""
-        stale = tuple(replace(device, stale=True, former_nodes=()) for device in self.devices)
+        stale = tuple(replace(d, stale=True, former_nodes=(), own_nodes=()) for d in self.devices)
         return self if self.boot_id == boot_id else replace(self, devices=stale)
 
     def with_devices(self, devices: Iterable[ClaimedDevice], boot_id: str) -> "Claim":
         """Return it with newer grants for its devices, and a note of the nodes that they lose."""
         renewed = []
         for old, new in zip(self.devices, devices, strict=True):
-            had = numbered(old.grant.nodes) if self.boot_id == boot_id else set()
-            former = had.union(old.former_nodes) - numbered(new.grant.nodes)
+            had = old.nodes if self.boot_id == boot_id else set()
+            former = had.union(old.former_nodes) - new.nodes
             renewed.append(replace(new, former_nodes=tuple(sorted(former))))
         return replace(self, devices=tuple(renewed))
 
@@ -105,7 +112,9 @@ class Claim(Struct, frozen=True, omit_defaults=True, dict=True):
             lists = [by_pod.get(user.pod_uid, {}).get(user.container, ()) for user in users]
             unknown = self.undecided_pods if users else self.pod_uids
             seen = set[str]().union(*lists, *(n for pod in unknown for n in by_pod[pod].values()))
-            former = tuple(node for node in device.former_nodes if node in seen)
+            # The runtime shows the nodes that came through CDI, but not those that a hook added.
+            is_shown = numbered(device.grant.nodes) or (device.grant.cdi and self.grant.cdi)
+            former = tuple(node for node in device.former_nodes if node in seen or not is_shown)
             devices.append(replace(device, former_nodes=former))
         return replace(self, devices=tuple(devices))
 
@@ -133,7 +142,7 @@ class Claim(Struct, frozen=True, omit_defaults=True, dict=True):
         self, user: ClaimUser, devices: Iterable[ClaimedDevice], boot_id: str
     ) -> Iterator[Allocation]:
         for resource, own in grouped(devices, lambda device: device.resource).items():
-            nodes = {n for each in own for n in (*numbered(each.grant.nodes), *each.former_nodes)}
+            nodes = {n for each in own for n in (*each.nodes, *each.former_nodes)}
             yield Allocation(
                 resource.name,
                 tuple(sorted(d.choice.device if d.share.numbered else d.share.id for d in own)),

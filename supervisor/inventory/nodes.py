@@ -20,6 +20,8 @@ class Card(NamedTuple):
     key: str
     nodes: tuple[str, ...]
     naming: Naming
+    # These are the keys of the devices that it now consists of, where that is known.
+    parts: tuple[str, ...] | None = None
 
 
 class Mismatch(NamedTuple):
@@ -95,6 +97,11 @@ class NodeOwners:
     def needed_nodes(self, keys: set[str]) -> set[str]:
         """Return the nodes without which these cards are of no use under their present drivers."""
         return self.nodes_of(card.key for card in self._present(keys) if card.naming.needs_nodes)
+
+    def is_redivided(self, share: Share) -> bool:
+        """Return whether the share's card is there, but is now divided in another way."""
+        card = self._cards.get(share.part_of or share.key)
+        return bool(card and card.parts is not None and share.key not in card.parts)
 
     def lost_ids(self, shares: Iterable[Share]) -> Iterator[tuple[str, str]]:
         """Yield each ID by which a CNI would no longer find its card, and the card's new one."""
@@ -172,6 +179,9 @@ def mismatch(
         wrong += (f"has {node}, whose card has gone" for node in lost)
     void = allocation.rebooted and bool(wrong)
     wrong += taken.values()
+    if allocation.api == "deviceplugin":
+        lost = [share.key for share in allocation.shares if owners.is_redivided(share)]
+        wrong += (f"has {key}, whose card is now divided in another way" for key in lost)
     return Mismatch(wrong[0], reaches, void) if wrong else None
 
 

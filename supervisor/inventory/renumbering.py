@@ -31,14 +31,16 @@ class Renumbering:
         return self._sources.version, set(self._sources.unsettled)
 
     def is_gone(self, device: ClaimedDevice) -> bool:
-        """Return whether the card has left the node, or is no longer what the claim was given."""
-        sources, share = self._sources, device.share
-        return sources.lacks(device.kind, share) or sources.has_remade(share, device.driver)
+        """Return whether a claim's device that no resource lists is of no more use to it."""
+        if device.stale:
+            # A reboot makes every device stale, and its worker may be about to list it.
+            return not self._sources.is_still_finding(device.kind)
+        return self._sources.lacks(device.kind, device.share)
 
     def is_stale(self, kind: str, share: Share, grant: Grant) -> bool:
         """Return whether the grant may lead to another card than that of the share, or to none."""
         nodes, owners = numbered(grant.nodes), self._sources.node_owners()
-        if owners.needed_nodes({share.key}) - nodes:
+        if owners.needed_nodes({share.key}) - nodes or owners.is_redivided(share):
             return True
         return bool(nodes) and (
             self._sources.lacks(kind, share)

@@ -45,10 +45,17 @@ class UnitDevices(Struct, frozen=True, dict=True):
     @cached_property
     def cards(self) -> list[Card]:
         """Return the hardware that has device nodes or is known to have none, offered or not."""
-        devices = (device for offer in self.offers for device in offer.devices)
-        found: Iterable[Device | Skipped] = (*devices, *self.skipped)
-        known = (each for each in found if each.own_nodes or each.naming.has_all_nodes)
-        return [Card(d.name, d.key, d.own_nodes, d.naming) for d in known]
+        found: list[tuple[Device | Skipped, tuple[str, ...] | None]] = []
+        for offer in self.offers:
+            # A GPU that is offered and works is not divided, and so is its own only part.
+            is_gpu = offer.resource.role == "gpu"
+            found += ((d, (d.key,) if is_gpu and not d.fault else None) for d in offer.devices)
+        found += ((each, each.parts) for each in self.skipped)
+        return [
+            Card(each.name, each.key, each.own_nodes, each.naming, parts)
+            for each, parts in found
+            if each.own_nodes or each.naming.has_all_nodes
+        ]
 
     def mentions(self) -> Iterator[tuple[str, str]]:
         """Yield each device's key, and the kind that it is found as. "" stands for any kind."""
@@ -108,17 +115,10 @@ class Sources:
         """Return whether the config has that kind of device."""
         return bool(kind) and any(unit.kind == scanned_as(kind) for unit in self.by_unit.values())
 
-    def has_remade(self, share: Share, driver: str) -> bool:
-        """Return whether the card has since been divided in another way, or got another driver."""
-        card = share.part_of or share.key
-        for unit in (unit for unit in self.by_unit.values() if not unit.starting):
-            if share.part_of and any(d.key == card for o in unit.offers for d in o.devices):
-                return True
-            for found in (each for each in unit.skipped if each.key == card):
-                is_rebound = driver and found.driver not in ("", driver)
-                if is_rebound or (found.parts is not None and share.key not in found.parts):
-                    return True
-        return False
+    def is_still_finding(self, kind: str) -> bool:
+        """Return whether a worker for that kind of device has yet to make its first report."""
+        roots = {unit.root for unit in self.by_unit.values() if unit.kind == scanned_as(kind)}
+        return any(unit.starting for unit in self.by_unit.values() if unit.root in roots)
 
     def lacks(self, kind: str, share: Share) -> bool:
         """Return True if every worker of that kind is answering, and none has found the card."""

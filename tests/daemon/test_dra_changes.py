@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 from tests.daemon.test_net import (  # noqa: F401
+    DPDK,
     OTHER_PF,
     PF,
     POOLS,
@@ -18,13 +19,11 @@ from tests.daemon.test_net import (  # noqa: F401
     tree,
     write_pools,
 )
-from tests.kit.amdgpu import AmdDriver
 from tests.kit.functions import Functions
 from tests.kit.nvml import NvidiaDriver
 from tests.rigs.waiting import wait_for
 
 LIBRARY_ENV = "[[rdma]]\nlibrary_env = true\n"
-MIG = '[nvidia]\nmig_strategy = "mixed"\n'
 
 
 def named(pci):
@@ -116,54 +115,24 @@ def test_a_gpu_without_nodes_in_its_grant_is_known_to_be_gone(claim, daemon, clu
     assert cluster.given("job"), "a UUID cannot lead to another card"
 
 
-@pytest.mark.parametrize("change", ["divided", "divided anew", "emptied", "made whole"])
-def test_a_gpu_that_is_divided_in_another_way_fails_its_claim(
-    claim, daemon, cluster, host, folder, change
-):
-    driver = NvidiaDriver(folder / "nvml", host.root)
-    gpu = driver.add()
-    if change == "divided":
-        claim("[nvidia]", gpu.uuid.lower(), env=driver.env)
-    else:
-        gpu.divide("1g.10gb")
-        daemon.start(f"{MIG}{cluster.config('*')}", env=driver.env)
-        cluster.start("job", own=next(iter(wait_for(cluster.offered, "the slices"))))
-    assert set(cluster.health().values()) == {"HEALTHY"}
-    gpu.divide(*["2g.20gb"] * change.startswith("divided"))
-    if change == "made whole":
-        gpu.set(mig=0)
-    expect_unhealthy(daemon, cluster)
-
-
-def test_an_instance_that_is_only_left_out_has_not_failed(daemon, cluster, host, folder):
-    driver = NvidiaDriver(folder / "nvml", host.root)
-    driver.add().divide("1g.10gb")
-    daemon.start(f"{MIG}{cluster.config('*')}", env=driver.env)
-    cluster.start("job", own=next(iter(wait_for(cluster.offered, "the slices"))))
-    daemon.reload(f'[nvidia]\nmig_strategy = "none"\n{cluster.config("*")}')
-    wait_for(lambda: not cluster.offered(), "the instance to be left out")
-    assert set(cluster.health().values()) == {"UNKNOWN"}
-
-
-@pytest.mark.parametrize(("before", "after"), [("SPX", "DPX"), ("DPX", "SPX"), ("DPX", "QPX")])
-def test_an_amd_card_that_changes_its_mode_fails_its_claim(daemon, cluster, host, before, after):
-    gpu = AmdDriver(host).add(OTHER_PF, mode=before)
-    daemon.start(f"[[amd_gpu]]\n{cluster.config('*')}")
-    cluster.start("job", own=min(wait_for(cluster.offered, "the slices")))
-    gpu.divide(after)
-    count = {"SPX": 1, "DPX": 2, "QPX": 4}[after]
-    wait_for(lambda: len(daemon.status()["devices"]) == count, "the new devices")
-    expect_unhealthy(daemon, cluster)
-
-
-def test_a_function_under_a_driver_that_no_pool_selects_fails_its_claim(
-    claim, daemon, cluster, card
-):
+def test_a_claim_loses_its_group_to_a_driver_that_no_pool_selects(claim, daemon, cluster, card):
     claim(write_pools(daemon, POOLS[1]), named(VFS[2]))
+    daemon.stop()
     card.unbind(VFS[2])
     card.bind(VFS[2], "iavf", "ens1f0v9")
-    left_out(daemon, VFS[2], "drivers")
-    expect_unhealthy(daemon, cluster)
+    expect_unusable(daemon.start(), cluster)
+    daemon.wait_problem("dra", f"claim default/job has {VFS[2]}")
+
+
+def test_a_grant_that_loses_its_group_so_raises_a_problem(daemon, cluster, kubelet, card):
+    daemon.start(write_pools(daemon, POOLS[1]) + cluster.config())
+    kubelet.expect(DPDK, VFS[2:4])
+    kubelet.admit("default/job", DPDK, VFS[2])
+    daemon.wait_status("devices", VFS[2], lambda row: row["pods"])
+    daemon.stop()
+    card.unbind(VFS[2])
+    card.bind(VFS[2], "iavf", "ens1f0v9")
+    daemon.start().wait_problem("device", "pod default/job has /dev/vfio/3, which its card no")
 
 
 def test_a_rename_changes_only_the_name_in_a_claims_variables(claim, daemon, cluster, host):

@@ -346,6 +346,24 @@ def test_a_driver_reload_under_a_claim(node, daemon, cluster):
     cluster.expect(a, b, c)
 
 
+def test_the_runtime_cannot_free_a_node_that_nvidias_hook_has_added(node, daemon, cluster, folder):
+    driver = NvidiaDriver(folder / "nvml", node.host.root)
+    own, other = driver.add(), driver.add()
+    daemon.start(f"[nvidia]\n{cluster.config('*')}", env=driver.env)
+    cluster.expect(own.uuid.lower(), other.uuid.lower())
+    cluster.start("job", gpu=own.uuid.lower())
+    box = node.runtime.run("job", nodes=[])
+    daemon.stop()
+    driver.reload(other, own)
+    daemon.start(env=driver.env)
+    daemon.wait_reason("gpu1", "/dev/nvidia0 is still held by pod default/job")
+    node.runtime.wait_listed(5)
+    cluster.expect(own.uuid.lower())
+    node.runtime.end(box)
+    cluster.unprepare("job")
+    cluster.expect(own.uuid.lower(), other.uuid.lower())
+
+
 def shared(folder, **netdevs):
     """Return the config of one shared resource for each of these netdevs."""
     entries = [

@@ -158,7 +158,8 @@ def skipped(function: NetFunction, choice: Choice) -> Skipped:
     # A driver for user space is someone's choice. Under any other, an HCA that it had has failed.
     is_reserved = pci.is_stub(function.driver) or function.driver in UIO_DRIVERS
     only_as = "" if function.has_hca or is_reserved else KIND.name
-    naming = Naming(needs_nodes=bool(nodes) and _has_granted_node(function))
-    return Skipped(
-        *found, parent=function.parent, naming=naming, only_as=only_as, driver=function.driver
+    naming = Naming(
+        has_all_nodes=choice.leads and not (function.unbound or function.has_hca),
+        needs_nodes=bool(nodes) and _has_granted_node(function),
     )
+    return Skipped(*found, parent=function.parent, naming=naming, only_as=only_as)

@@ -44,7 +44,7 @@ _FIELDS: dict[type[Struct], str] = {
     Place: "root switches",
     Grant: "mounts env cdi",
     DeviceNode: "path permissions",
-    Skipped: "name key reason pci_address own_nodes remedy parts driver",
+    Skipped: "name key reason pci_address own_nodes remedy parts",
     Change: "reason",
     DeviceHistory: "name key",
     Drain: "key name",

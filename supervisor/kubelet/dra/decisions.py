@@ -163,6 +163,8 @@ def renewed(device: ClaimedDevice, catalog: Catalog, *, moved: bool = False) -> 
         return device  # Nothing newer is known of it.
     resource, entry = found
     now = entry.device
+    if not numbered(device.grant.nodes):
+        device = replace(device, own_nodes=now.own_nodes)
     had_nodes = device.stale or numbered(device.grant.nodes)
     if entry.faulty and had_nodes and not numbered(now.grant.nodes):
         # The card has lost its nodes, and they may be another card's by now.

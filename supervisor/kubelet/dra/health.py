@@ -43,7 +43,7 @@ def problems(claims: Iterable[Claim], catalog: Catalog) -> Iterator[str]:
 def _health(device: ClaimedDevice, catalog: Catalog, is_gone: IsGone) -> DeviceHealth:
     """A device that waits for this very claim to end, to go to another resource, is a sound one."""
     found = catalog.find(device)
-    if not found and (device.stale or is_gone(device)):
+    if not found and is_gone(device):
         return DeviceHealth(HealthResponse.UNHEALTHY, f"{device.name}: gone, or no longer offered")
     if not found or (found[1].starting and not found[1].drained):
         return DeviceHealth(HealthResponse.UNKNOWN)

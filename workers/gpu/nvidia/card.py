@@ -201,7 +201,7 @@ class NvidiaCardWorker(Worker[CardSpec]):
         address = card.address if card else self._address()
         nodes = offers.own_nodes(card) if card else ()
         skipped = Skipped(name, key, reason, divided, address, nodes)
-        if divided and not self._monitor.refused:
+        if divided:
             skipped = replace(skipped, parts=tuple(i.uuid for i in self._monitor.instances or ()))
         if fault.text:
             skipped = replace(skipped, failed=True, remedy=fault.remedy, useless=fault.useless)
