@@ -343,7 +343,7 @@ class Skipped(Struct, frozen=True):
     # It is found only as this kind of device, or only as the PARENT of others. A device of another
     # kind with its key has still gone.
     only_as: str = ""
-    # A card in MIG mode has the keys of its instances here.
+    # A card in MIG mode has the keys of its instances here, if all of them are known.
     parts: tuple[str, ...] | None = None
 
 

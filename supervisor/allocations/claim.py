@@ -182,4 +182,6 @@ def joined(devices: Iterable[ClaimedDevice]) -> Grant:
 def claimed(choice: Choice, resource: Resource, device: Device) -> ClaimedDevice:
     share = id_share(device, device.hardware)
     parts = device.kind_in(resource), device.name, share, device.grant, resource.joins
-    return ClaimedDevice(choice, str(resource.id), *parts, driver=device.attributes.driver)
+    own = () if numbered(device.grant.nodes) else device.own_nodes
+    driver = device.attributes.driver
+    return ClaimedDevice(choice, str(resource.id), *parts, driver=driver, own_nodes=own)

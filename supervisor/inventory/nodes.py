@@ -21,7 +21,8 @@ class Card(NamedTuple):
     nodes: tuple[str, ...]
     naming: Naming
     # These are the keys of the devices that it now consists of, where that is known.
-    parts: tuple[str, ...] | None = None
+    parts: tuple[str, ...] | None
+    is_offered: bool
 
 
 class Mismatch(NamedTuple):
@@ -98,6 +99,9 @@ class NodeOwners:
         """Return the nodes without which these cards are of no use under their present drivers."""
         return self.nodes_of(card.key for card in self._present(keys) if card.naming.needs_nodes)
 
+    def are_offered(self, keys: set[str]) -> bool:
+        return all(card.is_offered for card in self._present(keys))
+
     def is_redivided(self, share: Share) -> bool:
         """Return whether the share's card is there, but is now divided in another way."""
         card = self._cards.get(share.part_of or share.key)
@@ -158,7 +162,9 @@ def mismatch(
     if allocation.api == "deviceplugin":
         # Of an IOMMU group's functions, only the one that has the ID is known to have its node.
         with_ids = {share.key for share in allocation.shares}
-        dropped = owners.lost_nodes(fixed, with_ids)
+        # During a boot, a function that is left out may be about to get its driver or its HCA.
+        may_follow = allocation.rebooted and not owners.are_offered(with_ids)
+        dropped = [] if may_follow else owners.lost_nodes(fixed, with_ids)
         wrong += (f"has {node}, which its card no longer has" for node in dropped)
         # A grant that has no variables is not known, and a CDI name follows its card's nodes.
         if allocation.grant.env and not allocation.cdi_names:
@@ -179,7 +185,8 @@ def mismatch(
         wrong += (f"has {node}, whose card has gone" for node in lost)
     void = allocation.rebooted and bool(wrong)
     wrong += taken.values()
-    if allocation.api == "deviceplugin":
+    # After a reboot, the instances may be yet to be made. Until then their IDs are Unhealthy.
+    if allocation.api == "deviceplugin" and not allocation.rebooted:
         lost = [share.key for share in allocation.shares if owners.is_redivided(share)]
         wrong += (f"has {key}, whose card is now divided in another way" for key in lost)
     return Mismatch(wrong[0], reaches, void) if wrong else None

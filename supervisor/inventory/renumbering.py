@@ -37,10 +37,16 @@ class Renumbering:
             return not self._sources.is_still_finding(device.kind)
         return self._sources.lacks(device.kind, device.share)
 
+    def is_stale_in_claim(self, device: ClaimedDevice) -> bool:
+        """An administrator's claim is for the card, however that is divided."""
+        owners = self._sources.node_owners()
+        is_lost = not device.choice.admin and owners.is_redivided(device.share)
+        return is_lost or self.is_stale(device.kind, device.share, device.grant)
+
     def is_stale(self, kind: str, share: Share, grant: Grant) -> bool:
         """Return whether the grant may lead to another card than that of the share, or to none."""
         nodes, owners = numbered(grant.nodes), self._sources.node_owners()
-        if owners.needed_nodes({share.key}) - nodes or owners.is_redivided(share):
+        if owners.needed_nodes({share.key}) - nodes:
             return True
         return bool(nodes) and (
             self._sources.lacks(kind, share)

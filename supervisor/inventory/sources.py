@@ -52,7 +52,7 @@ class UnitDevices(Struct, frozen=True, dict=True):
             found += ((d, (d.key,) if is_gpu and not d.fault else None) for d in offer.devices)
         found += ((each, each.parts) for each in self.skipped)
         return [
-            Card(each.name, each.key, each.own_nodes, each.naming, parts)
+            Card(each.name, each.key, each.own_nodes, each.naming, parts, isinstance(each, Device))
             for each, parts in found
             if each.own_nodes or each.naming.has_all_nodes
         ]

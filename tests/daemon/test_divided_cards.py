@@ -42,14 +42,12 @@ def verdict(cluster):
         return "".join(cluster.health().values()).partition(" ")[0]
 
 
-@pytest.mark.parametrize("refusal", ["", f"{NO_PERMISSION} GetMaxMig"])
-def test_a_whole_gpu_fails_in_mig_mode_until_that_is_undone(held, daemon, cluster, refusal):
+def test_a_whole_gpu_fails_in_mig_mode_until_that_is_undone(held, daemon, cluster):
     gpu = held(toml="[nvidia]\n")
     before = cluster.given("job")
-    gpu.set(refuse=refusal)
     gpu.divide(SMALL)
     expect_unusable(daemon, cluster)
-    gpu.set(refuse="", mig=0)
+    gpu.set(mig=0)
     gpu.raise_xid(0)
     wait_for(lambda: (verdict(cluster), cluster.given("job")) == ("HEALTHY", before), "its return")
 
@@ -64,7 +62,8 @@ def test_a_destroyed_instance_fails_its_claim(held, daemon, cluster, change):
     daemon.wait_problem("dra", "claim default/job has gpu0:0, which is gone")
 
 
-def test_a_destroyed_instance_raises_a_problem_for_a_grant(daemon, cluster, kubelet, driver):
+def test_a_destroyed_instance_raises_a_problem_for_a_grant(daemon, cluster, kubelet, host, driver):
+    host.reboot("first")
     gpu, resource = driver.add(), f"nvidia.com/mig-{SMALL}"
     (uuid,) = gpu.divide(SMALL)
     daemon.start(MIG + cluster.config(), env=driver.env)
@@ -73,12 +72,61 @@ def test_a_destroyed_instance_raises_a_problem_for_a_grant(daemon, cluster, kube
     gpu.divide()
     daemon.wait_problem("device", f"pod default/job has {uuid}, whose card is now divided")
 
+    # After a reboot, a script may be about to make the instance again.
+    daemon.stop()
+    host.reboot("second")
+    daemon.start(env=driver.env).wait_problem("device", "has no instances")
+    assert "default/job" not in str(daemon.problems("device"))
 
-def test_an_instance_behind_a_claims_nodes_is_withheld(held, daemon):
+
+@pytest.mark.parametrize("lose_state", [False, True])
+def test_an_instance_behind_a_claims_nodes_is_withheld(held, daemon, driver, lose_state):
+    gpu = held(SMALL)
+    daemon.stop()
+    if lose_state:
+        shutil.rmtree(daemon.state_dir)
     # The new instance is gi1/ci0 again, and so has the same nodes in /dev/nvidia-caps.
-    held(SMALL).divide(LARGE)
-    row = daemon.wait_status("devices", "gpu0:0", lambda row: LARGE in row["key"])
-    assert "is still held by pod default/job" in row["reason"]
+    gpu.divide(LARGE)
+    daemon.start(env=driver.env).wait_reason("gpu0:0", "is still held by")
+
+
+@pytest.mark.parametrize("minors", ["known", "unknown"])
+def test_compute_instances_of_one_gpu_instance_go_to_two_claims(
+    daemon, cluster, host, driver, minors
+):
+    gpu = driver.add()
+    gpu.divide("1c.2g.20gb", "1c.2g.20gb")
+    gpu.set(**{"mig1/gpu_instance": 1, "mig1/compute_instance": 1})
+    gpu.show_instances(1)
+    put(gpu.procfs / "capabilities/gpu0/mig/gi1/ci1/access", "")
+    if minors == "known":
+        driver.add_capabilities(gpu)
+        table = host.root / "proc/driver/nvidia-caps/mig-minors"
+        put(table, f"{table.read_text()}gpu0/gi1/ci1/access 12")
+    daemon.start(f'[nvidia]\nmig_strategy = "single"\n{cluster.config("*")}', env=driver.env)
+    wait_for(lambda: len(cluster.offered()) == 2, "the slices")
+    for number, name in enumerate(list(cluster.offered())):
+        assert cluster.start(f"job{number}", own=name)
+    assert not daemon.problems("device")
+
+
+def test_an_instance_that_nvml_will_not_list_is_not_taken_for_gone(held, daemon, cluster, driver):
+    gpu = held(SMALL)
+    daemon.stop()
+    shutil.rmtree(daemon.state_dir)
+    gpu.set(refuse=f"{NO_PERMISSION} GetMaxMig")
+    daemon.start(env=driver.env).wait_problem("device", "cannot list the MIG instances")
+    assert cluster.refusal("job") == "" and cluster.given("job")
+
+
+def test_an_admin_claim_outlives_mig_mode(daemon, cluster, driver):
+    gpu = driver.add()
+    daemon.start(MIG + cluster.config("*"), env=driver.env)
+    cluster.expect(gpu.uuid.lower())
+    before = cluster.start("monitor", admin=True, own=gpu.uuid.lower())
+    gpu.divide(SMALL)
+    daemon.wait_status("devices", "gpu0:0")
+    assert cluster.refusal("monitor") == "" and cluster.given("monitor") == before
 
 
 @pytest.mark.parametrize("setting", ['mig_strategy = "none"', 'strategy = "number"'])

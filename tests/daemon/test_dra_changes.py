@@ -124,7 +124,8 @@ def test_a_claim_loses_its_group_to_a_driver_that_no_pool_selects(claim, daemon,
     daemon.wait_problem("dra", f"claim default/job has {VFS[2]}")
 
 
-def test_a_grant_that_loses_its_group_so_raises_a_problem(daemon, cluster, kubelet, card):
+def test_a_grant_that_loses_its_group_raises_a_problem(daemon, cluster, kubelet, host, card):
+    host.reboot("first")
     daemon.start(write_pools(daemon, POOLS[1]) + cluster.config())
     kubelet.expect(DPDK, VFS[2:4])
     kubelet.admit("default/job", DPDK, VFS[2])
@@ -133,6 +134,12 @@ def test_a_grant_that_loses_its_group_so_raises_a_problem(daemon, cluster, kubel
     card.unbind(VFS[2])
     card.bind(VFS[2], "iavf", "ens1f0v9")
     daemon.start().wait_problem("device", "pod default/job has /dev/vfio/3, which its card no")
+
+    # After a reboot, a script may be about to bind it again.
+    daemon.stop()
+    host.reboot("second")
+    left_out(daemon.start(), VFS[2], "drivers")
+    assert not daemon.problems("device")
 
 
 def test_a_rename_changes_only_the_name_in_a_claims_variables(claim, daemon, cluster, host):

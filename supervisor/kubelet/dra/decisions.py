@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from devwarden.proto.claims import AllocatedClaim, Choice, ClaimRef
 from devwarden.proto.devices import Device, Grant, numbered
-from devwarden.supervisor.allocations.allocation import DIGITS, Share
+from devwarden.supervisor.allocations.allocation import DIGITS
 from devwarden.supervisor.allocations.claim import Claim, ClaimedDevice, by_choice, claimed
 from devwarden.supervisor.allocations.events import ClaimRenewed
 from devwarden.supervisor.inventory.snapshot import Entry
@@ -16,8 +16,8 @@ from devwarden.supervisor.kubelet.dra import cpus
 from devwarden.supervisor.kubelet.dra.catalog import Catalog
 from devwarden.supervisor.kubelet.refusal import Refusal
 
-# It tells whether a grant of this kind may lead to another card than that of the share.
-IsStale = Callable[[str, Share, Grant], bool]
+# It tells whether a device's grant may lead to another card than its own, or to none.
+IsStale = Callable[[ClaimedDevice], bool]
 
 
 def prepare(
@@ -145,8 +145,8 @@ def renewal(claim: Claim, catalog: Catalog, is_stale: IsStale) -> ClaimRenewed:
     """
     devices = []
     for old in claim.devices:
-        new = renewed(old, catalog, moved=(stale := is_stale(old.kind, old.share, old.grant)))
-        stale = stale if new == old else is_stale(new.kind, new.share, new.grant)
+        new = renewed(old, catalog, moved=(stale := is_stale(old)))
+        stale = stale if new == old else is_stale(new)
         devices.append(replace(new, stale=True) if stale else new)
     return ClaimRenewed(claim.ref.uid, tuple(devices))
 

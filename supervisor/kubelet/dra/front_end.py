@@ -93,12 +93,12 @@ class DraFrontEnd:
         known = self._checked if devices == self._checked_against else {}
         self._checked, self._checked_against = dict(claims), devices
         due = {uid: claim for uid, claim in claims.items() if claim is not known.get(uid)}
-        is_gone = self._renumbering.is_gone
+        is_gone, is_stale = self._renumbering.is_gone, self._renumbering.is_stale_in_claim
         self._health = {
             uid: health.of_claim(claim, catalog, is_gone) if uid in due else self._health[uid]
             for uid, claim in claims.items()
         }
-        return [decisions.renewal(c, catalog, self._renumbering.is_stale) for c in due.values()]
+        return [decisions.renewal(claim, catalog, is_stale) for claim in due.values()]
 
     def publish(self, snapshots: Mapping[ResourceId, Snapshot]) -> None:
         claims, settings = self._record.claims, self._settings

@@ -201,8 +201,9 @@ class NvidiaCardWorker(Worker[CardSpec]):
         address = card.address if card else self._address()
         nodes = offers.own_nodes(card) if card else ()
         skipped = Skipped(name, key, reason, divided, address, nodes)
-        if divided:
-            skipped = replace(skipped, parts=tuple(i.uuid for i in self._monitor.instances or ()))
+        known = {each.number: each.uuid for each in self._monitor.instances or ()}
+        if divided and self._monitor.refused.keys() <= known.keys():
+            skipped = replace(skipped, parts=tuple(known.values()))
         if fault.text:
             skipped = replace(skipped, failed=True, remedy=fault.remedy, useless=fault.useless)
         return Report(skipped=(skipped,))
@@ -300,8 +301,12 @@ class NvidiaCardWorker(Worker[CardSpec]):
             location=replace(location, numa=None) if offers.scheduled(spec) else location,
         )
         nodes = self._nodes(card, part)
-        # The card's node is shared by its instances, so none of them owns it.
-        device = replace(device, own_nodes=tuple(nodes[1:]) if part else offers.own_nodes(card))
+        own = offers.own_nodes(card)
+        if part:
+            # All instances share the card's node, and some share their GPU instance's too.
+            of_part = nodes[2:] if part.shares_its_memory else nodes[1:]
+            own = tuple(node for node in of_part if node[-1].isdigit())
+        device = replace(device, own_nodes=own)
         device = offers.with_cdi_name(self.spec, device, nodes)
         return offers.with_nodes(self.tree, spec, device, nodes)
 

@@ -64,7 +64,7 @@ class NodeWithClaims(Node):
     def refresh(self):
         super().refresh()
         self.catalog = Catalog(self.inventory.snapshots(), self.table)
-        record, is_stale = self.allocations, self.inventory.renumbering.is_stale
+        record, is_stale = self.allocations, self.inventory.renumbering.is_stale_in_claim
         renewals = [decisions.renewal(c, self.catalog, is_stale) for c in record.claims.values()]
         if any(list(map(record.apply, renewals))):
             return self.refresh()
