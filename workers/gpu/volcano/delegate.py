@@ -167,17 +167,20 @@ class VolcanoDelegate(Delegate):
             await asyncio.sleep(LOOK_AGAIN)
 
     async def _retry(self, request: Callable[[], Awaitable[T]], until: float) -> T:
-        why = "the time for this Allocate has run out"
+        why = ""
         while (left := until - time.monotonic()) > 0:
             try:
                 return await asyncio.wait_for(request(), min(left, REQUEST_LIMIT))
             except TimeoutError:
-                why = f"{self.api} does not answer"
+                # The last request may have had only a moment, and must not hide an earlier answer.
+                if left >= REQUEST_LIMIT or not why:
+                    why = f"{self.api} does not answer"
             except ApiTrouble as trouble:
                 why = str(trouble)
                 if trouble.code in POD_IS_GONE:
                     break
                 await asyncio.sleep(0.5)
+        why = why or "the time for this Allocate has run out"
         raise Refusal(f"cannot complete the handshake with Volcano: {why}")
 
     def _end_admission(self) -> None:
