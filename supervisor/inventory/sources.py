@@ -117,15 +117,18 @@ class Sources:
 
     def is_still_finding(self, kind: str) -> bool:
         """Return whether a worker for that kind of device has yet to make its first report."""
-        roots = {unit.root for unit in self.by_unit.values() if unit.kind == scanned_as(kind)}
-        return any(unit.starting for unit in self.by_unit.values() if unit.root in roots)
+        root = self._root_of(kind)
+        return any(unit.starting for unit in self.by_unit.values() if unit.root == root)
+
+    def _root_of(self, kind: str) -> str:
+        """Return the scanner beneath which that kind of device is found, or ""."""
+        return next((u.root for u in self.by_unit.values() if u.kind == scanned_as(kind)), "")
 
     def lacks(self, kind: str, share: Share) -> bool:
         """Return True if every worker of that kind is answering, and none has found the card."""
         if self.names(kind, share.key) or (share.part_of and self.names(kind, share.part_of)):
             return False
-        kind = scanned_as(kind)
-        root = next((unit.root for unit in self.by_unit.values() if unit.kind == kind), "")
+        root = self._root_of(kind)
         silent = (u.fault or u.starting for u in self.by_unit.values() if u.root == root)
         is_settled = root not in self.unsettled and not any(silent)
-        return bool(kind and root) and is_hotplug(kind) and is_settled
+        return bool(kind and root) and is_hotplug(scanned_as(kind)) and is_settled
