@@ -10,6 +10,7 @@ from tests.kit.daemon import Daemon
 from tests.kit.dra import stand_in_cluster
 from tests.kit.host import HostTree
 from tests.kit.kubelet import Kubelet
+from tests.kit.nvml import NvidiaDriver
 
 
 @pytest.fixture
@@ -53,3 +54,8 @@ def api(folder):
 def cluster(folder, kubelet):
     with stand_in_cluster(folder, kubelet) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def driver(folder, host):
+    return NvidiaDriver(folder / "nvml", host.root)

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from devwarden.proto.settings import DEVICE_TABLES
 from tests.kit.host import put
 from tests.kit.kubelet import nodes
 from tests.kit.pages import CHECKOUT, blocks
@@ -58,6 +59,7 @@ def test_it_says_why_it_serves_nothing(source, daemon):
     shown = daemon.cli("discover").stdout
     assert "example.com/tpm: 0 of 0 Healthy" in shown and "it is in [tpm] exclude" in shown
     assert "none is looked for: rdma, cpu, intel_gpu, nvidia, amd_gpu" in shown
+    assert f"none is looked for: {', '.join(DEVICE_TABLES)}\n" in shown
 
 
 @pytest.mark.parametrize(

@@ -9,15 +9,10 @@ import pytest
 from tests.daemon.test_dra_changes import expect_unusable
 from tests.kit.amdgpu import AmdDriver
 from tests.kit.host import put
-from tests.kit.nvml import NO_PERMISSION, NvidiaDriver
+from tests.kit.nvml import NO_PERMISSION
 from tests.rigs.waiting import wait_for
 
 MIG, SMALL, LARGE = '[nvidia]\nmig_strategy = "mixed"\n', "1g.10gb", "2g.20gb"
-
-
-@pytest.fixture
-def driver(folder, host):
-    return NvidiaDriver(folder / "nvml", host.root)
 
 
 @pytest.fixture

@@ -5,15 +5,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-from tests.kit.nvml import NvidiaDriver
-
-
-@pytest.fixture
-def driver(folder, host):
-    return NvidiaDriver(folder / "nvml", host.root)
-
 
 def run_suite(driver, host, *arguments):
     env = os.environ | driver.with_nvidia_smi() | {"GPU_HOST_ROOT": str(host.root)}

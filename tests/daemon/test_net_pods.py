@@ -24,7 +24,7 @@ from tests.daemon.test_net import (  # noqa: F401
     write_pools,
 )
 from tests.daemon.test_renumbering import node  # noqa: F401
-from tests.daemon.test_report import essentials, replay, report  # noqa: F401
+from tests.daemon.test_report import essentials, replay
 from tests.kit.host import put
 from tests.kit.kubelet import nodes
 from tests.rigs.waiting import wait_for
@@ -234,9 +234,7 @@ def test_claims_get_nodes_variables_and_multus_attributes(daemon, cluster, card,
     wait_for(lambda: cluster.health()[names[2]].startswith("UNHEALTHY"), "the claim's health")
 
 
-def test_a_report_replays_the_pools_and_holds_no_additional_info(
-    daemon, kubelet, card, host, report
-):
+def test_a_report_replays_the_pools_and_holds_no_additional_info(daemon, kubelet, card, host):
     card.add(VFS[4], "vfio-pci", pf=PF, group=4)
     card.add(VFS[5], "igb_uio", pf=PF)
     card.add_sf(PF, 2, 88, "sf88")
@@ -256,7 +254,7 @@ def test_a_report_replays_the_pools_and_holds_no_additional_info(
     daemon.start(write_pools(daemon, *pools))
     kubelet.expect(DPDK, VFS[2:4])
     assert SECRET in str(kubelet.admit("a/b", DPDK, VFS[2]).envs)
-    unpacked = report()
+    unpacked = daemon.report()
     daemon.stop()
     shutil.rmtree(host.root)
     files = [path for path in unpacked.rglob("*") if path.is_file()]

@@ -21,11 +21,6 @@ PF, RDMA = "0000:10:00.0", "tencent.com/rdma"
 REASON = "worker node gets a new cable"
 
 
-@pytest.fixture
-def report(daemon):
-    return daemon.report
-
-
 def essentials(discovered):
     status = json.loads(discovered)
     devices = [device | {"since": 0, "history": ()} for device in status["devices"]]
@@ -42,7 +37,7 @@ def replay(unpacked):
 
 
 @pytest.mark.parametrize("kinds", ["configured", "by default"])
-def test_discover_on_the_archive_shows_the_node(daemon, kubelet, host, folder, report, kinds):
+def test_discover_on_the_archive_shows_the_node(daemon, kubelet, host, folder, kinds):
     host.add_hca("mlx5_0", PF, numa=1, netdevs=["eth0"], link_layer="Ethernet")
     host.set_gids("mlx5_0", ("eth0", "10.0.0.1"))
     host.add_idle_vf("mlx5_1", "0000:10:00.2", PF, "eth0v0")
@@ -66,7 +61,7 @@ def test_discover_on_the_archive_shows_the_node(daemon, kubelet, host, folder, r
     names = {device["name"] for device in original[0]}
     assert {"mlx5_0", "mlx5_2", "card0"} <= names and ("cpu2" in names) == (kinds == "configured")
 
-    unpacked = report()
+    unpacked = daemon.report()
     daemon.stop()
     for gone in (host.root, folder / "etc", daemon.state_dir):
         shutil.rmtree(gone)
@@ -78,32 +73,32 @@ def test_discover_on_the_archive_shows_the_node(daemon, kubelet, host, folder, r
     assert (unpacked / "versions.txt").read_text().startswith("devwarden ")
 
 
-def test_the_files_of_other_plugins_travel_with_it(daemon, host, folder, report):
+def test_the_files_of_other_plugins_travel_with_it(daemon, host, folder):
     host.add_hca("mlx5_0", PF, netdevs=["ib0"])
     entry = {"resourceName": "hca", "rdmaHcaMax": 3, "selectors": {"ifNames": ["ib0"]}}
     put(folder / "etc/theirs.json", json.dumps({"configList": [entry]}))
     daemon.configure('compat.rdma_shared_config = "theirs.json"')
     original = essentials(daemon.cli("discover", "--json").stdout)
-    unpacked = report()
+    unpacked = daemon.report()
     shutil.rmtree(folder / "etc")
     assert replay(unpacked) == original and original[0][0]["resource"] == "rdma/hca"
     assert "no daemon" in (unpacked / "status.txt").read_text()
 
 
-def test_a_captured_machine_comes_through_whole(daemon, folder, report):
+def test_a_captured_machine_comes_through_whole(daemon, folder):
     host = HostTree(unpack("cpu/32em64t*", folder / "xeon"))
     put(host.sys / "class/infiniband_verbs/uverbs0/ibdev", "mlx4_0")
     (host.nodes / "uverbs0").touch()
     pools = capture("pools/cpusets-node1.yaml")
     daemon.configure(f'node.labels.nodeType = "node1"\ncpu.pool_files = "{pools}"\n[[rdma]]')
     original = essentials(daemon.cli("discover", "--json", "--host-root", host.root).stdout)
-    unpacked = report("--host-root", host.root)
+    unpacked = daemon.report("--host-root", host.root)
     shutil.rmtree(host.root)
     assert replay(unpacked) == original
     assert {"mlx4_0", "cpu4"} <= {device["name"] for device in original[0]}
 
 
-def test_a_gpu_node_is_replayed_with_its_verdicts(daemon, host, folder, report):
+def test_a_gpu_node_is_replayed_with_its_verdicts(daemon, host, folder):
     driver, kmsg = NvidiaDriver(folder / "nvml", host.root), Kmsg(host.root)
     linked = {"fabric": "3 0 0 1", "clique": "ab 7", "model": "B200", "link0": "untold"}
     cards = [
@@ -128,7 +123,7 @@ def test_a_gpu_node_is_replayed_with_its_verdicts(daemon, host, folder, report):
     daemon.wait_reason("gpu9", "NVLinks are down")
     daemon.stop()
 
-    unpacked = report(env=driver.env)
+    unpacked = daemon.report(env=driver.env)
     for gone in (host.root, driver.folder, daemon.state_dir):
         shutil.rmtree(gone)
     original = essentials((unpacked / "discover.json").read_text())
@@ -150,23 +145,23 @@ def test_a_gpu_node_is_replayed_with_its_verdicts(daemon, host, folder, report):
     assert not [path for path in files if b"SECRET" in path.read_bytes()]
 
 
-def test_a_call_that_hung_on_the_node_hangs_in_the_replay(daemon, host, folder, report):
+def test_a_call_that_hung_on_the_node_hangs_in_the_replay(daemon, host, folder):
     driver = NvidiaDriver(folder / "nvml", host.root)
     driver.add(), driver.add(hang="GetTotalEccErrors")
     daemon.configure("[nvidia]", deadline=1, interval=1)
-    unpacked = report(env=driver.env)
+    unpacked = daemon.report(env=driver.env)
     hung, sound = sorted(replay(unpacked)[0], key=lambda device: device["key"])
     assert sound["healthy"] and "hung" in hung["reason"]
 
 
-def test_it_is_written_while_a_card_hangs(daemon, kubelet, host, report):
+def test_it_is_written_while_a_card_hangs(daemon, kubelet, host):
     host.add_hca("mlx5_0", PF)
     host.add_hca("mlx5_1", "0000:11:00.0")
     daemon.start(deadline=2)
     kubelet.expect(RDMA, ["mlx5_0", "mlx5_1"])
     block(host.port("mlx5_0") / "state")
     daemon.wait_reason("mlx5_0", "hung")
-    unpacked = report()
+    unpacked = daemon.report()
     for name in ("status.txt", "check.txt", "history.json"):
         # While the daemon replaces its hung worker, the card has no room for a third process.
         assert re.search("hung|stuck in the kernel", (unpacked / name).read_text())
@@ -174,23 +169,23 @@ def test_it_is_written_while_a_card_hangs(daemon, kubelet, host, report):
     assert health == {"mlx5_0": False, "mlx5_1": True}
 
 
-def test_it_has_no_way_out_of_its_folder(daemon, host, folder, report):
+def test_it_has_no_way_out_of_its_folder(daemon, host, folder):
     host.add_hca("mlx5_0", PF)
     daemon.configure()
-    unpacked = report()
+    unpacked = daemon.report()
     links = [path for path in unpacked.rglob("*") if path.is_symlink()]
     assert links and all(path.resolve().is_relative_to(unpacked) for path in links)
     with tarfile.open(folder / "report.tar.gz") as archive:
         assert not [name for name in archive.getnames() if os.path.isabs(name) or ".." in name]
 
 
-def test_a_refused_config_is_what_it_is_needed_for(daemon, kubelet, host, report):
+def test_a_refused_config_is_what_it_is_needed_for(daemon, kubelet, host):
     host.add_hca("mlx5_0", PF)
     daemon.start('[[rdma]]\nresource = "example.com/hca"')
     kubelet.expect("example.com/hca", ["mlx5_0"])
     daemon.stop()
     daemon.configure("[[rdma]]\nslot = 2")
-    unpacked = report()
+    unpacked = daemon.report()
     assert "did you mean 'slots'" in (unpacked / "check.txt").read_text()
     assert replay(unpacked)[0][0]["resource"] == "example.com/hca"
 

@@ -9,17 +9,11 @@ import pytest
 
 from devwarden.proto.stubs.deviceplugin_pb2 import ContainerGrant
 from tests.kit.daemon import alive
-from tests.kit.nvml import NvidiaDriver
 from tests.rigs.waiting import wait_for
 
 MEMORY, NUMBER, RDMA = "volcano.sh/gpu-memory", "volcano.sh/gpu-number", "tencent.com/rdma"
 INDEX = "volcano.sh/gpu-index"
 SHARE = '[nvidia]\nstrategy = "share"\n'
-
-
-@pytest.fixture
-def driver(folder, host):
-    return NvidiaDriver(folder / "nvml", host.root)
 
 
 def test_a_flag_beats_a_variable_beats_volcanos_file_beats_the_toml(daemon, driver, folder):
